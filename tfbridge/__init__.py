@@ -1,0 +1,65 @@
+"""Train PyTorch models straight from TFRecord files, without TensorFlow.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfbridge.errors import CorruptRecordError, FeatureError, TFBridgeError
+from tfbridge.example.decode import decode_example, decode_sequence_example
+from tfbridge.example.encode import encode_example, encode_sequence_example
+from tfbridge.example.specs import FixedLen, VarLen
+from tfbridge.records.stream import read_records
+from tfbridge.records.writer import RecordWriter
+
+if TYPE_CHECKING:
+    from tfbridge.loading.dataset import TFRecordShards
+    from tfbridge.loading.loader import Loader, create_dataset
+    from tfbridge.loading.ragged import Ragged
+    from tfbridge.vision.decode import decode_image
+    from tfbridge.vision.imagenet import ImageNet
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CorruptRecordError",
+    "FeatureError",
+    "FixedLen",
+    "ImageNet",
+    "Loader",
+    "Ragged",
+    "RecordWriter",
+    "TFBridgeError",
+    "TFRecordShards",
+    "VarLen",
+    "create_dataset",
+    "decode_example",
+    "decode_image",
+    "decode_sequence_example",
+    "encode_example",
+    "encode_sequence_example",
+    "read_records",
+]
+
+# Imported on first use, so that working with files does not wait for torch.
+_DEFERRED = {
+    "ImageNet": "tfbridge.vision.imagenet",
+    "Loader": "tfbridge.loading.loader",
+    "Ragged": "tfbridge.loading.ragged",
+    "TFRecordShards": "tfbridge.loading.dataset",
+    "create_dataset": "tfbridge.loading.loader",
+    "decode_image": "tfbridge.vision.decode",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DEFERRED:
+        raise AttributeError(f"module 'tfbridge' has no attribute {name!r}")
+    return getattr(importlib.import_module(_DEFERRED[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

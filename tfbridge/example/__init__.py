@@ -1,0 +1,1 @@
+"""The Example wire format and feature specs, as pure functions of bytes."""

@@ -1,0 +1,118 @@
+"""Serialized Examples and SequenceExamples to Python values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Optional, Union
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.errors import ArgumentError
+from tfbridge.example import wire
+from tfbridge.example.wire import Buffer, Span
+
+Value = Optional[Union[NDArray[Any], list[bytes]]]
+
+FEATURES, FEATURE_LISTS = 1, 2
+
+
+def decode_example(data: bytes) -> dict[str, Value]:
+    """Decode an Example into int64 arrays, float32 arrays and lists of bytes.
+
+    A feature with no kind set is None. A SequenceExample gives its context, as in TensorFlow.
+    """
+    view = as_buffer(data)
+    latest = dict(entries(view, (0, len(view))))
+    return {key_text(key): _value(view, feature) for key, feature in latest.items()}
+
+
+def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, list[Value]]]:
+    """Decode a SequenceExample into its context and its feature lists, one value a step."""
+    view = as_buffer(data)
+    latest = dict(entries(view, (0, len(view)), FEATURE_LISTS))
+    feature_lists = {
+        key_text(key): [_value(view, step) for _, step in wire.submessages(view, steps, 1)]
+        for key, steps in latest.items()
+    }
+    return decode_example(data), feature_lists
+
+
+def as_buffer(data: Any) -> Buffer:
+    if isinstance(data, bytes):
+        return data
+    try:
+        return memoryview(data).cast("B")
+    except TypeError:
+        raise ArgumentError(f"expected bytes, not {type(data).__name__}") from None
+
+
+def entries(data: Buffer, record: Span, section: int = FEATURES) -> Iterator[tuple[bytes, Span]]:
+    """Yield each key with the span of its value, in stored order, duplicates included."""
+    for number, wire_type, content in wire.fields(data, record):
+        if number != section or wire_type != wire.DELIMITED:
+            continue
+        for _, entry in wire.submessages(data, content, 1):
+            parts = dict(wire.submessages(data, entry, 2))
+            key_start, key_end = parts.get(1, (0, 0))
+            yield bytes(data[key_start:key_end]), parts.get(2, (0, 0))
+
+
+def key_text(key: bytes) -> str:
+    try:
+        return key.decode()
+    except UnicodeDecodeError:
+        raise wire.malformed(f"a key that is not UTF-8, {key[:40]!r}") from None
+
+
+def feature_lists(data: Buffer, feature: Span) -> tuple[str | None, list[Span]]:
+    """Return a Feature's dtype (None if unset) and the lists that hold its values."""
+    dtype, lists = None, []
+    for number, content in wire.submessages(data, feature, wire.INT64_LIST):
+        if wire.DTYPE_OF_LIST[number] != dtype:
+            dtype, lists = wire.DTYPE_OF_LIST[number], []
+        lists.append(content)
+    return dtype, lists
+
+
+def list_values(data: Buffer, dtype: str, lists: list[Span]) -> NDArray[Any]:
+    """Return numbers as they are, and bytes values as (start, end) rows that point into `data`.
+
+    Every packed run counts, as in protobuf. TensorFlow silently drops all but the first.
+    """
+    single = {"bytes": wire.DELIMITED, "float32": wire.FIXED32, "int64": wire.VARINT}[dtype]
+    runs = []
+    for span in lists:
+        for number, wire_type, content in wire.fields(data, span):
+            if number != 1 or wire_type not in (wire.DELIMITED, single):
+                raise wire.malformed(f"an unknown field in a list of {dtype}")
+            runs.append(content)
+    if dtype == "bytes":
+        return np.array(runs, np.int64).reshape(-1, 2)
+    return _floats(data, runs) if dtype == "float32" else _integers(data, runs)
+
+
+def _floats(data: Buffer, runs: list[Span]) -> NDArray[np.float32]:
+    if any((end - start) % 4 for start, end in runs):
+        raise wire.malformed("a list of floats whose size is not a multiple of 4 bytes")
+    joined = b"".join(data[start:end] for start, end in runs)
+    return np.frombuffer(joined, "<f4").astype(np.float32)
+
+
+def _integers(data: Buffer, runs: list[Span]) -> NDArray[np.int64]:
+    values = []
+    for position, end in runs:
+        while position < end:
+            value, position = wire.read_varint(data, position, end)
+            values.append(value)
+    return np.array(values, np.uint64).view(np.int64)
+
+
+def _value(data: Buffer, feature: Span) -> Value:
+    dtype, lists = feature_lists(data, feature)
+    if dtype is None:
+        return None
+    values = list_values(data, dtype, lists)
+    if dtype == "bytes":
+        return [bytes(data[start:end]) for start, end in values.tolist()]
+    return values

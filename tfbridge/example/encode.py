@@ -1,0 +1,132 @@
+"""Python values to serialized Examples and SequenceExamples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.errors import ArgumentError
+from tfbridge.example import wire
+from tfbridge.example.decode import FEATURE_LISTS, FEATURES
+
+_TEXT = (bytes, str, bytearray, memoryview)
+_INT64 = np.iinfo(np.int64)
+
+
+def encode_example(mapping: Mapping[str, Any]) -> bytes:
+    """Serialize ints, floats, bools, str, bytes, and lists, arrays or tensors of them.
+
+    Arrays are flattened in row-major order. None and an empty list have no type, so they are
+    stored with no kind set, which every spec reads as missing.
+    """
+    return wire.delimited(FEATURES, _map(mapping, _feature))
+
+
+def encode_sequence_example(
+    context: Mapping[str, Any] | None, feature_lists: Mapping[str, Any]
+) -> bytes:
+    """Serialize a SequenceExample. Each feature list is a sequence with one value a step."""
+    steps = wire.delimited(FEATURE_LISTS, _map(feature_lists, _feature_list))
+    return encode_example({} if context is None else context) + steps
+
+
+def flat_values(value: Any) -> tuple[str | None, NDArray[Any] | list[bytes]]:
+    """Return the dtype that stores `value` (None if nothing tells), and its flattened values."""
+    if hasattr(value, "detach"):  # A tensor, recognised without importing torch.
+        tensor = value.detach().cpu()
+        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
+        return _numbers(np.asarray(value))
+    leaves = [] if value is None else list(_leaves(value))
+    if not leaves:
+        return ("bytes" if isinstance(value, np.ndarray) else None), []
+    if all(isinstance(leaf, _TEXT) for leaf in leaves):
+        return "bytes", [leaf.encode() if isinstance(leaf, str) else bytes(leaf) for leaf in leaves]
+    if all(isinstance(leaf, int) for leaf in leaves):
+        # Left to itself, NumPy turns integers that are too large into floats.
+        _check_int64(min(leaves), max(leaves))
+        return "int64", np.array(leaves, np.int64)
+    for leaf in leaves:
+        if not isinstance(leaf, (int, float)):
+            raise ArgumentError(
+                f"expected only numbers or only str and bytes, found {type(leaf).__name__}"
+            )
+    return _numbers(np.array(leaves, np.float64))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if hasattr(value, "__array__") and not isinstance(value, _TEXT):
+        value = value.tolist() if hasattr(value, "tolist") else np.asarray(value).tolist()
+    if not isinstance(value, (list, tuple, range)):
+        yield value
+        return
+    row_lengths = set()
+    for item in value:
+        if isinstance(item, (int, float, *_TEXT)):
+            row_lengths.add(1)
+            yield item
+        else:
+            row = list(_leaves(item))
+            row_lengths.add(len(row))
+            yield from row
+    if len(row_lengths) > 1:
+        raise ArgumentError(
+            "rows of different lengths cannot be told apart once flattened; "
+            "store their lengths as another feature, or use encode_sequence_example"
+        )
+
+
+def _numbers(array: NDArray[Any]) -> tuple[str, NDArray[Any]]:
+    if array.dtype.kind != "f":
+        if array.dtype == np.uint64 and array.size:
+            _check_int64(0, int(array.max()))
+        return "int64", array.astype(np.int64).ravel()
+    try:
+        with np.errstate(over="raise"):
+            return "float32", array.astype(np.float32).ravel()
+    except FloatingPointError:
+        raise ArgumentError("a value is too large for float32; store it as bytes") from None
+
+
+def _check_int64(low: int, high: int) -> None:
+    if low < _INT64.min or high > _INT64.max:
+        outside = low if low < _INT64.min else high
+        raise ArgumentError(f"{outside} does not fit in int64; store it as bytes")
+
+
+def _map(mapping: Mapping[str, Any], encode: Callable[[Any], bytes]) -> bytes:
+    if not isinstance(mapping, Mapping):
+        raise ArgumentError(f"expected a mapping of features, not {type(mapping).__name__}")
+    entries = []
+    for key, value in mapping.items():
+        if not isinstance(key, str):
+            raise ArgumentError(f"feature keys must be str, not {key!r}")
+        try:
+            entry = wire.delimited(1, key.encode()) + wire.delimited(2, encode(value))
+        except (ArgumentError, UnicodeEncodeError) as error:
+            raise ArgumentError(f"cannot encode feature {key!r}: {error}") from None
+        entries.append(wire.delimited(1, entry))
+    return b"".join(entries)
+
+
+def _feature(value: Any) -> bytes:
+    dtype, values = flat_values(value)
+    if dtype is None:
+        return b""
+    if isinstance(values, list):
+        return wire.delimited(wire.BYTES_LIST, b"".join(wire.delimited(1, v) for v in values))
+    if dtype == "float32":
+        number, packed = wire.FLOAT_LIST, values.astype("<f4").tobytes()
+    else:
+        number, packed = wire.INT64_LIST, b"".join(map(wire.varint, values.view("u8").tolist()))
+    return wire.delimited(number, wire.delimited(1, packed) if packed else b"")
+
+
+def _feature_list(steps: Any) -> bytes:
+    is_scalar = getattr(steps, "ndim", None) == 0 or not hasattr(steps, "__iter__")
+    if is_scalar or isinstance(steps, (*_TEXT, Mapping)):
+        raise ArgumentError(f"expected a sequence of steps, not {type(steps).__name__}")
+    return b"".join(wire.delimited(1, _feature(step)) for step in steps)

@@ -1,0 +1,78 @@
+"""What a caller asks of each feature."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Union
+
+import numpy as np
+
+from tfbridge.errors import ArgumentError, require_choice, require_int
+from tfbridge.example.encode import flat_values
+
+DTYPES = ("int64", "float32", "bytes")
+
+
+@dataclass(frozen=True, init=False)
+class FixedLen:
+    """A feature with the same shape in every record; `()` is a scalar.
+
+    `default` stands in where the key is absent or has no kind set. As in TensorFlow, it needs
+    exactly as many values as the shape holds, and does not stand in for an empty list.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    default: tuple[Any, ...] | None
+
+    def __init__(self, shape: Iterable[int] | int, dtype: str, default: Any = None) -> None:
+        require_choice("dtype", dtype, DTYPES)
+        sizes = shape if isinstance(shape, Iterable) else (shape,)
+        name = f"each dimension of shape {shape!r} (use VarLen for an unknown length)"
+        object.__setattr__(self, "shape", tuple(require_int(name, size, 1) for size in sizes))
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "default", None if default is None else self._flatten(default))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def _flatten(self, default: Any) -> tuple[Any, ...]:
+        dtype, values = flat_values(default)
+        if len(values) != self.size:
+            raise ArgumentError(
+                f"shape {self.shape} needs a default of {self.size} value(s), not {len(values)}"
+            )
+        if dtype != self.dtype and (dtype, self.dtype) != ("int64", "float32"):
+            raise ArgumentError(f"default={default!r} is not of dtype {self.dtype!r}")
+        return tuple(values.tolist() if isinstance(values, np.ndarray) else values)
+
+
+@dataclass(frozen=True)
+class VarLen:
+    """A feature of any length. Absent or unset means empty, and a batch of it is a `Ragged`."""
+
+    dtype: str
+
+    def __post_init__(self) -> None:
+        require_choice("dtype", self.dtype, DTYPES)
+
+
+Spec = Union[FixedLen, VarLen]
+
+
+def checked_specs(features: Any) -> dict[str, Spec]:
+    if not isinstance(features, Mapping) or not features:
+        raise ArgumentError(
+            'features must be {key: FixedLen(...) or VarLen(...)}, None for all keys or "raw" '
+            f"for payloads, not {features!r}"
+        )
+    for key, spec in features.items():
+        if not isinstance(key, str) or not isinstance(spec, (FixedLen, VarLen)):
+            raise ArgumentError(
+                "features must map each str key to FixedLen(shape, dtype) or VarLen(dtype), "
+                f"not {key!r} to {spec!r}"
+            )
+    return dict(features)

@@ -1,0 +1,1 @@
+"""The PyTorch side: datasets, ranks, threads and collation."""

@@ -1,0 +1,1 @@
+"""Who reads which record when, as pure functions of integers."""

@@ -1,0 +1,33 @@
+"""Seeds derived by hashing. Orders and augmentations rest on these numbers: never change them."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
+
+ORDER, AUGMENTATION = 1, 2
+
+
+def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One step of SplitMix64: a bijection in which each input bit affects every output bit."""
+    mixed = values + _GOLDEN_RATIO
+    mixed = (mixed ^ (mixed >> _SHIFTS[0])) * _MULTIPLIERS[0]
+    mixed = (mixed ^ (mixed >> _SHIFTS[1])) * _MULTIPLIERS[1]
+    return mixed ^ (mixed >> _SHIFTS[2])
+
+
+def derive_key(*parts: int) -> np.uint64:
+    """Hash integers in order. Adding them would give (seed 1, epoch 0) the key of (0, 1)."""
+    state = np.zeros(1, np.uint64)
+    for part in parts:
+        state = mix(state ^ np.uint64(part % 2**64))
+    return np.uint64(state[0])
+
+
+def keyed(key: np.uint64, numbers: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """An independent 64-bit value for each number."""
+    return mix(mix(numbers.astype(np.uint64)) ^ key)

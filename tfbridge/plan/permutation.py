@@ -1,0 +1,45 @@
+"""A random permutation that can be looked up at any position, in constant memory."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.plan.hashing import keyed, mix
+
+_ROUND_PAIRS = 6
+_HALF_WORD = np.uint64(32)
+
+
+class Permutation:
+    """A keyed bijection of range(size).
+
+    It is a Feistel network on a near-square grid of at least `size` cells. A result beyond
+    `size` goes through the network again until it lands inside, which keeps it a bijection.
+    """
+
+    def __init__(self, size: int, key: np.uint64) -> None:
+        # A grid of under 4 by 4 has too few round functions to make all orders equally likely.
+        rows = max(math.isqrt(size), 4)
+        self._size = np.uint64(size)
+        self._rows = np.uint64(rows)
+        self._columns = np.uint64(max(-(-size // rows), 4))
+        self._round_keys = keyed(key, np.arange(2 * _ROUND_PAIRS)).reshape(-1, 2)
+
+    def __call__(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        cells = self._scramble(positions.astype(np.uint64))
+        outside = np.flatnonzero(cells >= self._size)
+        while outside.size:
+            cells[outside] = self._scramble(cells[outside])
+            outside = outside[cells[outside] >= self._size]
+        return cells.astype(np.int64)
+
+    def _scramble(self, cells: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        row, column = np.divmod(cells, self._columns)
+        for row_key, column_key in self._round_keys:
+            row = (row + (mix(column ^ row_key) >> _HALF_WORD)) % self._rows
+            column = (column + (mix(row ^ column_key) >> _HALF_WORD)) % self._columns
+        scrambled: NDArray[np.uint64] = row * self._columns + column
+        return scrambled

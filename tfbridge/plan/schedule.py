@@ -1,0 +1,106 @@
+"""Which records make up each step of each rank.
+
+An epoch lays all records out in one order. Step k takes the next `batch_size * world_size` of
+them and gives each rank a consecutive part. What is left for the last step is divided as evenly
+as possible, and `remainder` says how the parts are then filled. With 11 records, 4 ranks and
+batches of 2, step 0 is (0 1) (2 3) (4 5) (6 7), and step 1 is, with filler in brackets:
+
+    repeat   (8)      (9)       (10)      ([8])
+    mask     (8 [9])  (9 [10])  (10 [8])  ([8] [9])
+    uneven   (8)      (9)       (10)      no step
+    drop     no step on any rank
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.errors import ArgumentError
+from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key, keyed
+from tfbridge.plan.permutation import Permutation
+
+REMAINDERS = ("repeat", "drop", "mask", "uneven")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One rank's places in the epoch's order."""
+
+    num_records: int
+    batch_size: int
+    remainder: str
+    rank: int
+    world_size: int
+
+    def __post_init__(self) -> None:
+        if self.num_records == 0:
+            raise ArgumentError("the epoch would be empty: the files hold no records")
+        if self.remainder == "drop" and self._full_steps == 0:
+            raise ArgumentError(
+                f'the epoch would be empty: remainder="drop" needs {self._global_batch} records '
+                f"for one step ({self.world_size} rank(s) x {self.batch_size}), and there are "
+                f'{self.num_records}. Lower batch_size, or use remainder="repeat" or "mask".'
+            )
+
+    @property
+    def num_steps(self) -> int:
+        return self._full_steps + bool(len(self._last_step()[0]))
+
+    def positions(self, steps: range) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """The places of the given steps, end to end, and which of them are not filler."""
+        ends_short = bool(steps) and steps[-1] == self._full_steps
+        full = steps[:-1] if ends_short else steps
+        firsts = np.arange(full.start, full.stop, full.step) * self._global_batch
+        places = (firsts[:, None] + self.rank * self.batch_size + np.arange(self.batch_size)).ravel()
+        num_valid = len(places)
+        if ends_short:
+            last_places, last_valid = self._last_step()
+            places = np.concatenate([places, last_places])
+            num_valid += last_valid
+        return places, np.arange(len(places)) < num_valid
+
+    @property
+    def _global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    @property
+    def _full_steps(self) -> int:
+        return self.num_records // self._global_batch
+
+    def _last_step(self) -> tuple[NDArray[np.int64], int]:
+        left = self.num_records % self._global_batch
+        if left == 0 or self.remainder == "drop":
+            return np.empty(0, np.int64), 0
+        share, longer_ranks = divmod(left, self.world_size)
+        count = share + (self.rank < longer_ranks)
+        first = self.rank * share + min(self.rank, longer_ranks)
+        size = {"repeat": share + bool(longer_ranks), "mask": self.batch_size, "uneven": count}
+        places = first + np.arange(size[self.remainder])
+        if self.remainder == "repeat":
+            places[count:] = self.rank - longer_ranks  # Each short rank repeats another record.
+        return self.num_records - left + places % left, count
+
+
+class Slots(NamedTuple):
+    records: NDArray[np.int64]
+    valid: NDArray[np.bool_]
+    seeds: NDArray[np.uint64]
+
+
+class EpochPlan:
+    """A schedule together with one epoch's order and augmentation seeds."""
+
+    def __init__(self, schedule: Schedule, shuffle: bool, seed: int, epoch: int) -> None:
+        self.schedule = schedule
+        order_key = derive_key(ORDER, seed, epoch)
+        self._order = Permutation(schedule.num_records, order_key) if shuffle else None
+        self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
+
+    def slots(self, steps: range) -> Slots:
+        places, valid = self.schedule.positions(steps)
+        records = places if self._order is None else self._order(places)
+        return Slots(records, valid, keyed(self._augmentation_key, records))

@@ -1,0 +1,138 @@
+"""From what a user names to a list of files that is the same on every host."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Union
+
+from tfbridge.errors import ArgumentError, MissingDataError
+from tfbridge.records import framing
+
+Path = Union[str, "os.PathLike[str]"]
+Paths = Union[Path, Iterable[Path]]
+
+INDEX_SUFFIX = ".tfbindex"
+
+_SIDECAR = re.compile(
+    r".*\.(json|pbtxt|idx|index|tfindex|tfbindex|crc|md5|sha256)"
+    r"|(.*[._-])?(labels?|label_?map|classes|synsets?)\.txt|license(\.txt|\.md)?|.*_\$folder\$",
+    re.IGNORECASE,
+)
+_SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)(?P<tail>-of-(?P<count>\d+).*)")
+_SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)?")
+
+
+def find_files(paths: Paths) -> list[str]:
+    """Expand files, directories, globs and "name@N" into absolute paths. A list keeps its order."""
+    if isinstance(paths, (set, frozenset)):
+        raise ArgumentError("paths is a set, whose order differs between ranks; pass sorted(paths)")
+    is_single = isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable)
+    files = []
+    for path in [paths] if is_single else paths:  # type: ignore[union-attr]
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            raise ArgumentError(f"paths must be a path or a list of paths, found {path!r}")
+        files += _expand(os.path.expanduser(os.fsdecode(path).removeprefix("file://")))
+    if not files:
+        raise MissingDataError("paths is empty: name at least one file, directory or glob")
+    return [os.path.join(os.getcwd(), file) for file in files]
+
+
+def _expand(path: str) -> list[str]:
+    if os.path.isdir(path):
+        return _directory(path)
+    if os.path.exists(path):
+        return [path]
+    if "://" in path:
+        scheme = path.partition("://")[0]
+        raise ArgumentError(f"{scheme}:// URLs are not supported; mount or copy the data first")
+    if counted := _SHARD_COUNT.fullmatch(path):
+        return _counted(counted["prefix"], int(counted["count"]), counted["suffix"] or "")
+    matches = _sorted_naturally(set(glob.glob(path, recursive=True)))
+    if not matches:
+        raise MissingDataError(
+            f"{path} matches no file or directory (the working directory is {os.getcwd()})"
+        )
+    # `**` matches directories as well as their files, which must not be read twice.
+    files = [match for match in matches if not os.path.isdir(match)]
+    return files or [file for match in matches for file in _directory(match)]
+
+
+def _counted(prefix: str, count: int, suffix: str) -> list[str]:
+    files = []
+    for number in range(count):
+        files.append(f"{prefix}-{number:05d}-of-{count:05d}{suffix}")
+        if not os.path.exists(files[-1]):
+            raise MissingDataError(
+                f"{files[-1]} is missing from {prefix}@{count}{suffix}. "
+                "Restore it, or read the shards that exist with a glob."
+            )
+    return files
+
+
+def _directory(directory: str) -> list[str]:
+    names, subdirectories = [], []
+    with os.scandir(directory) as listing:
+        for entry in listing:
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir():
+                subdirectories.append(entry.name)
+            elif entry.name.startswith("_") or _SIDECAR.fullmatch(entry.name):
+                _warn_if_records(entry)
+            else:
+                names.append(entry.name)
+    if not names:
+        advice = ""
+        if subdirectories:
+            example = os.path.join(directory, min(subdirectories))
+            advice = f" Subdirectories are not searched: name one, such as {example}"
+        raise MissingDataError(f"{directory} holds no TFRecord files.{advice}")
+    _check_one_complete_set(directory, names)
+    return [os.path.join(directory, name) for name in _sorted_naturally(names)]
+
+
+def _warn_if_records(entry: os.DirEntry[str]) -> None:
+    if not entry.is_file() or not os.access(entry, os.R_OK):
+        return
+    with open(entry, "rb", buffering=0) as file:
+        if framing.starts_with_header(file.read(framing.HEADER.size)):
+            warnings.warn(
+                f"{entry.path} holds records but is named like a marker or sidecar, so it is "
+                "passed over. To read it, name the files with a glob or a list.",
+                stacklevel=2,
+            )
+
+
+def _check_one_complete_set(directory: str, names: list[str]) -> None:
+    sets: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+    for name in names:
+        if shard := _SHARD.fullmatch(name):
+            pattern = f"{glob.escape(shard['prefix'])}*{glob.escape(shard['tail'])}"
+            sets[pattern, int(shard["count"])].add(int(shard["number"]))
+    patterns = [os.path.join(glob.escape(directory), pattern) for pattern, _ in sorted(sets)]
+    if len(sets) > 1:
+        raise ArgumentError(
+            f"{directory} holds {len(sets)} sets of shards. Choose one with a glob: "
+            + " or ".join(f'"{pattern}"' for pattern in patterns[:4])
+        )
+    for (_, count), numbers in sets.items():
+        first = int(count in numbers and 0 not in numbers)  # Some tools count from 1.
+        missing = next((n for n in range(first, first + count) if n not in numbers), None)
+        if missing is not None:
+            raise MissingDataError(
+                f"{directory} holds {len(numbers)} of {count} shards: number {missing} is missing. "
+                f'Restore it, or read the rest on purpose with the glob "{patterns[0]}"'
+            )
+
+
+def _sorted_naturally(names: Iterable[str]) -> list[str]:
+    def key(name: str) -> tuple[list[str | int], str]:
+        parts = re.split(r"([0-9]+)", name)
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+    return sorted(names, key=key)

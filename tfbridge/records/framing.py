@@ -1,0 +1,57 @@
+"""The frame around each record: length, CRC of the length, payload, CRC of the payload."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import google_crc32c
+
+HEADER = struct.Struct("<QI")
+FOOTER = struct.Struct("<I")
+OVERHEAD = HEADER.size + FOOTER.size
+CRC_MASK_DELTA = 0xA282EAD8
+
+RESTORE = "Copy or write the file again."
+
+
+def masked_crc(data: Any) -> int:
+    """Take bytes or a NumPy array: older releases of google-crc32c accept no other buffer."""
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + CRC_MASK_DELTA) & 0xFFFFFFFF
+
+
+def header_for(length: int) -> bytes:
+    return HEADER.pack(length, masked_crc(struct.pack("<Q", length)))
+
+
+def footer_for(payload: bytes) -> bytes:
+    return FOOTER.pack(masked_crc(payload))
+
+
+def starts_with_header(data: bytes) -> bool:
+    return len(data) >= HEADER.size and header_problem(data[: HEADER.size]) is None
+
+
+def header_problem(header: bytes) -> str | None:
+    if len(header) < HEADER.size:
+        return cut_short(HEADER.size, len(header), "header")
+    return _crc_problem("length", header[:8], HEADER.unpack(header)[1])
+
+
+def payload_problem(payload: Any, footer: Any) -> str | None:
+    return _crc_problem("payload", payload, FOOTER.unpack(footer)[0])
+
+
+def cut_short(expected: int, found: int, part: str = "payload and CRC") -> str:
+    return (
+        f"the file is truncated: expected {expected} bytes of {part}, found {found}. "
+        f"Its download or its writer may not have finished. {RESTORE}"
+    )
+
+
+def _crc_problem(part: str, data: Any, stored: int) -> str | None:
+    found = masked_crc(data)
+    if found == stored:
+        return None
+    return f"the {part} is damaged: expected CRC {stored:#010x}, found {found:#010x}. {RESTORE}"

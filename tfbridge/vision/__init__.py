@@ -1,0 +1,1 @@
+"""Images: decoding with TensorFlow's pixels, and the ImageNet recipes."""
