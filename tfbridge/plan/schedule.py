@@ -55,7 +55,9 @@ class Schedule:
         ends_short = bool(steps) and steps[-1] == self._full_steps
         full = steps[:-1] if ends_short else steps
         firsts = np.arange(full.start, full.stop, full.step) * self._global_batch
-        places = (firsts[:, None] + self.rank * self.batch_size + np.arange(self.batch_size)).ravel()
+        places = (
+            firsts[:, None] + self.rank * self.batch_size + np.arange(self.batch_size)
+        ).ravel()
         num_valid = len(places)
         if ends_short:
             last_places, last_valid = self._last_step()

@@ -51,7 +51,9 @@ class Fetcher:
         firsts = np.flatnonzero(starts_run[:-1])
         cuts = bounds[starts_run].tolist()
         within = offsets[firsts] - catalog.bases[shards[firsts]]
-        for shard, offset, start, end in zip(shards[firsts].tolist(), within.tolist(), cuts, cuts[1:]):
+        for shard, offset, start, end in zip(
+            shards[firsts].tolist(), within.tolist(), cuts, cuts[1:]
+        ):
             self._read(shard, offset, buffer.data[start:end])
         return Frames(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size)
 

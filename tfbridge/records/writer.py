@@ -34,7 +34,9 @@ class RecordWriter:
             compression = compression.lower() or None  # TensorFlow's spellings: "GZIP" and "".
         require_choice("compression", compression, (None, *WINDOW_BITS))
         self._path = os.path.realpath(os.path.expanduser(path))
-        if "://" in os.fspath(path) or (os.path.exists(self._path) and not os.path.isfile(self._path)):
+        if "://" in os.fspath(path) or (
+            os.path.exists(self._path) and not os.path.isfile(self._path)
+        ):
             raise ArgumentError(f"cannot write to {os.fspath(path)}: name a regular local file")
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None

@@ -1,0 +1,1 @@
+"""Batch parsing and pixel work, implemented more than once behind `interface.py`."""

@@ -1,0 +1,71 @@
+"""What a backend does. Every backend gives the same values and the same errors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.example.specs import Spec
+from tfbridge.records.fetch import Frames
+
+# How each output dtype is held in NumPy, which has no bfloat16.
+STORAGE = {"float32": "float32", "float16": "float16", "bfloat16": "int16", "uint8": "uint8"}
+
+
+class Column(NamedTuple):
+    """One key over a batch. Bytes values are (start, end) rows that point into the frames."""
+
+    dtype: str
+    values: NDArray[Any]
+    lengths: NDArray[np.int64]
+    present: NDArray[np.bool_]  # False where the key is absent or has no kind set.
+
+
+class Parser(Protocol):
+    """Both functions raise `RowError`."""
+
+    def check(self, frames: Frames) -> None:
+        """Check each frame's length and both of its CRCs."""
+
+    def parse(self, frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
+        """Read the keys of `specs` and, with `all_keys`, any other key that has a kind set."""
+
+
+class View(NamedTuple):
+    """Crop an image, flip the crop, resize it, and keep the square that starts at `keep_*`."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    flip: bool
+    resized_height: int
+    resized_width: int
+    keep_top: int
+    keep_left: int
+
+
+class PixelFormat(NamedTuple):
+    side: int
+    planar: bool
+    dtype: str
+    mean: NDArray[np.float32]
+    std: NDArray[np.float32]
+
+
+class Pixels(Protocol):
+    def sample_crop(
+        self, height: int, width: int, boxes: NDArray[np.float32], seeds: NDArray[np.uint64]
+    ) -> tuple[int, int, int, int]:
+        """See `crop_sampler.sample_crop`."""
+
+    def render(
+        self, rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]
+    ) -> None:
+        """Write the normalised view of an [H, W, 4] image into one image of a batch.
+
+        The image may end below the last row that the result depends on.
+        """

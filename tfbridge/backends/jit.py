@@ -1,0 +1,39 @@
+"""How kernels are compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(signature: str, boundscheck: bool | None = None) -> Callable[[Function], Function]:
+    """Compile at import, to run without the GIL, and cache on disk where possible.
+
+    One signature a kernel: with several, ranks that fill Numba's cache at once can mix them up.
+    Numba notices edits to the kernel's own file only, so keep its helpers in that file.
+    """
+
+    def compiled(function: Function) -> Function:
+        options = {"nogil": True, "boundscheck": boundscheck, "error_model": "numpy"}
+        try:
+            return cast(Function, numba.njit(signature, cache=True, **options)(function))
+        except Exception:  # The cache is unwritable or damaged. Any other failure comes again.
+            return cast(Function, numba.njit(signature, **options)(function))
+
+    return compiled
+
+
+def helper(boundscheck: bool | None = None) -> Callable[[Function], Function]:
+    """Let kernels call a function, which stays plain Python to everything else."""
+
+    def registered(function: Function) -> Function:
+        # Helpers allocate nothing, so counting references to their arrays would be pure cost.
+        register_jitable(_nrt=False, boundscheck=boundscheck, error_model="numpy")(function)
+        return function
+
+    return registered

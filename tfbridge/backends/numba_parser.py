@@ -1,0 +1,54 @@
+"""The fast parser. What its kernels decline goes to the reference, so the two cannot disagree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.backends import numba_crc, python_parser
+from tfbridge.backends.interface import Column
+from tfbridge.backends.numba_wire import parse_batch
+from tfbridge.example.specs import Spec
+from tfbridge.example.wire import DTYPE_OF_LIST
+from tfbridge.records.fetch import Frames
+
+_KIND_OF_DTYPE = {dtype: kind for kind, dtype in DTYPE_OF_LIST.items()}
+
+
+def check(frames: Frames) -> None:
+    if numba_crc.all_intact is None or not numba_crc.all_intact(*frames):
+        python_parser.check(frames)
+
+
+def parse(frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
+    dtypes = tuple((key, spec.dtype) for key, spec in specs.items())
+    succeeded, counts, ints, floats, ranges = parse_batch(*frames, *_packed(dtypes), all_keys)
+    if not succeeded:
+        return python_parser.parse(frames, specs, all_keys)
+    counts = np.ascontiguousarray(counts.T)
+    lengths, present = np.maximum(counts, 0), counts >= 0
+    columns = {}
+    for number, ((key, dtype), (start, end)) in enumerate(zip(dtypes, ranges.tolist())):
+        values: NDArray[Any]
+        if dtype == "float32":
+            values = floats[start:end].view("<f4")
+        else:
+            values = ints[start:end].reshape(-1, 2) if dtype == "bytes" else ints[start:end]
+        columns[key] = Column(dtype, values, lengths[number], present[number])
+    return columns
+
+
+@functools.lru_cache(maxsize=64)
+def _packed(
+    dtypes: tuple[tuple[str, str], ...],
+) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.int64]]:
+    keys = [key.encode() for key, _ in dtypes]
+    return (
+        np.array(list(b"".join(keys)), np.uint8),
+        np.cumsum([0, *map(len, keys)], dtype=np.int64),
+        np.array([_KIND_OF_DTYPE[dtype] for _, dtype in dtypes], np.int64),
+    )

@@ -1,0 +1,171 @@
+"""One kernel that crops, flips, resizes and normalises, and computes only the pixels it keeps.
+
+It equals `python_pixels` bit for bit. Its inner loops are unchecked so that they vectorise, and
+it validates the view and the output before entering them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+from numpy.typing import NDArray
+
+from tfbridge.backends import crop_sampler
+from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.backends.jit import helper, kernel
+
+Floats = NDArray[f32]
+Words = NDArray[np.uint32]
+
+_FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
+_ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
+
+for _function in crop_sampler.HELPERS:
+    helper(boundscheck=True)(_function)
+sample_crop = kernel("(int64, int64, float32[:, ::1], uint64[::1])", boundscheck=True)(
+    crop_sampler.sample_crop
+)
+
+
+def render(rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]) -> None:
+    geometry = np.array(view, np.int64)
+    encoding = _ENCODINGS[form.dtype]
+    raw = np.frombuffer(out, np.uint8)
+    _render(
+        rgba.view(np.uint32), geometry, form.side, form.planar, encoding, form.mean, form.std, raw
+    )
+
+
+@helper()
+def _tap(index: int, size: int, resized: int) -> tuple[int, int, f32]:
+    position = f32(index) * (f32(size) / f32(resized))
+    low = np.floor(position)
+    high = min(int(np.ceil(position)), size - 1)
+    return min(int(low), high), high, position - low
+
+
+@helper()
+def _channel(pixel: Any, channel: int) -> f32:
+    return f32(np.int32(pixel >> 8 * channel & 0xFF))
+
+
+@helper()
+def _resize_row(row: Words, taps: Words, weights: Floats, pairs: Words, out: Floats) -> None:
+    # Gathering whole pixels first leaves a loop over neighbours, which vectorises.
+    for x in range(len(weights)):
+        pairs[0, x] = row[taps[0, x]]
+        pairs[1, x] = row[taps[1, x]]
+    for channel in range(3):
+        for x in range(len(weights)):
+            left, right = _channel(pairs[0, x], channel), _channel(pairs[1, x], channel)
+            out[channel, x] = left + (right - left) * weights[x]
+
+
+@helper()
+def _blend(above: Floats, below: Floats, weight: f32, mean: f32, std: f32, out: Floats) -> None:
+    for x in range(len(out)):
+        out[x] = (above[x] + (below[x] - above[x]) * weight - mean) / std
+
+
+@helper()
+def _interleave(planes: Floats, out: Floats) -> None:
+    for x in range(planes.shape[1]):
+        out[3 * x] = planes[0, x]
+        out[3 * x + 1] = planes[1, x]
+        out[3 * x + 2] = planes[2, x]
+
+
+@helper()
+def _half_bits(value: f32) -> Any:
+    """Round to the nearest float16, ties to even. Numba has no such type, and pixels are finite."""
+    sign = f32(value).view(np.int32) >> 16 & 0x8000
+    bits = f32(abs(value)).view(np.int32)
+    normal = (bits - 0x38000000 + 0xFFF + (bits >> 13 & 1)) >> 13
+    # Adding a half makes the processor round at float16's smallest step.
+    subnormal = f32(abs(value) + f32(0.5)).view(np.int32) - 0x3F000000
+    return sign | (subnormal if bits < 0x38800000 else normal)
+
+
+@helper()
+def _narrow(line: Floats, encoding: int, out: NDArray[np.uint8]) -> None:
+    if encoding == _UINT8:
+        for x in range(len(line)):
+            out[x] = np.int32(np.rint(line[x]))
+        return
+    halves = out.view(np.uint16)
+    if encoding == _FLOAT16:
+        for x in range(len(line)):
+            halves[x] = _half_bits(line[x])
+    else:
+        for x in range(len(line)):
+            bits = f32(line[x]).view(np.int32)
+            halves[x] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+@kernel(
+    "(uint32[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], uint8[::1])"
+)
+def _render(
+    image: Words,
+    view: NDArray[np.int64],
+    side: int,
+    planar: bool,
+    encoding: int,
+    mean: Floats,
+    std: Floats,
+    out: NDArray[np.uint8],
+) -> None:
+    top, left, height, width, flip, resized_height, resized_width, keep_top, keep_left = view
+    item_size = 4 if encoding == _FLOAT32 else 1 if encoding == _UINT8 else 2
+    if not (
+        0 <= top < top + height
+        and top + _tap(keep_top + side - 1, height, resized_height)[1] < image.shape[0]
+        and 0 <= left < left + width <= image.shape[1]
+        and 0 <= keep_top < keep_top + side <= resized_height
+        and 0 <= keep_left < keep_left + side <= resized_width
+        and image.shape[2] == 1
+        and len(mean) == len(std) == 3
+        and len(out) == 3 * side * side * item_size
+    ):
+        raise IndexError("the view does not fit the image or the output")
+    pixels = image.reshape(image.shape[0], image.shape[1])
+
+    taps, weights = np.empty((2, side), np.uint32), np.empty(side, f32)
+    for x in range(side):
+        low, high, weights[x] = _tap(keep_left + x, width, resized_width)
+        taps[0, x] = left + (width - 1 - low if flip else low)
+        taps[1, x] = left + (width - 1 - high if flip else high)
+
+    # Source row r, once resized, stays in slot r % 2 for the next output row to use again.
+    resized, held = np.empty((2, 3, side), f32), np.empty(2, np.int64)
+    held[:] = -1
+    pairs, planes = np.empty((2, side), np.uint32), np.empty((3, side), f32)
+    wide = np.empty(3 * side, f32)
+    length = side if planar else 3 * side
+    for y in range(side):
+        low, high, weight = _tap(keep_top + y, height, resized_height)
+        for row in range(low, high + 1):
+            if held[row % 2] != row:
+                held[row % 2] = row
+                _resize_row(pixels[top + row], taps, weights, pairs, resized[row % 2])
+        for channel in range(3):
+            start = (channel * side + y if planar else y) * length * item_size
+            target = out[start : start + length * item_size]
+            line = target.view(f32) if encoding == _FLOAT32 else wide[:length]
+            above, below = resized[low % 2, channel], resized[high % 2, channel]
+            _blend(
+                above,
+                below,
+                weight,
+                mean[channel],
+                std[channel],
+                line if planar else planes[channel],
+            )
+            if not planar:
+                if channel < 2:
+                    continue
+                _interleave(planes, line)
+            if encoding != _FLOAT32:
+                _narrow(line, encoding, target)

@@ -1,0 +1,229 @@
+"""The kernel that parses a whole batch of Examples.
+
+It knows the encodings that real writers produce, and declines the batch on meeting anything
+else, valid or not. Positions are checked against their message's end, and Numba checks every
+index against its array as well.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.backends.jit import helper, kernel
+from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+
+_FIELD_1, _FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
+_DECLINED = -1
+_checked = helper(boundscheck=True)
+
+
+@_checked
+def _content(data: Bytes, tag: int, end: int) -> tuple[int, int]:
+    """The span of the length-delimited field whose one-byte tag is at `tag`."""
+    length = 0
+    for i in range(min(5, end - tag - 1)):
+        byte = int(data[tag + 1 + i])
+        length |= (byte & 0x7F) << 7 * i
+        if byte < 0x80:
+            start = tag + 2 + i
+            if length <= end - start:
+                return start, start + length
+            break
+    return _DECLINED, _DECLINED
+
+
+@_checked
+def _bucket(data: Bytes, start: int, end: int, num_buckets: int) -> int:
+    mixed = 0
+    for position in range(start, end):
+        mixed = (mixed * 33 + int(data[position])) & 0xFFFFFF
+    return (mixed * 0x9E3779B1 >> 20) & (num_buckets - 1)
+
+
+@_checked
+def _key_number(data: Bytes, start: int, end: int, keys: Bytes, bounds: Ints, table: Ints) -> int:
+    bucket = _bucket(data, start, end, len(table))
+    while table[bucket] >= 0:
+        key: int = table[bucket]
+        if bounds[key + 1] - bounds[key] == end - start:
+            same = 0
+            while same < end - start and keys[bounds[key] + same] == data[start + same]:
+                same += 1
+            if same == end - start:
+                return key
+        bucket = (bucket + 1) & (len(table) - 1)
+    return -1
+
+
+@_checked
+def _entry(data: Bytes, start: int, end: int) -> tuple[int, int, int, int]:
+    """The spans of a map entry's key and value, which may come in either order."""
+    if start < end:
+        first_start, first_end = _content(data, start, end)
+        if 0 <= first_end < end:
+            second_start, second_end = _content(data, first_end, end)
+            if second_end == end and data[start] == _FIELD_1 and data[first_end] == _FIELD_2:
+                return first_start, first_end, second_start, second_end
+            if second_end == end and data[start] == _FIELD_2 and data[first_end] == _FIELD_1:
+                return second_start, second_end, first_start, first_end
+    return _DECLINED, _DECLINED, _DECLINED, _DECLINED
+
+
+@_checked
+def _next_run(data: Bytes, position: int, end: int, kind: int) -> tuple[int, int]:
+    """The span of a list's next field: a bytes value, a packed run or a single number."""
+    tag = data[position]
+    if tag == _FIELD_1:
+        return _content(data, position, end)
+    if kind == FLOAT_LIST and tag == _SINGLE_FLOAT and position + 5 <= end:
+        return position + 1, position + 5
+    if kind == INT64_LIST and tag == _SINGLE_INT:
+        for last in range(position + 1, end):
+            if data[last] < 0x80:
+                return position + 1, last + 1
+    return _DECLINED, _DECLINED
+
+
+@_checked
+def _count(data: Bytes, position: int, end: int, kind: int) -> int:
+    count = 0
+    while position < end:
+        start, position = _next_run(data, position, end, kind)
+        if start < 0:
+            return _DECLINED
+        if kind == BYTES_LIST:
+            count += 1
+        elif kind == FLOAT_LIST:
+            if (position - start) % 4:
+                return _DECLINED
+            count += (position - start) // 4
+        elif start < position:
+            if data[position - 1] >= 0x80:
+                return _DECLINED
+            for byte in data[start:position]:
+                count += byte < 0x80
+    return count
+
+
+@_checked
+def _locate(
+    data: Bytes, position: int, end: int, wanted: Any, all_keys: bool, lists: Ints, counts: Ints
+) -> bool:
+    """Note the span and the number of values of each wanted list in one record."""
+    keys, bounds, table, kinds = wanted
+    while position < end:
+        tag = data[position]
+        entry_at, position = _content(data, position, end)
+        if entry_at < 0 or (tag != _FIELD_1 and tag != _FIELD_2):
+            return False
+        while tag == _FIELD_1 and entry_at < position:  # Field 2 is a SequenceExample's lists.
+            if data[entry_at] != _FIELD_1:
+                return False
+            entry_start, entry_at = _content(data, entry_at, position)
+            key_start, key_end, start, feature_end = _entry(data, entry_start, entry_at)
+            if key_start < 0:
+                return False
+            key = _key_number(data, key_start, key_end, keys, bounds, table)
+            if key < 0:
+                if all_keys:
+                    return False
+            elif counts[key] >= 0:  # A duplicate.
+                return False
+            elif start < feature_end:
+                list_start, list_end = _content(data, start, feature_end)
+                if data[start] != (kinds[key] << 3 | 2) or list_end != feature_end:
+                    return False
+                lists[key, 0], lists[key, 1] = list_start, list_end
+                counts[key] = _count(data, list_start, list_end, kinds[key])
+                if counts[key] < 0:
+                    return False
+    return True
+
+
+@_checked
+def _copy(
+    data: Bytes, position: int, end: int, kind: int, ints: Ints, floats: Bytes, at: int
+) -> int:
+    """Append a counted list's values to the output for its kind, and return the new end."""
+    while position < end:
+        start, position = _next_run(data, position, end, kind)
+        if kind == BYTES_LIST:
+            ints[at], ints[at + 1] = start, position
+            at += 2
+        elif kind == FLOAT_LIST:
+            for byte in data[start:position]:
+                floats[at] = byte
+                at += 1
+        else:
+            value = shift = 0
+            for byte in data[start:position]:
+                if shift > 63:
+                    return _DECLINED
+                value |= (int(byte) & 0x7F) << shift
+                shift += 7
+                if byte < 0x80:
+                    ints[at] = value
+                    at += 1
+                    value = shift = 0
+    return at
+
+
+@kernel("(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1], boolean)", True)
+def parse_batch(
+    data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool
+) -> tuple[bool, Ints, Ints, Bytes, Ints]:
+    """Parse the keys `keys[bounds[k]:bounds[k + 1]]`, which must be of `kinds[k]`.
+
+    Returns whether it succeeded; counts by row and key, -1 where absent or unset; the integers
+    and bytes spans; the floats' bytes; and each key's range in one of those two.
+    """
+    num_rows, num_keys = len(starts), len(kinds)
+    num_buckets = 4
+    while num_buckets < 4 * num_keys:
+        num_buckets *= 2
+    table = np.empty(num_buckets, np.int64)
+    table[:] = -1
+    for key in range(num_keys):
+        bucket = _bucket(keys, bounds[key], bounds[key + 1], num_buckets)
+        while table[bucket] >= 0:
+            bucket = (bucket + 1) & (num_buckets - 1)
+        table[bucket] = key
+
+    lists = np.empty((num_rows, num_keys, 2), np.int64)
+    counts = np.empty((num_rows, num_keys), np.int64)
+    counts[:] = -1
+    wanted = keys, bounds, table, kinds
+    succeeded = True
+    for row in range(num_rows):
+        if not _locate(data, starts[row], ends[row], wanted, all_keys, lists[row], counts[row]):
+            succeeded = False
+            break
+
+    ranges = np.empty((num_keys, 2), np.int64)
+    int_end = float_end = 0
+    for key in range(num_keys):
+        total = 0
+        for row in range(num_rows):
+            total += max(counts[row, key], 0)
+        if kinds[key] == FLOAT_LIST:
+            ranges[key, 0] = float_end
+            float_end += 4 * total
+        else:
+            ranges[key, 0] = int_end
+            int_end += 2 * total if kinds[key] == BYTES_LIST else total
+        ranges[key, 1] = ranges[key, 0]
+    ints, floats = np.empty(int_end, np.int64), np.empty(float_end, np.uint8)
+
+    for row in range(num_rows):
+        for key in range(num_keys):
+            if succeeded and counts[row, key] > 0:
+                start, end = lists[row, key, 0], lists[row, key, 1]
+                ranges[key, 1] = _copy(data, start, end, kinds[key], ints, floats, ranges[key, 1])
+                succeeded = ranges[key, 1] >= 0
+    return succeeded, counts, ints, floats, ranges

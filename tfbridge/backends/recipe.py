@@ -1,0 +1,48 @@
+"""What a recipe is to the code that runs it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.backends.interface import Column, Pixels
+from tfbridge.example.specs import Spec
+
+
+class Output(NamedTuple):
+    """One tensor of one example."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Recipe(ABC):
+    """A transform that takes its randomness from a seed, so that it can run on many threads.
+
+    The methods are private because recipes are public and this protocol is not.
+    """
+
+    @abstractmethod
+    def _features(self) -> dict[str, Spec]: ...
+
+    @abstractmethod
+    def _outputs(self) -> Sequence[Output]: ...
+
+    @abstractmethod
+    def _fill(
+        self,
+        outputs: Sequence[NDArray[Any]],
+        data: memoryview,
+        columns: dict[str, Column],
+        seeds: NDArray[np.uint64],
+        pixels: Pixels,
+    ) -> None:
+        """Write every element of some rows of the outputs, or raise `RowError`."""
+
+    @abstractmethod
+    def _assemble(self, tensors: Sequence[Any]) -> Any:
+        """Make the item that users see from the outputs of a batch, or of one example."""

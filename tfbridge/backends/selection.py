@@ -1,0 +1,44 @@
+"""Choosing a backend and loading its halves. Loading compiles, so do it before threads start."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from typing import cast
+
+from tfbridge.backends.interface import Parser, Pixels
+from tfbridge.errors import ArgumentError, require_choice
+
+
+def resolve_backend(name: str) -> str:
+    require_choice("backend", name, ("auto", "numba", "python"))
+    if name == "auto":
+        return _best_available()
+    if name == "numba" and (problem := _numba_problem()):
+        raise ArgumentError(f'backend="numba" is unavailable: {problem}')
+    return name
+
+
+def load_parser(backend: str) -> Parser:
+    return cast(Parser, importlib.import_module(f"tfbridge.backends.{backend}_parser"))
+
+
+def load_pixels(backend: str) -> Pixels:
+    return cast(Pixels, importlib.import_module(f"tfbridge.backends.{backend}_pixels"))
+
+
+@functools.cache
+def _best_available() -> str:
+    if problem := _numba_problem():
+        warnings.warn(f"tfbridge is using its slower python backend: {problem}", stacklevel=4)
+        return "python"
+    return "numba"
+
+
+def _numba_problem() -> str | None:
+    try:
+        numba = importlib.import_module("numba")
+    except (ImportError, OSError) as error:
+        return f"Numba cannot be imported ({error}). Run `pip install --upgrade numba`."
+    return "NUMBA_DISABLE_JIT is set." if numba.config.DISABLE_JIT else None

@@ -1,0 +1,164 @@
+"""This process's rank, and its share of the host's cores."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from tfbridge.errors import ArgumentError, require_int
+
+
+class Topology(NamedTuple):
+    rank: int
+    world_size: int
+    cores: int
+
+
+class _Launcher(NamedTuple):
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    binds_cores: bool
+
+
+def _mpi(prefix: str) -> _Launcher:
+    return _Launcher(
+        f"{prefix}_RANK", f"{prefix}_SIZE", f"{prefix}_LOCAL_RANK", f"{prefix}_LOCAL_SIZE", True
+    )
+
+
+_LAUNCHERS = (
+    _Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", False),
+    _Launcher("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", False),
+    _mpi("OMPI_COMM_WORLD"),
+    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", True),
+    _mpi("MV2_COMM_WORLD"),
+    # Not SLURM_NTASKS: sbatch sets that for a lone process too, which would read a fraction.
+    _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", True),
+)
+
+
+class Placement:
+    """The caller's `rank`, `world_size` and `group`, in a form that can be pickled."""
+
+    def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
+        self._given: tuple[int, int] | None = None
+        if rank is not None or world_size is not None:
+            if rank is None or world_size is None or group is not None:
+                raise ArgumentError("give rank and world_size together, or group, or none of them")
+            self._given = _checked("rank", rank, "world_size", world_size)
+        self._is_local = isinstance(group, str) and group == "local"
+        self._members: list[int] | None = None
+        if group is not None and not self._is_local:
+            if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+                raise ArgumentError(
+                    f'group must be "local" or a process group that holds this rank, not {group!r}'
+                )
+            self._members = dist.get_process_group_ranks(group)
+
+    def resolve(self) -> Topology:
+        rank, world_size = self._given or _detect()
+        cores = _share_of_cores(world_size)
+        if self._members is not None:
+            if rank not in self._members:
+                raise ArgumentError(f"rank {rank} is not in the group, which holds {self._members}")
+            rank, world_size = self._members.index(rank), len(self._members)
+        elif self._is_local and world_size > 1:
+            rank, world_size = _detect_local()
+        return Topology(rank, world_size, cores)
+
+
+def _detect() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if horovod := _horovod():
+        return horovod.rank(), horovod.size()
+    for launcher in _LAUNCHERS:
+        if found := _pair(launcher.rank, launcher.size):
+            return found
+    return 0, 1
+
+
+def _detect_local() -> tuple[int, int]:
+    if horovod := _horovod():
+        return horovod.local_rank(), horovod.local_size()
+    launcher = _launcher()
+    if launcher and (found := _pair(launcher.local_rank, launcher.local_size)):
+        return found
+    raise ArgumentError(
+        'group="local" needs a launcher that says how many ranks this host has, as torchrun does '
+        "in LOCAL_WORLD_SIZE. Pass the local rank and that number as rank and world_size."
+    )
+
+
+def _horovod() -> Any:
+    module = sys.modules.get("horovod.torch")
+    return module if hasattr(module, "is_initialized") and module.is_initialized() else None  # type: ignore[union-attr]
+
+
+def _launcher() -> _Launcher | None:
+    return next((launcher for launcher in _LAUNCHERS if os.environ.get(launcher.size)), None)
+
+
+def _pair(rank_name: str, size_name: str) -> tuple[int, int] | None:
+    size = _variable(size_name)
+    if size is None:
+        return None
+    rank = _variable(rank_name)
+    if rank is not None:
+        return _checked(rank_name, rank, size_name, size)
+    if size > 1:
+        raise ArgumentError(
+            f"{size_name} is {size} but {rank_name} is not set, so this process cannot tell which "
+            "records are its own. Call init_process_group first, or pass rank and world_size."
+        )
+    return None
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name)
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise ArgumentError(f"the variable {name} must be an integer, not {text!r}") from None
+
+
+def _checked(rank_name: str, rank: int, size_name: str, size: int) -> tuple[int, int]:
+    rank, size = require_int(rank_name, rank, 0), require_int(size_name, size, 1)
+    if rank >= size:
+        raise ArgumentError(f"{rank_name} is {rank}, but must be below {size_name}, {size}")
+    return rank, size
+
+
+def _share_of_cores(world_size: int) -> int:
+    """OMP_NUM_THREADS is ignored: torchrun sets it to 1 however many cores are free."""
+    host = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
+    launcher = _launcher()
+    local_size = os.environ.get(launcher.local_size, "") if launcher else ""
+    if local_size.isdigit():
+        neighbours = max(int(local_size), 1)
+    else:
+        neighbours = (
+            min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
+        )
+    # Where the launcher may have bound this rank to cores of its own, those are not divided again.
+    pool = host if launcher and launcher.binds_cores else allowed
+    return max(min(allowed, math.ceil(min(pool, _container_quota()) / neighbours)), 1)
+
+
+def _container_quota() -> float:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = " ".join(Path("/sys/fs/cgroup", n).read_text() for n in names).split()
+            return int(quota) / int(period) if int(quota) > 0 else math.inf
+        except (OSError, ValueError):  # Another cgroup version, or "max".
+            continue
+    return math.inf

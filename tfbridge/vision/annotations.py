@@ -1,0 +1,51 @@
+"""Checking the labels and bounding boxes of a batch."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.backends.interface import Column
+from tfbridge.errors import FeatureError, RowError
+
+BOX_SIDES = "ymin", "xmin", "ymax", "xmax"
+
+
+def checked_labels(
+    key: str, stored: NDArray[np.int64], offset: int, num_classes: int
+) -> NDArray[np.int64]:
+    outside = (stored < offset) | (stored >= offset + num_classes)
+    if outside.any():
+        row = int(outside.argmax())
+        problem = (
+            f"feature {key!r}: expected a label from {offset} to {offset + num_classes - 1}, found "
+            f"{stored[row]}. Set label_offset to the first label, and num_classes to their number."
+        )
+        raise RowError(row, FeatureError(problem))
+    return stored - offset
+
+
+def boxes_by_row(sides: dict[str, Column], num_rows: int) -> list[NDArray[np.float32]]:
+    """Turn the columns of `BOX_SIDES`, or no columns, into an [n, 4] array for each record."""
+    if not any(len(column.values) for column in sides.values()):
+        return [np.empty((0, 4), np.float32)] * num_rows
+    first_key, first = next(iter(sides.items()))
+    ends = np.cumsum(first.lengths)
+    for key, column in sides.items():
+        unequal = column.lengths != first.lengths
+        outside = ~((column.values >= 0) & (column.values <= 1))
+        if unequal.any():
+            row = int(unequal.argmax())
+            problem = (
+                f"{first.lengths[row]} values, as in {first_key!r}, found {column.lengths[row]}"
+            )
+        elif outside.any():
+            row = int(np.searchsorted(ends, outside.argmax(), "right"))
+            problem = f"fractions of the image from 0 to 1, found {column.values[outside][0]}"
+        else:
+            continue
+        advice = "Correct the boxes, or ignore them with box_prefix=None."
+        raise RowError(row, FeatureError(f"feature {key!r}: expected {problem}. {advice}"))
+    boxes = np.stack([column.values for column in sides.values()], axis=1)
+    bounds = [0, *ends.tolist()]
+    return [boxes[start:end] for start, end in zip(bounds, bounds[1:])]

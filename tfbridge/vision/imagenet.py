@@ -1,0 +1,188 @@
+"""The ImageNet recipes: options, labels, and the view of each image that the backend renders."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.backends.interface import STORAGE, Column, PixelFormat, Pixels, View
+from tfbridge.backends.recipe import Output, Recipe
+from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_choice, require_int
+from tfbridge.example.specs import FixedLen, Spec, VarLen
+from tfbridge.vision import pillow_formats
+from tfbridge.vision.annotations import BOX_SIDES, boxes_by_row, checked_labels
+from tfbridge.vision.jpeg import decode_top
+from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
+
+
+class _Preset(NamedTuple):
+    size: int
+    short_side: int
+    std: tuple[float, float, float]
+
+
+_MEAN = (123.68, 116.78, 103.94)
+_STD = (58.393, 57.12, 57.375)
+_PRESETS = {
+    "resnet": _Preset(224, 256, _STD),
+    "imagenet": _Preset(224, 256, (1.0, 1.0, 1.0)),
+    "darknet": _Preset(256, 280, _STD),
+}
+
+# Decoding into fresh memory would pay for a page fault every thousand pixels.
+_SCRATCH_BYTES = 16 << 20
+_per_thread = threading.local()
+
+
+class ImageNet(Recipe):
+    """Turns ImageNet-style records into `(image, label)`, with TensorFlow's pixels.
+
+    Training takes a random crop that covers some of a bounding box, flips it half the time and
+    resizes it. Evaluation resizes the short side and takes the centre. See docs/images.md.
+
+    Args:
+        preprocessing: "resnet", "imagenet" (no division by the deviation) or "darknet".
+        layout: "CHW" or "HWC".
+        one_hot: give float32 one-hot rows instead of int64 class numbers.
+        label_offset: the stored label of class 0.
+        size: the output's side, if not the recipe's own.
+        short_side: the short side before the centre crop; by default in proportion to `size`.
+        channels_last: keep the shape of "CHW" with the memory order of "HWC".
+        dtype: float32, float16, bfloat16 or uint8, as a name or a torch dtype. uint8 is not
+            normalised: apply `mean` and `std` later.
+        box_prefix: what precedes ymin, xmin, ymax and xmax in the keys; None ignores boxes.
+    """
+
+    def __init__(
+        self,
+        preprocessing: str = "resnet",
+        *,
+        train: bool = False,
+        layout: str = "CHW",
+        one_hot: bool = False,
+        label_offset: int = 1,
+        num_classes: int = 1000,
+        size: int | None = None,
+        short_side: int | None = None,
+        channels_last: bool = False,
+        dtype: Any = "float32",
+        image_key: str = "image/encoded",
+        label_key: str = "image/class/label",
+        box_prefix: str | None = "image/object/bbox/",
+    ) -> None:
+        require_choice("preprocessing", preprocessing, _PRESETS)
+        require_choice("layout", layout, ("CHW", "HWC"))
+        dtype = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        dtype = "float16" if dtype == "half" else dtype
+        require_choice("dtype", dtype, STORAGE)
+        if channels_last and layout != "CHW":
+            raise ArgumentError(
+                'channels_last is a memory order for layout="CHW"; drop one of them'
+            )
+        if not (
+            isinstance(image_key, str) and isinstance(label_key, str) and image_key != label_key
+        ):
+            raise ArgumentError(
+                f"image_key and label_key must be two different str, not {image_key!r} and "
+                f"{label_key!r}"
+            )
+        preset = _PRESETS[preprocessing]
+        size = preset.size if size is None else require_int("size", size, 1)
+        if short_side is None:
+            short_side = round(size * preset.short_side / preset.size)
+
+        self.mean, self.std = _MEAN, preset.std
+        mean, std = ((0, 0, 0), (1, 1, 1)) if dtype == "uint8" else (self.mean, self.std)
+        planar = layout == "CHW" and not channels_last
+        self._format = PixelFormat(size, planar, dtype, np.array(mean, "f4"), np.array(std, "f4"))
+        self._short_side = require_int("short_side", short_side, size)
+        self._train, self._one_hot, self._channels_last = train, one_hot, channels_last
+        self._label_offset = require_int("label_offset", label_offset)
+        self._num_classes = require_int("num_classes", num_classes, 1)
+        self._image_key, self._label_key = image_key, label_key
+        self._box_keys = [f"{box_prefix}{s}" for s in BOX_SIDES if train and box_prefix is not None]
+
+    def _features(self) -> dict[str, Spec]:
+        return {
+            self._image_key: FixedLen((), "bytes"),
+            self._label_key: FixedLen((), "int64"),
+            **dict.fromkeys(self._box_keys, VarLen("float32")),
+        }
+
+    def _outputs(self) -> Sequence[Output]:
+        side = self._format.side
+        image = Output(
+            (3, side, side) if self._format.planar else (side, side, 3), self._format.dtype
+        )
+        label = Output((self._num_classes,), "float32") if self._one_hot else Output((), "int64")
+        return image, label
+
+    def _assemble(self, tensors: Sequence[Any]) -> Any:
+        image, label = tensors
+        return image.movedim(-1, -3) if self._channels_last else image, label
+
+    def _fill(
+        self,
+        outputs: Sequence[NDArray[Any]],
+        data: memoryview,
+        columns: dict[str, Column],
+        seeds: NDArray[np.uint64],
+        pixels: Pixels,
+    ) -> None:
+        images, labels = outputs
+        stored = columns[self._label_key].values
+        classes = checked_labels(self._label_key, stored, self._label_offset, self._num_classes)
+        labels[...] = classes[:, None] == np.arange(self._num_classes) if self._one_hot else classes
+
+        boxes = boxes_by_row({key: columns[key] for key in self._box_keys}, len(seeds))
+        # One bit of a record's seed decides the flip, and the others seed the crop.
+        flips = (seeds & np.uint64(1)).astype(bool).tolist()
+        crop_seeds = np.zeros((len(seeds), 2), np.uint64)
+        crop_seeds[:, 0] = seeds >> np.uint64(1)
+
+        def view_of(row: int, height: int, width: int) -> View:
+            if not self._train:
+                return self._centre(height, width)
+            crop = pixels.sample_crop(height, width, boxes[row], crop_seeds[row])
+            return View(*crop, flips[row], self._format.side, self._format.side, 0, 0)
+
+        for row, (start, end) in enumerate(columns[self._image_key].values.tolist()):
+            encoded = data[start:end]
+            try:
+                if encoded[:3] == MAGIC:
+                    jpeg = read_jpeg(encoded)
+                    view = view_of(row, jpeg.height, jpeg.width)
+                    rgba = decode_top(jpeg, self._rows_needed(view), _scratch())
+                else:
+                    rgba = pillow_formats.with_channels(pillow_formats.decode(encoded), 4)
+                    view = view_of(row, *rgba.shape[:2])
+            except CorruptRecordError as error:
+                failure = CorruptRecordError(f"feature {self._image_key!r}: {error}")
+                raise RowError(row, failure) from None
+            pixels.render(rgba, view, self._format, images[row])
+
+    def _centre(self, height: int, width: int) -> View:
+        side = self._format.side
+        # float32 and truncation, as in TensorFlow: the short side sometimes comes out one less.
+        scale = np.float32(self._short_side) / np.float32(min(height, width))
+        rows = max(int(np.float32(height) * scale), side)
+        columns = max(int(np.float32(width) * scale), side)
+        return View(
+            0, 0, height, width, False, rows, columns, (rows - side) // 2, (columns - side) // 2
+        )
+
+    def _rows_needed(self, view: View) -> int:
+        last = (view.keep_top + self._format.side - 1) * view.height // view.resized_height
+        # The row below it is blended in, and one more allows for rounding in float32.
+        return view.top + min(last + 3, view.height)
+
+
+def _scratch() -> NDArray[np.uint8]:
+    if not hasattr(_per_thread, "scratch"):
+        _per_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+    scratch: NDArray[np.uint8] = _per_thread.scratch
+    return scratch

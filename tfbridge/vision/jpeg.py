@@ -1,0 +1,93 @@
+"""Decoding JPEG to TensorFlow's pixels: libjpeg-turbo with the fast DCT, and the GIL released."""
+
+from __future__ import annotations
+
+import re
+import struct
+import warnings
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+
+from tfbridge.errors import CorruptRecordError
+from tfbridge.vision import pillow_formats
+from tfbridge.vision.jpeg_header import Jpeg, undecodable
+
+Image = NDArray[np.uint8]
+
+_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+_SURPLUS = re.compile(r"extraneous bytes before marker 0x(..)")
+_UNKNOWN_SAMPLING = "subsampling level"
+
+
+def decode_jpeg(jpeg: Jpeg, channels: int, scratch: Image | None = None) -> Image:
+    """Decode all of the image, into `scratch` if that is large enough."""
+    if jpeg.components != 4:
+        return _samples(jpeg, _COLORSPACES[channels], channels, scratch)
+    # libjpeg-turbo's own conversion rounds differently from TensorFlow's.
+    inks = _samples(jpeg, "CMYK", 4, scratch).astype(np.uint16)
+    if not jpeg.has_adobe_marker:
+        inks = 255 - inks
+    rgb = (inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8)
+    return pillow_formats.with_channels(rgb, channels)
+
+
+def decode_top(jpeg: Jpeg, rows: int, scratch: Image) -> Image:
+    """Decode at least the first `rows` rows as RGBA. `jpeg.data` must be writable.
+
+    A lower height in the header makes the decoder stop there. One spare row keeps the chroma of
+    the last needed row exact. Files of several scans are decoded whole: skipping the rest of one
+    scan raises a warning, and only the first warning is reported, so it would hide truncation.
+    """
+    if jpeg.is_single_scan and rows + 1 < jpeg.height:
+        struct.pack_into(">H", jpeg.data, jpeg.height_at, rows + 1)
+        try:
+            return decode_jpeg(jpeg._replace(height=rows + 1), 4, scratch)
+        except CorruptRecordError:
+            pass  # The whole image tells truncation from rows that are really grey.
+        finally:
+            struct.pack_into(">H", jpeg.data, jpeg.height_at, jpeg.height)
+    return decode_jpeg(jpeg, 4, scratch)
+
+
+def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Image | None) -> Image:
+    size = jpeg.height * jpeg.width * channels
+    buffer = (
+        scratch[:size] if scratch is not None and size <= len(scratch) else np.empty(size, np.uint8)
+    )
+    image = buffer.reshape(jpeg.height, jpeg.width, channels)
+    # Were the decoder to stop short, this pixel would stay grey, and old pixels not get through.
+    image[-1, -1] = 128
+    try:
+        # Strict decoding runs to the end, and then raises the first warning that it met.
+        simplejpeg.decode_jpeg(jpeg.data, colorspace, fastdct=True, buffer=buffer, strict=True)
+    except ValueError as error:
+        if _UNKNOWN_SAMPLING in str(error):
+            return _with_pillow(jpeg, colorspace, channels)
+        surplus = _SURPLUS.search(str(error))
+        if surplus is None:
+            raise undecodable(f"a truncated or damaged JPEG ({error})") from None
+        # Bytes left over are harmless, but before any marker but the last they may hide more.
+        if surplus[1] != "d9":
+            _refuse_grey_end(image)
+    return image
+
+
+def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int) -> Image:
+    image = pillow_formats.decode(jpeg.data, ("JPEG",))
+    if colorspace == "CMYK":
+        image = 255 - image  # Pillow inverts the stored samples.
+    _refuse_grey_end(image)
+    warnings.warn(
+        "a JPEG has unusual chroma subsampling, so Pillow decodes it: its pixels are close to "
+        "TensorFlow's, not equal",
+        stacklevel=1,
+    )
+    return image if colorspace == "CMYK" else pillow_formats.with_channels(image, channels)
+
+
+def _refuse_grey_end(image: Image) -> None:
+    """Where its data runs out, libjpeg fills the rest of an image with 128."""
+    if image[-1, -1, :3].tobytes().count(128) == min(image.shape[2], 3):
+        raise undecodable("a truncated JPEG")

@@ -1,0 +1,93 @@
+"""What a JPEG's header says, read without decoding anything."""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import NamedTuple
+
+from tfbridge.errors import CorruptRecordError
+from tfbridge.example.wire import Buffer
+
+MAGIC = b"\xff\xd8\xff"
+END = b"\xff\xd9"
+
+_SEQUENTIAL_FRAMES = frozenset((0xC0, 0xC1))
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SCAN, _JFIF, _ADOBE = 0xDA, 0xE0, 0xEE
+# Any marker that starts a segment. Restart markers and 01 stand alone, and FF 00 is data.
+_SEGMENT = re.compile(rb"\xff([\x02-\xcf\xd8-\xfe])(..)", re.DOTALL)
+_END = re.compile(END)
+_WHOLE_SPECTRUM = b"\x00\x3f\x00"
+_MAX_SAMPLES = 2**29  # TensorFlow's limit.
+
+
+class Jpeg(NamedTuple):
+    data: Buffer
+    height: int
+    width: int
+    components: int
+    height_at: int
+    has_adobe_marker: bool
+    is_single_scan: bool
+
+
+def undecodable(problem: object) -> CorruptRecordError:
+    return CorruptRecordError(
+        f"expected a whole JPEG, PNG, GIF, BMP or WebP image, found {problem}. "
+        "Replace the image or leave it out."
+    )
+
+
+def read_jpeg(data: Buffer) -> Jpeg:
+    """Parse up to the first scan.
+
+    Flaws that TensorFlow passes over but that stop our decoder, or would hide a later warning
+    about truncation, are mended in a copy.
+    """
+    position, frame_at, is_sequential, has_adobe_marker = 2, 0, False, False
+    mends: list[tuple[int, int, bytes]] = []
+    while True:
+        segment = _SEGMENT.search(data, position)
+        if segment is None:
+            raise undecodable("a JPEG that is truncated within its header")
+        if segment.start() > position:
+            mends.append((position, segment.start(), b""))
+        marker, start = segment[1][0], segment.end()
+        position = start - 2 + int.from_bytes(segment[2], "big")
+        if not start <= position < len(data):
+            raise undecodable("a JPEG whose header is truncated or damaged")
+        if marker == _SCAN:
+            break
+        content = data[start:position]
+        if marker in _FRAMES and len(content) >= 6 and not frame_at:
+            frame_at, is_sequential = start, marker in _SEQUENTIAL_FRAMES
+        elif marker == _ADOBE and len(content) >= 12 and content[:5] == b"Adobe":
+            has_adobe_marker = True
+        elif marker == _JFIF and len(content) > 5 and content[:5] == b"JFIF\0" and content[5] != 1:
+            mends.append((start + 5, start + 6, b"\x01"))
+
+    if not frame_at or position - start < 6:
+        raise undecodable("a JPEG whose header is damaged")
+    if is_sequential and data[position - 3 : position] != _WHOLE_SPECTRUM:
+        mends.append((position - 3, position, _WHOLE_SPECTRUM))
+    if mends:
+        return read_jpeg(_mended(data, mends))
+    # Checked here, as a decode that stops early would notice only for some crops.
+    if data[-2:] != END and not _END.search(data, position):
+        raise undecodable("a truncated JPEG")
+    height, width, components = struct.unpack_from(">HHB", data, frame_at + 1)
+    if not 0 < height * width * components < _MAX_SAMPLES:
+        raise undecodable(f"a JPEG that claims {height} x {width} x {components} samples")
+    is_single_scan = is_sequential and data[start] == components
+    return Jpeg(data, height, width, components, frame_at + 1, has_adobe_marker, is_single_scan)
+
+
+def _mended(data: Buffer, mends: list[tuple[int, int, bytes]]) -> memoryview:
+    copy, kept_from = bytearray(), 0
+    for start, end, replacement in mends:
+        copy += data[kept_from:start]
+        copy += replacement
+        kept_from = end
+    copy += data[kept_from:]
+    return memoryview(copy)

@@ -1,0 +1,71 @@
+"""Decoding through Pillow, with TensorFlow's conversions between channel counts."""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from tfbridge.example.wire import Buffer
+from tfbridge.vision.jpeg_header import undecodable
+
+_LUMA_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # libpng's, in 32768ths.
+
+
+class _Source(io.BytesIO):
+    """Fails at its end, as Pillow pads a short image if any code set LOAD_TRUNCATED_IMAGES."""
+
+    is_decoding = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if self.is_decoding and size and not data:
+            raise OSError("it is truncated")
+        return data
+
+
+def decode(
+    data: Buffer, formats: tuple[str, ...] = ("PNG", "GIF", "BMP", "WEBP")
+) -> NDArray[np.uint8]:
+    """Return the first frame as [H, W, C], with the channels that the file has."""
+    source = _Source(data)
+    try:
+        with Image.open(source, formats=formats) as image:
+            source.is_decoding = True
+            image.load()
+            return np.atleast_3d(_samples(image))
+    except Image.UnidentifiedImageError:
+        raise undecodable(f"{len(data)} bytes starting {bytes(data[:12])!r}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise undecodable(f"a truncated or damaged one ({error})") from None
+
+
+def _samples(image: Image.Image) -> NDArray[np.uint8]:
+    if image.mode.startswith("I"):  # 16 bits: TensorFlow keeps the high byte, Pillow would clip.
+        return (np.array(image) >> 8).astype(np.uint8)
+    if image.mode == "CMYK":
+        return np.array(image)
+    mode = "L" if image.mode in ("1", "L", "LA") and image.format != "GIF" else "RGB"
+    if not image.has_transparency_data:
+        return np.array(image if image.mode == mode else image.convert(mode))
+    samples = np.array(image.convert(mode + "A"))
+    if image.format == "GIF":  # TensorFlow shows a black canvas through transparent pixels.
+        return np.where(samples[..., 3:] > 0, samples[..., :3], np.uint8(0))
+    return samples
+
+
+def with_channels(image: NDArray[np.uint8], channels: int) -> NDArray[np.uint8]:
+    """Convert grey or RGB, with or without alpha. Alpha is dropped without compositing."""
+    found = image.shape[2]
+    if channels in (0, found):
+        return image
+    colour = image[..., : 1 if found < 3 else 3]
+    if channels == 1 and found >= 3:
+        colour = (colour @ _LUMA_WEIGHTS >> 15)[..., None]
+    converted = np.empty((*image.shape[:2], channels), np.uint8)
+    converted[..., :3] = colour
+    if channels == 4:
+        converted[..., 3] = image[..., -1] if found == 2 else 255
+    return converted
