@@ -73,9 +73,7 @@ def main() -> None:
         parser.error(f"at least {minimum} records and 1 round are needed")
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
         files = write_shards(args.folder, Path(scratch, "train"), args.records)
-        print(
-            f"{args.records} records, batches of {BATCH_SIZE}, {cores()} cores, {args.rounds} rounds"
-        )
+        print(f"{args.records} records, batches of {BATCH_SIZE}, {cores()} cores")
         for mode in ("training", "evaluation"):
             compare(mode, files, args.rounds, scratch)
         show_memory(files, scratch)

@@ -11,8 +11,12 @@ from numpy.typing import NDArray
 from tfbridge.example.specs import Spec
 from tfbridge.records.fetch import Frames
 
-# How each output dtype is held in NumPy, which has no bfloat16.
-STORAGE = {"float32": "float32", "float16": "float16", "bfloat16": "int16", "uint8": "uint8"}
+PIXEL_DTYPES = ("float32", "float16", "bfloat16", "uint8")
+
+
+def storage_dtype(dtype: str) -> str:
+    """How an output is held in NumPy, which has no bfloat16."""
+    return "int16" if dtype == "bfloat16" else dtype
 
 
 class Column(NamedTuple):

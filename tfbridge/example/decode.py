@@ -67,7 +67,8 @@ def key_text(key: bytes) -> str:
 
 def feature_lists(data: Buffer, feature: Span) -> tuple[str | None, list[Span]]:
     """Return a Feature's dtype (None if unset) and the lists that hold its values."""
-    dtype, lists = None, []
+    dtype: str | None = None
+    lists: list[Span] = []
     for number, content in wire.submessages(data, feature, wire.INT64_LIST):
         if wire.DTYPE_OF_LIST[number] != dtype:
             dtype, lists = wire.DTYPE_OF_LIST[number], []

@@ -25,7 +25,7 @@ class Row(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.as_subclass(torch.Tensor))
 
     def __deepcopy__(self, memo: Any) -> Row:

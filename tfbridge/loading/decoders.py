@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from tfbridge.backends import fitting
-from tfbridge.backends.interface import STORAGE, Column
+from tfbridge.backends.interface import Column, storage_dtype
 from tfbridge.backends.recipe import Recipe
 from tfbridge.backends.selection import load_parser, load_pixels
 from tfbridge.errors import RowError
@@ -106,7 +106,7 @@ class RecipeDecoder(Decoder):
     def job(self, slots: Slots) -> Job:
         size = len(slots.records)
         arrays = [
-            self._buffers.empty((size, *output.shape), STORAGE[output.dtype])
+            self._buffers.empty((size, *output.shape), storage_dtype(output.dtype))
             for output in self._recipe._outputs()
         ]
         tasks = [

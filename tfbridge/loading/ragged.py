@@ -54,8 +54,8 @@ class Ragged:
         length = longest if length is None else require_int("length", length, 0)
         if longest > length and not truncate:
             raise ArgumentError(
-                f"row {int(self.lengths.argmax())} has {longest} values, more than length={length}. "
-                "Raise length, or pass truncate=True to cut long rows."
+                f"row {int(self.lengths.argmax())} has {longest} values, more than "
+                f"length={length}. Raise length, or pass truncate=True to cut long rows."
             )
         if isinstance(self.values, list):
             return [(row + [value or b""] * length)[:length] for row in self]

@@ -17,7 +17,8 @@ def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     mixed = values + _GOLDEN_RATIO
     mixed = (mixed ^ (mixed >> _SHIFTS[0])) * _MULTIPLIERS[0]
     mixed = (mixed ^ (mixed >> _SHIFTS[1])) * _MULTIPLIERS[1]
-    return mixed ^ (mixed >> _SHIFTS[2])
+    result: NDArray[np.uint64] = mixed ^ (mixed >> _SHIFTS[2])
+    return result
 
 
 def derive_key(*parts: int) -> np.uint64:

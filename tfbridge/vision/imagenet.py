@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.interface import STORAGE, Column, PixelFormat, Pixels, View
+from tfbridge.backends.interface import PIXEL_DTYPES, Column, PixelFormat, Pixels, View
 from tfbridge.backends.recipe import Output, Recipe
 from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_choice, require_int
 from tfbridge.example.specs import FixedLen, Spec, VarLen
@@ -78,7 +78,7 @@ class ImageNet(Recipe):
         require_choice("layout", layout, ("CHW", "HWC"))
         dtype = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         dtype = "float16" if dtype == "half" else dtype
-        require_choice("dtype", dtype, STORAGE)
+        require_choice("dtype", dtype, PIXEL_DTYPES)
         if channels_last and layout != "CHW":
             raise ArgumentError(
                 'channels_last is a memory order for layout="CHW"; drop one of them'

@@ -6,7 +6,7 @@ import io
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from tfbridge.example.wire import Buffer
 from tfbridge.vision.jpeg_header import undecodable
@@ -36,7 +36,7 @@ def decode(
             source.is_decoding = True
             image.load()
             return np.atleast_3d(_samples(image))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise undecodable(f"{len(data)} bytes starting {bytes(data[:12])!r}") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise undecodable(f"a truncated or damaged one ({error})") from None
@@ -44,7 +44,7 @@ def decode(
 
 def _samples(image: Image.Image) -> NDArray[np.uint8]:
     if image.mode.startswith("I"):  # 16 bits: TensorFlow keeps the high byte, Pillow would clip.
-        return (np.array(image) >> 8).astype(np.uint8)
+        return np.array(np.array(image) >> 8, np.uint8)
     if image.mode == "CMYK":
         return np.array(image)
     mode = "L" if image.mode in ("1", "L", "LA") and image.format != "GIF" else "RGB"
@@ -63,7 +63,7 @@ def with_channels(image: NDArray[np.uint8], channels: int) -> NDArray[np.uint8]:
         return image
     colour = image[..., : 1 if found < 3 else 3]
     if channels == 1 and found >= 3:
-        colour = (colour @ _LUMA_WEIGHTS >> 15)[..., None]
+        colour = (colour @ _LUMA_WEIGHTS >> 15).astype(np.uint8)[..., None]
     converted = np.empty((*image.shape[:2], channels), np.uint8)
     converted[..., :3] = colour
     if channels == 4:
