@@ -23,9 +23,9 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet 'pip>=21.3'
 
 .venv/.core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.core
