@@ -28,7 +28,8 @@ def detect_compression(path: str, head: bytes) -> str | None:
     if head.startswith(b"\x1f\x8b"):
         return "gzip"
     if len(head) >= 2 and head[0] & 0x8F == 8 and (head[0] << 8 | head[1]) % 31 == 0:
-        refuse_foreign(path, head)  # Some text starts like zlib.
+        if head[:2].isascii():  # Some text starts like zlib.
+            refuse_foreign(path, head)
         return "zlib"
     refuse_foreign(path, head)
     return None

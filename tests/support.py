@@ -1,0 +1,99 @@
+"""Data and processes for tests."""
+
+import contextlib
+import io
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import tfbridge
+from tfbridge import FixedLen, RecordWriter
+
+ROOT = Path(__file__).parents[1]
+ID = {"id": FixedLen((), "int64")}
+
+
+def write(path, records, compression=None):
+    with RecordWriter(path, compression) as writer:
+        for record in records:
+            writer.write(record)
+    return path
+
+
+def numbered(directory, *sizes, compression=None):
+    """Shards of the given sizes, whose records have the ids 0, 1, 2, ..."""
+    first = 0
+    for shard, size in enumerate(sizes):
+        records = ({"id": number} for number in range(first, first + size))
+        write(directory / f"part-{shard}", records, compression)
+        first += size
+    return directory
+
+
+def shards(paths, features=ID, **options):
+    return tfbridge.TFRecordShards(paths, features, **options)
+
+
+def ids(items):
+    """The ids in examples or batches, in one list."""
+    return [number for item in items for number in item["id"].reshape(-1).tolist()]
+
+
+def picture(height, width, seed=0):
+    """Smooth colours with some noise: like a photograph, it shows any shift or flip."""
+    rng = np.random.default_rng(seed)
+    coarse = Image.fromarray(rng.integers(0, 256, (9, 9, 3), np.uint8))
+    smooth = np.array(coarse.resize((width, height), Image.BICUBIC), int)
+    return Image.fromarray((smooth + rng.integers(-20, 20, smooth.shape)).clip(0, 255).astype("u1"))
+
+
+def encoded(image, format="JPEG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def image_records(images):
+    return [
+        {"image/encoded": image, "image/class/label": number % 1000 + 1}
+        for number, image in enumerate(images)
+    ]
+
+
+def run(*command, env=None, check=True):
+    """Run Python with these arguments. A hang fails the test, and leaves no process behind."""
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    process = subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        env={**os.environ, "PYTHONPATH": paths, **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    except BaseException:
+        process.terminate()  # torchrun stops its ranks on this signal.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(40)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        raise
+    assert not check or process.returncode == 0, stderr
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def run_code(code, *arguments, **options):
+    return run("-c", textwrap.dedent(code), *arguments, **options)
+
+
+def torchrun(ranks, script, *arguments, **options):
+    launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
+    return run("-m", "torch.distributed.run", *launch, script, *arguments, **options)
