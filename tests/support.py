@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 import tfbridge
@@ -57,6 +58,34 @@ def encoded(image, format="JPEG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
+
+
+def jpeg_kinds(image):
+    inks = np.dstack([np.array(image), np.array(image.convert("L"))])
+    plain, cmyk = encoded(image), encoded(Image.frombytes("CMYK", image.size, inks.tobytes()))
+    tables = plain.index(b"\xff\xdb")
+    rotated = Image.Exif()
+    rotated[0x0112] = 6
+    thumbnail = encoded(picture(8, 8))
+    return {
+        "4:2:0": plain,
+        "4:2:2": encoded(image, subsampling=1),
+        "4:4:4": encoded(image, subsampling=0, quality=100),
+        "4:4:0": simplejpeg.encode_jpeg(np.array(image), colorsubsampling="440"),
+        "4:1:1": simplejpeg.encode_jpeg(np.array(image), colorsubsampling="411"),
+        "grey": encoded(image.convert("L")),
+        "progressive": encoded(image, progressive=True),
+        "restart markers": encoded(image, restart_marker_blocks=3),
+        "CMYK": cmyk,
+        "CMYK without Adobe's marker": cmyk.replace(b"Adobe", b"Other"),
+        "YCCK": simplejpeg.encode_jpeg(inks, colorspace="CMYK"),
+        "rotated by EXIF": encoded(image, exif=rotated),
+        "with a thumbnail": encoded(image, comment=thumbnail),
+        "bytes after the end": plain + b"trailer",
+        "bytes before the end": plain[:-2] + bytes(40) + plain[-2:],
+        "bytes in the header": plain[:tables] + b"junk" + plain[tables:],
+        "unknown JFIF version": plain.replace(b"JFIF\0\x01", b"JFIF\0\x02"),
+    }
 
 
 def image_records(images):

@@ -1,0 +1,61 @@
+"""The numba kernels take ordinary input themselves, and never disagree with the reference."""
+
+import platform
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from parsing import DTYPES, encodings, examples, frames_of, parsed
+
+from tfbridge import VarLen, encode_example
+from tfbridge.backends import numba_crc, numba_parser, python_parser
+from tfbridge.errors import RowError
+
+SPECS = {key: VarLen(dtype) for key, dtype in DTYPES.items()}
+
+
+def outcome(parser, payloads, all_keys):
+    try:
+        return parsed(parser, payloads, SPECS, all_keys)
+    except RowError as failure:
+        return failure.row, type(failure.error), str(failure.error)
+
+
+@given(st.lists(examples(), min_size=1, max_size=5), st.booleans())
+def test_ordinary_records_never_fall_back_to_the_reference(batch, all_keys):
+    payloads = [encode_example(example) for example in batch]
+    expected = outcome(python_parser, payloads, all_keys)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(python_parser, "parse")
+        assert outcome(numba_parser, payloads, all_keys) == expected
+
+
+@given(encodings(), st.lists(st.tuples(st.integers(0, 999), st.integers(0, 255)), max_size=3))
+def test_mutated_records_give_the_same_values_or_the_same_error(payload, mutations):
+    mutated = bytearray(payload)
+    for position, byte in mutations if payload else ():
+        mutated[position % len(mutated)] = byte
+    for all_keys in False, True:
+        payloads = [b"", bytes(mutated), payload]
+        expected = outcome(python_parser, payloads, all_keys)
+        assert outcome(numba_parser, payloads, all_keys) == expected
+
+
+def test_every_change_of_one_byte_gives_the_same_values_or_the_same_error():
+    whole = encode_example({"int": [1, -2, 300], "float": [0.5], "bytes": [b"ab", b""], "x": 1})
+    for position in range(len(whole)):
+        for byte in 0, 1, 2, 8, 10, 13, 18, 26, 127, 128, 255, whole[position] ^ 1:
+            payloads = [whole[:position] + bytes([byte]) + whole[position + 1 :], whole[:position]]
+            for payload in payloads:
+                expected = outcome(python_parser, [payload], False)
+                assert outcome(numba_parser, [payload], False) == expected
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the CRC kernel uses SSE 4.2")
+def test_the_crc_kernel_passes_intact_frames_of_every_length():
+    rng = np.random.default_rng(0)
+    frames = frames_of([rng.bytes(size) for size in [*range(40), 255, 256, 70_000]])
+    assert numba_crc.all_intact(*frames)
+    frames.buffer[-5] ^= 1
+    assert not numba_crc.all_intact(*frames)
