@@ -71,7 +71,9 @@ def encodings(draw):
 def frames_of(payloads):
     frames = [framing.header_for(len(p)) + p + framing.footer_for(p) for p in payloads]
     bounds = np.cumsum([0, *map(len, frames)])
-    return Frames(np.frombuffer(bytearray(b"".join(frames)), "u1"), bounds[:-1] + 12, bounds[1:] - 4)
+    return Frames(
+        np.frombuffer(bytearray(b"".join(frames)), "u1"), bounds[:-1] + 12, bounds[1:] - 4
+    )
 
 
 def parsed(parser, payloads, specs, all_keys=False):

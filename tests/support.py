@@ -46,6 +46,16 @@ def ids(items):
     return [number for item in items for number in item["id"].reshape(-1).tolist()]
 
 
+def drained(loader):
+    """`list(loader)`. After an error, PyTorch would wait 5 s for each worker, in a later test."""
+    batches = iter(loader)
+    try:
+        return list(batches)
+    finally:
+        if loader.num_workers:
+            batches._shutdown_workers()
+
+
 def picture(height, width, seed=0):
     """Smooth colours with some noise: like a photograph, it shows any shift or flip."""
     rng = np.random.default_rng(seed)

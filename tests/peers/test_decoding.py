@@ -61,7 +61,9 @@ def test_a_one_bit_png_is_opaque_where_tensorflow_gives_an_alpha_of_one():
 
 def test_a_sixteen_bit_colour_png_turns_grey_within_one_level():
     data = PNGS["16-bit colour"]
-    assert np.abs(decode_image(data, 1).astype(int) - tf.io.decode_image(data, 1).numpy()).max() <= 1
+    assert (
+        np.abs(decode_image(data, 1).astype(int) - tf.io.decode_image(data, 1).numpy()).max() <= 1
+    )
 
 
 @pytest.mark.parametrize("kind", OTHERS)

@@ -48,7 +48,11 @@ def test_files_go_both_ways_with_tfrecord(tmp_path):
     assert list(map(json.loads, lines)) == RECORDS * 2
     for backend in "python", "numba":
         assert [
-            {"label": e["label"].tolist(), "score": e["score"].tolist(), "name": e["name"][0].decode()}
+            {
+                "label": e["label"].tolist(),
+                "score": e["score"].tolist(),
+                "name": e["name"][0].decode(),
+            }
             for e in shards(tmp_path / "theirs", None, backend=backend)
         ] == RECORDS * 2
 
@@ -68,7 +72,10 @@ def test_missing_empty_and_unset_features_follow_tensorflow(tmp_path, backend, d
     for shape, has_default in itertools.product([(), (2,), (2, 2)], [False, True]):
         default = array(dtype, int(np.prod(shape)))[::-1].tolist() if has_default else None
         specs.append(
-            (FixedLen(shape, dtype, default), tf.io.FixedLenFeature(shape, TF_DTYPES[dtype], default))
+            (
+                FixedLen(shape, dtype, default),
+                tf.io.FixedLenFeature(shape, TF_DTYPES[dtype], default),
+            )
         )
 
     refusals = 0

@@ -29,7 +29,9 @@ def test_a_jpeg_cut_at_any_byte(kind):
 @pytest.mark.parametrize("kind", ["4:2:0", "grey", "restart markers", "CMYK"])
 def test_a_jpeg_that_was_cut_and_given_an_end_marker(tmp_path, kind):
     whole, refusals = JPEGS[kind], 0
-    for seed, size in enumerate(np.linspace(whole.index(b"\xff\xda"), len(whole) - 9, 40, dtype=int)):
+    for seed, size in enumerate(
+        np.linspace(whole.index(b"\xff\xda"), len(whole) - 9, 40, dtype=int)
+    ):
         with pytest.raises(CorruptRecordError):
             decode_image(whole[:size] + END)
         try:  # A crop that ends above the cut is still right.

@@ -36,7 +36,9 @@ def test_evaluation_equals_the_stored_tensorflow_output(tmp_path, shared_data, b
     )
     path = write(tmp_path / "f", records)
     dataset = TFRecordShards(path, transform=ImageNet(recipe), batch_size=25, backend=backend)
-    images, labels = zip(*((images[..., 5::17, 5::17].clone(), labels) for images, labels in dataset))
+    images, labels = zip(
+        *((images[..., 5::17, 5::17].clone(), labels) for images, labels in dataset)
+    )
     difference = np.abs(torch.cat(images).permute(0, 2, 3, 1).numpy() - expected[recipe])
     assert difference.max() <= (58e-5 if recipe == "imagenet" else 1e-5)
     assert torch.cat(labels).tolist() == expected["classes"].tolist()
@@ -77,7 +79,9 @@ def test_layouts_and_dtypes_hold_the_same_image(path):
         assert narrow.dtype == dtype
         assert narrow.equal(images.to(dtype))
     levels, _ = whole(path, dtype="uint8")
-    mean, std = (torch.tensor(values)[:, None, None] for values in (ImageNet().mean, ImageNet().std))
+    mean, std = (
+        torch.tensor(values)[:, None, None] for values in (ImageNet().mean, ImageNet().std)
+    )
     assert levels.dtype == torch.uint8
     assert (levels - (images * std + mean)).abs().max() <= 0.501
 

@@ -1,0 +1,80 @@
+from collections import namedtuple
+
+import pytest
+import torch
+from support import encoded, ids, image_records, numbered, picture, shards, write
+
+from tfbridge import ImageNet, Loader, TFRecordShards, VarLen, create_dataset
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return shards(numbered(tmp_path, 10), batch_size=4, shuffle=True)
+
+
+@pytest.fixture
+def orders(dataset, tmp_path):
+    reference, orders = shards(tmp_path, batch_size=4, shuffle=True), []
+    for epoch in range(4):
+        reference.set_epoch(epoch)
+        orders.append(ids(reference))
+    return orders
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_epoch_moves_on_with_its_last_batch(dataset, orders, workers):
+    loader = Loader(dataset, workers)
+    assert len(loader) == 3
+    assert [(loader.epoch, loader.step) for _ in loader] == [(0, 1), (0, 2), (1, 0)]
+    assert [ids(loader), ids(loader)] == orders[1:3]
+
+
+def test_a_pass_left_early_starts_again(dataset, orders):
+    loader = Loader(dataset)
+    next(iter(loader))
+    assert (loader.epoch, loader.step) == (0, 1)
+    assert ids(loader) == orders[0]
+
+
+def test_set_epoch_on_the_loader_or_its_dataset(dataset, orders):
+    loader = Loader(dataset)
+    loader.set_epoch(3)
+    assert ids(loader) == orders[3]
+    dataset.set_epoch(1)
+    assert ids(loader) == orders[1]
+
+
+def test_device_moves_nested_structures(tmp_path):
+    Pair = namedtuple("Pair", "first second")
+    dataset = shards(
+        numbered(tmp_path, 2),
+        {"id": VarLen("int64")},
+        transform=lambda example: Pair(example, [torch.ones(1), {"name": b"kept"}]),
+        batch_size=2,
+        remainder="mask",
+    )
+    ((pair, valid),) = Loader(dataset, device="meta")
+    assert valid.is_meta
+    assert pair.first["id"].values.is_meta
+    assert pair.second[0].is_meta
+    assert pair.second[1] == {"name": [b"kept", b"kept"]}
+
+
+def test_bad_arguments(dataset, tmp_path):
+    with pytest.raises(ValueError, match="batch_size set"):
+        Loader(shards(tmp_path))
+    with pytest.raises(ValueError, match="'gpu' is not a device"):
+        Loader(dataset, device="gpu")
+
+
+def test_create_dataset(tmp_path):
+    write(tmp_path / "f", image_records([encoded(picture(30, 40, n)) for n in range(9)]))
+    (images, labels), _ = create_dataset(tmp_path, 4, "darknet", validation=True)
+    recipe = ImageNet("darknet", layout="HWC")
+    assert images.equal(next(iter(TFRecordShards(tmp_path, transform=recipe, batch_size=4)))[0])
+    assert labels.equal(torch.eye(1000)[:4])
+
+    training = create_dataset(tmp_path, 8)
+    (first,), (second,) = training, training
+    assert (first[0].shape, first[0].dtype) == ((8, 224, 224, 3), torch.float32)
+    assert not first[1].equal(second[1])
