@@ -63,6 +63,13 @@ def test_the_backends_agree_bit_for_bit(path, train, dtype, layout):
     assert whole(path, "numba", **options)[0].equal(whole(path, "python", **options)[0])
 
 
+@pytest.mark.parametrize("train", [False, True])
+def test_the_backends_agree_on_images_a_few_pixels_wide(tmp_path, train):
+    sizes = [(1, 1), (9, 1), (1, 9), (2, 2), (3, 2), (5, 3)] * 4
+    path = write(tmp_path / "f", image_records([encoded(picture(*size)) for size in sizes]))
+    assert whole(path, "numba", train=train)[0].equal(whole(path, "python", train=train)[0])
+
+
 def test_layouts_and_dtypes_hold_the_same_image(path):
     images, labels = whole(path)
     assert (images.shape, images.dtype) == ((len(IMAGES), 3, 37, 37), torch.float32)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy import float32 as f32
+from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from tfbridge.backends import crop_sampler
@@ -18,6 +19,7 @@ from tfbridge.backends.jit import helper, kernel
 
 Floats = NDArray[f32]
 Words = NDArray[np.uint32]
+Bytes = NDArray[np.uint8]
 
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
@@ -30,6 +32,8 @@ sample_crop = kernel("(int64, int64, float32[:, ::1], uint64[::1])", boundscheck
 
 
 def render(rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]) -> None:
+    if rgba.shape[1] == 1:  # The kernel loads two pixels at a time.
+        rgba = rgba.repeat(2, axis=1)
     geometry = np.array(view, np.int64)
     encoding = _ENCODINGS[form.dtype]
     raw = np.frombuffer(out, np.uint8)
@@ -52,21 +56,29 @@ def _channel(pixel: Any, channel: int) -> f32:
 
 
 @helper()
-def _resize_row(row: Words, taps: Words, weights: Floats, pairs: Words, out: Floats) -> None:
-    # Gathering whole pixels first leaves a loop over neighbours, which vectorises.
-    for x in range(len(weights)):
-        pairs[0, x] = row[taps[0, x]]
-        pairs[1, x] = row[taps[1, x]]
-    for channel in range(3):
-        for x in range(len(weights)):
-            left, right = _channel(pairs[0, x], channel), _channel(pairs[1, x], channel)
-            out[channel, x] = left + (right - left) * weights[x]
+def _resize_row(row: Words, taps: Words, weights: Floats, pairs: NDArray[u64], out: Floats) -> None:
+    """`taps` holds the column of each pair of neighbours, and which of them is left and right."""
+    # Gathering the pairs first, each in one load, leaves a loop that vectorises.
+    for x in range(len(pairs)):
+        column = u64(taps[0, x])
+        pairs[x] = u64(row[column]) | u64(row[column + u64(1)]) << u64(32)
+    for x in range(len(pairs)):
+        first, second = np.uint32(pairs[x]), np.uint32(pairs[x] >> u64(32))
+        left, right = second if taps[1, x] else first, second if taps[2, x] else first
+        for channel in range(3):
+            start = _channel(left, channel)
+            out[channel, x] = start + (_channel(right, channel) - start) * weights[x]
 
 
 @helper()
-def _blend(above: Floats, below: Floats, weight: f32, mean: f32, std: f32, out: Floats) -> None:
-    for x in range(len(out)):
-        out[x] = (above[x] + (below[x] - above[x]) * weight - mean) / std
+def _blend(
+    above: Floats, below: Floats, weight: f32, mean: Floats, std: Floats, out: Floats
+) -> None:
+    for channel in range(3):
+        shift, scale = mean[channel], std[channel]
+        for x in range(out.shape[1]):
+            start = above[channel, x]
+            out[channel, x] = (start + (below[channel, x] - start) * weight - shift) / scale
 
 
 @helper()
@@ -89,19 +101,40 @@ def _half_bits(value: f32) -> Any:
 
 
 @helper()
-def _narrow(line: Floats, encoding: int, out: NDArray[np.uint8]) -> None:
-    if encoding == _UINT8:
+def _store(line: Floats, encoding: int, out: Bytes, number: int) -> None:
+    """Encode `line` as that line of the output."""
+    first, last = number * len(line), (number + 1) * len(line)
+    if encoding == _FLOAT32:
+        floats = out.view(f32)[first:last]
         for x in range(len(line)):
-            out[x] = np.int32(np.rint(line[x]))
-        return
-    halves = out.view(np.uint16)
-    if encoding == _FLOAT16:
+            floats[x] = line[x]
+    elif encoding == _UINT8:
+        levels = out[first:last]
+        for x in range(len(line)):
+            levels[x] = np.int32(np.rint(line[x]))
+    elif encoding == _FLOAT16:
+        halves = out.view(np.uint16)[first:last]
         for x in range(len(line)):
             halves[x] = _half_bits(line[x])
     else:
+        halves = out.view(np.uint16)[first:last]
         for x in range(len(line)):
             bits = f32(line[x]).view(np.int32)
             halves[x] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+@helper()
+def _store_row(
+    planes: Floats, planar: bool, wide: Floats, encoding: int, out: Bytes, y: int
+) -> None:
+    if planar:
+        for channel in range(3):
+            _store(planes[channel], encoding, out, channel * planes.shape[1] + y)
+    elif encoding == _FLOAT32:
+        _interleave(planes, out.view(f32)[y * len(wide) : (y + 1) * len(wide)])
+    else:
+        _interleave(planes, wide)
+        _store(wide, encoding, out, y)
 
 
 @kernel(
@@ -115,7 +148,7 @@ def _render(
     encoding: int,
     mean: Floats,
     std: Floats,
-    out: NDArray[np.uint8],
+    out: Bytes,
 ) -> None:
     top, left, height, width, flip, resized_height, resized_width, keep_top, keep_left = view
     item_size = 4 if encoding == _FLOAT32 else 1 if encoding == _UINT8 else 2
@@ -125,47 +158,28 @@ def _render(
         and 0 <= left < left + width <= image.shape[1]
         and 0 <= keep_top < keep_top + side <= resized_height
         and 0 <= keep_left < keep_left + side <= resized_width
-        and image.shape[2] == 1
+        and image.shape[1] > image.shape[2] == 1
         and len(mean) == len(std) == 3
         and len(out) == 3 * side * side * item_size
     ):
         raise IndexError("the view does not fit the image or the output")
     pixels = image.reshape(image.shape[0], image.shape[1])
 
-    taps, weights = np.empty((2, side), np.uint32), np.empty(side, f32)
+    taps, weights = np.empty((3, side), np.uint32), np.empty(side, f32)
     for x in range(side):
         low, high, weights[x] = _tap(keep_left + x, width, resized_width)
-        taps[0, x] = left + (width - 1 - low if flip else low)
-        taps[1, x] = left + (width - 1 - high if flip else high)
+        low, high = (width - 1 - low, width - 1 - high) if flip else (low, high)
+        pair = min(left + min(low, high), pixels.shape[1] - 2)
+        taps[0, x], taps[1, x], taps[2, x] = pair, left + low - pair, left + high - pair
 
     # Source row r, once resized, stays in slot r % 2 for the next output row to use again.
-    resized, held = np.empty((2, 3, side), f32), np.empty(2, np.int64)
-    held[:] = -1
-    pairs, planes = np.empty((2, side), np.uint32), np.empty((3, side), f32)
-    wide = np.empty(3 * side, f32)
-    length = side if planar else 3 * side
+    resized, held = np.empty((2, 3, side), f32), np.full(2, -1)
+    pairs, planes, wide = np.empty(side, u64), np.empty((3, side), f32), np.empty(3 * side, f32)
     for y in range(side):
         low, high, weight = _tap(keep_top + y, height, resized_height)
         for row in range(low, high + 1):
             if held[row % 2] != row:
                 held[row % 2] = row
                 _resize_row(pixels[top + row], taps, weights, pairs, resized[row % 2])
-        for channel in range(3):
-            start = (channel * side + y if planar else y) * length * item_size
-            target = out[start : start + length * item_size]
-            line = target.view(f32) if encoding == _FLOAT32 else wide[:length]
-            above, below = resized[low % 2, channel], resized[high % 2, channel]
-            _blend(
-                above,
-                below,
-                weight,
-                mean[channel],
-                std[channel],
-                line if planar else planes[channel],
-            )
-            if not planar:
-                if channel < 2:
-                    continue
-                _interleave(planes, line)
-            if encoding != _FLOAT32:
-                _narrow(line, encoding, target)
+        _blend(resized[low % 2], resized[high % 2], weight, mean, std, planes)
+        _store_row(planes, planar, wide, encoding, out, y)
