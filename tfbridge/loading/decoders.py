@@ -30,8 +30,8 @@ from tfbridge.plan.schedule import Slots
 from tfbridge.records.catalog import Catalog
 from tfbridge.records.fetch import Fetcher, Frames
 
-# Enough images to make a task's fixed costs small, and few enough for threads to share a batch.
-_IMAGES_PER_TASK = 16
+# Threads share a batch, in tasks large enough to make their fixed costs small.
+_MIN_IMAGES_PER_TASK, _MAX_IMAGES_PER_TASK = 16, 32
 
 
 class Decoded(Protocol):
@@ -48,7 +48,7 @@ class Decoder:
         self._fetcher = Fetcher(catalog, in_order)
         self._parser = load_parser(backend)
 
-    def job(self, slots: Slots) -> Job:
+    def job(self, slots: Slots, num_threads: int) -> Job:
         return Job([functools.partial(self._decode, slots.records)], lambda results: results[0])
 
     def _decode(self, records: NDArray[np.int64]) -> Decoded:
@@ -103,15 +103,16 @@ class RecipeDecoder(Decoder):
         self._pixels = load_pixels(backend)
         self._buffers = BufferPool()
 
-    def job(self, slots: Slots) -> Job:
+    def job(self, slots: Slots, num_threads: int) -> Job:
         size = len(slots.records)
+        share = min(max(-(-size // num_threads), _MIN_IMAGES_PER_TASK), _MAX_IMAGES_PER_TASK)
         arrays = [
             self._buffers.empty((size, *output.shape), storage_dtype(output.dtype))
             for output in self._recipe._outputs()
         ]
         tasks = [
-            functools.partial(self._fill, arrays, slots, slice(first, first + _IMAGES_PER_TASK))
-            for first in range(0, size, _IMAGES_PER_TASK)
+            functools.partial(self._fill, arrays, slots, slice(first, first + share))
+            for first in range(0, size, share)
         ]
         return Job(tasks, lambda _: _Rendered(self._recipe, arrays))
 

@@ -63,10 +63,9 @@ class Pipeline:
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         steps = range(first, plan.schedule.num_steps, stride)
         to_decode, to_yield = itertools.tee(self._groups(plan, steps))
-        jobs = map(self.decoder().job, to_decode)
-        with contextlib.closing(
-            run_ahead(jobs, self._threads(topology.cores // stride))
-        ) as results:
+        decoder, num_threads = self.decoder(), self._threads(topology.cores // stride)
+        jobs = (decoder.job(slots, num_threads) for slots in to_decode)
+        with contextlib.closing(run_ahead(jobs, num_threads)) as results:
             for slots in to_yield:
                 if self.batch_size is None:
                     yield from self._examples(next(results), slots)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 _MIN_JOBS_AHEAD = 2
@@ -37,6 +37,7 @@ def run_ahead(jobs: Iterator[Job], num_threads: int) -> Generator[Any, None, Non
     def take() -> Any:
         job, futures = pending.popleft()
         top_up()
+        wait(futures)  # Wakes this thread once, not once a task.
         return job.finish([future.result() for future in futures])
 
     try:

@@ -183,6 +183,8 @@ class ImageNet(Recipe):
 
 def _scratch() -> NDArray[np.uint8]:
     if not hasattr(_per_thread, "scratch"):
-        _per_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+        # Misaligned on purpose. libjpeg-turbo writes aligned rows past the processor's cache, and
+        # we read them straight back.
+        _per_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)[4:]
     scratch: NDArray[np.uint8] = _per_thread.scratch
     return scratch
