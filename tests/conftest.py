@@ -39,3 +39,12 @@ def shared_data():
     if not directory.is_dir():
         pytest.skip("the third-party test data is absent; TFBRIDGE_TEST_DATA names its directory")
     return directory
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return request.param

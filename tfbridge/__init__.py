@@ -17,6 +17,7 @@ from tfbridge.records.writer import RecordWriter
 
 if TYPE_CHECKING:
     from tfbridge.loading.dataset import TFRecordShards
+    from tfbridge.loading.indexed import IndexedShards
     from tfbridge.loading.loader import Loader, create_dataset
     from tfbridge.loading.ragged import Ragged
     from tfbridge.vision.decode import decode_image
@@ -29,6 +30,7 @@ __all__ = [
     "FeatureError",
     "FixedLen",
     "ImageNet",
+    "IndexedShards",
     "Loader",
     "Ragged",
     "RecordWriter",
@@ -47,6 +49,7 @@ __all__ = [
 # Imported on first use, so that working with files does not wait for torch.
 _DEFERRED = {
     "ImageNet": "tfbridge.vision.imagenet",
+    "IndexedShards": "tfbridge.loading.indexed",
     "Loader": "tfbridge.loading.loader",
     "Ragged": "tfbridge.loading.ragged",
     "TFRecordShards": "tfbridge.loading.dataset",

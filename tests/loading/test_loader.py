@@ -1,10 +1,8 @@
-from collections import namedtuple
-
 import pytest
 import torch
 from support import encoded, ids, image_records, numbered, picture, shards, write
 
-from tfbridge import ImageNet, Loader, TFRecordShards, VarLen, create_dataset
+from tfbridge import ImageNet, Loader, TFRecordShards, create_dataset
 
 
 @pytest.fixture
@@ -44,20 +42,19 @@ def test_set_epoch_on_the_loader_or_its_dataset(dataset, orders):
     assert ids(loader) == orders[1]
 
 
-def test_device_moves_nested_structures(tmp_path):
-    Pair = namedtuple("Pair", "first second")
-    dataset = shards(
-        numbered(tmp_path, 2),
-        {"id": VarLen("int64")},
-        transform=lambda example: Pair(example, [torch.ones(1), {"name": b"kept"}]),
-        batch_size=2,
-        remainder="mask",
-    )
-    ((pair, valid),) = Loader(dataset, device="meta")
-    assert valid.is_meta
-    assert pair.first["id"].values.is_meta
-    assert pair.second[0].is_meta
-    assert pair.second[1] == {"name": [b"kept", b"kept"]}
+def test_the_epoch_can_be_set_through_the_sampler_and_after_iter(dataset, orders):
+    loader = Loader(dataset)
+    batches = iter(loader)
+    loader.sampler.set_epoch(2)
+    assert ids(batches) == orders[2]
+
+
+def test_a_peek_inside_the_loop_does_not_lose_the_place(dataset, orders):
+    loader, seen = Loader(dataset), []
+    for batch in loader:
+        seen.append((ids([batch]), loader.epoch, loader.step))
+        next(iter(loader))
+    assert seen == [(orders[0][:4], 0, 1), (orders[0][4:8], 0, 2), (orders[0][8:], 1, 0)]
 
 
 def test_bad_arguments(dataset, tmp_path):
@@ -65,6 +62,8 @@ def test_bad_arguments(dataset, tmp_path):
         Loader(shards(tmp_path))
     with pytest.raises(ValueError, match="'gpu' is not a device"):
         Loader(dataset, device="gpu")
+    with pytest.raises(ValueError, match="'cuda:99' does not exist"):
+        Loader(dataset, device="cuda:99")
 
 
 def test_create_dataset(tmp_path):

@@ -45,6 +45,7 @@ def test_the_first_launcher_family_wins(data, launch, family):
     launch(**dict(zip(FAMILIES[family], (3, 4))))
     assert ids(dataset) == share(data, 3, 4) == [3, 7, 11, 15, 19, 23]
     assert len(dataset) == 6
+    assert dataset.rank_info == (3, 4, " and ".join(FAMILIES[family][:2]))
 
 
 @pytest.mark.parametrize("names", FAMILIES[:-1])
@@ -56,6 +57,13 @@ def test_sharding_within_a_host(data, launch, names):
 def test_sbatch_without_srun_is_one_process(data, launch):
     launch(SLURM_NTASKS=4, SLURM_PROCID=0)
     assert ids(shards(data)) == list(range(24))
+    assert shards(data).rank_info == (0, 1, "no launcher")
+
+
+def test_arguments_come_before_the_launcher(data, launch):
+    launch(RANK=0, WORLD_SIZE=2)
+    info = shards(data, rank=4, world_size=5).rank_info
+    assert (info.rank, info.world_size, info.source) == (4, 5, "arguments")
 
 
 @pytest.mark.parametrize(

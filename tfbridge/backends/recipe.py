@@ -14,7 +14,7 @@ from tfbridge.example.specs import Spec
 
 
 class Output(NamedTuple):
-    """One tensor of one example."""
+    """One tensor of one example. With dtype "object", a batch of it is a list instead."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -25,6 +25,8 @@ class Recipe(ABC):
 
     The methods are private because recipes are public and this protocol is not.
     """
+
+    _finishes_on_device = False  # Its batches are of no use until `_finish` has run.
 
     @abstractmethod
     def _features(self) -> dict[str, Spec]: ...
@@ -46,3 +48,7 @@ class Recipe(ABC):
     @abstractmethod
     def _assemble(self, tensors: Sequence[Any]) -> Any:
         """Make the item that users see from the outputs of a batch, or of one example."""
+
+    def _finish(self, batch: Any, device: Any) -> Any:
+        """Complete a batch whose tensors are on `device`, or raise `RowError`."""
+        return batch

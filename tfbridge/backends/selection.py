@@ -31,7 +31,7 @@ def load_pixels(backend: str) -> Pixels:
 @functools.cache
 def _best_available() -> str:
     if problem := _numba_problem():
-        warnings.warn(f"tfbridge is using its slower python backend: {problem}", stacklevel=4)
+        warnings.warn(f"tfbridge is using its slower python backend: {problem}", stacklevel=5)
         return "python"
     return "numba"
 

@@ -22,7 +22,7 @@ class BufferPool:
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _MIN_POOLED_BYTES:
+        if size < _MIN_POOLED_BYTES or dtype == "object":
             return np.empty(shape, dtype)
         idle = self._idle.setdefault(size, deque(maxlen=_MAX_IDLE))
         memory = idle.pop() if idle else np.empty(size, np.uint8)

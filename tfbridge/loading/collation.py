@@ -7,16 +7,14 @@ tensor, list and dict, each with its own entry in PyTorch's registry.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils.data import ChainDataset, default_collate
+from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map  # The documented registry.
 
-from tfbridge.errors import ArgumentError, FeatureError
+from tfbridge.errors import FeatureError
 from tfbridge.loading.ragged import Ragged
 
 
@@ -86,23 +84,3 @@ default_collate_fn_map[BytesRow] = _collate_bytes_rows
 default_collate_fn_map[BytesBlock] = _collate_as_list
 default_collate_fn_map[OpenExample] = _collate_open_examples
 default_collate_fn_map.setdefault(bytes, _collate_as_list)  # torch 2.1 takes bytes for numbers.
-
-
-def refuse_batching_again(dataset: object) -> None:
-    """Raise if the caller is a DataLoader that is about to stack this dataset's batches.
-
-    A dataset is not told how it is loaded, so this looks for PyTorch's fetcher on the stack. A
-    marked batch type could not cover what a `collate_fn` returns, and would leak into user code.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        fetcher = frame.f_locals.get("self") if frame.f_code.co_name == "fetch" else None
-        if getattr(fetcher, "auto_collation", False):
-            source = getattr(fetcher, "dataset", None)
-            members = source.datasets if isinstance(source, ChainDataset) else [source]
-            if any(member is dataset for member in members):
-                raise ArgumentError(
-                    "this TFRecordShards has batch_size set and yields whole batches, which the "
-                    "DataLoader would batch again. Use DataLoader(dataset, batch_size=None)."
-                )
-        frame = frame.f_back

@@ -63,8 +63,7 @@ class Decoder:
             self._parser.check(frames)
             yield frames
         except RowError as failure:
-            place = self._catalog.describe(int(records[failure.row]))
-            raise type(failure.error)(f"{place}: {failure.error}") from None
+            raise self._catalog.located(failure, records) from None
 
     def _columns(self, frames: Frames, schema: Schema) -> dict[str, Column]:
         columns = self._parser.parse(frames, schema.specs, schema.is_open)
@@ -192,7 +191,9 @@ class _Rendered(NamedTuple):
     def _item(self, arrays: list[NDArray[Any]]) -> Any:
         return self.recipe._assemble(
             [
-                torch.from_numpy(array).view(getattr(torch, output.dtype))
+                array.tolist()
+                if output.dtype == "object"
+                else torch.from_numpy(array).view(getattr(torch, output.dtype))
                 for array, output in zip(arrays, self.recipe._outputs())
             ]
         )

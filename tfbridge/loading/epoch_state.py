@@ -80,7 +80,7 @@ class EpochState:
             topology = self._placement.resolve()
         self._moment = self._moment._replace(topology=topology)
         self._is_moment_fresh = True
-        self._shared[:_STARTED_REVISION] = [*self._moment[:2], *(topology or _UNRESOLVED)]
+        self._shared[:_STARTED_REVISION] = [*self._moment[:2], *(topology or _UNRESOLVED)[:3]]
 
     def _is_in_worker(self) -> bool:
         return self._owner != os.getpid() and get_worker_info() is not None

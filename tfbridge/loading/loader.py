@@ -1,32 +1,39 @@
-"""A loader that keeps its own epoch, and the ImageNet input built on it."""
+"""A loader that keeps its place in a run, and the ImageNet input built on it."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+import contextlib
+from collections.abc import Generator, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
 from tfbridge.errors import ArgumentError, require_int
+from tfbridge.loading.checkpoint import make_state, read_state
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.pipeline import Pipeline
-from tfbridge.loading.ragged import Ragged
-from tfbridge.loading.topology import Topology
+from tfbridge.loading.devices import checked_device
+from tfbridge.loading.passes import Pass
+from tfbridge.plan.schedule import Schedule
 from tfbridge.records.discovery import Paths
 from tfbridge.vision.imagenet import ImageNet
 
 
-class Loader:
-    """Iterates a dataset that has `batch_size` set, and moves on an epoch after its last batch.
+class _Place(NamedTuple):
+    epoch: int
+    position: int = 0  # The records of the epoch's order that all ranks together were handed.
 
-    Every `iter()` starts at step 0. It is no `DataLoader` subclass, so that frameworks which
-    shard those a second time leave it alone.
+
+class Loader:
+    """Iterates a dataset that has `batch_size` set, and resumes on any number of ranks.
+
+    It moves to the next epoch once it has handed out an epoch's last batch. Every `iter()` starts
+    at step 0, except that a loaded position holds until a batch is drawn or another epoch is set.
+    It is no `DataLoader` subclass, so that frameworks which shard those again leave it alone.
 
     Args:
         num_workers: processes to read in. Recipes are fastest with 0, as they use threads.
-        device: where to move the tensors of each batch, however they are nested.
+        device: where to move the tensors of each batch, however they are nested, a batch ahead.
     """
 
     def __init__(
@@ -39,36 +46,97 @@ class Loader:
             raise ArgumentError("Loader needs a TFRecordShards that has batch_size set")
         self.dataset = dataset
         self._num_workers = require_int("num_workers", num_workers, 0)
-        try:
-            self._device = None if device is None else torch.device(device)
-        except (RuntimeError, TypeError) as error:
-            raise ArgumentError(f"device={device!r} is not a device: {error}") from None
-        self._epoch, self._revision, _ = dataset._state.now()
-        self._step = 0
+        self._device = None if device is None else checked_device(device)
+        epoch, self._revision, _ = dataset._state.now()
+        self._place = _Place(epoch)
+        self._is_place_loaded = False
+        # Under "uneven", where the other ranks are while this one has no last step to take.
+        self._others_place: _Place | None = None
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
         self._follow_dataset()
-        return self._epoch
+        return self._place.epoch
 
     @property
     def step(self) -> int:
-        """How many batches of this epoch the loop has been handed."""
+        """How many batches of this epoch the loop has been handed.
+
+        After a resume at another global batch size, it is `len(self)` less the steps to come.
+        """
         self._follow_dataset()
-        return self._step
+        return self._schedule().global_steps - self._schedule(self._place.position).global_steps
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Has `set_epoch` and nothing else, for Lightning and for scripts that call it there."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def __len__(self) -> int:
+        """The number of batches in a whole epoch on this rank."""
         return len(self.dataset)
 
     def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. Setting the current one keeps the position."""
         if require_int("epoch", epoch, 0) != self.epoch:
-            self._epoch, self._step = int(epoch), 0
+            self._go_to(_Place(int(epoch)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the loop was handed: the same on every rank."""
+        self._follow_dataset()
+        epoch, position = self._others_place or self._place
+        return make_state(self.dataset._pipeline, epoch, position=position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a state, under any world size, batch size and worker count."""
+        place = _Place(*read_state(self.dataset._pipeline, state, "position"))
+        if place.position >= max(self.dataset.num_records, 1):
+            raise ArgumentError(
+                f"the state is damaged: its position is {place.position}, in an epoch of "
+                f"{self.dataset.num_records} records"
+            )
+        self._follow_dataset()
+        self._go_to(place)
+        self._is_place_loaded = True
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, state = self.epoch, self.dataset._state
-        self._step = 0
-        return self._batches(_Pass(self.dataset._pipeline, epoch, state.topology(state.now())))
+        if not self._is_place_loaded:
+            self._go_to(_Place(self.epoch))
+        return self._batches()
+
+    def _batches(self) -> Generator[Any, None, None]:
+        """The place is read at the first draw, because Lightning sets the epoch after `iter`."""
+        yield from self._rest_of_epoch()
+        while self._is_place_loaded:  # A state was loaded inside the loop, to roll back.
+            yield from self._rest_of_epoch()
+
+    def _rest_of_epoch(self) -> Generator[Any, None, None]:
+        epoch = self.epoch
+        start = self._place.position if self._is_place_loaded else 0
+        source = Pass(self.dataset._pipeline, epoch, self.dataset._topology(), start)
+        schedule = source.schedule
+        num_steps, global_steps = schedule.num_steps, schedule.global_steps
+        if num_steps == 0:
+            self._go_to(_Place(epoch + 1))
+            return
+        with contextlib.closing(source.batches(self._num_workers, self._device)) as batches:
+            for step, batch in enumerate(batches, 1):
+                if self.epoch == epoch:  # Otherwise the loop has chosen another epoch itself.
+                    reached = _Place(epoch, schedule.position_after(step))
+                    self._go_to(reached if step < num_steps else _Place(epoch + 1))
+                    if step == num_steps < global_steps:
+                        self._others_place = reached
+                yield batch
+                if self._is_place_loaded:
+                    return
+        self._others_place = None
+
+    def _go_to(self, place: _Place) -> None:
+        self._place, self._is_place_loaded, self._others_place = place, False, None
+
+    def _schedule(self, start: int = 0) -> Schedule:
+        return self.dataset._pipeline.schedule(self.dataset._topology(), start)
 
     def _follow_dataset(self) -> None:
         """Scripts written for a DataLoader call `dataset.set_epoch`, which must not go unheard."""
@@ -76,55 +144,6 @@ class Loader:
         if revision != self._revision:
             self._revision = revision
             self.set_epoch(epoch)
-
-    def _batches(self, source: _Pass) -> Iterator[Any]:
-        num_steps = source.pipeline.schedule(source.topology).num_steps
-        if num_steps == 0:
-            self.set_epoch(source.epoch + 1)
-        for step, batch in enumerate(self._through_workers(source), 1):
-            if self._device is not None:
-                batch = _moved(batch, self._device)
-            if self.epoch == source.epoch:  # Otherwise the loop has chosen the next epoch itself.
-                self._epoch, self._step = (
-                    (source.epoch, step) if step < num_steps else (source.epoch + 1, 0)
-                )
-            yield batch
-
-    def _through_workers(self, source: _Pass) -> Any:
-        if self._num_workers == 0:
-            return source
-        return DataLoader(
-            source,
-            batch_size=None,
-            num_workers=self._num_workers,
-            collate_fn=_unchanged,
-            generator=torch.Generator(),  # Or it would draw from the training loop's stream.
-        )
-
-
-class _Pass(IterableDataset[Any]):
-    def __init__(self, pipeline: Pipeline, epoch: int, topology: Topology) -> None:
-        self.pipeline, self.epoch, self.topology = pipeline, epoch, topology
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.pipeline.run(self.epoch, self.topology)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _moved(item: Any, device: torch.device) -> Any:
-    if isinstance(item, (torch.Tensor, Ragged)):
-        return item.to(device)
-    if isinstance(item, MutableMapping):
-        moved = copy.copy(item)
-        moved.update({key: _moved(value, device) for key, value in item.items()})
-        return moved
-    if isinstance(item, (list, tuple)):
-        values = [_moved(value, device) for value in item]
-        return type(item)(*values) if hasattr(item, "_fields") else type(item)(values)
-    return item.to(device) if callable(getattr(item, "to", None)) else item
 
 
 def create_dataset(

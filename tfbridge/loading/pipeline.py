@@ -6,16 +6,16 @@ import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from tfbridge.backends.recipe import Recipe
-from tfbridge.errors import TFBridgeError
+from tfbridge.errors import ArgumentError, TFBridgeError
 from tfbridge.loading.collation import OpenExample
 from tfbridge.loading.decoders import Decoded, Decoder, FeatureDecoder, RecipeDecoder
-from tfbridge.loading.prefetch import run_ahead
+from tfbridge.loading.prefetch import run_ahead, run_now
 from tfbridge.loading.schema import Schema
 from tfbridge.loading.seeding import generators_restored, seed_generators
 from tfbridge.loading.topology import Topology
@@ -44,26 +44,44 @@ class Pipeline:
     num_threads: int | None
     backend: str
 
-    def schedule(self, topology: Topology) -> Schedule:
+    @property
+    def device_recipe(self) -> Recipe | None:
+        """The recipe, if it leaves part of its work to a `Loader`."""
+        is_split = isinstance(self.reads, Recipe) and self.reads._finishes_on_device
+        return cast(Recipe, self.reads) if is_split else None
+
+    def refuse_device_recipe(self) -> None:
+        if self.device_recipe is not None:
+            raise ArgumentError(
+                "a recipe with on_device is finished by tfbridge.Loader, and gives unfinished "
+                "images anywhere else. Use Loader(TFRecordShards(...), device=...), or drop "
+                "on_device."
+            )
+
+    def schedule(self, topology: Topology, start: int = 0) -> Schedule:
         return Schedule(
             self.catalog.num_records,
             self.batch_size or 1,
             self.remainder,
             topology.rank,
             topology.world_size,
+            start,
         )
 
-    def run(self, epoch: int, topology: Topology) -> Generator[Any, None, None]:
-        """Yield the rank's items. Worker w of W yields items w, w + W, ... of those.
+    def plan(self, schedule: Schedule, epoch: int) -> EpochPlan:
+        return EpochPlan(schedule, self.shuffle, self.seed, epoch)
 
-        A DataLoader takes from its workers in turn, so the order is the same for every W.
+    def run(self, plan: EpochPlan, cores: int, done: int = 0) -> Generator[Any, None, None]:
+        """Yield this process's items after its first `done`, without reading those.
+
+        Worker w of W has the rank's items w, w + W, ... A DataLoader takes from its workers in
+        turn, so the order is the same for every W.
         """
-        plan = EpochPlan(self.schedule(topology), self.shuffle, self.seed, epoch)
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        steps = range(first, plan.schedule.num_steps, stride)
+        steps = range(first, plan.schedule.num_steps, stride)[done:]
         to_decode, to_yield = itertools.tee(self._groups(plan, steps))
-        decoder, num_threads = self.decoder(), self._threads(topology.cores // stride)
+        decoder, num_threads = self.decoder(), self._threads(cores // stride)
         jobs = (decoder.job(slots, num_threads) for slots in to_decode)
         with contextlib.closing(run_ahead(jobs, num_threads)) as results:
             for slots in to_yield:
@@ -71,6 +89,11 @@ class Pipeline:
                     yield from self._examples(next(results), slots)
                 else:
                     yield self._batch(next(results), slots)
+
+    def fetch(self, decoder: Decoder, cores: int, slots: Slots) -> list[Any]:
+        """The examples of any slots, now."""
+        num_threads = self._threads(cores)
+        return list(self._examples(run_now(decoder.job(slots, num_threads), num_threads), slots))
 
     def decoder(self) -> Decoder:
         source = self.catalog, self.backend, not self.shuffle

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -9,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 _MIN_JOBS_AHEAD = 2
-_THREAD_PREFIX = "tfbridge-read"
+_THREAD_PREFIX = "tfbridge-load"
 
 
 class Job(NamedTuple):
@@ -19,12 +20,27 @@ class Job(NamedTuple):
     finish: Callable[[list[Any]], Any]
 
 
-def run_ahead(jobs: Iterator[Job], num_threads: int) -> Generator[Any, None, None]:
-    """Yield what each job's `finish` returns. The threads end when the generator does.
-
-    The pool lives here and not on a dataset, because a pool that is used and then forked hangs.
-    """
+@contextlib.contextmanager
+def thread_pool(num_threads: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool for one pass. None lives on a dataset: a pool that is used and then forked hangs."""
     pool = ThreadPoolExecutor(num_threads, _THREAD_PREFIX)
+    try:
+        yield pool
+    finally:
+        # The garbage collector may close us from one of our own threads, which cannot be joined.
+        can_wait = not threading.current_thread().name.startswith(_THREAD_PREFIX)
+        pool.shutdown(wait=can_wait, cancel_futures=True)
+
+
+def run_now(job: Job, num_threads: int) -> Any:
+    if num_threads == 1 or len(job.tasks) == 1:
+        return job.finish([task() for task in job.tasks])
+    with thread_pool(num_threads) as pool:
+        return job.finish(list(pool.map(lambda task: task(), job.tasks)))
+
+
+def run_ahead(jobs: Iterator[Job], num_threads: int) -> Generator[Any, None, None]:
+    """Yield what each job's `finish` returns. The threads end when the generator does."""
     pending: deque[tuple[Job, list[Future[Any]]]] = deque()
 
     def top_up() -> None:
@@ -40,11 +56,7 @@ def run_ahead(jobs: Iterator[Job], num_threads: int) -> Generator[Any, None, Non
         wait(futures)  # Wakes this thread once, not once a task.
         return job.finish([future.result() for future in futures])
 
-    try:
+    with thread_pool(num_threads) as pool:
         top_up()
         while pending:
             yield take()
-    finally:
-        # The garbage collector may close us from one of our own threads, which cannot be joined.
-        can_wait = not threading.current_thread().name.startswith(_THREAD_PREFIX)
-        pool.shutdown(wait=can_wait, cancel_futures=True)

@@ -14,10 +14,17 @@ import torch.distributed as dist
 from tfbridge.errors import ArgumentError, require_int
 
 
+class RankInfo(NamedTuple):
+    rank: int
+    world_size: int
+    source: str
+
+
 class Topology(NamedTuple):
     rank: int
     world_size: int
     cores: int
+    source: str = "the main process"
 
 
 class _Launcher(NamedTuple):
@@ -49,11 +56,11 @@ class Placement:
     """The caller's `rank`, `world_size` and `group`, in a form that can be pickled."""
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
-        self._given: tuple[int, int] | None = None
+        self._given: RankInfo | None = None
         if rank is not None or world_size is not None:
             if rank is None or world_size is None or group is not None:
                 raise ArgumentError("give rank and world_size together, or group, or none of them")
-            self._given = _checked("rank", rank, "world_size", world_size)
+            self._given = RankInfo(*_checked("rank", rank, "world_size", world_size), "arguments")
         self._is_local = isinstance(group, str) and group == "local"
         self._members: list[int] | None = None
         if group is not None and not self._is_local:
@@ -64,31 +71,32 @@ class Placement:
             self._members = dist.get_process_group_ranks(group)
 
     def resolve(self) -> Topology:
-        rank, world_size = self._given or _detect()
-        cores = _share_of_cores(world_size)
+        rank, world_size, source = self._given or _detect()
+        cores = own_cores(world_size)
         if self._members is not None:
             if rank not in self._members:
                 raise ArgumentError(f"rank {rank} is not in the group, which holds {self._members}")
             rank, world_size = self._members.index(rank), len(self._members)
+            source = f"the process group of ranks {self._members}"
         elif self._is_local and world_size > 1:
-            rank, world_size = _detect_local()
-        return Topology(rank, world_size, cores)
+            rank, world_size, source = _detect_local()
+        return Topology(rank, world_size, cores, source)
 
 
-def _detect() -> tuple[int, int]:
+def _detect() -> RankInfo:
     if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
+        return RankInfo(dist.get_rank(), dist.get_world_size(), "torch.distributed")
     if horovod := _horovod():
-        return horovod.rank(), horovod.size()
+        return RankInfo(horovod.rank(), horovod.size(), "Horovod")
     for launcher in _LAUNCHERS:
         if found := _pair(launcher.rank, launcher.size):
             return found
-    return 0, 1
+    return RankInfo(0, 1, "no launcher")
 
 
-def _detect_local() -> tuple[int, int]:
+def _detect_local() -> RankInfo:
     if horovod := _horovod():
-        return horovod.local_rank(), horovod.local_size()
+        return RankInfo(horovod.local_rank(), horovod.local_size(), "Horovod's local rank")
     launcher = _launcher()
     if launcher and (found := _pair(launcher.local_rank, launcher.local_size)):
         return found
@@ -107,13 +115,13 @@ def _launcher() -> _Launcher | None:
     return next((launcher for launcher in _LAUNCHERS if os.environ.get(launcher.size)), None)
 
 
-def _pair(rank_name: str, size_name: str) -> tuple[int, int] | None:
+def _pair(rank_name: str, size_name: str) -> RankInfo | None:
     size = _variable(size_name)
     if size is None:
         return None
     rank = _variable(rank_name)
     if rank is not None:
-        return _checked(rank_name, rank, size_name, size)
+        return RankInfo(*_checked(rank_name, rank, size_name, size), f"{rank_name} and {size_name}")
     if size > 1:
         raise ArgumentError(
             f"{size_name} is {size} but {rank_name} is not set, so this process cannot tell which "
@@ -137,8 +145,8 @@ def _checked(rank_name: str, rank: int, size_name: str, size: int) -> tuple[int,
     return rank, size
 
 
-def _share_of_cores(world_size: int) -> int:
-    """OMP_NUM_THREADS is ignored: torchrun sets it to 1 however many cores are free."""
+def own_cores(world_size: int = 1) -> int:
+    """This rank's share. OMP_NUM_THREADS is ignored, as torchrun sets it to 1 on any host."""
     host = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
     launcher = _launcher()

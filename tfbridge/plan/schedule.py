@@ -9,6 +9,8 @@ batches of 2, step 0 is (0 1) (2 3) (4 5) (6 7), and step 1 is, with filler in b
     mask     (8 [9])  (9 [10])  (10 [8])  ([8] [9])
     uneven   (8)      (9)       (10)      no step
     drop     no step on any rank
+
+A resumed epoch is scheduled the same way, over what is left of the order.
 """
 
 from __future__ import annotations
@@ -35,11 +37,12 @@ class Schedule:
     remainder: str
     rank: int
     world_size: int
+    start: int = 0  # Places before this one were used up, perhaps by another number of ranks.
 
     def __post_init__(self) -> None:
         if self.num_records == 0:
             raise ArgumentError("the epoch would be empty: the files hold no records")
-        if self.remainder == "drop" and self._full_steps == 0:
+        if self.remainder == "drop" and self.num_records < self._global_batch:
             raise ArgumentError(
                 f'the epoch would be empty: remainder="drop" needs {self._global_batch} records '
                 f"for one step ({self.world_size} rank(s) x {self.batch_size}), and there are "
@@ -50,11 +53,19 @@ class Schedule:
     def num_steps(self) -> int:
         return self._full_steps + bool(len(self._last_step()[0]))
 
+    @property
+    def global_steps(self) -> int:
+        """The steps that any rank takes: under "uneven", this rank may lack the last."""
+        return self._full_steps + bool(self._left)
+
+    def position_after(self, num_steps: int) -> int:
+        return self.start + num_steps * self._global_batch
+
     def positions(self, steps: range) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """The places of the given steps, end to end, and which of them are not filler."""
         ends_short = bool(steps) and steps[-1] == self._full_steps
         full = steps[:-1] if ends_short else steps
-        firsts = np.arange(full.start, full.stop, full.step) * self._global_batch
+        firsts = self.start + np.arange(full.start, full.stop, full.step) * self._global_batch
         places = (
             firsts[:, None] + self.rank * self.batch_size + np.arange(self.batch_size)
         ).ravel()
@@ -71,11 +82,18 @@ class Schedule:
 
     @property
     def _full_steps(self) -> int:
-        return self.num_records // self._global_batch
+        return (self.num_records - self.start) // self._global_batch
+
+    @property
+    def _left(self) -> int:
+        """The records for a last step that is not full."""
+        if self.remainder == "drop":
+            return 0
+        return (self.num_records - self.start) % self._global_batch
 
     def _last_step(self) -> tuple[NDArray[np.int64], int]:
-        left = self.num_records % self._global_batch
-        if left == 0 or self.remainder == "drop":
+        left = self._left
+        if left == 0:
             return np.empty(0, np.int64), 0
         share, longer_ranks = divmod(left, self.world_size)
         count = share + (self.rank < longer_ranks)

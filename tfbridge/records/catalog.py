@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import os
+import struct
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tfbridge.errors import place
+from tfbridge.errors import RowError, TFBridgeError, place
 from tfbridge.records.discovery import Paths, find_files
 from tfbridge.records.index import Shard
 from tfbridge.records.index_store import load_offsets
@@ -34,6 +38,23 @@ class Catalog:
         """The size of the compressed shards once decompressed."""
         sizes = np.diff(self.bases).tolist()
         return sum(size for shard, size in zip(self.shards, sizes) if shard.compression)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Tells datasets apart, whatever their paths, times and compression.
+
+        Saved states hold it: never change how it is computed.
+        """
+        digest = hashlib.sha256()
+        counts, sizes = np.diff(self.first_records).tolist(), np.diff(self.bases).tolist()
+        for shard, count, size in zip(self.shards, counts, sizes):
+            if count:
+                digest.update(struct.pack("<QQ", count, size) + shard.opening_digest)
+        return digest.hexdigest()[:32]
+
+    def located(self, failure: RowError, records: NDArray[np.int64]) -> TFBridgeError:
+        """The error about one row of `records`, with that record's place in front."""
+        return type(failure.error)(f"{self.describe(int(records[failure.row]))}: {failure.error}")
 
     def describe(self, record: int) -> str:
         number = int(np.searchsorted(self.first_records, record, "right")) - 1

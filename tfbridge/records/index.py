@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import stat
 import struct
 import zlib
 from array import array
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.errors import ArgumentError, CorruptRecordError, place
 from tfbridge.records import framing
+from tfbridge.records.compression import Inflater
 from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD
 from tfbridge.records.sniffing import SNIFF_SIZE, detect_compression
 from tfbridge.records.stream import read_file
@@ -35,6 +38,7 @@ class Shard:
     modified_ns: int
     compression: str | None
     fingerprint: bytes
+    opening_digest: bytes  # Of the first uncompressed bytes, which copies have in common.
 
     @classmethod
     def at(cls, path: str) -> Shard:
@@ -46,11 +50,13 @@ class Shard:
         with open(path, "rb", buffering=0) as file:
             head = file.read(_END_SIZE)
             tail = os.pread(file.fileno(), _END_SIZE, max(status.st_size - _END_SIZE, 0))
+            compression = detect_compression(path, head[:SNIFF_SIZE])
+            opening = _inflated_head(file, compression) if compression else head
         # The path is left out, so that hosts that mount the data elsewhere share an index.
         identity = struct.pack("<Qq", status.st_size, status.st_mtime_ns) + head + tail
         fingerprint = hashlib.sha256(identity).digest()[:16]
-        compression = detect_compression(path, head[:SNIFF_SIZE])
-        return cls(path, status.st_size, status.st_mtime_ns, compression, fingerprint)
+        digest = hashlib.sha256(opening).digest()
+        return cls(path, status.st_size, status.st_mtime_ns, compression, fingerprint, digest)
 
     def check_unchanged(self, descriptor: int) -> None:
         status = os.fstat(descriptor)
@@ -60,6 +66,14 @@ class Shard:
                 f"bytes, and has {status.st_size}). Create the dataset again once nothing "
                 "writes to the file."
             )
+
+
+def _inflated_head(file: BinaryIO, compression: str) -> bytes:
+    file.seek(0)
+    try:
+        return io.BufferedReader(Inflater(file, compression), _END_SIZE).read(_END_SIZE)
+    except zlib.error:
+        return b""  # Scanning reports it, with its place.
 
 
 def scan(shard: Shard) -> NDArray[np.int64]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require
 from tfbridge.example.specs import FixedLen, Spec, VarLen
 from tfbridge.vision import pillow_formats
 from tfbridge.vision.annotations import BOX_SIDES, boxes_by_row, checked_labels
+from tfbridge.vision.device_source import device_source
 from tfbridge.vision.jpeg import decode_top
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
@@ -55,6 +58,8 @@ class ImageNet(Recipe):
         dtype: float32, float16, bfloat16 or uint8, as a name or a torch dtype. uint8 is not
             normalised: apply `mean` and `std` later.
         box_prefix: what precedes ymin, xmin, ymax and xmax in the keys; None ignores boxes.
+        on_device: leave work to the device of a `Loader`. With "normalize", images cross as uint8.
+            With "decode", they cross as JPEG, and the pixels are close to TensorFlow's, not equal.
     """
 
     def __init__(
@@ -73,7 +78,11 @@ class ImageNet(Recipe):
         image_key: str = "image/encoded",
         label_key: str = "image/class/label",
         box_prefix: str | None = "image/object/bbox/",
+        on_device: str | None = None,
     ) -> None:
+        require_choice("on_device", on_device, (None, "normalize", "decode"))
+        if on_device == "decode" and importlib.util.find_spec("torchvision") is None:
+            raise ArgumentError('on_device="decode" needs torchvision: pip install torchvision')
         require_choice("preprocessing", preprocessing, _PRESETS)
         require_choice("layout", layout, ("CHW", "HWC"))
         dtype = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
@@ -96,15 +105,20 @@ class ImageNet(Recipe):
             short_side = round(size * preset.short_side / preset.size)
 
         self.mean, self.std = _MEAN, preset.std
-        mean, std = ((0, 0, 0), (1, 1, 1)) if dtype == "uint8" else (self.mean, self.std)
         planar = layout == "CHW" and not channels_last
-        self._format = PixelFormat(size, planar, dtype, np.array(mean, "f4"), np.array(std, "f4"))
+        self._format = self._pixel_format(size, planar, dtype)
+        self._host_format = self._pixel_format(size, planar, "uint8" if on_device else dtype)
+        self._on_device, self._finishes_on_device = on_device, on_device is not None
         self._short_side = require_int("short_side", short_side, size)
         self._train, self._one_hot, self._channels_last = train, one_hot, channels_last
         self._label_offset = require_int("label_offset", label_offset)
         self._num_classes = require_int("num_classes", num_classes, 1)
         self._image_key, self._label_key = image_key, label_key
         self._box_keys = [f"{box_prefix}{s}" for s in BOX_SIDES if train and box_prefix is not None]
+
+    def _pixel_format(self, side: int, planar: bool, dtype: str) -> PixelFormat:
+        mean, std = ((0, 0, 0), (1, 1, 1)) if dtype == "uint8" else (self.mean, self.std)
+        return PixelFormat(side, planar, dtype, np.array(mean, "f4"), np.array(std, "f4"))
 
     def _features(self) -> dict[str, Spec]:
         return {
@@ -114,15 +128,26 @@ class ImageNet(Recipe):
         }
 
     def _outputs(self) -> Sequence[Output]:
-        side = self._format.side
-        image = Output(
-            (3, side, side) if self._format.planar else (side, side, 3), self._format.dtype
-        )
+        side, planar, dtype, *_ = self._host_format
         label = Output((self._num_classes,), "float32") if self._one_hot else Output((), "int64")
-        return image, label
+        if self._on_device == "decode":  # Each image's source, and its view.
+            return Output((), "object"), Output((len(View._fields),), "int64"), label
+        return Output((3, side, side) if planar else (side, side, 3), dtype), label
 
     def _assemble(self, tensors: Sequence[Any]) -> Any:
-        image, label = tensors
+        return tuple(tensors) if self._on_device else self._item(*tensors)
+
+    def _finish(self, batch: Any, device: Any) -> Any:
+        from tfbridge.vision import on_device  # It loads torch.
+
+        if self._on_device == "decode":
+            sources, views, labels = batch
+            levels = on_device.resized(on_device.decoded(sources, device), views, self._format)
+        else:
+            levels, labels = batch
+        return self._item(on_device.normalised(levels, self._format), labels)
+
+    def _item(self, image: Any, label: Any) -> Any:
         return image.movedim(-1, -3) if self._channels_last else image, label
 
     def _fill(
@@ -133,7 +158,7 @@ class ImageNet(Recipe):
         seeds: NDArray[np.uint64],
         pixels: Pixels,
     ) -> None:
-        images, labels = outputs
+        images, labels = outputs[0], outputs[-1]
         stored = columns[self._label_key].values
         classes = checked_labels(self._label_key, stored, self._label_offset, self._num_classes)
         labels[...] = classes[:, None] == np.arange(self._num_classes) if self._one_hot else classes
@@ -151,19 +176,27 @@ class ImageNet(Recipe):
             return View(*crop, flips[row], self._format.side, self._format.side, 0, 0)
 
         for row, (start, end) in enumerate(columns[self._image_key].values.tolist()):
-            encoded = data[start:end]
+            view_for = functools.partial(view_of, row)
             try:
-                if encoded[:3] == MAGIC:
-                    jpeg = read_jpeg(encoded)
-                    view = view_of(row, jpeg.height, jpeg.width)
-                    rgba = decode_top(jpeg, self._rows_needed(view), _scratch())
+                if self._on_device == "decode":
+                    images[row] = source = device_source(data[start:end])
+                    outputs[1][row] = view_for(source.height, source.width)
                 else:
-                    rgba = pillow_formats.with_channels(pillow_formats.decode(encoded), 4)
-                    view = view_of(row, *rgba.shape[:2])
+                    rgba, view = self._decoded(data[start:end], view_for)
+                    pixels.render(rgba, view, self._host_format, images[row])
             except CorruptRecordError as error:
                 failure = CorruptRecordError(f"feature {self._image_key!r}: {error}")
                 raise RowError(row, failure) from None
-            pixels.render(rgba, view, self._format, images[row])
+
+    def _decoded(
+        self, encoded: memoryview, view_for: Callable[[int, int], View]
+    ) -> tuple[NDArray[np.uint8], View]:
+        if encoded[:3] != MAGIC:
+            rgba = pillow_formats.with_channels(pillow_formats.decode(encoded), 4)
+            return rgba, view_for(*rgba.shape[:2])
+        jpeg = read_jpeg(encoded)
+        view = view_for(jpeg.height, jpeg.width)
+        return decode_top(jpeg, self._rows_needed(view), _scratch()), view
 
     def _centre(self, height: int, width: int) -> View:
         side = self._format.side

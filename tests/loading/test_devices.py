@@ -1,0 +1,72 @@
+import dataclasses
+import threading
+from collections import namedtuple
+
+import pytest
+import torch
+from support import ids, numbered, shards
+
+from tfbridge import Loader, VarLen
+
+Pair = namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    tensor: torch.Tensor
+
+
+@pytest.fixture
+def data(tmp_path):
+    return numbered(tmp_path, 12)
+
+
+def assert_nested_structures_move(data, device):
+    from torchvision import tv_tensors
+
+    def collate(examples):
+        boxes = tv_tensors.BoundingBoxes([[0, 0, 1, 1]], format="XYXY", canvas_size=(2, 3))
+        return Pair(
+            torch.utils.data.default_collate(examples),
+            [(boxes, b"kept"), Record(torch.ones(1)), torch.nn.Linear(1, 1), None],
+        )
+
+    features = {"id": VarLen("int64")}
+    dataset = shards(data, features, collate_fn=collate, batch_size=12, remainder="mask")
+    ((pair, valid),) = Loader(dataset, device=device)
+    ragged, ((boxes, name), record, module, nothing) = pair.first["id"], pair.second
+    tensors = valid, ragged.values, ragged.lengths, boxes, record.tensor, module.weight
+    assert {tensor.device.type for tensor in tensors} == {device}
+    assert (type(boxes), boxes.canvas_size) == (tv_tensors.BoundingBoxes, (2, 3))
+    assert (name, nothing) == (b"kept", None)
+
+
+def test_nested_structures_move(data, device):
+    assert_nested_structures_move(data, "meta" if device == "cpu" else device)
+
+
+def test_one_batch_is_ahead_but_not_counted(data, device):
+    drawn = []
+
+    def note(example):
+        drawn.append(threading.get_ident())
+        return example
+
+    loader = Loader(shards(data, transform=note, batch_size=3), device=device)
+    progress = [(ids([batch])[0], len(drawn), loader.state_dict()["position"]) for batch in loader]
+    assert progress == [(0, 6, 3), (3, 9, 6), (6, 12, 9), (9, 12, 0)]
+    assert set(drawn) == {threading.get_ident()}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_slow_consumer_on_its_own_stream_sees_each_batch_whole(tmp_path):
+    def large(example):
+        return example["id"].float().expand(1 << 22)
+
+    loader = Loader(shards(numbered(tmp_path, 64), transform=large, batch_size=1), device="cuda")
+    bounds = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in loader:
+            torch.cuda._sleep(50_000_000)  # The loop runs far ahead of its kernels.
+            bounds.append(torch.stack(batch.aminmax()))
+        assert torch.stack(bounds).tolist() == [[number, number] for number in range(64)]

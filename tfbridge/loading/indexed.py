@@ -1,0 +1,112 @@
+"""`IndexedShards`: the same records by number, for samplers, subsets and debugging."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from tfbridge.backends.recipe import Recipe
+from tfbridge.errors import require_int
+from tfbridge.example.specs import Spec
+from tfbridge.loading.construction import build_pipeline
+from tfbridge.loading.decoders import Decoder
+from tfbridge.loading.epoch_state import EpochState
+from tfbridge.loading.topology import Placement, own_cores
+from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
+from tfbridge.plan.schedule import Slots
+from tfbridge.records.discovery import Paths
+
+
+class IndexedShards(Dataset[Any]):
+    """A map-style dataset: `dataset[i]` is record i, counting through the files in order.
+
+    It shards nothing, so give the DataLoader a sampler. Other arguments are `TFRecordShards`'s.
+
+    Args:
+        seed: None draws augmentations from PyTorch's generator, as map-style datasets do. With a
+            number, they are those of `TFRecordShards` for that seed, and follow `set_epoch`.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        features: Mapping[str, Spec] | str | None = None,
+        *,
+        transform: Recipe | Callable[[Any], Any] | None = None,
+        seed: int | None = None,
+        index_dir: str | os.PathLike[str] | None = None,
+        num_threads: int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        self._seed = None if seed is None else require_int("seed", seed)
+        self._is_random = transform is not None and seed is None
+        self._pipeline = build_pipeline(
+            paths,
+            features,
+            transform,
+            # Samplers may ask in any order, which is what a shuffle means to the readers.
+            shuffle=True,
+            index_dir=index_dir,
+            num_threads=num_threads,
+            backend=backend,
+        )
+        self._pipeline.refuse_device_recipe()
+        self._state = EpochState(Placement(0, 1, None))
+        self._opened: tuple[int, Decoder, int] | None = None
+
+    def __len__(self) -> int:
+        return self._pipeline.catalog.num_records
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """Read, check and parse many records at once. A DataLoader calls this for each batch."""
+        records = np.array([self._record(index) for index in indices], np.int64)
+        if not len(records):
+            return []
+        slots = Slots(records, np.ones(len(records), bool), self._seeds(records))
+        return self._pipeline.fetch(*self._reader(), slots)
+
+    def set_epoch(self, epoch: int) -> None:
+        """With a `seed`, choose the augmentations, in persistent workers too."""
+        self._state.set_epoch(require_int("epoch", epoch, 0))
+
+    def describe(self, index: int) -> str:
+        """Say where a record is: its file, its number there, and its byte offset."""
+        return self._pipeline.catalog.describe(self._record(index))
+
+    def _record(self, index: int) -> int:
+        try:
+            number = operator.index(index)
+        except TypeError:
+            raise TypeError(
+                f"an index must be an integer, not {index!r}. For several records, use Subset."
+            ) from None
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"record {number} is outside a dataset of {len(self)} records")
+        return number % len(self)
+
+    def _seeds(self, records: Any) -> Any:
+        if not self._is_random:
+            epoch = self._state.begin_pass().epoch
+            return keyed(derive_key(AUGMENTATION, self._seed or 0, epoch), records)
+        # Ranks may share one torch seed, and a sampler may repeat a record within a batch.
+        key = derive_key(int(torch.randint(2**62, (), device="cpu")))
+        return keyed(key, records) ^ keyed(~key, np.arange(len(records)))
+
+    def _reader(self) -> tuple[Decoder, int]:
+        if self._opened is None or self._opened[0] != os.getpid():
+            worker = get_worker_info()
+            cores = own_cores() // (worker.num_workers if worker else 1)
+            self._opened = os.getpid(), self._pipeline.decoder(), cores
+        return self._opened[1:]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None}

@@ -1,0 +1,80 @@
+"""One process's pass over a `TFRecordShards`, with the state that StatefulDataLoader asks for."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from tfbridge.errors import ArgumentError
+from tfbridge.loading.checkpoint import make_state, read_state, require_same
+from tfbridge.loading.epoch_state import EpochState
+from tfbridge.loading.misuse import refuse_batching_again, refuse_sharding_again
+from tfbridge.loading.pipeline import Pipeline
+
+
+class ShardsIterator(Iterator[Any]):
+    """Errors wait for the first item: one raised sooner kills a persistent worker silently."""
+
+    def __init__(self, dataset: object, pipeline: Pipeline, state: EpochState) -> None:
+        self._dataset, self._pipeline, self._state = dataset, pipeline, state
+        self._moment = state.begin_pass()
+        self._epoch, self._yielded = self._moment.epoch, 0
+        self._items: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        if self._items is None:
+            self._items = self._start()
+        item = next(self._items)
+        self._yielded += 1
+        return item
+
+    def state_dict(self) -> dict[str, Any]:
+        return make_state(self._pipeline, self._epoch, yielded=self._yielded, **self._division())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        epoch, yielded = read_state(self._pipeline, state, "yielded")
+        advice = (
+            "StatefulDataLoader resumes only as it was saved; tfbridge.Loader has no such limit."
+        )
+        require_same(state, self._division(), advice)
+        self._epoch, self._yielded, self._items = epoch, yielded, None
+
+    def _division(self) -> dict[str, Any]:
+        """What decides which records this process's count of items stands for."""
+        worker = get_worker_info()
+        return {
+            "world_size": self._state.topology(self._moment).world_size,
+            "batch_size": self._pipeline.batch_size,
+            "num_workers": worker.num_workers if worker else 0,
+        }
+
+    def _start(self) -> Iterator[Any]:
+        pipeline, moment = self._pipeline, self._moment
+        topology = self._state.topology(moment)
+        refuse_sharding_again(topology.world_size)
+        pipeline.refuse_device_recipe()
+        if pipeline.batch_size is not None:
+            refuse_batching_again(self._dataset)
+        # Not when loading: a state from after a loop is loaded too, but nothing is drawn from it.
+        if moment.revision and moment.epoch != self._epoch:
+            raise ArgumentError(
+                f"the loaded state is from inside epoch {self._epoch}, but the dataset was set to "
+                f"epoch {moment.epoch}. Resume the loop at epoch {self._epoch}."
+            )
+        worker = get_worker_info()
+        is_first_worker = worker is None or worker.id == 0
+        if pipeline.shuffle and is_first_worker and self._is_replay():
+            warnings.warn(
+                f"this pass repeats the order of epoch {moment.epoch}. Call "
+                "dataset.set_epoch(epoch) before each epoch, on every rank. Under Lightning, "
+                "which does not, use tfbridge.Loader.",
+                stacklevel=3,
+            )
+        plan = pipeline.plan(pipeline.schedule(topology), self._epoch)
+        return pipeline.run(plan, topology.cores, self._yielded)
+
+    def _is_replay(self) -> bool:
+        return self._state.is_replay(self._moment) and self._yielded == 0

@@ -1,0 +1,76 @@
+"""One pass of a `Loader`: through workers, to a device, and with nothing left when it closes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from tfbridge.errors import RowError
+from tfbridge.loading.devices import delivered
+from tfbridge.loading.pipeline import Pipeline
+from tfbridge.loading.topology import Topology
+
+
+class Pass(IterableDataset[Any]):
+    """A rank's batches from position `start` of an epoch on."""
+
+    def __init__(self, pipeline: Pipeline, epoch: int, topology: Topology, start: int) -> None:
+        self._pipeline, self._topology = pipeline, topology
+        self.schedule = pipeline.schedule(topology, start)
+        self._plan = pipeline.plan(self.schedule, epoch)
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return self._pipeline.run(self._plan, self._topology.cores)
+
+    def batches(self, num_workers: int, device: torch.device | None) -> Generator[Any, None, None]:
+        with self._opened(num_workers) as batches:
+            if device is None and self._pipeline.device_recipe is None:
+                yield from batches
+                return
+            steps = itertools.count()
+            yield from delivered(
+                batches,
+                device or torch.device("cpu"),
+                lambda batch, device: self._finished(batch, device, next(steps)),
+            )
+
+    @contextlib.contextmanager
+    def _opened(self, num_workers: int) -> Iterator[Iterator[Any]]:
+        if num_workers == 0:
+            with contextlib.closing(iter(self)) as own:
+                yield own
+            return
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            num_workers=num_workers,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # Or it would draw from the training loop's stream.
+        )
+        batches: Any = iter(loader)
+        try:
+            yield batches
+        finally:
+            # PyTorch leaves this to the garbage collector, which a kept traceback holds off.
+            batches._shutdown_workers()
+
+    def _finished(self, batch: Any, device: torch.device, step: int) -> Any:
+        recipe = self._pipeline.device_recipe
+        if recipe is None:
+            return batch
+        try:
+            if self._pipeline.remainder == "mask":
+                return recipe._finish(batch[0], device), batch[1]
+            return recipe._finish(batch, device)
+        except RowError as failure:
+            records = self._plan.slots(range(step, step + 1)).records
+            raise self._pipeline.catalog.located(failure, records) from None
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

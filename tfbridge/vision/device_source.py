@@ -1,0 +1,27 @@
+"""What the host sends when a device does the decoding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.vision.decode import decode_image
+from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
+
+
+@dataclass
+class Source:
+    """A JPEG, or [H, W, 3] pixels where the image is of a kind that nvJPEG cannot turn to RGB."""
+
+    content: bytearray | NDArray[np.uint8]
+    height: int
+    width: int
+
+
+def device_source(encoded: memoryview) -> Source:
+    if encoded[:3] == MAGIC and (jpeg := read_jpeg(encoded)).components != 4:
+        return Source(bytearray(jpeg.data), jpeg.height, jpeg.width)
+    pixels = decode_image(bytes(encoded))
+    return Source(pixels, pixels.shape[0], pixels.shape[1])
