@@ -1,13 +1,27 @@
 PYTHON ?= python3
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := .venv/bin
+HOROVOD_BIN := $(CURDIR)/.horovod/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-integration test-frameworks test-horovod lint benchmark
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
 
 test: .venv/.dev
 	scripts/loopback-only $(BIN)/python -m pytest $(ARGS)
+
+test-integration: test-frameworks test-horovod
+
+# The model is fetched first, because tests reach only loopback.
+test-frameworks: .venv/.integration
+	$(BIN)/python -c 'import timm; timm.create_model("resnet18.a1_in1k", pretrained=True)'
+	HF_HUB_OFFLINE=1 scripts/loopback-only $(BIN)/python -m pytest tests/integration $(ARGS)
+
+# Horovod brings the oldest stack that we support, so the core suite runs on it too.
+test-horovod: .horovod/.ready
+	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest tests/with_horovod $(ARGS)
+	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest --ignore tests/peers $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,3 +43,19 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.core
+
+.venv/.integration: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev,integration]'
+	touch $@ .venv/.dev .venv/.core
+
+# pip cannot build Horovod against a current torch.
+.horovod/.created:
+	$(if $(CONDA),,$(error Horovod comes from conda-forge: install micromamba, mamba or conda))
+	rm -rf .horovod
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.horovod" --channel conda-forge \
+		--override-channels 'horovod=0.28.1=*mpich*' python=3.9 pytorch=2.1 torchvision mpi4py pip
+	touch $@
+
+.horovod/.ready: pyproject.toml .horovod/.created
+	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable . 'numpy<2' hypothesis psutil pytest
+	touch $@

@@ -10,15 +10,12 @@ small set of its own.
 from __future__ import annotations
 
 import argparse
-import glob
-import os
-import tempfile
 import time
-from pathlib import Path
 
-import drawn_shapes
 import torch
 import torch.distributed as dist
+from classification import build_model, new_parser, parse, shard_patterns
+from ranks import join_ranks, report
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -26,17 +23,19 @@ from torch.utils.data import DataLoader
 from tfbridge import ImageNet, TFBridgeError, TFRecordShards
 
 
-def train(args: argparse.Namespace, data: str, device: torch.device) -> None:
+def train(
+    args: argparse.Namespace, training_files: str, validation_files: str, device: torch.device
+) -> None:
     options = {"size": args.size, "num_classes": args.classes, "label_offset": args.label_offset}
     training = TFRecordShards(
-        os.path.join(glob.escape(data), "train-*"),
+        training_files,
         transform=ImageNet(train=True, **options),
         batch_size=args.batch_size,
         shuffle=True,
         remainder="drop",
     )
     validation = TFRecordShards(
-        os.path.join(glob.escape(data), "validation-*"),
+        validation_files,
         transform=ImageNet(**options),
         batch_size=args.batch_size,
         remainder="mask",  # Equal steps on every rank, with each image counted once.
@@ -87,68 +86,12 @@ def evaluate(model: nn.Module, batches: DataLoader, device: torch.device) -> tup
     return correct, seen
 
 
-def build_model(name: str | None, num_classes: int) -> nn.Module:
-    if name is not None:
-        try:
-            from torchvision.models import get_model
-        except ImportError:
-            raise SystemExit("--model needs torchvision: pip install torchvision") from None
-        return get_model(name, num_classes=num_classes)
-    layers: list[nn.Module] = []
-    for inputs, outputs in (3, 16), (16, 32), (32, 64):
-        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(64, num_classes))
-
-
-def join_ranks() -> torch.device:
-    if "RANK" not in os.environ:  # Started without torchrun.
-        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    else:
-        alone = {}
-    # NCCL refuses ranks that share a GPU.
-    if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
-        dist.init_process_group("gloo", **alone)
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    dist.init_process_group("nccl", **alone)
-    return device
-
-
-def report(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line, flush=True)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", help="a directory of train-* and validation-* shards")
-    parser.add_argument("--model", help="a torchvision model (default: a small network)")
-    parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--batch-size", type=int, default=32, help="on each rank")
-    parser.add_argument("--lr", type=float, default=0.005, help="the peak learning rate")
-    parser.add_argument("--size", type=int, help="the images' side (default with --data: 224)")
-    parser.add_argument("--classes", type=int, help="default with --data: 1000")
-    parser.add_argument("--label-offset", type=int, default=1, help="the first stored label")
-    args = parser.parse_args()
-    args.size = args.size or (224 if args.data else 48)
-    args.classes = args.classes or (1000 if args.data else len(drawn_shapes.SHAPES))
-    return args
-
-
 def main() -> None:
-    args = parse_arguments()
+    args = parse(new_parser(__doc__))
     device = join_ranks()
     try:
-        if args.data:
-            train(args, args.data, device)
-        else:
-            # Every rank draws the same set, so that hosts need no shared directory.
-            with tempfile.TemporaryDirectory(prefix="tfbridge-demo-") as directory:
-                os.environ["TFBRIDGE_CACHE"] = directory  # Its indexes go away with it.
-                drawn_shapes.write_shards(Path(directory))
-                train(args, directory, device)
+        with shard_patterns(args.data) as patterns:
+            train(args, *patterns, device)
     except TFBridgeError as error:
         raise SystemExit(f"error: {error}") from None
     finally:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -44,6 +45,18 @@ def shards(paths, features=ID, **options):
 def ids(items):
     """The ids in examples or batches, in one list."""
     return [number for item in items for number in item["id"].reshape(-1).tolist()]
+
+
+def epoch_steps(paths, epoch, **options):
+    """The ids in each batch of one shuffled epoch."""
+    dataset = shards(paths, shuffle=True, **options)
+    dataset.set_epoch(epoch)
+    return [ids([batch]) for batch in dataset]
+
+
+def last_score(output):
+    """The last "(correct of seen)" that an example printed."""
+    return tuple(map(int, re.findall(r"\((\d+) of (\d+)\)", output)[-1]))
 
 
 def drained(loader):
@@ -105,11 +118,11 @@ def image_records(images):
     ]
 
 
-def run(*command, env=None, check=True):
+def run(*command, env=None, check=True, launcher=()):
     """Run Python with these arguments. A hang fails the test, and leaves no process behind."""
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     process = subprocess.Popen(
-        [sys.executable, *map(str, command)],
+        [*launcher, sys.executable, *map(str, command)],
         env={**os.environ, "PYTHONPATH": paths, **(env or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

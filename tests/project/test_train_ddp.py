@@ -1,12 +1,6 @@
-import re
-
-from support import ROOT, encoded, image_records, picture, run, torchrun, write
+from support import ROOT, encoded, image_records, last_score, picture, run, torchrun, write
 
 SCRIPT = ROOT / "examples" / "train_ddp.py"
-
-
-def last_score(output):
-    return tuple(map(int, re.findall(r"\((\d+) of (\d+)\)", output)[-1]))
 
 
 def test_the_demo_learns_on_two_ranks():

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 import torchvision
@@ -49,7 +51,8 @@ def test_normalising_there_differs_by_the_rounding_to_uint8(path, device, option
 def test_from_the_same_pixels_the_result_is_the_same(path, device, monkeypatch, train, options):
     monkeypatch.setattr(torchvision.io, "decode_jpeg", refuse_everything)
     expected, labels = whole(path, train=train, **options)
-    found, found_labels = whole(path, device, train=train, on_device="decode", **options)
+    with pytest.warns(UserWarning, match="on the host, which is slow.*unsupported"):
+        found, found_labels = whole(path, device, train=train, on_device="decode", **options)
     assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
     assert found.equal(expected)
     assert found_labels.equal(labels)
@@ -73,6 +76,7 @@ def test_decoding_real_images_there_is_close(tmp_path, shared_data, device):
     assert 0 < apart.mean() < 1.5
 
 
+@pytest.mark.filterwarnings("ignore:decoding a JPEG on the host")
 def test_one_refused_image_falls_back_alone(tmp_path, device, monkeypatch):
     images, decode = [encoded(picture(60, 60, n)) for n in range(3)], torchvision.io.decode_jpeg
 
@@ -115,3 +119,9 @@ def test_unfinished_images_reach_nobody(path):
         IndexedShards(path, transform=recipe)
     with pytest.raises(ValueError, match="collate_fn would get"):
         TFRecordShards(path, transform=recipe, batch_size=2, collate_fn=torch.stack)
+
+
+def test_a_missing_torchvision_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision.io", None)
+    with pytest.raises(ValueError, match="pip install torchvision"):
+        ImageNet(on_device="decode")

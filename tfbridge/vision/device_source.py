@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.errors import ArgumentError
 from tfbridge.vision.decode import decode_image
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
@@ -25,3 +26,13 @@ def device_source(encoded: memoryview) -> Source:
         return Source(bytearray(jpeg.data), jpeg.height, jpeg.width)
     pixels = decode_image(bytes(encoded))
     return Source(pixels, pixels.shape[0], pixels.shape[1])
+
+
+def require_device_decoder() -> None:
+    try:
+        from torchvision.io import decode_jpeg  # noqa: F401
+    except ImportError as error:
+        raise ArgumentError(
+            f'on_device="decode" needs torchvision\'s JPEG decoder ({error}). '
+            "Run `pip install torchvision`."
+        ) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require
 from tfbridge.example.specs import FixedLen, Spec, VarLen
 from tfbridge.vision import pillow_formats
 from tfbridge.vision.annotations import BOX_SIDES, boxes_by_row, checked_labels
-from tfbridge.vision.device_source import device_source
+from tfbridge.vision.device_source import device_source, require_device_decoder
 from tfbridge.vision.jpeg import decode_top
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
@@ -81,8 +80,8 @@ class ImageNet(Recipe):
         on_device: str | None = None,
     ) -> None:
         require_choice("on_device", on_device, (None, "normalize", "decode"))
-        if on_device == "decode" and importlib.util.find_spec("torchvision") is None:
-            raise ArgumentError('on_device="decode" needs torchvision: pip install torchvision')
+        if on_device == "decode":
+            require_device_decoder()
         require_choice("preprocessing", preprocessing, _PRESETS)
         require_choice("layout", layout, ("CHW", "HWC"))
         dtype = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")

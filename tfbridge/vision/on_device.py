@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -55,10 +56,14 @@ def _decode_jpegs(jpegs: list[bytearray], device: torch.device) -> Sequence[Tens
     # One refusal fails the whole batch, and torchvision before 0.19 takes no batch at all.
     with contextlib.suppress(RuntimeError, TypeError, ValueError):
         return list(decode_jpeg(encoded, ImageReadMode.RGB, device))
-    images: list[Tensor | None] = [None] * len(encoded)
-    for number, data in enumerate(encoded):
-        with contextlib.suppress(RuntimeError):
-            images[number] = decode_jpeg(data, ImageReadMode.RGB, device)
+    images: list[Tensor | None] = []
+    for data in encoded:
+        try:
+            images.append(decode_jpeg(data, ImageReadMode.RGB, device))
+        except RuntimeError as error:
+            images.append(None)
+            message = f"decoding a JPEG on the host, which is slow, as {device} refused it: {error}"
+            warnings.warn(message, stacklevel=1)
     return images
 
 

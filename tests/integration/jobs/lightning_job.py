@@ -1,0 +1,62 @@
+"""Fits on 2 processes, saving at every step and epoch, and then resumes from each checkpoint."""
+
+import json
+import sys
+from pathlib import Path
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support import ids, shards
+
+from tfbridge import Loader
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+        self.steps = []
+
+    def training_step(self, batch):
+        self.steps.append(ids([batch]))
+        return self.layer(batch["id"][:, None].float()).mean()
+
+    def validation_step(self, batch):
+        self.layer(batch["id"][:, None].float())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def fit(data, output, checkpoint=None):
+    savers = [
+        ModelCheckpoint(output, "step-{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(output, "end-{step}", save_top_k=-1),
+    ]
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        max_epochs=3,
+        callbacks=[] if checkpoint else savers,
+        enable_checkpointing=not checkpoint,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        logger=False,
+    )
+    model = Recorder()
+    # Built before the process group exists, where only WORLD_SIZE is set.
+    loaders = Loader(shards(data, batch_size=4, shuffle=True)), Loader(shards(data, batch_size=4))
+    trainer.fit(model, *loaders, ckpt_path=checkpoint)
+    return trainer.global_rank, model.steps
+
+
+if __name__ == "__main__":
+    data, output = map(Path, sys.argv[1:])
+    rank, steps = fit(data, output)
+    runs = {"unbroken": steps}
+    for path in sorted(output.glob("*.ckpt")):
+        runs[path.stem] = fit(data, output, path)[1]
+    (output / f"rank-{rank}").write_text(json.dumps(runs))
+    torch.distributed.barrier()
