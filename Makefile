@@ -3,7 +3,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := .venv/bin
 HOROVOD_BIN := $(CURDIR)/.horovod/bin
 
-.PHONY: demo test test-integration test-frameworks test-horovod lint benchmark
+.PHONY: demo test test-integration test-frameworks test-horovod lint benchmark benchmark-loader
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -31,6 +31,10 @@ lint: .venv/.dev
 benchmark: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark IMAGES=path))
 	$(BIN)/python benchmarks/imagenet.py "$(IMAGES)" $(ARGS)
+
+benchmark-loader: .venv/.dev
+	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-loader IMAGES=path))
+	$(BIN)/python benchmarks/loader.py "$(IMAGES)" $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
