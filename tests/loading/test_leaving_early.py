@@ -96,7 +96,10 @@ def test_ctrl_c_or_a_kill_leaves_nothing(tmp_path, ending):
         assert job.wait(60) == -ending
     assert len(workers) >= 2
     assert eventually(lambda: not any(map(is_running, workers)))
-    assert set(os.listdir("/dev/shm")) <= before
+    # conda's OpenMP leaves a marker for any process that dies of a signal, with or without us.
+    killed = [job, *workers] if ending == signal.SIGKILL else [job]
+    markers = {f"__KMP_REGISTERED_LIB_{process.pid}_{os.getuid()}" for process in killed}
+    assert set(os.listdir("/dev/shm")) - before <= markers
 
 
 def is_running(process):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import encoded, ids, image_records, numbered, picture, shards, write
+from support import encoded, ids, image_records, numbered, picture, run_code, shards, write
 
 from tfbridge import ImageNet, Loader, TFRecordShards, create_dataset
 
@@ -25,6 +25,16 @@ def test_the_epoch_moves_on_with_its_last_batch(dataset, orders, workers):
     assert len(loader) == 3
     assert [(loader.epoch, loader.step) for _ in loader] == [(0, 1), (0, 2), (1, 0)]
     assert [ids(loader), ids(loader)] == orders[1:3]
+
+
+def test_spawned_workers(dataset, orders, tmp_path):
+    code = """
+        import multiprocessing, sys, tfbridge
+        from support import ids, shards
+        multiprocessing.set_start_method("spawn")
+        print(ids(tfbridge.Loader(shards(sys.argv[1], batch_size=4, shuffle=True), 1)))
+    """
+    assert run_code(code, tmp_path).stdout == f"{orders[0]}\n"
 
 
 def test_a_pass_left_early_starts_again(dataset, orders):

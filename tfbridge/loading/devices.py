@@ -97,6 +97,8 @@ class _CudaLane(_Lane):
 
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         torch.cuda.set_device(self.device)  # Or pinning would open a context on GPU 0.
+        # nvJPEG writes on a stream of its own, into memory that the last batch may have freed.
+        self._stream.synchronize()
         with torch.cuda.stream(self._stream):
             return super().send(batch, finish)[0], self._stream.record_event()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -58,6 +59,8 @@ class Pass(IterableDataset[Any]):
         finally:
             # PyTorch leaves this to the garbage collector, which a kept traceback holds off.
             batches._shutdown_workers()
+            for worker in batches._workers:
+                _remove_openmp_marker(worker.pid)
 
     def _finished(self, batch: Any, device: torch.device, step: int) -> Any:
         recipe = self._pipeline.device_recipe
@@ -70,6 +73,12 @@ class Pass(IterableDataset[Any]):
         except RowError as failure:
             records = self._plan.slots(range(step, step + 1)).records
             raise self._pipeline.catalog.located(failure, records) from None
+
+
+def _remove_openmp_marker(pid: int) -> None:
+    """LLVM's OpenMP, which conda's torch uses, leaves one in shared memory for each worker."""
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def _unchanged(batch: Any) -> Any:
