@@ -13,7 +13,7 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,12 @@ def seconds_a_batch(loader: Iterable[Any], count: int) -> float:
     return (times[-1] - times[WARM_UP_BATCHES - 1]) / count
 
 
-def seconds_to_first_batch(dataset: TFRecordShards, fraction: float) -> float:
-    state = {**Loader(dataset).state_dict(), "position": int(dataset.num_records * fraction)}
+def seconds_to_first_batch(
+    dataset: TFRecordShards, fraction: float, epochs: Iterator[int]
+) -> float:
+    # A new epoch each time, because batches of images differ in cost by a tenth.
+    place = {"epoch": next(epochs), "position": int(dataset.num_records * fraction)}
+    state = {**Loader(dataset).state_dict(), **place}
     started = time.perf_counter()
     loader = Loader(dataset)
     loader.load_state_dict(state)
@@ -74,7 +78,9 @@ def measure(title: str, dataset: TFRecordShards, others: dict, count: int, round
     timers = {name: functools.partial(seconds_a_batch, own, count) for name, own in loaders.items()}
     compare(f"{title}, a batch", {"DataLoader, fast form": fast_form, **timers}, rounds)
     starts = {
-        f"resumed at {fraction:.0%}": functools.partial(seconds_to_first_batch, dataset, fraction)
+        f"resumed at {fraction:.0%}": functools.partial(
+            seconds_to_first_batch, dataset, fraction, itertools.count()
+        )
         for fraction in (0, 0.99)
     }
     compare(f"{title}, first of {dataset.num_records}", starts, rounds)
