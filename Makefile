@@ -3,7 +3,8 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := .venv/bin
 HOROVOD_BIN := $(CURDIR)/.horovod/bin
 
-.PHONY: demo test test-integration test-frameworks test-horovod lint benchmark benchmark-loader
+.PHONY: demo test test-integration test-frameworks test-horovod lint benchmark benchmark-loader \
+	benchmark-tools
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -13,9 +14,10 @@ test: .venv/.dev
 
 test-integration: test-frameworks test-horovod
 
-# The model is fetched first, because tests reach only loopback.
+# The models are fetched first, because tests reach only loopback.
 test-frameworks: .venv/.integration
 	$(BIN)/python -c 'import timm; timm.create_model("resnet18.a1_in1k", pretrained=True)'
+	$(BIN)/python -c 'import tokenizers; tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")'
 	HF_HUB_OFFLINE=1 scripts/loopback-only $(BIN)/python -m pytest tests/integration $(ARGS)
 
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.
@@ -35,6 +37,9 @@ benchmark: .venv/.dev
 benchmark-loader: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-loader IMAGES=path))
 	$(BIN)/python benchmarks/loader.py "$(IMAGES)" $(ARGS)
+
+benchmark-tools: .venv/.integration
+	$(BIN)/python benchmarks/tools.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -61,5 +66,6 @@ $(BIN)/pip:
 	touch $@
 
 .horovod/.ready: pyproject.toml .horovod/.created
-	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable . 'numpy<2' hypothesis psutil pytest
+	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable . 'numpy<2' hypothesis psutil pytest \
+		tokenizers
 	touch $@

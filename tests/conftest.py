@@ -48,3 +48,29 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return request.param
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in `tmp_path`, checks its exit code, and returns what it printed."""
+    from tfbridge.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, code=0):
+        assert main(list(map(str, arguments))) == code, capsys.readouterr()
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return command
+
+
+@pytest.fixture
+def tool_backend(backend, monkeypatch):
+    """The tools choose by the input's size. This makes them use one backend, in small blocks."""
+    from tfbridge.tools import blocks, windows
+
+    for module, name in (blocks, "_SMALL_FILE"), (windows, "_SMALL_CORPUS"):
+        monkeypatch.setattr(module, name, 0 if backend == "numba" else 2**62)
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(windows, "_TOKENS_AT_ONCE", 300)

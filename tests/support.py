@@ -1,6 +1,7 @@
 """Data and processes for tests."""
 
 import contextlib
+import gzip
 import io
 import os
 import re
@@ -52,6 +53,40 @@ def epoch_steps(paths, epoch, **options):
     dataset = shards(paths, shuffle=True, **options)
     dataset.set_epoch(epoch)
     return [ids([batch]) for batch in dataset]
+
+
+def contents(directory):
+    """Every file below a directory, hidden ones too, by relative path."""
+    files = (path for path in sorted(directory.rglob("*")) if path.is_file())
+    return {path.relative_to(directory).as_posix(): path.read_bytes() for path in files}
+
+
+def stored_ids(paths):
+    return [int(tfbridge.decode_example(data)["id"][0]) for data in tfbridge.read_records(paths)]
+
+
+def original_windows(tokens, length, stride):
+    """The rule of the program that `tfbridge windows` replaces, step by step."""
+    windows, start = [], 0
+    while start < len(tokens) - length:
+        windows.append(tokens[start : start + length])
+        start += stride
+    return windows + [tokens[start:]] * (start < len(tokens) - length // 2)
+
+
+def saved_as_people_do(text):
+    return {
+        "BOM": text.encode("utf-8-sig"),
+        "UTF-16": text.replace("\n", "\r\n").encode("utf-16"),
+        "UTF-16 without a mark": text.encode("utf-16-be"),
+        "UTF-32": text.encode("utf-32"),
+        "CRLF": text.replace("\n", "\r\n").encode(),
+        "CR": text.replace("\n", "\r").encode(),
+        "no final newline": text.rstrip("\n").encode(),
+        "blank lines": ("\n" + text.replace("\n", "\n\n  \n", 1) + "\n\n").encode(),
+        "joined files": text.replace("\n", "\n\ufeff", 1).encode("utf-8-sig"),
+        "gzip": gzip.compress(text.encode("utf-16")),
+    }
 
 
 def last_score(output):

@@ -12,6 +12,7 @@ from tfbridge.errors import CorruptRecordError, FeatureError, TFBridgeError
 from tfbridge.example.decode import decode_example, decode_sequence_example
 from tfbridge.example.encode import encode_example, encode_sequence_example
 from tfbridge.example.specs import FixedLen, VarLen
+from tfbridge.records.sharded_writer import ShardedWriter
 from tfbridge.records.stream import read_records
 from tfbridge.records.writer import RecordWriter
 
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
     from tfbridge.loading.indexed import IndexedShards
     from tfbridge.loading.loader import Loader, create_dataset
     from tfbridge.loading.ragged import Ragged
+    from tfbridge.text.tokens import Tokens
+    from tfbridge.tools.contact_sheet import write_contact_sheet
+    from tfbridge.tools.images import write_images
+    from tfbridge.tools.indexing import build_indexes
+    from tfbridge.tools.inspection import inspect_records
+    from tfbridge.tools.rebalancing import rebalance
+    from tfbridge.tools.split import split_records
+    from tfbridge.tools.verification import verify_records
+    from tfbridge.tools.windows import write_windows
     from tfbridge.vision.decode import decode_image
     from tfbridge.vision.imagenet import ImageNet
 
@@ -34,16 +44,26 @@ __all__ = [
     "Loader",
     "Ragged",
     "RecordWriter",
+    "ShardedWriter",
     "TFBridgeError",
     "TFRecordShards",
+    "Tokens",
     "VarLen",
+    "build_indexes",
     "create_dataset",
     "decode_example",
     "decode_image",
     "decode_sequence_example",
     "encode_example",
     "encode_sequence_example",
+    "inspect_records",
     "read_records",
+    "rebalance",
+    "split_records",
+    "verify_records",
+    "write_contact_sheet",
+    "write_images",
+    "write_windows",
 ]
 
 # Imported on first use, so that working with files does not wait for torch.
@@ -55,6 +75,15 @@ _DEFERRED = {
     "TFRecordShards": "tfbridge.loading.dataset",
     "create_dataset": "tfbridge.loading.loader",
     "decode_image": "tfbridge.vision.decode",
+    "Tokens": "tfbridge.text.tokens",
+    "build_indexes": "tfbridge.tools.indexing",
+    "inspect_records": "tfbridge.tools.inspection",
+    "rebalance": "tfbridge.tools.rebalancing",
+    "split_records": "tfbridge.tools.split",
+    "verify_records": "tfbridge.tools.verification",
+    "write_contact_sheet": "tfbridge.tools.contact_sheet",
+    "write_images": "tfbridge.tools.images",
+    "write_windows": "tfbridge.tools.windows",
 }
 
 

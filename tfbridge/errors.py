@@ -23,6 +23,10 @@ class FeatureError(TFBridgeError):
     """A well-formed record does not fit the features asked of it."""
 
 
+class InputError(TFBridgeError):
+    """A file to be converted is not what it was taken for."""
+
+
 class ArgumentError(TFBridgeError, ValueError):
     """The caller passed something unusable."""
 

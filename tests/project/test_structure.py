@@ -7,7 +7,16 @@ from support import ROOT, numbered, run, run_code
 
 import tfbridge
 
-LAYERS = [["errors"], ["example", "plan"], ["records"], ["backends"], ["vision"], ["loading"]]
+LAYERS = [
+    ["errors"],
+    ["example", "plan"],
+    ["records"],
+    ["backends"],
+    ["vision", "text"],
+    ["loading"],
+    ["tools"],
+    ["cli"],
+]
 HEIGHT = {package: height for height, layer in enumerate(LAYERS) for package in layer}
 
 

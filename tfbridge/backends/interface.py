@@ -38,6 +38,16 @@ class Parser(Protocol):
         """Read the keys of `specs` and, with `all_keys`, any other key that has a kind set."""
 
 
+class Framer(Protocol):
+    def frame_ends(self, buffer: NDArray[np.uint8]) -> NDArray[np.int64]:
+        """Follow the lengths, unchecked, from the start to the last frame that is whole."""
+
+    def integer_frames(
+        self, key: str, rows: NDArray[np.int64], lengths: NDArray[np.int64]
+    ) -> NDArray[np.uint8]:
+        """Frame an Example of one feature for each row, cut to its length, which is not 0."""
+
+
 class View(NamedTuple):
     """Crop an image, flip the crop, resize it, and keep the square that starts at `keep_*`."""
 

@@ -53,9 +53,16 @@ def _little_endian(buffer: NDArray[np.uint8], start: int, size: int) -> int:
 
 
 @helper(boundscheck=True)
-def _is_followed_by_its_crc(buffer: NDArray[np.uint8], start: int, end: int) -> bool:
+def _put_little_endian(buffer: NDArray[np.uint8], start: int, size: int, value: int) -> None:
+    for i in range(size):
+        buffer[start + i] = value >> 8 * i & 0xFF
+
+
+@helper(boundscheck=True)
+def _masked_crc(buffer: NDArray[np.uint8], start: int, end: int) -> int:
+    """-1 unless the bytes, and room for a CRC after them, are inside the buffer."""
     if not 0 <= start <= end <= len(buffer) - 4:
-        return False
+        return -1
     crc = 0xFFFFFFFF
     words_end = end - (end - start) % 8
     for position in range(start, words_end, 8):
@@ -63,8 +70,22 @@ def _is_followed_by_its_crc(buffer: NDArray[np.uint8], start: int, end: int) -> 
     for position in range(words_end, end):
         crc = _fold_byte(crc, buffer, position)
     crc ^= 0xFFFFFFFF
-    masked = ((crc >> 15 | crc << 17) + CRC_MASK_DELTA) & 0xFFFFFFFF
-    return masked == _little_endian(buffer, end, 4)
+    return ((crc >> 15 | crc << 17) + CRC_MASK_DELTA) & 0xFFFFFFFF
+
+
+@helper(boundscheck=True)
+def _is_followed_by_its_crc(buffer: NDArray[np.uint8], start: int, end: int) -> bool:
+    crc = _masked_crc(buffer, start, end)
+    return crc >= 0 and crc == _little_endian(buffer, end, 4)
+
+
+def _seal(buffer: NDArray[np.uint8], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> None:
+    """Write the header and footer around each payload."""
+    for row in range(len(starts)):
+        start, end = starts[row], ends[row]
+        _put_little_endian(buffer, start - 12, 8, end - start)
+        _put_little_endian(buffer, start - 4, 4, _masked_crc(buffer, start - 12, start - 4))
+        _put_little_endian(buffer, end, 4, _masked_crc(buffer, start, end))
 
 
 def _all_intact(
@@ -83,6 +104,11 @@ def _all_intact(
 
 all_intact = (
     kernel("boolean(uint8[::1], int64[::1], int64[::1])", boundscheck=True)(_all_intact)
+    if _has_instruction()
+    else None
+)
+seal = (
+    kernel("void(uint8[::1], int64[::1], int64[::1])", boundscheck=True)(_seal)
     if _has_instruction()
     else None
 )

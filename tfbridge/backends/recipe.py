@@ -26,6 +26,7 @@ class Recipe(ABC):
     The methods are private because recipes are public and this protocol is not.
     """
 
+    _decodes_images = True  # Each record is much work, so threads share a batch.
     _finishes_on_device = False  # Its batches are of no use until `_finish` has run.
 
     @abstractmethod

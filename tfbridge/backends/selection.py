@@ -7,7 +7,7 @@ import importlib
 import warnings
 from typing import cast
 
-from tfbridge.backends.interface import Parser, Pixels
+from tfbridge.backends.interface import Framer, Parser, Pixels
 from tfbridge.errors import ArgumentError, require_choice
 
 
@@ -22,6 +22,10 @@ def resolve_backend(name: str) -> str:
 
 def load_parser(backend: str) -> Parser:
     return cast(Parser, importlib.import_module(f"tfbridge.backends.{backend}_parser"))
+
+
+def load_framer(backend: str) -> Framer:
+    return cast(Framer, importlib.import_module(f"tfbridge.backends.{backend}_framer"))
 
 
 def load_pixels(backend: str) -> Pixels:

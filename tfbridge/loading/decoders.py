@@ -99,12 +99,13 @@ class RecipeDecoder(Decoder):
         super().__init__(catalog, backend, in_order)
         self._recipe = recipe
         self._schema = Schema(recipe._features())
-        self._pixels = load_pixels(backend)
+        self._pixels = load_pixels(backend if recipe._decodes_images else "python")
         self._buffers = BufferPool()
 
     def job(self, slots: Slots, num_threads: int) -> Job:
         size = len(slots.records)
         share = min(max(-(-size // num_threads), _MIN_IMAGES_PER_TASK), _MAX_IMAGES_PER_TASK)
+        share = share if self._recipe._decodes_images else size
         arrays = [
             self._buffers.empty((size, *output.shape), storage_dtype(output.dtype))
             for output in self._recipe._outputs()

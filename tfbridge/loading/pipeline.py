@@ -24,9 +24,9 @@ from tfbridge.records.catalog import Catalog
 
 _RECORDS_PLANNED_AT_ONCE = 8192
 # Single examples are still read in groups, limited in number and in size.
-_MAX_GROUP, _MAX_RECIPE_GROUP, _MAX_GROUP_BYTES = 256, 32, 8 << 20
+_MAX_GROUP, _MAX_IMAGE_GROUP, _MAX_GROUP_BYTES = 256, 32, 8 << 20
 # Beyond these, more threads mostly hold more batches in memory.
-_MAX_THREADS, _MAX_RECIPE_THREADS = 8, 32
+_MAX_THREADS, _MAX_IMAGE_THREADS = 8, 32
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,12 @@ class Pipeline:
             return RecipeDecoder(*source, self.reads)
         return Decoder(*source) if self.reads is None else FeatureDecoder(*source, self.reads)
 
+    @property
+    def _decodes_images(self) -> bool:
+        return isinstance(self.reads, Recipe) and self.reads._decodes_images
+
     def _threads(self, cores: int) -> int:
-        limit = _MAX_RECIPE_THREADS if isinstance(self.reads, Recipe) else _MAX_THREADS
+        limit = _MAX_IMAGE_THREADS if self._decodes_images else _MAX_THREADS
         return self.num_threads or max(min(cores, limit), 1)
 
     def _groups(self, plan: EpochPlan, steps: range) -> Iterator[Slots]:
@@ -116,7 +120,7 @@ class Pipeline:
                 yield Slots(slots.records[rows], slots.valid[rows], slots.seeds[rows])
 
     def _examples_per_group(self) -> int:
-        limit = _MAX_RECIPE_GROUP if isinstance(self.reads, Recipe) else _MAX_GROUP
+        limit = _MAX_IMAGE_GROUP if self._decodes_images else _MAX_GROUP
         mean_size = int(self.catalog.offsets[-1]) // self.catalog.num_records
         return max(min(_MAX_GROUP_BYTES // mean_size, limit), 1)
 

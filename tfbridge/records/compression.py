@@ -6,8 +6,17 @@ import io
 import zlib
 from typing import Any, BinaryIO
 
+from tfbridge.errors import require_choice
+
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 _READ_SIZE = 1 << 16
+
+
+def checked_compression(name: str | None) -> str | None:
+    if isinstance(name, str):
+        name = name.lower() or None  # TensorFlow's spellings: "GZIP" and "".
+    require_choice("compression", name, (None, *WINDOW_BITS))
+    return name
 
 
 class Inflater(io.RawIOBase):

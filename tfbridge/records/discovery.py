@@ -24,22 +24,38 @@ _SIDECAR = re.compile(
     re.IGNORECASE,
 )
 _SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)(?P<tail>-of-(?P<count>\d+).*)")
-_SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)?")
+SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)?")
 
 
 def find_files(paths: Paths) -> list[str]:
     """Expand files, directories, globs and "name@N" into absolute paths. A list keeps its order."""
+    return [os.path.join(os.getcwd(), file) for path in listed(paths) for file in _expand(path)]
+
+
+def listed(paths: Paths) -> list[str]:
+    """What the user named, as a list of str that is not expanded yet."""
     if isinstance(paths, (set, frozenset)):
         raise ArgumentError("paths is a set, whose order differs between ranks; pass sorted(paths)")
     is_single = isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable)
-    files = []
+    names = []
     for path in [paths] if is_single else paths:  # type: ignore[union-attr]
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise ArgumentError(f"paths must be a path or a list of paths, found {path!r}")
-        files += _expand(os.path.expanduser(os.fsdecode(path).removeprefix("file://")))
-    if not files:
+        names.append(os.path.expanduser(os.fsdecode(path).removeprefix("file://")))
+    if not names:
         raise MissingDataError("paths is empty: name at least one file, directory or glob")
-    return [os.path.join(os.getcwd(), file) for file in files]
+    return names
+
+
+def find_sources(paths: Paths) -> list[str]:
+    """Like `find_files`, for files of any kind: a directory gives all that is not hidden."""
+    files = []
+    for path in listed(paths):
+        pattern = os.path.join(glob.escape(path), "[!_]*") if os.path.isdir(path) else path
+        if not any(map(os.path.isfile, glob.glob(pattern))) and os.path.isdir(path):
+            raise MissingDataError(f"{path} holds no files; subdirectories are not searched")
+        files += find_files(pattern)
+    return files
 
 
 def _expand(path: str) -> list[str]:
@@ -50,7 +66,7 @@ def _expand(path: str) -> list[str]:
     if "://" in path:
         scheme = path.partition("://")[0]
         raise ArgumentError(f"{scheme}:// URLs are not supported; mount or copy the data first")
-    if counted := _SHARD_COUNT.fullmatch(path):
+    if counted := SHARD_COUNT.fullmatch(path):
         return _counted(counted["prefix"], int(counted["count"]), counted["suffix"] or "")
     matches = _sorted_naturally(set(glob.glob(path, recursive=True)))
     if not matches:

@@ -47,6 +47,15 @@ def load_offsets(
     return [offsets for shard in shards if (offsets := found[shard]) is not None]
 
 
+def save_offsets(
+    shard: Shard, offsets: NDArray[np.int64], index_dir: str | os.PathLike[str] | None
+) -> Path:
+    """Store an index where datasets look first, or raise. Returns that directory."""
+    directory = _Store(index_dir).directories[0]
+    _write(directory, shard, offsets)
+    return directory
+
+
 class _Store:
     def __init__(self, index_dir: str | os.PathLike[str] | None) -> None:
         cache = os.environ.get("TFBRIDGE_CACHE") or platformdirs.user_cache_dir("tfbridge")

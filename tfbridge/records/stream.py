@@ -17,7 +17,7 @@ from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD
 from tfbridge.records.sniffing import SNIFF_SIZE, detect_compression, refuse_foreign
 
 # Protobuf's own limit. It stands in for the file's size where that bounds nothing.
-_MAX_STREAMED_RECORD = 2**31
+MAX_STREAMED_RECORD = 2**31
 _BUFFER_SIZE = 1 << 16
 
 
@@ -34,12 +34,14 @@ def read_records(paths: Paths) -> Iterator[bytes]:
 def read_file(path: str) -> Iterator[bytes]:
     with open(path, "rb", buffering=_BUFFER_SIZE) as file:
         compression = detect_compression(path, file.peek(SNIFF_SIZE)[:SNIFF_SIZE])  # type: ignore[attr-defined]
-        yield from payloads(path, file, compression)
+        status = os.fstat(file.fileno())
+        is_sized = stat.S_ISREG(status.st_mode) and not compression
+        yield from payloads(path, file, compression, status.st_size if is_sized else None)
 
 
-def payloads(path: str, file: BinaryIO, compression: str | None) -> Iterator[bytes]:
-    status = os.fstat(file.fileno())
-    size = status.st_size if stat.S_ISREG(status.st_mode) and not compression else None
+def payloads(
+    path: str, file: BinaryIO, compression: str | None, size: int | None = None
+) -> Iterator[bytes]:
     record = offset = 0
 
     def damaged(problem: str) -> CorruptRecordError:
@@ -54,7 +56,7 @@ def payloads(path: str, file: BinaryIO, compression: str | None) -> Iterator[byt
                     refuse_foreign(path, header + file.read(SNIFF_SIZE))
                 raise damaged(problem)
             length = HEADER.unpack(header)[0]
-            if size is None and length > _MAX_STREAMED_RECORD:
+            if size is None and length > MAX_STREAMED_RECORD:
                 raise damaged(
                     f"expected a record of at most 2 GiB, found a header that claims {length} "
                     f"bytes. {framing.RESTORE}"

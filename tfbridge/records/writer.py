@@ -11,16 +11,28 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from tfbridge.errors import ArgumentError, require_choice
+from tfbridge.errors import ArgumentError
 from tfbridge.example.encode import encode_example
 from tfbridge.records import framing
-from tfbridge.records.compression import WINDOW_BITS
+from tfbridge.records.compression import WINDOW_BITS, checked_compression
 
 
 def temporary_name(path: str) -> str:
     """A hidden sibling, so that directories and globs pass over it and a rename is atomic."""
     directory, name = os.path.split(path)
     return os.path.join(directory, f".{name[:48]}.{uuid.uuid4().hex}.tmp")
+
+
+def framed(record: bytes | Mapping[str, Any]) -> bytes:
+    if isinstance(record, Mapping):
+        payload = encode_example(record)
+    elif isinstance(record, (bytes, bytearray, memoryview)):
+        payload = bytes(record)
+    else:
+        raise ArgumentError(
+            f"a record is bytes or a mapping of features, not {type(record).__name__}"
+        )
+    return framing.header_for(len(payload)) + payload + framing.footer_for(payload)
 
 
 class RecordWriter:
@@ -30,9 +42,7 @@ class RecordWriter:
     """
 
     def __init__(self, path: str | os.PathLike[str], compression: str | None = None) -> None:
-        if isinstance(compression, str):
-            compression = compression.lower() or None  # TensorFlow's spellings: "GZIP" and "".
-        require_choice("compression", compression, (None, *WINDOW_BITS))
+        compression = checked_compression(compression)
         self._path = os.path.realpath(os.path.expanduser(path))
         if "://" in os.fspath(path) or (
             os.path.exists(self._path) and not os.path.isfile(self._path)
@@ -51,15 +61,7 @@ class RecordWriter:
         """Append a payload, or a mapping encoded as an Example."""
         if self._file.closed:
             raise ArgumentError(f"cannot write to {self._path}: the writer is closed")
-        if isinstance(record, Mapping):
-            payload = encode_example(record)
-        elif isinstance(record, (bytes, bytearray, memoryview)):
-            payload = bytes(record)
-        else:
-            raise ArgumentError(
-                f"a record is bytes or a mapping of features, not {type(record).__name__}"
-            )
-        frame = framing.header_for(len(payload)) + payload + framing.footer_for(payload)
+        frame = framed(record)
         try:
             self._file.write(self._compressor.compress(frame) if self._compressor else frame)
         except BaseException:

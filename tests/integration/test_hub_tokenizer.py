@@ -1,0 +1,33 @@
+from pathlib import Path
+
+from tfbridge import decode_example, read_records
+from tfbridge.text import documents
+
+
+def test_gpt2_by_name(cli):
+    Path("a.txt").write_text("Hello world\n\nThe cat sat.\n")
+    flags = "--output-file-path", "out", "--seq-length", 8, "--tokenizer", "openai-community/gpt2"
+    cli("windows", "--input-file-path", "a.txt", *flags)
+    (window,) = (decode_example(data)["input_ids"].tolist() for data in read_records("out"))
+    assert window == [15496, 995, 50256, 464, 3797, 3332, 13, 50256]
+
+
+def test_cutting_a_long_document_changes_no_token(cli, monkeypatch):
+    Path("a.txt").write_text("It's  a test,\tof 12345 naïve   words - and 🐕 more. " * 40)
+
+    def tokens():
+        flags = "--tokenizer", "openai-community/gpt2", "--seq-length", 8, "--stride", 1
+        cli(
+            "windows",
+            "--input-file-path",
+            "a.txt",
+            "--output-file-path",
+            "o",
+            "--overwrite",
+            *flags,
+        )
+        return list(read_records("o"))
+
+    whole = tokens()
+    monkeypatch.setattr(documents, "_MAX_PIECE", 37)
+    assert tokens() == whole

@@ -1,0 +1,148 @@
+"""The flags of each command. Their names are the keywords of the function that it calls."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any, NoReturn
+
+import tfbridge
+from tfbridge.errors import ArgumentError
+
+_PATHS = "files, directories, globs or name@N"
+_ENCODING = "of text that is neither UTF-8 nor marked, such as cp1252"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message}. See `{self.prog} --help`.")
+
+    def flag(self, name: str, help: str, *aliases: str, **options: Any) -> None:
+        """Accept underscores as well as hyphens, as the programs that these replace differ."""
+        if options.get("default") is not None:
+            help += " (default: %(default)s)"
+        dest = options.pop("dest", name.replace("-", "_"))
+        self.add_argument(f"--{name}", help=help, dest=dest, **options)
+        others = [f"--{other}" for other in {name.replace("-", "_"), *aliases} - {name}]
+        if others:
+            hidden = {**options, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            self.add_argument(*others, dest=dest, **hidden)
+
+    def switch(self, name: str, help: str) -> None:
+        self.flag(name, help, action="store_true")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tfbridge", description="Make, mend and examine TFRecord files.")
+    parser.add_argument("--version", action="version", version=tfbridge.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add_flags in _inspect, _verify, _index, _windows, _images, _split, _rebalance:
+        name, summary = add_flags.__name__.lstrip("_"), add_flags.__doc__
+        # No abbreviations: a flag added later would break the scripts that use them.
+        command: Any = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
+        add_flags(command)
+        if name != "verify":
+            command.switch("overwrite", "replace existing output")
+        command.switch("json", "print the report as JSON")
+    return parser
+
+
+def _inspect(command: _Parser) -> None:
+    """show counts, sizes, the schema, records or images"""
+    command.add_argument("paths", nargs="+", help=_PATHS)
+    command.flag("sample", "records to learn the schema from; 0 for all", type=int, default=1000)
+    command.flag("records", "print the first N records as JSON Lines", type=int, metavar="N")
+    command.flag("contact-sheet", "write some of the images to this file", metavar="PNG")
+    command.flag("count", "images on the sheet", type=int, default=24)
+    command.flag("recipe", "show them after this", choices=["resnet", "imagenet", "darknet"])
+    command.switch("train", "with the recipe's augmentation")
+    command.flag("image-key", "the feature that holds them, if not the first found")
+    command.flag("index-dir", "where indexes are kept")
+
+
+def _verify(command: _Parser) -> None:
+    """check every CRC and list each damaged place"""
+    command.add_argument("paths", nargs="+", help=_PATHS)
+
+
+def _index(command: _Parser) -> None:
+    """build indexes ahead of time, or exchange them with DALI and tfrecord"""
+    command.add_argument("paths", nargs="+", help=_PATHS)
+    command.flag("index-dir", "where to put them, for index_dir=; by default the user's cache")
+    command.flag("from-text", "convert the text indexes here, without scanning", metavar="DIR")
+    command.flag("to-text", "also write NAME.idx here for each file", metavar="DIR")
+
+
+def _windows(command: _Parser) -> None:
+    """cut token ids or text into shuffled windows"""
+    command.flag(
+        "input-file-path",
+        "pickles, .npy, raw ids, text or JSON Lines, joined in order "
+        "(default: ./wikicorpus_en_one_article_per_line2.pkl)",
+        dest="inputs",
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+    )
+    output = "./tfrecords_50264_128/"
+    command.flag("output-file-path", "a directory", dest="output_dir", default=output)
+    command.flag("seq-length", "tokens in a window", type=int, default=128)
+    command.flag("stride", "tokens from one window's start to the next", type=int, default=128)
+    command.flag("num-output", "files to write", type=int, default=4)
+    command.flag("seed", "of the shuffle", type=int, default=0)
+    formats = ["pickle", "npy", "raw", "text", "jsonl"]
+    command.flag("input-format", "where the names do not tell", choices=formats)
+    command.flag("dtype", "of raw ids, little-endian", choices=["uint16", "uint32", "int32"])
+    command.flag("tokenizer", "for text: a Hugging Face name or a tokenizer.json")
+    command.flag("eos-token", 'ends each document; by default the usual one, and "" for none')
+    command.flag("text-key", "in JSON Lines", default="text")
+    command.flag("encoding", _ENCODING)
+
+
+def _images(command: _Parser) -> None:
+    """write a folder of class folders as ImageNet-style shards"""
+    command.add_argument("image_dir", help="holds CLASS/IMAGE")
+    command.add_argument("output_prefix", help="such as shards/train")
+    command.flag("num-shards", "by default, one for every 128 MB", type=int)
+    command.flag("classes", "a list of the folders, whose first gets label 1", metavar="FILE")
+    command.flag("save-classes", "write that list, for another split's --classes", metavar="FILE")
+    command.flag("boxes", "rows of filename, xmin, ymin, xmax, ymax", metavar="CSV")
+    command.flag("box-units", "of those", choices=["fractions", "pixels"], default="fractions")
+    command.flag("encoding", _ENCODING)
+    command.flag("seed", "of the shuffle", type=int, default=0)
+    command.switch("skip-unreadable", "name unreadable files, and write the rest")
+
+
+def _split(command: _Parser) -> None:
+    """cut DATA_DIR/train/train.tfrecords into one file for each GPU"""
+    command.flag("data-dir", "holds train/ (required)")
+    command.flag("gpus-per-host", "one directory for each", type=int, default=1)
+    command.flag(
+        "num-of-instances", "files in a directory", "num-of0instances", type=int, default=1
+    )
+    choices = ["error", "drop", "spread"]
+    command.flag("remainder", "for records that do not divide", choices=choices, default="error")
+
+
+def _rebalance(command: _Parser) -> None:
+    """rewrite records or CSV rows into equal shards"""
+    command.flag("input-path", f"{_PATHS} (required)", nargs="+", action="extend")
+    command.flag("output-path", "the start of the shards' names (required)")
+    command.flag("num-output-files", "shards to write", type=int, default=256)
+    command.flag("filetype", "of the input", choices=["tfrecord", "csv"], default="tfrecord")
+    command.flag("suffix", "ends the names; by default tfrecord, with no dot, and none for CSV")
+    command.flag("compression", "by default, what the suffix says", choices=["gzip", "zlib"])
+    command.flag("header", "repeat the CSV header in every shard", action="store_const", const=True)
+    command.flag("no-header", "every row is data", dest="header", action="store_const", const=False)
+    command.flag("delimiter", "one character, or tab; by default detected")
+    command.flag("encoding", _ENCODING)
+    command.flag("runner", "run on Apache Beam", choices=["DirectRunner", "DataflowRunner"])
+    command.flag("project", "for Dataflow")
+    command.flag("region", "for Dataflow")
+    command.flag(
+        "beam-option",
+        "as in --beam-option=--max_num_workers=20; may be repeated",
+        dest="beam_options",
+        action="append",
+    )

@@ -1,0 +1,99 @@
+"""Running a command. It exits with 0, with 1 for bad data, or with 2 for bad arguments."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tfbridge
+from tfbridge.cli import reports
+from tfbridge.cli.arguments import build_parser
+from tfbridge.errors import ArgumentError, TFBridgeError
+
+_COMMANDS = {
+    "verify": ("verify_records", reports.verified),
+    "index": ("build_indexes", reports.indexed),
+    "windows": ("write_windows", reports.written),
+    "images": ("write_images", reports.written),
+    "split": ("split_records", reports.written),
+    "rebalance": ("rebalance", reports.written),
+}
+# Not argparse's own check, which would not count a flag's other spelling.
+_REQUIRED = "data_dir", "input_path", "output_path"
+_DEFAULT_CORPUS = "./wikicorpus_en_one_article_per_line2.pkl"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # A scheduler's SIGTERM then cleans up as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            return _run(vars(build_parser().parse_args(arguments)))
+    except BrokenPipeError:  # As under `| head`. Python would try to flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (TFBridgeError, OSError) as error:
+        _complain("error", error)
+        return 2 if isinstance(error, ArgumentError) else 1
+    except KeyboardInterrupt:
+        _complain("error", "interrupted")
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _run(options: dict[str, Any]) -> int:
+    command, as_json = options.pop("command"), options.pop("json")
+    for name in _REQUIRED:
+        if name in options and options[name] is None:
+            flag = name.replace("_", "-")
+            raise ArgumentError(f"--{flag} is required. See `tfbridge {command} --help`.")
+    if command == "inspect":
+        report, lines = _inspect(**options)
+    else:
+        function, describe = _COMMANDS[command]
+        given = {name: value for name, value in options.items() if value is not None}
+        given = {"inputs": _DEFAULT_CORPUS, **given} if command == "windows" else given
+        report = getattr(tfbridge, function)(**given)
+        lines = describe(report)
+    for line in [json.dumps(report)] if as_json else lines:
+        print(_printable(line, sys.stdout), flush=True)
+    return int(bool(report.get("damage")))
+
+
+def _inspect(
+    paths: list[str],
+    sample: int,
+    records: int | None,
+    contact_sheet: str | None,
+    index_dir: str | None,
+    count: int,
+    **sheet: Any,
+) -> tuple[dict[str, Any], Iterable[str]]:
+    if contact_sheet is None and (sheet["recipe"] or sheet["train"] or sheet["image_key"]):
+        raise ArgumentError("--recipe, --train and --image-key need --contact-sheet")
+    report = tfbridge.inspect_records(
+        paths, sample=sample, records=records or 0, index_dir=index_dir
+    )
+    if contact_sheet is not None:
+        report["contact_sheet"] = tfbridge.write_contact_sheet(
+            paths, contact_sheet, count, index_dir=index_dir, **sheet
+        )
+    return report, map(json.dumps, report["examples"]) if records else reports.inspected(report)
+
+
+def _complain(kind: str, message: object) -> None:
+    print(_printable(f"tfbridge: {kind}: {message}", sys.stderr), file=sys.stderr)
+
+
+def _printable(line: str, stream: Any) -> str:
+    if line.isascii() and line.isprintable():
+        return line
+    encoding = stream.encoding or "utf-8"
+    return reports.escaped(line).encode(encoding, "backslashreplace").decode(encoding)

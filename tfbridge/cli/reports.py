@@ -1,0 +1,83 @@
+"""Reports as lines of text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+Report = dict[str, Any]
+
+
+def written(report: Report) -> Iterator[str]:
+    files = report["files"]
+    names = files[0] if len(files) == 1 else f"{len(files)} files, {files[0]} to {files[-1]}"
+    yield f"Wrote {report['records']:,} records to {names}"
+    if report.get("dropped"):
+        yield f"Left out the last {report['dropped']:,}"
+    if "classes" in report:
+        yield (
+            f"{len(report['classes']):,} classes, labelled from 1; {report['converted']:,} images "
+            f"converted to JPEG; {report['passed_over']:,} other files passed over"
+        )
+        yield from (f"Left out {problem}" for problem in report["unreadable"])
+
+
+def verified(report: Report) -> Iterator[str]:
+    yield from (damage["message"] for damage in report["damage"])
+    damage = f"{len(report['damage']):,} damaged place(s)" if report["damage"] else "no damage"
+    yield f"{report['files']:,} file(s), {report['records']:,} intact records, {damage}"
+
+
+def indexed(report: Report) -> Iterator[str]:
+    found = f"{report['records']:,} records of {report['files']:,} file(s)"
+    yield f"Indexed {found} in {report['index_dir']}"
+    if texts := report["text_indexes"]:
+        yield f"Wrote {len(texts):,} text index(es), such as {texts[0]}"
+
+
+def inspected(report: Report) -> Iterator[str]:
+    files, sizes, sampled = report["files"], report["record_bytes"], report["sampled"]
+    counts = [file["records"] for file in files]
+    compressions = Counter(file["compression"] or "uncompressed" for file in files)
+    yield f"Files:    {len(files):,} ({_tally(compressions)}), {report['bytes']:,} bytes"
+    yield f"Records:  {report['records']:,}, {_range(min(counts), max(counts))} in a file"
+    yield f"Payloads: {_range(sizes['min'], sizes['max'])} bytes, {sizes['mean']:,} on average"
+    yield f"Sampled:  {sampled:,} ({_tally(report['kinds'])})"
+    for title, key in ("Feature", "features"), ("Feature list", "feature_lists"):
+        if report[key]:
+            rows = [_feature_row(name, summary) for name, summary in report[key].items()]
+            yield ""
+            yield from _table([[title, "Type", "Values", "Present in"], *rows])
+    yield ""
+    if sampled < report["records"]:
+        yield "# From a sample. --sample 0 reads every record."
+    yield from f"features = {report['spec']}".split("\n")
+    if sheet := report.get("contact_sheet"):
+        yield ""
+        yield f"Wrote {len(sheet['records'])} images of {sheet['image_key']} to {sheet['path']}"
+
+
+def escaped(line: str) -> str:
+    """Data must not move the cursor, colour the terminal or reverse the text."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def _feature_row(name: str, summary: Report) -> list[str]:
+    kind = " or ".join(summary["dtypes"]) or "unset"
+    kind += f" ({', '.join(summary['images'])})" if summary["images"] else ""
+    lengths = _range(summary["min_length"] or 0, summary["max_length"] or 0)
+    return [escaped(name), kind, lengths, f"{summary['present']:,}"]
+
+
+def _table(rows: list[list[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _range(low: int, high: int) -> str:
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "none"

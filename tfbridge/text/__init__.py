@@ -1,0 +1,1 @@
+"""Tokens, and the text and CSV files that people save."""

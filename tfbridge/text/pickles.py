@@ -1,0 +1,96 @@
+"""Reading token ids from a pickle, which is given nothing that could run code.
+
+NumPy's own constructors are kept out too: they trust the state that they are handed.
+"""
+
+from __future__ import annotations
+
+import pickle
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.errors import InputError
+from tfbridge.text.decoding import open_bytes, ungzipped
+
+
+class _Dtype:
+    def __init__(self, code: Any, *_: Any) -> None:
+        if not (isinstance(code, str) and re.fullmatch("[iu][1248]", code)):
+            raise ValueError(f"an array of type {code!r}")
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: Any) -> None:
+        self.dtype = self.dtype.newbyteorder(">" if state[1] == ">" else "<")
+
+
+class _Array:
+    values: NDArray[Any]
+
+    def __init__(self, *_: Any) -> None:
+        """The values arrive as its state."""
+
+    def __setstate__(self, state: Any) -> None:
+        _, shape, dtype, is_fortran, data = state
+        self.values = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
+
+
+def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: Any) -> NDArray[Any]:
+    return np.frombuffer(_bytes(data), dtype.dtype).reshape(shape, order=order).ravel()
+
+
+def _bytes(data: Any, _codec: Any = None) -> Any:
+    return data.encode("latin-1") if isinstance(data, str) else data  # As old protocols store it.
+
+
+_STAND_INS = {
+    ("numpy", "dtype"): _Dtype,
+    ("numpy", "ndarray"): None,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.multiarray", "scalar"): lambda dtype, data: int(
+        _from_buffer(data, dtype, 1, "C")[0]
+    ),
+    ("numpy.core.numeric", "_frombuffer"): _from_buffer,
+    ("_codecs", "encode"): _bytes,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        key = module.replace("numpy._core", "numpy.core"), name
+        if key not in _STAND_INS:
+            raise ValueError(f"a reference to {module}.{name}, which could run code")
+        return _STAND_INS[key]
+
+
+def read_pickle(path: str) -> list[NDArray[Any]]:
+    """Give the ids of each list or array in the file, in order."""
+    with open_bytes(path) as raw:
+        file, arrays = ungzipped(raw), []
+        try:
+            # A corpus is often dumped in pieces, one after another.
+            while file.peek(1):  # type: ignore[attr-defined]
+                arrays += _arrays(_Unpickler(file, encoding="latin-1").load())
+        except MemoryError:
+            raise InputError(f"{path} is damaged, or too large for memory; use .npy") from None
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            raise InputError(
+                f"{path}: expected a pickle of integers in lists or NumPy arrays, found {error}. "
+                "Save the ids with numpy.save, or name the format with --input-format."
+            ) from None
+    return arrays
+
+
+def _arrays(item: Any) -> list[NDArray[Any]]:
+    if isinstance(item, (_Array, np.ndarray)):
+        return [item.values if isinstance(item, _Array) else item]
+    if not isinstance(item, (list, tuple)):
+        raise ValueError(f"a value of type {type(item).__name__}")
+    others = set(map(type, item)) - {int}
+    if not others:
+        return [np.array(item, np.int64)]
+    if strange := others - {list, tuple, _Array, np.ndarray}:
+        raise ValueError(f"a value of type {strange.pop().__name__}")
+    return [array for part in item for array in _arrays([part] if type(part) is int else part)]

@@ -1,0 +1,1 @@
+"""Making, mending and examining files, as plain functions that return reports."""

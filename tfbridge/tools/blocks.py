@@ -1,0 +1,64 @@
+"""Streaming a file as blocks of whole, checked frames, with no Python step for each record."""
+
+from __future__ import annotations
+
+import collections
+import io
+import zlib
+from collections.abc import Iterator
+from typing import NoReturn
+
+import numpy as np
+
+from tfbridge.backends.selection import load_framer, load_parser, resolve_backend
+from tfbridge.errors import CorruptRecordError, RowError
+from tfbridge.records import framing
+from tfbridge.records.compression import Inflater
+from tfbridge.records.fetch import Frames
+from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD
+from tfbridge.records.index import Shard
+from tfbridge.records.stream import MAX_STREAMED_RECORD, read_file
+
+_BLOCK_BYTES = 1 << 20
+# Below this, loading Numba takes longer than it saves.
+_SMALL_FILE = 1 << 18
+
+
+def frame_blocks(shard: Shard) -> Iterator[Frames]:
+    """A block's buffer holds its frames and nothing else."""
+    backend = "python" if shard.size < _SMALL_FILE else resolve_backend("auto")
+    framer, parser = load_framer(backend), load_parser(backend)
+    limit = MAX_STREAMED_RECORD if shard.compression else shard.size
+    with open(shard.path, "rb") as file:
+        source = io.BufferedReader(Inflater(file, shard.compression)) if shard.compression else file
+        rest, size = np.empty(0, np.uint8), _BLOCK_BYTES
+        try:
+            while True:
+                buffer = np.empty(size, np.uint8)
+                buffer[: len(rest)] = rest
+                if not (count := source.readinto(buffer.data[len(rest) :])):
+                    break
+                buffer = buffer[: len(rest) + count]
+                ends = framer.frame_ends(buffer)
+                bounds = np.concatenate([[0], ends])
+                frames = Frames(buffer[: bounds[-1]], bounds[:-1] + HEADER.size, ends - FOOTER.size)
+                parser.check(frames)
+                rest, size = buffer[bounds[-1] :], _BLOCK_BYTES
+                if len(header := rest[: HEADER.size].tobytes()) == HEADER.size:
+                    length = HEADER.unpack(header)[0]
+                    if framing.header_problem(header) or length > limit:
+                        _explain(shard)
+                    size += length + OVERHEAD
+                if len(ends):
+                    yield frames
+        except (RowError, zlib.error):
+            _explain(shard)
+        shard.check_unchanged(file.fileno())
+    if len(rest):
+        _explain(shard)
+
+
+def _explain(shard: Shard) -> NoReturn:
+    """The plain reader words every kind of damage, with its place."""
+    collections.deque(read_file(shard.path), 0)
+    raise CorruptRecordError(f"{shard.path} changed while it was read. Run the command again.")
