@@ -175,7 +175,7 @@ def _rows(path: str, chunks: Iterator[str], delimiter: str) -> Iterator[list[str
 
 def _cut(text: str, delimiter: str) -> tuple[list[str], str]:
     """Return the whole rows in `text` that are not blank, and the unfinished rest."""
-    if '"' in text:
+    if "\n" in "".join(_quoted_pattern(delimiter).findall(text)):
         ended = _row_pattern(delimiter).findall(text)
         rest, rows = text[sum(map(len, ended)) :], [row[:-1] for row in ended]
     else:
@@ -184,6 +184,12 @@ def _cut(text: str, delimiter: str) -> tuple[list[str], str]:
     if "" in rows or "\n " in text or text.startswith(" "):
         rows = [row for row in rows if row.strip(" ")]
     return rows, rest
+
+
+@functools.cache
+def _quoted_pattern(delimiter: str) -> re.Pattern[str]:
+    """Quoted fields, closed or not. It starts with a literal, so it skips other text quickly."""
+    return re.compile(rf'"(?<![^\n{re.escape(delimiter)}]")[^"]*(?:""[^"]*)*"?')
 
 
 @functools.cache

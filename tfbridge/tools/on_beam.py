@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import fnmatch
+import logging
 import os
 import re
 import tempfile
@@ -97,13 +98,23 @@ def worker_wheel(directory: str) -> str:
 
 @contextlib.contextmanager
 def _errors_unwrapped() -> Iterator[None]:
-    """A runner relays a worker's error as the text of its traceback."""
+    """A runner logs a step's error, and from another process relays only its traceback."""
+    step_log = logging.getLogger("apache_beam.runners.common")
+
+    def is_not_ours(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], TFBridgeError))
+
+    step_log.addFilter(is_not_ours)
     try:
         yield
+    except TFBridgeError as error:
+        raise type(error)(str(error).partition(" [while running")[0]) from None
     except Exception as error:
         ours = _OUR_ERROR.search(str(error))
         last_line = (str(error).strip().splitlines() or [repr(error)])[-1]
         raise TFBridgeError(ours[1] if ours else f"the Beam job failed: {last_line}") from error
+    finally:
+        step_log.removeFilter(is_not_ours)
 
 
 def _expanded(name: str, is_csv: bool) -> list[str]:
