@@ -13,7 +13,7 @@ SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write("train-0", image_records([encoded(picture(40, 50))] * 70))
-    write("text-0", ({"label": n % 2, "tokens": list(range(n % 9))} for n in range(100)))
+    write("text-0", ({"label": n % 2, "tokens": list(range(n % 9 + 1))} for n in range(100)))
     exec(compile("\n".join(SNIPPET.findall(page.read_text())), str(page), "exec"), {})
 
 

@@ -81,6 +81,7 @@ def test_a_plain_header_is_never_taken_for_data(reshard, files):
         ({"a": TABLE, "b": TABLE.replace(",", ";")}, "b is separated by ';'"),
         ({"a": "Cities of 2024\n\n" + TABLE}, "title or comment above its header"),
         ({"a": "Cities of 2024,,\n" + TABLE}, "title or comment above its header"),
+        ({"a": "Where,,Figures\n" + TABLE}, "title or comment above its header"),
         ({"a": TABLE + 'Bern,"open,4\nGraz,,5\n'}, "a: line 6: the row that starts 'Bern"),
         ({"a": TABLE.encode("cp1252")}, "a: line 2: expected utf-8 text"),
         ({"a": b"PK\x03\x04"}, "save it as CSV"),

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import contents, encoded, picture, saved_as_people_do
+from support import contents, encoded, picture, run, saved_as_people_do
 
 from tfbridge import decode_example, decode_image, read_records
 
@@ -135,3 +135,11 @@ def test_boxes_however_they_are_saved(with_boxes):
 )
 def test_bad_boxes(with_boxes, text, flags, message):
     assert message in with_boxes(text, *flags, code=1)
+
+
+def test_accented_classes_match_under_an_ascii_locale(tmp_path):
+    folder(tmp_path, {"in/châton/a.jpg": JPEG, "classes": "châton\n".encode()})
+    arguments = tmp_path / "in", tmp_path / "out/x", "--classes", tmp_path / "classes"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    run("-m", "tfbridge", "images", *arguments, env=ascii_only)
+    assert records(tmp_path / "out")["châton/a.jpg"]["image/class/text"] == ["châton".encode()]

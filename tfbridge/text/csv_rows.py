@@ -134,6 +134,10 @@ def _refuse_title(sample: _Sample) -> None:
     filled = sum(map(bool, sample.names))
     is_titled = filled <= 1 < width and (len(sample.names) == 1 or width > 2)
     below = [_Sample(sample.path, sample.delimiter, sample.rows[n:]) for n in range(1, 6)]
+    # Merged cells over groups of columns leave gaps, which the names below them do not have.
+    if count > 1 and "" in sample.names[1:] and all(below[0].names):
+        is_titled = is_titled or not any(map(_NUMBER_OR_DATE.fullmatch, sample.names))
+        below = below if filled <= 1 else below[:1]
     if is_titled and count > 1 and any(_starts_with_header(rest, False) for rest in below):
         raise InputError(
             f"{sample.path} seems to have a title or comment above its header, "

@@ -21,8 +21,9 @@ _FILE_COLUMNS = "filename", "file", "path", "image", "imageid", "imagepath", "na
 
 
 def canonical(name: str) -> str:
-    """macOS stores accents decomposed, and editors do not."""
-    return unicodedata.normalize("NFC", name)
+    """macOS stores accents decomposed, and editors do not. An ASCII locale leaves them as bytes."""
+    decoded = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", decoded)
 
 
 def read_classes(path: str, folders: Sequence[str], encoding: str | None) -> list[str]:

@@ -183,7 +183,7 @@ def _record(
         "image/width": width,
         "image/filename": os.fsencode(image),
         "image/class/label": labels[name],
-        "image/class/text": os.fsencode(name),
+        "image/class/text": name.encode(errors="surrogateescape"),
         **{f"image/object/bbox/{side}": values for side, values in zip(SIDES, corners.T)},
     }
     return encode_example(features), not is_jpeg
