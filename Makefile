@@ -4,7 +4,7 @@ BIN := .venv/bin
 HOROVOD_BIN := $(CURDIR)/.horovod/bin
 
 .PHONY: demo test test-integration test-frameworks test-horovod lint benchmark benchmark-loader \
-	benchmark-tools
+	benchmark-tfds benchmark-tools
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -23,7 +23,8 @@ test-frameworks: .venv/.integration
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.
 test-horovod: .horovod/.ready
 	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest tests/with_horovod $(ARGS)
-	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest --ignore tests/peers $(ARGS)
+	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest --ignore tests/peers \
+		--without-tensorflow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -37,6 +38,9 @@ benchmark: .venv/.dev
 benchmark-loader: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-loader IMAGES=path))
 	$(BIN)/python benchmarks/loader.py "$(IMAGES)" $(ARGS)
+
+benchmark-tfds: .venv/.dev
+	$(BIN)/python benchmarks/small_images.py $(ARGS)
 
 benchmark-tools: .venv/.integration
 	$(BIN)/python benchmarks/tools.py $(ARGS)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import require_backend
 
 # TensorFlow otherwise probes for a cloud host, and gloo picks an interface by the host's name.
 os.environ["NO_GCE_CHECK"] = "true"
@@ -27,8 +28,13 @@ def cache(tmp_path_factory, monkeypatch):
     return directory
 
 
-@pytest.fixture(params=["python", "numba"])
+def pytest_addoption(parser):
+    parser.addoption("--without-tensorflow", action="store_true", help="where it is not installed")
+
+
+@pytest.fixture(params=["python", "numba", "tensorflow"])
 def backend(request):
+    require_backend(request)
     return request.param
 
 
@@ -65,12 +71,12 @@ def cli(capsys, tmp_path, monkeypatch):
     return command
 
 
-@pytest.fixture
-def tool_backend(backend, monkeypatch):
+@pytest.fixture(params=["python", "numba"])
+def tool_backend(request, monkeypatch):
     """The tools choose by the input's size. This makes them use one backend, in small blocks."""
     from tfbridge.tools import blocks, windows
 
     for module, name in (blocks, "_SMALL_FILE"), (windows, "_SMALL_CORPUS"):
-        monkeypatch.setattr(module, name, 0 if backend == "numba" else 2**62)
+        monkeypatch.setattr(module, name, 0 if request.param == "numba" else 2**62)
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 100)
     monkeypatch.setattr(windows, "_TOKENS_AT_ONCE", 300)

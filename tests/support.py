@@ -12,6 +12,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import simplejpeg
 from PIL import Image
 
@@ -20,6 +21,11 @@ from tfbridge import FixedLen, RecordWriter
 
 ROOT = Path(__file__).parents[1]
 ID = {"id": FixedLen((), "int64")}
+
+
+def require_backend(request):
+    if request.param == "tensorflow" and request.config.getoption("--without-tensorflow"):
+        pytest.skip("--without-tensorflow")
 
 
 def write(path, records, compression=None):
@@ -87,6 +93,15 @@ def saved_as_people_do(text):
         "joined files": text.replace("\n", "\n\ufeff", 1).encode("utf-8-sig"),
         "gzip": gzip.compress(text.encode("utf-16")),
     }
+
+
+def plain(item):
+    """Nested lists and dicts of Python values, whatever held them."""
+    if isinstance(item, dict):
+        return {key: plain(value) for key, value in item.items()}
+    if hasattr(item, "tolist"):
+        return item.tolist()
+    return item if isinstance(item, (bytes, str, int, float)) else [plain(part) for part in item]
 
 
 def last_score(output):

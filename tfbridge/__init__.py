@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Any
 from tfbridge.errors import CorruptRecordError, FeatureError, TFBridgeError
 from tfbridge.example.decode import decode_example, decode_sequence_example
 from tfbridge.example.encode import encode_example, encode_sequence_example
-from tfbridge.example.specs import FixedLen, VarLen
+from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.records.sharded_writer import ShardedWriter
 from tfbridge.records.stream import read_records
 from tfbridge.records.writer import RecordWriter
 
 if TYPE_CHECKING:
     from tfbridge.loading.dataset import TFRecordShards
+    from tfbridge.loading.exports import as_numpy, as_tf_dataset
+    from tfbridge.loading.from_tf_data import FromTFData
     from tfbridge.loading.indexed import IndexedShards
     from tfbridge.loading.loader import Loader, create_dataset
     from tfbridge.loading.ragged import Ragged
+    from tfbridge.loading.tfds_dataset import TFDSDataset
     from tfbridge.text.tokens import Tokens
     from tfbridge.tools.contact_sheet import write_contact_sheet
     from tfbridge.tools.images import write_images
@@ -38,7 +41,9 @@ __version__ = "0.1.0"
 __all__ = [
     "CorruptRecordError",
     "FeatureError",
+    "FeatureList",
     "FixedLen",
+    "FromTFData",
     "ImageNet",
     "IndexedShards",
     "Loader",
@@ -46,9 +51,12 @@ __all__ = [
     "RecordWriter",
     "ShardedWriter",
     "TFBridgeError",
+    "TFDSDataset",
     "TFRecordShards",
     "Tokens",
     "VarLen",
+    "as_numpy",
+    "as_tf_dataset",
     "build_indexes",
     "create_dataset",
     "decode_example",
@@ -68,10 +76,14 @@ __all__ = [
 
 # Imported on first use, so that working with files does not wait for torch.
 _DEFERRED = {
+    "FromTFData": "tfbridge.loading.from_tf_data",
+    "as_numpy": "tfbridge.loading.exports",
+    "as_tf_dataset": "tfbridge.loading.exports",
     "ImageNet": "tfbridge.vision.imagenet",
     "IndexedShards": "tfbridge.loading.indexed",
     "Loader": "tfbridge.loading.loader",
     "Ragged": "tfbridge.loading.ragged",
+    "TFDSDataset": "tfbridge.loading.tfds_dataset",
     "TFRecordShards": "tfbridge.loading.dataset",
     "create_dataset": "tfbridge.loading.loader",
     "decode_image": "tfbridge.vision.decode",

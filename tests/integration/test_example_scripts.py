@@ -67,3 +67,9 @@ def test_detection_boxes_follow_their_objects(tmp_path, detection):
             assert (image[0, top:bottom, left:right] > 0.7).any()
             is_drawn[max(top - 1, 0) : bottom + 2, max(left - 1, 0) : right + 2] = False
         assert not is_drawn.any()
+
+
+def test_jax_learns_from_numpy_batches():
+    correct, seen = last_score(run(ROOT / "examples" / "train_jax.py").stdout)
+    assert seen == 601
+    assert correct > 300  # Chance is 100.

@@ -1,5 +1,6 @@
 """The values in a batch, which are the same whoever does the batching."""
 
+import multiprocessing
 import pickle
 
 import pytest
@@ -41,7 +42,11 @@ def batches(request, tmp_path, backend):
             options = {"batch_size": size, "transform": transform, "backend": backend}
             return list(DataLoader(TFRecordShards(path, features, **options), None))
         dataset = TFRecordShards(path, features, backend=backend)
-        return drained(DataLoader(dataset, size, num_workers=int("worker" in request.param)))
+        workers = {"num_workers": 1} if "worker" in request.param else {}
+        if workers and backend == "tensorflow":  # It is running here, so a fork would refuse.
+            multiprocessing.set_forkserver_preload(["tensorflow", "tfbridge.loading.dataset"])
+            workers["multiprocessing_context"] = "forkserver"
+        return drained(DataLoader(dataset, size, **workers))
 
     return read
 

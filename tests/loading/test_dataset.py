@@ -183,8 +183,10 @@ def test_5000_files_under_a_limit_of_256_descriptors(tmp_path):
         ({"group": "global"}, "group must be"),
         ({"transform": ImageNet}, r"such as ImageNet\(\)"),
         ({"transform": ImageNet()}, "brings its own features"),
-        ({"features": {"id": "int"}}, "FixedLen"),
-        ({"features": ["id"]}, "features"),
+        ({"features": {"id": "int64"}}, "FixedLen"),
+        ({"features": []}, "features"),
+        ({"features": ["di"]}, r"'di' is in none of the sampled records, which have \['id'"),
+        ({"cache": "1GB"}, "cache must be a number of bytes"),
     ],
 )
 def test_bad_arguments(data, options, message):

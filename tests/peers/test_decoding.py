@@ -9,6 +9,7 @@ from PIL import Image
 from support import encoded, jpeg_kinds, picture
 
 from tfbridge import decode_image
+from tfbridge.vision.decode import decode_with
 
 IMAGE = picture(45, 61)
 WITH_ALPHA = Image.merge("RGBA", [*IMAGE.split(), picture(45, 61, 1).convert("L")])
@@ -81,3 +82,12 @@ def test_real_images(shared_data):
     assert len(paths) == 200
     for path in paths:
         assert_like_tensorflow(path.read_bytes(), 3)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize(("stored", "wanted"), [(1, 0), (2, 0), (3, 3), (4, 4), (1, 3), (4, 3)])
+def test_png_as_16_bits(dtype, stored, wanted):
+    samples = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (9, 7, stored), dtype)
+    data = tf.io.encode_png(samples).numpy()
+    expected = tf.io.decode_image(data, wanted, tf.uint16).numpy()
+    np.testing.assert_array_equal(decode_with(data, wanted, "uint16"), expected, strict=True)

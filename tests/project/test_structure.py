@@ -12,7 +12,7 @@ LAYERS = [
     ["example", "plan"],
     ["records"],
     ["backends"],
-    ["vision", "text"],
+    ["vision", "text", "tfds"],
     ["loading"],
     ["tools"],
     ["cli"],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -28,14 +28,25 @@ class Column(NamedTuple):
     present: NDArray[np.bool_]  # False where the key is absent or has no kind set.
 
 
+class StepColumn(NamedTuple):
+    """One feature list over a batch: a column with a row for each step, and the records' counts."""
+
+    steps: Column
+    counts: NDArray[np.int64]
+    present: NDArray[np.bool_]
+
+
 class Parser(Protocol):
-    """Both functions raise `RowError`."""
+    """All functions raise `RowError`."""
 
     def check(self, frames: Frames) -> None:
         """Check each frame's length and both of its CRCs."""
 
     def parse(self, frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
         """Read the keys of `specs` and, with `all_keys`, any other key that has a kind set."""
+
+    def parse_lists(self, frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
+        """Read feature lists of SequenceExamples."""
 
 
 class Framer(Protocol):
@@ -71,6 +82,9 @@ class PixelFormat(NamedTuple):
 
 
 class Pixels(Protocol):
+    # Of data, channels and dtype. It gives None where it cannot decode. Most backends have none.
+    decode: Callable[[memoryview, int, str], NDArray[Any] | None] | None
+
     def sample_crop(
         self, height: int, width: int, boxes: NDArray[np.float32], seeds: NDArray[np.uint64]
     ) -> tuple[int, int, int, int]:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.backends import numba_crc, python_parser
-from tfbridge.backends.interface import Column
-from tfbridge.backends.numba_wire import parse_batch
+from tfbridge.backends.interface import Column, StepColumn
+from tfbridge.backends.numba_wire import parse_batch, parse_list
 from tfbridge.example.specs import Spec
 from tfbridge.example.wire import DTYPE_OF_LIST
 from tfbridge.records.fetch import Frames
@@ -33,13 +33,27 @@ def parse(frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str
     lengths, present = np.maximum(counts, 0), counts >= 0
     columns = {}
     for number, ((key, dtype), (start, end)) in enumerate(zip(dtypes, ranges.tolist())):
-        values: NDArray[Any]
-        if dtype == "float32":
-            values = floats[start:end].view("<f4")
-        else:
-            values = ints[start:end].reshape(-1, 2) if dtype == "bytes" else ints[start:end]
+        values = _typed(dtype, ints[start:end], floats[start:end])
         columns[key] = Column(dtype, values, lengths[number], present[number])
     return columns
+
+
+def parse_lists(frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
+    columns = {}
+    for key, dtype in dtypes.items():
+        name, _, (kind,) = _packed(((key, dtype),))
+        succeeded, counts, lengths, ints, floats = parse_list(*frames, name, kind)
+        if not succeeded:
+            return python_parser.parse_lists(frames, dtypes)
+        steps = Column(dtype, _typed(dtype, ints, floats), np.maximum(lengths, 0), lengths >= 0)
+        columns[key] = StepColumn(steps, np.maximum(counts, 0), counts >= 0)
+    return columns
+
+
+def _typed(dtype: str, ints: NDArray[np.int64], floats: NDArray[np.uint8]) -> NDArray[Any]:
+    if dtype == "float32":
+        return floats.view("<f4")
+    return ints.reshape(-1, 2) if dtype == "bytes" else ints
 
 
 @functools.lru_cache(maxsize=64)

@@ -24,6 +24,8 @@ Bytes = NDArray[np.uint8]
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
 
+decode = None
+
 for _function in crop_sampler.HELPERS:
     helper(boundscheck=True)(_function)
 sample_crop = kernel("(int64, int64, float32[:, ::1], uint64[::1])", boundscheck=True)(

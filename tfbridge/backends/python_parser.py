@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.interface import Column
+from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError, TFBridgeError
-from tfbridge.example import decode
+from tfbridge.example import decode, wire
 from tfbridge.example.specs import FixedLen, Spec
 from tfbridge.example.wire import Span
 from tfbridge.records import framing
@@ -26,7 +26,7 @@ _EMPTY: dict[str, NDArray[Any]] = {
 
 def check(frames: Frames) -> None:
     buffer = frames.buffer
-    for row, (start, end) in enumerate(_spans(frames)):
+    for row, (start, end) in enumerate(spans(frames)):
         header = buffer[start - HEADER.size : start].tobytes()
         problem = framing.header_problem(header)
         if problem is None and (length := HEADER.unpack(header)[0]) != end - start:
@@ -46,7 +46,7 @@ def parse(frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str
     dtypes = {key: spec.dtype for key, spec in specs.items()}
     wanted = {key.encode(): key for key in specs}
     found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in specs}
-    for row, record in enumerate(_spans(frames)):
+    for row, record in enumerate(spans(frames)):
         try:
             features = {}
             for stored_key, feature in decode.entries(data, record):
@@ -66,7 +66,31 @@ def parse(frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str
     return {key: _column(dtypes[key], rows, len(frames.starts)) for key, rows in found.items()}
 
 
-def _spans(frames: Frames) -> Iterator[Span]:
+def parse_lists(frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
+    data, size = frames.buffer.data, len(frames.starts)
+    found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in dtypes}
+    counts, totals = {key: np.full(size, -1) for key in dtypes}, dict.fromkeys(dtypes, 0)
+    for row, record in enumerate(spans(frames)):
+        try:
+            latest = dict(decode.entries(data, record, decode.FEATURE_LISTS))
+            for key, dtype in dtypes.items():
+                if key.encode() in latest:
+                    steps = list(wire.submessages(data, latest[key.encode()], 1))
+                    for number, (_, step) in enumerate(steps, totals[key]):
+                        if (values := _values(data, key, step, {key: dtype})) is not None:
+                            found[key][number] = values
+                    counts[key][row], totals[key] = len(steps), totals[key] + len(steps)
+        except TFBridgeError as error:
+            raise RowError(row, error) from None
+    return {
+        key: StepColumn(
+            _column(dtype, found[key], totals[key]), np.maximum(counts[key], 0), counts[key] >= 0
+        )
+        for key, dtype in dtypes.items()
+    }
+
+
+def spans(frames: Frames) -> Iterator[Span]:
     return zip(frames.starts.tolist(), frames.ends.tolist())
 
 

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from tfbridge.backends.crop_sampler import sample_crop
 from tfbridge.backends.interface import PixelFormat, View
 
-__all__ = ["render", "sample_crop"]
+__all__ = ["decode", "render", "sample_crop"]
+
+decode = None
 
 
 def render(rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]) -> None:

@@ -29,6 +29,15 @@ class Recipe(ABC):
     _decodes_images = True  # Each record is much work, so threads share a batch.
     _finishes_on_device = False  # Its batches are of no use until `_finish` has run.
 
+    @property
+    def _cached_key(self) -> str | None:
+        """The feature that a cache keeps as `_whole_images`. With None, it keeps payloads."""
+        return None
+
+    def _whole_images(self, data: memoryview, column: Column, pixels: Pixels) -> NDArray[Any]:
+        """RGBA arrays, which `_fill` later gets as a column of dtype "pixels"."""
+        raise NotImplementedError
+
     @abstractmethod
     def _features(self) -> dict[str, Spec]: ...
 

@@ -8,15 +8,18 @@ import warnings
 from typing import cast
 
 from tfbridge.backends.interface import Framer, Parser, Pixels
+from tfbridge.backends.tensorflow_runtime import import_tensorflow
 from tfbridge.errors import ArgumentError, require_choice
 
 
 def resolve_backend(name: str) -> str:
-    require_choice("backend", name, ("auto", "numba", "python"))
+    require_choice("backend", name, ("auto", "numba", "python", "tensorflow"))
     if name == "auto":
         return _best_available()
     if name == "numba" and (problem := _numba_problem()):
         raise ArgumentError(f'backend="numba" is unavailable: {problem}')
+    if name == "tensorflow":
+        import_tensorflow()
     return name
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Union
 
@@ -60,19 +60,25 @@ class VarLen:
         require_choice("dtype", self.dtype, DTYPES)
 
 
+@dataclass(frozen=True, init=False)
+class FeatureList:
+    """A feature list of a SequenceExample. A batch of it is a `Ragged`, with a row of steps each.
+
+    With a `shape`, every step has that shape, and an absent list is an error unless
+    `allow_missing` is set. Without one, steps have any length, and absent means empty.
+    """
+
+    dtype: str
+    shape: tuple[int, ...] | None
+    allow_missing: bool
+
+    def __init__(
+        self, dtype: str, shape: Iterable[int] | int | None = None, *, allow_missing: bool = False
+    ) -> None:
+        require_choice("dtype", dtype, DTYPES)
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "shape", None if shape is None else FixedLen(shape, dtype).shape)
+        object.__setattr__(self, "allow_missing", bool(allow_missing))
+
+
 Spec = Union[FixedLen, VarLen]
-
-
-def checked_specs(features: Any) -> dict[str, Spec]:
-    if not isinstance(features, Mapping) or not features:
-        raise ArgumentError(
-            'features must be {key: FixedLen(...) or VarLen(...)}, None for all keys or "raw" '
-            f"for payloads, not {features!r}"
-        )
-    for key, spec in features.items():
-        if not isinstance(key, str) or not isinstance(spec, (FixedLen, VarLen)):
-            raise ArgumentError(
-                "features must map each str key to FixedLen(shape, dtype) or VarLen(dtype), "
-                f"not {key!r} to {spec!r}"
-            )
-    return dict(features)

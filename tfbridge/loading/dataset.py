@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from tfbridge.backends.recipe import Recipe
 from tfbridge.errors import require_choice, require_int
-from tfbridge.example.specs import Spec
 from tfbridge.loading.construction import build_pipeline
 from tfbridge.loading.epoch_state import EpochState
 from tfbridge.loading.iterator import ShardsIterator
@@ -28,7 +27,8 @@ class TFRecordShards(IterableDataset[Any]):
 
     Args:
         paths: a file, directory, glob or "name@N", or a list of those.
-        features: {key: FixedLen or VarLen}; None for every key as VarLen; "raw" for payloads.
+        features: {key: FixedLen, VarLen or FeatureList}; None for every key as VarLen; "raw" for
+            payloads. Specs of tf.io and descriptions of the tfrecord package work too.
         transform: a recipe, or a function of one example, which is seeded for each record.
         batch_size: None yields examples. A number yields this rank's batches, which is faster.
         collate_fn: with `batch_size`, makes a batch from a list of transformed examples.
@@ -38,15 +38,17 @@ class TFRecordShards(IterableDataset[Any]):
         rank, world_size: by default, detected when iteration starts.
         group: shard within this process group, or with "local" within this host.
         index_dir: where indexes are kept; by default the user's cache.
-        cache, on_error: only the defaults are supported.
+        cache: bytes of memory for decoded examples, which a host's ranks and workers share; or
+            "auto", to cache them if they all fit in a quarter of the memory.
         num_threads: by default, this process's share of the usable cores.
-        backend: "numba", "python", or "auto" for the first that works.
+        backend: "numba", "python", or "auto" for the first of those that works; or "tensorflow".
+        on_error: only "raise" is supported.
     """
 
     def __init__(
         self,
         paths: Paths,
-        features: Mapping[str, Spec] | str | None = None,
+        features: Any = None,
         *,
         transform: Recipe | Callable[[Any], Any] | None = None,
         batch_size: int | None = None,
@@ -58,12 +60,11 @@ class TFRecordShards(IterableDataset[Any]):
         world_size: int | None = None,
         group: Any = None,
         index_dir: str | os.PathLike[str] | None = None,
-        cache: None = None,
+        cache: int | str | None = None,
         num_threads: int | None = None,
         backend: str = "auto",
         on_error: str = "raise",
     ) -> None:
-        require_choice("cache", cache, (None,))
         require_choice("on_error", on_error, ("raise",))
         self._state = EpochState(Placement(rank, world_size, group))
         self._pipeline = build_pipeline(
@@ -78,12 +79,18 @@ class TFRecordShards(IterableDataset[Any]):
             index_dir=index_dir,
             num_threads=num_threads,
             backend=backend,
+            cache=cache,
         )
 
     @property
     def num_records(self) -> int:
         """The number of records in all files."""
         return self._pipeline.catalog.num_records
+
+    @property
+    def cached_bytes(self) -> int:
+        """How much of the cache this host's processes have filled."""
+        return self._pipeline.cache.used_bytes if self._pipeline.cache else 0
 
     @property
     def rank_info(self) -> RankInfo:

@@ -1,4 +1,4 @@
-"""The three ways from records to values: raw payloads, features, and recipes.
+"""The ways from records to values: raw payloads, all keys, a tree of features, and recipes.
 
 A decoder makes the job for one group of slots. The job's result is a `Decoded`, which can be
 taken as one batch or as single examples.
@@ -6,9 +6,8 @@ taken as one batch or as single examples.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,22 +15,28 @@ import torch
 from numpy.typing import NDArray
 
 from tfbridge.backends import fitting
+from tfbridge.backends.cache import Cache, Records
+from tfbridge.backends.fields import Field, Form, Leaf, Parsed, bounds, check_episodes, objects
 from tfbridge.backends.interface import Column, storage_dtype
+from tfbridge.backends.leaves import Variable
 from tfbridge.backends.recipe import Recipe
 from tfbridge.backends.selection import load_parser, load_pixels
 from tfbridge.errors import RowError
 from tfbridge.example.specs import FixedLen
+from tfbridge.loading.assembly import batch_of, examples_of
 from tfbridge.loading.buffers import BufferPool
-from tfbridge.loading.collation import BytesBlock, BytesRow, Row
+from tfbridge.loading.feature_trees import Reading
 from tfbridge.loading.prefetch import Job
-from tfbridge.loading.ragged import Ragged
 from tfbridge.loading.schema import Schema
 from tfbridge.plan.schedule import Slots
 from tfbridge.records.catalog import Catalog
 from tfbridge.records.fetch import Fetcher, Frames
+from tfbridge.vision.decode import decode_with
 
 # Threads share a batch, in tasks large enough to make their fixed costs small.
 _MIN_IMAGES_PER_TASK, _MAX_IMAGES_PER_TASK = 16, 32
+# Copying this much from the cache is quicker than handing the job to a thread.
+_MAX_INLINE_BYTES = 1 << 20
 
 
 class Decoded(Protocol):
@@ -40,66 +45,116 @@ class Decoded(Protocol):
     def examples(self) -> Sequence[Any]: ...
 
 
-class Decoder:
-    """Reads and checks frames for one pass. As it stands, it yields their payloads."""
+class Source(NamedTuple):
+    catalog: Catalog
+    backend: str
+    in_order: bool
+    cache: Cache | None
 
-    def __init__(self, catalog: Catalog, backend: str, in_order: bool) -> None:
-        self._catalog = catalog
-        self._fetcher = Fetcher(catalog, in_order)
-        self._parser = load_parser(backend)
+
+class Decoder:
+    """Reads and checks frames for one pass. As it stands, it yields and caches their payloads."""
+
+    def __init__(self, source: Source) -> None:
+        self._catalog, self._cache = source.catalog, source.cache
+        self._fetcher = Fetcher(source.catalog, source.in_order)
+        self._parser = load_parser(source.backend)
 
     def job(self, slots: Slots, num_threads: int) -> Job:
-        return Job([functools.partial(self._decode, slots.records)], lambda results: results[0])
+        task = functools.partial(self._located, self._decode, slots.records)
+        held = self._cache.bytes_if_held(slots.records) if self._cache else None
+        if held is not None and held <= _MAX_INLINE_BYTES:
+            return Job([], lambda _: task())
+        return Job([task], lambda results: results[0])
 
-    def _decode(self, records: NDArray[np.int64]) -> Decoded:
-        with self._frames(records) as frames:
-            return _Payloads(_copied(frames, frames.starts, frames.ends))
+    def cached_forms(self) -> list[Form]:
+        return [Form("bytes")]
 
-    @contextlib.contextmanager
-    def _frames(self, records: NDArray[np.int64]) -> Iterator[Frames]:
-        """Give checked frames, and add the record's place to any error about one of them."""
+    def to_cache(self, records: Records) -> list[Field]:
+        frames = self._read(records)
+        data, spans = frames.buffer.data, zip(frames.starts.tolist(), frames.ends.tolist())
+        return [Field(objects([bytes(data[start:end]) for start, end in spans]))]
+
+    def _decode(self, records: Records) -> Decoded:
+        return _Payloads(self._through_cache(records)[0].values.tolist())
+
+    def _located(self, work: Callable[[Records], Any], records: Records) -> Any:
         try:
-            frames = self._fetcher.fetch(records)
-            self._parser.check(frames)
-            yield frames
+            return work(records)
         except RowError as failure:
             raise self._catalog.located(failure, records) from None
 
-    def _columns(self, frames: Frames, schema: Schema) -> dict[str, Column]:
-        columns = self._parser.parse(frames, schema.specs, schema.is_open)
-        for key, spec in schema.specs.items():
-            if isinstance(spec, FixedLen):
-                fitting.require_fit(key, spec, columns[key])
-        return columns
+    def _through_cache(self, records: Records, may_share: bool = False) -> list[Field]:
+        if self._cache is None:
+            return self.to_cache(records)
+        return self._cache.through(records, self.to_cache, may_share)
+
+    def _read(self, records: Records) -> Frames:
+        frames = self._fetcher.fetch(records)
+        self._parser.check(frames)
+        return frames
+
+    def _payloads(self, records: Records) -> Frames:
+        """For decoders that cache payloads."""
+        if self._cache is None:
+            return self._read(records)
+        payloads = self._through_cache(records)[0].values.tolist()
+        cuts = bounds(np.array(list(map(len, payloads))))
+        return Frames(np.frombuffer(bytearray().join(payloads), np.uint8), cuts[:-1], cuts[1:])
 
 
-class FeatureDecoder(Decoder):
-    def __init__(self, catalog: Catalog, backend: str, in_order: bool, schema: Schema) -> None:
-        super().__init__(catalog, backend, in_order)
+class AllKeysDecoder(Decoder):
+    def __init__(self, source: Source, schema: Schema) -> None:
+        super().__init__(source)
         self._schema = schema
 
-    def _decode(self, records: NDArray[np.int64]) -> Decoded:
-        with self._frames(records) as frames:
-            columns = self._columns(frames, self._schema)
-        for key in self._schema.unset_keys:
+    def _decode(self, records: Records) -> Decoded:
+        frames, schema = self._payloads(records), self._schema
+        columns = self._parser.parse(frames, schema.specs, True)
+        for key in schema.unset_keys:
             nothing = np.zeros(len(records), np.int64)
             columns.setdefault(key, Column("float32", np.empty(0, "f4"), nothing, nothing > 0))
-        for key, column in columns.items():
-            values, spec = column.values, self._schema.specs.get(key)
-            if column.dtype == "bytes":  # As objects: NumPy's own strings lose trailing NULs.
-                values = np.array(_copied(frames, values[:, 0], values[:, 1]), object)
-            if isinstance(spec, FixedLen):
-                values = fitting.dense(spec, values, column.present)
-            columns[key] = column._replace(values=values)
-        return _Features(self._schema, columns, len(records))
+        parsed = Parsed(frames.buffer.data, columns, {}, decode_with)
+        tree = {key: Variable(key, column.dtype) for key, column in columns.items()}
+        # A key that the schema lacks stays with the records that have it, so that an example does
+        # not depend on which others were read with it.
+        rare = columns.keys() - schema.specs.keys() - set(schema.unset_keys)
+        absent = {key: np.flatnonzero(~columns[key].present).tolist() for key in rare}
+        fields: dict[Leaf, Field] = {leaf: leaf.read(parsed) for leaf in tree.values()}
+        return _Tree(tree, fields, len(records), absent)
+
+
+class TreeDecoder(Decoder):
+    def __init__(self, source: Source, reading: Reading) -> None:
+        super().__init__(source)
+        self._reading = reading
+        # Of the pixel backends, only TensorFlow's has a decoder. Numba's would compile in vain.
+        is_own = reading.decodes_images and source.backend == "tensorflow"
+        pixels = load_pixels(source.backend) if is_own else None
+        self._decode_image = functools.partial(decode_with, pixels=pixels)
+
+    def cached_forms(self) -> list[Form]:
+        return [leaf.form for leaf in self._reading.leaves]
+
+    def to_cache(self, records: Records) -> list[Field]:
+        frames, reading = self._read(records), self._reading
+        columns = self._parser.parse(frames, reading.specs, False) if reading.specs else {}
+        lists = self._parser.parse_lists(frames, reading.lists) if reading.lists else {}
+        parsed = Parsed(frames.buffer.data, columns, lists, self._decode_image)
+        fields = {leaf: leaf.read(parsed) for leaf in reading.leaves}
+        check_episodes(reading.tree, fields)
+        return list(fields.values())
+
+    def _decode(self, records: Records) -> Decoded:
+        fields = dict(zip(self._reading.leaves, self._through_cache(records)))
+        return _Tree(self._reading.tree, fields, len(records), {})
 
 
 class RecipeDecoder(Decoder):
-    def __init__(self, catalog: Catalog, backend: str, in_order: bool, recipe: Recipe) -> None:
-        super().__init__(catalog, backend, in_order)
-        self._recipe = recipe
-        self._schema = Schema(recipe._features())
-        self._pixels = load_pixels(backend if recipe._decodes_images else "python")
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        super().__init__(source)
+        self._recipe, self._specs, self._image_key = recipe, recipe._features(), recipe._cached_key
+        self._pixels = load_pixels(source.backend if recipe._decodes_images else "python")
         self._buffers = BufferPool()
 
     def job(self, slots: Slots, num_threads: int) -> Job:
@@ -110,24 +165,50 @@ class RecipeDecoder(Decoder):
             self._buffers.empty((size, *output.shape), storage_dtype(output.dtype))
             for output in self._recipe._outputs()
         ]
-        tasks = [
-            functools.partial(self._fill, arrays, slots, slice(first, first + share))
-            for first in range(0, size, share)
-        ]
+        tasks = []
+        for rows in (slice(first, first + share) for first in range(0, size, share)):
+            outputs = [array[rows] for array in arrays]
+            fill = functools.partial(self._fill, outputs, slots.seeds[rows])
+            tasks.append(functools.partial(self._located, fill, slots.records[rows]))
         return Job(tasks, lambda _: _Rendered(self._recipe, arrays))
 
-    def _fill(self, arrays: list[NDArray[Any]], slots: Slots, rows: slice) -> None:
-        with self._frames(slots.records[rows]) as frames:
-            columns = self._columns(frames, self._schema)
-            outputs = [array[rows] for array in arrays]
-            self._recipe._fill(
-                outputs, frames.buffer.data, columns, slots.seeds[rows], self._pixels
-            )
+    def cached_forms(self) -> list[Form]:
+        if self._image_key is None:
+            return super().cached_forms()
+        return [
+            Form("uint8", (None, None, 4)) if key == self._image_key else Form(spec.dtype, (), 1)
+            for key, spec in self._specs.items()
+        ]
 
+    def to_cache(self, records: Records) -> list[Field]:
+        if self._image_key is None:
+            return super().to_cache(records)
+        frames = self._read(records)
+        return [
+            Field(self._recipe._whole_images(frames.buffer.data, column, self._pixels))
+            if key == self._image_key
+            else Field(column.values, (column.lengths,))
+            for key, column in self._columns(frames).items()
+        ]
 
-def _copied(frames: Frames, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[bytes]:
-    data = frames.buffer.data
-    return [bytes(data[start:end]) for start, end in zip(starts.tolist(), ends.tolist())]
+    def _fill(self, outputs: list[NDArray[Any]], seeds: Any, records: Records) -> None:
+        if self._cache is None or self._image_key is None:
+            frames = self._payloads(records)
+            data, columns = frames.buffer.data, self._columns(frames)
+        else:
+            data, columns, ones = memoryview(b""), {}, np.ones(len(records), np.int64)
+            for key, (values, lengths) in zip(self._specs, self._through_cache(records, True)):
+                counts = lengths[0] if lengths else ones
+                dtype = self._specs[key].dtype if lengths else "pixels"
+                columns[key] = Column(dtype, values, counts, counts > 0)
+        self._recipe._fill(outputs, data, columns, seeds, self._pixels)
+
+    def _columns(self, frames: Frames) -> dict[str, Column]:
+        columns = self._parser.parse(frames, self._specs, False)
+        for key, spec in self._specs.items():
+            if isinstance(spec, FixedLen):
+                fitting.require_fit(key, spec, columns[key])
+        return columns
 
 
 class _Payloads(NamedTuple):
@@ -140,42 +221,21 @@ class _Payloads(NamedTuple):
         return self.payloads
 
 
-class _Features(NamedTuple):
-    schema: Schema
-    columns: dict[str, Column]
+class _Tree(NamedTuple):
+    tree: Any
+    fields: dict[Leaf, Field]
     size: int
+    absent: dict[str, list[int]]
 
     def batch(self) -> Any:
-        batch = {}
-        for key, column in self.columns.items():
-            values = column.values
-            flat = values.tolist() if column.dtype == "bytes" else torch.from_numpy(values)
-            is_fixed = isinstance(self.schema.specs.get(key), FixedLen)
-            batch[key] = flat if is_fixed else Ragged(flat, torch.from_numpy(column.lengths))
-        return batch
+        return batch_of(self.tree, self.fields, self.size)
 
     def examples(self) -> Sequence[Any]:
-        examples: list[dict[str, Any]] = [{} for _ in range(self.size)]
-        for key, column in self.columns.items():
-            # A key that the schema lacks stays with the records that have it, so that an
-            # example does not depend on which others were read with it.
-            is_known = key in self.schema.specs or key in self.schema.unset_keys
-            for example, value, is_present in zip(examples, self._rows(key), column.present):
-                if is_known or is_present:
-                    example[key] = value
+        examples = examples_of(self.tree, self.fields, self.size)
+        for key, rows in self.absent.items():
+            for row in rows:
+                del examples[row][key]
         return examples
-
-    def _rows(self, key: str) -> list[Any]:
-        dtype, values, lengths, _ = self.columns[key]
-        if isinstance(self.schema.specs.get(key), FixedLen):
-            if dtype != "bytes":
-                return [torch.from_numpy(values[row, ...]) for row in range(self.size)]
-            return [row if values.ndim == 1 else BytesBlock(row) for row in values.tolist()]
-        bounds = [0, *np.cumsum(lengths).tolist()]
-        rows = [values[start:end] for start, end in zip(bounds, bounds[1:])]
-        if dtype == "bytes":
-            return [BytesRow(row) for row in rows]
-        return [torch.from_numpy(row).as_subclass(Row) for row in rows]
 
 
 class _Rendered(NamedTuple):

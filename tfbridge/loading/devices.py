@@ -73,11 +73,11 @@ class _Lane:
 
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         """Return the batch, and whatever `receive` needs to know that it has arrived."""
-        sent = _each_leaf(lambda leaf: self._copied(leaf) if _is_dense(leaf) else leaf, batch)
+        sent = each_leaf(lambda leaf: self._copied(leaf) if _is_dense(leaf) else leaf, batch)
         return finish(sent, self.device), None
 
     def receive(self, batch: Any, arrival: Any) -> Any:
-        return _each_leaf(
+        return each_leaf(
             lambda leaf: self._claimed(leaf) if _is_dense(leaf) else leaf.to(self.device), batch
         )
 
@@ -131,11 +131,11 @@ def _side_stream(index: int) -> Any:
     return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
 
-def _each_leaf(change: Callable[[Any], Any], item: Any) -> Any:
+def each_leaf(change: Callable[[Any], Any], item: Any) -> Any:
     """Rebuild nested containers, with `change` applied to whatever has a `to` method."""
     if isinstance(item, (bytes, str)):  # First, as a batch can hold thousands.
         return item
-    inside = functools.partial(_each_leaf, change)
+    inside = functools.partial(each_leaf, change)
     if isinstance(item, Ragged):
         return Ragged(inside(item.values), inside(item.lengths))
     if isinstance(item, MutableMapping):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from torch.utils.data import Dataset, get_worker_info
 
 from tfbridge.backends.recipe import Recipe
 from tfbridge.errors import require_int
-from tfbridge.example.specs import Spec
 from tfbridge.loading.construction import build_pipeline
 from tfbridge.loading.decoders import Decoder
 from tfbridge.loading.epoch_state import EpochState
@@ -36,11 +35,12 @@ class IndexedShards(Dataset[Any]):
     def __init__(
         self,
         paths: Paths,
-        features: Mapping[str, Spec] | str | None = None,
+        features: Any = None,
         *,
         transform: Recipe | Callable[[Any], Any] | None = None,
         seed: int | None = None,
         index_dir: str | os.PathLike[str] | None = None,
+        cache: int | str | None = None,
         num_threads: int | None = None,
         backend: str = "auto",
     ) -> None:
@@ -55,6 +55,7 @@ class IndexedShards(Dataset[Any]):
             index_dir=index_dir,
             num_threads=num_threads,
             backend=backend,
+            cache=cache,
         )
         self._pipeline.refuse_device_recipe()
         self._state = EpochState(Placement(0, 1, None))

@@ -66,7 +66,7 @@ class ShardsIterator(Iterator[Any]):
             )
         worker = get_worker_info()
         is_first_worker = worker is None or worker.id == 0
-        if pipeline.shuffle and is_first_worker and self._is_replay():
+        if pipeline.shuffle and pipeline.warns_of_replays and is_first_worker and self._is_replay():
             warnings.warn(
                 f"this pass repeats the order of epoch {moment.epoch}. Call "
                 "dataset.set_epoch(epoch) before each epoch, on every rank. Under Lightning, "

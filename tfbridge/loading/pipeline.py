@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from tfbridge.backends.cache import Cache
 from tfbridge.backends.recipe import Recipe
 from tfbridge.errors import ArgumentError, TFBridgeError
 from tfbridge.loading.collation import OpenExample
-from tfbridge.loading.decoders import Decoded, Decoder, FeatureDecoder, RecipeDecoder
+from tfbridge.loading.decoders import (
+    AllKeysDecoder,
+    Decoded,
+    Decoder,
+    RecipeDecoder,
+    Source,
+    TreeDecoder,
+)
+from tfbridge.loading.feature_trees import Reading
 from tfbridge.loading.prefetch import run_ahead, run_now
 from tfbridge.loading.schema import Schema
 from tfbridge.loading.seeding import generators_restored, seed_generators
@@ -25,16 +34,17 @@ from tfbridge.records.catalog import Catalog
 _RECORDS_PLANNED_AT_ONCE = 8192
 # Single examples are still read in groups, limited in number and in size.
 _MAX_GROUP, _MAX_IMAGE_GROUP, _MAX_GROUP_BYTES = 256, 32, 8 << 20
+_IMAGE_INFLATION = 8
 # Beyond these, more threads mostly hold more batches in memory.
 _MAX_THREADS, _MAX_IMAGE_THREADS = 8, 32
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Everything that decides a pass, except the epoch and the rank. It holds nothing open."""
+    """Everything that decides a pass, except the epoch and the rank. It holds no file open."""
 
     catalog: Catalog
-    reads: Recipe | Schema | None  # None: raw payloads.
+    reads: Recipe | Reading | Schema | None  # None: raw payloads.
     transform: Callable[[Any], Any] | None
     batch_size: int | None
     collate_fn: Callable[[list[Any]], Any] | None
@@ -43,6 +53,8 @@ class Pipeline:
     remainder: str
     num_threads: int | None
     backend: str
+    cache: Cache | None = None
+    warns_of_replays: bool = True
 
     @property
     def device_recipe(self) -> Recipe | None:
@@ -96,13 +108,17 @@ class Pipeline:
         return list(self._examples(run_now(decoder.job(slots, num_threads), num_threads), slots))
 
     def decoder(self) -> Decoder:
-        source = self.catalog, self.backend, not self.shuffle
+        source = Source(self.catalog, self.backend, not self.shuffle, self.cache)
         if isinstance(self.reads, Recipe):
-            return RecipeDecoder(*source, self.reads)
-        return Decoder(*source) if self.reads is None else FeatureDecoder(*source, self.reads)
+            return RecipeDecoder(source, self.reads)
+        if isinstance(self.reads, Reading):
+            return TreeDecoder(source, self.reads)
+        return Decoder(source) if self.reads is None else AllKeysDecoder(source, self.reads)
 
     @property
     def _decodes_images(self) -> bool:
+        if isinstance(self.reads, Reading):
+            return self.reads.decodes_images
         return isinstance(self.reads, Recipe) and self.reads._decodes_images
 
     def _threads(self, cores: int) -> int:
@@ -120,15 +136,23 @@ class Pipeline:
                 yield Slots(slots.records[rows], slots.valid[rows], slots.seeds[rows])
 
     def _examples_per_group(self) -> int:
-        limit = _MAX_IMAGE_GROUP if self._decodes_images else _MAX_GROUP
+        limit, max_bytes = _MAX_GROUP, _MAX_GROUP_BYTES
+        if isinstance(self.reads, Reading) and self._decodes_images:
+            max_bytes //= _IMAGE_INFLATION
+        elif self._decodes_images:
+            limit = _MAX_IMAGE_GROUP
         mean_size = int(self.catalog.offsets[-1]) // self.catalog.num_records
-        return max(min(_MAX_GROUP_BYTES // mean_size, limit), 1)
+        return max(min(max_bytes // mean_size, limit), 1)
 
     def _examples(self, decoded: Decoded, slots: Slots) -> Iterator[Any]:
-        for row, example in enumerate(decoded.examples()):
-            with generators_restored() if self.transform else contextlib.nullcontext():
-                item = self._transformed(example, slots, row)
-            yield (item, bool(slots.valid[row])) if self.remainder == "mask" else item
+        items: Iterable[Any] = decoded.examples()
+        if self.transform is not None or isinstance(self.reads, Schema):
+            items = (self._alone(example, slots, row) for row, example in enumerate(items))
+        return zip(items, slots.valid.tolist()) if self.remainder == "mask" else iter(items)
+
+    def _alone(self, example: Any, slots: Slots, row: int) -> Any:
+        with generators_restored() if self.transform else contextlib.nullcontext():
+            return self._transformed(example, slots, row)
 
     def _batch(self, decoded: Decoded, slots: Slots) -> Any:
         if self.transform is None and self.collate_fn is None:
@@ -153,7 +177,7 @@ class Pipeline:
                 _add_place(error, self.catalog.describe(int(slots.records[row])))
                 raise
         # Marked last, because torchvision's transforms do not look inside a subclass of dict.
-        is_open = isinstance(self.reads, Schema) and self.reads.is_open
+        is_open = isinstance(self.reads, Schema)
         return OpenExample(example) if is_open and type(example) is dict else example
 
 

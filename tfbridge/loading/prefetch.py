@@ -42,9 +42,10 @@ def run_now(job: Job, num_threads: int) -> Any:
 def run_ahead(jobs: Iterator[Job], num_threads: int) -> Generator[Any, None, None]:
     """Yield what each job's `finish` returns. The threads end when the generator does."""
     pending: deque[tuple[Job, list[Future[Any]]]] = deque()
+    limit = 2 * num_threads
 
     def top_up() -> None:
-        while len(pending) < _MIN_JOBS_AHEAD or sum(len(f) for _, f in pending) < 2 * num_threads:
+        while len(pending) < _MIN_JOBS_AHEAD or sum(len(f) or 1 for _, f in pending) < limit:
             job = next(jobs, None)
             if job is None:
                 return
@@ -53,7 +54,8 @@ def run_ahead(jobs: Iterator[Job], num_threads: int) -> Generator[Any, None, Non
     def take() -> Any:
         job, futures = pending.popleft()
         top_up()
-        wait(futures)  # Wakes this thread once, not once a task.
+        if futures:
+            wait(futures)  # Wakes this thread once, not once a task.
         return job.finish([future.result() for future in futures])
 
     with thread_pool(num_threads) as pool:

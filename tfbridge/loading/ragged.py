@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from tfbridge.errors import ArgumentError, require_int
 
+# torch cannot index into its wider unsigned types.
+_SIGNED_TWINS = {f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (16, 32, 64)}
+
 
 class Ragged:
-    """Rows laid end to end in `values`, a tensor or a list of bytes, with their `lengths`.
+    """Rows laid end to end in `values`, with their `lengths`.
 
-    It is deliberately no `Sequence`: PyTorch would take one apart when collating or pinning.
+    `values` is a tensor, a list of bytes or of tensors, or for nested rows another `Ragged`. It is
+    deliberately no `Sequence`: PyTorch would take one apart when collating or pinning.
     """
 
-    def __init__(self, values: torch.Tensor | list[bytes], lengths: torch.Tensor) -> None:
+    def __init__(self, values: Any, lengths: Any) -> None:
         self.values = values
         self.lengths = lengths
 
@@ -42,13 +47,16 @@ class Ragged:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
-        kind = "bytes" if isinstance(self.values, list) else self.values.dtype
+        kind = getattr(self.values, "dtype", "bytes")
+        kind = repr(self.values) if isinstance(self.values, Ragged) else kind
+        kind = "tensors" if _holds_tensors(self.values) else kind
         return f"Ragged({len(self)} rows, {len(self.values)} values of {kind})"
 
     def padded(self, length: int | None = None, value: Any = 0, *, truncate: bool = False) -> Any:
         """Return a [rows, length] tensor; for bytes, a list of lists, padded by default with b"".
 
         `length` defaults to the longest row's. A longer row is an error unless `truncate` is set.
+        Nested rows are padded to their own longest.
         """
         longest = int(self.lengths.max()) if len(self) else 0
         length = longest if length is None else require_int("length", length, 0)
@@ -57,28 +65,51 @@ class Ragged:
                 f"row {int(self.lengths.argmax())} has {longest} values, more than "
                 f"length={length}. Raise length, or pass truncate=True to cut long rows."
             )
-        if isinstance(self.values, list):
-            return [(row + [value or b""] * length)[:length] for row in self]
+        values = self.values
+        values = values.padded(None, value) if isinstance(values, Ragged) else values
+        if isinstance(values, list):
+            filler = _filled_like(values[0] if values else b"", value or b"")
+            return [(row + [filler] * length)[:length] for row in Ragged(values, self.lengths)]
+        if isinstance(values, np.ndarray):
+            rows = np.full(
+                (len(self), max(length, longest), *values.shape[1:]), value, values.dtype
+            )
+            rows[np.arange(rows.shape[1]) < self.lengths[:, None]] = values
+            return np.ascontiguousarray(rows[:, :length])
         width = max(length, longest)
         filled = torch.arange(width, device=self.lengths.device) < self.lengths[:, None]
-        rows = self.values.new_full((len(self), width, *self.values.shape[1:]), value)
-        rows[filled] = self.values
-        return rows[:, :length].contiguous()
+        padded = values.new_full((len(self), width, *values.shape[1:]), value)
+        if signed := _SIGNED_TWINS.get(str(values.dtype)):
+            padded.view(signed)[filled] = values.view(signed)
+        else:
+            padded[filled] = values
+        return padded[:, :length].contiguous()
 
     def to(self, *args: Any, **kwargs: Any) -> Ragged:
         """Like `Tensor.to`. The lengths follow to the device and stay integers; bytes stay put."""
-        if isinstance(self.values, list):
-            values, device = self.values, torch.empty(0).to(*args, **kwargs).device
-        else:
-            moved = self.values.to(*args, **kwargs)
-            values, device = moved, moved.device  # type: ignore[assignment]
+        values = self._changed(lambda part: part.to(*args, **kwargs))
+        device = self.lengths.new_empty(0).to(*args, **kwargs).device
         non_blocking = kwargs.get("non_blocking", False)
         return Ragged(values, self.lengths.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Ragged:
-        values = self.values if isinstance(self.values, list) else self.values.pin_memory()
-        return Ragged(values, self.lengths.pin_memory())
+        return Ragged(self._changed(lambda part: part.pin_memory()), self.lengths.pin_memory())
+
+    def _changed(self, change: Callable[[Any], Any]) -> Any:
+        if _holds_tensors(self.values):
+            return list(map(change, self.values))
+        return self.values if isinstance(self.values, list) else change(self.values)
 
     @functools.cached_property
     def _bounds(self) -> list[int]:
         return [0, *self.lengths.cumsum(0).tolist()]
+
+
+def _holds_tensors(values: Any) -> bool:
+    return isinstance(values, list) and bool(values) and hasattr(values[0], "shape")
+
+
+def _filled_like(item: Any, value: bytes) -> Any:
+    if hasattr(item, "shape"):
+        raise ArgumentError("these rows hold tensors of different shapes; resize them first")
+    return [_filled_like(part, value) for part in item] if isinstance(item, list) else value

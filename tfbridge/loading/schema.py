@@ -1,16 +1,17 @@
-"""Guessing the keys for `features=None`, so that batches agree on their keys and dtypes."""
+"""Learning keys and dtypes from a sample, so that batches agree on them."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.errors import CorruptRecordError, FeatureError
+from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import Spec, VarLen
 from tfbridge.records.catalog import Catalog
@@ -20,9 +21,10 @@ _MAX_SHARDS, _MAX_RECORDS, _MAX_BYTES = 64, 1024, 32 << 20
 
 
 class Schema(NamedTuple):
+    """For `features=None`. Keys beyond these are read too."""
+
     specs: dict[str, Spec]
-    is_open: bool = False  # Keys beyond `specs` are read too.
-    unset_keys: tuple[str, ...] = ()  # Seen, but never with a kind.
+    unset_keys: tuple[str, ...]  # Seen, but never with a kind.
 
 
 def sample_schema(catalog: Catalog) -> Schema:
@@ -46,11 +48,37 @@ def sample_schema(catalog: Catalog) -> Schema:
     if has_lists:
         warnings.warn(
             "the records are SequenceExamples, and only their context is read. For the feature "
-            'lists, use features="raw" with transform=decode_sequence_example.',
+            'lists, name them with FeatureList, or use features="raw" with '
+            "transform=decode_sequence_example.",
             stacklevel=4,
         )
     specs: dict[str, Spec] = {key: VarLen(dtype) for key, dtype in sorted(dtypes.items()) if dtype}
-    return Schema(specs, True, tuple(sorted(dtypes.keys() - specs.keys())))
+    return Schema(specs, tuple(sorted(dtypes.keys() - specs.keys())))
+
+
+def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[Any]]:
+    """For each key, its values in the sampled records, or in all steps of its feature list."""
+    found: dict[str, list[Any]] = {}
+    for _, payload in _sample(catalog):
+        with contextlib.suppress(CorruptRecordError):
+            context, lists = decode.decode_sequence_example(payload)
+            for key, steps in (lists if in_lists else {k: [v] for k, v in context.items()}).items():
+                found.setdefault(key, []).extend(step for step in steps if step is not None)
+    return {key: values for key, values in sorted(found.items()) if values}
+
+
+def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
+    sampled = functools.cache(lambda in_lists: sample_values(catalog(), in_lists))
+
+    def stored_dtype(key: str, in_lists: bool) -> str:
+        if key not in (found := sampled(in_lists)):
+            raise ArgumentError(
+                f"feature {key!r} is in none of the sampled records, which have {list(found)}. "
+                "Check its spelling, or give its type."
+            )
+        return str(getattr(found[key][0], "dtype", "bytes"))
+
+    return stored_dtype
 
 
 def _sample(catalog: Catalog) -> Iterator[tuple[str, bytes]]:

@@ -50,10 +50,9 @@ class Fetcher:
         starts_run[1:-1] = (records[1:] != records[:-1] + 1) | (shards[1:] != shards[:-1])
         firsts = np.flatnonzero(starts_run[:-1])
         cuts = bounds[starts_run].tolist()
-        within = offsets[firsts] - catalog.bases[shards[firsts]]
-        for shard, offset, start, end in zip(
-            shards[firsts].tolist(), within.tolist(), cuts, cuts[1:]
-        ):
+        shards = shards[firsts]
+        within = offsets[firsts] - catalog.bases[shards] + catalog.skipped_bytes[shards]
+        for shard, offset, start, end in zip(shards.tolist(), within.tolist(), cuts, cuts[1:]):
             self._read(shard, offset, buffer.data[start:end])
         return Frames(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size)
 

@@ -12,9 +12,10 @@ BOX_SIDES = "ymin", "xmin", "ymax", "xmax"
 
 
 def checked_labels(
-    key: str, stored: NDArray[np.int64], offset: int, num_classes: int
+    key: str, stored: NDArray[np.int64], offset: int, num_classes: int, allows_unlabelled: bool
 ) -> NDArray[np.int64]:
-    outside = (stored < offset) | (stored >= offset + num_classes)
+    """TFDS marks an example that has no label with the number before the first."""
+    outside = (stored < offset - allows_unlabelled) | (stored >= offset + num_classes)
     if outside.any():
         row = int(outside.argmax())
         problem = (

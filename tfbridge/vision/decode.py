@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.backends.interface import Pixels
 from tfbridge.errors import require_choice
 from tfbridge.example.decode import as_buffer
-from tfbridge.vision import pillow_formats
+from tfbridge.example.wire import Buffer
+from tfbridge.vision import pillow_formats, png
 from tfbridge.vision.jpeg import decode_jpeg
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
@@ -19,8 +23,28 @@ def decode_image(data: bytes, channels: int = 3) -> NDArray[np.uint8]:
     An animation gives its first frame.
     """
     require_choice("channels", channels, (0, 1, 3, 4))
-    view = as_buffer(data)
-    if view[:3] != MAGIC:
-        return pillow_formats.with_channels(pillow_formats.decode(view), channels)
-    jpeg = read_jpeg(view)
-    return decode_jpeg(jpeg, channels or (1 if jpeg.components == 1 else 3))
+    return decode_with(as_buffer(data), channels, "uint8")
+
+
+def decode_with(
+    data: Buffer, channels: int, dtype: str, pixels: Pixels | None = None
+) -> NDArray[Any]:
+    """`dtype` is "uint8" or, for PNG, "uint16"."""
+    # Ours runs in any case, because TensorFlow turns some damaged JPEGs into noise with no error.
+    image = _decode(data, channels, dtype)
+    if pixels is None or pixels.decode is None:
+        return image
+    theirs = pixels.decode(memoryview(data), channels, dtype)
+    return theirs if theirs is not None and theirs.shape == image.shape else image
+
+
+def _decode(data: Buffer, channels: int, dtype: str) -> NDArray[Any]:
+    if dtype == "uint16":
+        return png.decode_deep(data, channels)
+    if data[:3] == MAGIC:
+        jpeg = read_jpeg(data)
+        return decode_jpeg(jpeg, channels or (1 if jpeg.components == 1 else 3))
+    image = png.decode_plain(data)
+    return pillow_formats.with_channels(
+        pillow_formats.decode(data) if image is None else image, channels
+    )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from tfbridge.backends.interface import PIXEL_DTYPES, Column, PixelFormat, Pixel
 from tfbridge.backends.recipe import Output, Recipe
 from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_choice, require_int
 from tfbridge.example.specs import FixedLen, Spec, VarLen
-from tfbridge.vision import pillow_formats
 from tfbridge.vision.annotations import BOX_SIDES, boxes_by_row, checked_labels
+from tfbridge.vision.decode import decode_with
 from tfbridge.vision.device_source import device_source, require_device_decoder
 from tfbridge.vision.jpeg import decode_top
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
@@ -27,6 +28,12 @@ class _Preset(NamedTuple):
     std: tuple[float, float, float]
 
 
+class _Unchosen(int):
+    """A default that gives way to a dataset's metadata, as the same number, passed, does not."""
+
+
+_LABEL_OFFSET, _NUM_CLASSES = _Unchosen(1), _Unchosen(1000)
+_IMAGE_KEY, _LABEL_KEY = "image/encoded", "image/class/label"
 _MEAN = (123.68, 116.78, 103.94)
 _STD = (58.393, 57.12, 57.375)
 _PRESETS = {
@@ -68,14 +75,14 @@ class ImageNet(Recipe):
         train: bool = False,
         layout: str = "CHW",
         one_hot: bool = False,
-        label_offset: int = 1,
-        num_classes: int = 1000,
+        label_offset: int = _LABEL_OFFSET,
+        num_classes: int = _NUM_CLASSES,
         size: int | None = None,
         short_side: int | None = None,
         channels_last: bool = False,
         dtype: Any = "float32",
-        image_key: str = "image/encoded",
-        label_key: str = "image/class/label",
+        image_key: str = _IMAGE_KEY,
+        label_key: str = _LABEL_KEY,
         box_prefix: str | None = "image/object/bbox/",
         on_device: str | None = None,
     ) -> None:
@@ -112,8 +119,24 @@ class ImageNet(Recipe):
         self._train, self._one_hot, self._channels_last = train, one_hot, channels_last
         self._label_offset = require_int("label_offset", label_offset)
         self._num_classes = require_int("num_classes", num_classes, 1)
+        self._is_offset_chosen = label_offset is not _LABEL_OFFSET
+        self._is_count_chosen = num_classes is not _NUM_CLASSES
+        self._allows_unlabelled = False
         self._image_key, self._label_key = image_key, label_key
         self._box_keys = [f"{box_prefix}{s}" for s in BOX_SIDES if train and box_prefix is not None]
+
+    def _for_tfds(
+        self, images: Sequence[str], labels: Sequence[str], counts: Mapping[str, int | None]
+    ) -> ImageNet:
+        """A copy whose defaults follow the dataset's image keys, label keys and class counts."""
+        recipe = copy.copy(self)
+        recipe._image_key = _chosen("image_key", self._image_key, _IMAGE_KEY, images)
+        recipe._label_key = _chosen("label_key", self._label_key, _LABEL_KEY, labels)
+        if not self._is_offset_chosen:
+            recipe._label_offset, recipe._allows_unlabelled = 0, True
+        if not self._is_count_chosen:
+            recipe._num_classes = counts.get(recipe._label_key) or self._num_classes
+        return recipe
 
     def _pixel_format(self, side: int, planar: bool, dtype: str) -> PixelFormat:
         mean, std = ((0, 0, 0), (1, 1, 1)) if dtype == "uint8" else (self.mean, self.std)
@@ -159,7 +182,9 @@ class ImageNet(Recipe):
     ) -> None:
         images, labels = outputs[0], outputs[-1]
         stored = columns[self._label_key].values
-        classes = checked_labels(self._label_key, stored, self._label_offset, self._num_classes)
+        classes = checked_labels(
+            self._label_key, stored, self._label_offset, self._num_classes, self._allows_unlabelled
+        )
         labels[...] = classes[:, None] == np.arange(self._num_classes) if self._one_hot else classes
 
         boxes = boxes_by_row({key: columns[key] for key in self._box_keys}, len(seeds))
@@ -174,24 +199,42 @@ class ImageNet(Recipe):
             crop = pixels.sample_crop(height, width, boxes[row], crop_seeds[row])
             return View(*crop, flips[row], self._format.side, self._format.side, 0, 0)
 
-        for row, (start, end) in enumerate(columns[self._image_key].values.tolist()):
+        stored_images = columns[self._image_key]
+        for row, image in enumerate(stored_images.values.tolist()):
             view_for = functools.partial(view_of, row)
             try:
-                if self._on_device == "decode":
-                    images[row] = source = device_source(data[start:end])
+                if stored_images.dtype == "pixels":
+                    pixels.render(image, view_for(*image.shape[:2]), self._host_format, images[row])
+                elif self._on_device == "decode":
+                    images[row] = source = device_source(data[slice(*image)])
                     outputs[1][row] = view_for(source.height, source.width)
                 else:
-                    rgba, view = self._decoded(data[start:end], view_for)
+                    rgba, view = self._decoded(data[slice(*image)], view_for, pixels)
                     pixels.render(rgba, view, self._host_format, images[row])
             except CorruptRecordError as error:
-                failure = CorruptRecordError(f"feature {self._image_key!r}: {error}")
-                raise RowError(row, failure) from None
+                raise self._undecodable(row, error) from None
+
+    @property
+    def _cached_key(self) -> str | None:
+        return None if self._on_device == "decode" else self._image_key
+
+    def _whole_images(self, data: memoryview, column: Column, pixels: Pixels) -> NDArray[Any]:
+        images = np.empty(len(column.values), object)
+        for row, (start, end) in enumerate(column.values.tolist()):
+            try:
+                images[row] = decode_with(data[start:end], 4, "uint8", pixels)
+            except CorruptRecordError as error:
+                raise self._undecodable(row, error) from None
+        return images
+
+    def _undecodable(self, row: int, error: CorruptRecordError) -> RowError:
+        return RowError(row, CorruptRecordError(f"feature {self._image_key!r}: {error}"))
 
     def _decoded(
-        self, encoded: memoryview, view_for: Callable[[int, int], View]
+        self, encoded: memoryview, view_for: Callable[[int, int], View], pixels: Pixels
     ) -> tuple[NDArray[np.uint8], View]:
-        if encoded[:3] != MAGIC:
-            rgba = pillow_formats.with_channels(pillow_formats.decode(encoded), 4)
+        if encoded[:3] != MAGIC or pixels.decode is not None:
+            rgba = decode_with(encoded, 4, "uint8", pixels)
             return rgba, view_for(*rgba.shape[:2])
         jpeg = read_jpeg(encoded)
         view = view_for(jpeg.height, jpeg.width)
@@ -211,6 +254,15 @@ class ImageNet(Recipe):
         last = (view.keep_top + self._format.side - 1) * view.height // view.resized_height
         # The row below it is blended in, and one more allows for rounding in float32.
         return view.top + min(last + 3, view.height)
+
+
+def _chosen(argument: str, key: str, default: str, candidates: Sequence[str]) -> str:
+    if key != default or key in candidates:
+        return key
+    if len(candidates) != 1:
+        found = f"has {list(candidates)}" if candidates else "declares none"
+        raise ArgumentError(f"ImageNet needs {argument}, because the dataset {found}")
+    return candidates[0]
 
 
 def _scratch() -> NDArray[np.uint8]:

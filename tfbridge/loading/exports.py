@@ -1,0 +1,117 @@
+"""Our stream for other frameworks: as NumPy, and as a tf.data.Dataset."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from tfbridge.backends.recipe import Recipe
+from tfbridge.backends.tensorflow_runtime import import_tensorflow
+from tfbridge.errors import ArgumentError
+from tfbridge.loading.collation import ListRow, Loose, Row, Whole
+from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.loading.devices import each_leaf
+from tfbridge.loading.feature_trees import Reading
+from tfbridge.loading.loader import Loader
+from tfbridge.loading.pipeline import Pipeline
+from tfbridge.loading.ragged import Ragged
+from tfbridge.loading.topology import Topology
+
+
+def as_numpy(source: Iterable[Any]) -> Iterator[Any]:
+    """One pass over a dataset or loader, with arrays that share the tensors' memory.
+
+    A `Ragged` holds arrays too. bfloat16, which NumPy lacks, becomes float32.
+    """
+    for item in source:
+        yield each_leaf(_array, item)
+
+
+def as_tf_dataset(source: TFRecordShards | Loader) -> Any:
+    """This rank's stream as a `tf.data.Dataset`. Each iteration is one pass of `source`.
+
+    Give it a `Loader` where nothing calls `set_epoch`, as under Keras.
+    """
+    tf, dataset = import_tensorflow(), source.dataset if isinstance(source, Loader) else source
+    if not isinstance(dataset, TFRecordShards):
+        raise ArgumentError(f"expected a tfbridge dataset or Loader, not {type(source).__name__}")
+    pipeline = dataset._pipeline
+    pipeline.refuse_device_recipe()
+    plan = pipeline.plan(pipeline.schedule(Topology(0, 1, 1)), 0)
+    with contextlib.closing(pipeline.run(plan, 1)) as items:
+        signature = _signature(next(items), pipeline)
+    stream = tf.data.Dataset.from_generator(
+        lambda: map(_for_tensorflow, source), output_signature=signature
+    )
+    options = tf.data.Options()
+    # It is sharded already.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    if source is dataset:  # A resumed Loader's first pass is shorter.
+        stream = stream.apply(tf.data.experimental.assert_cardinality(len(dataset)))
+    return stream.with_options(options)
+
+
+def _array(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
+
+
+def _is_strings(item: Any) -> bool:
+    if isinstance(item, (Whole, ListRow)) and not _holds_only_strings(item):
+        raise ArgumentError(
+            "tf.data cannot hold a list of episodes or of tensors of different shapes. Make one "
+            "tensor of them in a transform, or leave batch_size out."
+        )
+    return isinstance(item, (bytes, str, list)) and _holds_only_strings(item)
+
+
+def _holds_only_strings(item: Any) -> bool:
+    is_list = isinstance(item, list)
+    return all(map(_holds_only_strings, item)) if is_list else isinstance(item, (bytes, str))
+
+
+def _for_tensorflow(item: Any) -> Any:
+    tf = import_tensorflow()
+    if isinstance(item, Ragged):
+        return tf.RaggedTensor.from_row_lengths(_for_tensorflow(item.values), _array(item.lengths))
+    if _is_strings(item):
+        return tf.constant(list(item) if isinstance(item, list) else item, tf.string)
+    if isinstance(item, Mapping):
+        return {key: _for_tensorflow(value) for key, value in item.items()}
+    if isinstance(item, (list, tuple)):
+        return tuple(map(_for_tensorflow, item))
+    is_bfloat16 = getattr(item, "dtype", None) is torch.bfloat16
+    return np.asarray(_array(item), tf.bfloat16.as_numpy_dtype if is_bfloat16 else None)
+
+
+def _signature(item: Any, pipeline: Pipeline) -> Any:
+    """A size is stated only where no record can change it."""
+    tf = import_tensorflow()
+    if isinstance(item, Mapping):
+        return {key: _signature(value, pipeline) for key, value in item.items()}
+    if isinstance(item, (list, tuple)) and not _is_strings(item):
+        return tuple(_signature(value, pipeline) for value in item)
+    value = _for_tensorflow(item)
+    is_known = _has_fixed_shapes(pipeline) and not isinstance(item, Loose)
+    shape = [size if is_known else None for size in value.shape]
+    if isinstance(item, Ragged):
+        inner = shape[value.ragged_rank + 1 :]
+        outer = [None] * (value.ragged_rank + 1)
+        return tf.RaggedTensorSpec(outer + inner, value.dtype, value.ragged_rank)
+    is_full = pipeline.remainder in ("drop", "mask")
+    if shape and (isinstance(item, (Row, ListRow)) or (pipeline.batch_size and not is_full)):
+        shape[0] = None
+    return tf.TensorSpec(None if isinstance(item, list) and not item else shape, value.dtype)
+
+
+def _has_fixed_shapes(pipeline: Pipeline) -> bool:
+    if pipeline.transform or pipeline.collate_fn:
+        return False
+    if isinstance(pipeline.reads, Reading):
+        return all(leaf.form.batching == "ragged" for leaf in pipeline.reads.leaves)
+    return isinstance(pipeline.reads, Recipe) or pipeline.reads is None

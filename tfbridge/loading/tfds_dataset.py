@@ -1,0 +1,203 @@
+"""`TFDSDataset`: a `TFRecordShards` whose files and features come from TFDS's metadata."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tfbridge.backends.recipe import Recipe
+from tfbridge.errors import ArgumentError
+from tfbridge.loading.caching import checked_limit, with_cache
+from tfbridge.loading.construction import Described
+from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.loading.feature_trees import Reading
+from tfbridge.loading.schema import sample_values
+from tfbridge.records.catalog import Catalog
+from tfbridge.tfds import labels, splits
+from tfbridge.tfds.features import Item, items_of, read_features
+from tfbridge.tfds.info import Info, read_info
+from tfbridge.tfds.location import Missing, locate
+from tfbridge.tfds.old_layout import infer_features
+from tfbridge.tfds.preparing import prepare
+from tfbridge.tfds.selection import Sampler, Selection
+from tfbridge.vision.imagenet import ImageNet
+
+
+class DatasetInfo(NamedTuple):
+    name: str
+    config: str | None
+    version: str
+    directory: str
+    splits: dict[str, int]
+    features: list[str]
+    supervised_keys: Any
+
+
+class TFDSDataset(TFRecordShards):
+    """A dataset that TFDS prepared, read without TensorFlow or TFDS. See docs/tfds.md.
+
+        dataset = TFDSDataset("cifar10", "~/tensorflow_datasets", "train[:90%]", batch_size=128)
+
+    Args:
+        dataset_name: "name", "name/config" or "name/config:1.*.*"; or the prepared directory.
+        dataset_path: TFDS's data directory; None for its default.
+        split: a split expression.
+        deterministic: has no effect, as the order is always reproducible.
+        seed: None means 0.
+        as_supervised: yield the supervised keys, as a tuple, in place of a dict.
+        cache: "auto" keeps decoded examples if all fit in a quarter of the memory.
+        features: the names of the features to read, such as "steps/action"; by default all.
+            Specs or "raw" read the stored keys, as `TFRecordShards` does.
+        skip_decoding: features to give as they are stored, or True for all.
+        options: the other keywords of `TFRecordShards`.
+    """
+
+    def __init__(
+        self,
+        dataset_name: str | os.PathLike[str] | None,
+        dataset_path: str | os.PathLike[str] | None = None,
+        split: str = "train",
+        shuffle: bool = True,
+        deterministic: bool = False,
+        seed: int | None = None,
+        *,
+        as_supervised: bool = True,
+        cache: int | str | None = "auto",
+        features: Any = None,
+        skip_decoding: Sequence[str] | bool = False,
+        **options: Any,
+    ) -> None:
+        self._cache_limit = checked_limit(cache)
+        found = locate(dataset_name, dataset_path)
+        self._info = info = read_info(prepare(found) if isinstance(found, Missing) else found)
+        stretches = splits.resolve(info, split)
+        self._features = read_features(info)
+        if self._features is None:
+            sample = sample_values(Catalog(stretches, options.get("index_dir")))
+            self._features = infer_features(info, sample)
+        if shuffle and info.is_ordered:
+            message = f"{info.name} says that its order matters. Pass shuffle=False to keep it."
+            warnings.warn(message, stacklevel=2)
+
+        self._skipped = skip_decoding if isinstance(skip_decoding, bool) else _names(skip_decoding)
+        transform = options.get("transform")
+        self._is_supervised = False
+        if isinstance(transform, ImageNet):
+            options["transform"] = self._adapted(transform)
+        if not isinstance(transform, Recipe) and (features is None or _is_names(features)):
+            self._is_supervised = bool(as_supervised)
+            chosen = None if features is None else _names(features)
+            features = Described(functools.partial(self._tree, chosen, as_supervised))
+        elif self._skipped:
+            raise ArgumentError("skip_decoding has no meaning beside a recipe or specs. Drop it.")
+        seed = 0 if seed is None else seed
+        super().__init__(stretches, features, shuffle=shuffle, seed=seed, cache=cache, **options)  # type: ignore[arg-type]
+        # The default shuffles validation data too, where a repeated order does no harm.
+        self._pipeline = dataclasses.replace(self._pipeline, warns_of_replays="train" in split)
+
+    @property
+    def info(self) -> DatasetInfo:
+        """The `name`, `config`, `version`, `directory`, `splits`, `features`, `supervised_keys`."""
+        info = self._info
+        counts = {name: sum(split.lengths) for name, split in info.splits.items()}
+        names = ["/".join(path) for path, _ in items_of(self._features)]
+        directory, keys = str(info.directory), info.supervised_keys
+        return DatasetInfo(info.name, info.config, info.version, directory, counts, names, keys)
+
+    def label_names(self, feature: str | None = None) -> list[str]:
+        """The name of each class of a label, by default the supervised or only one."""
+        path, item = self._label(feature)
+        names = labels.read_names(self._info.directory, path, item.num_classes)
+        if names is None and item.num_classes is None:
+            raise ArgumentError(f"{self._info.directory} does not list the classes of {path[-1]!r}")
+        return names or list(map(str, range(item.num_classes or 0)))
+
+    def num_classes(self, feature: str | None = None) -> int:
+        return self._label(feature)[1].num_classes or len(self.label_names(feature))
+
+    def read_single_image(self) -> TFDSDataset:
+        """This rank's `(image, label)` pairs, one at a time. The epoch is this dataset's."""
+        changes: dict[str, Any] = {"batch_size": None, "collate_fn": None}
+        pipeline = self._pipeline
+        if not (self._is_supervised or isinstance(pipeline.reads, ImageNet)):
+            tree = self._tree(None, True, lambda: sample_values(pipeline.catalog))
+            changes.update(reads=Reading(tree), transform=None, cache=None)
+        single = copy.copy(self)
+        single._pipeline = dataclasses.replace(pipeline, **changes)
+        if "reads" in changes:
+            single._pipeline = with_cache(single._pipeline, self._cache_limit)
+            single._is_supervised = True
+        return single
+
+    def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: Sampler) -> Any:
+        selection, keys = (
+            Selection(self._features, chosen, self._skipped, sample),
+            _keys(self._info),
+        )
+        if not as_supervised:
+            return selection.everything()
+        if not keys:
+            raise ArgumentError(
+                f"{self._info.name} has no supervised keys. Pass as_supervised=False, and iterate "
+                "the dataset for dicts."
+            )
+        if chosen is not None and set(chosen) != set(keys):
+            raise ArgumentError(
+                f"features={chosen} are not the supervised keys, {keys}. Pass as_supervised=False "
+                "for dicts of them."
+            )
+        return selection.supervised(self._info.supervised_keys)
+
+    def _label(self, feature: str | None) -> tuple[tuple[str, ...], Item]:
+        found = {
+            "/".join(path): (path, item)
+            for path, item in items_of(self._features)
+            if isinstance(item, Item) and (item.is_label or item.num_classes)
+        }
+        names = _preferred(self._info, found) if feature is None else [feature]
+        if len(names) != 1 or names[0] not in found:
+            raise ArgumentError(f"name one of the labels of {self._info.name}: {list(found)}")
+        return found[names[0]]
+
+    def _adapted(self, recipe: ImageNet) -> ImageNet:
+        items = {"/".join(p): own for p, own in items_of(self._features) if isinstance(own, Item)}
+        images = _preferred(
+            self._info, [k for k, item in items.items() if item.encoding == "image"]
+        )
+        counts = {key: item.num_classes for key, item in items.items() if item.is_label}
+        return recipe._for_tfds(images, _preferred(self._info, counts), counts)
+
+
+def _is_names(features: Any) -> bool:
+    if isinstance(features, str):
+        return features != "raw"
+    is_list = isinstance(features, (list, tuple, set, frozenset))
+    return is_list and all(isinstance(name, str) for name in features)
+
+
+def _names(names: Any) -> list[str]:
+    if isinstance(names, str):
+        return [names]
+    if not _is_names(names):
+        raise ArgumentError(f"expected a list of the names of features, not {names!r}")
+    return list(names)
+
+
+def _keys(info: Info) -> list[str]:
+    def flat(keys: Any) -> list[str]:
+        if isinstance(keys, str):
+            return [keys]
+        return [
+            k for own in (keys.values() if isinstance(keys, Mapping) else keys) for k in flat(own)
+        ]
+
+    return flat(info.supervised_keys or ())
+
+
+def _preferred(info: Info, names: Any) -> list[str]:
+    return [name for name in names if name in _keys(info)] or list(names)

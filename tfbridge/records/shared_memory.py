@@ -1,0 +1,136 @@
+"""Memory that unrelated processes of one user find by a key, and that ends with the last of them.
+
+A named file in /dev/shm would outlive a killed job, and Docker gives that directory 64 MB. So the
+memory has no name: each holder leaves an empty marker that says where in /proc to find it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import mmap
+import os
+import socket
+import stat
+import tempfile
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+KEY_BYTES = 32  # The memory starts with its key.
+
+# File locks are held by a process, so it needs one object for each file, and a lock for threads.
+_attached: weakref.WeakValueDictionary[bytes, SharedMemory] = weakref.WeakValueDictionary()
+_thread_lock = threading.RLock()
+
+
+def _renew_thread_lock() -> None:
+    global _thread_lock
+    _thread_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_thread_lock)
+
+
+def attach(key: bytes, size: int, reserved: int) -> SharedMemory:
+    """New memory is zero. Its first `reserved` bytes exist; `write` any others before reading."""
+    with _thread_lock:
+        memory = _attached.get(key) or SharedMemory(key, size, reserved)
+        _attached[key] = memory
+        return memory
+
+
+class SharedMemory:
+    def __init__(self, key: bytes, size: int, reserved: int) -> None:
+        self._recipe = key, size, reserved
+        with _markers() as directory:
+            found = None if directory is None else _find(directory, key)
+            self._descriptor = _create(key, size, reserved) if found is None else found
+            marker = None
+            if directory is not None:
+                inode = os.fstat(self._descriptor).st_ino
+                marker = directory / f"{key.hex()}.{os.getpid()}.{self._descriptor}.{inode}"
+                marker.touch()
+        weakref.finalize(self, _release, self._descriptor, marker, os.getpid())
+        self.data = memoryview(mmap.mmap(self._descriptor, size))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return attach, self._recipe
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases it if its holder is killed."""
+        with _thread_lock:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+    def write(self, offset: int, content: bytes) -> None:
+        """Where memory runs out this raises, while a store through `data` would be a bus error."""
+        _write(self._descriptor, offset, content)
+
+
+def _write(descriptor: int, offset: int, content: bytes) -> None:
+    rest = memoryview(content)
+    while rest:
+        count = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[count:], offset + count
+
+
+def _create(key: bytes, size: int, reserved: int) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("tfbridge-cache")
+    else:
+        with tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    _write(descriptor, 0, key.ljust(reserved, b"\0"))
+    return descriptor
+
+
+def _find(directory: Path, key: bytes) -> int | None:
+    """Also clears the markers of processes that were killed."""
+    for marker in directory.glob("*.*.*.*"):
+        name, pid, number, inode = marker.name.split(".")
+        link = f"/proc/{pid}/fd/{number}"
+        with contextlib.suppress(OSError):
+            if os.stat(link).st_ino == int(inode):
+                if name != key.hex():
+                    continue
+                with open(link, "r+b", buffering=0) as file:
+                    if file.read(KEY_BYTES) == key:
+                        return os.dup(file.fileno())
+        marker.unlink(missing_ok=True)
+    return None
+
+
+@contextlib.contextmanager
+def _markers() -> Iterator[Path | None]:
+    directory = Path(tempfile.gettempdir(), f"tfbridge-{os.getuid()}-{socket.gethostname()}")
+    with contextlib.ExitStack() as held:
+        try:
+            directory.mkdir(0o700, exist_ok=True)
+            status = directory.lstat()
+            if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+                raise PermissionError(f"{directory} is not this user's")
+            fcntl.lockf(held.enter_context(open(directory / "lock", "ab")), fcntl.LOCK_EX)
+        except OSError as error:
+            warnings.warn(
+                f"each rank will keep a cache of its own ({error}). Point TMPDIR at a local "
+                "directory that the ranks share.",
+                stacklevel=1,
+            )
+            is_usable = False
+        else:
+            is_usable = True
+        yield directory if is_usable else None
+
+
+def _release(descriptor: int, marker: Path | None, owner: int) -> None:
+    if marker is not None and os.getpid() == owner:
+        marker.unlink(missing_ok=True)
+    os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Datasets that TFDS prepared, read from their files alone."""

@@ -1,0 +1,28 @@
+"""The names of classes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tfbridge.errors import CorruptRecordError
+
+
+def label_file(directory: Path, path: tuple[str, ...], ending: str = "labels.txt") -> Path:
+    return directory / f"{'-'.join(name.replace('/', '.') for name in path)}.{ending}"
+
+
+def read_names(directory: Path, path: tuple[str, ...], count: int | None) -> list[str] | None:
+    """None where the dataset has no list of them."""
+    files = label_file(directory, path), label_file(directory, tuple("/".join(path).split("/")))
+    file = next((file for file in files if file.is_file()), None)
+    if file is None:
+        return None
+    advice = "Copy the file again, or prepare the dataset anew."
+    try:
+        lines = file.read_text("utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise CorruptRecordError(f"{file}: expected UTF-8 text ({error}). {advice}") from None
+    names = [line.strip() for line in lines if line.strip()]
+    if count not in (None, len(names)):
+        raise CorruptRecordError(f"{file}: expected {count} names, found {len(names)}. {advice}")
+    return names

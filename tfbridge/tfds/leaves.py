@@ -1,0 +1,259 @@
+"""Decoding one of TFDS's features from the keys that it is stored under."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.backends.fields import Counts, Field, Form, Leaf, Parsed, objects, row_of, runs
+from tfbridge.backends.interface import storage_dtype
+from tfbridge.backends.leaves import Partition, Variable
+from tfbridge.errors import CorruptRecordError, RowError
+from tfbridge.example.specs import Spec
+from tfbridge.tfds.features import Item
+from tfbridge.tfds.info import Shape
+
+Level = tuple[str, "int | None"]  # The kind and length of a `Repeated`.
+
+_DISAGREES = "The shard disagrees with features.json: prepare the dataset anew."
+
+
+class _Misfit(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Stored(Leaf):
+    key: str
+    item: Item
+    levels: tuple[Level, ...]
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return {key: spec for source in self._sources for key, spec in source.specs.items()}
+
+    @property
+    def _sources(self) -> Sequence[Variable]:
+        raise NotImplementedError
+
+    def _source(self, key: str, dtype: str, shape: tuple[int, ...]) -> Variable:
+        if len(self.levels) < 2:
+            return Variable(key, dtype, shape)
+        keys = [f"{key}/ragged_row_lengths_{level}" for level in range(len(self.levels) - 1)]
+        partitions = tuple(Partition("RowLengths", name) for name in keys)
+        return Variable(f"{key}/ragged_flat_values", dtype, shape, partitions)
+
+    def _require(self, counts: Counts, expected: Any, unit: str) -> None:
+        if (wrong := counts != expected).any():
+            row = int(wrong.argmax())
+            wanted = np.broadcast_to(expected, counts.shape)[row]
+            raise self.misfit(
+                row, (), f"expected {wanted} {unit}, found {counts[row]}. {_DISAGREES}"
+            )
+
+    def _with_filler(self, values: NDArray[Any], is_absent: NDArray[np.bool_]) -> NDArray[Any]:
+        filled = np.full(
+            (len(is_absent), *values.shape[1:]), _filler(self.item.dtype), values.dtype
+        )
+        filled[~is_absent] = values
+        return filled
+
+
+@dataclass(frozen=True)
+class Listed(_Stored):
+    """A tensor whose values are stored as one flat list."""
+
+    @property
+    def can_be_read(self) -> bool:
+        unknown = self._shape.count(None)
+        is_known_elsewhere = 0 not in self._shape or not (unknown or self._depth)
+        if unknown == 1 and self.item.dtype == "bytes":
+            return self._shape[0] is None and is_known_elsewhere and not self._depth
+        return unknown <= (not self._depth) and is_known_elsewhere
+
+    @functools.cached_property
+    def form(self) -> Form:
+        if self._shape[:1] == (None,):
+            return Form(self.item.dtype, self._shape[1:], 1)
+        return Form(self.item.dtype, self._shape, self._depth)
+
+    def read(self, parsed: Parsed) -> Field:
+        (source,), form = self._sources, self.form
+        values, lengths = source.read(parsed)
+        values = _cast(values, form.dtype)
+        if form.depth:
+            return Field(values, lengths)
+        if form.is_loose:
+            shape = [size or -1 for size in form.shape]
+            return Field(objects([_shaped(row, shape) for row in runs(values, lengths[0])]))
+        size = math.prod(form.shape)  # type: ignore[arg-type]
+        is_absent = ~parsed.columns[source.key].present & self.item.is_optional
+        self._require(lengths[0], size * ~is_absent, "value(s)")
+        values = values.reshape(int((~is_absent).sum()), *form.shape)
+        return Field(self._with_filler(values, is_absent) if is_absent.any() else values)
+
+    @property
+    def _depth(self) -> int:
+        """A lone Sequence is just a further dimension."""
+        return 0 if [kind for kind, _ in self.levels] == ["Sequence"] else len(self.levels)
+
+    @property
+    def _shape(self) -> Shape:
+        return (*(length for _, length in self.levels[self._depth :]), *self.item.shape)
+
+    @functools.cached_property
+    def _sources(self) -> Sequence[Variable]:
+        form = self.form
+        known = tuple(size for size in form.shape if size is not None)
+        unit = known if form.depth or form.is_loose else ()
+        return [self._source(self.key, _stored_dtype(form.dtype), unit)]
+
+
+@dataclass(frozen=True)
+class Encoded(_Stored):
+    """Items that are stored as one bytes value each: images, and raw or compressed tensors."""
+
+    @property
+    def decodes_images(self) -> bool:  # type: ignore[override]
+        return self.item.encoding == "image"
+
+    @functools.cached_property
+    def form(self) -> Form:
+        dtype, shape, depth = self.item.dtype, self.item.shape, len(self.levels)
+        if self._is_row:
+            return Form(dtype, shape[1:], depth + 1)
+        if self._is_stacked:
+            return Form(dtype, (self.levels[-1][1] if depth == 1 else None, *shape), depth - 1)
+        return Form(dtype, shape, depth)
+
+    def read(self, parsed: Parsed) -> Field:
+        source, item = self._sources[0], self.item
+        column, lengths = parsed.columns[source.key], source.levels(parsed)
+        is_absent = ~column.present & (item.is_optional and not self.levels)
+        if not self.levels:
+            self._require(lengths[0], 1 * ~is_absent, "value(s)")
+        elif len(self.levels) == 1 and self.levels[0][1] is not None:
+            self._require(lengths[0], self.levels[0][1], "items")
+        shapes: Any = [item.shape] * len(column.values)
+        if len(self._sources) > 1:
+            shapes = self._shapes(parsed)
+        arrays = []
+        for place, (start, end) in enumerate(column.values.tolist()):
+            try:
+                arrays.append(self._decoded(parsed, parsed.data[start:end], shapes[place]))
+            except _Misfit as error:
+                raise self.misfit(place, lengths, f"{error} {_DISAGREES}") from None
+            except CorruptRecordError as error:
+                failure = CorruptRecordError(f"feature {self.key!r}: {error}")
+                raise RowError(row_of(place, lengths), failure) from None
+        for row in np.flatnonzero(is_absent).tolist():
+            shape = [size or 0 for size in item.shape]
+            arrays.insert(row, np.full(shape, _filler(item.dtype), storage_dtype(item.dtype)))
+        return self._field(arrays, lengths[: len(self.levels)])
+
+    @property
+    def _is_row(self) -> bool:
+        shape = self.item.shape
+        return not self.decodes_images and shape[:1] == (None,) and None not in shape[1:]
+
+    @property
+    def _is_stacked(self) -> bool:
+        """A video is one tensor, and so is a sequence whose shape is wholly known."""
+        kind, length = self.levels[-1] if self.levels else (None, None)
+        is_known = len(self.levels) == 1 and length is not None and None not in self.item.shape
+        is_ragged_anyway = None not in self.item.shape and not is_known
+        return (kind == "Video" and not is_ragged_anyway) or (kind == "Sequence" and is_known)
+
+    @functools.cached_property
+    def _sources(self) -> Sequence[Variable]:
+        if self.decodes_images or self.item.shape.count(None) < 2:
+            return [self._source(self.key, "bytes", ())]
+        return [
+            self._source(f"{self.key}/value", "bytes", ()),
+            self._source(f"{self.key}/shape", "int64", (len(self.item.shape),)),
+        ]
+
+    def _shapes(self, parsed: Parsed) -> list[list[int]]:
+        values, shapes = (parsed.columns[source.key].lengths for source in self._sources)
+        self._require(shapes, values * len(self.item.shape), "sizes under /shape")
+        return self._sources[1].read(parsed).values.tolist()  # type: ignore[no-any-return]
+
+    def _decoded(self, parsed: Parsed, data: Any, shape: Sequence[int | None]) -> NDArray[Any]:
+        dtype, declared = self.item.dtype, self.item.shape
+        if self.item.encoding != "image":
+            array = _from_bytes(data, self.item, shape)
+        elif dtype == "float32":  # Each pixel's four channels are the bytes of a float.
+            array = np.ascontiguousarray(parsed.decode_image(data, 4, "uint8")).view("<f4")
+        else:
+            array = parsed.decode_image(data, declared[2] or 0, dtype)
+        is_equal = array.shape == declared
+        if not is_equal and any(d not in (None, n) for d, n in zip(declared, array.shape)):
+            raise _Misfit(f"expected the shape {declared}, found {array.shape}.")
+        return array
+
+    def _field(self, arrays: list[NDArray[Any]], lengths: tuple[Counts, ...]) -> Field:
+        if self._is_row:
+            own = np.array(list(map(len, arrays)), np.int64)
+            return Field(
+                np.concatenate([self._stack([], self.form.shape), *arrays]), (*lengths, own)
+            )
+        if self._is_stacked:
+            groups, lengths = runs(arrays, lengths[-1]), lengths[:-1]
+            for place, group in enumerate(groups):
+                if len(sizes := {frame.shape for frame in group}) > 1:
+                    problem = f"expected frames of one size, found {sorted(sizes)[:2]}."
+                    raise self.misfit(place, lengths, f"{problem} Read them with skip_decoding.")
+            arrays = [self._stack(group, self.item.shape) for group in groups]
+        if self.form.is_loose:
+            return Field(objects(list(map(np.ascontiguousarray, arrays))), lengths)
+        return Field(self._stack(arrays, self.form.shape), lengths)
+
+    def _stack(self, arrays: list[NDArray[Any]], shape: Shape) -> NDArray[Any]:
+        if arrays:
+            return np.array(arrays)
+        return np.empty((0, *(size or 0 for size in shape)), storage_dtype(self.item.dtype))
+
+
+def _from_bytes(data: Any, item: Item, shape: Sequence[int | None]) -> NDArray[Any]:
+    try:
+        raw = bytearray(zlib.decompress(data) if item.encoding == "zlib" else data)
+    except zlib.error as error:
+        raise CorruptRecordError(f"its zlib stream is damaged ({error}). Restore it.") from None
+    try:
+        if any(size is not None and size < 0 for size in shape):
+            raise ValueError(shape)
+        array = np.frombuffer(raw, "uint8" if item.dtype == "bool" else storage_dtype(item.dtype))
+        array = array.reshape([-1 if size is None else size for size in shape])
+    except ValueError:
+        expected = f"{item.dtype} of the shape {tuple(shape)}"
+        raise _Misfit(f"expected {expected}, found {len(raw)} bytes.") from None
+    return np.asarray(array != 0) if item.dtype == "bool" else array
+
+
+def _shaped(values: NDArray[Any], shape: list[int]) -> NDArray[Any]:
+    return values.reshape(shape).copy()
+
+
+def _stored_dtype(dtype: str) -> str:
+    return dtype if dtype == "bytes" else "float32" if "float" in dtype else "int64"
+
+
+def _cast(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype == "bfloat16":
+        return (values.view(np.int32) >> 16).astype(np.int16)
+    return values if dtype == "bytes" else values.astype(dtype, copy=False)
+
+
+def _filler(dtype: str) -> Any:
+    """What TFDS gives for an optional value that is absent."""
+    special = {"bytes": b"", "bool": False, "bfloat16": np.uint16(0xFF7F).view(np.int16)}
+    if dtype in special:
+        return special[dtype]
+    return (np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)).min

@@ -1,0 +1,100 @@
+"""From a dataset's name to its directory."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tfbridge.errors import ArgumentError, MissingDataError
+from tfbridge.tfds import protojson
+from tfbridge.tfds.info import INFO_FILE, read_info
+
+_REFERENCE = re.compile(r"(\w+)(?:/([\w+.-]+))?(?::((?:\d+|\*)(?:\.(?:\d+|\*)){2}))?")
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z0-9])")
+
+
+class Reference(NamedTuple):
+    name: str
+    config: str | None
+    version: str | None
+
+    def __str__(self) -> str:
+        config, version = self.config and f"/{self.config}", self.version and f":{self.version}"
+        return f"{self.name}{config or ''}{version or ''}"
+
+    def allows(self, version: str) -> bool:
+        return fnmatch.fnmatchcase(version, self.version or "*")
+
+
+class Missing(NamedTuple):
+    reference: Reference
+    root: Path
+
+    def __str__(self) -> str:
+        own = self.root / self.reference.name
+        pattern = "**" if own.is_dir() else "*/*"
+        found = (own if own.is_dir() else self.root).glob(f"{pattern}/{INFO_FILE}")
+        others = [] if own.is_dir() else self.root.glob(f"*/*/*/{INFO_FILE}")
+        folders = [path.parent.relative_to(self.root) for path in sorted([*found, *others])]
+        names = [f"{f.parent}:{f.name}" for f in folders if _VERSION.fullmatch(f.name)]
+        listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+        return f"{self.reference} is not prepared in {self.root}, which has {listed or 'nothing'}."
+
+
+def locate(
+    name: str | os.PathLike[str] | None, path: str | os.PathLike[str] | None
+) -> Path | Missing:
+    for given in name, path:
+        if isinstance(given, str) and "://" in given:
+            raise ArgumentError(f"{given} is a URL. Copy or mount the dataset, and give its path.")
+    default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    root = Path(default if path is None else path).expanduser().absolute()
+    if path is not None and not root.is_dir():
+        raise MissingDataError(f"dataset_path {root} is not a directory. Correct it, or create it.")
+    if name is None and (root / INFO_FILE).is_file():
+        return root
+    if name is None:
+        raise ArgumentError(f"{root} holds no {INFO_FILE}, so the dataset needs a name")
+    named = (root if path is not None else Path.cwd()) / Path(name).expanduser()
+    if (named / INFO_FILE).is_file():
+        return named
+    reference = _parsed(os.fspath(name))
+    if (root / INFO_FILE).is_file():
+        return _if_named(root, reference)
+    return _newest(root / reference.name, reference) or Missing(reference, root)
+
+
+def _parsed(name: str) -> Reference:
+    match = _REFERENCE.fullmatch(name)
+    if match is None:
+        raise MissingDataError(
+            f'{name!r} is neither "name", "name/config" or "name/config:1.*.*", nor a directory '
+            f"that holds {INFO_FILE}"
+        )
+    return Reference(_WORD_START.sub("_", match[1]).lower(), match[2], match[3])
+
+
+def _if_named(directory: Path, reference: Reference) -> Path:
+    info = read_info(directory)
+    is_named = reference.name in (info.name, *directory.parts[-3:])
+    if is_named and reference.config in (None, info.config) and reference.allows(info.version):
+        return directory
+    found = Reference(info.name, info.config, info.version)
+    raise ArgumentError(f"{directory} holds {found}, not {reference}. Correct one of them.")
+
+
+def _newest(directory: Path, reference: Reference) -> Path | None:
+    config, defaults = reference.config, directory / ".config" / "metadata.json"
+    if config is None and defaults.is_file():
+        with protojson.reading(defaults) as content:
+            config = protojson.text(protojson.field(content, "default_config_name", ""))
+    versions = [
+        path.parent
+        for path in (directory / (config or "")).glob(f"*/{INFO_FILE}")
+        if _VERSION.fullmatch(path.parent.name) and reference.allows(path.parent.name)
+    ]
+    return max(versions, key=lambda path: list(map(int, path.name.split("."))), default=None)

@@ -1,0 +1,48 @@
+"""Reading TFDS's JSON files, most of which are protobuf's JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tfbridge.errors import CorruptRecordError
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    """Give the file's content, and blame the file if that lacks what the block expects."""
+    data = path.read_bytes()
+    try:
+        yield json.loads(data)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as e:
+        problem = f"no {e}" if isinstance(e, KeyError) else f"something else ({e})"
+        if data.startswith(b"version https://git-lfs"):
+            problem = "a Git LFS pointer, which `git lfs pull` resolves"
+        raise CorruptRecordError(
+            f"{path}: expected TFDS's metadata, found {problem}. Copy the file again, or prepare "
+            "the dataset anew."
+        ) from None
+
+
+def field(message: dict[str, Any], name: str, default: Any = None) -> Any:
+    """`name` is in snake case. Writers use camel case, and leave out fields at their default."""
+    camel = re.sub(r"_(.)", lambda match: match[1].upper(), name)
+    value = message.get(camel, message.get(name))
+    return default if value is None else value
+
+
+def integer(value: Any) -> int:
+    """64-bit integers are written as strings."""
+    if isinstance(value, bool) or (isinstance(value, float) and value % 1):
+        raise ValueError(f"{value!r} is not an integer")
+    return int(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r} is not a string")
+    return value
