@@ -32,8 +32,10 @@ def prepare(root: str) -> None:
         def _info(self) -> Any:
             image, label = tfds.features.Image(shape=(SIDE, SIDE, 3)), tfds.features.ClassLabel
             features = {"id": tfds.features.Text(), "image": image, "label": label(num_classes=10)}
-            return self.dataset_info_from_configs(
-                features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
+            return tfds.core.DatasetInfo(
+                builder=self,
+                features=tfds.features.FeaturesDict(features),
+                supervised_keys=("image", "label"),
             )
 
         def _split_generators(self, _: Any) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def _attempt(missing: Missing, file: IO[bytes]) -> Path:
         builder = tfds.builder(str(missing.reference), data_dir=root, file_format="tfrecord")
         builder.download_and_prepare()
     except BaseException as error:
-        cause = f"{type(error).__name__}: {(str(error).strip() or '.').splitlines()[0][:500]}"
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
         _report(file, cause)
         if isinstance(error, Exception):
             is_unknown = type(error).__name__ == "DatasetNotFoundError"
