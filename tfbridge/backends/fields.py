@@ -50,6 +50,7 @@ class Parsed(NamedTuple):
     columns: Mapping[str, Column]
     lists: Mapping[str, StepColumn]
     decode_image: ImageDecoder
+    decode_alike: Callable[[memoryview, Counts, NDArray[np.uint8]], NDArray[np.bool_]] | None = None
 
     def values(self, column: Column) -> NDArray[Any]:
         if column.dtype != "bytes":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import warnings
-from typing import cast
+from typing import Any, cast
 
 from tfbridge.backends.interface import Framer, Parser, Pixels
 from tfbridge.backends.tensorflow_runtime import import_tensorflow
@@ -33,6 +33,11 @@ def load_framer(backend: str) -> Framer:
 
 def load_pixels(backend: str) -> Pixels:
     return cast(Pixels, importlib.import_module(f"tfbridge.backends.{backend}_pixels"))
+
+
+def load_png_kernel(backend: str) -> Any:
+    is_numba = backend == "numba"
+    return importlib.import_module("tfbridge.backends.numba_png").decode_alike if is_numba else None
 
 
 @functools.cache

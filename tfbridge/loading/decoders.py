@@ -20,7 +20,7 @@ from tfbridge.backends.fields import Field, Form, Leaf, Parsed, bounds, check_ep
 from tfbridge.backends.interface import Column, storage_dtype
 from tfbridge.backends.leaves import Variable
 from tfbridge.backends.recipe import Recipe
-from tfbridge.backends.selection import load_parser, load_pixels
+from tfbridge.backends.selection import load_parser, load_pixels, load_png_kernel
 from tfbridge.errors import RowError
 from tfbridge.example.specs import FixedLen
 from tfbridge.loading.assembly import batch_of, examples_of
@@ -132,6 +132,7 @@ class TreeDecoder(Decoder):
         is_own = reading.decodes_images and source.backend == "tensorflow"
         pixels = load_pixels(source.backend) if is_own else None
         self._decode_image = functools.partial(decode_with, pixels=pixels)
+        self._decode_alike = load_png_kernel(source.backend) if reading.decodes_images else None
 
     def cached_forms(self) -> list[Form]:
         return [leaf.form for leaf in self._reading.leaves]
@@ -140,7 +141,7 @@ class TreeDecoder(Decoder):
         frames, reading = self._read(records), self._reading
         columns = self._parser.parse(frames, reading.specs, False) if reading.specs else {}
         lists = self._parser.parse_lists(frames, reading.lists) if reading.lists else {}
-        parsed = Parsed(frames.buffer.data, columns, lists, self._decode_image)
+        parsed = Parsed(frames.buffer.data, columns, lists, self._decode_image, self._decode_alike)
         fields = {leaf: leaf.read(parsed) for leaf in reading.leaves}
         check_episodes(reading.tree, fields)
         return list(fields.values())

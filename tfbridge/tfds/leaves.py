@@ -141,21 +141,24 @@ class Encoded(_Stored):
             self._require(lengths[0], 1 * ~is_absent, "value(s)")
         elif len(self.levels) == 1 and self.levels[0][1] is not None:
             self._require(lengths[0], self.levels[0][1], "items")
-        shapes: Any = [item.shape] * len(column.values)
-        if len(self._sources) > 1:
-            shapes = self._shapes(parsed)
-        arrays = []
-        for place, (start, end) in enumerate(column.values.tolist()):
+        spans, shape = column.values, item.shape
+        if parsed.decode_alike and self.decodes_images and item.dtype == "uint8" and all(shape):
+            arrays: Any = np.empty((len(spans), *shape), np.uint8)
+            left = np.flatnonzero(~parsed.decode_alike(parsed.data, spans, arrays)).tolist()
+        else:
+            arrays, left = [None] * len(spans), list(range(len(spans)))
+        shapes = self._shapes(parsed) if len(self._sources) > 1 else [shape] * len(spans)
+        for place, (start, end) in zip(left, spans[left].tolist()):
             try:
-                arrays.append(self._decoded(parsed, parsed.data[start:end], shapes[place]))
+                arrays[place] = self._decoded(parsed, parsed.data[start:end], shapes[place])
             except _Misfit as error:
                 raise self.misfit(place, lengths, f"{error} {_DISAGREES}") from None
             except CorruptRecordError as error:
                 failure = CorruptRecordError(f"feature {self.key!r}: {error}")
                 raise RowError(row_of(place, lengths), failure) from None
         for row in np.flatnonzero(is_absent).tolist():
-            shape = [size or 0 for size in item.shape]
-            arrays.insert(row, np.full(shape, _filler(item.dtype), storage_dtype(item.dtype)))
+            sizes = [size or 0 for size in shape]
+            arrays.insert(row, np.full(sizes, _filler(item.dtype), storage_dtype(item.dtype)))
         return self._field(arrays, lengths[: len(self.levels)])
 
     @property
@@ -180,10 +183,10 @@ class Encoded(_Stored):
             self._source(f"{self.key}/shape", "int64", (len(self.item.shape),)),
         ]
 
-    def _shapes(self, parsed: Parsed) -> list[list[int]]:
+    def _shapes(self, parsed: Parsed) -> Any:
         values, shapes = (parsed.columns[source.key].lengths for source in self._sources)
         self._require(shapes, values * len(self.item.shape), "sizes under /shape")
-        return self._sources[1].read(parsed).values.tolist()  # type: ignore[no-any-return]
+        return self._sources[1].read(parsed).values.tolist()
 
     def _decoded(self, parsed: Parsed, data: Any, shape: Sequence[int | None]) -> NDArray[Any]:
         dtype, declared = self.item.dtype, self.item.shape
@@ -216,8 +219,8 @@ class Encoded(_Stored):
         return Field(self._stack(arrays, self.form.shape), lengths)
 
     def _stack(self, arrays: list[NDArray[Any]], shape: Shape) -> NDArray[Any]:
-        if arrays:
-            return np.array(arrays)
+        if len(arrays):
+            return np.asarray(arrays)
         return np.empty((0, *(size or 0 for size in shape)), storage_dtype(self.item.dtype))
 
 
