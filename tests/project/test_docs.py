@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from prepared import prepare
 from support import ROOT, encoded, image_records, picture, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -10,8 +11,11 @@ SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda p: p.name
 )
-def test_the_snippets_run(page, tmp_path, monkeypatch):
+def test_the_snippets_run(page, tmp_path, monkeypatch, pytestconfig):
+    if "import tensorflow" in page.read_text() and pytestconfig.getoption("--without-tensorflow"):
+        pytest.skip("--without-tensorflow")
     monkeypatch.chdir(tmp_path)
+    prepare(tmp_path / "tensorflow_datasets" / "toy" / "1.0.0")
     write("train-0", image_records([encoded(picture(40, 50))] * 70))
     write("text-0", ({"label": n % 2, "tokens": list(range(n % 9 + 1))} for n in range(100)))
     exec(compile("\n".join(SNIPPET.findall(page.read_text())), str(page), "exec"), {})
