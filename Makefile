@@ -3,8 +3,8 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := .venv/bin
 HOROVOD_BIN := $(CURDIR)/.horovod/bin
 
-.PHONY: demo test test-integration test-frameworks test-horovod lint benchmark benchmark-loader \
-	benchmark-tfds benchmark-tools
+.PHONY: demo test test-integration test-frameworks test-horovod lint fuzz benchmark benchmark-loader \
+	benchmark-scale benchmark-tfds benchmark-tools
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -41,6 +41,14 @@ benchmark-loader: .venv/.dev
 
 benchmark-tfds: .venv/.dev
 	$(BIN)/python benchmarks/small_images.py $(ARGS)
+
+benchmark-scale: .venv/.integration
+	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-scale IMAGES=path))
+	scripts/loopback-only $(BIN)/python benchmarks/scale.py "$(IMAGES)" $(ARGS)
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python fuzz/run.py $(ARGS)
 
 benchmark-tools: .venv/.integration
 	$(BIN)/python benchmarks/tools.py $(ARGS)

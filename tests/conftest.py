@@ -5,9 +5,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import require_backend
 
+from tfbridge import set_limits
+
 # TensorFlow otherwise probes for a cloud host, and gloo picks an interface by the host's name.
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+# S3 clients otherwise look for credentials on a cloud host.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 
 settings.register_profile(
@@ -36,6 +40,14 @@ def pytest_addoption(parser):
 def backend(request):
     require_backend(request)
     return request.param
+
+
+@pytest.fixture
+def limits():
+    """`set_limits`, for one test."""
+    before = set_limits()
+    yield set_limits
+    set_limits(**before)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from tfbridge.errors import CorruptRecordError, FeatureError, TFBridgeError
 from tfbridge.example.decode import decode_example, decode_sequence_example
 from tfbridge.example.encode import encode_example, encode_sequence_example
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
+from tfbridge.limits import set_limits
 from tfbridge.records.sharded_writer import ShardedWriter
 from tfbridge.records.stream import read_records
 from tfbridge.records.writer import RecordWriter
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from tfbridge.loading.from_tf_data import FromTFData
     from tfbridge.loading.indexed import IndexedShards
     from tfbridge.loading.loader import Loader, create_dataset
+    from tfbridge.loading.mix import Mix
     from tfbridge.loading.ragged import Ragged
     from tfbridge.loading.tfds_dataset import TFDSDataset
     from tfbridge.text.tokens import Tokens
@@ -47,6 +49,7 @@ __all__ = [
     "ImageNet",
     "IndexedShards",
     "Loader",
+    "Mix",
     "Ragged",
     "RecordWriter",
     "ShardedWriter",
@@ -67,6 +70,7 @@ __all__ = [
     "inspect_records",
     "read_records",
     "rebalance",
+    "set_limits",
     "split_records",
     "verify_records",
     "write_contact_sheet",
@@ -82,6 +86,7 @@ _DEFERRED = {
     "ImageNet": "tfbridge.vision.imagenet",
     "IndexedShards": "tfbridge.loading.indexed",
     "Loader": "tfbridge.loading.loader",
+    "Mix": "tfbridge.loading.mix",
     "Ragged": "tfbridge.loading.ragged",
     "TFDSDataset": "tfbridge.loading.tfds_dataset",
     "TFRecordShards": "tfbridge.loading.dataset",

@@ -18,9 +18,18 @@ class TFBridgeError(Exception):
 class CorruptRecordError(TFBridgeError):
     """The bytes are damaged, or are not what they were taken for."""
 
+    # Set where one record is at fault, and the rest of the dataset can still be read.
+    _record: int | None = None
+
 
 class FeatureError(TFBridgeError):
     """A well-formed record does not fit the features asked of it."""
+
+
+class StorageError(TFBridgeError, OSError):
+    """A remote store failed or refused."""
+
+    is_transient = False
 
 
 class InputError(TFBridgeError):

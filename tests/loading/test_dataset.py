@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from support import ID, drained, ids, numbered, run_code, shards, write
+from support import ID, drained, ids, numbered, shards, write
 from torch.utils.data import ChainDataset, DataLoader
 
 from tfbridge import FixedLen, ImageNet, TFRecordShards, encode_example
@@ -150,20 +150,6 @@ def test_threads_end_with_the_pass(data):
     assert not reader_threads()
     list(dataset)
     assert not reader_threads()
-
-
-def test_5000_files_under_a_limit_of_256_descriptors(tmp_path):
-    frame = write(tmp_path / "one", [{"id": 1}]).read_bytes()
-    (tmp_path / "data").mkdir()
-    for number in range(5000):
-        (tmp_path / "data" / str(number)).write_bytes(frame)
-    code = """
-        import resource, sys
-        from support import ids, shards
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        print(sum(ids(shards(sys.argv[1], batch_size=512, shuffle=True, num_threads=8))))
-    """
-    assert run_code(code, tmp_path / "data").stdout == "5000\n"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import random
 import pytest
 from support import ROOT, epoch_steps, ids, shards
 
-from tfbridge import ImageNet, Loader, TFRecordShards
+from tfbridge import ImageNet, Loader, Mix, TFRecordShards
 from tfbridge.plan.schedule import EpochPlan, Schedule
 
 FIXTURES = ROOT / "tests" / "fixtures" / "state-v1"
@@ -58,3 +58,22 @@ def test_augmentations(backend):
         dataset.set_epoch(2)
     assert list(draws) == expected["draws"]
     assert [image[:2].flatten().tolist() for image, _ in crops] == expected["crops"]
+
+
+def streams():
+    options = {"shuffle": "stream", "shuffle_window": 6, "batch_size": 2, "seed": 7}
+    sources = [shards(DATA), shards(DATA)]
+    return {
+        "stream": lambda **own: shards(DATA, **options, **own),
+        "mix": lambda **own: Mix(sources, [3, 1], batch_size=2, seed=7, **own),
+        "streamed mix": lambda **own: Mix(sources, [3, 1], **options, **own),
+    }
+
+
+@pytest.mark.parametrize("kind", ["stream", "mix", "streamed mix"])
+def test_streams_and_mixes_saved_on_3_ranks_and_resumed_on_2(kind):
+    expected = stored("streams")[kind]
+    for rank, rest in enumerate(expected["rest"]):
+        loader = Loader(streams()[kind](rank=rank, world_size=2))
+        loader.load_state_dict(expected["state"])
+        assert ids(loader) == rest

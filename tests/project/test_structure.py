@@ -8,7 +8,7 @@ from support import ROOT, numbered, run, run_code
 import tfbridge
 
 LAYERS = [
-    ["errors"],
+    ["errors", "limits"],
     ["example", "plan"],
     ["records"],
     ["backends"],

@@ -97,7 +97,6 @@ def test_a_set_may_count_from_one(tmp_path):
         ([], "empty"),
         ({"a", "b"}, "order differs between ranks"),
         (None, "must be a path"),
-        ("s3://bucket/train", "not supported"),
     ],
 )
 def test_paths_that_name_no_data(tmp_path, monkeypatch, paths, message):

@@ -49,9 +49,12 @@ class Cache:
     def used_bytes(self) -> int:
         return self._first_byte + int(self._numbers()[0])
 
+    def holds(self, records: Records) -> bool:
+        return bool(self._pointers(records).all())
+
     def bytes_if_held(self, records: Records) -> int | None:
         """The size of these records if all are here and of one fixed size."""
-        is_held = None not in self._widths and self._pointers(records).all()
+        is_held = None not in self._widths and self.holds(records)
         return self._head_bytes * len(records) if is_held else None
 
     def through(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfbridge import limits
 from tfbridge.backends import fitting
 from tfbridge.backends.fields import Counts, Field, Form, Leaf, Parsed, runs, sums
 from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
@@ -46,6 +47,7 @@ class Partition(NamedTuple):
             return stored
         if self.kind == "ValueRowIds":
             is_sorted = (np.diff(stored, prepend=0) >= 0).all()
+            is_sorted &= stored.max(initial=0) < limits.current["feature_values"]
             return np.bincount(stored) if is_sorted else np.array([-1])
         before = [0] * (self.kind == "RowLimits")
         after = [num_items] * (self.kind == "RowStarts")
@@ -91,7 +93,8 @@ class Variable(Leaf):
         inner: list[Counts] = []
         for partition in reversed(self.partitions):
             lengths, own_counts = _grouped(parsed, partition, counts)
-            wrong = (sums(lengths, own_counts) != counts) | (sums(lengths < 0, own_counts) > 0)
+            is_wild = (lengths < 0) | (lengths > counts.max(initial=0))  # Their sum could wrap.
+            wrong = (sums(lengths, own_counts) != counts) | (sums(is_wild, own_counts) > 0)
             if wrong.any():
                 row = int(wrong.argmax())
                 raise self.misfit(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge import limits
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError, TFBridgeError
 from tfbridge.example import decode, wire
@@ -88,6 +89,25 @@ def parse_lists(frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColu
         )
         for key, dtype in dtypes.items()
     }
+
+
+def refuse_long_lists(frames: Frames) -> None:
+    """Before any parser allocates for them. A value takes a byte, so few records need a look."""
+    data, limit = frames.buffer.data, limits.current["feature_values"]
+    for row in np.flatnonzero(frames.ends - frames.starts > limit).tolist():
+        record = int(frames.starts[row]), int(frames.ends[row])
+        try:
+            for section in decode.FEATURES, decode.FEATURE_LISTS:
+                for key, span in decode.entries(data, record, section):
+                    is_list = section == decode.FEATURE_LISTS
+                    steps = (
+                        (own for _, own in wire.submessages(data, span, 1)) if is_list else [span]
+                    )
+                    decode.require_countable(data, key, steps)
+        except limits.Exceeded as error:
+            raise RowError(row, CorruptRecordError(str(error))) from None
+        except CorruptRecordError:
+            continue  # The parser words that.
 
 
 def spans(frames: Frames) -> Iterator[Span]:

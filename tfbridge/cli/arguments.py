@@ -44,6 +44,9 @@ def build_parser() -> argparse.ArgumentParser:
         add_flags(command)
         if name != "verify":
             command.switch("overwrite", "replace existing output")
+        command.flag(
+            "limit", "raise or lower one; may be repeated", metavar="NAME=N", action="append"
+        )
         command.switch("json", "print the report as JSON")
     return parser
 

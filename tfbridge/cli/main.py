@@ -31,6 +31,7 @@ _DEFAULT_CORPUS = "./wikicorpus_en_one_article_per_line2.pkl"
 def main(arguments: Sequence[str] | None = None) -> int:
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    limits = tfbridge.set_limits()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
@@ -46,10 +47,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     finally:
         signal.signal(signal.SIGTERM, before)
+        tfbridge.set_limits(**limits)
 
 
 def _run(options: dict[str, Any]) -> int:
     command, as_json = options.pop("command"), options.pop("json")
+    for setting in options.pop("limit") or ():
+        name, _, value = setting.partition("=")
+        tfbridge.set_limits(**{name.replace("-", "_"): int(value) if value.isdecimal() else value})
     for name in _REQUIRED:
         if name in options and options[name] is None:
             flag = name.replace("_", "-")

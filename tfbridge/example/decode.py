@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Optional, Union
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge import limits
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.wire import Buffer, Span
@@ -24,6 +25,8 @@ def decode_example(data: bytes) -> dict[str, Value]:
     """
     view = as_buffer(data)
     latest = dict(entries(view, (0, len(view))))
+    for key, feature in latest.items() if len(view) > limits.current["feature_values"] else ():
+        require_countable(view, key, [feature])
     return {key_text(key): _value(view, feature) for key, feature in latest.items()}
 
 
@@ -31,6 +34,8 @@ def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, li
     """Decode a SequenceExample into its context and its feature lists, one value a step."""
     view = as_buffer(data)
     latest = dict(entries(view, (0, len(view)), FEATURE_LISTS))
+    for key, steps in latest.items() if len(view) > limits.current["feature_values"] else ():
+        require_countable(view, key, (step for _, step in wire.submessages(view, steps, 1)))
     feature_lists = {
         key_text(key): [_value(view, step) for _, step in wire.submessages(view, steps, 1)]
         for key, steps in latest.items()
@@ -91,6 +96,20 @@ def list_values(data: Buffer, dtype: str, lists: list[Span]) -> NDArray[Any]:
     if dtype == "bytes":
         return np.array(runs, np.int64).reshape(-1, 2)
     return _floats(data, runs) if dtype == "float32" else _integers(data, runs)
+
+
+def require_countable(data: Buffer, key: bytes, features: Iterable[Span]) -> None:
+    """Refuse more values than the limit allows, without decoding any."""
+    count, limit = 0, limits.current["feature_values"]
+    for feature in features:
+        dtype, lists = feature_lists(data, feature)
+        for _, _, (start, end) in (field for span in lists for field in wire.fields(data, span)):
+            if dtype == "int64":
+                count += int(np.count_nonzero(np.frombuffer(data[start:end], np.uint8) < 0x80))
+            else:
+                count += 1 if dtype == "bytes" else (end - start) // 4
+            if count > limit:
+                raise limits.refusal("feature_values", f"more in feature {key_text(key)!r}")
 
 
 def _floats(data: Buffer, runs: list[Span]) -> NDArray[np.float32]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -11,9 +12,10 @@ import tfbridge
 from tfbridge.backends import packing
 from tfbridge.backends.cache import MIN_LIMIT, Cache
 from tfbridge.backends.recipe import Recipe
-from tfbridge.errors import ArgumentError, RowError, require_int
+from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_int
 from tfbridge.loading.feature_trees import Reading
 from tfbridge.loading.pipeline import Pipeline
+from tfbridge.records.held_windows import HeldWindows
 from tfbridge.records.memory import total_memory
 
 _AUTO_SHARE = 4
@@ -27,9 +29,12 @@ def checked_limit(cache: Any) -> int | str:
         return 0
     if isinstance(cache, (str, bool)):
         raise ArgumentError(f'cache must be a number of bytes, "auto" or None, not {cache!r}')
-    return require_int(
-        "cache", int(cache) if isinstance(cache, float) and cache % 1 == 0 else cache, 0
-    )
+    return checked_bytes("cache", cache)
+
+
+def checked_bytes(name: str, size: Any) -> int:
+    """Takes 8e9 as well."""
+    return require_int(name, int(size) if isinstance(size, float) and size % 1 == 0 else size, 0)
 
 
 def with_cache(pipeline: Pipeline, limit: int | str) -> Pipeline:
@@ -50,18 +55,22 @@ def with_cache(pipeline: Pipeline, limit: int | str) -> Pipeline:
 def _automatic_limit(pipeline: Pipeline) -> int:
     """0 unless a sample says that everything fits, as a part would mostly displace the files."""
     catalog, limit = pipeline.catalog, total_memory() // _AUTO_SHARE
-    stored_bytes = int(catalog.offsets[-1])
+    stored_bytes = catalog.num_bytes
     if not 0 < stored_bytes <= limit:
         return 0
     count = min(max(_SAMPLE_BYTES * catalog.num_records // stored_bytes, 1), _SAMPLE_RECORDS)
     records = np.linspace(0, catalog.num_records - 1, count).astype(np.int64)
+    if not catalog.is_indexed or catalog.inflated_bytes:  # Only the first ones are cheap to reach.
+        records = np.arange(count := min(count, catalog.num_records))
     # TensorFlow must not start here, before workers are forked.
     backend = "python" if pipeline.backend == "tensorflow" else pipeline.backend
-    decoder = dataclasses.replace(pipeline, backend=backend).decoder()
-    try:
-        fields = decoder.to_cache(records)
-    except RowError:
-        return 0  # The pass reports it, with its place.
+    with contextlib.closing(HeldWindows([catalog])) as windows:
+        windows.load(0, [(0, record, 1) for record in records.tolist()])
+        decoder = dataclasses.replace(pipeline, backend=backend).decoder(windows)
+        try:
+            fields = decoder.to_cache(records)
+        except (RowError, CorruptRecordError):
+            return 0  # The pass reports it, with its place.
     parts = [part for pair in zip(decoder.cached_forms(), fields) for part in packing.pack(*pair)]
     sampled_bytes = sum(len(row) for part in parts for row in part)
     return limit if sampled_bytes * catalog.num_records <= limit * count else 0

@@ -7,6 +7,7 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.loading.pipeline import Pipeline
+from tfbridge.plan.schedule import Divisions
 
 _VERSION = 1
 
@@ -24,7 +25,9 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
             f"the state has version {version}, and this tfbridge reads up to {_VERSION}. "
             "Upgrade tfbridge."
         )
-    if version != _VERSION or not state.keys() >= {"epoch", counter, *expected}:
+    if version != _VERSION or not state.keys() >= {"epoch", counter, *expected} - {
+        "shuffle_window"
+    }:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise ArgumentError(f"expected what this loader's state_dict() returned, found {found}")
     if state["num_records"] != expected["num_records"]:
@@ -39,6 +42,21 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
         require_int("the state's epoch", state["epoch"], 0),
         require_int(f"the state's {counter}", state[counter], 0),
     )
+
+
+def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
+    stored = state.get("divisions")
+    try:
+        divisions = tuple((int(start), int(ranks)) for start, ranks in stored)  # type: ignore[union-attr]
+    except (TypeError, ValueError):
+        divisions = ((-1, 0),)
+    stops = [*(start for start, _ in divisions), position]
+    steps = zip(divisions, stops[1:])
+    if stops[0] != 0 or any(
+        n < 1 or stop < start or (stop - start) % n for (start, n), stop in steps
+    ):
+        raise ArgumentError(f"the state is damaged: divisions={stored!r} at position {position}")
+    return divisions
 
 
 def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str) -> None:
@@ -59,4 +77,5 @@ def _identity(pipeline: Pipeline) -> dict[str, Any]:
         "shuffle": pipeline.shuffle,
         "num_records": pipeline.catalog.num_records,
         "data": pipeline.catalog.digest,
+        **({"shuffle_window": pipeline.window} if pipeline.window else {}),
     }

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from tfbridge.backends.recipe import Recipe
-from tfbridge.errors import require_choice, require_int
+from tfbridge.errors import require_int
 from tfbridge.loading.construction import build_pipeline
 from tfbridge.loading.epoch_state import EpochState
 from tfbridge.loading.iterator import ShardsIterator
@@ -26,13 +26,14 @@ class TFRecordShards(IterableDataset[Any]):
         loader = DataLoader(dataset, batch_size=None)
 
     Args:
-        paths: a file, directory, glob or "name@N", or a list of those.
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
         features: {key: FixedLen, VarLen or FeatureList}; None for every key as VarLen; "raw" for
             payloads. Specs of tf.io and descriptions of the tfrecord package work too.
         transform: a recipe, or a function of one example, which is seeded for each record.
         batch_size: None yields examples. A number yields this rank's batches, which is faster.
         collate_fn: with `batch_size`, makes a batch from a list of transformed examples.
-        shuffle: permute all records, anew after each `set_epoch`.
+        shuffle: permute all records, anew after each `set_epoch`. "stream" reads in
+            sequence and permutes `shuffle_window` records at a time, for slow storage.
         remainder: "repeat", "drop", "mask" or "uneven": what to do when the records do not
             divide evenly. With "mask", each item is `(item, valid)`.
         rank, world_size: by default, detected when iteration starts.
@@ -42,7 +43,10 @@ class TFRecordShards(IterableDataset[Any]):
             "auto", to cache them if they all fit in a quarter of the memory.
         num_threads: by default, this process's share of the usable cores.
         backend: "numba", "python", or "auto" for the first of those that works; or "tensorflow".
-        on_error: only "raise" is supported.
+        on_error: "skip" fills a damaged record's slot with the next record.
+        max_skipped: a count or a fraction of this rank's epoch; by default 10 or 1%, if more.
+        storage_options: for fsspec, such as an endpoint or credentials.
+        disk_cache, disk_cache_dir: bytes of downloads to keep for all ranks, and where.
     """
 
     def __init__(
@@ -53,7 +57,7 @@ class TFRecordShards(IterableDataset[Any]):
         transform: Recipe | Callable[[Any], Any] | None = None,
         batch_size: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        shuffle: bool = False,
+        shuffle: bool | str = False,
         seed: int = 0,
         remainder: str = "repeat",
         rank: int | None = None,
@@ -64,8 +68,12 @@ class TFRecordShards(IterableDataset[Any]):
         num_threads: int | None = None,
         backend: str = "auto",
         on_error: str = "raise",
+        max_skipped: float | None = None,
+        shuffle_window: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        disk_cache: int | None = None,
+        disk_cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        require_choice("on_error", on_error, ("raise",))
         self._state = EpochState(Placement(rank, world_size, group))
         self._pipeline = build_pipeline(
             paths,
@@ -80,6 +88,12 @@ class TFRecordShards(IterableDataset[Any]):
             num_threads=num_threads,
             backend=backend,
             cache=cache,
+            on_error=on_error,
+            max_skipped=max_skipped,
+            shuffle_window=shuffle_window,
+            storage_options=storage_options,
+            disk_cache=disk_cache,
+            disk_cache_dir=disk_cache_dir,
         )
 
     @property
@@ -91,6 +105,12 @@ class TFRecordShards(IterableDataset[Any]):
     def cached_bytes(self) -> int:
         """How much of the cache this host's processes have filled."""
         return self._pipeline.cache.used_bytes if self._pipeline.cache else 0
+
+    @property
+    def num_skipped(self) -> int:
+        """The damaged records that this rank and its workers have met in the latest epoch."""
+        skips = self._pipeline.skips
+        return len(skips.records(self._topology().rank)) if skips else 0
 
     @property
     def rank_info(self) -> RankInfo:

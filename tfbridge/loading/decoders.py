@@ -7,7 +7,7 @@ taken as one batch or as single examples.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,10 +19,11 @@ from tfbridge.backends.cache import Cache, Records
 from tfbridge.backends.fields import Field, Form, Leaf, Parsed, bounds, check_episodes, objects
 from tfbridge.backends.interface import Column, storage_dtype
 from tfbridge.backends.leaves import Variable
+from tfbridge.backends.python_parser import refuse_long_lists
 from tfbridge.backends.recipe import Recipe
 from tfbridge.backends.selection import load_parser, load_pixels, load_png_kernel
 from tfbridge.errors import RowError
-from tfbridge.example.specs import FixedLen
+from tfbridge.example.specs import FixedLen, Spec
 from tfbridge.loading.assembly import batch_of, examples_of
 from tfbridge.loading.buffers import BufferPool
 from tfbridge.loading.feature_trees import Reading
@@ -30,7 +31,7 @@ from tfbridge.loading.prefetch import Job
 from tfbridge.loading.schema import Schema
 from tfbridge.plan.schedule import Slots
 from tfbridge.records.catalog import Catalog
-from tfbridge.records.fetch import Fetcher, Frames
+from tfbridge.records.fetch import Frames
 from tfbridge.vision.decode import decode_with
 
 # Threads share a batch, in tasks large enough to make their fixed costs small.
@@ -48,7 +49,7 @@ class Decoded(Protocol):
 class Source(NamedTuple):
     catalog: Catalog
     backend: str
-    in_order: bool
+    fetch: Callable[[Records], Frames]
     cache: Cache | None
 
 
@@ -57,7 +58,7 @@ class Decoder:
 
     def __init__(self, source: Source) -> None:
         self._catalog, self._cache = source.catalog, source.cache
-        self._fetcher = Fetcher(source.catalog, source.in_order)
+        self._fetch = source.fetch
         self._parser = load_parser(source.backend)
 
     def job(self, slots: Slots, num_threads: int) -> Job:
@@ -90,9 +91,15 @@ class Decoder:
         return self._cache.through(records, self.to_cache, may_share)
 
     def _read(self, records: Records) -> Frames:
-        frames = self._fetcher.fetch(records)
+        frames = self._fetch(records)
         self._parser.check(frames)
         return frames
+
+    def _parse(
+        self, frames: Frames, specs: Mapping[str, Spec], all_keys: bool
+    ) -> dict[str, Column]:
+        refuse_long_lists(frames)
+        return self._parser.parse(frames, specs, all_keys)
 
     def _payloads(self, records: Records) -> Frames:
         """For decoders that cache payloads."""
@@ -110,7 +117,7 @@ class AllKeysDecoder(Decoder):
 
     def _decode(self, records: Records) -> Decoded:
         frames, schema = self._payloads(records), self._schema
-        columns = self._parser.parse(frames, schema.specs, True)
+        columns = self._parse(frames, schema.specs, True)
         for key in schema.unset_keys:
             nothing = np.zeros(len(records), np.int64)
             columns.setdefault(key, Column("float32", np.empty(0, "f4"), nothing, nothing > 0))
@@ -139,7 +146,7 @@ class TreeDecoder(Decoder):
 
     def to_cache(self, records: Records) -> list[Field]:
         frames, reading = self._read(records), self._reading
-        columns = self._parser.parse(frames, reading.specs, False) if reading.specs else {}
+        columns = self._parse(frames, reading.specs, False)
         lists = self._parser.parse_lists(frames, reading.lists) if reading.lists else {}
         parsed = Parsed(frames.buffer.data, columns, lists, self._decode_image, self._decode_alike)
         fields = {leaf: leaf.read(parsed) for leaf in reading.leaves}
@@ -171,7 +178,7 @@ class RecipeDecoder(Decoder):
             outputs = [array[rows] for array in arrays]
             fill = functools.partial(self._fill, outputs, slots.seeds[rows])
             tasks.append(functools.partial(self._located, fill, slots.records[rows]))
-        return Job(tasks, lambda _: _Rendered(self._recipe, arrays))
+        return Job(tasks, lambda _: Rendered(self._recipe, arrays))
 
     def cached_forms(self) -> list[Form]:
         if self._image_key is None:
@@ -205,7 +212,7 @@ class RecipeDecoder(Decoder):
         self._recipe._fill(outputs, data, columns, seeds, self._pixels)
 
     def _columns(self, frames: Frames) -> dict[str, Column]:
-        columns = self._parser.parse(frames, self._specs, False)
+        columns = self._parse(frames, self._specs, False)
         for key, spec in self._specs.items():
             if isinstance(spec, FixedLen):
                 fitting.require_fit(key, spec, columns[key])
@@ -239,7 +246,7 @@ class _Tree(NamedTuple):
         return examples
 
 
-class _Rendered(NamedTuple):
+class Rendered(NamedTuple):
     recipe: Recipe
     arrays: list[NDArray[Any]]
 

@@ -19,6 +19,7 @@ from tfbridge.loading.feature_trees import Reading
 from tfbridge.loading.loader import Loader
 from tfbridge.loading.pipeline import Pipeline
 from tfbridge.loading.ragged import Ragged
+from tfbridge.loading.skipping import Nothing
 from tfbridge.loading.topology import Topology
 
 
@@ -41,16 +42,17 @@ def as_tf_dataset(source: TFRecordShards | Loader) -> Any:
         raise ArgumentError(f"expected a tfbridge dataset or Loader, not {type(source).__name__}")
     pipeline = dataset._pipeline
     pipeline.refuse_device_recipe()
-    plan = pipeline.plan(pipeline.schedule(Topology(0, 1, 1)), 0)
+    plan = pipeline.plan(pipeline.schedule(Topology(0, 1, 1)), dataset._state.now().epoch)
     with contextlib.closing(pipeline.run(plan, 1)) as items:
-        signature = _signature(next(items), pipeline)
+        signature = _signature(next(own for own in items if type(own) is not Nothing), pipeline)
     stream = tf.data.Dataset.from_generator(
         lambda: map(_for_tensorflow, source), output_signature=signature
     )
     options = tf.data.Options()
     # It is sharded already.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    if source is dataset:  # A resumed Loader's first pass is shorter.
+    # A resumed Loader's first pass is shorter, and so is one that leaves damaged records out.
+    if source is dataset and not (pipeline.skips and pipeline.remainder == "uneven"):
         stream = stream.apply(tf.data.experimental.assert_cardinality(len(dataset)))
     return stream.with_options(options)
 

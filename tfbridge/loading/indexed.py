@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,9 @@ class IndexedShards(Dataset[Any]):
         transform: Recipe | Callable[[Any], Any] | None = None,
         seed: int | None = None,
         index_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        disk_cache: int | None = None,
+        disk_cache_dir: str | os.PathLike[str] | None = None,
         cache: int | str | None = None,
         num_threads: int | None = None,
         backend: str = "auto",
@@ -56,6 +59,9 @@ class IndexedShards(Dataset[Any]):
             num_threads=num_threads,
             backend=backend,
             cache=cache,
+            storage_options=storage_options,
+            disk_cache=disk_cache,
+            disk_cache_dir=disk_cache_dir,
         )
         self._pipeline.refuse_device_recipe()
         self._state = EpochState(Placement(0, 1, None))
@@ -72,7 +78,7 @@ class IndexedShards(Dataset[Any]):
         records = np.array([self._record(index) for index in indices], np.int64)
         if not len(records):
             return []
-        slots = Slots(records, np.ones(len(records), bool), self._seeds(records))
+        slots = Slots(records, np.ones(len(records), bool), self._seeds(records), records)
         return self._pipeline.fetch(*self._reader(), slots)
 
     def set_epoch(self, epoch: int) -> None:

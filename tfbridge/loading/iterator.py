@@ -13,6 +13,7 @@ from tfbridge.loading.checkpoint import make_state, read_state, require_same
 from tfbridge.loading.epoch_state import EpochState
 from tfbridge.loading.misuse import refuse_batching_again, refuse_sharding_again
 from tfbridge.loading.pipeline import Pipeline
+from tfbridge.loading.skipping import Nothing
 
 
 class ShardsIterator(Iterator[Any]):
@@ -27,9 +28,11 @@ class ShardsIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self._items is None:
             self._items = self._start()
-        item = next(self._items)
-        self._yielded += 1
-        return item
+        while True:
+            item = next(self._items)
+            self._yielded += 1
+            if type(item) is not Nothing:
+                return item
 
     def state_dict(self) -> dict[str, Any]:
         return make_state(self._pipeline, self._epoch, yielded=self._yielded, **self._division())

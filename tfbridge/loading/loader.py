@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.loading.checkpoint import make_state, read_state
+from tfbridge.loading.checkpoint import make_state, read_divisions, read_state
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.devices import checked_device
 from tfbridge.loading.passes import Pass
-from tfbridge.plan.schedule import Schedule
+from tfbridge.loading.skipping import Nothing
+from tfbridge.plan.schedule import Divisions, Schedule
 from tfbridge.records.discovery import Paths
 from tfbridge.vision.imagenet import ImageNet
 
@@ -22,6 +23,7 @@ from tfbridge.vision.imagenet import ImageNet
 class _Place(NamedTuple):
     epoch: int
     position: int = 0  # The records of the epoch's order that all ranks together were handed.
+    divisions: Divisions = ()
 
 
 class Loader:
@@ -85,8 +87,10 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop was handed: the same on every rank."""
         self._follow_dataset()
-        epoch, position = self._others_place or self._place
-        return make_state(self.dataset._pipeline, epoch, position=position)
+        epoch, position, divisions = self._others_place or self._place
+        pipeline = self.dataset._pipeline
+        streaming = {"divisions": list(map(list, divisions))} if pipeline.window else {}
+        return make_state(pipeline, epoch, position=position, **streaming)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a state, under any world size, batch size and worker count."""
@@ -96,6 +100,8 @@ class Loader:
                 f"the state is damaged: its position is {place.position}, in an epoch of "
                 f"{self.dataset.num_records} records"
             )
+        if self.dataset._pipeline.window:
+            place = place._replace(divisions=read_divisions(state, place.position))
         self._follow_dataset()
         self._go_to(place)
         self._is_place_loaded = True
@@ -113,8 +119,8 @@ class Loader:
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         epoch = self.epoch
-        start = self._place.position if self._is_place_loaded else 0
-        source = Pass(self.dataset._pipeline, epoch, self.dataset._topology(), start)
+        _, start, divisions = self._place if self._is_place_loaded else _Place(epoch)
+        source = Pass(self.dataset._pipeline, epoch, self.dataset._topology(), start, divisions)
         schedule = source.schedule
         num_steps, global_steps = schedule.num_steps, schedule.global_steps
         if num_steps == 0:
@@ -123,11 +129,12 @@ class Loader:
         with contextlib.closing(source.batches(self._num_workers, self._device)) as batches:
             for step, batch in enumerate(batches, 1):
                 if self.epoch == epoch:  # Otherwise the loop has chosen another epoch itself.
-                    reached = _Place(epoch, schedule.position_after(step))
+                    reached = _Place(epoch, schedule.position_after(step), source.divisions)
                     self._go_to(reached if step < num_steps else _Place(epoch + 1))
                     if step == num_steps < global_steps:
                         self._others_place = reached
-                yield batch
+                if type(batch) is not Nothing:
+                    yield batch
                 if self._is_place_loaded:
                     return
         self._others_place = None

@@ -14,16 +14,21 @@ from torch.utils.data import DataLoader, IterableDataset
 from tfbridge.errors import RowError
 from tfbridge.loading.devices import delivered
 from tfbridge.loading.pipeline import Pipeline
+from tfbridge.loading.skipping import Nothing
 from tfbridge.loading.topology import Topology
+from tfbridge.plan.schedule import Divisions
 
 
 class Pass(IterableDataset[Any]):
     """A rank's batches from position `start` of an epoch on."""
 
-    def __init__(self, pipeline: Pipeline, epoch: int, topology: Topology, start: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, epoch: int, topology: Topology, start: int, divisions: Divisions
+    ) -> None:
         self._pipeline, self._topology = pipeline, topology
         self.schedule = pipeline.schedule(topology, start)
-        self._plan = pipeline.plan(self.schedule, epoch)
+        self._plan = pipeline.plan(self.schedule, epoch, divisions)
+        self.divisions = self._plan.divisions
 
     def __iter__(self) -> Generator[Any, None, None]:
         return self._pipeline.run(self._plan, self._topology.cores)
@@ -64,7 +69,7 @@ class Pass(IterableDataset[Any]):
 
     def _finished(self, batch: Any, device: torch.device, step: int) -> Any:
         recipe = self._pipeline.device_recipe
-        if recipe is None:
+        if recipe is None or type(batch) is Nothing:
             return batch
         try:
             if self._pipeline.remainder == "mask":

@@ -13,7 +13,8 @@ from torch.utils.data import default_collate, get_worker_info
 
 from tfbridge.backends.cache import Cache
 from tfbridge.backends.recipe import Recipe
-from tfbridge.errors import ArgumentError, TFBridgeError
+from tfbridge.errors import ArgumentError, CorruptRecordError, TFBridgeError
+from tfbridge.limits import Carried
 from tfbridge.loading.collation import OpenExample
 from tfbridge.loading.decoders import (
     AllKeysDecoder,
@@ -24,12 +25,19 @@ from tfbridge.loading.decoders import (
     TreeDecoder,
 )
 from tfbridge.loading.feature_trees import Reading
-from tfbridge.loading.prefetch import run_ahead, run_now
+from tfbridge.loading.prefetch import Job, run_ahead, run_now
 from tfbridge.loading.schema import Schema
 from tfbridge.loading.seeding import generators_restored, seed_generators
+from tfbridge.loading.skipping import Nothing, Skips, mended, tolerant
+from tfbridge.loading.streaming import Stream
 from tfbridge.loading.topology import Topology
-from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
+from tfbridge.plan.hashing import ORDER, derive_key
+from tfbridge.plan.schedule import Divisions, EpochPlan, Order, Plan, Schedule, Slots
+from tfbridge.plan.stream import StreamPlan
+from tfbridge.plan.tape import Numbers, Tape
 from tfbridge.records.catalog import Catalog
+from tfbridge.records.fetch import Fetcher
+from tfbridge.records.held_windows import HeldWindows
 
 _RECORDS_PLANNED_AT_ONCE = 8192
 # Single examples are still read in groups, limited in number and in size.
@@ -48,13 +56,16 @@ class Pipeline:
     transform: Callable[[Any], Any] | None
     batch_size: int | None
     collate_fn: Callable[[list[Any]], Any] | None
-    shuffle: bool
+    shuffle: bool | str
     seed: int
     remainder: str
     num_threads: int | None
     backend: str
     cache: Cache | None = None
     warns_of_replays: bool = True
+    window: int | None = None  # Of a streaming shuffle.
+    skips: Skips | None = None
+    limits: Carried = Carried()  # noqa: RUF009
 
     @property
     def device_recipe(self) -> Recipe | None:
@@ -80,10 +91,23 @@ class Pipeline:
             start,
         )
 
-    def plan(self, schedule: Schedule, epoch: int) -> EpochPlan:
-        return EpochPlan(schedule, self.shuffle, self.seed, epoch)
+    def catalogs(self) -> list[Catalog]:
+        return [self.catalog]
 
-    def run(self, plan: EpochPlan, cores: int, done: int = 0) -> Generator[Any, None, None]:
+    def order(self, epoch: int) -> Order | None:
+        """None where that is a permutation of all records, or file order."""
+        return None
+
+    def tapes(self, epoch: int) -> list[Tape]:
+        shards = Tape.between(self.catalog.first_records)
+        return [shards.shuffled(derive_key(ORDER, self.seed, epoch))]
+
+    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> Plan:
+        if self.window is None:
+            return EpochPlan(schedule, bool(self.shuffle), self.seed, epoch, self.order(epoch))
+        return StreamPlan(schedule, self.tapes(epoch), self.window, self.seed, epoch, divisions)
+
+    def run(self, plan: Plan, cores: int, done: int = 0) -> Generator[Any, None, None]:
         """Yield this process's items after its first `done`, without reading those.
 
         Worker w of W has the rank's items w, w + W, ... A DataLoader takes from its workers in
@@ -93,11 +117,33 @@ class Pipeline:
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         steps = range(first, plan.schedule.num_steps, stride)[done:]
         to_decode, to_yield = itertools.tee(self._groups(plan, steps))
-        decoder, num_threads = self.decoder(), self._threads(cores // stride)
-        jobs = (decoder.job(slots, num_threads) for slots in to_decode)
-        with contextlib.closing(run_ahead(jobs, num_threads)) as results:
+        stream, num_threads = None, self._threads(cores // stride)
+        if isinstance(plan, StreamPlan):
+            stream = Stream(plan, self.catalogs(), stride, self.is_cached)
+        decoder = self.decoder(stream.windows if stream else None)
+
+        def job(slots: Slots) -> Job:
+            own = decoder.job(slots, num_threads)
+            return tolerant(own) if self.skips else own
+
+        def jobs() -> Iterator[Job]:
+            for slots in to_decode:
+                if stream:
+                    stream.prepare(slots)
+                yield job(slots)
+
+        if self.skips:
+            self.skips.begin(plan.epoch)
+        with contextlib.ExitStack() as held:
+            if stream:
+                held.callback(stream.close)
+            results = held.enter_context(contextlib.closing(run_ahead(jobs(), num_threads)))
             for slots in to_yield:
-                if self.batch_size is None:
+                if stream:
+                    stream.release_before(slots)
+                if self.skips:
+                    yield from self._mended(plan, slots, next(results), job, num_threads)
+                elif self.batch_size is None:
                     yield from self._examples(next(results), slots)
                 else:
                     yield self._batch(next(results), slots)
@@ -107,8 +153,14 @@ class Pipeline:
         num_threads = self._threads(cores)
         return list(self._examples(run_now(decoder.job(slots, num_threads), num_threads), slots))
 
-    def decoder(self) -> Decoder:
-        source = Source(self.catalog, self.backend, not self.shuffle, self.cache)
+    def is_cached(self, records: Numbers) -> bool:
+        return self.cache is not None and self.cache.holds(records)
+
+    def decoder(self, windows: HeldWindows | None = None, base: int = 0) -> Decoder:
+        """`base` is the number that `windows` has for the first record."""
+        fetch = Fetcher(self.catalog, not self.shuffle).fetch
+        own = fetch if windows is None else lambda records: windows.fetch(records + base)
+        source = Source(self.catalog, self.backend, own, self.cache)
         if isinstance(self.reads, Recipe):
             return RecipeDecoder(source, self.reads)
         if isinstance(self.reads, Reading):
@@ -116,33 +168,54 @@ class Pipeline:
         return Decoder(source) if self.reads is None else AllKeysDecoder(source, self.reads)
 
     @property
-    def _decodes_images(self) -> bool:
+    def decodes_images(self) -> bool:
         if isinstance(self.reads, Reading):
             return self.reads.decodes_images
         return isinstance(self.reads, Recipe) and self.reads._decodes_images
 
     def _threads(self, cores: int) -> int:
-        limit = _MAX_IMAGE_THREADS if self._decodes_images else _MAX_THREADS
-        return self.num_threads or max(min(cores, limit), 1)
+        limit = _MAX_IMAGE_THREADS if self.decodes_images else _MAX_THREADS
+        is_waiting = self.catalog.is_remote and self.window is None  # Each thread makes requests.
+        return self.num_threads or max(min(cores, limit), _MAX_THREADS if is_waiting else 1)
 
-    def _groups(self, plan: EpochPlan, steps: range) -> Iterator[Slots]:
+    def _groups(self, plan: Plan, steps: range) -> Iterator[Slots]:
         """Cut the steps' slots into batches, or into groups of single examples."""
         size = self.batch_size or self._examples_per_group()
         steps_at_once = max(_RECORDS_PLANNED_AT_ONCE // size, 1) * size // plan.schedule.batch_size
         for first in range(0, len(steps), steps_at_once):
             slots = plan.slots(steps[first : first + steps_at_once])
             for start in range(0, len(slots.records), size):
-                rows = slice(start, start + size)
-                yield Slots(slots.records[rows], slots.valid[rows], slots.seeds[rows])
+                yield slots.rows(slice(start, start + size))
 
     def _examples_per_group(self) -> int:
         limit, max_bytes = _MAX_GROUP, _MAX_GROUP_BYTES
-        if isinstance(self.reads, Reading) and self._decodes_images:
+        if isinstance(self.reads, Reading) and self.decodes_images:
             max_bytes //= _IMAGE_INFLATION
-        elif self._decodes_images:
+        elif self.decodes_images or (self.skips and self.transform):
             limit = _MAX_IMAGE_GROUP
-        mean_size = int(self.catalog.offsets[-1]) // self.catalog.num_records
+        mean_size = max(self.catalog.num_bytes // self.catalog.num_records, 1)
         return max(min(max_bytes // mean_size, limit), 1)
+
+    def _mended(
+        self, plan: Plan, slots: Slots, decoded: Any, job: Callable[[Slots], Job], num_threads: int
+    ) -> list[Any]:
+        def make(decoded: Decoded, own: Slots) -> list[Any]:
+            return (
+                [self._batch(decoded, own)] if self.batch_size else [*self._examples(decoded, own)]
+            )
+
+        made, kept = mended(
+            cast(Skips, self.skips),
+            plan,
+            slots,
+            decoded,
+            lambda s: run_now(job(s), num_threads),
+            make,
+        )
+        items: list[Any] = [Nothing()] * (1 if self.batch_size else len(slots.records))
+        for row, item in zip([0] if self.batch_size else kept.tolist(), made or ()):
+            items[row] = item
+        return items
 
     def _examples(self, decoded: Decoded, slots: Slots) -> Iterator[Any]:
         items: Iterable[Any] = decoded.examples()
@@ -169,12 +242,17 @@ class Pipeline:
         return (self.collate_fn or default_collate)(items)
 
     def _transformed(self, example: Any, slots: Slots, row: int) -> Any:
+        return self.transformed(example, int(slots.records[row]), int(slots.seeds[row]))
+
+    def transformed(self, example: Any, record: int, seed: int) -> Any:
         if self.transform is not None:
-            seed_generators(int(slots.seeds[row]))
+            seed_generators(seed)
             try:
                 example = self.transform(example)
             except Exception as error:
-                _add_place(error, self.catalog.describe(int(slots.records[row])))
+                _add_place(error, self.catalog.describe(record))
+                if isinstance(error, CorruptRecordError):  # As from decode_image.
+                    error._record = record
                 raise
         # Marked last, because torchvision's transforms do not look inside a subclass of dict.
         is_open = isinstance(self.reads, Schema)

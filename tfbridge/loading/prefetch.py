@@ -33,7 +33,7 @@ def thread_pool(num_threads: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def run_now(job: Job, num_threads: int) -> Any:
-    if num_threads == 1 or len(job.tasks) == 1:
+    if num_threads == 1 or len(job.tasks) <= 1:
         return job.finish([task() for task in job.tasks])
     with thread_pool(num_threads) as pool:
         return job.finish(list(pool.map(lambda task: task(), job.tasks)))

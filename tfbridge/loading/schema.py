@@ -18,6 +18,7 @@ from tfbridge.records.catalog import Catalog
 from tfbridge.records.stream import read_file
 
 _MAX_SHARDS, _MAX_RECORDS, _MAX_BYTES = 64, 1024, 32 << 20
+_CHUNK_BYTES = 1 << 17
 
 
 class Schema(NamedTuple):
@@ -87,7 +88,9 @@ def _sample(catalog: Catalog) -> Iterator[tuple[str, bytes]]:
     for number in chosen:
         path, budget = catalog.shards[number].path, _MAX_BYTES // len(chosen)
         with contextlib.suppress(CorruptRecordError):
-            for payload in itertools.islice(read_file(path), _MAX_RECORDS // len(chosen)):
+            for payload in itertools.islice(
+                read_file(path, _CHUNK_BYTES), _MAX_RECORDS // len(chosen)
+            ):
                 yield path, payload
                 budget -= len(payload)
                 if budget < 0:

@@ -17,7 +17,7 @@ from tfbridge.loading.construction import Described
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.feature_trees import Reading
 from tfbridge.loading.schema import sample_values
-from tfbridge.records.catalog import Catalog
+from tfbridge.records.catalog import Access, Catalog
 from tfbridge.tfds import labels, splits
 from tfbridge.tfds.features import Item, items_of, read_features
 from tfbridge.tfds.info import Info, read_info
@@ -62,7 +62,7 @@ class TFDSDataset(TFRecordShards):
         dataset_name: str | os.PathLike[str] | None,
         dataset_path: str | os.PathLike[str] | None = None,
         split: str = "train",
-        shuffle: bool = True,
+        shuffle: bool | str = True,
         deterministic: bool = False,
         seed: int | None = None,
         *,
@@ -73,12 +73,15 @@ class TFDSDataset(TFRecordShards):
         **options: Any,
     ) -> None:
         self._cache_limit = checked_limit(cache)
-        found = locate(dataset_name, dataset_path)
+        found = locate(dataset_name, dataset_path, options.get("storage_options"))
         self._info = info = read_info(prepare(found) if isinstance(found, Missing) else found)
         stretches = splits.resolve(info, split)
         self._features = read_features(info)
         if self._features is None:
-            sample = sample_values(Catalog(stretches, options.get("index_dir")))
+            access = Access(
+                options.get("storage_options"), None, options.get("on_error") == "skip", True
+            )
+            sample = sample_values(Catalog(stretches, options.get("index_dir"), access))
             self._features = infer_features(info, sample)
         if shuffle and info.is_ordered:
             message = f"{info.name} says that its order matters. Pass shuffle=False to keep it."

@@ -15,8 +15,9 @@ A resumed epoch is scheduled the same way, over what is left of the order.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,9 @@ from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
 
 REMAINDERS = ("repeat", "drop", "mask", "uneven")
+
+Order = Callable[[NDArray[np.int64]], NDArray[np.int64]]  # From places to records.
+Divisions = tuple[tuple[int, int], ...]  # Each position from which some number of ranks went on.
 
 
 @dataclass(frozen=True)
@@ -109,18 +113,46 @@ class Slots(NamedTuple):
     records: NDArray[np.int64]
     valid: NDArray[np.bool_]
     seeds: NDArray[np.uint64]
+    places: NDArray[np.int64]
+
+    def rows(self, index: Any) -> Slots:
+        return Slots(self.records[index], self.valid[index], self.seeds[index], self.places[index])
+
+
+class Plan(Protocol):
+    schedule: Schedule
+    epoch: int
+    divisions: Divisions
+
+    def slots(self, steps: range) -> Slots: ...
+
+    def at(self, places: NDArray[np.int64]) -> Slots: ...
+
+    def after(self, place: int) -> int:
+        """The place whose record stands in for this one's."""
 
 
 class EpochPlan:
     """A schedule together with one epoch's order and augmentation seeds."""
 
-    def __init__(self, schedule: Schedule, shuffle: bool, seed: int, epoch: int) -> None:
-        self.schedule = schedule
-        order_key = derive_key(ORDER, seed, epoch)
-        self._order = Permutation(schedule.num_records, order_key) if shuffle else None
+    divisions: Divisions = ()  # The order is the same for any number of ranks.
+
+    def __init__(
+        self, schedule: Schedule, shuffle: bool, seed: int, epoch: int, order: Order | None = None
+    ) -> None:
+        self.schedule, self.epoch, self._order = schedule, epoch, order
+        if shuffle and order is None:
+            self._order = Permutation(schedule.num_records, derive_key(ORDER, seed, epoch))
         self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
 
     def slots(self, steps: range) -> Slots:
         places, valid = self.schedule.positions(steps)
+        return self.at(places)._replace(valid=valid)
+
+    def at(self, places: NDArray[np.int64]) -> Slots:
         records = places if self._order is None else self._order(places)
-        return Slots(records, valid, keyed(self._augmentation_key, records))
+        seeds = keyed(self._augmentation_key, records)
+        return Slots(records, np.ones(len(places), bool), seeds, places)
+
+    def after(self, place: int) -> int:
+        return (place + 1) % self.schedule.num_records

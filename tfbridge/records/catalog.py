@@ -6,15 +6,22 @@ import functools
 import hashlib
 import os
 import struct
-from typing import NamedTuple, cast
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.errors import CorruptRecordError, RowError, TFBridgeError, place
+from tfbridge.records import shared_memory
 from tfbridge.records.discovery import Paths, find_files
-from tfbridge.records.index import Shard
-from tfbridge.records.index_store import load_offsets
+from tfbridge.records.disk_cache import DiskCache
+from tfbridge.records.index_store import Extent, IndexStore
+from tfbridge.records.shard import shards_at
+
+Numbers = NDArray[np.int64]
+
+_MAX_PRIVATE_RECORDS = 1 << 17
 
 
 class Stretch(NamedTuple):
@@ -25,49 +32,95 @@ class Stretch(NamedTuple):
     num_records: int
     listed_in: str
 
+    def miscounted(self, found: object) -> CorruptRecordError:
+        return CorruptRecordError(
+            f"{self.path}: expected {self.num_records} records, as {self.listed_in} says, "
+            f"found {found}. Copy both files again, from one preparation of the dataset."
+        )
+
 
 class Stretches(tuple[Stretch, ...]):
     """Takes the place of paths."""
 
 
-class Catalog:
-    """Plain data, with nothing open, so that it can be forked and pickled.
+class Access(NamedTuple):
+    """With `salvages`, each damaged place in a file counts as a record that cannot be read.
 
-    Offsets count through all files' uncompressed bytes laid end to end: record r is
-    `offsets[r]` to `offsets[r + 1]`, and shard s starts at `first_records[s]` and `bases[s]`.
-    Of a stretch, `skipped_records[s]` and `skipped_bytes[s]` come before that in the file.
+    With `is_sequential`, nothing needs offsets where metadata gives the counts.
+    """
+
+    storage_options: Mapping[str, Any] | None = None
+    disk_cache: DiskCache | None = None
+    salvages: bool = False
+    is_sequential: bool = False
+
+
+class Catalog:
+    """It holds no file open, so that it can be forked and pickled.
+
+    Shard s has the records from `first_records[s]`, which are `stretches[s].records` of its file.
+    Only counts are learned at the start. A shard's offsets are loaded when they are first needed,
+    into memory that the host's processes share.
     """
 
     def __init__(
-        self, paths: Paths | Stretches, index_dir: str | os.PathLike[str] | None = None
+        self,
+        paths: Paths | Stretches,
+        index_dir: str | os.PathLike[str] | None = None,
+        access: Access = Access(),  # noqa: B008
     ) -> None:
-        stretches = paths if isinstance(paths, Stretches) else ()
-        files = [part.path for part in stretches] or find_files(cast(Paths, paths))
-        self.shards = [Shard.at(path) for path in files]
-        per_shard = load_offsets(self.shards, index_dir)
-        self.skipped_records = np.zeros(len(files), np.int64)
-        for number, stretch in enumerate(stretches):
-            per_shard[number] = _within(stretch, per_shard[number])
-            self.skipped_records[number] = stretch.records.start
-        self.skipped_bytes = np.array([offsets[0] for offsets in per_shard], np.int64)
-        self.first_records = np.cumsum([0] + [len(offsets) - 1 for offsets in per_shard])
-        self.bases = np.cumsum([0] + [int(offsets[-1] - offsets[0]) for offsets in per_shard])
+        listed = paths if isinstance(paths, Stretches) else ()
+        files = [s.path for s in listed] or find_files(cast(Paths, paths), access.storage_options)
+        self.shards = shards = shards_at(files, access.disk_cache)
+        self.salvages, self.is_remote = access.salvages, any(shard.is_remote for shard in shards)
+        self._store = IndexStore(index_dir, access.salvages, access.storage_options)
+        # Metadata that gives the counts spares a download of everything.
+        self.is_indexed = (
+            not (listed and self.is_remote and access.is_sequential) or access.salvages
+        )
+        self.is_indexed |= any(shard.compression for shard in shards)
+        if self.is_indexed:
+            self._extents = self._store.extents(shards)
+        else:
+            self._extents = [Extent(own.num_records, s.size) for own, s in zip(listed, shards)]
+        self.stretches = listed or [
+            Stretch(shard.path, range(count), count, "its index")
+            for shard, (count, _) in zip(shards, self._extents)
+        ]
+        for stretch, (count, _) in zip(self.stretches, self._extents):
+            if count != stretch.num_records:
+                raise stretch.miscounted(count)
+        self.first_records = np.cumsum([0, *(len(own.records) for own in self.stretches)])
         self.num_records = int(self.first_records[-1])
-        self.offsets = np.empty(self.num_records + 1, np.int64)
-        for offsets, first, base in zip(per_shard, self.first_records, self.bases):
-            np.add(offsets, base - offsets[0], out=self.offsets[first : first + len(offsets)])
+        self.num_bytes = sum(  # Of a slice, an estimate.
+            size * len(own.records) // max(count, 1)
+            for own, (count, size) in zip(self.stretches, self._extents)
+        )
+
+        # The table has a flag for each shard, and then each shard's offsets and its end.
+        self._table_bytes = 8 * (2 * len(shards) + self.num_records)
+        self._private: Numbers | None = None
+        self._shared: shared_memory.SharedMemory | None = None
+        if self.num_records <= _MAX_PRIVATE_RECORDS and not self.is_remote:
+            self._private = np.zeros(self._table_bytes // 8, np.int64)
+            self._load(np.arange(len(shards)))
+        else:
+            key, start = hashlib.sha256(self.identity.encode()).digest(), shared_memory.KEY_BYTES
+            size, flags = start + self._table_bytes, start + 8 * len(shards)
+            self._shared = shared_memory.attach(key, size, flags)
 
     @property
     def identity(self) -> str:
         """Changes with the files, even where `digest` does not."""
-        files = [shard.fingerprint for shard in self.shards]
-        return repr((files, self.skipped_records.tolist(), self.first_records.tolist()))
+        files = [(s.fingerprint, own.records) for s, own in zip(self.shards, self.stretches)]
+        return repr((files, self.salvages))
 
     @property
     def inflated_bytes(self) -> int:
         """The size of the compressed shards once decompressed."""
-        sizes = np.diff(self.bases).tolist()
-        return sum(size for shard, size in zip(self.shards, sizes) if shard.compression)
+        return sum(
+            size for shard, (_, size) in zip(self.shards, self._extents) if shard.compression
+        )
 
     @functools.cached_property
     def digest(self) -> str:
@@ -76,29 +129,54 @@ class Catalog:
         Saved states hold it: never change how it is computed.
         """
         digest = hashlib.sha256()
-        counts, sizes = np.diff(self.first_records).tolist(), np.diff(self.bases).tolist()
-        for shard, count, size, skipped in zip(self.shards, counts, sizes, self.skipped_records):
-            if count:
-                digest.update(struct.pack("<QQ", count, size) + shard.opening_digest)
-                digest.update(struct.pack("<Q", skipped) if skipped else b"")
+        for shard, stretch, (_, size) in zip(self.shards, self.stretches, self._extents):
+            if records := stretch.records:
+                digest.update(struct.pack("<QQ", len(records), size) + shard.opening_digest)
+                digest.update(struct.pack("<Q", records.start) if records.start else b"")
         return digest.hexdigest()[:32]
 
-    def located(self, failure: RowError, records: NDArray[np.int64]) -> TFBridgeError:
+    def shards_of(self, records: Any) -> Any:
+        return np.searchsorted(self.first_records, records, "right") - 1
+
+    def spans(self, records: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+        """Each record's shard, and its start and end in that file's uncompressed bytes."""
+        shards, table = self.shards_of(records), self._table()
+        if not (is_loaded := table[shards]).all():
+            self._load(np.unique(shards[is_loaded == 0]))
+        places = records + shards + len(self.shards)
+        return shards, table[places], table[places + 1]
+
+    def located(self, failure: RowError, records: Numbers) -> TFBridgeError:
         """The error about one row of `records`, with that record's place in front."""
-        return type(failure.error)(f"{self.describe(int(records[failure.row]))}: {failure.error}")
+        record = int(records[failure.row])
+        error = type(failure.error)(f"{self.describe(record)}: {failure.error}")
+        if isinstance(error, CorruptRecordError):
+            error._record = record
+        return error
 
     def describe(self, record: int) -> str:
-        number = int(np.searchsorted(self.first_records, record, "right")) - 1
-        shard = self.shards[number]
-        offset = int(self.offsets[record] - self.bases[number] + self.skipped_bytes[number])
-        within = int(record - self.first_records[number] + self.skipped_records[number])
-        return place(shard.path, within, offset, bool(shard.compression))
-
-
-def _within(stretch: Stretch, offsets: NDArray[np.int64]) -> NDArray[np.int64]:
-    if len(offsets) - 1 != stretch.num_records:
-        raise CorruptRecordError(
-            f"{stretch.path}: expected {stretch.num_records} records, as {stretch.listed_in} says, "
-            f"found {len(offsets) - 1}. Copy both files again, from one preparation of the dataset."
+        (number,), (offset,), _ = self.spans(np.array([record]))
+        shard, within = self.shards[number], int(record - self.first_records[number])
+        return place(
+            shard.path, self.stretches[number].records[within], offset, bool(shard.compression)
         )
-    return offsets[stretch.records.start : stretch.records.stop + 1]
+
+    def _table(self) -> Numbers:
+        if self._shared is None:
+            return cast(Numbers, self._private)
+        return np.frombuffer(self._shared.data, np.int64, offset=shared_memory.KEY_BYTES)
+
+    def _load(self, numbers: Numbers) -> None:
+        table = self._table()
+        for number in numbers.tolist():
+            offsets, stretch = self._store.offsets(self.shards[number]), self.stretches[number]
+            if len(offsets) - 1 != stretch.num_records:
+                raise stretch.miscounted(len(offsets) - 1)
+            own = offsets[stretch.records.start : stretch.records.stop + 1]
+            at = int(len(self.shards) + number + self.first_records[number])
+            if self._shared is None:
+                table[at : at + len(own)], table[number] = own, 1
+            else:
+                self._shared.write(shared_memory.KEY_BYTES + 8 * at, own.tobytes())
+                with self._shared.locked():  # Makes the offsets visible before their flag.
+                    table[number] = 1

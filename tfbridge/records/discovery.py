@@ -7,14 +7,18 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Union
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, Union
 
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.records import framing
+from tfbridge.records.files import existing
+from tfbridge.records.remote import CONNECTIONS, Url, as_url
 
 Path = Union[str, "os.PathLike[str]"]
 Paths = Union[Path, Iterable[Path]]
+Name = TypeVar("Name", bound=str)
 
 INDEX_SUFFIX = ".tfbindex"
 
@@ -27,12 +31,16 @@ _SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)(?P<tail>-of-(?P<count>\d+).
 SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)?")
 
 
-def find_files(paths: Paths) -> list[str]:
+def find_files(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[str]:
     """Expand files, directories, globs and "name@N" into absolute paths. A list keeps its order."""
-    return [os.path.join(os.getcwd(), file) for path in listed(paths) for file in _expand(path)]
+    names = listed(paths, storage_options)
+    if not any(isinstance(name, Url) for name in names):
+        return [file for name in names for file in _expand_anywhere(name)]
+    with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
+        return [file for files in pool.map(_expand_anywhere, names) for file in files]
 
 
-def listed(paths: Paths) -> list[str]:
+def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[str]:
     """What the user named, as a list of str that is not expanded yet."""
     if isinstance(paths, (set, frozenset)):
         raise ArgumentError("paths is a set, whose order differs between ranks; pass sorted(paths)")
@@ -41,7 +49,8 @@ def listed(paths: Paths) -> list[str]:
     for path in [paths] if is_single else paths:  # type: ignore[union-attr]
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise ArgumentError(f"paths must be a path or a list of paths, found {path!r}")
-        names.append(os.path.expanduser(os.fsdecode(path).removeprefix("file://")))
+        url = as_url(path, storage_options)
+        names.append(url or os.path.expanduser(os.fsdecode(path).removeprefix("file://")))
     if not names:
         raise MissingDataError("paths is empty: name at least one file, directory or glob")
     return names
@@ -51,6 +60,9 @@ def find_sources(paths: Paths) -> list[str]:
     """Like `find_files`, for files of any kind: a directory gives all that is not hidden."""
     files = []
     for path in listed(paths):
+        if isinstance(path, Url):
+            files += find_files(path / "[!_.]*" if path.is_dir() else path)
+            continue
         pattern = os.path.join(glob.escape(path), "[!_]*") if os.path.isdir(path) else path
         if not any(map(os.path.isfile, glob.glob(pattern))) and os.path.isdir(path):
             raise MissingDataError(f"{path} holds no files; subdirectories are not searched")
@@ -58,14 +70,52 @@ def find_sources(paths: Paths) -> list[str]:
     return files
 
 
+def _expand_anywhere(path: str) -> list[str]:
+    if isinstance(path, Url):
+        return list(_expand_url(path))
+    return [os.path.join(os.getcwd(), file) for file in _expand(path)]
+
+
+def _expand_url(url: Url) -> list[Url]:
+    is_pattern = glob.has_magic(url) and not url.is_web
+    if not is_pattern and (found := url if url.size is not None else url.found()):
+        return [found]
+    if counted := SHARD_COUNT.fullmatch(url.name):
+        count, suffix = int(counted["count"]), counted["suffix"] or ""
+        names = (f"{counted['prefix']}-{n:05d}-of-{count:05d}{suffix}" for n in range(count))
+        with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
+            return list(pool.map(existing, (url.parent / name for name in names)))
+    if not is_pattern and url.is_dir():
+        return _remote_directory(url)
+    matches = dict(url.matches() if is_pattern else [])
+    # As in a shell, a pattern passes over hidden files.
+    matches = {
+        own: kind for own, kind in matches.items() if own.name[0] != "." or url.name[0] == "."
+    }
+    if not matches:
+        hint = ' A web server lists nothing: give each file, or "name@N".' * url.is_web
+        raise MissingDataError(f"{url} matches no file or directory.{hint}")
+    ordered = _sorted_naturally(matches)
+    files = [match for match in ordered if not matches[match]]
+    return files or [file for match in ordered for file in _remote_directory(match)]
+
+
+def _remote_directory(directory: Url) -> list[Url]:
+    entries = [entry for entry in (directory / "*").matches() if entry[0].name[0] != "."]
+    files = {url.name: url for url, is_dir in entries if not is_dir and not _is_sidecar(url.name)}
+    subdirectories = [url.name for url, is_dir in entries if is_dir]
+    return [files[name] for name in _shard_names(str(directory), list(files), subdirectories)]
+
+
+def _is_sidecar(name: str) -> bool:
+    return name.startswith("_") or bool(_SIDECAR.fullmatch(name))
+
+
 def _expand(path: str) -> list[str]:
     if os.path.isdir(path):
         return _directory(path)
     if os.path.exists(path):
         return [path]
-    if "://" in path:
-        scheme = path.partition("://")[0]
-        raise ArgumentError(f"{scheme}:// URLs are not supported; mount or copy the data first")
     if counted := SHARD_COUNT.fullmatch(path):
         return _counted(counted["prefix"], int(counted["count"]), counted["suffix"] or "")
     matches = _sorted_naturally(set(glob.glob(path, recursive=True)))
@@ -98,10 +148,16 @@ def _directory(directory: str) -> list[str]:
                 continue
             if entry.is_dir():
                 subdirectories.append(entry.name)
-            elif entry.name.startswith("_") or _SIDECAR.fullmatch(entry.name):
+            elif _is_sidecar(entry.name):
                 _warn_if_records(entry)
             else:
                 names.append(entry.name)
+    return [
+        os.path.join(directory, name) for name in _shard_names(directory, names, subdirectories)
+    ]
+
+
+def _shard_names(directory: str, names: list[str], subdirectories: list[str]) -> list[str]:
     if not names:
         advice = ""
         if subdirectories:
@@ -109,7 +165,7 @@ def _directory(directory: str) -> list[str]:
             advice = f" Subdirectories are not searched: name one, such as {example}"
         raise MissingDataError(f"{directory} holds no TFRecord files.{advice}")
     _check_one_complete_set(directory, names)
-    return [os.path.join(directory, name) for name in _sorted_naturally(names)]
+    return _sorted_naturally(names)
 
 
 def _warn_if_records(entry: os.DirEntry[str]) -> None:
@@ -146,7 +202,7 @@ def _check_one_complete_set(directory: str, names: list[str]) -> None:
             )
 
 
-def _sorted_naturally(names: Iterable[str]) -> list[str]:
+def _sorted_naturally(names: Iterable[Name]) -> list[Name]:
     def key(name: str) -> tuple[list[str | int], str]:
         parts = re.split(r"([0-9]+)", name)
         return [int(part) if i % 2 else part for i, part in enumerate(parts)], name

@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import resource
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.errors import CorruptRecordError
+from tfbridge import limits
+from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.records.catalog import Catalog
-from tfbridge.records.framing import FOOTER, HEADER
+from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD, RESTORE
+from tfbridge.records.remote import CONNECTIONS
 from tfbridge.records.spool import InflatedShards
 
 
@@ -35,49 +38,72 @@ class Fetcher:
         self._open: dict[int, int] = {}
         soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_open = 1024 if soft_limit < 0 else min(soft_limit // 8, 1024)
-        weakref.finalize(self, _close_all, self._open)
+        self._downloads = ThreadPoolExecutor(CONNECTIONS, "tfbridge-read")
+        weakref.finalize(self, _close_all, self._open, self._downloads)
 
     def fetch(self, records: NDArray[np.int64]) -> Frames:
         """Read each run of consecutive records with one system call, which releases the GIL."""
-        catalog = self._catalog
-        offsets = catalog.offsets[records]
-        bounds = np.zeros(len(records) + 1, np.int64)
-        np.cumsum(catalog.offsets[records + 1] - offsets, out=bounds[1:])
+        shards, offsets, ends = self._catalog.spans(records)
+        bounds = frame_bounds(ends - offsets)
         buffer = np.empty(bounds[-1], np.uint8)
-
-        shards = np.searchsorted(catalog.first_records, records, "right") - 1
         starts_run = np.ones(len(records) + 1, bool)
-        starts_run[1:-1] = (records[1:] != records[:-1] + 1) | (shards[1:] != shards[:-1])
-        firsts = np.flatnonzero(starts_run[:-1])
-        cuts = bounds[starts_run].tolist()
-        shards = shards[firsts]
-        within = offsets[firsts] - catalog.bases[shards] + catalog.skipped_bytes[shards]
-        for shard, offset, start, end in zip(shards.tolist(), within.tolist(), cuts, cuts[1:]):
-            self._read(shard, offset, buffer.data[start:end])
+        starts_run[1:-1] = (offsets[1:] != ends[:-1]) | (shards[1:] != shards[:-1])
+        firsts, cuts, data = (
+            np.flatnonzero(starts_run[:-1]),
+            bounds[starts_run].tolist(),
+            buffer.data,
+        )
+        runs = zip(shards[firsts].tolist(), offsets[firsts].tolist(), cuts, cuts[1:])
+        used: set[int] = set()
+        if self._catalog.is_remote:
+            list(
+                self._downloads.map(lambda r: self._read(r[0], r[1], data[r[2] : r[3]], used), runs)
+            )
+        else:
+            for shard, offset, start, end in runs:
+                self._read(shard, offset, data[start:end], used)
+        # Rewritten records of the same size would pass their CRCs.
+        for number in used:
+            self._catalog.shards[number].check_unchanged(self._open[number])
         return Frames(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size)
 
-    def _read(self, number: int, offset: int, into: memoryview) -> None:
-        shard = self._catalog.shards[number]
-        if shard.compression:
+    def _read(self, number: int, offset: int, into: memoryview, used: set[int]) -> None:
+        """Adds to `used` a shard that stays open, and that the caller must check for changes."""
+        shard, descriptor = self._catalog.shards[number], self._open.get(number)
+        if descriptor is not None:
+            used.add(number)
+            read_exactly(shard.path, descriptor, offset, into)
+        elif shard.compression:
             spool, base = self._inflated.locate(number)
-            _read_exactly(shard.path, spool.fileno(), base + offset, into)
-            return
-        descriptor = self._open.get(number)
-        is_kept = descriptor is not None
-        if descriptor is None:
-            descriptor = os.open(shard.path, os.O_RDONLY)
-            if len(self._open) < self._max_open:
-                is_kept = self._open.setdefault(number, descriptor) == descriptor
-        try:
-            _read_exactly(shard.path, descriptor, offset, into)
-            # Rewritten records of the same size would pass their CRCs.
-            shard.check_unchanged(descriptor)
-        finally:
-            if not is_kept:
-                os.close(descriptor)
+            read_exactly(shard.path, spool.fileno(), base + offset, into)
+        elif shard.is_remote:
+            into[:] = shard.download(offset, offset + len(into))
+        else:
+            descriptor, is_kept = shard.descriptor(), False
+            try:
+                if len(self._open) < self._max_open:
+                    is_kept = self._open.setdefault(number, descriptor) == descriptor
+                read_exactly(shard.path, descriptor, offset, into)
+                shard.check_unchanged(descriptor)
+            finally:
+                if not is_kept:
+                    os.close(descriptor)
 
 
-def _read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> None:
+def frame_bounds(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where frames of these sizes start when they are joined, and where the last ends."""
+    if len(sizes) and sizes.max() - OVERHEAD > limits.current["record_bytes"]:
+        row = int(sizes.argmax())
+        raise RowError(row, limits.refusal("record_bytes", sizes[row] - OVERHEAD))
+    if len(sizes) and sizes.min() < OVERHEAD:  # Only the index of a damaged file has these.
+        problem = f"expected a record, found {sizes.min()} bytes of a damaged file. {RESTORE}"
+        raise RowError(int(sizes.argmin()), CorruptRecordError(problem))
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return bounds
+
+
+def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> None:
     while into:
         try:
             count = os.preadv(descriptor, [into], offset)
@@ -91,6 +117,7 @@ def _read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> 
         into, offset = into[count:], offset + count
 
 
-def _close_all(descriptors: dict[int, int]) -> None:
+def _close_all(descriptors: dict[int, int], downloads: ThreadPoolExecutor) -> None:
+    downloads.shutdown(wait=False, cancel_futures=True)
     for descriptor in descriptors.values():
         os.close(descriptor)

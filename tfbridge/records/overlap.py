@@ -5,16 +5,22 @@ from __future__ import annotations
 import fnmatch
 import glob
 import os
+from collections.abc import Sequence
 
 from tfbridge.records.discovery import SHARD_COUNT
+from tfbridge.records.remote import as_url
 
 
 class Inputs:
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: Sequence[str]) -> None:
         """`names` are files, directories, globs and "name@N", as the user gave them."""
         self._files: dict[str, str] = {}
         self._patterns: list[tuple[str, list[str]]] = []
         for name in names:
+            if as_url(name):  # It may name a file or a directory.
+                for pattern in name, _as_glob(name), f"{name.rstrip('/')}/*":
+                    self._patterns.append((name, pattern.split("/")))
+                continue
             pattern = _as_glob(name)
             # An input may be a link to a file that is about to be replaced.
             found = glob.glob(pattern, recursive=True)
@@ -27,7 +33,9 @@ class Inputs:
     def covering(self, path: str) -> str | None:
         """The name that stands for `path`, which need not exist yet."""
         directory, last = os.path.split(path)
-        parts = os.path.join(os.path.realpath(directory), last).split(os.sep)
+        parts = (path if as_url(path) else os.path.join(os.path.realpath(directory), last)).split(
+            "/"
+        )
         matching = (name for name, pattern in self._patterns if _matches(pattern, parts))
         return self._files.get(os.path.realpath(path)) or next(matching, None)
 

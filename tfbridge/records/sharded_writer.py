@@ -10,6 +10,7 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.records.compression import checked_compression
+from tfbridge.records.remote import as_url
 from tfbridge.records.sink import Sink
 from tfbridge.records.staging import OutputSet, ShardNames
 from tfbridge.records.writer import framed
@@ -47,7 +48,9 @@ class ShardedWriter:
         self._names = ShardNames(prefix, suffix)
         self._output = self._names.output_set(overwrite).__enter__()
         self._sinks = [self._new_sink(number) for number in range(count)]
-        self._unclosed = weakref.finalize(self, _abandon, self._output, prefix, os.getpid())
+        self._unclosed = weakref.finalize(
+            self, _abandon, self._output, as_url(prefix) or prefix, os.getpid()
+        )
         self.num_records = 0
         self.paths: list[str] = []  # Filled by a clean close.
 

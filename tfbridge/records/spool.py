@@ -10,7 +10,8 @@ import weakref
 import zlib
 from typing import IO
 
-from tfbridge.errors import CorruptRecordError
+from tfbridge import limits
+from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records import framing
 from tfbridge.records.catalog import Catalog
 from tfbridge.records.compression import Inflater
@@ -55,16 +56,20 @@ class InflatedShards:
         is_shared = self._keep_all and self._places
         spool = next(iter(self._places.values()))[0] if is_shared else Spool()
         base = spool.file.seek(0, io.SEEK_END)
-        with open(shard.path, "rb") as file:
-            shard.check_unchanged(file.fileno())
+        with shard.opened() as file:
             try:
-                shutil.copyfileobj(Inflater(file, str(shard.compression)), spool.file)
+                source = Inflater(file, str(shard.compression), is_lenient=self._catalog.salvages)
+                shutil.copyfileobj(source, spool.file)
                 spool.file.flush()
             except zlib.error as error:
                 raise CorruptRecordError(
                     f"{shard.path}: the {shard.compression} stream is damaged ({error}). "
                     + framing.RESTORE
                 ) from None
+            except limits.Exceeded as error:
+                raise CorruptRecordError(f"{shard.path}: {error}") from None
+            except StorageError:
+                raise
             except OSError as error:
                 raise OSError(
                     error.errno,

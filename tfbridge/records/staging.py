@@ -8,11 +8,15 @@ import glob
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from tfbridge.errors import ArgumentError
 from tfbridge.records.overlap import Inputs
+from tfbridge.records.remote import Url, as_url
 
+_UPLOADS = 4
 _PLACEHOLDER = b"INCOMPLETE: tfbridge was stopped while naming this set. Run it again."
 
 
@@ -36,11 +40,9 @@ class OutputSet:
         inputs: Sequence[str] = (),
         depth: int = 0,
     ) -> None:
-        if "://" in directory:
-            raise ArgumentError(f"cannot write to {directory}: name a local directory")
         self.directory = os.path.abspath(os.path.expanduser(directory))
         self._members, self._depth = re.compile(members), depth
-        self._overwrite, self._inputs = overwrite, Inputs(list(inputs))
+        self._overwrite, self._inputs = overwrite, Inputs(inputs)
         self._stage = os.path.join(self.directory, f".{name[:100]}.tfbridge-unfinished")
         self._lock: int | None = None
         self._stale()
@@ -104,8 +106,7 @@ class OutputSet:
         return paths
 
     def _stale(self) -> list[str]:
-        levels = ["*"] * (self._depth + 1)
-        found = glob.glob(os.path.join(glob.escape(self.directory), *levels))
+        found = self._existing("/".join("*" * (self._depth + 1)))
         names = sorted(filter(self._members.fullmatch, (self._relative(path) for path in found)))
         self.check(names)
         paths = [os.path.join(self.directory, name) for name in names]
@@ -117,8 +118,64 @@ class OutputSet:
             )
         return paths
 
+    def _existing(self, pattern: str) -> list[str]:
+        return glob.glob(os.path.join(glob.escape(self.directory), pattern))
+
     def _relative(self, path: str) -> str:
         return os.path.relpath(path, self.directory)
+
+
+class RemoteOutputSet(OutputSet):
+    """Files are written in the temporary directory, and uploaded in `publish`."""
+
+    def __init__(
+        self, url: Url, members: str, overwrite: bool, inputs: Sequence[str], depth: int
+    ) -> None:
+        if url.is_web:
+            raise ArgumentError(f"cannot write to {url}: name a bucket or a local directory")
+        self._url, self.directory = url, str(url).rstrip("/")
+        self._members, self._depth = re.compile(members), depth
+        self._overwrite, self._inputs = overwrite, Inputs(inputs)
+        self._stale()
+
+    def __enter__(self) -> OutputSet:
+        self._stage = tempfile.mkdtemp(prefix="tfbridge-")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self._stage, ignore_errors=True)
+
+    def publish(self, names: Sequence[str], holds_records: bool = True) -> list[str]:
+        self.check(names)
+        stale = [self._url / self._relative(path) for path in self._stale()]
+        urls = [self._url / name for name in names]
+        if holds_records:
+            urls[0].write_bytes(_PLACEHOLDER)
+        for url in stale:
+            if not (holds_records and url == urls[0]):
+                url.call(lambda fs, key: fs.rm_file(key))
+
+        def upload(number: int) -> None:
+            urls[number].call(lambda fs, key: fs.put_file(self.staged(number), key))
+
+        with ThreadPoolExecutor(_UPLOADS) as pool:
+            list(pool.map(upload, range(1, len(urls))))
+        upload(0)
+        return list(urls)
+
+    def _existing(self, pattern: str) -> list[str]:
+        return list(self._url.glob(pattern))
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(f"{self.directory}/")
+
+
+def output_set(
+    directory: str, name: str, members: str, overwrite: bool, inputs: Sequence[str], depth: int = 0
+) -> OutputSet:
+    if url := as_url(directory):
+        return RemoteOutputSet(url, members, overwrite, inputs, depth)
+    return OutputSet(directory, name, members, overwrite, inputs, depth)
 
 
 class ShardNames:
@@ -139,4 +196,4 @@ class ShardNames:
         return [f"{self.stem}-{n:05d}-of-{count:05d}{self._suffix}" for n in range(count)]
 
     def output_set(self, overwrite: bool, inputs: Sequence[str] = ()) -> OutputSet:
-        return OutputSet(self.directory, self.stem + self._suffix, self.members, overwrite, inputs)
+        return output_set(self.directory, self.stem + self._suffix, self.members, overwrite, inputs)

@@ -6,37 +6,40 @@ import io
 import os
 import stat
 import zlib
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
 
+from tfbridge import limits
 from tfbridge.errors import CorruptRecordError, place
 from tfbridge.records import framing
 from tfbridge.records.compression import Inflater
 from tfbridge.records.discovery import Paths, find_files
+from tfbridge.records.files import CHUNK_BYTES, file_size, open_file
 from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD
+from tfbridge.records.remote import Url
 from tfbridge.records.sniffing import SNIFF_SIZE, detect_compression, refuse_foreign
 
-# Protobuf's own limit. It stands in for the file's size where that bounds nothing.
-MAX_STREAMED_RECORD = 2**31
 _BUFFER_SIZE = 1 << 16
 
 
-def read_records(paths: Paths) -> Iterator[bytes]:
+def read_records(
+    paths: Paths, *, storage_options: Mapping[str, Any] | None = None
+) -> Iterator[bytes]:
     """Yield every payload in file order, checking both CRCs.
 
-    `paths` is a file, a directory, a glob, "name@N" or a list of those. gzip and zlib are
-    recognised from the content.
+    `paths` is a file, a directory, a glob, "name@N", an fsspec URL or a list of those. gzip and
+    zlib are recognised from the content.
     """
-    files = find_files(paths)
+    files = find_files(paths, storage_options)
     return (payload for path in files for payload in read_file(path))
 
 
-def read_file(path: str) -> Iterator[bytes]:
-    with open(path, "rb", buffering=_BUFFER_SIZE) as file:
+def read_file(path: str, chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
+    with open_file(path, chunk_bytes) as file:
         compression = detect_compression(path, file.peek(SNIFF_SIZE)[:SNIFF_SIZE])  # type: ignore[attr-defined]
-        status = os.fstat(file.fileno())
-        is_sized = stat.S_ISREG(status.st_mode) and not compression
-        yield from payloads(path, file, compression, status.st_size if is_sized else None)
+        is_regular = isinstance(path, Url) or stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        size = file_size(path) if is_regular and not compression else None
+        yield from payloads(path, file, compression, size)
 
 
 def payloads(
@@ -56,13 +59,10 @@ def payloads(
                     refuse_foreign(path, header + file.read(SNIFF_SIZE))
                 raise damaged(problem)
             length = HEADER.unpack(header)[0]
-            if size is None and length > MAX_STREAMED_RECORD:
-                raise damaged(
-                    f"expected a record of at most 2 GiB, found a header that claims {length} "
-                    f"bytes. {framing.RESTORE}"
-                )
             if size is not None and offset + length + OVERHEAD > size:
                 raise damaged(framing.cut_short(length + FOOTER.size, size - offset - HEADER.size))
+            if length > limits.current["record_bytes"]:
+                raise damaged(str(limits.refusal("record_bytes", f"a header that claims {length}")))
             payload, footer = file.read(length), file.read(FOOTER.size)
             if len(footer) < FOOTER.size:
                 raise damaged(framing.cut_short(length + FOOTER.size, len(payload) + len(footer)))
@@ -71,5 +71,7 @@ def payloads(
             yield payload
             record += 1
             offset += length + OVERHEAD
+    except limits.Exceeded as error:
+        raise damaged(str(error)) from None
     except zlib.error as error:
         raise damaged(f"the {compression} stream is damaged ({error}). {framing.RESTORE}") from None

@@ -15,6 +15,7 @@ from tfbridge.errors import ArgumentError
 from tfbridge.example.encode import encode_example
 from tfbridge.records import framing
 from tfbridge.records.compression import WINDOW_BITS, checked_compression
+from tfbridge.records.remote import as_url
 
 
 def temporary_name(path: str) -> str:
@@ -47,7 +48,9 @@ class RecordWriter:
         if "://" in os.fspath(path) or (
             os.path.exists(self._path) and not os.path.isfile(self._path)
         ):
-            raise ArgumentError(f"cannot write to {os.fspath(path)}: name a regular local file")
+            raise ArgumentError(
+                f"cannot write to {as_url(path) or os.fspath(path)}: name a regular local file"
+            )
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
         self._temporary = temporary_name(self._path)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.errors import ArgumentError, InputError, require_choice
+from tfbridge.records.remote import Url
 from tfbridge.records.sink import Sink
 from tfbridge.text import documents
 from tfbridge.text.decoding import open_bytes, text_chunks
@@ -118,6 +121,12 @@ class Corpus:
             return line.startswith('{"')
 
     def _mapped(self, path: str, kind: str) -> NDArray[Any]:
+        if isinstance(path, Url):
+            with tempfile.NamedTemporaryFile(suffix=f"-{path.name[-99:]}") as copy:
+                with open_bytes(path) as source:
+                    shutil.copyfileobj(source, copy, 1 << 20)
+                copy.flush()
+                return self._mapped(copy.name, kind)  # A map outlives its file's name.
         if kind == "raw":
             dtype = np.dtype(self.dtype).newbyteorder("<")
             if (size := os.path.getsize(path)) % dtype.itemsize:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from tfbridge.errors import ArgumentError, InputError
+from tfbridge.records.files import open_file
 
 _CHUNK_BYTES = 1 << 20
 _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's.
@@ -31,7 +32,7 @@ _NOT_TEXT = (
 
 
 def open_bytes(path: str) -> IO[bytes]:
-    return open(path, "rb")
+    return open_file(path)
 
 
 def ungzipped(file: IO[bytes]) -> IO[bytes]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge import limits
 from tfbridge.backends.fields import Counts, Field, Form, Leaf, Parsed, objects, row_of, runs
 from tfbridge.backends.interface import storage_dtype
 from tfbridge.backends.leaves import Partition, Variable
@@ -22,6 +23,7 @@ from tfbridge.tfds.info import Shape
 
 Level = tuple[str, "int | None"]  # The kind and length of a `Repeated`.
 
+_MAX_ALIKE_PIXELS = 1 << 20  # Memory for the batch is taken on the word of the metadata.
 _DISAGREES = "The shard disagrees with features.json: prepare the dataset anew."
 
 
@@ -142,7 +144,9 @@ class Encoded(_Stored):
         elif len(self.levels) == 1 and self.levels[0][1] is not None:
             self._require(lengths[0], self.levels[0][1], "items")
         spans, shape = column.values, item.shape
-        if parsed.decode_alike and self.decodes_images and item.dtype == "uint8" and all(shape):
+        pixels = math.prod(size or 0 for size in shape[:2]) * bool(shape[2:] and shape[2])
+        is_alike = self.decodes_images and item.dtype == "uint8" and 0 < pixels <= _MAX_ALIKE_PIXELS
+        if parsed.decode_alike and is_alike and pixels <= limits.current["image_pixels"]:
             arrays: Any = np.empty((len(spans), *shape), np.uint8)
             left = np.flatnonzero(~parsed.decode_alike(parsed.data, spans, arrays)).tolist()
         else:
@@ -226,7 +230,7 @@ class Encoded(_Stored):
 
 def _from_bytes(data: Any, item: Item, shape: Sequence[int | None]) -> NDArray[Any]:
     try:
-        raw = bytearray(zlib.decompress(data) if item.encoding == "zlib" else data)
+        raw = bytearray(_inflated(data) if item.encoding == "zlib" else data)
     except zlib.error as error:
         raise CorruptRecordError(f"its zlib stream is damaged ({error}). Restore it.") from None
     try:
@@ -238,6 +242,16 @@ def _from_bytes(data: Any, item: Item, shape: Sequence[int | None]) -> NDArray[A
         expected = f"{item.dtype} of the shape {tuple(shape)}"
         raise _Misfit(f"expected {expected}, found {len(raw)} bytes.") from None
     return np.asarray(array != 0) if item.dtype == "bool" else array
+
+
+def _inflated(data: Any) -> bytes:
+    stream, limit = zlib.decompressobj(), limits.current["record_bytes"]
+    raw = stream.decompress(data, limit + 1)
+    if len(raw) > limit:
+        raise limits.refusal("record_bytes", "more in a compressed tensor")
+    if not stream.eof:
+        raise zlib.error("it is truncated")
+    return raw
 
 
 def _shaped(values: NDArray[Any], shape: list[int]) -> NDArray[Any]:

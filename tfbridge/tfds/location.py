@@ -5,10 +5,12 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError, MissingDataError
+from tfbridge.records.remote import as_url
 from tfbridge.tfds import protojson
 from tfbridge.tfds.info import INFO_FILE, read_info
 
@@ -35,6 +37,8 @@ class Missing(NamedTuple):
     root: Path
 
     def __str__(self) -> str:
+        if as_url(self.root):
+            return f"{self.reference} is not prepared in {self.root}."
         own = self.root / self.reference.name
         pattern = "**" if own.is_dir() else "*/*"
         found = (own if own.is_dir() else self.root).glob(f"{pattern}/{INFO_FILE}")
@@ -46,26 +50,35 @@ class Missing(NamedTuple):
 
 
 def locate(
-    name: str | os.PathLike[str] | None, path: str | os.PathLike[str] | None
-) -> Path | Missing:
-    for given in name, path:
-        if isinstance(given, str) and "://" in given:
-            raise ArgumentError(f"{given} is a URL. Copy or mount the dataset, and give its path.")
-    default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    root = Path(default if path is None else path).expanduser().absolute()
-    if path is not None and not root.is_dir():
+    name: str | os.PathLike[str] | None,
+    path: str | os.PathLike[str] | None,
+    storage_options: Mapping[str, Any] | None,
+) -> Any:
+    """Return a directory, local or remote, or `Missing`."""
+    given = (os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets") if path is None else path
+    root: Any = as_url(given, storage_options) or _local(given)
+    if path is not None and isinstance(root, Path) and not root.is_dir():
         raise MissingDataError(f"dataset_path {root} is not a directory. Correct it, or create it.")
+    if url := as_url(name, storage_options):
+        if not (url / INFO_FILE).is_file():
+            raise MissingDataError(f"{url} holds no {INFO_FILE}. Name the version's directory.")
+        return url
     if name is None and (root / INFO_FILE).is_file():
         return root
     if name is None:
         raise ArgumentError(f"{root} holds no {INFO_FILE}, so the dataset needs a name")
-    named = (root if path is not None else Path.cwd()) / Path(name).expanduser()
+    is_relative = path is not None and not os.path.isabs(os.path.expanduser(name))
+    named = root / os.fspath(name) if is_relative else _local(name)
     if (named / INFO_FILE).is_file():
         return named
     reference = _parsed(os.fspath(name))
     if (root / INFO_FILE).is_file():
         return _if_named(root, reference)
     return _newest(root / reference.name, reference) or Missing(reference, root)
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    return Path(os.fspath(path).removeprefix("file://")).expanduser().absolute()
 
 
 def _parsed(name: str) -> Reference:

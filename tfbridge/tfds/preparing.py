@@ -19,6 +19,7 @@ from typing import IO
 
 from tfbridge.backends.tensorflow_runtime import hide_gpus
 from tfbridge.errors import MissingDataError, TFBridgeError
+from tfbridge.records.remote import as_url
 from tfbridge.tfds.info import INFO_FILE
 from tfbridge.tfds.location import Missing
 
@@ -26,6 +27,8 @@ _BUSY = errno.EACCES, errno.EAGAIN
 
 
 def prepare(missing: Missing) -> Path:
+    if as_url(missing.root):
+        raise MissingDataError(f"{missing} Correct the name or path, or prepare it there first.")
     if importlib.util.find_spec("tensorflow_datasets") is None:
         raise MissingDataError(
             f"{missing} Correct the name or path, or to have it prepared, run "

@@ -6,18 +6,19 @@ import collections
 import io
 import zlib
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from tfbridge import limits
 from tfbridge.backends.selection import load_framer, load_parser, resolve_backend
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.records import framing
 from tfbridge.records.compression import Inflater
-from tfbridge.records.fetch import Frames
+from tfbridge.records.fetch import Frames, frame_bounds
 from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD
-from tfbridge.records.index import Shard
-from tfbridge.records.stream import MAX_STREAMED_RECORD, read_file
+from tfbridge.records.shard import Shard
+from tfbridge.records.stream import read_file
 
 _BLOCK_BYTES = 1 << 20
 # Below this, loading Numba takes longer than it saves.
@@ -28,9 +29,11 @@ def frame_blocks(shard: Shard) -> Iterator[Frames]:
     """A block's buffer holds its frames and nothing else."""
     backend = "python" if shard.size < _SMALL_FILE else resolve_backend("auto")
     framer, parser = load_framer(backend), load_parser(backend)
-    limit = MAX_STREAMED_RECORD if shard.compression else shard.size
-    with open(shard.path, "rb") as file:
-        source = io.BufferedReader(Inflater(file, shard.compression)) if shard.compression else file
+    limit = min(limits.current["record_bytes"], 2**62 if shard.compression else shard.size)
+    with shard.opened() as file:
+        source: Any = (
+            io.BufferedReader(Inflater(file, shard.compression)) if shard.compression else file
+        )
         rest, size = np.empty(0, np.uint8), _BLOCK_BYTES
         try:
             while True:
@@ -42,6 +45,7 @@ def frame_blocks(shard: Shard) -> Iterator[Frames]:
                 ends = framer.frame_ends(buffer)
                 bounds = np.concatenate([[0], ends])
                 frames = Frames(buffer[: bounds[-1]], bounds[:-1] + HEADER.size, ends - FOOTER.size)
+                frame_bounds(np.diff(bounds))
                 parser.check(frames)
                 rest, size = buffer[bounds[-1] :], _BLOCK_BYTES
                 if len(header := rest[: HEADER.size].tobytes()) == HEADER.size:
@@ -51,9 +55,8 @@ def frame_blocks(shard: Shard) -> Iterator[Frames]:
                     size += length + OVERHEAD
                 if len(ends):
                     yield frames
-        except (RowError, zlib.error):
+        except (RowError, zlib.error, limits.Exceeded):
             _explain(shard)
-        shard.check_unchanged(file.fileno())
     if len(rest):
         _explain(shard)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from tfbridge.errors import InputError
 from tfbridge.records.fetch import Frames
 from tfbridge.records.framing import FOOTER, HEADER
-from tfbridge.records.index import Shard
+from tfbridge.records.shard import Shard
 from tfbridge.records.sink import Sink
 from tfbridge.records.staging import OutputSet
 from tfbridge.tools.blocks import frame_blocks

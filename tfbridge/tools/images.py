@@ -24,6 +24,7 @@ from tfbridge.example.encode import encode_example
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.records.discovery import Path
+from tfbridge.records.remote import as_url
 from tfbridge.records.sharded_writer import ShardedWriter
 from tfbridge.tools.common import Report, in_order, progress
 from tfbridge.tools.image_annotations import SIDES, Box, canonical, read_boxes, read_classes
@@ -110,6 +111,8 @@ def write_images(
 
 def _listing(root: str) -> tuple[list[str], list[str], int]:
     """The class names, the images' paths within `root`, and the number of other files."""
+    if url := as_url(root):
+        raise ArgumentError(f"{url}: the images must be in a local or mounted directory")
     if not os.path.isdir(root):
         raise MissingDataError(f"{root} is no directory. Name the one that holds the classes.")
 
@@ -132,6 +135,8 @@ def _listing(root: str) -> tuple[list[str], list[str], int]:
 
 
 def _refuse_inside(root: str, prefix: Path) -> None:
+    if as_url(prefix):
+        return
     directory = os.path.realpath(os.path.dirname(os.path.expanduser(prefix)))
     if pathlib.Path(directory).is_relative_to(os.path.realpath(root)):
         raise ArgumentError(

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from tfbridge.errors import ArgumentError, InputError, MissingDataError
 from tfbridge.records import framing
 from tfbridge.records.discovery import Path, Paths, find_files
+from tfbridge.records.files import open_file
 from tfbridge.records.framing import HEADER, OVERHEAD
-from tfbridge.records.index import Shard
-from tfbridge.records.index_store import load_offsets, save_offsets
+from tfbridge.records.index_store import IndexStore
+from tfbridge.records.remote import as_url
+from tfbridge.records.shard import Shard, shards_at
 from tfbridge.records.writer import temporary_name
 from tfbridge.text.decoding import numbered_lines
 from tfbridge.tools.common import Report
@@ -39,24 +41,25 @@ def build_indexes(
         to_text: a directory in which to write NAME.idx for each file.
         overwrite: replace text indexes that differ.
     """
-    shards = [Shard.at(path) for path in dict.fromkeys(find_files(paths))]
+    shards = shards_at(list(dict.fromkeys(find_files(paths))))
     if from_text is not None or to_text is not None:
         _check_fit_for_text(shards)
-    if index_dir is not None:
+    store = IndexStore(index_dir)
+    if index_dir is not None and not as_url(index_dir):
         os.makedirs(os.path.expanduser(index_dir), exist_ok=True)
     if from_text is None:
-        found = load_offsets(shards, index_dir)
-    else:
-        found = [_read_text(_text_path(from_text, shard), shard) for shard in shards]
-    # Loading only warns where it cannot store, but here storing is the whole job.
-    (directory,) = {save_offsets(shard, own, index_dir) for shard, own in zip(shards, found)}
-    written = [] if to_text is None else _write_texts(to_text, shards, found, overwrite)
-    return {
-        "files": len(shards),
-        "records": sum(len(offsets) - 1 for offsets in found),
-        "index_dir": str(directory),
-        "text_indexes": written,
-    }
+        store.extents(shards)
+    count = 0
+    for shard in shards:
+        if from_text is None:
+            own = store.offsets(shard)
+        else:
+            own = _read_text(_text_path(from_text, shard), shard)
+        store.save(shard, own)  # Loading only warns where it cannot store. Here that is the job.
+        count += len(own) - 1
+    written = [] if to_text is None else _write_texts(to_text, shards, store, overwrite)
+    directory = str(store.directories[0])
+    return {"files": len(shards), "records": count, "index_dir": directory, "text_indexes": written}
 
 
 def _check_fit_for_text(shards: list[Shard]) -> None:
@@ -92,29 +95,28 @@ def _read_text(path: str, shard: Shard) -> NDArray[np.int64]:
     if offsets[-1] != shard.size:
         raise misfit(f"it covers {offsets[-1]} bytes, and the file has {shard.size}")
     # A few are enough here, as reading compares every record's length with the index.
-    with open(shard.path, "rb") as file:
+    with open_file(shard.path, 4096) as file:
         for record in range(0, len(offsets) - 1, len(offsets) // _HEADERS_CHECKED + 1):
             start, end = offsets[record : record + 2]
-            if os.pread(file.fileno(), HEADER.size, start) != framing.header_for(
-                end - start - OVERHEAD
-            ):
+            file.seek(start)
+            if file.read(HEADER.size) != framing.header_for(end - start - OVERHEAD):
                 raise misfit(f"no record of {end - start} bytes starts at {start}")
     return np.frombuffer(offsets, np.int64)
 
 
 def _write_texts(
-    directory: Path, shards: list[Shard], found: list[NDArray[np.int64]], overwrite: bool
+    directory: Path, shards: list[Shard], store: IndexStore, overwrite: bool
 ) -> list[str]:
     folder = pathlib.Path(directory).expanduser()
     paths = [folder / f"{os.path.basename(shard.path)}.idx" for shard in shards]
     inputs = {os.path.realpath(shard.path) for shard in shards}
-    for path, offsets in zip(paths, found):
+    for path, offsets in zip(paths, map(store.offsets, shards)):
         if os.path.realpath(path) in inputs:
             raise ArgumentError(f"{path} is an input. Write the text indexes elsewhere.")
         if path.exists() and not overwrite and path.read_bytes() != _as_text(offsets):
             raise ArgumentError(f"{path} exists, and differs. Replace it with --overwrite.")
     folder.mkdir(parents=True, exist_ok=True)
-    for path, offsets in zip(paths, found):
+    for path, offsets in zip(paths, map(store.offsets, shards)):
         temporary = pathlib.Path(temporary_name(str(path)))
         try:
             temporary.write_bytes(_as_text(offsets))

@@ -23,6 +23,7 @@ from tfbridge.records.fetch import Fetcher
 from tfbridge.records.framing import OVERHEAD
 from tfbridge.tools.common import Report, progress
 
+_MEASURED_AT_ONCE = 1 << 20
 _FETCHED_AT_ONCE = 32
 _IMAGE_MAGICS = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"GIF8": "GIF"}
 
@@ -51,7 +52,7 @@ def inspect_records(
                 _note(feature_lists, key, steps)
             bar.update()
 
-    sizes, counts = np.diff(catalog.offsets) - OVERHEAD, np.diff(catalog.first_records).tolist()
+    counts = np.diff(catalog.first_records).tolist()
     first = payloads_of(catalog, np.arange(min(records, catalog.num_records)))
     return {
         "files": [
@@ -60,10 +61,7 @@ def inspect_records(
         ],
         "records": catalog.num_records,
         "bytes": sum(shard.size for shard in catalog.shards),
-        "record_bytes": {
-            name: int(summary(sizes)) if len(sizes) else 0
-            for name, summary in (("min", np.min), ("mean", np.mean), ("max", np.max))
-        },
+        "record_bytes": _payload_sizes(catalog),
         "sampled": len(chosen),
         "kinds": dict(kinds),
         "features": dict(sorted(features.items())),
@@ -71,6 +69,15 @@ def inspect_records(
         "spec": _spec(features, len(chosen), is_raw=bool(kinds["other"] or feature_lists)),
         "examples": [_for_json(payload) for payload in first],
     }
+
+
+def _payload_sizes(catalog: Catalog) -> dict[str, int]:
+    extremes, total = [], catalog.num_records
+    for first in range(0, total, _MEASURED_AT_ONCE):
+        _, starts, ends = catalog.spans(np.arange(first, min(first + _MEASURED_AT_ONCE, total)))
+        extremes += [int(summary(ends - starts)) - OVERHEAD for summary in (np.min, np.max)]
+    mean = catalog.num_bytes // total - OVERHEAD if total else 0
+    return {"min": min(extremes, default=0), "mean": mean, "max": max(extremes, default=0)}
 
 
 def spread(catalog: Catalog, count: int) -> NDArray[np.int64]:
@@ -90,9 +97,8 @@ def payloads_of(catalog: Catalog, records: NDArray[np.int64]) -> Iterator[bytes]
     fetcher = Fetcher(catalog, in_order=True)
     for first in range(0, len(records), _FETCHED_AT_ONCE):
         group = records[first : first + _FETCHED_AT_ONCE]
-        frames = fetcher.fetch(group)
         try:
-            python_parser.check(frames)
+            python_parser.check(frames := fetcher.fetch(group))
         except RowError as failure:
             raise catalog.located(failure, group) from None
         yield from (frames.buffer[s:e].tobytes() for s, e in zip(frames.starts, frames.ends))

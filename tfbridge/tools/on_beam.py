@@ -60,6 +60,7 @@ def rebalance(
     options: list[str],
     overwrite: bool,
 ) -> Report:
+    inputs = list(map(str, inputs))  # Beam has its own file systems.
     is_remote = "--runner=DataflowRunner" in options
     if is_remote and not all("://" in name for name in inputs):
         raise ArgumentError("Dataflow cannot read local files. Copy the input to gs:// first.")

@@ -9,7 +9,7 @@ from tfbridge.errors import ArgumentError, InputError, require_choice, require_i
 from tfbridge.plan.parts import part_sizes
 from tfbridge.records.compression import checked_compression
 from tfbridge.records.discovery import Path, Paths, find_files, find_sources, listed
-from tfbridge.records.index import Shard
+from tfbridge.records.shard import shards_at
 from tfbridge.records.staging import ShardNames
 from tfbridge.text.csv_rows import find_layout
 from tfbridge.tools.common import Report
@@ -70,7 +70,7 @@ def rebalance(
     output = names.output_set(overwrite, inputs)
     output.check(names.of(parts))
     layout = find_layout(paths, header, delimiter, encoding) if is_csv else None
-    shards = [] if is_csv else [Shard.at(path) for path in paths]
+    shards = [] if is_csv else shards_at(paths)
 
     def blocks() -> Iterator[Block]:
         if layout is None:

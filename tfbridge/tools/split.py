@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import pathlib
+from typing import Any
 
 from tfbridge.errors import ArgumentError, MissingDataError, require_choice, require_int
 from tfbridge.plan.parts import part_sizes
 from tfbridge.records.discovery import Path
-from tfbridge.records.index import Shard
-from tfbridge.records.staging import OutputSet
+from tfbridge.records.remote import as_url
+from tfbridge.records.shard import Shard
+from tfbridge.records.staging import output_set
 from tfbridge.tools.common import Report
 from tfbridge.tools.dealing import count, deal, record_blocks
 
@@ -29,13 +32,14 @@ def split_records(
     require_choice("remainder", remainder, ("error", "drop", "spread"))
     instances = require_int("num_of_instances", num_of_instances, 1)
     parts = require_int("gpus_per_host", gpus_per_host, 1) * instances
-    directory = os.path.join(os.path.expanduser(data_dir), "train")
-    source = os.path.join(directory, "train.tfrecords")
-    if not os.path.isfile(source):
+    root: Any = as_url(data_dir) or pathlib.Path(data_dir).expanduser()
+    path = root / "train" / "train.tfrecords"
+    directory, source = os.fspath(root / "train"), os.fspath(path)
+    if not path.is_file():
         raise MissingDataError(f"{source} does not exist. Name the directory that holds train/.")
     shard = Shard.at(source)
     members = r"\d+/train_\d+\.tfrecords"
-    with OutputSet(directory, "train", members, overwrite, [source], depth=1) as output:
+    with output_set(directory, "train", members, overwrite, [source], depth=1) as output:
         total = count(record_blocks([shard]))
         if total < parts:
             raise ArgumentError(f"{source} has {total} records, too few for {parts} parts")

@@ -17,7 +17,7 @@ from tfbridge.plan.parts import part_sizes
 from tfbridge.plan.permutation import Permutation
 from tfbridge.records.discovery import Path, Paths, find_sources, listed
 from tfbridge.records.sink import Sink
-from tfbridge.records.staging import OutputSet
+from tfbridge.records.staging import OutputSet, output_set
 from tfbridge.text.corpus import Corpus
 from tfbridge.tools.common import Report, in_order, progress
 
@@ -59,7 +59,7 @@ def write_windows(
     corpus = Corpus(input_format, dtype, model, eos_token, text_key, encoding)
     named = listed(inputs)
     paths, names = find_sources(named), [f"data_{n}.tfrecord" for n in range(parts)]
-    output = OutputSet(os.fspath(output_dir), "data", r"data_\d+\.tfrecord", overwrite, named)
+    output = output_set(os.fspath(output_dir), "data", r"data_\d+\.tfrecord", overwrite, named)
     output.check(names)
     with output:
         with progress("Reading", None, " tokens") as bar:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from tfbridge import limits
 from tfbridge.example.wire import Buffer
 from tfbridge.vision.jpeg_header import undecodable
 
@@ -33,12 +34,18 @@ def decode(
     source = _Source(data)
     try:
         with Image.open(source, formats=formats) as image:
+            limits.require("image_pixels", image.width * image.height)
             source.is_decoding = True
             image.load()
             return np.atleast_3d(_samples(image))
     except UnidentifiedImageError:
         raise undecodable(f"{len(data)} bytes starting {bytes(data[:12])!r}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise limits.Exceeded(
+            f"{error} If the image is sound, raise PIL.Image.MAX_IMAGE_PIXELS, and image_pixels "
+            "with tfbridge.set_limits."
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise undecodable(f"a truncated or damaged one ({error})") from None
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from tfbridge import limits
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example.wire import Buffer
 from tfbridge.vision import pillow_formats
@@ -24,7 +25,6 @@ _START = MAGIC + b"\0\0\0\rIHDR"
 _HEADER, _CHUNK = struct.Struct(">IIBBBBBI"), struct.Struct(">I4s")
 _CHANNELS_OF_COLOUR_TYPE = {0: 1, 4: 2, 2: 3, 6: 4}
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_MAX_PIXELS = 1 << 26  # Below the size at which Pillow warns.
 
 
 class _Png(NamedTuple):
@@ -92,8 +92,9 @@ def _read(data: Buffer) -> _Png | None:
     )
     is_sound = crc == zlib.crc32(data[12 : position - 4]) and compression == filters == 0
     channels = _CHANNELS_OF_COLOUR_TYPE.get(colour_type)
-    if not (is_sound and channels and interlace < 2 and 0 < width * height <= _MAX_PIXELS):
+    if not (is_sound and channels and interlace < 2 and width * height):
         return None
+    limits.require("image_pixels", width * height)
     pieces: list[Buffer] = []
     has_transparent_colour = False
     while position + _CHUNK.size <= len(data):

@@ -1,0 +1,206 @@
+"""What is fuzzed. Each target takes any bytes, and may raise only tfbridge's own errors."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gzip
+import io
+import json
+import pickle
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import tfbridge
+from tfbridge.backends import numba_framer, numba_parser, numba_pixels, numba_png, python_parser
+from tfbridge.backends.fields import Parsed, check_episodes, leaves_of
+from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.errors import RowError, TFBridgeError
+from tfbridge.records import framing, index, salvage
+from tfbridge.records.fetch import Frames
+from tfbridge.records.shard import Shard
+from tfbridge.records.writer import framed
+from tfbridge.text.pickles import read_pickle
+from tfbridge.tfds import features, info, old_layout, splits
+from tfbridge.tfds.selection import Selection
+from tfbridge.vision import jpeg, jpeg_header
+from tfbridge.vision.decode import decode_with
+
+DTYPES = {"i": "int64", "f": "float32", "b": "bytes"}
+SPECS = {key: tfbridge.VarLen(dtype) for key, dtype in DTYPES.items()}
+EXAMPLE = tfbridge.encode_example({"i": [1, -2, 300], "f": [0.5], "b": [b"ab", b""], "x": 1})
+LISTS = tfbridge.encode_sequence_example({"i": 1}, {"i": [[1, 300], None], "b": [[b"a"]]})
+
+
+def outcome(action: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return action(*arguments)
+    except RowError as failure:
+        return failure.row, str(failure.error)
+    except TFBridgeError as error:
+        return str(error)
+
+
+def frames_of(payload: bytes) -> Frames:
+    buffer = np.frombuffer(bytearray(framed(payload)), np.uint8)
+    return Frames(buffer, np.array([framing.HEADER.size]), np.array([len(buffer) - 4]))
+
+
+def flat(value: Any) -> Any:
+    if isinstance(value, dict):
+        return sorted((key, flat(own)) for key, own in value.items())
+    if isinstance(value, tuple):
+        return list(map(flat, value))
+    return value.tobytes() if isinstance(value, np.ndarray) else value
+
+
+def framing_target(data: bytes, scratch: Path) -> None:
+    (path := scratch / "shard").write_bytes(data)
+    payloads = outcome(lambda: list(tfbridge.read_records(path)))
+    with contextlib.suppress(TFBridgeError):
+        shard = Shard.at(str(path))
+        stretches, offsets = list(salvage.walk(shard)), outcome(index.scan, shard)
+        is_whole = all(problem is None for *_, problem in stretches)
+        assert is_whole == isinstance(payloads, list)
+        if is_whole:
+            assert offsets.tolist() == [0, *(end for _, end, _ in stretches)]
+    buffer = np.frombuffer(bytearray(data), np.uint8)
+    bounds = np.concatenate([[0], numba_framer.frame_ends(buffer)])
+    frames = Frames(buffer, bounds[:-1] + framing.HEADER.size, bounds[1:] - 4)
+    assert outcome(numba_parser.check, frames) == outcome(python_parser.check, frames)
+
+
+def example_target(data: bytes, _: Path) -> None:
+    outcome(tfbridge.decode_sequence_example, data)
+    frames = frames_of(data)
+    for name, *arguments in (
+        ("parse", SPECS, False),
+        ("parse", SPECS, True),
+        ("parse_lists", DTYPES),
+    ):
+        fast, plain = (getattr(parser, name) for parser in (numba_parser, python_parser))
+        assert flat(outcome(fast, frames, *arguments)) == flat(outcome(plain, frames, *arguments))
+
+
+def image_target(data: bytes, _: Path) -> None:
+    whole = outcome(decode_with, memoryview(bytearray(data)), 4, "uint8")
+    outcome(decode_with, data, 0, "uint16")
+    out, spans = np.empty((1, 16, 24, 3), np.uint8), np.array([[0, len(data)]])
+    if numba_png.decode_alike(memoryview(bytearray(data)), spans, out)[0]:
+        assert (out[0] == whole[..., :3]).all()
+    with contextlib.suppress(TFBridgeError):
+        header = jpeg_header.read_jpeg(memoryview(bytearray(data)))
+        crop = numba_pixels.sample_crop(*header[1:3], np.empty((0, 4), "f4"), np.zeros(2, "u8"))
+        rgba = jpeg.decode_top(header, crop[0] + crop[2], np.empty(1 << 16, np.uint8))
+        form = PixelFormat(4, True, "float32", np.zeros(3, "f4"), np.ones(3, "f4"))
+        numba_pixels.render(rgba, View(*crop, True, 4, 4, 0, 0), form, np.empty((3, 4, 4), "f4"))
+
+
+def tfds_target(data: bytes, scratch: Path) -> None:
+    """A line each for dataset_info.json, features.json and a split, and then an Example."""
+    described, declared, split, payload = [*data.split(b"\n", 3), b"", b"", b""][:4]
+    (scratch / info.INFO_FILE).write_bytes(described)
+    (scratch / features.FEATURES_FILE).write_bytes(declared)
+    with contextlib.suppress(TFBridgeError, RowError):
+        found, sample = info.read_info(scratch), {"i": [np.ones(1, int)], "b": [[b""]]}
+        outcome(splits.resolve, found, split.decode(errors="replace"))
+        outcome(old_layout.infer_features, found, sample)
+        selection = Selection(
+            features.read_features(found), None, len(split) % 7 == 6, lambda: sample
+        )
+        outcome(selection.supervised, found.supervised_keys or ())
+        tree, frames = selection.everything(), frames_of(payload)
+        fields = {}
+        for leaf in leaves_of(tree):
+            columns = numba_parser.parse(frames, leaf.specs, False)
+            parsed = Parsed(frames.buffer.data, columns, {}, decode_with, numba_png.decode_alike)
+            fields[leaf] = leaf.read(parsed)
+        check_episodes(tree, fields)
+
+
+def pickle_target(data: bytes, scratch: Path) -> None:
+    (path := scratch / "pickle").write_bytes(data)
+    with contextlib.suppress(TFBridgeError):
+        assert all(isinstance(array, np.ndarray) for array in read_pickle(str(path)))
+
+
+def image_seeds() -> list[bytes]:
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8))
+    seeds = []
+    for mode, format, options in [
+        ("RGB", "JPEG", {"restart_marker_blocks": 1}),
+        ("RGB", "JPEG", {"progressive": True}),
+        ("L", "JPEG", {}),
+        ("CMYK", "JPEG", {}),
+        ("RGB", "PNG", {}),
+        ("I;16", "PNG", {}),
+    ]:
+        (image.convert("L") if mode == "I;16" else image).convert(mode).save(
+            file := io.BytesIO(), format, **options
+        )
+        seeds.append(file.getvalue())
+    return seeds
+
+
+def tfds_seeds() -> list[bytes]:
+    def node(kind: str, key: str, **content: Any) -> dict[str, Any]:
+        return {"pythonClassName": f"tensorflow_datasets.core.features.{kind}", key: content}
+
+    def tensor(dtype: str, *sizes: int, **more: Any) -> dict[str, Any]:
+        return node("Tensor", "tensor", dtype=dtype, shape={"dimensions": sizes}, **more)
+
+    def sequence(feature: Any, kind: str = "Sequence") -> dict[str, Any]:
+        return node(kind, "sequence", feature=feature, length=-1)
+
+    keys = {
+        "tuple": {"items": [{"featureKey": "x"}, {"dict": {"dict": {"a": {"featureKey": "x"}}}}]}
+    }
+    schema = {"feature": [{"name": "i", "shape": {"dim": [{"size": "1"}]}}]}
+    split = {"name": "train", "shardLengths": ["2", 3], "filepathTemplate": "{SPLIT}{SHARD_INDEX}"}
+    described = {"name": "t", "splits": [split], "supervisedKeys": keys, "schema": schema}
+    image = {"type": "tensorflow_datasets.core.features.Image", "content": {"shape": [16, 24, 3]}}
+    nested = {"x/ragged_flat_values": [1, 2, 3, 4], "x/ragged_row_lengths_0": [2, 0]}
+    cases = [
+        (tensor("int8", 2, -1), {"x": [1, 2]}),
+        (tensor("float16", 2, optional=True), {}),
+        (tensor("string", 1, 2), {"x": [b"a", b"b"]}),
+        (
+            tensor("bool", -1, -1, encoding="zlib"),
+            {"x/value": zlib.compress(b"\1"), "x/shape": [1, 1]},
+        ),
+        (sequence(tensor("int16", -1, encoding="bytes")), {"x": [bytes(2), bytes(4)]}),
+        (sequence(sequence(tensor("int32", 2)), "Dataset"), nested),
+        (sequence(image), {"x": image_seeds()[4]}),
+        (node("Video", "video", dtype="uint8", shape=[-1, -1, -1, 3]), {"x": image_seeds()[4]}),
+    ]
+    lines = ((described, node("FeaturesDict", "featuresDict", features={"x": x})) for x, _ in cases)
+    return [
+        "\n".join([*map(json.dumps, own), "train[1:80%]+all", ""]).encode()
+        + tfbridge.encode_example(record)
+        for own, (_, record) in zip(lines, cases)
+    ]
+
+
+def pickle_seeds() -> list[bytes]:
+    values = [[1, 300, 2**40], np.arange(4, dtype=">u2").reshape(2, 2), [np.int32(1), (2, [3])]]
+    return [pickle.dumps(value, protocol) for value in values for protocol in (0, 2, 5)]
+
+
+def framing_seeds() -> list[bytes]:
+    plain = b"".join(map(framed, [EXAMPLE, b"", framed(b"nested")]))
+    return [plain, gzip.compress(plain) * 2, zlib.compress(plain), gzip.compress(plain, 0)]
+
+
+Target = collections.namedtuple("Target", "run seeds")
+TARGETS = {
+    "framing": Target(framing_target, framing_seeds),
+    "example": Target(example_target, lambda: [EXAMPLE, LISTS, EXAMPLE + LISTS]),
+    "image": Target(image_target, image_seeds),
+    "tfds": Target(tfds_target, tfds_seeds),
+    "pickle": Target(pickle_target, pickle_seeds),
+}
