@@ -48,6 +48,7 @@ def main(data, output):
 
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(cases))
+    dist.barrier()  # torch 2.1 can deadlock if a group ends straight after a gather.
     dist.destroy_process_group()
 
 

@@ -172,6 +172,7 @@ second = [None, None]
 dist.all_gather_object(second, ids(dataset))
 assert sorted(second[0] + second[1]) == list(range(100))
 assert set(second[dist.get_rank()]) - set(first)
+dist.barrier()  # torch 2.1 can deadlock if a group ends straight after a gather.
 dist.destroy_process_group()
 """
     )

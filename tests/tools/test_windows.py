@@ -212,3 +212,16 @@ def test_options_for_text(tokenize, tokenizer):
 )
 def test_bad_text_names_its_cause(tokenize, name, data, message):
     assert message in tokenize(name, data, code=1)
+
+
+def test_a_small_pickle_cannot_claim_much_memory(cli):
+    nested = [1]
+    for _ in range(60):
+        nested = [nested, nested]
+    for data, cause in [
+        (pickle.dumps(nested), "refer to each other too many times"),
+        (b"\x80\x02]r\xff\xff\xff\x7f.", "a memo index of 2147483647"),
+        (b"\x80\x05\x96" + (2**40).to_bytes(8, "little"), "only 0 remain"),
+    ]:
+        Path("ids.pkl").write_bytes(data)
+        assert cause in cli("windows", "--input-file-path", "ids.pkl", code=1)

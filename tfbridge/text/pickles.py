@@ -5,7 +5,9 @@ NumPy's own constructors are kept out too: they trust the state that they are ha
 
 from __future__ import annotations
 
+import io
 import pickle
+import pickletools
 import re
 from typing import Any
 
@@ -14,6 +16,12 @@ from numpy.typing import NDArray
 
 from tfbridge.errors import InputError
 from tfbridge.text.decoding import open_bytes, ungzipped
+
+_OPCODES: dict[bytes, Any] = {code.code.encode("latin-1"): code for code in pickletools.opcodes}
+# Integers, and the opcodes that put them in lists: nearly all of a corpus.
+_PLAIN_RUN = re.compile(rb"(?:M..|K.|J....|I\d+\n|[ae(\]\x94]){1,4096}", re.DOTALL)
+# A list may be given many times by reference, but a few bytes must not make billions of ids.
+_MAX_REPEATS, _MIN_BUDGET, _LIST_COST = 1000, 1 << 22, 100
 
 
 class _Dtype:
@@ -68,11 +76,14 @@ class _Unpickler(pickle.Unpickler):
 def read_pickle(path: str) -> list[NDArray[Any]]:
     """Give the ids of each list or array in the file, in order."""
     with open_bytes(path) as raw:
-        file, arrays = ungzipped(raw), []
+        arrays = []
         try:
+            file = io.BytesIO(data := ungzipped(raw).read())
+            _check_claims(data)
+            budget = [max(_MAX_REPEATS * len(data), _MIN_BUDGET)]
             # A corpus is often dumped in pieces, one after another.
-            while file.peek(1):  # type: ignore[attr-defined]
-                arrays += _arrays(_Unpickler(file, encoding="latin-1").load())
+            while file.tell() < len(data):
+                arrays += _arrays(_Unpickler(file, encoding="latin-1").load(), budget)
         except MemoryError:
             raise InputError(f"{path} is damaged, or too large for memory; use .npy") from None
         except Exception as error:  # A damaged pickle can raise nearly anything.
@@ -83,14 +94,38 @@ def read_pickle(path: str) -> list[NDArray[Any]]:
     return arrays
 
 
-def _arrays(item: Any) -> list[NDArray[Any]]:
-    if isinstance(item, (_Array, np.ndarray)):
-        return [item.values if isinstance(item, _Array) else item]
-    if not isinstance(item, (list, tuple)):
+def _check_claims(data: bytes) -> None:
+    """The unpickler allocates whatever length or memo index it is told, before reading on."""
+    file = io.BytesIO(data)
+    while (start := file.tell()) < len(data):
+        if run := _PLAIN_RUN.match(data, start):
+            file.seek(run.end())
+            continue
+        code = _OPCODES.get(file.read(1))
+        if code is None:
+            raise ValueError(f"the byte {data[start]:#04x} at offset {start}")
+        try:
+            value: Any = code.arg and code.arg.reader(file)
+        except ValueError as error:
+            raise ValueError(f"one that is truncated or damaged ({error})") from None
+        if code.name.endswith("PUT") and value > start:
+            raise ValueError(f"a memo index of {value} at offset {start}")
+
+
+def _arrays(item: Any, budget: list[int]) -> list[NDArray[Any]]:
+    item = item.values if isinstance(item, _Array) else item
+    if not isinstance(item, (list, tuple, np.ndarray)):
         raise ValueError(f"a value of type {type(item).__name__}")
+    budget[0] -= len(item) + _LIST_COST
+    if budget[0] < 0:
+        raise ValueError("lists that refer to each other too many times")
+    if isinstance(item, np.ndarray):
+        return [item]
     others = set(map(type, item)) - {int}
     if not others:
         return [np.array(item, np.int64)]
     if strange := others - {list, tuple, _Array, np.ndarray}:
         raise ValueError(f"a value of type {strange.pop().__name__}")
-    return [array for part in item for array in _arrays([part] if type(part) is int else part)]
+    return [
+        array for part in item for array in _arrays([part] if type(part) is int else part, budget)
+    ]
