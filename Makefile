@@ -1,5 +1,6 @@
 PYTHON ?= python3
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+PARALLEL ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 HOROVOD_BIN := $(CURDIR)/.horovod/bin
 
@@ -10,7 +11,7 @@ demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
 
 test: .venv/.dev
-	scripts/loopback-only $(BIN)/python -m pytest $(ARGS)
+	scripts/loopback-only $(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 test-integration: test-frameworks test-horovod
 
@@ -24,7 +25,7 @@ test-frameworks: .venv/.integration
 test-horovod: .horovod/.ready
 	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest tests/with_horovod $(ARGS)
 	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest --ignore tests/peers \
-		--without-tensorflow $(ARGS)
+		--without-tensorflow $(PARALLEL) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -79,5 +80,5 @@ $(BIN)/pip:
 
 .horovod/.ready: pyproject.toml .horovod/.created
 	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable . 'numpy<2' hypothesis psutil pytest \
-		tokenizers
+		pytest-xdist tokenizers
 	touch $@

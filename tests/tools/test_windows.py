@@ -110,7 +110,7 @@ def test_pickles_of_anything_else_are_refused(convert, corpus, message):
         ("a.pkl", pickle.dumps(TOKENS)[:-9], [], 1, "truncated"),
         ("a.bin", bytes(40), [], 2, "Pass --dtype"),
         ("a.bin", bytes(41), ["--dtype", "uint16"], 1, "found 41 bytes"),
-        ("a.bin.gz", gzip.compress(bytes(40)), ["--dtype", "uint16"], 1, "gunzip"),
+        ("a.bin.gz", gzip.compress(bytes(40), mtime=0), ["--dtype", "uint16"], 1, "gunzip"),
         ("a.npy", b"\x93NUMPY\x01", [], 1, "whole .npy"),
         ("a.txt", b"some text.", [], 2, "pass --tokenizer"),
         ("a.txt", b"some text.", ["--dtype", "uint16"], 2, "pass --tokenizer"),
@@ -200,7 +200,7 @@ def test_options_for_text(tokenize, tokenizer):
     [
         ("a.txt", "ok\ncafé\n".encode("cp1252"), "a.txt: line 2: expected utf-8 text"),
         ("a.txt", b"ok\n\nso\0 on, and on", "line 3: expected text, found a NUL"),
-        ("a.txt.gz", gzip.compress(b"cat\n")[:-3], "gzip stream is damaged"),
+        ("a.txt.gz", gzip.compress(b"cat\n", mtime=0)[:-3], "gzip stream is damaged"),
         ("a.txt", JSON_LINES.encode(), "seems to be JSON Lines"),
         ("a.csv", b"text\ncat\n", "seems to be a table"),
         ("a.pt", b"PK\x03\x04...", "zip archive"),

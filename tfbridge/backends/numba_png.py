@@ -5,19 +5,14 @@ The system's zlib inflates. What is not a plain 8-bit PNG of that size is left t
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import struct
 import zlib
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from tfbridge.backends.jit import helper, kernel
+from tfbridge.backends.numba_calls import address_of, call
 
 Bytes = NDArray[np.uint8]
 
@@ -26,15 +21,8 @@ _IDAT, _IEND, _TRNS = (int.from_bytes(name, "big") for name in (b"IDAT", b"IEND"
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
 
-def _find_uncompress() -> int:
-    """In the zlib that Python itself uses. 0 where that hides its symbols."""
-    for library in getattr(zlib, "__file__", None), "libz.so.1":
-        with contextlib.suppress(OSError, AttributeError):
-            return ctypes.cast(ctypes.CDLL(library).uncompress, ctypes.c_void_p).value or 0
-    return 0
-
-
-_UNCOMPRESS = _find_uncompress()
+# In the zlib that Python itself uses, unless that hides its symbols.
+_UNCOMPRESS = address_of("uncompress", getattr(zlib, "__file__", None), "libz.so.1")
 
 
 def decode_alike(data: memoryview, spans: NDArray[np.int64], out: Bytes) -> NDArray[np.bool_]:
@@ -47,17 +35,6 @@ def decode_alike(data: memoryview, spans: NDArray[np.int64], out: Bytes) -> NDAr
     frames, expected = np.frombuffer(data, np.uint8), np.frombuffer(bytearray(opening), np.uint8)
     rows = out.reshape(count, height, -1)
     return _decode(frames, np.ascontiguousarray(spans), expected, channels, _UNCOMPRESS, rows)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _call(_: Any, address: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Call a C function of four words. An address, unlike a ctypes object, allows caching."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * 4)
-        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
-
-    return types.int32(*[types.uint64] * 5), generate
 
 
 @helper(boundscheck=True)
@@ -123,7 +100,7 @@ def _decode(
     for image in range(count):
         size = _join_stream(data[spans[image, 0] : spans[image, 1]], opening, stream)
         room[0] = filtered.size
-        failed = _call(uncompress, filtered.ctypes.data, room.ctypes.data, stream.ctypes.data, size)
+        failed = call(uncompress, filtered.ctypes.data, room.ctypes.data, stream.ctypes.data, size)
         if failed or room[0] != filtered.size or filtered[:, 0].max() > _PAETH:
             continue
         for y in range(height):

@@ -35,6 +35,10 @@ def load_pixels(backend: str) -> Pixels:
     return cast(Pixels, importlib.import_module(f"tfbridge.backends.{backend}_pixels"))
 
 
+def load_bulk_reads(backend: str) -> Any:
+    return importlib.import_module("tfbridge.backends.numba_reads") if backend == "numba" else None
+
+
 def load_png_kernel(backend: str) -> Any:
     is_numba = backend == "numba"
     return importlib.import_module("tfbridge.backends.numba_png").decode_alike if is_numba else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -115,7 +116,11 @@ def tensors_of(form: Form, arrays: list[NDArray[Any]]) -> list[torch.Tensor]:
     """Each has a storage of its own, so that saving or sending one leaves the others behind."""
     if form.dtype in _WIDENED:
         if any(array.max(initial=0) >= 2**63 for array in arrays):
-            raise FeatureError(f"torch {torch.__version__} cannot hold a large uint64. Upgrade it.")
+            warnings.warn(
+                f"torch {torch.__version__} has no uint64, so values from 2**63 appear negative. "
+                'Their bits are kept: use tensor.numpy().view("uint64"), or upgrade torch.',
+                stacklevel=1,
+            )
         arrays = [array.astype(_WIDENED[form.dtype]) for array in arrays]
     tensors = list(map(torch.from_numpy, arrays))
     return [t.view(torch.bfloat16) for t in tensors] if form.dtype == "bfloat16" else tensors

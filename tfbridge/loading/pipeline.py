@@ -13,6 +13,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from tfbridge.backends.cache import Cache
 from tfbridge.backends.recipe import Recipe
+from tfbridge.backends.selection import load_bulk_reads
 from tfbridge.errors import ArgumentError, CorruptRecordError, TFBridgeError
 from tfbridge.limits import Carried
 from tfbridge.loading.collation import OpenExample
@@ -158,7 +159,7 @@ class Pipeline:
 
     def decoder(self, windows: HeldWindows | None = None, base: int = 0) -> Decoder:
         """`base` is the number that `windows` has for the first record."""
-        fetch = Fetcher(self.catalog, not self.shuffle).fetch
+        fetch = Fetcher(self.catalog, not self.shuffle, load_bulk_reads(self.backend)).fetch
         own = fetch if windows is None else lambda records: windows.fetch(records + base)
         source = Source(self.catalog, self.backend, own, self.cache)
         if isinstance(self.reads, Recipe):

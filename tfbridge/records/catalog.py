@@ -22,6 +22,7 @@ from tfbridge.records.shard import shards_at
 Numbers = NDArray[np.int64]
 
 _MAX_PRIVATE_RECORDS = 1 << 17
+_NARROW_BYTES = 1 << 32
 
 
 class Stretch(NamedTuple):
@@ -98,15 +99,19 @@ class Catalog:
         )
 
         # The table has a flag for each shard, and then each shard's offsets and its end.
-        self._table_bytes = 8 * (2 * len(shards) + self.num_records)
+        is_narrow = all(size < _NARROW_BYTES for _, size in self._extents)
+        self._dtype, entries = (
+            np.dtype("u4" if is_narrow else "i8"),
+            2 * len(shards) + self.num_records,
+        )
         self._private: Numbers | None = None
         self._shared: shared_memory.SharedMemory | None = None
         if self.num_records <= _MAX_PRIVATE_RECORDS and not self.is_remote:
-            self._private = np.zeros(self._table_bytes // 8, np.int64)
+            self._private = np.zeros(entries, self._dtype)
             self._load(np.arange(len(shards)))
         else:
             key, start = hashlib.sha256(self.identity.encode()).digest(), shared_memory.KEY_BYTES
-            size, flags = start + self._table_bytes, start + 8 * len(shards)
+            size, flags = (start + n * self._dtype.itemsize for n in (entries, len(shards)))
             self._shared = shared_memory.attach(key, size, flags)
 
     @property
@@ -144,7 +149,7 @@ class Catalog:
         if not (is_loaded := table[shards]).all():
             self._load(np.unique(shards[is_loaded == 0]))
         places = records + shards + len(self.shards)
-        return shards, table[places], table[places + 1]
+        return shards, table[places].astype(np.int64), table[places + 1].astype(np.int64)
 
     def located(self, failure: RowError, records: Numbers) -> TFBridgeError:
         """The error about one row of `records`, with that record's place in front."""
@@ -164,7 +169,7 @@ class Catalog:
     def _table(self) -> Numbers:
         if self._shared is None:
             return cast(Numbers, self._private)
-        return np.frombuffer(self._shared.data, np.int64, offset=shared_memory.KEY_BYTES)
+        return np.frombuffer(self._shared.data, self._dtype, offset=shared_memory.KEY_BYTES)
 
     def _load(self, numbers: Numbers) -> None:
         table = self._table()
@@ -177,6 +182,7 @@ class Catalog:
             if self._shared is None:
                 table[at : at + len(own)], table[number] = own, 1
             else:
-                self._shared.write(shared_memory.KEY_BYTES + 8 * at, own.tobytes())
+                start = shared_memory.KEY_BYTES + at * self._dtype.itemsize
+                self._shared.write(start, own.astype(self._dtype).tobytes())
                 with self._shared.locked():  # Makes the offsets visible before their flag.
                     table[number] = 1

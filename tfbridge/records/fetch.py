@@ -6,14 +6,14 @@ import os
 import resource
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import limits
 from tfbridge.errors import CorruptRecordError, RowError
-from tfbridge.records.catalog import Catalog
+from tfbridge.records.catalog import Catalog, Numbers
 from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD, RESTORE
 from tfbridge.records.remote import CONNECTIONS
 from tfbridge.records.spool import InflatedShards
@@ -27,15 +27,27 @@ class Frames(NamedTuple):
     ends: NDArray[np.int64]
 
 
+class BulkReads(Protocol):
+    """See `backends.numba_reads`."""
+
+    def read_runs(
+        self, descriptors: Numbers, offsets: Numbers, cuts: Numbers, buffer: NDArray[np.uint8]
+    ) -> NDArray[np.bool_]: ...
+
+    def statuses(self, descriptors: Numbers) -> Numbers: ...
+
+
 class Fetcher:
     """Holds the files that one pass has open, and closes them when it is dropped."""
 
-    def __init__(self, catalog: Catalog, in_order: bool) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
+        self._catalog, self._bulk = catalog, bulk
         self._inflated = InflatedShards(catalog, keep_all=not in_order)
         # The first files seen stay open and the rest are opened for each read. Under a shuffle
         # that hits as often as evicting would, and no thread closes what another is reading.
         self._open: dict[int, int] = {}
+        self._descriptors = np.full(len(catalog.shards), -1)  # The same, for bulk reads.
+        self._checked: dict[int, bytes] = {}  # The status with which each last passed its check.
         soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_open = 1024 if soft_limit < 0 else min(soft_limit // 8, 1024)
         self._downloads = ThreadPoolExecutor(CONNECTIONS, "tfbridge-read")
@@ -48,24 +60,31 @@ class Fetcher:
         buffer = np.empty(bounds[-1], np.uint8)
         starts_run = np.ones(len(records) + 1, bool)
         starts_run[1:-1] = (offsets[1:] != ends[:-1]) | (shards[1:] != shards[:-1])
-        firsts, cuts, data = (
-            np.flatnonzero(starts_run[:-1]),
-            bounds[starts_run].tolist(),
-            buffer.data,
-        )
-        runs = zip(shards[firsts].tolist(), offsets[firsts].tolist(), cuts, cuts[1:])
+        firsts, cuts = np.flatnonzero(starts_run[:-1]), bounds[starts_run]
+        shards, offsets, left = shards[firsts], offsets[firsts], np.arange(len(firsts))
         used: set[int] = set()
-        if self._catalog.is_remote:
-            list(
-                self._downloads.map(lambda r: self._read(r[0], r[1], data[r[2] : r[3]], used), runs)
-            )
-        else:
-            for shard, offset, start, end in runs:
-                self._read(shard, offset, data[start:end], used)
-        # Rewritten records of the same size would pass their CRCs.
-        for number in used:
-            self._catalog.shards[number].check_unchanged(self._open[number])
+        if self._bulk is not None:
+            done = self._bulk.read_runs(self._descriptors[shards], offsets, cuts, buffer)
+            left, used = np.flatnonzero(~done), set(shards[done].tolist())
+        runs = np.stack([shards[left], offsets[left], cuts[left], cuts[left + 1]], axis=1).tolist()
+
+        def read(run: list[int]) -> None:
+            self._read(run[0], run[1], buffer.data[run[2] : run[3]], used)
+
+        list(self._downloads.map(read, runs) if self._catalog.is_remote else map(read, runs))
+        self._check_unchanged(list(used))
         return Frames(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size)
+
+    def _check_unchanged(self, numbers: list[int]) -> None:
+        """Rewritten records of the same size would pass their CRCs."""
+        descriptors = [self._open[number] for number in numbers]
+        statuses = self._bulk.statuses(np.array(descriptors, np.int64)) if self._bulk else None
+        is_known = statuses is not None and statuses.any(axis=1).all()
+        for row, number in enumerate(numbers):
+            status = statuses[row].tobytes() if statuses is not None and is_known else b""
+            if not status or status != self._checked.get(number):
+                self._catalog.shards[number].check_unchanged(descriptors[row])
+                self._checked[number] = status
 
     def _read(self, number: int, offset: int, into: memoryview, used: set[int]) -> None:
         """Adds to `used` a shard that stays open, and that the caller must check for changes."""
@@ -83,6 +102,7 @@ class Fetcher:
             try:
                 if len(self._open) < self._max_open:
                     is_kept = self._open.setdefault(number, descriptor) == descriptor
+                    self._descriptors[number] = self._open[number]
                 read_exactly(shard.path, descriptor, offset, into)
                 shard.check_unchanged(descriptor)
             finally:
