@@ -53,6 +53,6 @@ def refusal(name: str, found: object) -> Exceeded:
     )
 
 
-def require(name: str, found: int) -> None:
-    if found > current[name]:
-        raise refusal(name, found)
+def require_pixels(height: int, width: int) -> None:
+    if height * width > current["image_pixels"]:
+        raise refusal("image_pixels", f"{height} x {width}")

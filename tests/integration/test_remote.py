@@ -250,6 +250,13 @@ def test_slow_ways_of_reading_warn(tmp_path, upload):
     url = upload(numbered(tmp_path, 1001))
     with pytest.warns(UserWarning, match='every record is requested by itself.*shuffle="stream"'):
         shards(url, shuffle=True)
+    code = """
+        import sys
+        from support import shards
+        from torch.utils.data import DataLoader
+        list(DataLoader(shards(sys.argv[1], shuffle="stream", batch_size=500), None, num_workers=2))
+    """
+    assert "each of the 2 workers downloads all" in run_code(code, url).stderr
 
 
 def test_damage_in_a_bucket_is_skipped(tmp_path, upload):

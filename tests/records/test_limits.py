@@ -47,7 +47,7 @@ def test_image_pixels(limits, format):
     limits(image_pixels=110)
     assert decode_image(data).shape == (10, 11, 3)
     limits(image_pixels=109)
-    with pytest.raises(CorruptRecordError, match="at most 109, found 110"):
+    with pytest.raises(CorruptRecordError, match="at most 109, found 10 x 11"):
         decode_image(data)
 
 

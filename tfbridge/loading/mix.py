@@ -65,6 +65,8 @@ class Mix(TFRecordShards):
         require_choice("shuffle", shuffle, (True, "stream"))
         batching = checked_batching(batch_size, collate_fn, seed, remainder, num_threads)
         sources, weights = _checked_sources(datasets), _checked_weights(weights, len(datasets))
+        if max_skipped is not None and sources[0].skips is None:
+            raise ArgumentError('max_skipped needs datasets with on_error="skip"')
         total = sum(source.catalog.num_records for source in sources)
         total = total if epoch_size is None else require_int("epoch_size", epoch_size, 1)
         catalog = _Catalogs([source.catalog for source in sources], apportion(total, weights))

@@ -78,7 +78,7 @@ def read_jpeg(data: Buffer) -> Jpeg:
     if data[-2:] != END and not _END.search(data, position):
         raise undecodable("a truncated JPEG")
     height, width, components = struct.unpack_from(">HHB", data, frame_at + 1)
-    limits.require("image_pixels", height * width)
+    limits.require_pixels(height, width)
     if not 0 < height * width * components < _MAX_SAMPLES:
         raise undecodable(f"a JPEG that claims {height} x {width} x {components} samples")
     is_single_scan = is_sequential and data[start] == components

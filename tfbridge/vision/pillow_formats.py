@@ -34,7 +34,7 @@ def decode(
     source = _Source(data)
     try:
         with Image.open(source, formats=formats) as image:
-            limits.require("image_pixels", image.width * image.height)
+            limits.require_pixels(image.height, image.width)
             source.is_decoding = True
             image.load()
             return np.atleast_3d(_samples(image))

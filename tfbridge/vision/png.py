@@ -94,7 +94,7 @@ def _read(data: Buffer) -> _Png | None:
     channels = _CHANNELS_OF_COLOUR_TYPE.get(colour_type)
     if not (is_sound and channels and interlace < 2 and width * height):
         return None
-    limits.require("image_pixels", width * height)
+    limits.require_pixels(height, width)
     pieces: list[Buffer] = []
     has_transparent_colour = False
     while position + _CHUNK.size <= len(data):
