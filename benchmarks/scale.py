@@ -23,6 +23,7 @@ from bucket import CREDENTIALS, Proxy, s3_server
 from shards import write_shards
 
 import tfbridge
+from tfbridge.backends.numba_reads import read_runs
 from tfbridge.plan.schedule import EpochPlan, Schedule
 from tfbridge.plan.stream import StreamPlan
 from tfbridge.plan.tape import Tape
@@ -138,6 +139,18 @@ def small_records(directory: Path, workers: int) -> tuple[float, int]:
     raise SystemExit("the epoch is too short")
 
 
+def bare_reads(directory: Path) -> float:
+    """Random reads a second, with nothing else: larger files suit the processor's caches less."""
+    files, rng, count = list(directory.iterdir()), np.random.default_rng(0), 500_000
+    descriptors = np.array([os.open(path, os.O_RDONLY) for path in files])
+    offsets = rng.integers(0, min(path.stat().st_size for path in files) - 64, count)
+    runs = rng.choice(descriptors, count), offsets, np.arange(count + 1) * 56
+    buffer = np.ones(count * 56, np.uint8)
+    started = time.perf_counter()
+    assert read_runs(*runs, buffer).all()
+    return count / (time.perf_counter() - started)
+
+
 def growth(_: Path, scratch: Path, rounds: int) -> None:
     sizes = 10**6, 10**7
     for size in sizes:
@@ -146,6 +159,8 @@ def growth(_: Path, scratch: Path, rounds: int) -> None:
         )
         tfbridge.write_windows(scratch / "ids.bin", scratch / str(size), 8, 8, 64, dtype="uint16")
         tfbridge.build_indexes(scratch / str(size))
+    bare = np.array([[apart(bare_reads, scratch / str(n)) for n in sizes] for _ in range(rounds)])
+    print(f"ten times the records, system calls alone: {spread(bare[:, 1] / bare[:, 0])} times")
     for workers in 0, 2:
         rows = []
         for number in range(rounds):
