@@ -1,8 +1,12 @@
 PYTHON ?= python3
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
-PARALLEL ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 HOROVOD_BIN := $(CURDIR)/.horovod/bin
+
+# These watch all of /dev/shm, so no other test may run beside them.
+ALONE := tests/loading/test_leaving_early.py
+PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
+suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
 .PHONY: demo test test-integration test-frameworks test-horovod lint fuzz benchmark benchmark-loader \
 	benchmark-scale benchmark-tfds benchmark-tools
@@ -11,7 +15,7 @@ demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
 
 test: .venv/.dev
-	scripts/loopback-only $(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+	$(call suite,scripts/loopback-only $(BIN)/python -m pytest)
 
 test-integration: test-frameworks test-horovod
 
@@ -24,8 +28,8 @@ test-frameworks: .venv/.integration
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.
 test-horovod: .horovod/.ready
 	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest tests/with_horovod $(ARGS)
-	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest --ignore tests/peers \
-		--without-tensorflow $(PARALLEL) $(ARGS)
+	$(call suite,PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest \
+		--ignore tests/peers --without-tensorflow)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
