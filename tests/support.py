@@ -161,6 +161,11 @@ def jpeg_kinds(image):
     }
 
 
+def one_crop(pixels, height, width, boxes, seeds):
+    sizes, cuts = np.array([[height, width]]), np.array([0, len(boxes)])
+    return tuple(pixels.sample_crops(sizes, boxes, cuts, seeds[None])[0].tolist())
+
+
 def image_records(images):
     return [
         {"image/encoded": image, "image/class/label": number % 1000 + 1}

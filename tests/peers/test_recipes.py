@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_pipeline
-from support import encoded, image_records, jpeg_kinds, picture, write
+from support import encoded, image_records, jpeg_kinds, one_crop, picture, write
 
 from tfbridge import ImageNet, TFRecordShards, create_dataset
 from tfbridge.backends.selection import load_pixels
@@ -42,7 +42,7 @@ def test_the_crop_sampler_seed_for_seed(backend):
     for _ in range(3000):
         height, width = rng.integers(1, rng.choice([8, 600, 600, 6000]), 2).tolist()
         case = height, width, random_boxes(rng), rng.integers(0, 2**64, 2, np.uint64)
-        assert pixels.sample_crop(*case) == tensorflow_crop(*case), case
+        assert one_crop(pixels, *case) == tensorflow_crop(*case), case
 
 
 @pytest.mark.parametrize("recipe", tf_pipeline.RECIPES)

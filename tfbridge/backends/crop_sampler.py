@@ -11,6 +11,8 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
+Ints = NDArray[np.int64]
+
 _MIN_COVERED = f32(0.1)
 _MIN_RATIO, _MAX_RATIO = f32(0.75), f32(1.33)  # Not 4/3.
 _MIN_AREA = f32(0.05)
@@ -90,15 +92,15 @@ def _covers(crop: tuple[int, int, int, int], y0: int, x0: int, y1: int, x1: int)
     return area >= 1 and bool(f32(shared) / f32(area) >= _MIN_COVERED)
 
 
-def sample_crop(
-    height: int, width: int, boxes: NDArray[f32], seeds: NDArray[u64]
+def _sample_crop(
+    height: int, width: int, boxes: NDArray[f32], seeds: NDArray[u64], stream: Stream
 ) -> tuple[int, int, int, int]:
     """Return the top, left, height and width of a crop that covers a tenth of some box.
 
     `boxes` has rows of (ymin, xmin, ymax, xmax) in [0, 1]; with none, the image is the box.
     `seeds` is TensorFlow's pair. If every attempt fails, the crop is the whole image.
     """
-    stream = np.zeros(_BLOCK + 4, u64)
+    stream[_DRAWN] = 0
     s0, s1 = seeds[0], seeds[1]
     scrambled = _philox(
         s0 & _LOW, s0 >> _HALF, s1 & _LOW, s1 >> _HALF, u64(0x3EC8F720), u64(0x2461E29)
@@ -120,4 +122,14 @@ def sample_crop(
     return 0, 0, height, width
 
 
-HELPERS = _philox, _word, _below, _width_for, _attempt, _covers
+def sample_crops(sizes: Ints, boxes: NDArray[f32], cuts: Ints, seeds: NDArray[u64]) -> Ints:
+    """A crop for each height and width. Row i has the boxes from `cuts[i]` to `cuts[i + 1]`."""
+    crops, stream = np.empty((len(sizes), 4), np.int64), np.empty(_BLOCK + 4, u64)
+    for row in range(len(sizes)):
+        own = boxes[cuts[row] : cuts[row + 1]]
+        crop = _sample_crop(int(sizes[row, 0]), int(sizes[row, 1]), own, seeds[row], stream)
+        crops[row, 0], crops[row, 1], crops[row, 2], crops[row, 3] = crop
+    return crops
+
+
+HELPERS = _philox, _word, _below, _width_for, _attempt, _covers, _sample_crop

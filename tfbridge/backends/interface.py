@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tfbridge.example.specs import Spec
 from tfbridge.records.fetch import Frames
 
+Ints = NDArray[np.int64]
+
 PIXEL_DTYPES = ("float32", "float16", "bfloat16", "uint8")
 
 
@@ -81,19 +83,31 @@ class PixelFormat(NamedTuple):
     std: NDArray[np.float32]
 
 
+class JpegCutter(Protocol):
+    """See `jpeg_layout`."""
+
+    def read_layouts(self, data: NDArray[np.uint8], spans: Ints, max_pixels: int) -> Ints: ...
+
+    def cut_pieces(
+        self, data: NDArray[np.uint8], layouts: Ints, areas: Ints, out: NDArray[np.uint8]
+    ) -> Ints: ...
+
+
 class Pixels(Protocol):
+    cutter: JpegCutter | None  # None where `decode` needs whole files.
     # Of data, channels and dtype. It gives None where it cannot decode. Most backends have none.
     decode: Callable[[memoryview, int, str], NDArray[Any] | None] | None
 
-    def sample_crop(
-        self, height: int, width: int, boxes: NDArray[np.float32], seeds: NDArray[np.uint64]
-    ) -> tuple[int, int, int, int]:
-        """See `crop_sampler.sample_crop`."""
+    def sample_crops(
+        self, sizes: Ints, boxes: NDArray[np.float32], cuts: Ints, seeds: NDArray[np.uint64]
+    ) -> Ints:
+        """See `crop_sampler`."""
 
     def render(
-        self, rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]
+        self, rgba: NDArray[np.uint8], view: Ints, form: PixelFormat, out: NDArray[Any]
     ) -> None:
         """Write the normalised view of an [H, W, 4] image into one image of a batch.
 
-        The image may end below the last row that the result depends on.
+        `view` has the fields of `View`. Its crop may reach outside the image, as long as the
+        pixels that the result depends on do not.
         """

@@ -13,8 +13,8 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from tfbridge.backends import crop_sampler
-from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.backends import crop_sampler, numba_jpeg
+from tfbridge.backends.interface import Ints, PixelFormat
 from tfbridge.backends.jit import helper, kernel
 
 Floats = NDArray[f32]
@@ -24,24 +24,20 @@ Bytes = NDArray[np.uint8]
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
 
-decode = None
+cutter, decode = numba_jpeg, None
 
 for _function in crop_sampler.HELPERS:
     helper(boundscheck=True)(_function)
-sample_crop = kernel("(int64, int64, float32[:, ::1], uint64[::1])", boundscheck=True)(
-    crop_sampler.sample_crop
+sample_crops = kernel("(int64[:, ::1], float32[:, ::1], int64[::1], uint64[:, ::1])", True)(
+    crop_sampler.sample_crops
 )
 
 
-def render(rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]) -> None:
+def render(rgba: NDArray[np.uint8], view: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
     if rgba.shape[1] == 1:  # The kernel loads two pixels at a time.
         rgba = rgba.repeat(2, axis=1)
-    geometry = np.array(view, np.int64)
-    encoding = _ENCODINGS[form.dtype]
-    raw = np.frombuffer(out, np.uint8)
-    _render(
-        rgba.view(np.uint32), geometry, form.side, form.planar, encoding, form.mean, form.std, raw
-    )
+    side, planar, dtype, mean, std = form
+    _render(rgba, view, side, planar, _ENCODINGS[dtype], mean, std, np.frombuffer(out, np.uint8))
 
 
 @helper()
@@ -140,11 +136,11 @@ def _store_row(
 
 
 @kernel(
-    "(uint32[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], uint8[::1])"
+    "(uint8[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], uint8[::1])"
 )
 def _render(
-    image: Words,
-    view: NDArray[np.int64],
+    image: Bytes,
+    view: Ints,
     side: int,
     planar: bool,
     encoding: int,
@@ -155,22 +151,25 @@ def _render(
     top, left, height, width, flip, resized_height, resized_width, keep_top, keep_left = view
     item_size = 4 if encoding == _FLOAT32 else 1 if encoding == _UINT8 else 2
     if not (
-        0 <= top < top + height
-        and top + _tap(keep_top + side - 1, height, resized_height)[1] < image.shape[0]
-        and 0 <= left < left + width <= image.shape[1]
+        height > 0 < width
         and 0 <= keep_top < keep_top + side <= resized_height
         and 0 <= keep_left < keep_left + side <= resized_width
-        and image.shape[1] > image.shape[2] == 1
+        and top + _tap(keep_top, height, resized_height)[0] >= 0
+        and top + _tap(keep_top + side - 1, height, resized_height)[1] < image.shape[0]
+        and image.shape[1] > 1
+        and image.shape[2] == 4
         and len(mean) == len(std) == 3
         and len(out) == 3 * side * side * item_size
     ):
         raise IndexError("the view does not fit the image or the output")
-    pixels = image.reshape(image.shape[0], image.shape[1])
+    pixels = image.reshape(image.shape[0], 4 * image.shape[1]).view(np.uint32)
 
     taps, weights = np.empty((3, side), np.uint32), np.empty(side, f32)
     for x in range(side):
         low, high, weights[x] = _tap(keep_left + x, width, resized_width)
         low, high = (width - 1 - low, width - 1 - high) if flip else (low, high)
+        if left + min(low, high) < 0 or left + max(low, high) >= pixels.shape[1]:
+            raise IndexError("the view does not fit the image")
         pair = min(left + min(low, high), pixels.shape[1] - 2)
         taps[0, x], taps[1, x], taps[2, x] = pair, left + low - pair, left + high - pair
 

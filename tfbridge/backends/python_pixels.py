@@ -7,26 +7,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.crop_sampler import sample_crop
-from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.backends import jpeg_layout
+from tfbridge.backends.crop_sampler import sample_crops
+from tfbridge.backends.interface import Ints, PixelFormat, View
 
-__all__ = ["decode", "render", "sample_crop"]
+__all__ = ["cutter", "decode", "render", "sample_crops"]
 
-decode = None
+cutter, decode = jpeg_layout, None
 
 
-def render(rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]) -> None:
-    crop = rgba[view.top : view.top + view.height, view.left : view.left + view.width, :3]
-    if view.flip:
-        crop = crop[:, ::-1]  # Before resizing: the grid is not symmetric.
+def render(rgba: NDArray[np.uint8], fields: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+    view = View(*fields.tolist())
     above, below, down = _taps(view.height, view.resized_height, view.keep_top, form.side)
     left, right, across = _taps(view.width, view.resized_width, view.keep_left, form.side)
+    if view.flip:  # Before resizing: the grid is not symmetric.
+        left, right = view.width - 1 - left, view.width - 1 - right
 
-    def along(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
-        return _blend(rows.take(left, axis=1), rows.take(right, axis=1), across[:, None])
+    def along(rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        lines = rgba[view.top + rows]
+        first, second = (lines.take(view.left + side, axis=1)[..., :3] for side in (left, right))
+        return _blend(first, second, across[:, None])
 
     # Horizontally first, or the low bits differ from TensorFlow's.
-    image = _blend(along(crop[above]), along(crop[below]), down[:, None, None])
+    image = _blend(along(above), along(below), down[:, None, None])
     image = (image - form.mean) / form.std
     encoded = _encode(image, form.dtype)
     out[...] = encoded.transpose(2, 0, 1) if form.planar else encoded

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.backends.interface import Ints, PixelFormat, View
 from tfbridge.backends.tensorflow_runtime import import_tensorflow, on_cpu
 
 tf = import_tensorflow()
+cutter = None
 
 
 def decode(data: memoryview, channels: int, dtype: str) -> NDArray[Any] | None:
@@ -27,7 +28,14 @@ def decode(data: memoryview, channels: int, dtype: str) -> NDArray[Any] | None:
         return np.array(image)
 
 
-def sample_crop(
+def sample_crops(
+    sizes: Ints, boxes: NDArray[np.float32], cuts: Ints, seeds: NDArray[np.uint64]
+) -> Ints:
+    rows = zip(sizes.tolist(), cuts, cuts[1:], seeds)
+    return np.array([_sample_crop(h, w, boxes[a:b], own) for (h, w), a, b, own in rows], np.int64)
+
+
+def _sample_crop(
     height: int, width: int, boxes: NDArray[np.float32], seeds: NDArray[np.uint64]
 ) -> tuple[int, int, int, int]:
     with on_cpu():
@@ -45,7 +53,8 @@ def sample_crop(
     return top, left, rows, columns
 
 
-def render(rgba: NDArray[np.uint8], view: View, form: PixelFormat, out: NDArray[Any]) -> None:
+def render(rgba: NDArray[np.uint8], fields: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+    view = View(*fields.tolist())
     with on_cpu():
         crop = rgba[view.top : view.top + view.height, view.left : view.left + view.width, :3]
         crop = tf.reverse(crop, [1]) if view.flip else tf.constant(crop)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.backends.fields import bounds
 from tfbridge.backends.interface import Column
 from tfbridge.errors import FeatureError, RowError
 
@@ -26,12 +27,14 @@ def checked_labels(
     return stored - offset
 
 
-def boxes_by_row(sides: dict[str, Column], num_rows: int) -> list[NDArray[np.float32]]:
-    """Turn the columns of `BOX_SIDES`, or no columns, into an [n, 4] array for each record."""
+def checked_boxes(
+    sides: dict[str, Column], num_rows: int
+) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """Turn the columns of `BOX_SIDES`, or none, into [n, 4] boxes and each record's bounds."""
     if not any(len(column.values) for column in sides.values()):
-        return [np.empty((0, 4), np.float32)] * num_rows
+        return np.empty((0, 4), np.float32), np.zeros(num_rows + 1, np.int64)
     first_key, first = next(iter(sides.items()))
-    ends = np.cumsum(first.lengths)
+    cuts = bounds(first.lengths)
     for key, column in sides.items():
         unequal = column.lengths != first.lengths
         outside = ~((column.values >= 0) & (column.values <= 1))
@@ -41,12 +44,10 @@ def boxes_by_row(sides: dict[str, Column], num_rows: int) -> list[NDArray[np.flo
                 f"{first.lengths[row]} values, as in {first_key!r}, found {column.lengths[row]}"
             )
         elif outside.any():
-            row = int(np.searchsorted(ends, outside.argmax(), "right"))
+            row = int(np.searchsorted(cuts[1:], outside.argmax(), "right"))
             problem = f"fractions of the image from 0 to 1, found {column.values[outside][0]}"
         else:
             continue
         advice = "Correct the boxes, or ignore them with box_prefix=None."
         raise RowError(row, FeatureError(f"feature {key!r}: expected {problem}. {advice}"))
-    boxes = np.stack([column.values for column in sides.values()], axis=1)
-    bounds = [0, *ends.tolist()]
-    return [boxes[start:end] for start, end in zip(bounds, bounds[1:])]
+    return np.stack([column.values for column in sides.values()], axis=1), cuts

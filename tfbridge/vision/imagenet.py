@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import copy
-import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.interface import PIXEL_DTYPES, Column, PixelFormat, Pixels, View
+from tfbridge.backends.interface import PIXEL_DTYPES, Column, Ints, PixelFormat, Pixels, View
 from tfbridge.backends.recipe import Output, Recipe
 from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_choice, require_int
 from tfbridge.example.specs import FixedLen, Spec, VarLen
-from tfbridge.vision.annotations import BOX_SIDES, boxes_by_row, checked_labels
+from tfbridge.vision import views
+from tfbridge.vision.annotations import BOX_SIDES, checked_boxes, checked_labels
 from tfbridge.vision.decode import decode_with
 from tfbridge.vision.device_source import device_source, require_device_decoder
-from tfbridge.vision.jpeg import decode_top
-from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
+from tfbridge.vision.rendering import ViewsOf, render_encoded
 
 
 class _Preset(NamedTuple):
@@ -41,10 +39,6 @@ _PRESETS = {
     "imagenet": _Preset(224, 256, (1.0, 1.0, 1.0)),
     "darknet": _Preset(256, 280, _STD),
 }
-
-# Decoding into fresh memory would pay for a page fault every thousand pixels.
-_SCRATCH_BYTES = 16 << 20
-_per_thread = threading.local()
 
 
 class ImageNet(Recipe):
@@ -163,8 +157,8 @@ class ImageNet(Recipe):
         from tfbridge.vision import on_device  # It loads torch.
 
         if self._on_device == "decode":
-            sources, views, labels = batch
-            levels = on_device.resized(on_device.decoded(sources, device), views, self._format)
+            sources, own_views, labels = batch
+            levels = on_device.resized(on_device.decoded(sources, device), own_views, self._format)
         else:
             levels, labels = batch
         return self._item(on_device.normalised(levels, self._format), labels)
@@ -180,80 +174,72 @@ class ImageNet(Recipe):
         seeds: NDArray[np.uint64],
         pixels: Pixels,
     ) -> None:
-        images, labels = outputs[0], outputs[-1]
+        self._fill_labels(outputs[-1], columns)
+        images, stored, form = outputs[0], columns[self._image_key], self._host_format
+        views_of = self._views_of(columns, seeds, pixels)
+        try:
+            if stored.dtype == "pixels":
+                sizes = np.array([image.shape[:2] for image in stored.values])
+                for image, view, out in zip(stored.values, views_of(slice(None), sizes), images):
+                    pixels.render(image, view, form, out)
+            elif self._on_device == "decode":
+                images[:] = sources = _each(device_source, data, stored)
+                outputs[1][:] = views_of(
+                    slice(None), np.array([(s.height, s.width) for s in sources])
+                )
+            else:
+                render_encoded(data, stored.values, views_of, form, pixels, images)
+        except RowError as failure:
+            raise self._undecodable(failure) from None
+
+    def _fill_labels(self, labels: NDArray[Any], columns: dict[str, Column]) -> None:
         stored = columns[self._label_key].values
         classes = checked_labels(
             self._label_key, stored, self._label_offset, self._num_classes, self._allows_unlabelled
         )
         labels[...] = classes[:, None] == np.arange(self._num_classes) if self._one_hot else classes
 
-        boxes = boxes_by_row({key: columns[key] for key in self._box_keys}, len(seeds))
+    def _views_of(
+        self, columns: dict[str, Column], seeds: NDArray[np.uint64], pixels: Pixels
+    ) -> ViewsOf:
+        side = self._format.side
+        if not self._train:
+            return lambda _, sizes: views.centred(sizes, self._short_side, side)
+        boxes, cuts = checked_boxes({key: columns[key] for key in self._box_keys}, len(seeds))
         # One bit of a record's seed decides the flip, and the others seed the crop.
-        flips = (seeds & np.uint64(1)).astype(bool).tolist()
+        flips = (seeds & np.uint64(1)).astype(bool)
         crop_seeds = np.zeros((len(seeds), 2), np.uint64)
         crop_seeds[:, 0] = seeds >> np.uint64(1)
 
-        def view_of(row: int, height: int, width: int) -> View:
-            if not self._train:
-                return self._centre(height, width)
-            crop = pixels.sample_crop(height, width, boxes[row], crop_seeds[row])
-            return View(*crop, flips[row], self._format.side, self._format.side, 0, 0)
+        def views_of(rows: slice, sizes: Ints) -> Ints:
+            crops = pixels.sample_crops(sizes, boxes, cuts[rows.start :], crop_seeds[rows])
+            return views.cropped(crops, flips[rows], side)
 
-        stored_images = columns[self._image_key]
-        for row, image in enumerate(stored_images.values.tolist()):
-            view_for = functools.partial(view_of, row)
-            try:
-                if stored_images.dtype == "pixels":
-                    pixels.render(image, view_for(*image.shape[:2]), self._host_format, images[row])
-                elif self._on_device == "decode":
-                    images[row] = source = device_source(data[slice(*image)])
-                    outputs[1][row] = view_for(source.height, source.width)
-                else:
-                    rgba, view = self._decoded(data[slice(*image)], view_for, pixels)
-                    pixels.render(rgba, view, self._host_format, images[row])
-            except CorruptRecordError as error:
-                raise self._undecodable(row, error) from None
+        return views_of
 
     @property
     def _cached_key(self) -> str | None:
         return None if self._on_device == "decode" else self._image_key
 
     def _whole_images(self, data: memoryview, column: Column, pixels: Pixels) -> NDArray[Any]:
-        images = np.empty(len(column.values), object)
-        for row, (start, end) in enumerate(column.values.tolist()):
-            try:
-                images[row] = decode_with(data[start:end], 4, "uint8", pixels)
-            except CorruptRecordError as error:
-                raise self._undecodable(row, error) from None
-        return images
+        try:
+            return _each(lambda encoded: decode_with(encoded, 4, "uint8", pixels), data, column)
+        except RowError as failure:
+            raise self._undecodable(failure) from None
 
-    def _undecodable(self, row: int, error: CorruptRecordError) -> RowError:
-        return RowError(row, CorruptRecordError(f"feature {self._image_key!r}: {error}"))
+    def _undecodable(self, failure: RowError) -> RowError:
+        error = CorruptRecordError(f"feature {self._image_key!r}: {failure.error}")
+        return RowError(failure.row, error)
 
-    def _decoded(
-        self, encoded: memoryview, view_for: Callable[[int, int], View], pixels: Pixels
-    ) -> tuple[NDArray[np.uint8], View]:
-        if encoded[:3] != MAGIC or pixels.decode is not None:
-            rgba = decode_with(encoded, 4, "uint8", pixels)
-            return rgba, view_for(*rgba.shape[:2])
-        jpeg = read_jpeg(encoded)
-        view = view_for(jpeg.height, jpeg.width)
-        return decode_top(jpeg, self._rows_needed(view), _scratch()), view
 
-    def _centre(self, height: int, width: int) -> View:
-        side = self._format.side
-        # float32 and truncation, as in TensorFlow: the short side sometimes comes out one less.
-        scale = np.float32(self._short_side) / np.float32(min(height, width))
-        rows = max(int(np.float32(height) * scale), side)
-        columns = max(int(np.float32(width) * scale), side)
-        return View(
-            0, 0, height, width, False, rows, columns, (rows - side) // 2, (columns - side) // 2
-        )
-
-    def _rows_needed(self, view: View) -> int:
-        last = (view.keep_top + self._format.side - 1) * view.height // view.resized_height
-        # The row below it is blended in, and one more allows for rounding in float32.
-        return view.top + min(last + 3, view.height)
+def _each(decode: Callable[[memoryview], Any], data: memoryview, column: Column) -> NDArray[Any]:
+    results = np.empty(len(column.values), object)
+    for row, (start, end) in enumerate(column.values.tolist()):
+        try:
+            results[row] = decode(data[start:end])
+        except CorruptRecordError as error:
+            raise RowError(row, error) from None
+    return results
 
 
 def _chosen(argument: str, key: str, default: str, candidates: Sequence[str]) -> str:
@@ -263,12 +249,3 @@ def _chosen(argument: str, key: str, default: str, candidates: Sequence[str]) ->
         found = f"has {list(candidates)}" if candidates else "declares none"
         raise ArgumentError(f"ImageNet needs {argument}, because the dataset {found}")
     return candidates[0]
-
-
-def _scratch() -> NDArray[np.uint8]:
-    if not hasattr(_per_thread, "scratch"):
-        # Misaligned on purpose. libjpeg-turbo writes aligned rows past the processor's cache, and
-        # we read them straight back.
-        _per_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)[4:]
-    scratch: NDArray[np.uint8] = _per_thread.scratch
-    return scratch

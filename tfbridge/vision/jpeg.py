@@ -18,6 +18,7 @@ Image = NDArray[np.uint8]
 
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 _SURPLUS = re.compile(r"extraneous bytes before marker 0x(..)")
+_UNUSED_ROWS = "extraneous bytes before marker 0xd9"
 _UNKNOWN_SAMPLING = "subsampling level"
 
 
@@ -49,6 +50,18 @@ def decode_top(jpeg: Jpeg, rows: int, scratch: Image) -> Image:
         finally:
             struct.pack_into(">H", jpeg.data, jpeg.height_at, jpeg.height)
     return decode_jpeg(jpeg, 4, scratch)
+
+
+def decode_piece(piece: Image, height: int, width: int, scratch: Image) -> Image | None:
+    """Decode what `cut_pieces` made as RGBA, or give None at any sign of damage."""
+    size = height * width * 4
+    buffer = scratch[:size] if size <= len(scratch) else np.empty(size, np.uint8)
+    try:
+        simplejpeg.decode_jpeg(piece, "RGBA", fastdct=True, buffer=buffer, strict=True)
+    except ValueError as error:
+        if not error.args[0].endswith(_UNUSED_ROWS):
+            return None
+    return buffer.reshape(height, width, 4)
 
 
 def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Image | None) -> Image:

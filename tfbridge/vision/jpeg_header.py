@@ -20,7 +20,7 @@ _SCAN, _JFIF, _ADOBE = 0xDA, 0xE0, 0xEE
 _SEGMENT = re.compile(rb"\xff([\x02-\xcf\xd8-\xfe])(..)", re.DOTALL)
 _END = re.compile(END)
 _WHOLE_SPECTRUM = b"\x00\x3f\x00"
-_MAX_SAMPLES = 2**29  # TensorFlow's limit.
+MAX_SAMPLES = 2**29  # TensorFlow's limit.
 
 
 class Jpeg(NamedTuple):
@@ -29,6 +29,7 @@ class Jpeg(NamedTuple):
     width: int
     components: int
     height_at: int
+    scan_at: int
     has_adobe_marker: bool
     is_single_scan: bool
 
@@ -79,10 +80,12 @@ def read_jpeg(data: Buffer) -> Jpeg:
         raise undecodable("a truncated JPEG")
     height, width, components = struct.unpack_from(">HHB", data, frame_at + 1)
     limits.require_pixels(height, width)
-    if not 0 < height * width * components < _MAX_SAMPLES:
+    if not 0 < height * width * components < MAX_SAMPLES:
         raise undecodable(f"a JPEG that claims {height} x {width} x {components} samples")
     is_single_scan = is_sequential and data[start] == components
-    return Jpeg(data, height, width, components, frame_at + 1, has_adobe_marker, is_single_scan)
+    return Jpeg(
+        data, height, width, components, frame_at + 1, position, has_adobe_marker, is_single_scan
+    )
 
 
 def _mended(data: Buffer, mends: list[tuple[int, int, bytes]]) -> memoryview:

@@ -1,0 +1,75 @@
+"""From encoded images to their views, decoding as little of each as its format allows."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge import limits
+from tfbridge.backends.interface import Ints, PixelFormat, Pixels, View
+from tfbridge.backends.jpeg_layout import HEIGHT, WIDTH
+from tfbridge.errors import CorruptRecordError, RowError
+from tfbridge.vision.decode import decode_with
+from tfbridge.vision.jpeg import decode_piece, decode_top
+from tfbridge.vision.jpeg_header import MAGIC, MAX_SAMPLES, read_jpeg
+from tfbridge.vision.views import areas_needed
+
+ViewsOf = Callable[[slice, Ints], Ints]  # Of some rows, and their images' heights and widths.
+
+# Decoding into fresh memory would pay for a page fault every thousand pixels.
+_SCRATCH_BYTES = 16 << 20
+_per_thread = threading.local()
+
+
+def render_encoded(
+    data: memoryview,
+    spans: Ints,
+    views_of: ViewsOf,
+    form: PixelFormat,
+    pixels: Pixels,
+    images: NDArray[Any],
+) -> None:
+    """Ordinary JPEGs are planned together, so that each holds the GIL only for its two calls."""
+    scratch, buffer = _scratch(), np.frombuffer(data, np.uint8)
+    cut, pieces = np.empty_like(buffer), np.zeros((len(spans), 6), np.int64)
+    views = np.empty((len(spans), len(View._fields)), np.int64)
+    if pixels.cutter is not None:
+        max_pixels = min(limits.current["image_pixels"], (MAX_SAMPLES - 1) // 3)
+        layouts = pixels.cutter.read_layouts(buffer, spans, max_pixels)
+        sizes = layouts[:, HEIGHT : WIDTH + 1]
+        views = views_of(slice(None), np.where(sizes, sizes, form.side))
+        pieces = pixels.cutter.cut_pieces(buffer, layouts, areas_needed(views, form.side), cut)
+        views[:, :2] -= pieces[:, 2:4]
+    for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
+        rgba = decode_piece(cut[start:end], height, width, scratch) if end else None
+        if rgba is None:
+            try:
+                rgba, views[row] = _carefully(data[slice(*spans[row])], row, views_of, form, pixels)
+            except CorruptRecordError as error:
+                raise RowError(row, error) from None
+        pixels.render(rgba, views[row], form, images[row])
+
+
+def _carefully(
+    encoded: memoryview, row: int, views_of: ViewsOf, form: PixelFormat, pixels: Pixels
+) -> tuple[NDArray[np.uint8], Ints]:
+    """For any image, with the last word on whether it is damaged."""
+    if encoded[:3] != MAGIC or pixels.decode is not None:
+        rgba = decode_with(encoded, 4, "uint8", pixels)
+        return rgba, views_of(slice(row, row + 1), np.array([rgba.shape[:2]]))[0]
+    jpeg = read_jpeg(encoded)
+    views = views_of(slice(row, row + 1), np.array([[jpeg.height, jpeg.width]]))
+    return decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), _scratch()), views[0]
+
+
+def _scratch() -> NDArray[np.uint8]:
+    if not hasattr(_per_thread, "scratch"):
+        # Misaligned on purpose. libjpeg-turbo writes aligned rows past the processor's cache, and
+        # we read them straight back.
+        _per_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)[4:]
+    scratch: NDArray[np.uint8] = _per_thread.scratch
+    return scratch

@@ -1,0 +1,35 @@
+"""Where in its image each output looks. A batch of views has a row of `View` fields for each."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.backends.interface import Ints, View
+
+
+def cropped(crops: Ints, flips: NDArray[np.bool_], side: int) -> Ints:
+    views = np.zeros((len(crops), len(View._fields)), np.int64)
+    views[:, :4], views[:, 4], views[:, 5:7] = crops, flips, side
+    return views
+
+
+def centred(sizes: Ints, short_side: int, side: int) -> Ints:
+    # float32 and truncation, as in TensorFlow: the short side sometimes comes out one less.
+    lengths = sizes.astype(np.float32)
+    scales = np.float32(short_side) / lengths.min(axis=1, keepdims=True)
+    resized = np.maximum((lengths * scales).astype(np.int64), side)
+    views = np.zeros((len(sizes), len(View._fields)), np.int64)
+    views[:, 2:4], views[:, 5:7], views[:, 7:] = sizes, resized, (resized - side) // 2
+    return views
+
+
+def areas_needed(views: Ints, side: int) -> Ints:
+    """The top, left, bottom and right of what each depends on. A flipped view keeps all columns."""
+    corners, sizes, resized, kept = views[:, :2], views[:, 2:4], views[:, 5:7], views[:, 7:]
+    # The next pixel is blended in, and one more on each side allows for rounding in float32.
+    first = np.maximum(kept * sizes // resized - 1, 0)
+    stop = np.minimum((kept + side - 1) * sizes // resized + 3, sizes)
+    is_flipped = views[:, 4] > 0
+    first[is_flipped, 1], stop[is_flipped, 1] = 0, sizes[is_flipped, 1]
+    return np.concatenate([corners + first, corners + stop], axis=1)
