@@ -89,8 +89,13 @@ class JpegCutter(Protocol):
     def read_layouts(self, data: NDArray[np.uint8], spans: Ints, max_pixels: int) -> Ints: ...
 
     def cut_pieces(
-        self, data: NDArray[np.uint8], layouts: Ints, areas: Ints, out: NDArray[np.uint8]
-    ) -> Ints: ...
+        self,
+        data: NDArray[np.uint8],
+        layouts: Ints,
+        areas: Ints,
+        out: NDArray[np.uint8],
+        pieces: Ints,
+    ) -> None: ...
 
 
 class Pixels(Protocol):

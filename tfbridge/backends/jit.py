@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -11,14 +14,19 @@ from numba.extending import register_jitable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def kernel(signature: str, boundscheck: bool | None = None) -> Callable[[Function], Function]:
+def kernel(
+    signature: str, boundscheck: bool | None = None, uses: Sequence[str] = ()
+) -> Callable[[Function], Function]:
     """Compile at import, to run without the GIL, and cache on disk where possible.
 
     One signature a kernel: with several, ranks that fill Numba's cache at once can mix them up.
-    Numba notices edits to the kernel's own file only, so keep its helpers in that file.
+    Numba notices edits to the kernel's own file only, so name other modules of helpers in `uses`.
     """
 
     def compiled(function: Function) -> Function:
+        with contextlib.suppress(OSError):  # Without sources, nothing is cached either.
+            sources = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in uses)
+            function.__qualname__ += f"_{zlib.crc32(sources):08x}" if uses else ""
         options = {"nogil": True, "boundscheck": boundscheck, "error_model": "numpy"}
         try:
             return cast(Function, numba.njit(signature, cache=True, **options)(function))

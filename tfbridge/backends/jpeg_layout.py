@@ -18,7 +18,7 @@ Ints = NDArray[np.int64]
 # The columns of a layout. Sizes of the minimum coded unit are in pixels, the interval in units.
 HEIGHT, WIDTH, UNIT_HEIGHT, UNIT_WIDTH, INTERVAL, START, SIZE_AT, SCAN_AT, END = range(9)
 
-_BASELINE, _EXTENDED, _TABLES, _SCAN, _RESTART_INTERVAL = 0xC0, 0xC1, 0xC4, 0xDA, 0xDD
+_BASELINE, _EXTENDED, TABLES, SCAN, _RESTART_INTERVAL = 0xC0, 0xC1, 0xC4, 0xDA, 0xDD
 _FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
 _BLOCK = 8
 
@@ -35,46 +35,48 @@ def copy(data: Bytes, start: int, end: int, out: Bytes, at: int) -> None:
     out[at : at + end - start] = data[start:end]
 
 
-def _byte(data: Bytes, at: int) -> int:
+def byte_at(data: Bytes, at: int) -> int:
     return int(np.int64(data[at]))
 
 
-def _word(data: Bytes, at: int) -> int:
-    return _byte(data, at) << 8 | _byte(data, at + 1)
+def word_at(data: Bytes, at: int) -> int:
+    return byte_at(data, at) << 8 | byte_at(data, at + 1)
 
 
 def _read_frame(data: Bytes, start: int, end: int, layout: Ints) -> int:
     """Returns the number of components, or 0 to decline."""
-    components = _byte(data, start + 5) if end - start > 5 else 0
+    components = byte_at(data, start + 5) if end - start > 5 else 0
     if components not in (1, 3) or end - start != 6 + 3 * components or data[start] != 8:
         return 0
     down = across = 1
     for at in range(start + 7, end if components > 1 else 0, 3):
-        across, down = max(across, _byte(data, at) >> 4), max(down, _byte(data, at) & 15)
-    layout[HEIGHT], layout[WIDTH] = _word(data, start + 1), _word(data, start + 3)
+        across, down = max(across, byte_at(data, at) >> 4), max(down, byte_at(data, at) & 15)
+    layout[HEIGHT], layout[WIDTH] = word_at(data, start + 1), word_at(data, start + 3)
     layout[UNIT_HEIGHT], layout[UNIT_WIDTH] = _BLOCK * down, _BLOCK * across
     layout[SIZE_AT] = start + 1
     return components
 
 
 def _read_layout(data: Bytes, position: int, end: int, layout: Ints) -> bool:
-    if end - position < 4 or _word(data, position) != 0xFFD8:
+    if end - position < 4 or word_at(data, position) != 0xFFD8:
         return False
     layout[START], layout[END] = position, end
     position, components = position + 2, 0
     while position + 4 <= end and data[position] == 0xFF:
-        marker, start = _byte(data, position + 1), position + 4
-        position += 2 + _word(data, position + 2)
+        marker, start = byte_at(data, position + 1), position + 4
+        position += 2 + word_at(data, position + 2)
         is_segment = 0xC0 <= marker < 0xFF and not _FIRST_RESTART <= marker <= _END_OF_IMAGE
         if not (is_segment and start <= position < end):
             return False
-        if marker == _SCAN:
+        if marker == SCAN:
             layout[SCAN_AT] = position
             has_all = components > 0 and position - start == 4 + 2 * components
-            return has_all and _word(data, position - 3) == 63 and _byte(data, position - 1) == 0
+            return (
+                has_all and word_at(data, position - 3) == 63 and byte_at(data, position - 1) == 0
+            )
         if marker == _RESTART_INTERVAL and position - start == 2:
-            layout[INTERVAL] = _word(data, start)
-        elif marker < _FIRST_RESTART and marker != _TABLES:
+            layout[INTERVAL] = word_at(data, start)
+        elif marker < _FIRST_RESTART and marker != TABLES:
             if components or marker not in (_BASELINE, _EXTENDED):
                 return False
             components = _read_frame(data, start, position, layout)
@@ -116,58 +118,83 @@ def _find_intervals(data: Bytes, layout: Ints, count: int, edges: Ints) -> bool:
     for number in range(count - 1):
         if data[edges[number + 1] + 1] != _FIRST_RESTART + number % 8:
             return False
-    return _byte(data, edges[count] + 1) == _END_OF_IMAGE
+    return byte_at(data, edges[count] + 1) == _END_OF_IMAGE
 
 
-def _cut(data: Bytes, layout: Ints, area: Ints, edges: Ints, out: Bytes, piece: Ints) -> None:
-    height, width = int(layout[HEIGHT]), int(layout[WIDTH])
-    tile_height, tile_width = tile_size(layout)
-    if not tile_height:
-        return
-    across = -(-width // tile_width)
-    if not _find_intervals(data, layout, across * -(-height // tile_height), edges):
-        return
+def _bottom(layout: Ints, area: Ints) -> int:
+    return min(int(area[2]) + int(layout[UNIT_HEIGHT] > _BLOCK), int(layout[HEIGHT]))
+
+
+def tiles_needed(layout: Ints, area: Ints, tile: tuple[int, int]) -> tuple[int, int, int, int]:
+    """The first row of tiles and the one after the last, and then the same for columns."""
     # Subsampled chroma is blended with its neighbours, unless the image is under 5 pixels wide.
     rows, columns = int(layout[UNIT_HEIGHT] > _BLOCK), int(layout[UNIT_WIDTH] > _BLOCK)
-    bottom, right = min(int(area[2]) + rows, height), min(int(area[3]) + columns, width)
-    first_row = max(int(area[0]) - rows, 0) // tile_height
-    first = max(min(int(area[1]) - columns, width - _BLOCK), 0) // tile_width
-    stop = -(-right // tile_width)
+    top, width = max(int(area[0]) - rows, 0), int(layout[WIDTH])
+    left = max(min(int(area[1]) - columns, width - _BLOCK), 0)
+    bottom, right = _bottom(layout, area), min(int(area[3]) + columns, width)
+    return top // tile[0], -(-bottom // tile[0]), left // tile[1], -(-right // tile[1])
 
-    start, scan_at = int(layout[START]), int(layout[SCAN_AT])
-    copy(data, start, scan_at, out, start)
-    at, number = scan_at, 0
-    for row in range(first_row, -(-bottom // tile_height)):
-        begin = int(edges[row * across + first]) + 2
-        end = int(edges[row * across + stop]) + 2
-        copy(data, begin, end, out, at)
-        for tile in range(row * across + first, row * across + stop):
-            out[at + edges[tile + 1] + 1 - begin] = _FIRST_RESTART + number % 8
-            number += 1
-        at += end - begin
-    out[at - 1] = _END_OF_IMAGE
 
-    top, left = first_row * tile_height, first * tile_width
-    height, width = bottom - top, min(stop * tile_width, width) - left
+def finish_piece(
+    layout: Ints, area: Ints, tile: tuple[int, int], end: int, out: Bytes, piece: Ints
+) -> None:
+    """Give the piece's size to its header, and describe it."""
+    first_row, _, first, stop = tiles_needed(layout, area, tile)
+    top, left = first_row * tile[0], first * tile[1]
+    height, width = _bottom(layout, area) - top, min(stop * tile[1], int(layout[WIDTH])) - left
     size_at = int(layout[SIZE_AT])
     out[size_at], out[size_at + 1] = height >> 8, height & 0xFF
     out[size_at + 2], out[size_at + 3] = width >> 8, width & 0xFF
-    piece[0], piece[1], piece[2], piece[3], piece[4], piece[5] = start, at, top, left, height, width
+    piece[0], piece[1] = layout[START], end
+    piece[2], piece[3], piece[4], piece[5] = top, left, height, width
 
 
-def cut_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes) -> Ints:
+def _cut(data: Bytes, layout: Ints, area: Ints, edges: Ints, out: Bytes, piece: Ints) -> None:
+    tile = tile_size(layout)
+    if not tile[0]:
+        return
+    across = -(-int(layout[WIDTH]) // tile[1])
+    if not _find_intervals(data, layout, across * -(-int(layout[HEIGHT]) // tile[0]), edges):
+        return
+    first_row, stop_row, first, stop = tiles_needed(layout, area, tile)
+    start, at, count = int(layout[START]), int(layout[SCAN_AT]), 0
+    copy(data, start, at, out, start)
+    for row in range(first_row, stop_row):
+        begin = int(edges[row * across + first]) + 2
+        end = int(edges[row * across + stop]) + 2
+        copy(data, begin, end, out, at)
+        for number in range(row * across + first, row * across + stop):
+            out[at + edges[number + 1] + 1 - begin] = _FIRST_RESTART + count % 8
+            count += 1
+        at += end - begin
+    out[at - 1] = _END_OF_IMAGE
+    finish_piece(layout, area, tile, at, out, piece)
+
+
+def cut_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes, pieces: Ints) -> None:
     """Write each piece where its source is in `data`. An area is top, left, bottom and right.
 
-    Returns each piece's start and end, then its top, left, height and width: all 0 to decline.
+    Unless it declines, it fills each row of `pieces` that is all 0: with the piece's start and
+    end, and its top, left, height and width.
     """
-    pieces, longest = np.zeros((len(layouts), 6), np.int64), 0
+    longest = 0
     for row in range(len(layouts)):
         longest = max(longest, layouts[row, END] - layouts[row, START])
     edges = np.empty(longest // 2 + 2, np.int64)
     for row in range(len(layouts)):
-        if layouts[row, HEIGHT]:
+        if layouts[row, HEIGHT] and not pieces[row, 1]:
             _cut(data, layouts[row], areas[row], edges, out, pieces[row])
-    return pieces
 
 
-HELPERS = _byte, _word, _read_frame, _read_layout, tile_size, _find_intervals, _cut
+HELPERS = (
+    byte_at,
+    word_at,
+    _read_frame,
+    _read_layout,
+    tile_size,
+    _find_intervals,
+    _bottom,
+    tiles_needed,
+    finish_piece,
+    _cut,
+)

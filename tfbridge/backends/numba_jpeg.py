@@ -1,4 +1,4 @@
-"""`jpeg_layout`, compiled, with vector code in place of its two NumPy steps."""
+"""`jpeg_layout` compiled, with vector code for its two NumPy steps, and with skimming."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numba.extending import intrinsic, overload
 from tfbridge.backends import jpeg_layout
 from tfbridge.backends.jit import helper, kernel
 from tfbridge.backends.jpeg_layout import Bytes, Ints
+from tfbridge.backends.numba_skimming import skim_pieces
 
 _LANES = 64
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -69,6 +70,13 @@ for _function in jpeg_layout.HELPERS:
     helper(boundscheck=True)(_function)
 
 read_layouts = kernel("(uint8[::1], int64[:, ::1], int64)", True)(jpeg_layout.read_layouts)
-cut_pieces = kernel("(uint8[::1], int64[:, ::1], int64[:, ::1], uint8[::1])", True)(
-    jpeg_layout.cut_pieces
+_CUTTING = "(uint8[::1], int64[:, ::1], int64[:, ::1], uint8[::1], int64[:, ::1])"
+_cut = kernel(_CUTTING, True, ["numba_jpeg"])(jpeg_layout.cut_pieces)
+_skim = kernel(_CUTTING, True, ["jpeg_layout", "numba_bits", "numba_huffman", "numba_jpeg"])(
+    skim_pieces
 )
+
+
+def cut_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes, pieces: Ints) -> None:
+    _skim(data, layouts, areas, out, pieces)
+    _cut(data, layouts, areas, out, pieces)

@@ -89,7 +89,11 @@ def _unfilter(kind: int, row: Bytes, above: Bytes, out: Bytes, step: int) -> Non
             out[i] = row[i] + (a if from_a <= min(from_b, from_c) else nearer)
 
 
-@kernel("(uint8[::1], int64[:, ::1], uint8[::1], int64, uint64, uint8[:, :, ::1])", True)
+@kernel(
+    "(uint8[::1], int64[:, ::1], uint8[::1], int64, uint64, uint8[:, :, ::1])",
+    True,
+    ["numba_calls"],
+)
 def _decode(
     data: Bytes, spans: NDArray[np.int64], opening: Bytes, step: int, uncompress: int, out: Bytes
 ) -> NDArray[np.bool_]:

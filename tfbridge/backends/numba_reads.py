@@ -25,7 +25,7 @@ def statuses(descriptors: Ints) -> Ints:
     return _statuses(_FSTAT, descriptors)
 
 
-@kernel("(uint64, int64[::1], int64[::1], int64[::1], uint8[::1])", True)
+@kernel("(uint64, int64[::1], int64[::1], int64[::1], uint8[::1])", True, ["numba_calls"])
 def _read_runs(
     pread: int, descriptors: Ints, offsets: Ints, cuts: Ints, buffer: Bytes
 ) -> NDArray[np.bool_]:
@@ -38,7 +38,7 @@ def _read_runs(
     return done
 
 
-@kernel("(uint64, int64[::1])", True)
+@kernel("(uint64, int64[::1])", True, ["numba_calls"])
 def _statuses(fstat: int, descriptors: Ints) -> Ints:
     rows = np.zeros((len(descriptors), _STATUS_BYTES // 8), np.int64)
     for number in range(len(descriptors)):

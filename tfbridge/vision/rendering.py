@@ -42,7 +42,7 @@ def render_encoded(
         layouts = pixels.cutter.read_layouts(buffer, spans, max_pixels)
         sizes = layouts[:, HEIGHT : WIDTH + 1]
         views = views_of(slice(None), np.where(sizes, sizes, form.side))
-        pieces = pixels.cutter.cut_pieces(buffer, layouts, areas_needed(views, form.side), cut)
+        pixels.cutter.cut_pieces(buffer, layouts, areas_needed(views, form.side), cut, pieces)
         views[:, :2] -= pieces[:, 2:4]
     for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
         rgba = decode_piece(cut[start:end], height, width, scratch) if end else None
