@@ -1,4 +1,4 @@
-"""Numba and TensorFlow take ordinary input themselves, and never disagree with the reference."""
+"""NumPy, Numba and TensorFlow take ordinary input themselves, and never disagree with the reference."""
 
 import platform
 
@@ -10,16 +10,18 @@ from parsing import DTYPES, comparable, encodings, examples, frames_of, parsed
 from support import require_backend
 
 from tfbridge import VarLen, encode_example, encode_sequence_example
-from tfbridge.backends import numba_crc, python_parser
+from tfbridge.backends import numba_crc, numpy_parser, python_parser
 from tfbridge.backends.selection import load_parser
 from tfbridge.errors import RowError
 
 SPECS = {key: VarLen(dtype) for key, dtype in DTYPES.items()}
 
 
-@pytest.fixture(params=["numba", "tensorflow"])
-def parser(request):
+@pytest.fixture(params=["python", "numba", "tensorflow"])
+def parser(request, monkeypatch):
     require_backend(request)
+    monkeypatch.setattr(numpy_parser, "_MIN_BYTES", 0)
+    monkeypatch.setattr(numpy_parser, "_MIN_SPANS_A_STEP", 0)
     return load_parser(request.param)
 
 
@@ -67,6 +69,26 @@ def test_the_crc_kernel_passes_intact_frames_of_every_length():
     assert numba_crc.all_intact(*frames)
     frames.buffer[-5] ^= 1
     assert not numba_crc.all_intact(*frames)
+
+
+def test_every_changed_bit_of_a_frame_is_noticed(parser):
+    frames = frames_of([b"", b"abc", bytes(20), b"abc"])
+    for position in range(len(frames.buffer)):
+        frames.buffer[position] ^= 1 << position % 8
+        with pytest.raises(RowError) as failure:
+            parser.check(frames)
+        assert failure.value.row == np.searchsorted(frames.ends + 4, position, "right")
+        frames.buffer[position] ^= 1 << position % 8
+
+
+def test_keys_that_are_nearly_alike_are_told_apart(parser):
+    stem = "image/object/bbox/ymin"
+    keys = [stem[:size] + end for size in range(len(stem)) for end in ("", "\0", "x")]
+    keys = list(dict.fromkeys([*keys, *(stem[:at] + "?" + stem[at + 1 :] for at in range(22))]))
+    payloads = [encode_example({key: number for number, key in enumerate(keys)})] * 2
+    for wanted in keys, keys[::2], keys[1::2]:
+        specs = dict.fromkeys(wanted, VarLen("int64"))
+        assert parsed(parser, payloads, specs) == parsed(python_parser, payloads, specs)
 
 
 def lists_outcome(parser, payloads):

@@ -13,6 +13,8 @@ from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_NEWEST_KNOWN = 0, 68
+
 
 def kernel(
     signature: str, boundscheck: bool | None = None, uses: Sequence[str] = ()
@@ -29,19 +31,37 @@ def kernel(
             function.__qualname__ += f"_{zlib.crc32(sources):08x}" if uses else ""
         options = {"nogil": True, "boundscheck": boundscheck, "error_model": "numpy"}
         try:
-            return cast(Function, numba.njit(signature, cache=True, **options)(function))
+            return cast(Function, _cached(function, signature, options))
         except Exception:  # The cache is unwritable or damaged. Any other failure comes again.
             return cast(Function, numba.njit(signature, **options)(function))
 
     return compiled
 
 
-def helper(boundscheck: bool | None = None) -> Callable[[Function], Function]:
+def _cached(function: Any, signature: str, options: dict[str, Any]) -> Any:
+    """Before it loads a cached kernel, Numba prepares to compile, which takes most of a second.
+
+    Loading needs only its runtime. That is not a promise of Numba's, hence the check of versions.
+    """
+    if numba.version_info.short > _NEWEST_KNOWN:
+        return numba.njit(signature, cache=True, **options)(function)
+    from numba.core.runtime import rtsys
+
+    dispatcher = numba.njit(cache=True, **options)(function)
+    rtsys.initialize(dispatcher.targetctx)
+    dispatcher._cache.load_overload = dispatcher._cache._load_overload
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+def helper(boundscheck: bool | None = None, inline: bool = False) -> Callable[[Function], Function]:
     """Let kernels call a function, which stays plain Python to everything else."""
 
     def registered(function: Function) -> Function:
         # Helpers allocate nothing, so counting references to their arrays would be pure cost.
-        register_jitable(_nrt=False, boundscheck=boundscheck, error_model="numpy")(function)
+        options = {"boundscheck": boundscheck, "error_model": "numpy", "forceinline": inline}
+        register_jitable(_nrt=False, **options)(function)
         return function
 
     return registered

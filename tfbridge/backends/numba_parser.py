@@ -41,8 +41,8 @@ def parse(frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str
 def parse_lists(frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
     columns = {}
     for key, dtype in dtypes.items():
-        name, _, (kind,) = _packed(((key, dtype),))
-        succeeded, counts, lengths, ints, floats = parse_list(*frames, name, kind)
+        name, (_, size), (kind,) = _packed(((key, dtype),))
+        succeeded, counts, lengths, ints, floats = parse_list(*frames, name[:size], kind)
         if not succeeded:
             return python_parser.parse_lists(frames, dtypes)
         steps = Column(dtype, _typed(dtype, ints, floats), np.maximum(lengths, 0), lengths >= 0)
@@ -61,8 +61,8 @@ def _packed(
     dtypes: tuple[tuple[str, str], ...],
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.int64]]:
     keys = [key.encode() for key, _ in dtypes]
-    return (
-        np.array(list(b"".join(keys)), np.uint8),
+    return (  # The padding lets the kernel load the last key a word at a time.
+        np.array(list(b"".join(keys) + bytes(8)), np.uint8),
         np.cumsum([0, *map(len, keys)], dtype=np.int64),
         np.array([_KIND_OF_DTYPE[dtype] for _, dtype in dtypes], np.int64),
     )

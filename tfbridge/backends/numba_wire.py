@@ -10,9 +10,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from tfbridge.backends.jit import helper, kernel
+from tfbridge.backends.numba_bits import load
 from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
 
 Bytes = NDArray[np.uint8]
@@ -20,12 +22,15 @@ Ints = NDArray[np.int64]
 
 _FIELD_1, _FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
 _DECLINED = -1
-_checked = helper(boundscheck=True)
+_checked = helper(boundscheck=True, inline=True)
+_MIXERS = u64(0x9E3779B97F4A7C15), u64(0xBF58476D1CE4E5B9)
 
 
 @_checked
 def _content(data: Bytes, tag: int, end: int) -> tuple[int, int]:
     """The span of the length-delimited field whose one-byte tag is at `tag`."""
+    if tag + 1 < end and data[u64(tag + 1)] < min(0x80, end - tag - 1):
+        return tag + 2, tag + 2 + int(data[u64(tag + 1)])
     length = 0
     for i in range(min(5, end - tag - 1)):
         byte = int(data[tag + 1 + i])
@@ -39,26 +44,34 @@ def _content(data: Bytes, tag: int, end: int) -> tuple[int, int]:
 
 
 @_checked
-def _bucket(data: Bytes, start: int, end: int, num_buckets: int) -> int:
-    mixed = 0
-    for position in range(start, end):
-        mixed = (mixed * 33 + int(data[position])) & 0xFFFFFF
-    return (mixed * 0x9E3779B1 >> 20) & (num_buckets - 1)
+def _word(data: Bytes, start: int, end: int) -> u64:
+    """The first eight bytes of a span, or fewer, as a number."""
+    if 0 <= start < end and start + 8 <= len(data):
+        return u64(load(data, start) >> u64(8 * max(8 - (end - start), 0)))
+    word = u64(0)
+    for position in range(start, min(end, start + 8)):
+        word = word << u64(8) | u64(data[position])
+    return word
 
 
 @_checked
-def _key_number(data: Bytes, start: int, end: int, keys: Bytes, bounds: Ints, table: Ints) -> int:
-    bucket = _bucket(data, start, end, len(table))
-    while table[bucket] >= 0:
-        key: int = table[bucket]
-        if bounds[key + 1] - bounds[key] == end - start:
-            same = 0
-            while same < end - start and keys[bounds[key] + same] == data[start + same]:
-                same += 1
-            if same == end - start:
-                return key
-        bucket = (bucket + 1) & (len(table) - 1)
-    return -1
+def _slot(data: Bytes, start: int, end: int, keys: Bytes, bounds: Ints, table: Ints) -> u64:
+    """Where the table has that key's number, or the free place where it would."""
+    size = end - start
+    mixed = u64(size)
+    for position in range(start, end, 8):
+        mixed = (mixed ^ _word(data, position, end)) * _MIXERS[0]
+    slot = (mixed ^ mixed >> u64(32)) * _MIXERS[1] >> u64(32)
+    while True:
+        slot = slot + u64(1) & u64(len(table) - 1)
+        if table[slot] < 0:
+            return slot
+        own_start, own_end = bounds[u64(table[slot])], bounds[u64(table[slot] + 1)]
+        differences = u64(own_end - own_start - size)
+        for at in range(0, size, 8):
+            differences |= _word(data, start + at, end) ^ _word(keys, own_start + at, own_end)
+        if not differences:
+            return slot
 
 
 @_checked
@@ -129,7 +142,7 @@ def _locate(
             key_start, key_end, start, feature_end = _entry(data, entry_start, entry_at)
             if key_start < 0:
                 return False
-            key = _key_number(data, key_start, key_end, keys, bounds, table)
+            key = table[_slot(data, key_start, key_end, keys, bounds, table)]
             if key < 0:
                 if all_keys:
                     return False
@@ -161,20 +174,23 @@ def _copy(
                 floats[at] = byte
                 at += 1
         else:
-            value = shift = 0
+            # Without branches, as a number's length cannot be predicted.
+            value = shift = shifts = 0
             for byte in data[start:position]:
-                if shift > 63:
-                    return _DECLINED
-                value |= (int(byte) & 0x7F) << shift
-                shift += 7
-                if byte < 0x80:
-                    ints[at] = value
-                    at += 1
-                    value = shift = 0
+                value |= (int(byte) & 0x7F) << (shift & 63)
+                ints[u64(at)], shifts = value, shifts | shift
+                goes_on = -(np.int64(byte) >> 7)
+                at, value, shift = at + 1 + goes_on, value & goes_on, shift + 7 & goes_on
+            if shifts > 63:
+                return _DECLINED
     return at
 
 
-@kernel("(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1], boolean)", True)
+@kernel(
+    "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1], boolean)",
+    True,
+    ["numba_bits"],
+)
 def parse_batch(
     data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool
 ) -> tuple[bool, Ints, Ints, Bytes, Ints]:
@@ -185,15 +201,12 @@ def parse_batch(
     """
     num_rows, num_keys = len(starts), len(kinds)
     num_buckets = 4
-    while num_buckets < 4 * num_keys:
+    while num_buckets < 8 * num_keys:
         num_buckets *= 2
     table = np.empty(num_buckets, np.int64)
     table[:] = -1
     for key in range(num_keys):
-        bucket = _bucket(keys, bounds[key], bounds[key + 1], num_buckets)
-        while table[bucket] >= 0:
-            bucket = (bucket + 1) & (num_buckets - 1)
-        table[bucket] = key
+        table[_slot(keys, bounds[key], bounds[key + 1], keys, bounds, table)] = key
 
     lists = np.empty((num_rows, num_keys, 2), np.int64)
     counts = np.empty((num_rows, num_keys), np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import warnings
 from typing import Any, cast
@@ -24,24 +25,25 @@ def resolve_backend(name: str) -> str:
 
 
 def load_parser(backend: str) -> Parser:
-    return cast(Parser, importlib.import_module(f"tfbridge.backends.{backend}_parser"))
+    name = "numpy" if backend == "python" else backend  # `python_parser` is everyone's fallback.
+    return cast(Parser, _imported(f"tfbridge.backends.{name}_parser"))
 
 
 def load_framer(backend: str) -> Framer:
-    return cast(Framer, importlib.import_module(f"tfbridge.backends.{backend}_framer"))
+    return cast(Framer, _imported(f"tfbridge.backends.{backend}_framer"))
 
 
 def load_pixels(backend: str) -> Pixels:
-    return cast(Pixels, importlib.import_module(f"tfbridge.backends.{backend}_pixels"))
+    return cast(Pixels, _imported(f"tfbridge.backends.{backend}_pixels"))
 
 
 def load_bulk_reads(backend: str) -> Any:
-    return importlib.import_module("tfbridge.backends.numba_reads") if backend == "numba" else None
+    return _imported("tfbridge.backends.numba_reads") if backend == "numba" else None
 
 
 def load_png_kernel(backend: str) -> Any:
     is_numba = backend == "numba"
-    return importlib.import_module("tfbridge.backends.numba_png").decode_alike if is_numba else None
+    return _imported("tfbridge.backends.numba_png").decode_alike if is_numba else None
 
 
 @functools.cache
@@ -54,7 +56,18 @@ def _best_available() -> str:
 
 def _numba_problem() -> str | None:
     try:
-        numba = importlib.import_module("numba")
+        numba = _imported("numba")
     except (ImportError, OSError) as error:
         return f"Numba cannot be imported ({error}). Run `pip install --upgrade numba`."
     return "NUMBA_DISABLE_JIT is set." if numba.config.DISABLE_JIT else None
+
+
+def _imported(name: str) -> Any:
+    """Numba makes many objects, and each collection that they set off walks all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -17,7 +17,11 @@ RESTORE = "Copy or write the file again."
 
 def masked_crc(data: Any) -> int:
     """Take bytes or a NumPy array: older releases of google-crc32c accept no other buffer."""
-    crc: int = google_crc32c.value(data)
+    return int(masked(google_crc32c.value(data)))
+
+
+def masked(crc: Any) -> Any:
+    """Of one CRC, or of an int64 array of them."""
     return ((crc >> 15 | crc << 17) + CRC_MASK_DELTA) & 0xFFFFFFFF
 
 
