@@ -18,12 +18,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numba
 import numpy as np
 from bucket import CREDENTIALS, Proxy, s3_server
 from shards import write_shards
 
 import tfbridge
-from tfbridge.backends.numba_reads import read_runs
+from tfbridge.backends.numba_calls import address_of, call
 from tfbridge.plan.schedule import EpochPlan, Schedule
 from tfbridge.plan.stream import StreamPlan
 from tfbridge.plan.tape import Tape
@@ -144,10 +145,22 @@ def bare_reads(directory: Path) -> float:
     files, rng, count = list(directory.iterdir()), np.random.default_rng(0), 500_000
     descriptors = np.array([os.open(path, os.O_RDONLY) for path in files])
     offsets = rng.integers(0, min(path.stat().st_size for path in files) - 64, count)
-    runs = rng.choice(descriptors, count), offsets, np.arange(count + 1) * 56
-    buffer = np.ones(count * 56, np.uint8)
+    chosen, into, pread = (
+        rng.choice(descriptors, count),
+        np.ones((count, 56), "u1"),
+        address_of("pread", None),
+    )
+
+    @numba.njit
+    def read(pread: int, descriptors: Any, offsets: Any, into: Any) -> int:
+        total = 0
+        for row in range(len(offsets)):
+            total += call(pread, descriptors[row], into[row].ctypes.data, 56, offsets[row])
+        return total
+
+    read(pread, chosen, offsets[:1], into)
     started = time.perf_counter()
-    assert read_runs(*runs, buffer).all()
+    assert read(pread, chosen, offsets, into) == into.size
     return count / (time.perf_counter() - started)
 
 

@@ -1,4 +1,4 @@
-"""NumPy, Numba and TensorFlow take ordinary input themselves, and never disagree with the reference."""
+"""The fast parsers take ordinary input themselves, and never disagree with the reference."""
 
 import platform
 
@@ -98,7 +98,7 @@ def lists_outcome(parser, payloads):
     except RowError as failure:
         return failure.row, type(failure.error), str(failure.error)
     found = {}
-    for key, ((dtype, values, lengths, has_kind), counts, present) in columns.items():
+    for key, ((dtype, values, lengths, has_kind, _), counts, present) in columns.items():
         stored = [frames.buffer[a:b].tobytes() for a, b in values] if dtype == "bytes" else values
         found[key] = comparable(stored), *(a.tolist() for a in (lengths, has_kind, counts, present))
     return found

@@ -13,6 +13,8 @@ from tfbridge.example.specs import FixedLen
 
 
 def require_fit(key: str, spec: FixedLen, column: Column) -> None:
+    if column.common_length == spec.size:
+        return
     misfits = column.lengths != spec.size
     if spec.default is not None:
         misfits &= column.present  # An empty list is present, so no default replaces it.

@@ -28,6 +28,7 @@ class Column(NamedTuple):
     values: NDArray[Any]
     lengths: NDArray[np.int64]
     present: NDArray[np.bool_]  # False where the key is absent or has no kind set.
+    common_length: int = -1  # If the parser knows that all records have that many values.
 
 
 class StepColumn(NamedTuple):

@@ -26,15 +26,15 @@ def check(frames: Frames) -> None:
 
 def parse(frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
     dtypes = tuple((key, spec.dtype) for key, spec in specs.items())
-    succeeded, counts, ints, floats, ranges = parse_batch(*frames, *_packed(dtypes), all_keys)
+    succeeded, lengths, present, ints, floats, ranges = parse_batch(
+        *frames, *_packed(dtypes), all_keys
+    )
     if not succeeded:
         return python_parser.parse(frames, specs, all_keys)
-    counts = np.ascontiguousarray(counts.T)
-    lengths, present = np.maximum(counts, 0), counts >= 0
     columns = {}
-    for number, ((key, dtype), (start, end)) in enumerate(zip(dtypes, ranges.tolist())):
+    for number, ((key, dtype), (start, end, common)) in enumerate(zip(dtypes, ranges.tolist())):
         values = _typed(dtype, ints[start:end], floats[start:end])
-        columns[key] = Column(dtype, values, lengths[number], present[number])
+        columns[key] = Column(dtype, values, lengths[number], present[number], common)
     return columns
 
 

@@ -1,23 +1,36 @@
-"""A batch's system calls in one kernel. From Python, threads would trade the GIL at each one."""
+"""A batch's lookups and reads in one kernel. From Python, threads trade the GIL at each step."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.jit import kernel
+from tfbridge.backends.jit import helper, kernel
 from tfbridge.backends.numba_calls import address_of, call
+from tfbridge.records.fetch import Read
+from tfbridge.records.framing import HEADER, OVERHEAD
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
 _PREAD, _FSTAT = address_of("pread", None), address_of("fstat", None)
+_HEADER = HEADER.size
 _STATUS_BYTES = 256  # More than any system's struct stat.
 
 
-def read_runs(descriptors: Ints, offsets: Ints, cuts: Ints, buffer: Bytes) -> NDArray[np.bool_]:
-    """Fill `buffer[cuts[i]:cuts[i + 1]]` for each i, and say where one call was enough."""
-    return _read_runs(_PREAD, descriptors, offsets, cuts, buffer)
+def read_frames(
+    table: NDArray[Any], first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
+) -> Read | None:
+    """Read the runs of `records` that are in open files. `table` is that of a `Catalog`.
+
+    None if a shard's offsets are not loaded yet, or a record has a size that must be refused.
+    """
+    words = table.view(np.uint32).reshape(len(table), -1)
+    records = np.ascontiguousarray(records, np.int64)
+    result = _read_frames(_PREAD, words, first_records, descriptors, records, max_bytes)
+    return Read(*result[1:]) if result[0] else None
 
 
 def statuses(descriptors: Ints) -> Ints:
@@ -25,17 +38,65 @@ def statuses(descriptors: Ints) -> Ints:
     return _statuses(_FSTAT, descriptors)
 
 
-@kernel("(uint64, int64[::1], int64[::1], int64[::1], uint8[::1])", True, ["numba_calls"])
-def _read_runs(
-    pread: int, descriptors: Ints, offsets: Ints, cuts: Ints, buffer: Bytes
-) -> NDArray[np.bool_]:
-    done = np.zeros(len(descriptors), np.bool_)
-    for run in range(len(descriptors)):
-        into = buffer[cuts[run] : cuts[run + 1]]
-        if pread and descriptors[run] >= 0:
-            count = call(pread, descriptors[run], into.ctypes.data, len(into), offsets[run])
-            done[run] = count == len(into)
-    return done
+@helper(boundscheck=True, inline=True)
+def _entry(words: NDArray[np.uint32], place: int) -> int:
+    """The table has 32 or 64 bits an entry, and a kernel has one signature."""
+    high = np.int64(words[place, 1]) << 32 if words.shape[1] > 1 else 0
+    return int(np.int64(words[place, 0]) | high)
+
+
+@helper(boundscheck=True, inline=True)
+def _shard_of(first_records: Ints, record: int) -> int:
+    shard, count = 0, len(first_records) - 1
+    while count > 1:
+        shard += count // 2 * int(first_records[shard + count // 2] <= record)
+        count -= count // 2
+    return shard
+
+
+@kernel(
+    "(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64)", True, ["numba_calls"]
+)
+def _read_frames(
+    pread: int,
+    words: NDArray[np.uint32],
+    first_records: Ints,
+    descriptors: Ints,
+    records: Ints,
+    max_bytes: int,
+) -> tuple[bool, Bytes, Ints, Ints, Ints, Ints]:
+    starts, ends = np.empty(len(records), np.int64), np.empty(len(records), np.int64)
+    runs, used = np.empty((len(records), 4), np.int64), np.empty(len(records), np.int64)
+    num_runs = total = 0
+    last_shard = last_end = -1
+    for row in range(len(records)):
+        shard = _shard_of(first_records, records[row])
+        place = records[row] + shard + len(descriptors)
+        offset, size = _entry(words, place), _entry(words, place + 1) - _entry(words, place)
+        if not (_entry(words, shard) and 0 <= size - OVERHEAD <= max_bytes):
+            return False, np.empty(0, np.uint8), starts, ends, runs, used
+        if shard != last_shard or offset != last_end:
+            runs[num_runs, 0], runs[num_runs, 1], runs[num_runs, 2] = shard, offset, total
+            num_runs += 1
+        starts[row], ends[row] = total + _HEADER, total + size - (OVERHEAD - _HEADER)
+        runs[num_runs - 1, 3] = total = total + size
+        last_shard, last_end = shard, offset + size
+
+    buffer, is_used = np.empty(total, np.uint8), np.zeros(len(descriptors), np.bool_)
+    num_left = num_used = 0
+    for run in range(num_runs):
+        shard, offset, into = runs[run, 0], runs[run, 1], buffer[runs[run, 2] : runs[run, 3]]
+        is_open = pread and descriptors[shard] >= 0
+        if is_open and call(pread, descriptors[shard], into.ctypes.data, len(into), offset) == len(
+            into
+        ):
+            used[num_used] = shard
+            num_used, is_used[shard] = num_used + int(not is_used[shard]), True
+        else:
+            for column in range(4):
+                runs[num_left, column] = runs[run, column]
+            num_left += 1
+    return True, buffer, starts, ends, runs[:num_left], used[:num_used]
 
 
 @kernel("(uint64, int64[::1])", True, ["numba_calls"])

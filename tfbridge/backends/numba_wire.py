@@ -179,7 +179,7 @@ def _copy(
             for byte in data[start:position]:
                 value |= (int(byte) & 0x7F) << (shift & 63)
                 ints[u64(at)], shifts = value, shifts | shift
-                goes_on = -(np.int64(byte) >> 7)
+                goes_on = -int(np.int64(byte) >> 7)
                 at, value, shift = at + 1 + goes_on, value & goes_on, shift + 7 & goes_on
             if shifts > 63:
                 return _DECLINED
@@ -193,11 +193,11 @@ def _copy(
 )
 def parse_batch(
     data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool
-) -> tuple[bool, Ints, Ints, Bytes, Ints]:
+) -> tuple[bool, Ints, NDArray[np.bool_], Ints, Bytes, Ints]:
     """Parse the keys `keys[bounds[k]:bounds[k + 1]]`, which must be of `kinds[k]`.
 
-    Returns whether it succeeded; counts by row and key, -1 where absent or unset; the integers
-    and bytes spans; the floats' bytes; and each key's range in one of those two.
+    Returns whether it succeeded; lengths and presence by key and row; the integers and bytes
+    spans; the floats' bytes; and each key's range in one of those two, and common length or -1.
     """
     num_rows, num_keys = len(starts), len(kinds)
     num_buckets = 4
@@ -218,12 +218,17 @@ def parse_batch(
             succeeded = False
             break
 
-    ranges = np.empty((num_keys, 2), np.int64)
+    ranges = np.empty((num_keys, 3), np.int64)
+    lengths = np.empty((num_keys, num_rows), np.int64)
+    present = np.empty((num_keys, num_rows), np.bool_)
     int_end = float_end = 0
     for key in range(num_keys):
-        total = 0
+        total, common = 0, counts[0, key] if num_rows else -1
         for row in range(num_rows):
-            total += max(counts[row, key], 0)
+            count = counts[row, key]
+            lengths[key, row], present[key, row] = max(count, 0), count >= 0
+            total, common = total + max(count, 0), common if count == common else -1
+        ranges[key, 2] = common
         if kinds[key] == FLOAT_LIST:
             ranges[key, 0] = float_end
             float_end += 4 * total
@@ -239,7 +244,7 @@ def parse_batch(
                 start, end = lists[row, key, 0], lists[row, key, 1]
                 ranges[key, 1] = _copy(data, start, end, kinds[key], ints, floats, ranges[key, 1])
                 succeeded = ranges[key, 1] >= 0
-    return succeeded, counts, ints, floats, ranges
+    return succeeded, lengths, present, ints, floats, ranges
 
 
 @_checked

@@ -172,31 +172,33 @@ def _values(data: Bytes, runs: _Fields, dtype: str) -> tuple[NDArray[Any], Ints]
         _require(not (sizes % 4).any())
         return joined.view("<f4"), sizes // 4
     _require((data[runs.ends[sizes > 0] - 1] < 0x80).all())
-    lasts = np.flatnonzero(joined < 0x80)
-    return _varints(joined, lasts), np.diff(np.searchsorted(lasts, bounds(sizes)))
+    goes_on = joined >= 0x80
+    lasts = np.flatnonzero(~goes_on)
+    return _varints(joined, goes_on, lasts), np.diff(np.searchsorted(lasts, bounds(sizes)))
 
 
-def _varints(joined: Bytes, lasts: Ints) -> Ints:
-    """From each number's last byte, which has its highest bits, back to its first."""
-    values = joined[lasts].astype(np.int64)
-    # The first number's predecessor wraps round to the last byte of all, which ends a number too.
-    longer = np.flatnonzero(joined[lasts - 1] >= 0x80)
-    places, count = lasts[longer] - 1, 1
-    while len(longer):
-        _require(count < 10)
-        values[longer] = values[longer] << 7 | joined[places] & 0x7F
-        places, count = places - 1, count + 1
-        goes_on = np.flatnonzero(joined[places] >= 0x80)
-        longer, places = longer[goes_on], places[goes_on]
-    return values
+def _varints(joined: Bytes, goes_on: NDArray[np.bool_], lasts: Ints) -> Ints:
+    """Read backwards from every byte as if it were a number's last, and keep those that are."""
+    digits = joined & np.uint8(0x7F)
+    values: NDArray[Any] = digits.astype(np.uint32)
+    back, reaches = 1, goes_on[:-1]
+    while reaches.any():
+        _require(back < 10)
+        values = values.astype(np.uint64) if back == 4 else values
+        values[back:] <<= reaches.view(np.uint8) * np.uint8(7)
+        values[back:] |= reaches.view(np.uint8) * digits[:-back]
+        back += 1
+        reaches = reaches[1:] & goes_on[:-back]
+    return values.take(lasts).astype(np.int64)
 
 
 def _joined(data: Bytes, starts: Ints, sizes: Ints) -> Bytes:
-    if sizes.sum() > 64 * len(sizes):
-        view, spans = data.data, zip(starts.tolist(), (starts + sizes).tolist())
-        return np.frombuffer(bytearray().join([view[start:end] for start, end in spans]), np.uint8)
+    if sizes.sum() > max(64 * len(sizes), len(data) // 64):
+        whole, spans = data.tobytes(), zip(starts.tolist(), (starts + sizes).tolist())
+        return np.frombuffer(bytearray().join([whole[start:end] for start, end in spans]), np.uint8)
     cuts = bounds(sizes)
-    return data[np.arange(cuts[-1]) + np.repeat(starts - cuts[:-1], sizes)]
+    joined: Bytes = data[np.arange(cuts[-1]) + np.repeat(starts - cuts[:-1], sizes)]
+    return joined
 
 
 def _slices(data: Bytes, starts: Ints, size: int) -> Bytes:

@@ -94,6 +94,8 @@ def parse_lists(frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColu
 def refuse_long_lists(frames: Frames) -> None:
     """Before any parser allocates for them. A value takes a byte, so few records need a look."""
     data, limit = frames.buffer.data, limits.current["feature_values"]
+    if len(data) <= limit:
+        return
     for row in np.flatnonzero(frames.ends - frames.starts > limit).tolist():
         record = int(frames.starts[row]), int(frames.ends[row])
         try:

@@ -98,7 +98,6 @@ class Catalog:
             for own, (count, size) in zip(self.stretches, self._extents)
         )
 
-        # The table has a flag for each shard, and then each shard's offsets and its end.
         is_narrow = all(size < _NARROW_BYTES for _, size in self._extents)
         self._dtype, entries = (
             np.dtype("u4" if is_narrow else "i8"),
@@ -145,7 +144,7 @@ class Catalog:
 
     def spans(self, records: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """Each record's shard, and its start and end in that file's uncompressed bytes."""
-        shards, table = self.shards_of(records), self._table()
+        shards, table = self.shards_of(records), self.table()
         if not (is_loaded := table[shards]).all():
             self._load(np.unique(shards[is_loaded == 0]))
         places = records + shards + len(self.shards)
@@ -166,13 +165,14 @@ class Catalog:
             shard.path, self.stretches[number].records[within], offset, bool(shard.compression)
         )
 
-    def _table(self) -> Numbers:
+    def table(self) -> Numbers:
+        """For each shard whether it is loaded, and then each shard's offsets and its end."""
         if self._shared is None:
             return cast(Numbers, self._private)
         return np.frombuffer(self._shared.data, self._dtype, offset=shared_memory.KEY_BYTES)
 
     def _load(self, numbers: Numbers) -> None:
-        table = self._table()
+        table = self.table()
         for number in numbers.tolist():
             offsets, stretch = self._store.offsets(self.shards[number]), self.stretches[number]
             if len(offsets) - 1 != stretch.num_records:

@@ -27,12 +27,27 @@ class Frames(NamedTuple):
     ends: NDArray[np.int64]
 
 
+class Read(NamedTuple):
+    """The parts of `Frames`, which are filled except for the runs that are `left`."""
+
+    buffer: NDArray[np.uint8]
+    starts: Numbers
+    ends: Numbers
+    left: Numbers  # Rows of a shard, an offset in it, and a start and an end in the buffer.
+    used: Numbers  # The shards that were read.
+
+
 class BulkReads(Protocol):
     """See `backends.numba_reads`."""
 
-    def read_runs(
-        self, descriptors: Numbers, offsets: Numbers, cuts: Numbers, buffer: NDArray[np.uint8]
-    ) -> NDArray[np.bool_]: ...
+    def read_frames(
+        self,
+        table: Numbers,
+        first_records: Numbers,
+        descriptors: Numbers,
+        records: Numbers,
+        max_bytes: int,
+    ) -> Read | None: ...
 
     def statuses(self, descriptors: Numbers) -> Numbers: ...
 
@@ -55,25 +70,31 @@ class Fetcher:
 
     def fetch(self, records: NDArray[np.int64]) -> Frames:
         """Read each run of consecutive records with one system call, which releases the GIL."""
-        shards, offsets, ends = self._catalog.spans(records)
-        bounds = frame_bounds(ends - offsets)
-        buffer = np.empty(bounds[-1], np.uint8)
-        starts_run = np.ones(len(records) + 1, bool)
-        starts_run[1:-1] = (offsets[1:] != ends[:-1]) | (shards[1:] != shards[:-1])
-        firsts, cuts = np.flatnonzero(starts_run[:-1]), bounds[starts_run]
-        shards, offsets, left = shards[firsts], offsets[firsts], np.arange(len(firsts))
-        used: set[int] = set()
+        catalog, begun = self._catalog, None
         if self._bulk is not None:
-            done = self._bulk.read_runs(self._descriptors[shards], offsets, cuts, buffer)
-            left, used = np.flatnonzero(~done), set(shards[done].tolist())
-        runs = np.stack([shards[left], offsets[left], cuts[left], cuts[left + 1]], axis=1).tolist()
+            limit = min(limits.current["record_bytes"], 2**62)
+            begun = self._bulk.read_frames(
+                catalog.table(), catalog.first_records, self._descriptors, records, limit
+            )
+        buffer, starts, ends, left, read_from = begun or self._nothing_read(records)
+        used = set(read_from.tolist())
 
         def read(run: list[int]) -> None:
             self._read(run[0], run[1], buffer.data[run[2] : run[3]], used)
 
-        list(self._downloads.map(read, runs) if self._catalog.is_remote else map(read, runs))
+        list((self._downloads.map if catalog.is_remote else map)(read, left.tolist()))
         self._check_unchanged(list(used))
-        return Frames(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size)
+        return Frames(buffer, starts, ends)
+
+    def _nothing_read(self, records: Numbers) -> Read:
+        shards, offsets, ends = self._catalog.spans(records)
+        bounds = frame_bounds(ends - offsets)
+        starts_run = np.ones(len(records) + 1, bool)
+        starts_run[1:-1] = (offsets[1:] != ends[:-1]) | (shards[1:] != shards[:-1])
+        firsts, cuts = np.flatnonzero(starts_run[:-1]), bounds[starts_run]
+        runs = np.stack([shards[firsts], offsets[firsts], cuts[:-1], cuts[1:]], axis=1)
+        buffer = np.empty(bounds[-1], np.uint8)
+        return Read(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size, runs, shards[:0])
 
     def _check_unchanged(self, numbers: list[int]) -> None:
         """Rewritten records of the same size would pass their CRCs."""

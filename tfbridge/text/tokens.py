@@ -49,7 +49,7 @@ class Tokens(Recipe):
         seeds: NDArray[np.uint64],
         pixels: Pixels,
     ) -> None:
-        _, values, lengths, present = columns[self._key]
+        _, values, lengths, present, _ = columns[self._key]
         unfit = ~present | (lengths > self._length)
         if unfit.any():
             row = int(unfit.argmax())
