@@ -2,43 +2,66 @@ PYTHON ?= python3
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 BIN := .venv/bin
 HOROVOD_BIN := $(CURDIR)/.horovod/bin
+NEWEST_PYTHON := 3.14
+conda_create = $(if $(CONDA),,$(error $(1) comes from conda-forge: install micromamba, mamba or conda)) \
+	rm -rf $(1) && $(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(1)" --channel conda-forge \
+	--override-channels
+
+# With neither jpegtran nor conda, the tests of `optimize` skip. Once it is named, they fail instead.
+ifneq ($(shell command -v jpegtran),)
+export TFBRIDGE_JPEGTRAN := jpegtran
+else ifneq ($(CONDA),)
+JPEGTRAN := .jpegtran/bin/jpegtran
+export TFBRIDGE_JPEGTRAN := $(CURDIR)/$(JPEGTRAN)
+endif
 
 # These watch all of /dev/shm, so no other test may run beside them.
 ALONE := tests/loading/test_leaving_early.py
 PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
-.PHONY: demo test test-integration test-frameworks test-horovod lint fuzz benchmark benchmark-loader \
-	benchmark-scale benchmark-tfds benchmark-tools
+.PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install lint fuzz \
+	benchmark benchmark-footprint benchmark-loader benchmark-scale benchmark-tfds benchmark-tools
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
 
-test: .venv/.dev
+test: .venv/.dev $(JPEGTRAN)
 	$(call suite,scripts/loopback-only $(BIN)/python -m pytest)
 
 test-integration: test-frameworks test-horovod
 
 # The models are fetched first, because tests reach only loopback.
-test-frameworks: .venv/.integration
+test-frameworks: .venv/.integration $(JPEGTRAN)
 	$(BIN)/python -c 'import timm; timm.create_model("resnet18.a1_in1k", pretrained=True)'
 	$(BIN)/python -c 'import tokenizers; tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")'
 	HF_HUB_OFFLINE=1 scripts/loopback-only $(BIN)/python -m pytest tests/integration $(ARGS)
 
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.
-test-horovod: .horovod/.ready
+test-horovod: .horovod/.ready $(JPEGTRAN)
 	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest tests/with_horovod $(ARGS)
 	$(call suite,PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest \
 		--ignore tests/peers --without-tensorflow)
+
+test-newest: .newest/.ready $(JPEGTRAN)
+	$(call suite,scripts/loopback-only .newest/bin/python -m pytest \
+		--ignore tests/peers --without-tensorflow)
+
+test-install:
+	PYTHON="$(PYTHON)" scripts/check-installs
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/.dev
+benchmark: .venv/.integration $(JPEGTRAN)
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark IMAGES=path))
-	$(BIN)/python benchmarks/imagenet.py "$(IMAGES)" $(ARGS)
+	$(BIN)/python benchmarks/compare.py "$(IMAGES)" $(ARGS)
+
+benchmark-footprint: .venv/.integration $(JPEGTRAN)
+	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-footprint IMAGES=path))
+	$(BIN)/python benchmarks/footprint.py "$(IMAGES)" $(ARGS)
 
 benchmark-loader: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-loader IMAGES=path))
@@ -76,13 +99,22 @@ $(BIN)/pip:
 
 # pip cannot build Horovod against a current torch.
 .horovod/.created:
-	$(if $(CONDA),,$(error Horovod comes from conda-forge: install micromamba, mamba or conda))
-	rm -rf .horovod
-	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.horovod" --channel conda-forge \
-		--override-channels 'horovod=0.28.1=*mpich*' python=3.9 pytorch=2.1 torchvision mpi4py pip
+	$(call conda_create,.horovod) 'horovod=0.28.1=*mpich*' python=3.9 pytorch=2.1 torchvision mpi4py pip
 	touch $@
 
 .horovod/.ready: pyproject.toml .horovod/.created
 	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable . 'numpy<2' hypothesis psutil pytest \
 		pytest-xdist tokenizers
 	touch $@
+
+.newest/.created:
+	$(call conda_create,.newest) python=$(NEWEST_PYTHON) pytorch-cpu torchvision pip
+	touch $@
+
+.newest/.ready: pyproject.toml .newest/.created
+	.newest/bin/python -m pip install --quiet --editable . hypothesis psutil pytest pytest-xdist \
+		tokenizers
+	touch $@
+
+.jpegtran/bin/jpegtran:
+	$(call conda_create,.jpegtran) libjpeg-turbo

@@ -19,7 +19,7 @@ from PIL import Image
 import tfbridge
 from tfbridge.backends import numba_framer, numba_parser, numba_pixels, numba_png, python_parser
 from tfbridge.backends.fields import Parsed, check_episodes, leaves_of
-from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.backends.interface import PixelFormat
 from tfbridge.errors import RowError, TFBridgeError
 from tfbridge.records import framing, index, salvage
 from tfbridge.records.fetch import Frames
@@ -28,8 +28,9 @@ from tfbridge.records.writer import framed
 from tfbridge.text.pickles import read_pickle
 from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
-from tfbridge.vision import jpeg, jpeg_header
+from tfbridge.vision import views
 from tfbridge.vision.decode import decode_with
+from tfbridge.vision.rendering import render_encoded
 
 DTYPES = {"i": "int64", "f": "float32", "b": "bytes"}
 SPECS = {key: tfbridge.VarLen(dtype) for key, dtype in DTYPES.items()}
@@ -93,12 +94,20 @@ def image_target(data: bytes, _: Path) -> None:
     out, spans = np.empty((1, 16, 24, 3), np.uint8), np.array([[0, len(data)]])
     if numba_png.decode_alike(memoryview(bytearray(data)), spans, out)[0]:
         assert (out[0] == whole[..., :3]).all()
-    with contextlib.suppress(TFBridgeError):
-        header = jpeg_header.read_jpeg(memoryview(bytearray(data)))
-        crop = numba_pixels.sample_crop(*header[1:3], np.empty((0, 4), "f4"), np.zeros(2, "u8"))
-        rgba = jpeg.decode_top(header, crop[0] + crop[2], np.empty(1 << 16, np.uint8))
-        form = PixelFormat(4, True, "float32", np.zeros(3, "f4"), np.ones(3, "f4"))
-        numba_pixels.render(rgba, View(*crop, True, 4, 4, 0, 0), form, np.empty((3, 4, 4), "f4"))
+    form = PixelFormat(4, True, "float32", np.zeros(3, "f4"), np.ones(3, "f4"))
+    seeds = np.array([[len(data), 0]], np.uint64)
+
+    def views_of(_: slice, sizes: Any) -> Any:
+        crops = numba_pixels.sample_crops(sizes, np.empty((0, 4), "f4"), np.zeros(2, "i8"), seeds)
+        return views.cropped(crops, np.array([True]), form.side)
+
+    from_piece, from_whole = np.empty((2, 1, 3, 4, 4), "f4")
+    with contextlib.suppress(RowError):
+        render_encoded(memoryview(bytearray(data)), spans, views_of, form, numba_pixels, from_piece)
+        if isinstance(whole, np.ndarray):
+            view = views_of(slice(None), np.array([whole.shape[:2]]))[0]
+            numba_pixels.render(whole, view, form, from_whole[0])
+            assert (from_piece == from_whole).all()
 
 
 def tfds_target(data: bytes, scratch: Path) -> None:
@@ -144,6 +153,10 @@ def image_seeds() -> list[bytes]:
             file := io.BytesIO(), format, **options
         )
         seeds.append(file.getvalue())
+    large = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 110, 3), np.uint8))
+    for options in {"subsampling": 0, "optimize": True}, {}, {"restart_marker_blocks": 1}:
+        large.save(file := io.BytesIO(), "JPEG", quality=90, **options)  # Enough to be skimmed.
+        seeds += [file.getvalue() + bytes(extra) for extra in range(4)]  # Each has its own crop.
     return seeds
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,12 @@ def shared_data():
     if not directory.is_dir():
         pytest.skip("the third-party test data is absent; TFBRIDGE_TEST_DATA names its directory")
     return directory
+
+
+@pytest.fixture
+def jpegtran():
+    if not (os.environ.get("TFBRIDGE_JPEGTRAN") or shutil.which("jpegtran")):
+        pytest.skip("jpegtran is not installed")
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -27,10 +27,12 @@ if TYPE_CHECKING:
     from tfbridge.loading.ragged import Ragged
     from tfbridge.loading.tfds_dataset import TFDSDataset
     from tfbridge.text.tokens import Tokens
+    from tfbridge.tools.bench import bench_records
     from tfbridge.tools.contact_sheet import write_contact_sheet
     from tfbridge.tools.images import write_images
     from tfbridge.tools.indexing import build_indexes
     from tfbridge.tools.inspection import inspect_records
+    from tfbridge.tools.optimizing import optimize_images
     from tfbridge.tools.rebalancing import rebalance
     from tfbridge.tools.split import split_records
     from tfbridge.tools.verification import verify_records
@@ -60,6 +62,7 @@ __all__ = [
     "VarLen",
     "as_numpy",
     "as_tf_dataset",
+    "bench_records",
     "build_indexes",
     "create_dataset",
     "decode_example",
@@ -68,6 +71,7 @@ __all__ = [
     "encode_example",
     "encode_sequence_example",
     "inspect_records",
+    "optimize_images",
     "read_records",
     "rebalance",
     "set_limits",
@@ -93,8 +97,10 @@ _DEFERRED = {
     "create_dataset": "tfbridge.loading.loader",
     "decode_image": "tfbridge.vision.decode",
     "Tokens": "tfbridge.text.tokens",
+    "bench_records": "tfbridge.tools.bench",
     "build_indexes": "tfbridge.tools.indexing",
     "inspect_records": "tfbridge.tools.inspection",
+    "optimize_images": "tfbridge.tools.optimizing",
     "rebalance": "tfbridge.tools.rebalancing",
     "split_records": "tfbridge.tools.split",
     "verify_records": "tfbridge.tools.verification",

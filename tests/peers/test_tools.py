@@ -1,5 +1,6 @@
 """What the tools write, against TensorFlow and `tfrecord`."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -8,7 +9,16 @@ import tensorflow as tf
 import tf_pipeline
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import encoded, jpeg_kinds, numbered, original_windows, picture, run_code
+from support import (
+    encoded,
+    image_records,
+    jpeg_kinds,
+    numbered,
+    original_windows,
+    picture,
+    run_code,
+    write,
+)
 
 import tfbridge
 
@@ -108,3 +118,24 @@ def test_text_indexes_equal_those_of_tfrecord(tmp_path):
     report = tfbridge.build_indexes(path, from_text=tmp_path, to_text=tmp_path / "ours")
     assert report["records"] == 300
     assert (tmp_path / "ours/part-0.idx").read_bytes() == (tmp_path / "part-0.tfindex").read_bytes()
+
+
+@pytest.mark.usefixtures("jpegtran")
+@pytest.mark.parametrize("source", ["drawn", "real"])
+def test_tensorflow_decodes_the_same_pixels_after_optimize(tmp_path, request, source):
+    images = list(jpeg_kinds(picture(150, 256)).values())
+    if source == "real":
+        folder = request.getfixturevalue("shared_data") / "imagenet" / "images"
+        images = [path.read_bytes() for path in sorted(folder.iterdir())]
+    path = write(tmp_path / "in", image_records(images))
+    report = tfbridge.optimize_images(path, tmp_path / "out")
+    assert report["images"]["rewritten"] >= (0.98 if source == "real" else 0.6) * len(images)
+    assert report["bytes_after"] <= 1.03 * report["bytes_before"]
+    for before, record in itertools.zip_longest(images, read(report["files"])):
+        (after,) = (
+            tf.train.Example.FromString(record).features.feature["image/encoded"].bytes_list.value
+        )
+        for method in "INTEGER_FAST", "INTEGER_ACCURATE":
+            assert np.array_equal(
+                *(tf.io.decode_jpeg(own, 3, dct_method=method) for own in (before, after))
+            )

@@ -32,10 +32,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tfbridge", description="Make, mend and examine TFRecord files.")
+    parser = _Parser(prog="tfbridge", description="Make, mend, examine and time TFRecord files.")
     parser.add_argument("--version", action="version", version=tfbridge.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add_flags in _inspect, _verify, _index, _windows, _images, _split, _rebalance:
+    for add_flags in (
+        _inspect,
+        _verify,
+        _index,
+        _windows,
+        _images,
+        _optimize,
+        _split,
+        _rebalance,
+        _bench,
+    ):
         name, summary = add_flags.__name__.lstrip("_"), add_flags.__doc__
         # No abbreviations: a flag added later would break the scripts that use them.
         command: Any = commands.add_parser(
@@ -115,6 +125,14 @@ def _images(command: _Parser) -> None:
     command.flag("encoding", _ENCODING)
     command.flag("seed", "of the shuffle", type=int, default=0)
     command.switch("skip-unreadable", "name unreadable files, and write the rest")
+    command.switch("optimize", "add restart markers, as `tfbridge optimize` does")
+
+
+def _optimize(command: _Parser) -> None:
+    """copy image shards with JPEG restart markers, so that only crops are decoded"""
+    command.add_argument("paths", nargs="+", help=_PATHS)
+    command.add_argument("output_dir", help="gets files of the same names")
+    command.flag("image-key", "only this feature; may be repeated", action="append")
 
 
 def _split(command: _Parser) -> None:
@@ -149,3 +167,24 @@ def _rebalance(command: _Parser) -> None:
         dest="beam_options",
         action="append",
     )
+
+
+def _bench(command: _Parser) -> None:
+    """time each stage of loading, and find the best threads, workers and backend"""
+    command.add_argument("paths", nargs="*", help=f"{_PATHS}; by default, JPEGs that it draws")
+    recipes = ["resnet", "imagenet", "darknet", "none"]
+    command.flag("recipe", "by default resnet, if the records hold images", choices=recipes)
+    command.switch("evaluation", "no augmentation, and no shuffle")
+    command.flag("image-key", "the feature that holds the images, if not the first found")
+    command.flag("seq-length", "apply Tokens of this length", type=int)
+    command.flag("batch-size", "by default 64 images, or up to 1,024 other records", type=int)
+    orders = ["global", "stream", "none"]
+    command.flag("shuffle", "by default stream for remote or compressed files", choices=orders)
+    command.flag("threads", "counts to try, in each process", type=int, nargs="+", metavar="N")
+    command.flag("workers", "counts to try", type=int, nargs="+", metavar="N")
+    backends = ["numba", "python", "tensorflow"]
+    command.flag("backends", "to try; by default the first two", choices=backends, nargs="+")
+    command.flag("seconds", "in each trial", type=float, default=1.0)
+    command.flag("rounds", "trials of each setting", type=int, default=3)
+    command.flag("chart", "write the results to this SVG or PNG file", metavar="FILE")
+    command.flag("index-dir", "where indexes are kept")

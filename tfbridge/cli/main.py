@@ -20,8 +20,10 @@ _COMMANDS = {
     "index": ("build_indexes", reports.indexed),
     "windows": ("write_windows", reports.written),
     "images": ("write_images", reports.written),
+    "optimize": ("optimize_images", reports.optimized),
     "split": ("split_records", reports.written),
     "rebalance": ("rebalance", reports.written),
+    "bench": ("bench_records", reports.benched),
 }
 # Not argparse's own check, which would not count a flag's other spelling.
 _REQUIRED = "data_dir", "input_path", "output_path"
@@ -63,7 +65,7 @@ def _run(options: dict[str, Any]) -> int:
         report, lines = _inspect(**options)
     else:
         function, describe = _COMMANDS[command]
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value not in (None, [])}
         given = {"inputs": _DEFAULT_CORPUS, **given} if command == "windows" else given
         report = getattr(tfbridge, function)(**given)
         lines = describe(report)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 Report = dict[str, Any]
@@ -21,6 +21,20 @@ def written(report: Report) -> Iterator[str]:
             f"converted to JPEG; {report['passed_over']:,} other files passed over"
         )
         yield from (f"Left out {problem}" for problem in report["unreadable"])
+    if outcomes := report.get("images"):
+        counts = {name.replace("_", " "): count for name, count in outcomes.items() if count}
+        kept = sum(outcomes.values()) - outcomes["rewritten"]
+        counts.pop("rewritten", None)
+        reasons = f" ({_tally(counts)})" if kept else ""
+        yield f"JPEGs: {outcomes['rewritten']:,} given restart markers, {kept:,} kept{reasons}"
+
+
+def optimized(report: Report) -> Iterator[str]:
+    yield from written(report)
+    before, after = report["bytes_before"], report["bytes_after"]
+    yield f"Size:  {after:,} bytes, {after / before - 1:+.1%}"
+    for place in report["damaged_images"]:
+        yield f"Kept a damaged JPEG in {place['path']}: record {place['record']}"
 
 
 def verified(report: Report) -> Iterator[str]:
@@ -58,6 +72,57 @@ def inspected(report: Report) -> Iterator[str]:
         yield f"Wrote {len(sheet['records'])} images of {sheet['image_key']} to {sheet['path']}"
 
 
+def benched(report: Report) -> Iterator[str]:
+    source = "drawn for this run" if report["generated"] else f"in {report['files']:,} file(s)"
+    yield f"Data:     {report['records']:,} records of {report['record_bytes']:,} bytes, {source}"
+    yield (
+        f"Workload: {report['workload']}, batches of {report['batch_size']:,}, shuffle "
+        f"{report['shuffle']}, {report['cores']} core(s)"
+    )
+    yield ""
+    rows = [
+        [own["stage"], *_speeds(own), f"{own['share']:4.0%} {_bar(own['share'])}"]
+        for own in report["stages"]
+    ]
+    title = f"Stage ({report['backend']}, 1 thread)"
+    yield from _table([[title, "Records/s", "MB/s", "Share of the time"], *rows], (1, 2))
+    yield ""
+    yield f"The bottleneck is {report['bottleneck']}. {report['advice']}"
+    yield ""
+    fastest = max(own["records_per_second"] for own in report["sweep"])
+    rows = [
+        [
+            *(str(own[key]) for key in ("backend", "num_workers", "num_threads")),
+            *_speeds(own),
+            f"failed: {own['error']}"
+            if own["error"]
+            else _bar(own["records_per_second"] / fastest),
+        ]
+        for own in report["sweep"]
+    ]
+    yield from _table(
+        [["Backend", "Workers", "Threads", "Records/s", "MB/s", ""], *rows], (1, 2, 3, 4)
+    )
+    best = report["best"]
+    yield ""
+    yield f"For {best['records_per_second']:,.0f} records/s, use:"
+    yield (
+        f"    dataset = TFRecordShards(..., batch_size={report['batch_size']}, "
+        f'num_threads={best["num_threads"]}, backend="{best["backend"]}")'
+    )
+    yield f"    loader = DataLoader(dataset, batch_size=None, num_workers={best['num_workers']})"
+    if report["chart"]:
+        yield f"Wrote {report['chart']}"
+
+
+def _speeds(own: Report) -> list[str]:
+    return [f"{own['records_per_second']:,.0f}", f"{own['mb_per_second']:,.1f}"]
+
+
+def _bar(fraction: float) -> str:
+    return "#" * round(30 * fraction)
+
+
 def escaped(line: str) -> str:
     """Data must not move the cursor, colour the terminal or reverse the text."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
@@ -70,9 +135,10 @@ def _feature_row(name: str, summary: Report) -> list[str]:
     return [escaped(name), kind, lengths, f"{summary['present']:,}"]
 
 
-def _table(rows: list[list[str]]) -> Iterator[str]:
+def _table(rows: list[list[str]], numeric: Container[int] = ()) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    formats = [f"{'>' if n in numeric else '<'}{width}" for n, width in enumerate(widths)]
+    return ("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
 
 def _range(low: int, high: int) -> str:

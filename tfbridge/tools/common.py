@@ -1,18 +1,23 @@
-"""What every tool needs: progress, threads, and equal parts."""
+"""What every tool needs: progress, threads, and a safe place for a picture."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import pathlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
+from tfbridge.errors import ArgumentError
 from tfbridge.loading.prefetch import Job, run_ahead
+from tfbridge.records.discovery import Path
+from tfbridge.records.overlap import Inputs
 
 Report = dict[str, Any]
 
 _MAX_THREADS = 8
+MAX_IMAGE_THREADS = 64
 
 
 def progress(action: str, total: int | None, unit: str) -> Any:
@@ -20,8 +25,18 @@ def progress(action: str, total: int | None, unit: str) -> Any:
     return tqdm(desc=action, total=total, unit=unit, unit_scale=True, leave=False, disable=None)
 
 
-def in_order(tasks: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+def in_order(tasks: Iterable[Callable[[], Any]], max_threads: int = _MAX_THREADS) -> Iterator[Any]:
     """Run a few tasks ahead on threads."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jobs = (Job([task], lambda results: results[0]) for task in tasks)
-    return run_ahead(jobs, min(cores or 1, _MAX_THREADS))
+    return run_ahead(jobs, min(cores or 1, max_threads))
+
+
+def picture_path(output: Path, inputs: Sequence[str], overwrite: bool) -> pathlib.Path:
+    """Where a picture of some shards may go: not among them, where it would be read as one."""
+    path = pathlib.Path(output).expanduser().absolute()
+    if source := Inputs(inputs).covering(str(path)):
+        raise ArgumentError(f"{path} would be read as part of {source}. Write it elsewhere.")
+    if path.exists() and not overwrite:
+        raise ArgumentError(f"{path} exists. Replace it with --overwrite.")
+    return path

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import os
-import pathlib
 from collections.abc import Iterator
 
 from PIL import Image, ImageDraw
@@ -14,8 +13,7 @@ from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, req
 from tfbridge.example.decode import Value
 from tfbridge.records.catalog import Catalog
 from tfbridge.records.discovery import Path, Paths, listed
-from tfbridge.records.overlap import Inputs
-from tfbridge.tools.common import Report
+from tfbridge.tools.common import Report, picture_path
 from tfbridge.tools.inspection import image_format, parsed, payloads_of, spread
 from tfbridge.vision.decode import decode_image
 from tfbridge.vision.imagenet import ImageNet
@@ -42,11 +40,8 @@ def write_contact_sheet(
     """
     if train and recipe is None:
         raise ArgumentError("--train shows a recipe's augmentation, so it needs --recipe")
-    named, path = listed(paths), pathlib.Path(output).expanduser().absolute()
-    if source := Inputs(named).covering(str(path)):
-        raise ArgumentError(f"{path} would be read as part of {source}. Write it elsewhere.")
-    if path.exists() and not overwrite:
-        raise ArgumentError(f"{path} exists. Replace it with --overwrite.")
+    named = listed(paths)
+    path = picture_path(output, named, overwrite)
     catalog = Catalog(named, index_dir)
     chosen = spread(catalog, require_int("count", count, 1))
     examples = [parsed(payload)[1] for payload in payloads_of(catalog, chosen)]

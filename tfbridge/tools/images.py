@@ -20,7 +20,6 @@ from tfbridge.errors import (
     require_choice,
     require_int,
 )
-from tfbridge.example.encode import encode_example
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.records.discovery import Path
@@ -28,9 +27,11 @@ from tfbridge.records.remote import as_url
 from tfbridge.records.sharded_writer import ShardedWriter
 from tfbridge.tools.common import Report, in_order, progress
 from tfbridge.tools.image_annotations import SIDES, Box, canonical, read_boxes, read_classes
+from tfbridge.tools.restart_markers import Rewriter
 from tfbridge.vision.decode import decode_image
 from tfbridge.vision.jpeg_header import MAGIC
 
+_IMAGE_KEY = "image/encoded"
 _SHARD_BYTES = 128 << 20
 _NOT_IMAGES = ".txt", ".xml", ".json", ".csv", ".tsv", ".md", ".db", ".ini"
 _MAX_JPEG_SIDE = 65500
@@ -48,6 +49,7 @@ def write_images(
     encoding: str | None = None,
     seed: int = 0,
     skip_unreadable: bool = False,
+    optimize: bool = False,
     overwrite: bool = False,
 ) -> Report:
     """Write OUTPUT_PREFIX-00000-of-0000N and on. JPEGs are stored untouched, and others as JPEG.
@@ -59,7 +61,9 @@ def write_images(
         save_classes: where to write that list, for use with another split.
         boxes: a CSV file of filename, xmin, ymin, xmax, ymax, in "fractions" or "pixels".
         skip_unreadable: write the rest, where otherwise nothing is written.
+        optimize: give the JPEGs restart markers, as `optimize_images` does.
     """
+    rewriter = Rewriter() if optimize else None
     require_choice("box_units", box_units, ("fractions", "pixels"))
     key, root = derive_key(ORDER, require_int("seed", seed)), os.path.expanduser(image_dir)
     folders, images, passed_over = _listing(root)
@@ -77,10 +81,14 @@ def write_images(
         num_shards = min(size // _SHARD_BYTES + 1, len(images))
 
     shuffled = [images[n] for n in Permutation(len(images), key)(np.arange(len(images)))]
-    tasks = (
-        functools.partial(_record, root, image, labels, boxes_of.get(image, []), in_pixels)
-        for image in shuffled
-    )
+
+    def prepared(image: str) -> tuple[dict[str, Any] | str, bool]:
+        outcome, was_converted = _record(root, image, labels, boxes_of.get(image, []), in_pixels)
+        if rewriter and not isinstance(outcome, str):
+            outcome[_IMAGE_KEY] = rewriter.versions(outcome[_IMAGE_KEY])
+        return outcome, was_converted
+
+    tasks = (functools.partial(prepared, image) for image in shuffled)
     unreadable, converted = [], 0
     with ShardedWriter(output_prefix, num_shards=num_shards, overwrite=overwrite) as writer:
         with progress("Writing", len(images), " images") as bar:
@@ -88,6 +96,8 @@ def write_images(
                 if isinstance(outcome, str):
                     unreadable.append(f"{os.path.join(root, image)}: {outcome}")
                 elif skip_unreadable or not unreadable:
+                    if rewriter:
+                        outcome[_IMAGE_KEY] = rewriter.chosen(outcome[_IMAGE_KEY])
                     writer.write(outcome)
                 converted += was_converted
                 bar.update()
@@ -106,6 +116,7 @@ def write_images(
         "converted": converted,
         "unreadable": sorted(unreadable),
         "passed_over": passed_over,
+        **({"images": dict(rewriter.outcomes)} if rewriter else {}),
     }
 
 
@@ -160,8 +171,8 @@ def _check_class_file(
 
 def _record(
     root: str, image: str, labels: dict[str, int], boxes: list[Box], in_pixels: bool
-) -> tuple[bytes | str, bool]:
-    """Return the Example, or why there is none, and whether the image was converted."""
+) -> tuple[dict[str, Any] | str, bool]:
+    """Return the features, or why there are none, and whether the image was converted."""
     if os.sep not in image:
         return "it is in no class folder", False
     try:
@@ -182,7 +193,7 @@ def _record(
         corners = np.minimum(corners / ([width, height] * 2), 1)
     is_jpeg, name = data.startswith(MAGIC), canonical(image.partition(os.sep)[0])
     features = {
-        "image/encoded": data if is_jpeg else _as_jpeg(pixels),
+        _IMAGE_KEY: data if is_jpeg else _as_jpeg(pixels),
         "image/format": "JPEG",
         "image/height": height,
         "image/width": width,
@@ -191,7 +202,7 @@ def _record(
         "image/class/text": name.encode(errors="surrogateescape"),
         **{f"image/object/bbox/{side}": values for side, values in zip(SIDES, corners.T)},
     }
-    return encode_example(features), not is_jpeg
+    return features, not is_jpeg
 
 
 def _pixels(data: bytes) -> Any:

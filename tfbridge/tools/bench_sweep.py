@@ -1,0 +1,106 @@
+"""Trying threads, workers and backends through a real DataLoader, and choosing among them."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from tfbridge.errors import TFBridgeError
+from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.tools.common import progress
+
+_MAX_THREADS, _MAX_WORKERS = 32, 16
+# A setting must be this much faster to be worth its extra processes, threads or arguments.
+_CLEAR_GAIN = 1.1
+
+
+class Setting(NamedTuple):
+    backend: str
+    num_workers: int
+    num_threads: int  # In each process.
+
+
+class Outcome(NamedTuple):
+    rates: list[float]
+    error: str | None = None
+
+    @property
+    def rate(self) -> float:
+        return 0.0 if self.error else statistics.median(self.rates)
+
+
+def settings_to_try(
+    cores: int, backends: Sequence[str], workers: Sequence[int], threads: Sequence[int]
+) -> list[Setting]:
+    """Every combination of what was asked for. Otherwise only the first backend gets them all."""
+
+    def doubling(limit: int) -> list[int]:
+        return sorted({min(2**power, limit) for power in range(limit.bit_length() + 1)})
+
+    settings = []
+    for backend in backends:
+        own_workers = [0, *doubling(min(cores, _MAX_WORKERS))]
+        own_threads = doubling(min(cores, _MAX_THREADS))
+        if backend != backends[0]:
+            own_workers, own_threads = [0, own_workers[-1]], own_threads[-1:]
+        for count in workers or own_workers:
+            share = [min(max(cores // count, 1), _MAX_THREADS)] if count else own_threads
+            settings += [Setting(backend, count, own) for own in threads or share]
+    return list(dict.fromkeys(settings))
+
+
+def sweep(
+    settings: Sequence[Setting],
+    dataset_for: Callable[[Setting], TFRecordShards],
+    seconds: float,
+    rounds: int,
+) -> dict[Setting, Outcome]:
+    """Settings take turns, so that a drift in the machine's speed touches all alike."""
+    outcomes = {setting: Outcome([]) for setting in settings}
+    # No epoch is used twice, or later trials would find their records in the page cache.
+    epochs = itertools.count(1 << 32)
+    with progress("Measuring", rounds * len(settings), " trials") as bar:
+        for setting in [*settings] * rounds:
+            if outcomes[setting].error is None:
+                try:
+                    rate = _rate(dataset_for(setting), setting.num_workers, epochs, seconds)
+                    outcomes[setting].rates.append(rate)
+                except RuntimeError as error:  # Workers die of a small /dev/shm, for one.
+                    if isinstance(error, TFBridgeError) or not setting.num_workers:
+                        raise
+                    outcomes[setting] = Outcome([], str(error).strip().splitlines()[-1])
+            bar.update()
+    return outcomes
+
+
+def best(outcomes: dict[Setting, Outcome]) -> Setting:
+    """Of those near the fastest, the one with the fewest workers, and then the fastest of them."""
+    fastest = max(outcome.rate for outcome in outcomes.values())
+    near = [own for own, outcome in outcomes.items() if outcome.rate * _CLEAR_GAIN >= fastest]
+    return min(near, key=lambda own: (own.num_workers, -outcomes[own].rate))
+
+
+def _rate(dataset: TFRecordShards, workers: int, epochs: Iterator[int], seconds: float) -> float:
+    loader = DataLoader(
+        dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0
+    )
+
+    def sizes() -> Iterator[int]:
+        batch_size: Any = dataset._pipeline.batch_size
+        for epoch in epochs:
+            dataset.set_epoch(epoch)
+            for step, _ in enumerate(loader):
+                yield min(batch_size, dataset.num_records - step * batch_size)
+
+    # Workers deliver in waves, so whole waves are counted, and the first two are not.
+    batches, wave = sizes(), max(workers, 1)
+    sum(itertools.islice(batches, 2 * wave))
+    count, started = 0, time.perf_counter()
+    while not count or time.perf_counter() - started < seconds:
+        count += sum(itertools.islice(batches, 2 * wave))
+    return count / (time.perf_counter() - started)
