@@ -1,82 +1,117 @@
-"""Compare tfbridge, tf.data and tfrecord + Pillow + torchvision on shards of your JPEGs.
+"""Compare tfbridge with tf.data, DALI, tfrecord and bare JPEG decoding.
 
-    python benchmarks/imagenet.py FOLDER
+    python benchmarks/compare.py FOLDER_OF_JPEGS
 
-Every round runs each loader once, in a fresh process and in a rotating order. A ratio is taken
-within a round, so that drift in the machine's speed cancels.
+First each loader must deliver what tf.data does. Then every round runs each once, in a fresh
+process and a rotating order. A ratio is taken within a round, so that drift in speed cancels.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from contenders import BATCH_SIZE, CONTENDERS, WARM_UP_BATCHES, cores
+from contenders import text_index_dir
+from same_data import difference
 from shards import write_shards
+from trial import in_new_process
+from workloads import WORKLOADS, cores, write_scalars, write_tokens
 
-BASELINE = "tf.data"
-MEMORY_PARTS = 5
+import tfbridge
+from tfbridge.tools.charts import Panel, write_chart
 
-
-def run_epoch(name: str, mode: str, files: list[str], scratch: str) -> dict[str, Any]:
-    script = Path(__file__).with_name("contenders.py")
-    environment = {"NO_GCE_CHECK": "true", "CUDA_VISIBLE_DEVICES": "", "TFBRIDGE_CACHE": scratch}
-    finished = subprocess.run(
-        [sys.executable, str(script), name, mode, *files],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-    )
-    if finished.returncode:
-        raise SystemExit(f"{name} failed:\n{finished.stderr}")
-    return json.loads(finished.stdout.splitlines()[-1])
+TIMED_RECORDS = {"images": 8192, "tokens": 1 << 20, "scalars": 1 << 18}
+Files = dict[str, list[str]]
+Rates = dict[str, list[float]]
 
 
-def compare(mode: str, files: list[str], rounds: int, scratch: str) -> None:
-    names = list(CONTENDERS)
-    rates: dict[str, list[float]] = {name: [] for name in names}
+def write_data(data: str, count: int, directory: Path, folder: Path) -> Files:
+    """The files for "tfbridge, optimized", and under "" those for everyone else."""
+    if data == "images":
+        files = {"": write_shards(folder, directory / "train", count)}
+        optimized = tfbridge.optimize_images(files[""], f"{directory}-optimized")
+        files["tfbridge, optimized"] = optimized["files"]
+    else:
+        files = {"": (write_tokens if data == "tokens" else write_scalars)(str(directory), count)}
+    tfbridge.build_indexes(files[""], to_text=text_index_dir(files[""]))
+    return files
+
+
+def check(workload: str, files: Files, count: int) -> None:
+    work = WORKLOADS[workload]
+    summaries = {
+        name: in_new_process("summary", count, workload, name, files.get(name, files[""]))
+        for name in work.contenders
+        if name != "decoding alone"
+    }
+    for name, rows in summaries.items():
+        if problem := difference(work, name, rows, summaries["tf.data"]):
+            raise SystemExit(f"on {workload}, {name} does not match tf.data: {problem}")
+    print(f"\n{workload}: the same data from {'; '.join(summaries)}", flush=True)
+
+
+def measure(workload: str, files: Files, rounds: int, seconds: float) -> Rates:
+    names = list(WORKLOADS[workload].contenders)
+    rates: Rates = {name: [] for name in names}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            rates[name].append(run_epoch(name, mode, files, scratch)["images_per_second"])
-    print(f"\n{mode:<12}{'images/s':>10}   times {BASELINE}: median (range)")
-    for name, own in rates.items():
-        ratios = [rate / baseline for rate, baseline in zip(own, rates[BASELINE])]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name:<12}{statistics.median(own):>10.0f}   {spread}", flush=True)
+            own = files.get(name, files[""])
+            rates[name].append(in_new_process("rate", seconds, workload, name, own))
+    return rates
 
 
-def show_memory(files: list[str], scratch: str) -> None:
-    result = run_epoch("tfbridge", "training", files * MEMORY_PARTS, scratch)
-    resident = result["resident_mb"]
-    size = len(resident) // MEMORY_PARTS
-    peaks = [max(resident[part * size : (part + 1) * size]) for part in range(MEMORY_PARTS)]
-    print(f"\ntfbridge's peak resident MB in each fifth of an epoch of {result['images']} images:")
-    print("  ".join(f"{peak:.0f}" for peak in peaks))
+def show(workload: str, rates: Rates) -> None:
+    for name, peers in WORKLOADS[workload].contenders.items():
+        fastest = map(max, zip(*(rates[peer] for peer in peers)))
+        ratios = [own / theirs for own, theirs in zip(rates[name], fastest)]
+        print(
+            f"  {name:<21}{statistics.median(rates[name]):>11,.0f} records/s  "
+            f"{statistics.median(ratios):5.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times "
+            f"{'the faster of ' * (len(peers) > 1)}{' and '.join(peers)}",
+            flush=True,
+        )
+
+
+def panel(workload: str, rates: Rates) -> Panel:
+    medians = {name: statistics.median(own) for name, own in rates.items()}
+    bars = dict(sorted(medians.items(), key=lambda bar: -bar[1]))
+    title = f"{workload.replace('-', ' ').capitalize()}: records a second on {cores()} cores"
+    return Panel(title, bars, [name for name in bars if name.startswith("tfbridge")])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="JPEGs, searched recursively")
-    parser.add_argument("--records", type=int, default=8192, help="images are repeated to this")
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=5, help="0 only checks the data")
+    parser.add_argument("--seconds", type=float, default=5, help="timed, in each trial")
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file to write")
     args = parser.parse_args()
-    minimum = (WARM_UP_BATCHES + 2 + cores()) * BATCH_SIZE
-    if args.records < minimum or args.rounds < 1:
-        parser.error(f"at least {minimum} records and 1 round are needed")
+    panels, written = [], {}
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
-        files = write_shards(args.folder, Path(scratch, "train"), args.records)
-        print(f"{args.records} records, batches of {BATCH_SIZE}, {cores()} cores")
-        for mode in ("training", "evaluation"):
-            compare(mode, files, args.rounds, scratch)
-        show_memory(files, scratch)
+        os.environ["TFBRIDGE_CACHE"] = scratch
+
+        def files_of(data: str, count: int) -> Files:
+            directory = Path(scratch, f"{data}-{count}")
+            if directory not in written:
+                written[directory] = write_data(data, count, directory, args.folder)
+            return written[directory]
+
+        for workload in args.only:
+            work = WORKLOADS[workload]
+            count = 8 * work.batch_size
+            check(workload, files_of(work.data, count), count)
+            if args.rounds:
+                files = files_of(work.data, TIMED_RECORDS[work.data])
+                rates = measure(workload, files, args.rounds, args.seconds)
+                show(workload, rates)
+                panels.append(panel(workload, rates))
+    if args.chart and panels:
+        write_chart(panels, args.chart)
 
 
 if __name__ == "__main__":

@@ -1,99 +1,215 @@
-"""One timed epoch of one loader, in a process of its own. Prints its figures as JSON.
+"""Each loader, set up as its documentation advises, as an endless stream of batches.
 
-Each loader is imported only in its own process: `tfrecord` and TensorFlow cannot share one.
+A batch is a dict. Each library is imported only when asked for: `tfrecord` and TensorFlow cannot
+share a process.
 """
 
 from __future__ import annotations
 
+import functools
 import io
-import json
-import os
-import sys
-import time
-from collections.abc import Iterable
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
-import psutil
+from workloads import FLOAT_KEYS, INTEGER_KEYS, TOKENS, Workload, cores
 
-BATCH_SIZE = 64
-WARM_UP_BATCHES = 16
+Batches = Iterator[dict[str, Any]]
+
+MEAN, STD = (123.68, 116.78, 103.94), (58.393, 57.12, 57.375)
+IMAGE, LABEL = "image/encoded", "image/class/label"
+SHAPES_AND_DTYPES = {
+    "tokens": {"input_ids": ((TOKENS,), "int64")},
+    "scalars": {
+        **dict.fromkeys(INTEGER_KEYS, ((), "int64")),
+        **dict.fromkeys(FLOAT_KEYS, ((), "float32")),
+    },
+}
+SHUFFLE_BUFFER = {"images": 1000, "tokens": 10_000}
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def text_index_dir(files: list[str]) -> str:
+    return f"{Path(files[0]).parent}-indexes"
 
 
-def with_tfbridge(files: list[str], train: bool) -> Iterable[Any]:
+def text_indexes(files: list[str]) -> list[str]:
+    return [f"{text_index_dir(files)}/{Path(path).name}.idx" for path in files]
+
+
+def named(batch: Any) -> dict[str, Any]:
+    return batch if isinstance(batch, dict) else dict(zip(("image", "label"), batch))
+
+
+def with_tfbridge(
+    work: Workload, files: list[str], is_familiar: bool = False, **options: Any
+) -> Batches:
     from torch.utils.data import DataLoader
 
-    from tfbridge import ImageNet, TFRecordShards
+    from tfbridge import FixedLen, ImageNet, TFRecordShards
 
-    # The same output as tf.data's, so that neither does less work.
-    recipe = ImageNet("resnet", train=train, layout="HWC", one_hot=True)
-    dataset = TFRecordShards(
-        files, transform=recipe, batch_size=BATCH_SIZE, shuffle=train, remainder="drop"
-    )
-    return DataLoader(dataset, batch_size=None)
+    if work.data == "images":
+        # The output of the peers that it is compared with, so that neither does less work.
+        output = {} if is_familiar else {"layout": "HWC", "one_hot": True}
+        options["transform"] = ImageNet("resnet", train=work.shuffle, **output)
+    else:
+        options["features"] = {k: FixedLen(*f) for k, f in SHAPES_AND_DTYPES[work.data].items()}
+    batch_size = None if is_familiar else work.batch_size
+    dataset = TFRecordShards(files, batch_size=batch_size, shuffle=work.shuffle, **options)
+    loader = in_workers(dataset, work) if is_familiar else DataLoader(dataset, batch_size=None)
+    for epoch in itertools.count():
+        dataset.set_epoch(epoch)
+        yield from map(named, loader)
 
 
-def with_tf_data(files: list[str], train: bool) -> Iterable[Any]:
-    import tf_pipeline
+def in_workers(dataset: Any, work: Workload) -> Any:
+    from torch.utils.data import DataLoader
 
-    return tf_pipeline.create_dataset(files, BATCH_SIZE, "resnet", validation=not train)
-
-
-def with_tfrecord(files: list[str], train: bool) -> Iterable[Any]:
-    import torch
-    from PIL import Image
-    from tfrecord.tools.tfrecord2idx import create_index
-    from tfrecord.torch.dataset import TFRecordDataset
-    from torchvision.transforms import v2
-
-    geometry = (
-        [v2.RandomResizedCrop(224, (0.05, 1.0)), v2.RandomHorizontalFlip()]
-        if train
-        else [v2.Resize(256), v2.CenterCrop(224)]
-    )
-    normalise = v2.Normalize((123.68, 116.78, 103.94), (58.393, 57.12, 57.375), inplace=True)
-    preprocess = v2.Compose([*geometry, v2.PILToTensor(), v2.ToDtype(torch.float32), normalise])
-
-    def transform(example: dict[str, Any]) -> tuple[Any, int]:
-        image = Image.open(io.BytesIO(example["image/encoded"])).convert("RGB")
-        return preprocess(image), int(example["image/class/label"][0]) - 1
-
-    description = {"image/encoded": "byte", "image/class/label": "int"}
-    shards = []
-    for path in files:
-        create_index(path, f"{path}.idx")  # Without one, every worker would read every record.
-        shards.append(TFRecordDataset(path, f"{path}.idx", description, 128 * train, transform))
-    return torch.utils.data.DataLoader(
-        torch.utils.data.ChainDataset(shards),
-        BATCH_SIZE,
+    return DataLoader(
+        dataset,
+        work.batch_size,
         num_workers=cores(),
-        drop_last=True,
+        persistent_workers=True,
         multiprocessing_context="fork",
     )
 
 
-CONTENDERS = {"tfbridge": with_tfbridge, "tf.data": with_tf_data, "tfrecord": with_tfrecord}
+def with_tf_data(work: Workload, files: list[str]) -> Batches:
+    import tensorflow as tf
+    import tf_pipeline
+
+    if work.data == "images":
+        dataset = tf_pipeline.create_dataset(
+            files, work.batch_size, validation=not work.shuffle, epochs=None
+        )
+        return map(named, dataset)
+    features = {k: tf.io.FixedLenFeature(*f) for k, f in SHAPES_AND_DTYPES[work.data].items()}
+    records = tf.data.TFRecordDataset(files, buffer_size=8 << 20)
+    if work.shuffle:
+        records = records.shuffle(SHUFFLE_BUFFER[work.data])
+    batches = records.repeat().batch(work.batch_size)
+    parsed = batches.map(lambda batch: tf.io.parse_example(batch, features), tf.data.AUTOTUNE)
+    return iter(parsed.prefetch(tf.data.AUTOTUNE))
 
 
-def time_epoch(batches: Iterable[Any]) -> dict[str, Any]:
-    process, times, resident = psutil.Process(), [], []
-    for images, _ in batches:
-        if len(images) != BATCH_SIZE or sorted(images.shape[1:]) != [3, 224, 224]:
-            raise SystemExit(f"unexpected batch of shape {images.shape}")
-        # Each batch is timed as it arrives: tf.data can idle for seconds after its last one.
-        times.append(time.perf_counter())
-        resident.append(process.memory_info().rss / 1e6)
-    steady = times[WARM_UP_BATCHES:]
-    return {
-        "images_per_second": (len(steady) - 1) * BATCH_SIZE / (steady[-1] - steady[0]),
-        "images": len(times) * BATCH_SIZE,
-        "resident_mb": resident,
-    }
+def with_dali(work: Workload, files: list[str]) -> Batches:
+    from nvidia.dali import fn, pipeline_def, tfrecord, types
+
+    def fixed(shape: tuple[int, ...], dtype: str) -> Any:
+        default = {"string": "", "int64": 0, "float32": 0.0}[dtype]
+        return tfrecord.FixedLenFeature(list(shape), getattr(tfrecord, dtype), default)
+
+    def preprocessed(encoded: Any) -> Any:
+        # No antialiasing, as in TensorFlow's pipeline. It is also DALI's faster setting.
+        linear = {"interp_type": types.INTERP_LINEAR, "antialias": False}
+        if work.shuffle:
+            crop = fn.decoders.image_random_crop(
+                encoded, random_area=(0.1, 1), random_aspect_ratio=(0.75, 1.33), num_attempts=100
+            )
+            image, mirror = fn.resize(crop, size=(224, 224), **linear), fn.random.coin_flip()
+        else:
+            whole, mirror = fn.decoders.image(encoded), 0
+            image = fn.resize_crop_mirror(whole, resize_shorter=256, crop=(224, 224), **linear)
+        return fn.crop_mirror_normalize(
+            image, mean=MEAN, std=STD, mirror=mirror, output_layout="HWC"
+        )
+
+    features = SHAPES_AND_DTYPES.get(work.data, {IMAGE: ((), "string"), LABEL: ((), "int64")})
+
+    @pipeline_def(batch_size=work.batch_size, num_threads=cores(), device_id=None)
+    def pipeline() -> tuple[Any, ...]:
+        example = fn.readers.tfrecord(
+            path=files,
+            index_path=text_indexes(files),
+            features={key: fixed(*feature) for key, feature in features.items()},
+            random_shuffle=work.shuffle,
+            initial_fill=SHUFFLE_BUFFER.get(work.data, 1),
+        )
+        if work.data != "images":
+            return tuple(example[key] for key in features)
+        return preprocessed(example[IMAGE]), fn.one_hot(example[LABEL] - 1, num_classes=1000)
+
+    running = pipeline()
+    running.build()
+    while True:
+        # Left in DALI's own buffers: its iterator for PyTorch would copy each batch as well.
+        outputs = running.run()
+        yield named(outputs) if work.data == "images" else dict(zip(features, outputs))
 
 
-if __name__ == "__main__":
-    name, mode, *paths = sys.argv[1:]
-    print(json.dumps(time_epoch(CONTENDERS[name](paths, mode == "training"))))
+def with_tfrecord(work: Workload, files: list[str]) -> Batches:
+    from tfrecord.torch.dataset import TFRecordDataset
+    from torch.utils.data import ChainDataset
+
+    description, transform = {IMAGE: "byte", LABEL: "int"}, None
+    if work.data == "images":
+        transform = pillow_transform(work.shuffle)
+    else:
+        kinds = {"int64": "int", "float32": "float"}
+        description = {key: kinds[f[1]] for key, f in SHAPES_AND_DTYPES[work.data].items()}
+    shards = [
+        TFRecordDataset(path, index, description, 128 * work.shuffle, transform)
+        for path, index in zip(files, text_indexes(files))
+    ]
+    loader = in_workers(ChainDataset(shards), work)
+    while True:
+        yield from map(named, loader)
+
+
+def pillow_transform(train: bool) -> Any:
+    import torch
+    from PIL import Image
+    from torchvision.transforms import v2
+
+    geometry = (
+        [v2.RandomResizedCrop(224, (0.1, 1.0)), v2.RandomHorizontalFlip()]
+        if train
+        else [v2.Resize(256), v2.CenterCrop(224)]
+    )
+    to_floats = v2.PILToTensor(), v2.ToDtype(torch.float32), v2.Normalize(MEAN, STD, inplace=True)
+    preprocess = v2.Compose([*geometry, *to_floats])
+
+    def transform(example: dict[str, Any]) -> tuple[Any, int]:
+        image = Image.open(io.BytesIO(example[IMAGE])).convert("RGB")
+        return preprocess(image), int(example[LABEL][0]) - 1
+
+    return transform
+
+
+def decoding_alone(work: Workload, files: list[str]) -> Batches:
+    """The ceiling of a loader that decodes whole images: no reading, parsing or resizing."""
+    import numpy as np
+    import simplejpeg
+
+    from tfbridge import decode_example, read_records
+
+    images = [decode_example(record)[IMAGE][0] for record in read_records(files)]
+    largest = max(4 * h * w for h, w, *_ in map(simplejpeg.decode_jpeg_header, images))
+    own, pending = threading.local(), deque()
+
+    def decode(batch: list[bytes]) -> dict[str, Any]:
+        own.buffer = own.buffer if hasattr(own, "buffer") else np.empty(largest + 4, "u1")[4:]
+        for image in batch:
+            simplejpeg.decode_jpeg(image, "RGBA", fastdct=True, buffer=own.buffer, strict=False)
+        return {"image": batch}
+
+    with ThreadPoolExecutor(cores()) as pool:
+        for first in itertools.cycle(range(0, len(images), work.batch_size)):
+            pending.append(pool.submit(decode, images[first : first + work.batch_size]))
+            if len(pending) > 2 * cores():
+                yield pending.popleft().result()
+
+
+CONTENDERS = {
+    "tfbridge": with_tfbridge,
+    "tfbridge, optimized": with_tfbridge,
+    "tfbridge, familiar": functools.partial(with_tfbridge, is_familiar=True),
+    "tfbridge, python": functools.partial(with_tfbridge, backend="python"),
+    "tf.data": with_tf_data,
+    "DALI": with_dali,
+    "tfrecord": with_tfrecord,
+    "decoding alone": decoding_alone,
+}

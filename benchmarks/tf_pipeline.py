@@ -47,7 +47,11 @@ def training_image(encoded: tf.Tensor, boxes: tf.Tensor, recipe: str) -> tf.Tens
 
 
 def create_dataset(
-    files: list[str], batch_size: int, recipe: str = "resnet", validation: bool = False
+    files: list[str],
+    batch_size: int,
+    recipe: str = "resnet",
+    validation: bool = False,
+    epochs: int | None = 1,
 ) -> tf.data.Dataset:
     features = {
         "image/encoded": tf.io.FixedLenFeature((), tf.string),
@@ -66,5 +70,5 @@ def create_dataset(
     records = tf.data.TFRecordDataset(files)
     if not validation:
         records = records.shuffle(1000)
-    examples = records.map(preprocess, num_parallel_calls=tf.data.AUTOTUNE)
+    examples = records.repeat(epochs).map(preprocess, num_parallel_calls=tf.data.AUTOTUNE)
     return examples.batch(batch_size, drop_remainder=True).prefetch(tf.data.AUTOTUNE)

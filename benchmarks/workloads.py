@@ -1,0 +1,74 @@
+"""What is compared: each workload's data, its contenders, and the peers that it is judged by."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+TOKENS = 128
+INTEGER_KEYS = [f"category_{number}" for number in range(20)]
+FLOAT_KEYS = [f"measure_{number}" for number in range(20)]
+_VOCABULARY = 50_257
+
+
+class Workload(NamedTuple):
+    data: str
+    batch_size: int
+    shuffle: bool  # For images, augmentation too.
+    contenders: dict[str, tuple[str, ...]]  # Each is compared with the faster of its peers.
+
+
+_NATIVE = "tf.data", "DALI"
+_IMAGES = dict.fromkeys(["tfbridge", "tfbridge, optimized", *_NATIVE, "tfrecord"], _NATIVE)
+_IMAGES["decoding alone"] = _NATIVE
+_SMALL = dict.fromkeys(["tfbridge", *_NATIVE], ("tf.data",))
+
+WORKLOADS = {
+    "training": Workload("images", 64, True, {**_IMAGES, "tfbridge, familiar": ("tfrecord",)}),
+    "evaluation": Workload("images", 64, False, _IMAGES),
+    "tokens": Workload(
+        "tokens",
+        1024,
+        False,
+        {**_SMALL, "tfrecord": ("tf.data",), "tfbridge, python": ("tfrecord",)},
+    ),
+    "shuffled-tokens": Workload("tokens", 1024, True, _SMALL),
+    "scalars": Workload("scalars", 1024, False, {**_SMALL, "tfrecord": ("tf.data",)}),
+}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def write_tokens(directory: str, count: int) -> list[str]:
+    """Ids fall off as in a BPE vocabulary, so their varints have one, two and three bytes."""
+    import tfbridge
+
+    os.makedirs(directory)
+    ids = _VOCABULARY ** np.random.default_rng(0).random(count * TOKENS, np.float32)
+    np.save(corpus := f"{directory}.npy", ids.astype(np.uint16))
+    return tfbridge.write_windows(corpus, directory, num_output=8)["files"]
+
+
+def write_scalars(directory: str, count: int) -> list[str]:
+    """Each record has its keys in an order of its own, as protobuf's maps leave them."""
+    import tfbridge
+    from tfbridge.example.wire import delimited, submessages
+
+    def entry(key: str, value: float) -> bytes:
+        example = tfbridge.encode_example({key: value})
+        ((_, span),) = submessages(example, (0, len(example)), 1)
+        return example[slice(*span)]
+
+    rng, pool = np.random.default_rng(0), 1000
+    values = {key: (10 ** rng.uniform(0, 7, pool)).astype(int).tolist() for key in INTEGER_KEYS}
+    values |= {key: rng.normal(size=pool).tolist() for key in FLOAT_KEYS}
+    entries = np.array([[entry(key, v) for v in own] for key, own in values.items()], object)
+    keys = rng.permuted(np.tile(np.arange(len(values)), (count, 1)), axis=1)
+    with tfbridge.ShardedWriter(f"{directory}/part", num_shards=8) as writer:
+        for row in entries[keys, rng.integers(0, pool, keys.shape)].tolist():
+            writer.write(delimited(1, b"".join(row)))
+    return writer.paths

@@ -1,0 +1,27 @@
+"""The comparison is fair only if every loader delivers the same data."""
+
+import numpy as np
+import pytest
+from same_data import difference
+from support import ROOT, encoded, picture, run
+from workloads import WORKLOADS
+
+
+@pytest.mark.usefixtures("jpegtran")
+def test_tf_data_dali_and_tfrecord_deliver_what_we_do(tmp_path):
+    for number in range(16):
+        image = picture(260, 300, number).point(lambda level, n=number: level // 3 + 10 * n)
+        (tmp_path / f"{number}_a.jpg").write_bytes(encoded(image))
+    printed = run(ROOT / "benchmarks" / "compare.py", tmp_path, "--rounds", 0).stdout
+    assert printed.count("the same data from tfbridge;") == printed.count("DALI") == len(WORKLOADS)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("name", ["tfbridge", "DALI"])
+def test_other_data_is_noticed(workload, name):
+    work, rng = WORKLOADS[workload], np.random.default_rng(0)
+    rows = np.column_stack([np.arange(64), rng.normal(size=(64, 6))])
+    assert difference(work, name, rows[::-1], rows) is None
+    mismatched = np.column_stack([rows[:, 0], rows[::-1, 1:]])
+    for wrong in rows[1:], rows[[0, 1] * 32], mismatched, rows * [1, 2, 2, 2, 2, 2, 2]:
+        assert difference(work, name, wrong, rows)
