@@ -12,6 +12,7 @@ import argparse
 import os
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from contenders import text_index_dir
@@ -42,11 +43,13 @@ def write_data(data: str, count: int, directory: Path, folder: Path) -> Files:
 
 def check(workload: str, files: Files, count: int) -> None:
     work = WORKLOADS[workload]
-    summaries = {
-        name: in_new_process("summary", count, workload, name, files.get(name, files[""]))
-        for name in work.contenders
-        if name != "decoding alone"
-    }
+    names = [name for name in work.contenders if name != "decoding alone"]
+
+    def summary(name: str) -> object:
+        return in_new_process("summary", count, workload, name, files.get(name, files[""]))
+
+    with ThreadPoolExecutor(min(cores(), 4)) as pool:
+        summaries = dict(zip(names, pool.map(summary, names)))
     for name, rows in summaries.items():
         if problem := difference(work, name, rows, summaries["tf.data"]):
             raise SystemExit(f"on {workload}, {name} does not match tf.data: {problem}")

@@ -39,12 +39,12 @@ highest = next(line for line in open("/proc/self/status") if line.startswith("Vm
 print(json.dumps([first, peaks, int(highest.split()[1]) * 1024 / 1e6 - before]))
 """
 
-# Many threads share a batch in tasks of 16 images, so one thread is given batches of 16.
+# One thread, which leaves a core to the profiler. Tasks are the same with any number.
 ENDLESS = """
 import sys, torch.utils.data
 from tfbridge import ImageNet, TFRecordShards
 recipe = ImageNet(train=sys.argv[1] == "training")
-dataset = TFRecordShards(sys.argv[2:] * 8, transform=recipe, batch_size=16, num_threads=1)
+dataset = TFRecordShards(sys.argv[2:] * 8, transform=recipe, batch_size=64, num_threads=1)
 print(flush=True)
 while True:
     for batch in torch.utils.data.DataLoader(dataset, batch_size=None):

@@ -180,4 +180,6 @@ def test_the_kernel_refuses_a_view_outside_the_image(change):
     form = PixelFormat(8, True, "float32", np.zeros(3, "f4"), np.ones(3, "f4"))
     view = np.array(View(0, 0, 8, 8, False, 8, 8, 0, 0)._replace(**change))
     with pytest.raises(IndexError, match="does not fit"):
-        load_pixels("numba").render(np.zeros((8, 8, 4), "u1"), view, form, np.empty(192, "f4"))
+        load_pixels("numba").render(
+            np.zeros((8, 8, 4), "u1"), view, form, np.empty((3, 8, 8), "f4")
+        )

@@ -13,7 +13,7 @@ from tfbridge.backends.selection import load_pixels
 from tfbridge.vision import rendering
 from tfbridge.vision.jpeg import decode_piece
 
-SCRATCH = np.empty(1 << 22, np.uint8)
+SCRATCH = np.empty(1 << 22, np.uint8).data
 UNITS = {"4:4:4": (8, 8), "4:2:2": (8, 16), "4:2:0": (16, 16), "grey": (8, 8)}
 
 
@@ -37,7 +37,7 @@ def piece_of(backend, data, area):
     cutter.cut_pieces(buffer, layouts, area, guarded[: len(buffer)], pieces)
     assert guarded[0] == 7 and (guarded[len(buffer) :] == 7).all()
     start, end, top, left, height, width = pieces[0].tolist()
-    pixels = decode_piece(guarded[start:end], height, width, SCRATCH) if end else None
+    pixels = decode_piece(guarded.data[start:end], height, width, SCRATCH) if end else None
     return None if pixels is None else (top, left, pixels)
 
 

@@ -37,7 +37,7 @@ def render(rgba: NDArray[np.uint8], view: Ints, form: PixelFormat, out: NDArray[
     if rgba.shape[1] == 1:  # The kernel loads two pixels at a time.
         rgba = rgba.repeat(2, axis=1)
     side, planar, dtype, mean, std = form
-    _render(rgba, view, side, planar, _ENCODINGS[dtype], mean, std, np.frombuffer(out, np.uint8))
+    _render(rgba, view, side, planar, _ENCODINGS[dtype], mean, std, out.view(np.uint8))
 
 
 @helper()
@@ -136,7 +136,8 @@ def _store_row(
 
 
 @kernel(
-    "(uint8[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], uint8[::1])"
+    "(uint8[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], "
+    "uint8[:, :, ::1])"
 )
 def _render(
     image: Bytes,
@@ -146,8 +147,9 @@ def _render(
     encoding: int,
     mean: Floats,
     std: Floats,
-    out: Bytes,
+    output: Bytes,
 ) -> None:
+    out = output.reshape(output.size)
     top, left, height, width, flip, resized_height, resized_width, keep_top, keep_left = view
     item_size = 4 if encoding == _FLOAT32 else 1 if encoding == _UINT8 else 2
     if not (

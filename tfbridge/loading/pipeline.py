@@ -124,7 +124,8 @@ class Pipeline:
         decoder = self.decoder(stream.windows if stream else None)
 
         def job(slots: Slots) -> Job:
-            own = decoder.job(slots, num_threads)
+            # The threads have later batches to work on, and large tasks hold the GIL less.
+            own = decoder.job(slots, 1)
             return tolerant(own) if self.skips else own
 
         def jobs() -> Iterator[Job]:

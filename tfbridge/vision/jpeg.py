@@ -52,16 +52,19 @@ def decode_top(jpeg: Jpeg, rows: int, scratch: Image) -> Image:
     return decode_jpeg(jpeg, 4, scratch)
 
 
-def decode_piece(piece: Image, height: int, width: int, scratch: Image) -> Image | None:
+def decode_piece(piece: memoryview, height: int, width: int, scratch: memoryview) -> Image | None:
     """Decode what `cut_pieces` made as RGBA, or give None at any sign of damage."""
     size = height * width * 4
-    buffer = scratch[:size] if size <= len(scratch) else np.empty(size, np.uint8)
+    buffer = scratch if size <= len(scratch) else np.empty(size, np.uint8).data
     try:
-        simplejpeg.decode_jpeg(piece, "RGBA", fastdct=True, buffer=buffer, strict=True)
+        image: Image = simplejpeg.decode_jpeg(
+            piece, "RGBA", fastdct=True, buffer=buffer, strict=True
+        )
     except ValueError as error:
         if not error.args[0].endswith(_UNUSED_ROWS):
             return None
-    return buffer.reshape(height, width, 4)
+        image = np.frombuffer(buffer, np.uint8, size).reshape(height, width, 4)
+    return image
 
 
 def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Image | None) -> Image:

@@ -34,8 +34,9 @@ def render_encoded(
     images: NDArray[Any],
 ) -> None:
     """Ordinary JPEGs are planned together, so that each holds the GIL only for its two calls."""
-    scratch, buffer = _scratch(), np.frombuffer(data, np.uint8)
-    cut, pieces = np.empty_like(buffer), np.zeros((len(spans), 6), np.int64)
+    (scratch, cut), buffer = _scratch(), np.frombuffer(data, np.uint8)
+    cut = cut if len(buffer) <= len(cut) else np.empty_like(buffer)
+    pieces = np.zeros((len(spans), 6), np.int64)
     views = np.empty((len(spans), len(View._fields)), np.int64)
     if pixels.cutter is not None:
         max_pixels = min(limits.current["image_pixels"], (MAX_SAMPLES - 1) // 3)
@@ -44,8 +45,9 @@ def render_encoded(
         views = views_of(slice(None), np.where(sizes, sizes, form.side))
         pixels.cutter.cut_pieces(buffer, layouts, areas_needed(views, form.side), cut, pieces)
         views[:, :2] -= pieces[:, 2:4]
+    source, target = cut.data, scratch.data  # Quicker to slice and to lend than arrays.
     for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
-        rgba = decode_piece(cut[start:end], height, width, scratch) if end else None
+        rgba = decode_piece(source[start:end], height, width, target) if end else None
         if rgba is None:
             try:
                 rgba, views[row] = _carefully(data[slice(*spans[row])], row, views_of, form, pixels)
@@ -63,13 +65,14 @@ def _carefully(
         return rgba, views_of(slice(row, row + 1), np.array([rgba.shape[:2]]))[0]
     jpeg = read_jpeg(encoded)
     views = views_of(slice(row, row + 1), np.array([[jpeg.height, jpeg.width]]))
-    return decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), _scratch()), views[0]
+    return decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), _scratch()[0]), views[0]
 
 
-def _scratch() -> NDArray[np.uint8]:
+def _scratch() -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """This thread's memory for pixels, and for pieces."""
     if not hasattr(_per_thread, "scratch"):
+        pixels, pieces = np.empty((2, _SCRATCH_BYTES), np.uint8)
         # Misaligned on purpose. libjpeg-turbo writes aligned rows past the processor's cache, and
         # we read them straight back.
-        _per_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)[4:]
-    scratch: NDArray[np.uint8] = _per_thread.scratch
-    return scratch
+        _per_thread.scratch = pixels[4:], pieces
+    return _per_thread.scratch  # type: ignore[no-any-return]
