@@ -12,14 +12,22 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from PIL import Image
 
 import tfbridge
-from tfbridge.backends import numba_framer, numba_parser, numba_pixels, numba_png, python_parser
+from tfbridge.backends import (
+    numba_framer,
+    numba_parser,
+    numba_pixels,
+    numba_png,
+    numpy_parser,
+    python_parser,
+)
 from tfbridge.backends.fields import Parsed, check_episodes, leaves_of
-from tfbridge.backends.interface import PixelFormat
+from tfbridge.backends.interface import Column, PixelFormat
 from tfbridge.errors import RowError, TFBridgeError
 from tfbridge.records import framing, index, salvage
 from tfbridge.records.fetch import Frames
@@ -53,6 +61,9 @@ def frames_of(payload: bytes) -> Frames:
 
 
 def flat(value: Any) -> Any:
+    if isinstance(value, Column):  # Only some parsers give the common length.
+        assert value.common_length < 0 or (value.lengths == value.common_length).all()
+        return flat(value[:-1])
     if isinstance(value, dict):
         return sorted((key, flat(own)) for key, own in value.items())
     if isinstance(value, tuple):
@@ -84,8 +95,12 @@ def example_target(data: bytes, _: Path) -> None:
         ("parse", SPECS, True),
         ("parse_lists", DTYPES),
     ):
-        fast, plain = (getattr(parser, name) for parser in (numba_parser, python_parser))
-        assert flat(outcome(fast, frames, *arguments)) == flat(outcome(plain, frames, *arguments))
+        with mock.patch.object(numpy_parser, "_MIN_BYTES", 0):
+            plain, *fast = (
+                flat(outcome(getattr(parser, name), frames, *arguments))
+                for parser in (python_parser, numba_parser, numpy_parser)
+            )
+        assert fast == [plain, plain]
 
 
 def image_target(data: bytes, _: Path) -> None:

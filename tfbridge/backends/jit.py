@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -49,10 +51,17 @@ def _cached(function: Any, signature: str, options: dict[str, Any]) -> Any:
 
     dispatcher = numba.njit(cache=True, **options)(function)
     rtsys.initialize(dispatcher.targetctx)
-    dispatcher._cache.load_overload = dispatcher._cache._load_overload
+    cache = dispatcher._cache
+    cache.load_overload = lambda *key: cache._load_overload(*key) or _announce_compiling()
     dispatcher.compile(signature)
     dispatcher.disable_compile()
     return dispatcher
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print("tfbridge: compiling kernels, which later runs will reuse", file=sys.stderr)
 
 
 def helper(boundscheck: bool | None = None, inline: bool = False) -> Callable[[Function], Function]:

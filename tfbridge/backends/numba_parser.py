@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tfbridge.backends import numba_crc, python_parser
 from tfbridge.backends.interface import Column, StepColumn
-from tfbridge.backends.numba_wire import parse_batch, parse_list
+from tfbridge.backends.numba_wire import parse_batch
 from tfbridge.example.specs import Spec
 from tfbridge.example.wire import DTYPE_OF_LIST
 from tfbridge.records.fetch import Frames
@@ -39,6 +39,8 @@ def parse(frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str
 
 
 def parse_lists(frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
+    from tfbridge.backends.numba_lists import parse_list
+
     columns = {}
     for key, dtype in dtypes.items():
         name, (_, size), (kind,) = _packed(((key, dtype),))

@@ -15,7 +15,8 @@ from tfbridge.records.framing import HEADER, OVERHEAD
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
-_PREAD, _FSTAT = address_of("pread", None), address_of("fstat", None)
+_PREAD, _FSTAT, _MEMCPY = (address_of(name, None) for name in ("pread", "fstat", "memcpy"))
+_MIN_SPANS_A_RUN = 4
 _HEADER = HEADER.size
 _STATUS_BYTES = 256  # More than any system's struct stat.
 
@@ -31,6 +32,14 @@ def read_frames(
     records = np.ascontiguousarray(records, np.int64)
     result = _read_frames(_PREAD, words, first_records, descriptors, records, max_bytes)
     return Read(*result[1:]) if result[0] else None
+
+
+def gather(runs: list[memoryview], places: Ints) -> Bytes | None:
+    """Join spans, each a run's number, a start and an end. None where Python would be quicker."""
+    if not _MEMCPY or len(places) < _MIN_SPANS_A_RUN * len(runs):
+        return None
+    extents = np.array([(np.frombuffer(run, np.uint8).ctypes.data, len(run)) for run in runs])
+    return _gather(_MEMCPY, extents, places)
 
 
 def statuses(descriptors: Ints) -> Ints:
@@ -106,3 +115,18 @@ def _statuses(fstat: int, descriptors: Ints) -> Ints:
         if fstat and call(fstat, descriptors[number], rows[number].ctypes.data, 0, 0):
             rows[number] = 0
     return rows
+
+
+@kernel("(uint64, int64[:, ::1], int64[:, ::1])", True, ["numba_calls"])
+def _gather(memcpy: int, extents: Ints, places: Ints) -> Bytes:
+    total = 0
+    for row in range(len(places)):
+        if not 0 <= places[row, 1] <= places[row, 2] <= extents[places[row, 0], 1]:
+            raise IndexError("a span is outside its run")
+        total += places[row, 2] - places[row, 1]
+    joined, at = np.empty(total, np.uint8), 0
+    for row in range(len(places)):
+        source, size = extents[places[row, 0], 0] + places[row, 1], places[row, 2] - places[row, 1]
+        call(memcpy, joined[at:].ctypes.data, source, size, 0)
+        at += size
+    return joined

@@ -1,6 +1,6 @@
-"""The kernels that parse a whole batch of Examples or feature lists.
+"""The kernel that parses a whole batch of Examples.
 
-They know the encodings that real writers produce, and decline the batch on meeting anything
+It knows the encodings that real writers produce, and declines the batch on meeting anything
 else, valid or not. Positions are checked against their message's end, and Numba checks every
 index against its array as well.
 """
@@ -20,14 +20,14 @@ from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 
-_FIELD_1, _FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
-_DECLINED = -1
+FIELD_1, FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
+DECLINED = -1
 _checked = helper(boundscheck=True, inline=True)
 _MIXERS = u64(0x9E3779B97F4A7C15), u64(0xBF58476D1CE4E5B9)
 
 
 @_checked
-def _content(data: Bytes, tag: int, end: int) -> tuple[int, int]:
+def content(data: Bytes, tag: int, end: int) -> tuple[int, int]:
     """The span of the length-delimited field whose one-byte tag is at `tag`."""
     if tag + 1 < end and data[u64(tag + 1)] < min(0x80, end - tag - 1):
         return tag + 2, tag + 2 + int(data[u64(tag + 1)])
@@ -40,7 +40,7 @@ def _content(data: Bytes, tag: int, end: int) -> tuple[int, int]:
             if length <= end - start:
                 return start, start + length
             break
-    return _DECLINED, _DECLINED
+    return DECLINED, DECLINED
 
 
 @_checked
@@ -75,50 +75,50 @@ def _slot(data: Bytes, start: int, end: int, keys: Bytes, bounds: Ints, table: I
 
 
 @_checked
-def _entry(data: Bytes, start: int, end: int) -> tuple[int, int, int, int]:
+def map_entry(data: Bytes, start: int, end: int) -> tuple[int, int, int, int]:
     """The spans of a map entry's key and value, which may come in either order."""
     if start < end:
-        first_start, first_end = _content(data, start, end)
+        first_start, first_end = content(data, start, end)
         if 0 <= first_end < end:
-            second_start, second_end = _content(data, first_end, end)
-            if second_end == end and data[start] == _FIELD_1 and data[first_end] == _FIELD_2:
+            second_start, second_end = content(data, first_end, end)
+            if second_end == end and data[start] == FIELD_1 and data[first_end] == FIELD_2:
                 return first_start, first_end, second_start, second_end
-            if second_end == end and data[start] == _FIELD_2 and data[first_end] == _FIELD_1:
+            if second_end == end and data[start] == FIELD_2 and data[first_end] == FIELD_1:
                 return second_start, second_end, first_start, first_end
-    return _DECLINED, _DECLINED, _DECLINED, _DECLINED
+    return DECLINED, DECLINED, DECLINED, DECLINED
 
 
 @_checked
 def _next_run(data: Bytes, position: int, end: int, kind: int) -> tuple[int, int]:
     """The span of a list's next field: a bytes value, a packed run or a single number."""
     tag = data[position]
-    if tag == _FIELD_1:
-        return _content(data, position, end)
+    if tag == FIELD_1:
+        return content(data, position, end)
     if kind == FLOAT_LIST and tag == _SINGLE_FLOAT and position + 5 <= end:
         return position + 1, position + 5
     if kind == INT64_LIST and tag == _SINGLE_INT:
         for last in range(position + 1, end):
             if data[last] < 0x80:
                 return position + 1, last + 1
-    return _DECLINED, _DECLINED
+    return DECLINED, DECLINED
 
 
 @_checked
-def _count(data: Bytes, position: int, end: int, kind: int) -> int:
+def count_values(data: Bytes, position: int, end: int, kind: int) -> int:
     count = 0
     while position < end:
         start, position = _next_run(data, position, end, kind)
         if start < 0:
-            return _DECLINED
+            return DECLINED
         if kind == BYTES_LIST:
             count += 1
         elif kind == FLOAT_LIST:
             if (position - start) % 4:
-                return _DECLINED
+                return DECLINED
             count += (position - start) // 4
         elif start < position:
             if data[position - 1] >= 0x80:
-                return _DECLINED
+                return DECLINED
             for byte in data[start:position]:
                 count += byte < 0x80
     return count
@@ -132,14 +132,14 @@ def _locate(
     keys, bounds, table, kinds = wanted
     while position < end:
         tag = data[position]
-        entry_at, position = _content(data, position, end)
-        if entry_at < 0 or (tag != _FIELD_1 and tag != _FIELD_2):
+        entry_at, position = content(data, position, end)
+        if entry_at < 0 or (tag != FIELD_1 and tag != FIELD_2):
             return False
-        while tag == _FIELD_1 and entry_at < position:  # Field 2 is a SequenceExample's lists.
-            if data[entry_at] != _FIELD_1:
+        while tag == FIELD_1 and entry_at < position:  # Field 2 is a SequenceExample's lists.
+            if data[entry_at] != FIELD_1:
                 return False
-            entry_start, entry_at = _content(data, entry_at, position)
-            key_start, key_end, start, feature_end = _entry(data, entry_start, entry_at)
+            entry_start, entry_at = content(data, entry_at, position)
+            key_start, key_end, start, feature_end = map_entry(data, entry_start, entry_at)
             if key_start < 0:
                 return False
             key = table[_slot(data, key_start, key_end, keys, bounds, table)]
@@ -149,18 +149,18 @@ def _locate(
             elif counts[key] >= 0:  # A duplicate.
                 return False
             elif start < feature_end:
-                list_start, list_end = _content(data, start, feature_end)
+                list_start, list_end = content(data, start, feature_end)
                 if data[start] != (kinds[key] << 3 | 2) or list_end != feature_end:
                     return False
                 lists[key, 0], lists[key, 1] = list_start, list_end
-                counts[key] = _count(data, list_start, list_end, kinds[key])
+                counts[key] = count_values(data, list_start, list_end, kinds[key])
                 if counts[key] < 0:
                     return False
     return True
 
 
 @_checked
-def _copy(
+def copy_values(
     data: Bytes, position: int, end: int, kind: int, ints: Ints, floats: Bytes, at: int
 ) -> int:
     """Append a counted list's values to the output for its kind, and return the new end."""
@@ -182,7 +182,7 @@ def _copy(
                 goes_on = -int(np.int64(byte) >> 7)
                 at, value, shift = at + 1 + goes_on, value & goes_on, shift + 7 & goes_on
             if shifts > 63:
-                return _DECLINED
+                return DECLINED
     return at
 
 
@@ -242,90 +242,8 @@ def parse_batch(
         for key in range(num_keys):
             if succeeded and counts[row, key] > 0:
                 start, end = lists[row, key, 0], lists[row, key, 1]
-                ranges[key, 1] = _copy(data, start, end, kinds[key], ints, floats, ranges[key, 1])
+                ranges[key, 1] = copy_values(
+                    data, start, end, kinds[key], ints, floats, ranges[key, 1]
+                )
                 succeeded = ranges[key, 1] >= 0
     return succeeded, lengths, present, ints, floats, ranges
-
-
-@_checked
-def _find_list(data: Bytes, position: int, end: int, key: Bytes) -> tuple[bool, int, int]:
-    """Whether the record is understood, and the span of the last feature list of that key."""
-    list_start = list_end = -1
-    while position < end:
-        tag = data[position]
-        entry_at, position = _content(data, position, end)
-        if entry_at < 0 or (tag != _FIELD_1 and tag != _FIELD_2):
-            return False, -1, -1
-        while tag == _FIELD_2 and entry_at < position:
-            if data[entry_at] != _FIELD_1:
-                return False, -1, -1
-            entry_start, entry_at = _content(data, entry_at, position)
-            key_start, key_end, value_start, value_end = _entry(data, entry_start, entry_at)
-            if key_start < 0:
-                return False, -1, -1
-            same = 0
-            if key_end - key_start == len(key):
-                while same < len(key) and key[same] == data[key_start + same]:
-                    same += 1
-                if same == len(key):
-                    list_start, list_end = value_start, value_end
-    return True, list_start, list_end
-
-
-@_checked
-def _next_step(data: Bytes, position: int, end: int, kind: int) -> tuple[int, int]:
-    """The span of a step's list of values. One with no kind set starts beyond its end."""
-    if data[position] == _FIELD_1:
-        start, stop = _content(data, position, end)
-        if 0 <= start == stop:
-            return stop + 1, stop
-        if start >= 0 and data[start] == (kind << 3 | 2):
-            list_start, list_end = _content(data, start, stop)
-            if list_end == stop:
-                return list_start, list_end
-    return _DECLINED, _DECLINED
-
-
-@_checked
-def _measure_list(data: Bytes, position: int, end: int, kind: int) -> tuple[int, int]:
-    """The numbers of steps and of values."""
-    num_steps = num_values = 0
-    while position < end:
-        start, position = _next_step(data, position, end, kind)
-        count = _count(data, start, position, kind)
-        if start < 0 or count < 0:
-            return _DECLINED, _DECLINED
-        num_steps, num_values = num_steps + 1, num_values + count
-    return num_steps, num_values
-
-
-@kernel("(uint8[::1], int64[::1], int64[::1], uint8[::1], int64)", True)
-def parse_list(
-    data: Bytes, starts: Ints, ends: Ints, key: Bytes, kind: int
-) -> tuple[bool, Ints, Ints, Ints, Bytes]:
-    """Parse one feature list, whose steps must be of `kind`.
-
-    Returns whether it succeeded; the steps in each row and the values in each step, -1 where
-    absent or unset; the integers or bytes spans; and the floats' bytes.
-    """
-    counts, lists = np.empty(len(starts), np.int64), np.empty((len(starts), 2), np.int64)
-    all_steps = all_values = 0
-    for row in range(len(starts)):
-        is_understood, start, end = _find_list(data, starts[row], ends[row], key)
-        num_steps, num_values = _measure_list(data, start, end, kind)
-        if not is_understood or num_steps < 0:
-            return False, counts, counts, counts, key
-        lists[row, 0], lists[row, 1], counts[row] = start, end, num_steps if start >= 0 else -1
-        all_steps, all_values = all_steps + num_steps, all_values + num_values
-
-    lengths = np.empty(all_steps, np.int64)
-    ints = np.empty(all_values * ((kind == INT64_LIST) + 2 * (kind == BYTES_LIST)), np.int64)
-    floats = np.empty(all_values * 4 * (kind == FLOAT_LIST), np.uint8)
-    step = at = 0
-    for row in range(len(starts)):
-        position, end = lists[row, 0], lists[row, 1]
-        while position < end and at >= 0:
-            start, position = _next_step(data, position, end, kind)
-            lengths[step] = _count(data, start, position, kind) if start <= position else -1
-            step, at = step + 1, _copy(data, start, position, kind, ints, floats, at)
-    return at >= 0, counts, lengths, ints, floats

@@ -24,7 +24,9 @@ def resolve_backend(name: str) -> str:
     return name
 
 
-def load_parser(backend: str) -> Parser:
+def load_parser(backend: str, with_lists: bool = False) -> Parser:
+    if with_lists and backend == "numba":
+        _imported("tfbridge.backends.numba_lists")
     name = "numpy" if backend == "python" else backend  # `python_parser` is everyone's fallback.
     return cast(Parser, _imported(f"tfbridge.backends.{name}_parser"))
 

@@ -134,7 +134,7 @@ class AllKeysDecoder(Decoder):
 class TreeDecoder(Decoder):
     def __init__(self, source: Source, reading: Reading) -> None:
         super().__init__(source)
-        self._reading = reading
+        self._reading, self._parser = reading, load_parser(source.backend, bool(reading.lists))
         # Of the pixel backends, only TensorFlow's has a decoder. Numba's would compile in vain.
         is_own = reading.decodes_images and source.backend == "tensorflow"
         pixels = load_pixels(source.backend) if is_own else None

@@ -120,7 +120,8 @@ class Pipeline:
         to_decode, to_yield = itertools.tee(self._groups(plan, steps))
         stream, num_threads = None, self._threads(cores // stride)
         if isinstance(plan, StreamPlan):
-            stream = Stream(plan, self.catalogs(), stride, self.is_cached)
+            bulk = load_bulk_reads(self.backend)
+            stream = Stream(plan, self.catalogs(), stride, self.is_cached, bulk)
         decoder = self.decoder(stream.windows if stream else None)
 
         def job(slots: Slots) -> Job:

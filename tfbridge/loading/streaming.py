@@ -9,6 +9,7 @@ from tfbridge.plan.schedule import Slots
 from tfbridge.plan.stream import StreamPlan
 from tfbridge.plan.tape import Numbers
 from tfbridge.records.catalog import Catalog
+from tfbridge.records.fetch import BulkReads
 from tfbridge.records.held_windows import HeldWindows
 
 
@@ -25,6 +26,7 @@ class Stream:
         catalogs: Sequence[Catalog],
         num_workers: int,
         is_cached: Callable[[Numbers], bool],
+        bulk: BulkReads | None,
     ) -> None:
         shards = [shard for catalog in catalogs for shard in catalog.shards]
         can_seek = not any(shard.is_remote or shard.compression for shard in shards)
@@ -34,7 +36,7 @@ class Stream:
                 "disk_cache= so that they share their downloads, or use num_workers=0.",
                 stacklevel=1,
             )
-        self._plan, self._is_cached, self._held = plan, is_cached, HeldWindows(catalogs)
+        self._plan, self._is_cached, self._held = plan, is_cached, HeldWindows(catalogs, bulk)
         self.windows = None if can_seek and num_workers > 1 else self._held
         self._begun_until = 0
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge.records.catalog import Catalog, Numbers
-from tfbridge.records.fetch import Frames, frame_bounds
+from tfbridge.records.fetch import BulkReads, Frames, frame_bounds
 from tfbridge.records.framing import FOOTER, HEADER
 from tfbridge.records.remote import CONNECTIONS
 from tfbridge.records.sequential import Cursor, Run, advise
@@ -33,8 +33,8 @@ class _Held(NamedTuple):
 class HeldWindows:
     """Records are numbered through the catalogs. One thread loads and releases; any may fetch."""
 
-    def __init__(self, catalogs: Sequence[Catalog]) -> None:
-        self._catalogs = catalogs
+    def __init__(self, catalogs: Sequence[Catalog], bulk: BulkReads | None = None) -> None:
+        self._catalogs, self._bulk = catalogs, bulk
         self._bases = np.cumsum([0, *(catalog.num_records for catalog in catalogs)])
         self._pool = ThreadPoolExecutor(_THREADS, "tfbridge-load-window")
         self._downloads = ThreadPoolExecutor(CONNECTIONS, "tfbridge-read")
@@ -63,20 +63,23 @@ class HeldWindows:
         self._held = {own: held for own, held in self._held.items() if own >= key}
 
     def fetch(self, records: Numbers) -> Frames:
-        pieces: list[Any] = [None] * len(records)
-        sizes, rows = np.empty(len(records), np.int64), np.arange(len(records))
+        places, rows = np.empty((len(records), 3), np.int64), np.arange(len(records))
+        runs: list[memoryview] = []
         for held in self._held.values():
             at = np.searchsorted(held.records, records[rows]).clip(max=len(held.records) - 1)
             if (is_here := held.records[at] == records[rows]).any():
-                data, places = held.content.result()
-                own = places[at[is_here]]
-                sizes[rows[is_here]] = own[:, 2] - own[:, 1]
-                for row, (run, start, end) in zip(rows[is_here].tolist(), own.tolist()):
-                    pieces[row] = data[run][start:end]
-                rows = rows[~is_here]
+                content = held.content.result()
+                places[rows[is_here]] = content.places[at[is_here]] + [len(runs), 0, 0]
+                runs, rows = runs + content.data, rows[~is_here]
+            if not len(rows):
+                break
         if len(rows):
             raise LookupError(f"record {records[rows[0]]} is in no window that is held")
-        bounds, buffer = frame_bounds(sizes), np.frombuffer(bytearray().join(pieces), np.uint8)
+        bounds = frame_bounds(places[:, 2] - places[:, 1])
+        buffer = self._bulk.gather(runs, places) if self._bulk else None
+        if buffer is None:
+            pieces = [runs[run][start:end] for run, start, end in places.tolist()]
+            buffer = np.frombuffer(bytearray().join(pieces), np.uint8)
         return Frames(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size)
 
     def close(self) -> None:
