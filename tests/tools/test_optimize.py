@@ -108,7 +108,7 @@ def test_damaged_and_other_images_are_kept_and_the_damaged_named(cli):
     assert "in: record 2" in cli("optimize", "in", "out", "--overwrite")
 
 
-@pytest.mark.parametrize("change", ["-grayscale", "-flip vertical", "-unknown", "-progressive"])
+@pytest.mark.parametrize("change", ["-grayscale", "-flip vertical", "-progressive"])
 def test_an_image_that_comes_back_otherwise_is_kept(cli, monkeypatch, change):
     real = shutil.which(os.environ.get("TFBRIDGE_JPEGTRAN") or "jpegtran")
     Path("faulty").write_text(f'#!/bin/sh\nexec "{real}" {change} "$@"\n')
@@ -140,6 +140,8 @@ def test_refusals_write_nothing(cli, monkeypatch):
     monkeypatch.setenv("TFBRIDGE_JPEGTRAN", "absent")
     for command in ["optimize", "a", "out"], ["images", "a", "out/train", "--optimize"]:
         assert "apt install libjpeg-turbo-progs" in cli(*command, code=2)
+    monkeypatch.setenv("TFBRIDGE_JPEGTRAN", "false")
+    assert "which fails at" in cli("optimize", "a", "out", code=2)
     assert contents(Path()) == before
 
 

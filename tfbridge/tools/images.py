@@ -25,7 +25,7 @@ from tfbridge.plan.permutation import Permutation
 from tfbridge.records.discovery import Path
 from tfbridge.records.remote import as_url
 from tfbridge.records.sharded_writer import ShardedWriter
-from tfbridge.tools.common import Report, in_order, progress
+from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
 from tfbridge.tools.image_annotations import SIDES, Box, canonical, read_boxes, read_classes
 from tfbridge.tools.restart_markers import Rewriter
 from tfbridge.vision.decode import decode_image
@@ -92,7 +92,8 @@ def write_images(
     unreadable, converted = [], 0
     with ShardedWriter(output_prefix, num_shards=num_shards, overwrite=overwrite) as writer:
         with progress("Writing", len(images), " images") as bar:
-            for (outcome, was_converted), image in zip(in_order(tasks), shuffled):
+            outcomes = in_order(tasks, MAX_IMAGE_THREADS)
+            for (outcome, was_converted), image in zip(outcomes, shuffled):
                 if isinstance(outcome, str):
                     unreadable.append(f"{os.path.join(root, image)}: {outcome}")
                 elif skip_unreadable or not unreadable:

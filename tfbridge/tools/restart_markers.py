@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from tfbridge.backends import jpeg_layout
 from tfbridge.backends.jpeg_layout import HEIGHT, INTERVAL, UNIT_HEIGHT, UNIT_WIDTH, WIDTH
@@ -19,7 +21,6 @@ from tfbridge.vision.jpeg_header import END, read_jpeg
 _MAX_GROWTH = 0.03
 _BEST_TILE_WIDTH, _MIN_TILE_WIDTH = 32, 16
 _MARKER_BYTES = 4  # With its padding, and the brightness that is stated afresh after it.
-_TIMEOUT_SECONDS = 600
 
 OUTCOMES = REWRITTEN, SUITABLE, TOO_LARGE, UNSUPPORTED, DAMAGED = (
     "rewritten",
@@ -42,12 +43,12 @@ class Rewriter:
     def __init__(self) -> None:
         program = shutil.which(os.environ.get("TFBRIDGE_JPEGTRAN") or "jpegtran")
         if program is None:
-            raise ArgumentError(
-                "adding restart markers needs the program jpegtran, which was not found. Install "
-                "it with `apt install libjpeg-turbo-progs`, `dnf install libjpeg-turbo-utils`, "
-                "`brew install jpeg-turbo` or `conda install -c conda-forge libjpeg-turbo`. If it "
-                "is not on the PATH, name it in TFBRIDGE_JPEGTRAN."
-            )
+            raise _unavailable("was not found")
+        Image.new("L", (8, 8)).save(sample := io.BytesIO(), "JPEG")
+        # Or a broken installation would pass for a corpus of unsupported images.
+        if (tried := _run(program, sample.getvalue(), 1)).returncode:
+            said = tried.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise _unavailable(f"fails at {program} ({said})")
         self._program, self._allowance = program, 0.0
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
 
@@ -106,14 +107,22 @@ class Rewriter:
 
     def _transcoded(self, image: bytes, interval: int) -> bytes:
         """Empty where jpegtran fails or warns."""
-        command = [self._program, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
-        try:
-            done = subprocess.run(
-                command, input=image, capture_output=True, timeout=_TIMEOUT_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            return b""
+        done = _run(self._program, image, interval)
         return b"" if done.returncode else done.stdout
+
+
+def _run(program: str, image: bytes, interval: int) -> subprocess.CompletedProcess[bytes]:
+    command = [program, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
+    return subprocess.run(command, input=image, capture_output=True, check=False)
+
+
+def _unavailable(problem: str) -> ArgumentError:
+    return ArgumentError(
+        f"adding restart markers needs the program jpegtran, which {problem}. Install it with "
+        "`apt install libjpeg-turbo-progs`, `dnf install libjpeg-turbo-utils`, `brew install "
+        "jpeg-turbo` or `conda install -c conda-forge libjpeg-turbo`. If it is not on the PATH, "
+        "name it in TFBRIDGE_JPEGTRAN."
+    )
 
 
 def _layout(image: bytes) -> jpeg_layout.Ints:
