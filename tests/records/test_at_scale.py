@@ -59,11 +59,12 @@ def test_an_index_that_is_lost_before_its_first_use_is_rebuilt(tmp_path, cache, 
 
 
 @pytest.mark.parametrize("private_records", [0, 100])
-def test_records_beyond_4_gib(tmp_path, monkeypatch, private_records):
+def test_records_beyond_4_gib(tmp_path, monkeypatch, private_records, backend):
     monkeypatch.setattr(catalog, "_MAX_PRIVATE_RECORDS", private_records)
     with open(tmp_path / "sparse", "wb") as file:
         for _ in range(3):
             file.write(framing.header_for(2**31))
             file.seek(2**31 + 4, os.SEEK_CUR)
         file.write(framing.header_for(4) + b"last" + framing.footer_for(b"last"))
-    assert IndexedShards(tmp_path / "sparse", "raw")[3] == b"last"
+    records = IndexedShards(tmp_path / "sparse", "raw", backend=backend)
+    assert records[3] == records[3] == b"last"  # Once the file is open, a kernel reads it.
