@@ -201,6 +201,18 @@ def run_code(code, *arguments, **options):
     return run("-c", textwrap.dedent(code), *arguments, **options)
 
 
+def end_process_group():
+    """torch 2.1 deadlocks if a Gloo thread frees a gather's tensors while the group is ending.
+
+    A barrier refers to the work before it, so holding the barrier leaves that to this thread.
+    """
+    import torch.distributed as dist
+
+    barrier = dist.barrier(async_op=True)
+    barrier.wait()
+    dist.destroy_process_group()
+
+
 def torchrun(ranks, script, *arguments, **options):
     launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
     return run("-m", "torch.distributed.run", *launch, script, *arguments, **options)

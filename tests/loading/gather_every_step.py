@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import torch.distributed as dist
-from support import shards
+from support import end_process_group, shards
 from torch.utils.data import DataLoader
 
 
@@ -48,8 +48,7 @@ def main(data, output):
 
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(cases))
-    dist.barrier()  # torch 2.1 can deadlock if a group ends straight after a gather.
-    dist.destroy_process_group()
+    end_process_group()
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ def test_ranks_read_what_the_others_cached(tmp_path):
         """
 import os, sys
 import torch.distributed as dist
-from support import ids, shards
+from support import end_process_group, ids, shards
 
 dist.init_process_group("gloo")
 dataset = shards(sys.argv[1], cache=10_000, batch_size=5, shuffle=True)
@@ -172,8 +172,7 @@ second = [None, None]
 dist.all_gather_object(second, ids(dataset))
 assert sorted(second[0] + second[1]) == list(range(100))
 assert set(second[dist.get_rank()]) - set(first)
-dist.barrier()  # torch 2.1 can deadlock if a group ends straight after a gather.
-dist.destroy_process_group()
+end_process_group()
 """
     )
     torchrun(2, script, numbered(tmp_path, 100) / "part-0")
