@@ -54,14 +54,17 @@ def _channel(pixel: Any, channel: int) -> f32:
 
 
 @helper()
-def _resize_row(row: Words, taps: Words, weights: Floats, pairs: NDArray[u64], out: Floats) -> None:
+def _resize_row(
+    row: Words, taps: Words, weights: Floats, pairs: NDArray[u64], halves: Words, out: Floats
+) -> None:
     """`taps` holds the column of each pair of neighbours, and which of them is left and right."""
     # Gathering the pairs first, each in one load, leaves a loop that vectorises.
     for x in range(len(pairs)):
         column = u64(taps[0, x])
         pairs[x] = u64(row[column]) | u64(row[column + u64(1)]) << u64(32)
+    # `halves` is the same memory. A load of 64 bits here would halve the pixels in a vector.
     for x in range(len(pairs)):
-        first, second = np.uint32(pairs[x]), np.uint32(pairs[x] >> u64(32))
+        first, second = halves[2 * x], halves[2 * x + 1]
         left, right = second if taps[1, x] else first, second if taps[2, x] else first
         for channel in range(3):
             start = _channel(left, channel)
@@ -178,11 +181,12 @@ def _render(
     # Source row r, once resized, stays in slot r % 2 for the next output row to use again.
     resized, held = np.empty((2, 3, side), f32), np.full(2, -1)
     pairs, planes, wide = np.empty(side, u64), np.empty((3, side), f32), np.empty(3 * side, f32)
+    halves = pairs.view(np.uint32)
     for y in range(side):
         low, high, weight = _tap(keep_top + y, height, resized_height)
         for row in range(low, high + 1):
             if held[row % 2] != row:
                 held[row % 2] = row
-                _resize_row(pixels[top + row], taps, weights, pairs, resized[row % 2])
+                _resize_row(pixels[top + row], taps, weights, pairs, halves, resized[row % 2])
         _blend(resized[low % 2], resized[high % 2], weight, mean, std, planes)
         _store_row(planes, planar, wide, encoding, out, y)
