@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
@@ -58,6 +59,15 @@ def shared_data():
     if not directory.is_dir():
         pytest.skip("the third-party test data is absent; TFBRIDGE_TEST_DATA names its directory")
     return directory
+
+
+@pytest.fixture
+def forking():
+    """For transforms that cannot be pickled. From Python 3.14, forking is not the default."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture

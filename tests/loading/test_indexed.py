@@ -68,7 +68,7 @@ def test_with_a_seed_augmentations_are_those_of_the_stream(images):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_without_a_seed_every_draw_is_new_and_follows_torchs_seed(tmp_path, workers):
+def test_without_a_seed_every_draw_is_new_and_follows_torchs_seed(tmp_path, workers, forking):
     dataset = IndexedShards(numbered(tmp_path, 3), transform=lambda _: torch.rand(()))
 
     def two_epochs():

@@ -66,7 +66,7 @@ def test_collate_fn_gets_transformed_examples_and_repeatable_draws(data):
     assert list(dataset) == [first, second]
 
 
-def test_torchvision_v2(tmp_path):
+def test_torchvision_v2(tmp_path, forking):
     from torchvision.transforms import v2
 
     path = write(tmp_path / "f", image_records([encoded(picture(30, 40))] * 6))

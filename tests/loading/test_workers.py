@@ -1,5 +1,5 @@
 import pytest
-from support import drained, ids, numbered, shards
+from support import drained, ids, numbered, run_code, shards
 from torch.utils.data import DataLoader
 
 from tfbridge import CorruptRecordError
@@ -38,6 +38,18 @@ def test_workers_change_no_batch(data, method, workers, persistent):
     assert epochs(dataset, loader) == expected
     assert len(loader) == len(expected[0])
     assert expected[0] != expected[1]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_new_process_starts_workers_without_set_epoch(tmp_path, method):
+    code = """
+        import sys
+        from support import ids, shards
+        from torch.utils.data import DataLoader
+        dataset = shards(sys.argv[1], batch_size=2)
+        print(ids(DataLoader(dataset, None, num_workers=1, multiprocessing_context=sys.argv[2])))
+    """
+    assert run_code(code, numbered(tmp_path, 4), method).stdout == "[0, 1, 2, 3]\n"
 
 
 def test_one_file_feeds_8_ranks_of_4_workers(tmp_path):

@@ -11,7 +11,7 @@ SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda p: p.name
 )
-def test_the_snippets_run(page, tmp_path, monkeypatch, pytestconfig):
+def test_the_snippets_run(page, tmp_path, monkeypatch, pytestconfig, forking):
     if "import tensorflow" in page.read_text() and pytestconfig.getoption("--without-tensorflow"):
         pytest.skip("--without-tensorflow")
     monkeypatch.chdir(tmp_path)

@@ -95,7 +95,7 @@ def test_a_failed_write_is_never_published(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         writer = tfbridge.RecordWriter(sys.argv[1])
         try:
-            writer.write(b"x" * 100_000)
+            writer.write(b"x" * 1_000_000)  # More than Python buffers.
         except OSError as error:
             print(error.errno)
         writer.close()

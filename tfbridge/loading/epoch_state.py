@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
+from ctypes import c_int64
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawArray
+from multiprocessing.reduction import ForkingPickler
+from multiprocessing.sharedctypes import RawArray, reduce_ctype  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -21,6 +23,10 @@ from tfbridge.loading.topology import Placement, Topology
 
 _EPOCH, _REVISION, _TOPOLOGY, _STARTED_REVISION = 0, 1, slice(2, 5), 5
 _UNRESOLVED = (0, 0, 0)
+_INITIAL = (0, 0, *_UNRESOLVED, -1)
+
+# RawArray does this itself, but too late for a pickler that is already starting a worker.
+ForkingPickler.register(c_int64 * len(_INITIAL), reduce_ctype)
 
 
 class Moment(NamedTuple):
@@ -88,7 +94,7 @@ class EpochState:
     def _own_shared_memory(self) -> None:
         # Ranks that were handed one dataset by their launcher must not write to the same place.
         if self._shared is None or self._owner != os.getpid():
-            self._shared, self._owner = RawArray("q", [0, 0, *_UNRESOLVED, -1]), os.getpid()
+            self._shared, self._owner = RawArray(c_int64, _INITIAL), os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is None:  # An ordinary copy, which may be loaded on any rank.
