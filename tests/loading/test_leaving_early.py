@@ -68,16 +68,22 @@ def test_nothing_stays(tmp_path, no_collector, way, workers, device):
         kept.append(error)  # With its traceback, as a debugger or notebook keeps it.
     assert [type(error) for error in kept] == ([] if way == "break" else [way])
     assert loader.step == (4 if way is ZeroDivisionError else 1)
-    assert eventually(lambda: not resources() - before), resources() - before
-    kept.clear()  # The frames of a traceback hold the batches that they were handling.
+    # The frames of a traceback hold the batches that they were handling, and PyTorch's queues,
+    # whose semaphores have names unless workers are forked.
+    queues = {path.name for path in Path("/dev/shm").glob("sem.mp-*")}
+    assert eventually(lambda: resources() - before <= queues), resources() - before
+    kept.clear()
     gc.collect()
+    assert eventually(lambda: not resources() - before), resources() - before
     assert mapped_batches() <= mapped_before
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_ctrl_c_or_a_kill_leaves_nothing(tmp_path, ending):
+def test_ctrl_c_or_a_kill_leaves_nothing(tmp_path, ending, method):
     code = (
-        "import sys, time, support, tfbridge\n"
+        "import multiprocessing, sys, time, support, tfbridge\n"
+        f"multiprocessing.set_start_method({method!r})\n"
         "for _ in tfbridge.Loader(support.shards(sys.argv[1], batch_size=2), 2, 'cpu'):\n"
         "    print('running', flush=True); time.sleep(100)"
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import multiprocessing
 import os
+import threading
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -56,6 +58,7 @@ class Pass(IterableDataset[Any]):
             batch_size=None,
             num_workers=num_workers,
             collate_fn=_unchanged,
+            worker_init_fn=_end_with_owner,
             generator=torch.Generator(),  # Or it would draw from the training loop's stream.
         )
         batches: Any = iter(loader)
@@ -78,6 +81,19 @@ class Pass(IterableDataset[Any]):
         except RowError as failure:
             records = self._plan.slots(range(step, step + 1)).records
             raise self._pipeline.catalog.located(failure, records) from None
+
+
+def _end_with_owner(_: int) -> None:
+    """PyTorch's workers end with their parent, but a fork server outlives a job that is killed."""
+    owner = multiprocessing.parent_process()
+    if owner is None or owner.pid == os.getppid():
+        return
+
+    def watch() -> None:
+        owner.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="tfbridge-owner", daemon=True).start()
 
 
 def _remove_openmp_marker(pid: int) -> None:
