@@ -108,10 +108,18 @@ def test_damaged_and_other_images_are_kept_and_the_damaged_named(cli):
     assert "in: record 2" in cli("optimize", "in", "out", "--overwrite")
 
 
-@pytest.mark.parametrize("change", ["-grayscale", "-flip vertical", "-progressive"])
-def test_an_image_that_comes_back_otherwise_is_kept(cli, monkeypatch, change):
+@pytest.mark.parametrize(
+    ("change", "afterwards"),
+    [
+        ("-grayscale", ""),
+        ("-flip vertical", ""),
+        ("-progressive", ""),
+        ("", 'case "$*" in *" 1B") ;; *) exit 2 ;; esac'),  # It warns, except when first tried.
+    ],
+)
+def test_an_image_that_comes_back_otherwise_is_kept(cli, monkeypatch, change, afterwards):
     real = shutil.which(os.environ.get("TFBRIDGE_JPEGTRAN") or "jpegtran")
-    Path("faulty").write_text(f'#!/bin/sh\nexec "{real}" {change} "$@"\n')
+    Path("faulty").write_text(f'#!/bin/sh -e\n"{real}" {change} "$@"\n{afterwards}\n')
     Path("faulty").chmod(0o755)
     monkeypatch.setenv("TFBRIDGE_JPEGTRAN", os.path.abspath("faulty"))
     report, after = optimized(cli, [JPEG])
