@@ -20,6 +20,7 @@ import tfbridge
 from tfbridge import FixedLen, RecordWriter
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ID = {"id": FixedLen((), "int64")}
 
 

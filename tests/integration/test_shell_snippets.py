@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import s3fs
 from bucket import CREDENTIALS, s3_server
-from support import ROOT, encoded, image_records, picture, write
+from support import PAGES, encoded, image_records, picture, write
 
 BLOCKS = {
     f"{page.stem}-{number}": block
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for page in PAGES
     for number, block in enumerate(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.S | re.M))
     if re.search(r"^tfbridge ", block, re.M)
 }

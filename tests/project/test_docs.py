@@ -2,9 +2,8 @@ import re
 
 import pytest
 from prepared import prepare
-from support import ROOT, encoded, image_records, picture, write
+from support import PAGES, ROOT, encoded, image_records, picture, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
