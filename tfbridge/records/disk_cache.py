@@ -75,7 +75,9 @@ class DiskCache(NamedTuple):
             with contextlib.suppress(FileNotFoundError):  # It was evicted already.
                 with open(unfinished, "r+b") as file:
                     file.write(data)
-                unfinished.replace(path)
+                # An eviction would miss a chunk that changed its name during the scan.
+                with _locked(self._root / "used"):
+                    unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
 
@@ -90,9 +92,8 @@ class DiskCache(NamedTuple):
         for _, size, path in sorted(chunks):
             if used <= target:
                 break
-            with contextlib.suppress(FileNotFoundError):  # Renamed just now: it still counts.
-                path.unlink()
-                used -= size
+            path.unlink(missing_ok=True)
+            used -= size
         return used
 
 
