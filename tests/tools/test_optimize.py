@@ -126,6 +126,17 @@ def test_an_image_that_comes_back_otherwise_is_kept(cli, monkeypatch, change, af
     assert after == [JPEG] and report["images"]["unsupported"] == 1
 
 
+def test_a_jpegtran_that_hangs_is_given_up(cli, monkeypatch):
+    monkeypatch.setattr(restart_markers, "_TIMEOUT_SECONDS", 1)
+    monkeypatch.setenv("TFBRIDGE_JPEGTRAN", os.path.abspath("stuck"))
+    Path("stuck").write_text('#!/bin/sh\ncase "$*" in *" 1B") exit 0 ;; esac\nexec sleep 3600\n')
+    Path("stuck").chmod(0o755)
+    report, after = optimized(cli, [JPEG])
+    assert after == [JPEG] and report["images"]["unsupported"] == 1
+    Path("stuck").write_text("#!/bin/sh\nexec sleep 3600\n")
+    assert "(no answer in 1 s)" in cli("optimize", "in", "other", code=2)
+
+
 def test_image_key_chooses_the_features(cli):
     write("in", [{"left": JPEG, "right": JPEG}])
     cli("optimize", "in", "out", "--image-key", "right")

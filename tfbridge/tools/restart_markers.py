@@ -21,6 +21,7 @@ from tfbridge.vision.jpeg_header import END, read_jpeg
 _MAX_GROWTH = 0.03
 _BEST_TILE_WIDTH, _MIN_TILE_WIDTH = 32, 16
 _MARKER_BYTES = 4  # With its padding, and the brightness that is stated afresh after it.
+_TIMEOUT_SECONDS = 600
 
 OUTCOMES = REWRITTEN, SUITABLE, TOO_LARGE, UNSUPPORTED, DAMAGED = (
     "rewritten",
@@ -106,14 +107,19 @@ class Rewriter:
         self._allowance = 0.0
 
     def _transcoded(self, image: bytes, interval: int) -> bytes:
-        """Empty where jpegtran fails or warns."""
+        """Empty where jpegtran fails, warns or hangs."""
         done = _run(self._program, image, interval)
         return b"" if done.returncode else done.stdout
 
 
 def _run(program: str, image: bytes, interval: int) -> subprocess.CompletedProcess[bytes]:
     command = [program, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
-    return subprocess.run(command, input=image, capture_output=True, check=False)
+    try:
+        return subprocess.run(
+            command, input=image, capture_output=True, check=False, timeout=_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, b"", b"no answer in %d s" % _TIMEOUT_SECONDS)
 
 
 def _unavailable(problem: str) -> ArgumentError:
