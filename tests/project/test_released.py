@@ -1,0 +1,104 @@
+"""Programs written against a release keep working, and what they pickled keeps opening.
+
+The fixtures were written by the release that introduced them. Never regenerate them.
+"""
+
+import json
+import pickle
+
+import pytest
+import released
+import torch
+from released import FIXTURES
+from support import plain, run_code
+from torch.utils.data import default_collate
+
+from tfbridge import Loader, Ragged, TFRecordShards
+
+BATCH = {"ids": [[1, 2, 3], [4]], "words": [[b"a"], [b"", b"bc"]]}
+
+
+def pinned(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def unpickled(name):
+    return pickle.loads((FIXTURES / f"{name}.pickle").read_bytes())
+
+
+def takes_every_call_of(old, new):
+    positional = [own for own in old if own[1] == "POSITIONAL_OR_KEYWORD"]
+    added = [own for own in new if own not in old]
+    return (
+        new[: len(positional)] == positional
+        and all(own in new for own in old)
+        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
+    )
+
+
+def test_the_comparison_notices_what_would_break_a_call():
+    def parameters(source):
+        return released.parameters(eval(f"lambda {source}: None"))
+
+    old = parameters("a, b=1, *, c=2")
+    assert takes_every_call_of(old, parameters("a, b=1, d=3, *, e=4, c=2"))
+    for new in "a, b=2, *, c=2", "a, d=0, b=1, *, c=2", "a, b=1", "a, b=1, *, c=2, d":
+        assert not takes_every_call_of(old, parameters(new))
+
+
+def test_names_and_signatures():
+    now = released.signatures()
+    for name, old in pinned("signatures").items():
+        assert name in now
+        assert now[name] is None if old is None else takes_every_call_of(old, now[name]), name
+
+
+def test_flags():
+    now = released.flags()
+    for name, old in pinned("flags").items():
+        assert {**now[name], "choices": None} == {**old, "choices": None}, name
+        assert not now[name]["choices"] or set(old["choices"]) <= set(now[name]["choices"]), name
+
+
+def test_whatever_is_public_is_pinned():
+    """To pin a new name or flag, run tests/released.py."""
+    assert released.signatures().keys() == pinned("signatures").keys()
+    assert released.flags().keys() == pinned("flags").keys()
+
+
+def test_a_batch():
+    for batch in unpickled("batch"), torch.load(FIXTURES / "batch.pt", weights_only=False):
+        assert plain(batch) == BATCH and type(batch["ids"]) is Ragged
+        assert batch["ids"].padded().tolist() == [[1, 2, 3], [4, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["examples", "open-examples"])
+def test_examples_still_collate_to_ragged_rows(name):
+    batch = default_collate(unpickled(name))
+    assert {key: plain(batch[key]) for key in BATCH} == BATCH
+    assert type(batch["ids"]) is type(batch["words"]) is Ragged
+
+
+def test_specs(tmp_path):
+    assert unpickled("specs") == released.objects(released.records(tmp_path))["specs"]
+
+
+@pytest.mark.parametrize("name", ["imagenet", "tokens"])
+def test_recipes_give_what_new_ones_do(tmp_path, name):
+    path = released.records(tmp_path)
+    for pair in zip(unpickled(name), released.objects(path)[name]):
+        old, new = (plain(Loader(TFRecordShards(path, transform=r, batch_size=2))) for r in pair)
+        assert old == new and len(old) == 1
+
+
+def test_each_opens_in_a_process_that_has_imported_nothing():
+    code = """
+        import os, pickle, sys
+        for path in sys.argv[1:]:
+            if not os.fork():
+                print(type(pickle.load(open(path, "rb"))).__name__, flush=True)
+                os._exit(0)
+            assert os.wait()[1] == 0, path
+    """
+    paths = [FIXTURES / f"{name}.pickle" for name in ("batch", "specs", "imagenet", "tokens")]
+    assert run_code(code, *paths).stdout.split() == ["dict", "list", "list", "list"]
