@@ -16,7 +16,7 @@ export TFBRIDGE_JPEGTRAN := $(CURDIR)/$(JPEGTRAN)
 endif
 
 # These watch all of /dev/shm, so no other test may run beside them.
-ALONE := tests/loading/test_leaving_early.py
+ALONE := tests/pipeline/test_leaving_early.py
 PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 

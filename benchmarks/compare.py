@@ -22,7 +22,7 @@ from trial import in_new_process
 from workloads import WORKLOADS, cores, write_scalars, write_tokens
 
 import tfbridge
-from tfbridge.tools.charts import Panel, write_chart
+from tfbridge.tools.bench.charts import Panel, write_chart
 
 TIMED_RECORDS = {"images": 8192, "tokens": 1 << 20, "scalars": 1 << 18}
 Files = dict[str, list[str]]

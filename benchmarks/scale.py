@@ -24,7 +24,7 @@ from bucket import CREDENTIALS, Proxy, s3_server
 from shards import write_shards
 
 import tfbridge
-from tfbridge.backends.numba_calls import address_of, call
+from tfbridge.backends.numba.calls import address_of, pread
 from tfbridge.plan.schedule import EpochPlan, Schedule
 from tfbridge.plan.stream import StreamPlan
 from tfbridge.plan.tape import Tape
@@ -145,22 +145,22 @@ def bare_reads(directory: Path) -> float:
     files, rng, count = list(directory.iterdir()), np.random.default_rng(0), 500_000
     descriptors = np.array([os.open(path, os.O_RDONLY) for path in files])
     offsets = rng.integers(0, min(path.stat().st_size for path in files) - 64, count)
-    chosen, into, pread = (
+    chosen, into, address = (
         rng.choice(descriptors, count),
         np.ones((count, 56), "u1"),
         address_of("pread", None),
     )
 
     @numba.njit
-    def read(pread: int, descriptors: Any, offsets: Any, into: Any) -> int:
+    def read(address: int, descriptors: Any, offsets: Any, into: Any) -> int:
         total = 0
         for row in range(len(offsets)):
-            total += call(pread, descriptors[row], into[row].ctypes.data, 56, offsets[row])
+            total += pread(address, (descriptors[row], into[row].ctypes.data, 56, offsets[row]))
         return total
 
-    read(pread, chosen, offsets[:1], into)
+    read(address, chosen, offsets[:1], into)
     started = time.perf_counter()
-    assert read(pread, chosen, offsets, into) == into.size
+    assert read(address, chosen, offsets, into) == into.size
     return count / (time.perf_counter() - started)
 
 

@@ -23,10 +23,7 @@ def fuzz(name: str, seconds: int, scratch: Path) -> None:
     import atheris
 
     # Numba reads its kernels' bytecode, so those modules stay as they are.
-    compiled = [path.stem for path in (FINDINGS.parents[2] / "tfbridge/backends").glob("numba_*")]
-    excluded = [
-        f"tfbridge.backends.{module}" for module in (*compiled, "crop_sampler", "jpeg_layout")
-    ]
+    excluded = [f"tfbridge.backends.{name}" for name in ("numba", "crop_sampler", "jpeg_layout")]
     with atheris.instrument_imports(include=["tfbridge"], exclude=excluded):
         from targets import TARGETS
 

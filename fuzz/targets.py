@@ -18,24 +18,22 @@ import numpy as np
 from PIL import Image
 
 import tfbridge
-from tfbridge.backends import (
-    numba_framer,
-    numba_parser,
-    numba_pixels,
-    numba_png,
-    numpy_parser,
-    python_parser,
-)
-from tfbridge.backends.fields import Parsed, check_episodes, leaves_of
 from tfbridge.backends.interface import Column, PixelFormat
+from tfbridge.backends.numba import framer as numba_framer
+from tfbridge.backends.numba import parser as numba_parser
+from tfbridge.backends.numba import pixels as numba_pixels
+from tfbridge.backends.numba import png as numba_png
+from tfbridge.backends.python import parser as numpy_parser
+from tfbridge.backends.python import reference as python_parser
 from tfbridge.errors import RowError, TFBridgeError
-from tfbridge.records import framing, index, salvage
-from tfbridge.records.fetch import Frames
-from tfbridge.records.shard import Shard
-from tfbridge.records.writer import framed
-from tfbridge.text.pickles import read_pickle
+from tfbridge.features.fields import Parsed, check_episodes, leaves_of
+from tfbridge.records.format import framing, index, salvage
+from tfbridge.records.format.shard import Shard
+from tfbridge.records.format.writer import framed
+from tfbridge.records.sources.fetch import Payloads
 from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
+from tfbridge.tools.corpus.pickles import read_pickle
 from tfbridge.vision import views
 from tfbridge.vision.decode import decode_with
 from tfbridge.vision.rendering import render_encoded
@@ -55,9 +53,9 @@ def outcome(action: Callable[..., Any], *arguments: Any) -> Any:
         return str(error)
 
 
-def frames_of(payload: bytes) -> Frames:
+def frames_of(payload: bytes) -> Payloads:
     buffer = np.frombuffer(bytearray(framed(payload)), np.uint8)
-    return Frames(buffer, np.array([framing.HEADER.size]), np.array([len(buffer) - 4]))
+    return Payloads(buffer, np.array([framing.HEADER.size]), np.array([len(buffer) - 4]))
 
 
 def flat(value: Any) -> Any:
@@ -83,7 +81,7 @@ def framing_target(data: bytes, scratch: Path) -> None:
             assert offsets.tolist() == [0, *(end for _, end, _ in stretches)]
     buffer = np.frombuffer(bytearray(data), np.uint8)
     bounds = np.concatenate([[0], numba_framer.frame_ends(buffer)])
-    frames = Frames(buffer, bounds[:-1] + framing.HEADER.size, bounds[1:] - 4)
+    frames = Payloads(buffer, bounds[:-1] + framing.HEADER.size, bounds[1:] - 4)
     assert outcome(numba_parser.check, frames) == outcome(python_parser.check, frames)
 
 

@@ -103,7 +103,8 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture(params=["python", "numba"])
 def tool_backend(request, monkeypatch):
     """The tools choose by the input's size. This makes them use one backend, in small blocks."""
-    from tfbridge.tools import blocks, windows
+    from tfbridge.tools import blocks
+    from tfbridge.tools.corpus import windows
 
     for module, name in (blocks, "_SMALL_FILE"), (windows, "_SMALL_CORPUS"):
         monkeypatch.setattr(module, name, 0 if request.param == "numba" else 2**62)

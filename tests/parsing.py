@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from tfbridge.example.wire import delimited, varint
-from tfbridge.records import framing
-from tfbridge.records.fetch import Frames
+from tfbridge.records.format import framing
+from tfbridge.records.sources.fetch import Payloads
 
 DTYPES = {
     "int": "int64",
@@ -71,7 +71,7 @@ def encodings(draw):
 def frames_of(payloads):
     frames = [framing.header_for(len(p)) + p + framing.footer_for(p) for p in payloads]
     bounds = np.cumsum([0, *map(len, frames)])
-    return Frames(
+    return Payloads(
         np.frombuffer(bytearray(b"".join(frames)), "u1"), bounds[:-1] + 12, bounds[1:] - 4
     )
 

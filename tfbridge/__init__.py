@@ -8,39 +8,42 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tfbridge import moved, version
 from tfbridge.errors import CorruptRecordError, FeatureError, TFBridgeError
 from tfbridge.example.decode import decode_example, decode_sequence_example
 from tfbridge.example.encode import encode_example, encode_sequence_example
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.limits import set_limits
-from tfbridge.records.sharded_writer import ShardedWriter
-from tfbridge.records.stream import read_records
-from tfbridge.records.writer import RecordWriter
+from tfbridge.records.format.reading import read_records
+from tfbridge.records.format.sharded_writer import ShardedWriter
+from tfbridge.records.format.writer import RecordWriter
 
 if TYPE_CHECKING:
+    from tfbridge.batches.ragged import Ragged
     from tfbridge.loading.dataset import TFRecordShards
     from tfbridge.loading.exports import as_numpy, as_tf_dataset
     from tfbridge.loading.from_tf_data import FromTFData
     from tfbridge.loading.indexed import IndexedShards
     from tfbridge.loading.loader import Loader, create_dataset
     from tfbridge.loading.mix import Mix
-    from tfbridge.loading.ragged import Ragged
     from tfbridge.loading.tfds_dataset import TFDSDataset
-    from tfbridge.text.tokens import Tokens
-    from tfbridge.tools.bench import bench_records
-    from tfbridge.tools.contact_sheet import write_contact_sheet
-    from tfbridge.tools.images import write_images
-    from tfbridge.tools.indexing import build_indexes
-    from tfbridge.tools.inspection import inspect_records
-    from tfbridge.tools.optimizing import optimize_images
-    from tfbridge.tools.rebalancing import rebalance
-    from tfbridge.tools.split import split_records
-    from tfbridge.tools.verification import verify_records
-    from tfbridge.tools.windows import write_windows
+    from tfbridge.recipes.imagenet import ImageNet
+    from tfbridge.recipes.tokens import Tokens
+    from tfbridge.tools.bench.report import bench_records
+    from tfbridge.tools.corpus.windows import write_windows
+    from tfbridge.tools.examine.contact_sheet import write_contact_sheet
+    from tfbridge.tools.examine.indexing import build_indexes
+    from tfbridge.tools.examine.inspection import inspect_records
+    from tfbridge.tools.examine.verification import verify_records
+    from tfbridge.tools.images.folders import write_images
+    from tfbridge.tools.images.optimizing import optimize_images
+    from tfbridge.tools.reshard.rebalancing import rebalance
+    from tfbridge.tools.reshard.split import split_records
     from tfbridge.vision.decode import decode_image
-    from tfbridge.vision.imagenet import ImageNet
 
-__version__ = "0.1.0"
+__version__ = version.VERSION
+
+moved.install()
 
 __all__ = [
     "CorruptRecordError",
@@ -87,26 +90,26 @@ _DEFERRED = {
     "FromTFData": "tfbridge.loading.from_tf_data",
     "as_numpy": "tfbridge.loading.exports",
     "as_tf_dataset": "tfbridge.loading.exports",
-    "ImageNet": "tfbridge.vision.imagenet",
+    "ImageNet": "tfbridge.recipes.imagenet",
     "IndexedShards": "tfbridge.loading.indexed",
     "Loader": "tfbridge.loading.loader",
     "Mix": "tfbridge.loading.mix",
-    "Ragged": "tfbridge.loading.ragged",
+    "Ragged": "tfbridge.batches.ragged",
     "TFDSDataset": "tfbridge.loading.tfds_dataset",
     "TFRecordShards": "tfbridge.loading.dataset",
     "create_dataset": "tfbridge.loading.loader",
     "decode_image": "tfbridge.vision.decode",
-    "Tokens": "tfbridge.text.tokens",
-    "bench_records": "tfbridge.tools.bench",
-    "build_indexes": "tfbridge.tools.indexing",
-    "inspect_records": "tfbridge.tools.inspection",
-    "optimize_images": "tfbridge.tools.optimizing",
-    "rebalance": "tfbridge.tools.rebalancing",
-    "split_records": "tfbridge.tools.split",
-    "verify_records": "tfbridge.tools.verification",
-    "write_contact_sheet": "tfbridge.tools.contact_sheet",
-    "write_images": "tfbridge.tools.images",
-    "write_windows": "tfbridge.tools.windows",
+    "Tokens": "tfbridge.recipes.tokens",
+    "bench_records": "tfbridge.tools.bench.report",
+    "build_indexes": "tfbridge.tools.examine.indexing",
+    "inspect_records": "tfbridge.tools.examine.inspection",
+    "optimize_images": "tfbridge.tools.images.optimizing",
+    "rebalance": "tfbridge.tools.reshard.rebalancing",
+    "split_records": "tfbridge.tools.reshard.split",
+    "verify_records": "tfbridge.tools.examine.verification",
+    "write_contact_sheet": "tfbridge.tools.examine.contact_sheet",
+    "write_images": "tfbridge.tools.images.folders",
+    "write_windows": "tfbridge.tools.corpus.windows",
 }
 
 

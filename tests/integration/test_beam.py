@@ -8,7 +8,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 from support import contents, numbered, run, stored_ids, write
 
 from tfbridge import read_records
-from tfbridge.tools import on_beam
+from tfbridge.tools.reshard import on_beam
 
 DIRECT = ["rebalance", "--runner", "DirectRunner", "--num_output_files", 5]
 TWO_PROCESSES = [
@@ -103,7 +103,7 @@ def test_the_workers_wheel_installs_and_needs_no_more_than_beam_has(tmp_path, mo
     run("-m", "pip", "install", "--no-index", "--no-deps", "--target", tmp_path / "site", wheel)
     code = (
         "import sys; sys.modules.update(dict.fromkeys(sys.argv[1:]))\n"
-        "import tfbridge.tools.beam_steps as steps; print(steps.__file__)"
+        "import tfbridge.tools.reshard.beam_steps as steps; print(steps.__file__)"
     )
     absent = ["torch", "numba", "PIL", "simplejpeg", "filelock", "platformdirs", "tqdm"]
     monkeypatch.chdir(tmp_path / "site")
@@ -111,9 +111,9 @@ def test_the_workers_wheel_installs_and_needs_no_more_than_beam_has(tmp_path, mo
 
 
 def test_without_beam_the_error_names_the_install(cli, monkeypatch):
-    import tfbridge.tools
+    import tfbridge.tools.reshard
 
     monkeypatch.setitem(sys.modules, "apache_beam", None)
-    monkeypatch.delitem(sys.modules, "tfbridge.tools.on_beam")
-    monkeypatch.delattr(tfbridge.tools, "on_beam")
+    monkeypatch.delitem(sys.modules, "tfbridge.tools.reshard.on_beam")
+    monkeypatch.delattr(tfbridge.tools.reshard, "on_beam")
     assert "pip install" in cli(*DIRECT, "--input_path", "a", "--output_path", "b", code=2)

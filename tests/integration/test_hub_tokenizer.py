@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from tfbridge import decode_example, read_records
-from tfbridge.text import documents
+from tfbridge.tools.corpus import documents
 
 
 def test_gpt2_by_name(cli):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import tfbridge
 from tfbridge import CorruptRecordError, Loader, TFBridgeError, TFDSDataset
-from tfbridge.records import retries
+from tfbridge.storage import retries
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from support import ID, encoded, ids, image_records, numbered, picture, write
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from tfbridge import CorruptRecordError, ImageNet, IndexedShards, TFRecordShards
-from tfbridge.records.fetch import Fetcher
+from tfbridge.records.sources.fetch import Fetcher
 
 
 @pytest.fixture(params=[None, "gzip"])

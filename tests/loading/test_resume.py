@@ -9,7 +9,7 @@ import torch
 from support import encoded, ids, image_records, numbered, picture, shards, write
 
 from tfbridge import ImageNet, Loader, TFRecordShards
-from tfbridge.records.fetch import Fetcher
+from tfbridge.records.sources.fetch import Fetcher
 
 MODES = ["repeat", "drop", "mask", "uneven"]
 

@@ -8,14 +8,23 @@ from support import ROOT, numbered, run, run_code
 import tfbridge
 
 LAYERS = [
-    ["errors", "limits"],
+    ["arrays", "errors", "moved", "version"],
+    ["limits"],
     ["example", "plan"],
-    ["records"],
+    ["host"],
+    ["storage"],
+    ["records.format"],
+    ["records.sources"],
     ["backends"],
-    ["vision", "text", "tfds"],
+    ["features", "vision"],
+    ["tfds", "recipes"],
+    ["batches"],
+    ["pipeline"],
     ["loading"],
     ["tools"],
+    ["__init__"],
     ["cli"],
+    ["__main__"],
 ]
 HEIGHT = {package: height for height, layer in enumerate(LAYERS) for package in layer}
 
@@ -29,13 +38,33 @@ def imported_modules(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_a_package_imports_only_from_the_layers_below_it():
-    for path in (ROOT / "tfbridge").glob("*/**/*.py"):
-        own = path.relative_to(ROOT).parts[1]
+def layer_of(module):
+    """`import tfbridge`, and any public name taken from it, count as the package's `__init__`."""
+    inside = f"{module}.".removeprefix("tfbridge.")
+    return next((layer for layer in HEIGHT if inside.startswith(f"{layer}.")), "__init__")
+
+
+def upward_imports(package):
+    for path in sorted(package.rglob("*.py")):
+        own = layer_of(".".join(path.relative_to(package).with_suffix("").parts))
+        assert own != "__init__" or path.name == "__init__.py", f"{path} is in no layer"
         for module in imported_modules(path):
-            if module.startswith("tfbridge."):
-                other = module.split(".")[1]
-                assert other == own or HEIGHT[other] < HEIGHT[own], f"{path} imports {module}"
+            other = layer_of(module) if module.partition(".")[0] == "tfbridge" else own
+            if other != own and HEIGHT[other] >= HEIGHT[own]:
+                yield f"{path.name} imports {module}"
+
+
+def test_a_package_imports_only_from_the_layers_below_it():
+    assert list(upward_imports(ROOT / "tfbridge")) == []
+
+
+@pytest.mark.parametrize(
+    "line", ["import tfbridge", "from tfbridge import Mix", "from tfbridge.example import wire"]
+)
+def test_an_upward_import_is_noticed(tmp_path, line):
+    (tmp_path / "plan").mkdir()
+    (tmp_path / "plan" / "new.py").write_text(f"from tfbridge import errors\n{line}")
+    assert len(list(upward_imports(tmp_path))) == 1
 
 
 def test_every_public_name_resolves():

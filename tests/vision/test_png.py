@@ -12,7 +12,7 @@ from PIL import Image
 from support import encoded, picture
 
 from tfbridge import CorruptRecordError, decode_image
-from tfbridge.backends.numba_png import decode_alike
+from tfbridge.backends.numba.png import decode_alike
 from tfbridge.vision import png
 
 

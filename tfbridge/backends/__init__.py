@@ -1,1 +1,1 @@
-"""Batch parsing and pixel work, implemented more than once behind `interface.py`."""
+"""Interchangeable ways to check, parse and render a batch, which all give the same results."""

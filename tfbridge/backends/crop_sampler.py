@@ -11,7 +11,7 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from tfbridge.arrays import Ints
 
 _MIN_COVERED = f32(0.1)
 _MIN_RATIO, _MAX_RATIO = f32(0.75), f32(1.33)  # Not 4/3.
@@ -24,7 +24,7 @@ _MULTIPLIER_0, _MULTIPLIER_2 = u64(0xD2511F53), u64(0xCD9E8D57)
 _KEY_STEP_0, _KEY_STEP_1 = u64(0x9E3779B9), u64(0xBB67AE85)
 
 # A stream is an array: the key, the counter's upper half, the words drawn, the current block.
-Stream = NDArray[np.uint64]
+Philox = NDArray[np.uint64]
 _DRAWN, _BLOCK = 4, 5
 
 
@@ -36,7 +36,7 @@ def _philox(c0: u64, c1: u64, c2: u64, c3: u64, k0: u64, k1: u64) -> tuple[u64, 
     return c0, c1, c2, c3
 
 
-def _word(stream: Stream) -> int:
+def _word(stream: Philox) -> int:
     drawn = int(stream[_DRAWN])
     if drawn % 4 == 0:
         block = _philox(u64(drawn // 4), u64(0), stream[2], stream[3], stream[0], stream[1])
@@ -46,7 +46,7 @@ def _word(stream: Stream) -> int:
     return int(np.int64(stream[_BLOCK + drawn % 4]))
 
 
-def _below(stream: Stream, limit: int) -> int:
+def _below(stream: Philox, limit: int) -> int:
     word = _word(stream)
     if limit & (limit - 1):
         while word < 0xFFFFFFFF % limit + 1:
@@ -58,7 +58,7 @@ def _width_for(height: int, ratio: f32) -> int:
     return int(np.rint(f32(height) * ratio))
 
 
-def _attempt(stream: Stream, height: int, width: int) -> tuple[int, int, int, int]:
+def _attempt(stream: Philox, height: int, width: int) -> tuple[int, int, int, int]:
     """Return top, left, height and width, which are all 0 on failure."""
     ratio = f32(_word(stream) & 0x7FFFFF) / f32(1 << 23) * (_MAX_RATIO - _MIN_RATIO) + _MIN_RATIO
     min_area, max_area = _MIN_AREA * f32(width) * f32(height), f32(width) * f32(height)
@@ -93,7 +93,7 @@ def _covers(crop: tuple[int, int, int, int], y0: int, x0: int, y1: int, x1: int)
 
 
 def _sample_crop(
-    height: int, width: int, boxes: NDArray[f32], seeds: NDArray[u64], stream: Stream
+    height: int, width: int, boxes: NDArray[f32], seeds: NDArray[u64], stream: Philox
 ) -> tuple[int, int, int, int]:
     """Return the top, left, height and width of a crop that covers a tenth of some box.
 

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.arrays import Bytes, Ints
 from tfbridge.example.specs import Spec
-from tfbridge.records.fetch import Frames
-
-Ints = NDArray[np.int64]
+from tfbridge.records.sources.fetch import Payloads
 
 PIXEL_DTYPES = ("float32", "float16", "bfloat16", "uint8")
 
@@ -26,7 +25,7 @@ class Column(NamedTuple):
 
     dtype: str
     values: NDArray[Any]
-    lengths: NDArray[np.int64]
+    lengths: Ints
     present: NDArray[np.bool_]  # False where the key is absent or has no kind set.
     common_length: int = -1  # If the parser knows that all records have that many values.
 
@@ -35,30 +34,30 @@ class StepColumn(NamedTuple):
     """One feature list over a batch: a column with a row for each step, and the records' counts."""
 
     steps: Column
-    counts: NDArray[np.int64]
+    counts: Ints
     present: NDArray[np.bool_]
 
 
 class Parser(Protocol):
     """All functions raise `RowError`."""
 
-    def check(self, frames: Frames) -> None:
+    def check(self, frames: Payloads) -> None:
         """Check each frame's length and both of its CRCs."""
 
-    def parse(self, frames: Frames, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
+    def parse(
+        self, frames: Payloads, specs: Mapping[str, Spec], all_keys: bool
+    ) -> dict[str, Column]:
         """Read the keys of `specs` and, with `all_keys`, any other key that has a kind set."""
 
-    def parse_lists(self, frames: Frames, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
+    def parse_lists(self, frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
         """Read feature lists of SequenceExamples."""
 
 
 class Framer(Protocol):
-    def frame_ends(self, buffer: NDArray[np.uint8]) -> NDArray[np.int64]:
+    def frame_ends(self, buffer: Bytes) -> Ints:
         """Follow the lengths, unchecked, from the start to the last frame that is whole."""
 
-    def integer_frames(
-        self, key: str, rows: NDArray[np.int64], lengths: NDArray[np.int64]
-    ) -> NDArray[np.uint8]:
+    def integer_frames(self, key: str, rows: Ints, lengths: Ints) -> Bytes:
         """Frame an Example of one feature for each row, cut to its length, which is not 0."""
 
 
@@ -87,14 +86,14 @@ class PixelFormat(NamedTuple):
 class JpegCutter(Protocol):
     """See `jpeg_layout`."""
 
-    def read_layouts(self, data: NDArray[np.uint8], spans: Ints, max_pixels: int) -> Ints: ...
+    def read_layouts(self, data: Bytes, spans: Ints, max_pixels: int) -> Ints: ...
 
     def cut_pieces(
         self,
-        data: NDArray[np.uint8],
+        data: Bytes,
         layouts: Ints,
         areas: Ints,
-        out: NDArray[np.uint8],
+        out: Bytes,
         pieces: Ints,
     ) -> None: ...
 
@@ -109,9 +108,7 @@ class Pixels(Protocol):
     ) -> Ints:
         """See `crop_sampler`."""
 
-    def render(
-        self, rgba: NDArray[np.uint8], view: Ints, form: PixelFormat, out: NDArray[Any]
-    ) -> None:
+    def render(self, rgba: Bytes, view: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
         """Write the normalised view of an [H, W, 4] image into one image of a batch.
 
         `view` has the fields of `View`. Its crop may reach outside the image, as long as the

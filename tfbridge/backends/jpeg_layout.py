@@ -10,10 +10,8 @@ declines anything else, which the caller decodes in the careful way.
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
-Ints = NDArray[np.int64]
+from tfbridge.arrays import Bytes, Ints
 
 # The columns of a layout. Sizes of the minimum coded unit are in pixels, the interval in units.
 HEIGHT, WIDTH, UNIT_HEIGHT, UNIT_WIDTH, INTERVAL, START, SIZE_AT, SCAN_AT, END = range(9)

@@ -9,8 +9,8 @@ import warnings
 from typing import Any, cast
 
 from tfbridge.backends.interface import Framer, Parser, Pixels
-from tfbridge.backends.tensorflow_runtime import import_tensorflow
 from tfbridge.errors import ArgumentError, require_choice
+from tfbridge.host.tensorflow_runtime import import_tensorflow
 
 
 def resolve_backend(name: str) -> str:
@@ -26,26 +26,25 @@ def resolve_backend(name: str) -> str:
 
 def load_parser(backend: str, with_lists: bool = False) -> Parser:
     if with_lists and backend == "numba":
-        _imported("tfbridge.backends.numba_lists")
-    name = "numpy" if backend == "python" else backend  # `python_parser` is everyone's fallback.
-    return cast(Parser, _imported(f"tfbridge.backends.{name}_parser"))
+        _imported("tfbridge.backends.numba.lists")
+    return cast(Parser, _imported(f"tfbridge.backends.{backend}.parser"))
 
 
 def load_framer(backend: str) -> Framer:
-    return cast(Framer, _imported(f"tfbridge.backends.{backend}_framer"))
+    return cast(Framer, _imported(f"tfbridge.backends.{backend}.framer"))
 
 
 def load_pixels(backend: str) -> Pixels:
-    return cast(Pixels, _imported(f"tfbridge.backends.{backend}_pixels"))
+    return cast(Pixels, _imported(f"tfbridge.backends.{backend}.pixels"))
 
 
 def load_bulk_reads(backend: str) -> Any:
-    return _imported("tfbridge.backends.numba_reads") if backend == "numba" else None
+    return _imported("tfbridge.backends.numba.reads") if backend == "numba" else None
 
 
 def load_png_kernel(backend: str) -> Any:
     is_numba = backend == "numba"
-    return _imported("tfbridge.backends.numba_png").decode_alike if is_numba else None
+    return _imported("tfbridge.backends.numba.png").decode_alike if is_numba else None
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import limits
+from tfbridge.arrays import Ints
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.wire import Buffer, Span
@@ -119,7 +120,7 @@ def _floats(data: Buffer, runs: list[Span]) -> NDArray[np.float32]:
     return np.frombuffer(joined, "<f4").astype(np.float32)
 
 
-def _integers(data: Buffer, runs: list[Span]) -> NDArray[np.int64]:
+def _integers(data: Buffer, runs: list[Span]) -> Ints:
     values = []
     for position, end in runs:
         while position < end:

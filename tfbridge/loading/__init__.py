@@ -1,1 +1,1 @@
-"""The PyTorch side: datasets, ranks, threads and collation."""
+"""The public datasets and `Loader`, which assemble pipelines, and bridges to other frameworks."""

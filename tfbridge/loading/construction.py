@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfbridge.backends.recipe import Recipe
 from tfbridge.backends.selection import resolve_backend
 from tfbridge.errors import ArgumentError, require_choice, require_int
-from tfbridge.loading.caching import checked_bytes, checked_limit, with_cache
-from tfbridge.loading.feature_trees import Reading, tree_of
-from tfbridge.loading.pipeline import Pipeline
-from tfbridge.loading.schema import Schema, dtype_learner, sample_schema, sample_values
-from tfbridge.loading.skipping import Skips
-from tfbridge.loading.slow_storage import warn_if_slow
+from tfbridge.features.feature_trees import Reading, tree_of
+from tfbridge.features.schema import Schema, dtype_learner, sample_schema, sample_values
+from tfbridge.pipeline.caching import checked_bytes, checked_limit, with_cache
+from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.skipping import Skips
 from tfbridge.plan.schedule import REMAINDERS
 from tfbridge.plan.stream import default_window
-from tfbridge.records.catalog import Access, Catalog, Stretches
-from tfbridge.records.discovery import Paths
-from tfbridge.records.disk_cache import DiskCache
-from tfbridge.records.index_store import user_cache
+from tfbridge.recipes.recipe import Recipe
+from tfbridge.records.format.index_store import user_cache
+from tfbridge.records.sources.catalog import Access, Catalog, Stretches
+from tfbridge.records.sources.slow_storage import warn_if_slow
+from tfbridge.storage.discovery import Paths
+from tfbridge.storage.disk_cache import DiskCache
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,15 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from tfbridge.backends.recipe import Recipe
 from tfbridge.errors import require_int
+from tfbridge.host.upstream import is_called_by_accelerate
 from tfbridge.loading.construction import build_pipeline
-from tfbridge.loading.epoch_state import EpochState
 from tfbridge.loading.iterator import ShardsIterator
-from tfbridge.loading.misuse import is_called_by_accelerate, refuse_sharding_again
-from tfbridge.loading.topology import Placement, RankInfo, Topology
-from tfbridge.records.discovery import Paths
+from tfbridge.loading.misuse import refuse_sharding_again
+from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.topology import Placement, RankInfo, Topology
+from tfbridge.recipes.recipe import Recipe
+from tfbridge.storage.discovery import Paths
 
 
 class TFRecordShards(IterableDataset[Any]):

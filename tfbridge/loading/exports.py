@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from tfbridge.backends.recipe import Recipe
-from tfbridge.backends.tensorflow_runtime import import_tensorflow
+from tfbridge.batches.collation import ListRow, Loose, Row, Whole
+from tfbridge.batches.devices import each_leaf
+from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError
-from tfbridge.loading.collation import ListRow, Loose, Row, Whole
+from tfbridge.features.feature_trees import Reading
+from tfbridge.host.tensorflow_runtime import import_tensorflow
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.devices import each_leaf
-from tfbridge.loading.feature_trees import Reading
 from tfbridge.loading.loader import Loader
-from tfbridge.loading.pipeline import Pipeline
-from tfbridge.loading.ragged import Ragged
-from tfbridge.loading.skipping import Nothing
-from tfbridge.loading.topology import Topology
+from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.skipping import Nothing
+from tfbridge.pipeline.topology import Topology
+from tfbridge.recipes.recipe import Recipe
 
 
 def as_numpy(source: Iterable[Any]) -> Iterator[Any]:

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tfbridge.backends.fields import Form
-from tfbridge.backends.tensorflow_runtime import import_tensorflow, on_cpu
+from tfbridge.batches.assembly import tensors_of
+from tfbridge.batches.collation import Whole
+from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError, require_choice, require_int
-from tfbridge.loading.assembly import tensors_of
-from tfbridge.loading.collation import Whole
-from tfbridge.loading.epoch_state import EpochState, Moment
-from tfbridge.loading.misuse import is_called_by_accelerate, refuse_sharding_again
-from tfbridge.loading.ragged import Ragged
-from tfbridge.loading.topology import Placement
+from tfbridge.features.fields import Form
+from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
+from tfbridge.host.upstream import is_called_by_accelerate
+from tfbridge.loading.misuse import refuse_sharding_again
+from tfbridge.pipeline.epoch_state import EpochState, Moment
+from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key
 
 # Where each op that orders elements at random takes its two seeds.

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from tfbridge.backends.recipe import Recipe
 from tfbridge.errors import require_int
 from tfbridge.loading.construction import build_pipeline
-from tfbridge.loading.decoders import Decoder
-from tfbridge.loading.epoch_state import EpochState
-from tfbridge.loading.topology import Placement, own_cores
+from tfbridge.pipeline.decoders import Decoder
+from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.topology import Placement, own_cores
 from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
 from tfbridge.plan.schedule import Slots
-from tfbridge.records.discovery import Paths
+from tfbridge.recipes.recipe import Recipe
+from tfbridge.storage.discovery import Paths
 
 
 class IndexedShards(Dataset[Any]):

@@ -9,11 +9,11 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from tfbridge.errors import ArgumentError
-from tfbridge.loading.checkpoint import make_state, read_state, require_same
-from tfbridge.loading.epoch_state import EpochState
 from tfbridge.loading.misuse import refuse_batching_again, refuse_sharding_again
-from tfbridge.loading.pipeline import Pipeline
-from tfbridge.loading.skipping import Nothing
+from tfbridge.pipeline.checkpoint import make_state, read_state, require_same
+from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.skipping import Nothing
 
 
 class ShardsIterator(Iterator[Any]):

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tfbridge.batches.devices import checked_device
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.loading.checkpoint import make_state, read_divisions, read_state
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.devices import checked_device
 from tfbridge.loading.passes import Pass
-from tfbridge.loading.skipping import Nothing
+from tfbridge.pipeline.checkpoint import make_state, read_divisions, read_state
+from tfbridge.pipeline.skipping import Nothing
 from tfbridge.plan.schedule import Divisions, Schedule
-from tfbridge.records.discovery import Paths
-from tfbridge.vision.imagenet import ImageNet
+from tfbridge.recipes.imagenet import ImageNet
+from tfbridge.storage.discovery import Paths
 
 
 class _Place(NamedTuple):

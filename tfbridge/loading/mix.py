@@ -12,22 +12,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.backends.recipe import Recipe
+from tfbridge.arrays import Ints
 from tfbridge.errors import ArgumentError, CorruptRecordError, require_choice, require_int
+from tfbridge.host.prefetch import Job
 from tfbridge.loading.construction import checked_batching, checked_window
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.decoders import Decoded, Rendered
-from tfbridge.loading.epoch_state import EpochState
-from tfbridge.loading.pipeline import Pipeline
-from tfbridge.loading.prefetch import Job
-from tfbridge.loading.skipping import Skips
-from tfbridge.loading.slow_storage import warn_if_slow
-from tfbridge.loading.topology import Placement
+from tfbridge.pipeline.decoders import Decoded, Rendered
+from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.skipping import Skips
+from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.mixture import MixedOrder, apportion
 from tfbridge.plan.schedule import Slots
-from tfbridge.plan.tape import Numbers, Tape
-from tfbridge.records.catalog import Catalog
-from tfbridge.records.held_windows import HeldWindows
+from tfbridge.plan.tape import Tape
+from tfbridge.recipes.recipe import Recipe
+from tfbridge.records.sources.catalog import Catalog
+from tfbridge.records.sources.held_windows import HeldWindows
+from tfbridge.records.sources.slow_storage import warn_if_slow
 
 
 class Mix(TFRecordShards):
@@ -151,7 +152,7 @@ class _Catalogs:
         parts = (f"{own.digest}:{count}" for own, count in zip(self.catalogs, self.counts))
         return hashlib.sha256(",".join(parts).encode()).hexdigest()[:32]
 
-    def divided(self, records: Numbers) -> list[tuple[int, Numbers]]:
+    def divided(self, records: Ints) -> list[tuple[int, Ints]]:
         """Each source that has some of the records, and their rows."""
         sources = np.searchsorted(self.bases, records, "right") - 1
         return [(own, np.flatnonzero(sources == own)) for own in np.unique(sources).tolist()]
@@ -180,7 +181,7 @@ class _MixedPipeline(Pipeline):
         decoders = [source.decoder(windows, own) for source, own in zip(self.sources, bases)]
         return _MixedDecoder(self._mixed, decoders)
 
-    def is_cached(self, records: Numbers) -> bool:
+    def is_cached(self, records: Ints) -> bool:
         return all(
             self.sources[source].is_cached(records[rows] - self._mixed.bases[source])
             for source, rows in self._mixed.divided(records)
@@ -227,7 +228,7 @@ class _MixedDecoder(NamedTuple):
 
 class _Mixed(NamedTuple):
     parts: list[Any]
-    order: Numbers
+    order: Ints
 
     def batch(self) -> Any:
         """Only of recipes that fill alike."""

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from tfbridge.batches.devices import delivered
 from tfbridge.errors import RowError
-from tfbridge.loading.devices import delivered
-from tfbridge.loading.pipeline import Pipeline
-from tfbridge.loading.skipping import Nothing
-from tfbridge.loading.topology import Topology
+from tfbridge.host import upstream
+from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.skipping import Nothing
+from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.schedule import Divisions
 
 
@@ -65,10 +66,7 @@ class Pass(IterableDataset[Any]):
         try:
             yield batches
         finally:
-            # PyTorch leaves this to the garbage collector, which a kept traceback holds off.
-            batches._shutdown_workers()
-            for worker in batches._workers:
-                _remove_openmp_marker(worker.pid)
+            upstream.end_workers(batches)
 
     def _finished(self, batch: Any, device: torch.device, step: int) -> Any:
         recipe = self._pipeline.device_recipe
@@ -94,12 +92,6 @@ def _end_with_owner(_: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="tfbridge-owner", daemon=True).start()
-
-
-def _remove_openmp_marker(pid: int) -> None:
-    """LLVM's OpenMP, which conda's torch uses, leaves one in shared memory for each worker."""
-    with contextlib.suppress(OSError):
-        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def _unchanged(batch: Any) -> Any:

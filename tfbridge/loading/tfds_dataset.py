@@ -10,14 +10,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tfbridge.backends.recipe import Recipe
 from tfbridge.errors import ArgumentError
-from tfbridge.loading.caching import checked_limit, with_cache
+from tfbridge.features.feature_trees import Reading
+from tfbridge.features.schema import sample_values
 from tfbridge.loading.construction import Described
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.feature_trees import Reading
-from tfbridge.loading.schema import sample_values
-from tfbridge.records.catalog import Access, Catalog
+from tfbridge.pipeline.caching import checked_limit, with_cache
+from tfbridge.recipes.imagenet import ImageNet
+from tfbridge.recipes.recipe import Recipe
+from tfbridge.records.sources.catalog import Access, Catalog
 from tfbridge.tfds import labels, splits
 from tfbridge.tfds.features import Item, items_of, read_features
 from tfbridge.tfds.info import Info, read_info
@@ -25,7 +26,6 @@ from tfbridge.tfds.location import Missing, locate
 from tfbridge.tfds.old_layout import infer_features
 from tfbridge.tfds.preparing import prepare
 from tfbridge.tfds.selection import Sampler, Selection
-from tfbridge.vision.imagenet import ImageNet
 
 
 class DatasetInfo(NamedTuple):

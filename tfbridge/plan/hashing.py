@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.arrays import Ints
+
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
@@ -29,6 +31,6 @@ def derive_key(*parts: int) -> np.uint64:
     return np.uint64(state[0])
 
 
-def keyed(key: np.uint64, numbers: NDArray[np.int64]) -> NDArray[np.uint64]:
+def keyed(key: np.uint64, numbers: Ints) -> NDArray[np.uint64]:
     """An independent 64-bit value for each number."""
     return mix(mix(numbers.astype(np.uint64)) ^ key)

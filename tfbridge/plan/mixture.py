@@ -14,9 +14,10 @@ from fractions import Fraction
 
 import numpy as np
 
+from tfbridge.arrays import Ints
 from tfbridge.plan.hashing import ORDER, SOURCE, derive_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.tape import Numbers, Tape
+from tfbridge.plan.tape import Tape
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
@@ -31,12 +32,12 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 
 @dataclass(frozen=True)
 class MixedOrder:
-    shard_bounds: Sequence[Numbers]  # For each source, the first record of each shard, and the end.
+    shard_bounds: Sequence[Ints]  # For each source, the first record of each shard, and the end.
     counts: Sequence[int]
     seed: int
     epoch: int
 
-    def __call__(self, places: Numbers) -> Numbers:
+    def __call__(self, places: Ints) -> Ints:
         draws = Permutation(sum(self.counts), derive_key(ORDER, self.seed, self.epoch))(places)
         records, start = np.empty_like(draws), 0
         for source, (bounds, count) in enumerate(zip(self.shard_bounds, self.counts)):

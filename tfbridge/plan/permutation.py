@@ -7,6 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.arrays import Ints
 from tfbridge.plan.hashing import keyed, mix
 
 _ROUND_PAIRS = 6
@@ -28,7 +29,7 @@ class Permutation:
         self._columns = np.uint64(max(-(-size // rows), 4))
         self._round_keys = keyed(key, np.arange(2 * _ROUND_PAIRS)).reshape(-1, 2)
 
-    def __call__(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    def __call__(self, positions: Ints) -> Ints:
         cells = self._scramble(positions.astype(np.uint64))
         outside = np.flatnonzero(cells >= self._size)
         while outside.size:

@@ -22,13 +22,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.arrays import Ints
 from tfbridge.errors import ArgumentError
 from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
 
 REMAINDERS = ("repeat", "drop", "mask", "uneven")
 
-Order = Callable[[NDArray[np.int64]], NDArray[np.int64]]  # From places to records.
+Order = Callable[[Ints], Ints]  # From places to records.
 Divisions = tuple[tuple[int, int], ...]  # Each position from which some number of ranks went on.
 
 
@@ -65,7 +66,7 @@ class Schedule:
     def position_after(self, num_steps: int) -> int:
         return self.start + num_steps * self._global_batch
 
-    def positions(self, steps: range) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    def positions(self, steps: range) -> tuple[Ints, NDArray[np.bool_]]:
         """The places of the given steps, end to end, and which of them are not filler."""
         ends_short = bool(steps) and steps[-1] == self._full_steps
         full = steps[:-1] if ends_short else steps
@@ -95,7 +96,7 @@ class Schedule:
             return 0
         return (self.num_records - self.start) % self._global_batch
 
-    def _last_step(self) -> tuple[NDArray[np.int64], int]:
+    def _last_step(self) -> tuple[Ints, int]:
         left = self._left
         if left == 0:
             return np.empty(0, np.int64), 0
@@ -110,10 +111,10 @@ class Schedule:
 
 
 class Slots(NamedTuple):
-    records: NDArray[np.int64]
+    records: Ints
     valid: NDArray[np.bool_]
     seeds: NDArray[np.uint64]
-    places: NDArray[np.int64]
+    places: Ints
 
     def rows(self, index: Any) -> Slots:
         return Slots(self.records[index], self.valid[index], self.seeds[index], self.places[index])
@@ -126,7 +127,7 @@ class Plan(Protocol):
 
     def slots(self, steps: range) -> Slots: ...
 
-    def at(self, places: NDArray[np.int64]) -> Slots: ...
+    def at(self, places: Ints) -> Slots: ...
 
     def after(self, place: int) -> int:
         """The place whose record stands in for this one's."""
@@ -149,7 +150,7 @@ class EpochPlan:
         places, valid = self.schedule.positions(steps)
         return self.at(places)._replace(valid=valid)
 
-    def at(self, places: NDArray[np.int64]) -> Slots:
+    def at(self, places: Ints) -> Slots:
         records = places if self._order is None else self._order(places)
         seeds = keyed(self._augmentation_key, records)
         return Slots(records, np.ones(len(places), bool), seeds, places)

@@ -21,10 +21,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfbridge.arrays import Ints
 from tfbridge.plan.hashing import AUGMENTATION, WINDOW, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
 from tfbridge.plan.schedule import Divisions, Schedule, Slots
-from tfbridge.plan.tape import Numbers, Tape
+from tfbridge.plan.tape import Tape
 
 _LANES, _MIN_LANES_OF_SOURCE = 8, 2
 _WINDOW_BYTES, _MIN_WINDOW, _MAX_WINDOW = 128 << 20, 16, 1 << 16
@@ -37,7 +38,7 @@ def default_window(num_records: int, num_bytes: int) -> int:
 class Window(NamedTuple):
     start: int  # Its first place.
     runs: list[tuple[int, int, int]]  # A lane, a first record and a count, within one shard.
-    records: Numbers
+    records: Ints
 
     @property
     def stop(self) -> int:
@@ -78,7 +79,7 @@ class StreamPlan:
             places = np.full(len(valid), self.schedule.num_records - 1)
         return self.at(places)._replace(valid=valid)
 
-    def at(self, places: Numbers) -> Slots:
+    def at(self, places: Ints) -> Slots:
         """Of places in ascending order."""
         records = np.empty_like(places)
         for window in self.windows(places):
@@ -91,7 +92,7 @@ class StreamPlan:
         window = self._window_at(place)
         return place + 1 if place + 1 < window.stop else window.start
 
-    def windows(self, places: Numbers) -> list[Window]:
+    def windows(self, places: Ints) -> list[Window]:
         found, row = [], 0
         while row < len(places):
             found.append(self._window_at(int(places[row])))
@@ -153,7 +154,7 @@ class _WindowStarts(Sequence[int]):
         return sum(number * size // self._count for size in self._lane_sizes)
 
 
-def _part_bounds(total: int, parts: int) -> Numbers:
+def _part_bounds(total: int, parts: int) -> Ints:
     numbers = np.arange(parts + 1)
     return numbers * (total // parts) + np.minimum(numbers, total % parts)
 

@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tfbridge.arrays import Ints
 from tfbridge.plan.permutation import Permutation
-
-Numbers = NDArray[np.int64]
 
 
 class Tape:
-    def __init__(self, firsts: Numbers, lengths: Numbers) -> None:
+    def __init__(self, firsts: Ints, lengths: Ints) -> None:
         self.firsts, self.lengths = firsts[lengths > 0], lengths[lengths > 0]
         self.bounds = np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
         self.size = int(self.bounds[-1])
 
     @classmethod
-    def between(cls, bounds: Numbers) -> Tape:
+    def between(cls, bounds: Ints) -> Tape:
         return cls(bounds[:-1], np.diff(bounds))
 
     @classmethod
@@ -27,7 +25,7 @@ class Tape:
         firsts, lengths = zip(*((tape.firsts, tape.lengths) for tape in tapes))
         return cls(np.concatenate(firsts), np.concatenate(lengths))
 
-    def __call__(self, places: Numbers) -> Numbers:
+    def __call__(self, places: Ints) -> Ints:
         runs = np.searchsorted(self.bounds, places, "right") - 1
         return self.firsts[runs] + places - self.bounds[runs]
 

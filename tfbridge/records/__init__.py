@@ -1,1 +1,1 @@
-"""TFRecord files: finding, framing, compression, indexes and writing."""
+"""TFRecord files: their format, and the sources that read chosen records from them."""

@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import limits
-from tfbridge.backends.fields import Counts, Field, Form, Leaf, Parsed, objects, row_of, runs
+from tfbridge.arrays import Ints, objects, runs
 from tfbridge.backends.interface import storage_dtype
-from tfbridge.backends.leaves import Partition, Variable
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.example.specs import Spec
+from tfbridge.features.fields import Field, Form, Leaf, Parsed, row_of
+from tfbridge.features.leaves import Partition, Variable
 from tfbridge.tfds.features import Item
 from tfbridge.tfds.info import Shape
 
@@ -52,7 +53,7 @@ class _Stored(Leaf):
         partitions = tuple(Partition("RowLengths", name) for name in keys)
         return Variable(f"{key}/ragged_flat_values", dtype, shape, partitions)
 
-    def _require(self, counts: Counts, expected: Any, unit: str) -> None:
+    def _require(self, counts: Ints, expected: Any, unit: str) -> None:
         if (wrong := counts != expected).any():
             row = int(wrong.argmax())
             wanted = np.broadcast_to(expected, counts.shape)[row]
@@ -205,7 +206,7 @@ class Encoded(_Stored):
             raise _Misfit(f"expected the shape {declared}, found {array.shape}.")
         return array
 
-    def _field(self, arrays: list[NDArray[Any]], lengths: tuple[Counts, ...]) -> Field:
+    def _field(self, arrays: list[NDArray[Any]], lengths: tuple[Ints, ...]) -> Field:
         if self._is_row:
             own = np.array(list(map(len, arrays)), np.int64)
             return Field(

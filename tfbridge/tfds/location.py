@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.records.remote import as_url
+from tfbridge.storage.remote import as_url
 from tfbridge.tfds import protojson
 from tfbridge.tfds.info import INFO_FILE, read_info
 

@@ -17,9 +17,9 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from tfbridge.backends.tensorflow_runtime import hide_gpus
 from tfbridge.errors import MissingDataError, TFBridgeError
-from tfbridge.records.remote import as_url
+from tfbridge.host.tensorflow_runtime import hide_gpus
+from tfbridge.storage.remote import as_url
 from tfbridge.tfds.info import INFO_FILE
 from tfbridge.tfds.location import Missing
 

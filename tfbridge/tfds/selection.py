@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from tfbridge.backends.fields import Episode
-from tfbridge.backends.leaves import Variable
 from tfbridge.errors import ArgumentError
+from tfbridge.features.fields import Episode
+from tfbridge.features.leaves import Variable
 from tfbridge.tfds.features import Item, Opaque, Repeated, items_of
 from tfbridge.tfds.leaves import Encoded, Level, Listed
 

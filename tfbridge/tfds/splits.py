@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.records.catalog import Stretch, Stretches
-from tfbridge.records.remote import CONNECTIONS, as_url
+from tfbridge.records.sources.catalog import Stretch, Stretches
+from tfbridge.storage.remote import CONNECTIONS, as_url
 from tfbridge.tfds.info import INFO_FILE, Info
 
 _BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"

@@ -13,19 +13,19 @@ import numpy as np
 from tfbridge import limits
 from tfbridge.backends.selection import load_framer, load_parser, resolve_backend
 from tfbridge.errors import CorruptRecordError, RowError
-from tfbridge.records import framing
-from tfbridge.records.compression import Inflater
-from tfbridge.records.fetch import Frames, frame_bounds
-from tfbridge.records.framing import FOOTER, HEADER, OVERHEAD
-from tfbridge.records.shard import Shard
-from tfbridge.records.stream import read_file
+from tfbridge.records.format import framing
+from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
+from tfbridge.records.format.reading import read_file
+from tfbridge.records.format.shard import Shard
+from tfbridge.records.sources.fetch import Payloads, frame_bounds
+from tfbridge.storage.compression import Inflater
 
 _BLOCK_BYTES = 1 << 20
 # Below this, loading Numba takes longer than it saves.
 _SMALL_FILE = 1 << 18
 
 
-def frame_blocks(shard: Shard) -> Iterator[Frames]:
+def frame_blocks(shard: Shard) -> Iterator[Payloads]:
     """A block's buffer holds its frames and nothing else."""
     backend = "python" if shard.size < _SMALL_FILE else resolve_backend("auto")
     framer, parser = load_framer(backend), load_parser(backend)
@@ -44,7 +44,9 @@ def frame_blocks(shard: Shard) -> Iterator[Frames]:
                 buffer = buffer[: len(rest) + count]
                 ends = framer.frame_ends(buffer)
                 bounds = np.concatenate([[0], ends])
-                frames = Frames(buffer[: bounds[-1]], bounds[:-1] + HEADER.size, ends - FOOTER.size)
+                frames = Payloads(
+                    buffer[: bounds[-1]], bounds[:-1] + HEADER.size, ends - FOOTER.size
+                )
                 frame_bounds(np.diff(bounds))
                 parser.check(frames)
                 rest, size = buffer[bounds[-1] :], _BLOCK_BYTES

@@ -10,9 +10,9 @@ from typing import Any
 from tqdm import tqdm
 
 from tfbridge.errors import ArgumentError
-from tfbridge.loading.prefetch import Job, run_ahead
-from tfbridge.records.discovery import Path
-from tfbridge.records.overlap import Inputs
+from tfbridge.host.prefetch import Job, run_ahead
+from tfbridge.storage.discovery import Path
+from tfbridge.storage.overlap import Inputs
 
 Report = dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""Images: decoding with TensorFlow's pixels, and the ImageNet recipes."""
+"""Decoding images, and cutting views out of them."""

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge import limits
-from tfbridge.backends.interface import Ints, PixelFormat, Pixels, View
+from tfbridge.arrays import Ints
+from tfbridge.backends.interface import PixelFormat, Pixels, View
 from tfbridge.backends.jpeg_layout import HEIGHT, WIDTH
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.vision.decode import decode_with

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.interface import Ints, View
+from tfbridge.arrays import Ints
+from tfbridge.backends.interface import View
 
 
 def cropped(crops: Ints, flips: NDArray[np.bool_], side: int) -> Ints:

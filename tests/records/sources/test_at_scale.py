@@ -1,0 +1,71 @@
+import os
+import pickle
+import resource
+
+import pytest
+from support import ids, numbered, run_code, shards
+from torch.utils.data import DataLoader
+
+from tfbridge import IndexedShards
+from tfbridge.records.format import framing
+from tfbridge.records.sources import catalog
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_5000_shards_with_256_descriptors(tmp_path, compression):
+    one = (numbered(tmp_path / "one", 1, compression=compression) / "part-0").read_bytes()
+    (tmp_path / "data").mkdir()
+    for number in range(5000):
+        (tmp_path / "data" / f"part-{number}").write_bytes(one)
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        for shuffle in False, True, "stream":
+            assert len(ids(shards(tmp_path / "data", shuffle=shuffle, batch_size=500))) == 5000
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+@pytest.mark.parametrize("moment", ["index.scan", "pathlib.Path.replace"])
+def test_a_kill_during_indexing(tmp_path, moment):
+    code = f"""
+        import itertools, os, pathlib, sys
+        from tfbridge.records import catalog, index
+        calls, real = itertools.count(), {moment}
+        {moment} = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 11 else real(*a)
+        catalog.Catalog(sys.argv[1])
+    """
+    assert run_code(code, numbered(tmp_path, *[3] * 30), check=False).returncode == -9
+    assert ids(shards(tmp_path)) == list(range(90))
+
+
+@pytest.fixture
+def large(monkeypatch):
+    monkeypatch.setattr(catalog, "_MAX_PRIVATE_RECORDS", 0)
+
+
+def test_the_offsets_of_a_large_dataset_are_not_copied_to_workers(tmp_path, large):
+    (tmp_path / "f").write_bytes((framing.header_for(0) + framing.footer_for(b"")) * 20_000)
+    dataset = shards(tmp_path / "f", "raw", batch_size=5000)
+    assert sum(map(len, DataLoader(dataset, None, num_workers=2))) == 20_000
+    assert len(pickle.dumps(dataset)) < 5000
+
+
+def test_an_index_that_is_lost_before_its_first_use_is_rebuilt(tmp_path, cache, large):
+    dataset = shards(numbered(tmp_path, 3, 4, 5), shuffle=True)
+    first, second, _ = (cache / "indexes").iterdir()
+    os.unlink(first)
+    second.write_bytes(second.read_bytes()[:-1] + b"?")
+    assert sorted(ids(dataset)) == list(range(12))
+
+
+@pytest.mark.parametrize("private_records", [0, 100])
+def test_records_beyond_4_gib(tmp_path, monkeypatch, private_records, backend):
+    monkeypatch.setattr(catalog, "_MAX_PRIVATE_RECORDS", private_records)
+    with open(tmp_path / "sparse", "wb") as file:
+        for _ in range(3):
+            file.write(framing.header_for(2**31))
+            file.seek(2**31 + 4, os.SEEK_CUR)
+        file.write(framing.header_for(4) + b"last" + framing.footer_for(b"last"))
+    records = IndexedShards(tmp_path / "sparse", "raw", backend=backend)
+    assert records[3] == records[3] == b"last"  # Once the file is open, a kernel reads it.

@@ -1,0 +1,170 @@
+"""What `bench` runs and reports. Stages are told apart by a clock that only the test advances."""
+
+import itertools
+import json
+import os
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+from PIL import Image
+from support import contents, encoded, picture, write
+
+import tfbridge
+from tfbridge.backends.numba import parser as numba_parser
+from tfbridge.backends.numba import pixels as numba_pixels
+from tfbridge.pipeline.decoders import Rendered
+from tfbridge.records.sources.fetch import Fetcher
+from tfbridge.tools.bench import stages as bench_stages
+from tfbridge.tools.bench import sweep as bench_sweep
+from tfbridge.tools.bench.sweep import Outcome, Setting, best, settings_to_try
+from tfbridge.vision import rendering
+
+JPEG = encoded(picture(40, 50))
+BRIEF = "--seconds", 0.01, "--rounds", 1, "--batch-size", 4
+ONE = *BRIEF, "--workers", 0, "--threads", 1, "--backends", "numba"
+STAGES = ["read", "CRC", "parse", "decode", "transform", "hand-over"]
+
+
+def test_without_a_path_it_makes_its_own_data_and_leaves_nothing(cli, cache, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", os.getcwd())
+    monkeypatch.setattr("tfbridge.tools.bench.report.own_cores", lambda: 2)
+    report = json.loads(cli("bench", *BRIEF, "--json"))
+    assert [own["stage"] for own in report["stages"]] == STAGES
+    assert sum(own["share"] for own in report["stages"]) == pytest.approx(1)
+    tried = [(own["backend"], own["num_workers"], own["num_threads"]) for own in report["sweep"]]
+    assert tried == settings_to_try(2, ["numba", "python"], (), ())
+    for own in *report["stages"], *report["sweep"], report["best"]:
+        expected = own["records_per_second"] * report["record_bytes"] / 1e6
+        assert own["mb_per_second"] == pytest.approx(expected, rel=1e-4) and expected > 0
+    assert not contents(Path()) and not contents(cache)
+
+
+@pytest.mark.parametrize(
+    ("stage", "owner", "name"),
+    [
+        ("read", Fetcher, "fetch"),
+        ("CRC", numba_parser, "check"),
+        ("parse", numba_parser, "parse"),
+        ("decode", rendering, "decode_piece"),
+        ("transform", numba_pixels, "render"),
+        ("hand-over", Rendered, "batch"),
+    ],
+    ids=STAGES,
+)
+def test_the_slow_stage_is_named(cli, monkeypatch, stage, owner, name):
+    own, real = threading.local(), getattr(owner, name)
+
+    def slow(*arguments):
+        own.delay = getattr(own, "delay", 0) + 1e6
+        return real(*arguments)
+
+    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + getattr(own, "delay", 0))
+    monkeypatch.setattr(bench_stages, "time", clock)
+    monkeypatch.setattr(owner, name, slow)
+    write("f", [{"photo": JPEG}] * 9)
+    assert f"The bottleneck is {stage}. " in cli("bench", "f", *ONE)
+
+
+def test_the_rate_counts_records_and_not_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        bench_sweep, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
+    )
+    path = write(tmp_path / "f", [{"id": 1}] * 7)
+    report = tfbridge.bench_records(
+        path, batch_size=4, workers=[0], threads=[1], backends=["numba"]
+    )
+    assert report["sweep"][0]["trials"] == [7 / 2] * 3
+
+
+@pytest.mark.parametrize(
+    ("records", "flags", "workload", "absent"),
+    [
+        ([{"photo": JPEG, "id": 1}], [], "resnet training on 'photo'", []),
+        ([{"a": JPEG, "b": JPEG}], ["--image-key", "b", "--evaluation"], "evaluation on 'b'", []),
+        ([{"photo": JPEG}], ["--recipe", "none"], "1 feature(s)", ["decode", "transform"]),
+        ([{"photo": JPEG}, {"id": [1, 2]}], [], "2 feature(s)", ["decode", "transform"]),
+        ([{"input_ids": [1, 2]}], ["--seq-length", 8], "Tokens(8)", ["decode"]),
+        ([tfbridge.encode_sequence_example({}, {"a": [[1]]})], [], "1 f", ["decode", "transform"]),
+        ([b"\xffother"], [], "raw payloads", ["parse", "decode", "transform"]),
+    ],
+    ids=["images", "chosen", "undecoded", "sparse", "tokens", "lists", "raw"],
+)
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_the_workload_follows_the_records(cli, records, flags, workload, absent, compression):
+    write("f", records * 5, compression)
+    report = json.loads(cli("bench", "f", *ONE, *flags, "--json"))
+    assert workload in report["workload"]
+    assert [own["stage"] for own in report["stages"]] == [s for s in STAGES if s not in absent]
+    order = "none" if "--evaluation" in flags else "stream" if compression else "global"
+    assert report["shuffle"] == order
+
+
+def test_the_advice_runs_and_the_charts_show_the_results(cli):
+    write("f", [{"photo": JPEG}] * 9)
+    printed = cli("bench", "f", *ONE, "--chart", "new/chart.svg")
+    code = "\n".join(line.strip() for line in printed.splitlines() if line.startswith("    "))
+    names = {"TFRecordShards": tfbridge.TFRecordShards, "DataLoader": bench_sweep.DataLoader}
+    exec(code.replace("...", "'f'"), names)
+    assert [len(batch["photo"]) for batch in names["loader"]] == [4, 4, 1]
+    texts = [node.text for node in ElementTree.parse("new/chart.svg").getroot()]
+    assert {*STAGES, "numba, workers 0, threads 1"} <= set(texts)
+    cli("bench", "f", *ONE, "--chart", "chart.png")
+    with Image.open("chart.png") as chart:
+        assert (0x0B, 0x6B, 0xCB) in [colour for _, colour in chart.getcolors(1 << 16)]
+
+
+def test_the_settings_tried():
+    assert settings_to_try(6, ["numba", "python"], (), ()) == [
+        *(("numba", 0, threads) for threads in (1, 2, 4, 6)),
+        *(("numba", *pair) for pair in ((1, 6), (2, 3), (4, 1), (6, 1))),
+        ("python", 0, 6),
+        ("python", 6, 1),
+    ]
+    assert len(settings_to_try(6, ["numba", "python"], [0, 3], [1, 5])) == 8
+
+
+def test_workers_are_advised_only_for_a_clear_gain():
+    alone, with_workers, failed = (Setting("numba", workers, 1) for workers in (0, 2, 4))
+    for rate, expected in (105, alone), (120, with_workers):
+        outcomes = {alone: Outcome([100]), with_workers: Outcome([1, rate, 900])}
+        assert best({failed: Outcome([], "killed"), **outcomes}) == expected
+
+
+def test_a_setting_whose_workers_fail_is_reported_and_the_rest_go_on(cli, monkeypatch):
+    def rate(dataset, workers, *_):
+        if workers:
+            raise RuntimeError("unable to allocate shared memory")
+        return 5.0
+
+    monkeypatch.setattr(bench_sweep, "_rate", rate)
+    write("f", [{"id": 1}] * 9)
+    printed = cli("bench", "f", *BRIEF)
+    assert "failed: unable to allocate" in printed and "num_workers=0" in printed
+    assert "no setting worked" in cli("bench", "f", *BRIEF, "--workers", 2, code=1)
+
+
+def test_bad_input(cli):
+    os.mkdir("in")
+    write("in/f", [{"id": 1}] * 9)
+    write("empty", [])
+    Path("old.svg").write_text("mine")
+    for flags, message in [
+        (["--chart", "in/chart.svg"], "would be read as part of in"),
+        (["--chart", "old.svg"], "--overwrite"),
+        (["--chart", "chart.pdf"], ".svg or .png"),
+        (["--recipe", "resnet"], "no feature does"),
+        (["--image-key", "id"], "'id' does not"),
+        (["--seconds", "nan"], "positive number"),
+        (["--threads", 0], "threads"),
+        (["--batch-size", 0], "batch_size"),
+    ]:
+        assert message in cli("bench", "in", *flags, code=2)
+    assert "holds no records" in cli("bench", "empty", code=1)
+    damaged = bytearray(Path("in/f").read_bytes())
+    damaged[-6] ^= 1
+    Path("in/f").write_bytes(damaged)
+    assert "record 8" in cli("bench", "in", code=1)

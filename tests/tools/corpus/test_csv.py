@@ -1,0 +1,105 @@
+import csv
+import io
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import contents, saved_as_people_do
+
+from tfbridge.tools.corpus import decoding
+from tfbridge.tools.corpus.csv_rows import Layout
+
+HEADER, ROWS = (
+    "city,note,size\n",
+    ['Köln,"two\nlines, ""quoted""",1\n', 'Oslo,5" nail,2\n', "Rome,,3\n"],
+)
+TABLE = HEADER + "".join(ROWS)
+
+
+@pytest.fixture
+def reshard(cli):
+    def run(files, *flags, code=0):
+        for name, data in files.items():
+            Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+        flags = "--filetype", "csv", "--num_output_files", 3, "--overwrite", *flags
+        printed = cli(
+            "rebalance", "--input_path", *files, "--output_path", "o/x", *flags, code=code
+        )
+        return printed if code else [data.decode() for data in contents(Path("o")).values()]
+
+    return run
+
+
+def test_names_and_the_header_in_every_shard(reshard):
+    assert reshard({"a": HEADER + ROWS[0]}, "--header") == [HEADER + ROWS[0], HEADER, HEADER]
+    assert list(contents(Path("o"))) == [f"x-0000{n}-of-00003" for n in range(3)]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_csv_however_it_is_saved(reshard, delimiter):
+    table = TABLE.replace(",", delimiter)
+    expected = [(HEADER + row).replace(",", delimiter) for row in ROWS]
+    hinted = f"sep={delimiter}\n{table}"
+    for way, data in {"clean": table, "hint": hinted, **saved_as_people_do(table)}.items():
+        assert reshard({"A.CSV": data}, "--header") == expected, way
+        assert "seems to start with a header" in reshard({"A.CSV": data}, code=1), way
+
+
+def test_headers_of_other_and_joined_files_stay_out_of_the_data(reshard):
+    quoted = '"city","note","size"\n'
+    files = {"a": HEADER + ROWS[0] + HEADER + ROWS[1], "b": "", "c": HEADER, "d": quoted + ROWS[2]}
+    assert reshard(files, "--header") == [HEADER + row for row in ROWS]
+
+
+def test_data_without_a_header(reshard):
+    assert reshard({"a": "".join(ROWS[:2]), "b": ROWS[2]}) == ROWS
+    assert reshard({"a": HEADER + ROWS[1] + ROWS[2]}, "--no-header") == [HEADER, *ROWS[1:]]
+    assert reshard({"a": "a,NA\nb,2\nc,3\n"}) == ["a,NA\n", "b,2\n", "c,3\n"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a": "name,city\nAda,London\n"},
+        {"a": "x,y\nred,blue\n", "b": "x,y\ngreen,pink\n"},
+        {"a": "land,2020,2021\nPeru,1,2\n", "b": "land,2020,2021\nChad,3,4\n"},
+        {"a": "when;price\n2024-01-02;1,5\n03.01.2024;\n"},
+        {"a": ",score\n0,0.5\n1,0.7\n"},
+        {"a": "score\n0.5\n0.7\n"},
+        {"a": "1,2\n3,4\n", "b": "x,y\n5,6\n"},
+    ],
+)
+def test_a_plain_header_is_never_taken_for_data(reshard, files):
+    assert "Pass --header" in reshard(files, code=1)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a": TABLE, "b": "size,city,note\n1,a,b\n"}, "all files need the same columns"),
+        ({"a": TABLE, "b": TABLE.replace(",", ";")}, "b is separated by ';'"),
+        ({"a": "Cities of 2024\n\n" + TABLE}, "title or comment above its header"),
+        ({"a": "Cities of 2024,,\n" + TABLE}, "title or comment above its header"),
+        ({"a": "Where,,Figures\n" + TABLE}, "title or comment above its header"),
+        ({"a": TABLE + 'Bern,"open,4\nGraz,,5\n'}, "a: line 6: the row that starts 'Bern"),
+        ({"a": TABLE.encode("cp1252")}, "a: line 2: expected utf-8 text"),
+        ({"a": b"PK\x03\x04"}, "save it as CSV"),
+        ({"a": "\n"}, "holds no rows"),
+    ],
+)
+def test_what_cannot_be_read_names_its_cause(reshard, files, message):
+    assert message in reshard(files, "--header", code=1)
+
+
+@given(
+    st.lists(st.lists(st.text('a,;"\n é', max_size=6), min_size=2, max_size=3), max_size=8),
+    st.sampled_from(",;"),
+    st.integers(4, 40),
+)
+def test_rows_are_those_of_the_csv_module(monkeypatch, table, delimiter, chunk):
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", chunk)
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(table)
+    batches = Layout(delimiter).rows("a", lambda _: io.BytesIO(text.getvalue().encode()))
+    assert [Layout(delimiter).fields(row) for rows in batches for row in rows] == table

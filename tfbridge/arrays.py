@@ -1,0 +1,40 @@
+"""The array types and the small array helpers that every layer uses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+
+
+def objects(items: Sequence[Any]) -> NDArray[Any]:
+    """A flat array of objects, even where they are arrays of one shape."""
+    return np.fromiter(items, object, len(items))
+
+
+def bounds(counts: Any) -> Ints:
+    """Where runs of these lengths start when laid end to end, and where the last one ends."""
+    ends = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=ends[1:])
+    return ends
+
+
+def owners(cuts: Ints, places: Any) -> Any:
+    """The number of the run that holds each place, given the runs' `bounds`."""
+    return np.searchsorted(cuts, places, "right") - 1
+
+
+def sums(values: NDArray[Any], counts: Ints) -> Ints:
+    """The total of each run of `counts` values."""
+    return np.diff(bounds(values)[bounds(counts)])
+
+
+def runs(items: Any, counts: Ints) -> list[Any]:
+    """`items` cut into consecutive slices of these lengths."""
+    cuts = bounds(counts).tolist()
+    return [items[start:end] for start, end in zip(cuts, cuts[1:])]

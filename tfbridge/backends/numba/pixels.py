@@ -1,0 +1,193 @@
+"""One kernel that crops, flips, resizes and normalises, and computes only the pixels it keeps.
+
+It equals the reference bit for bit. Its inner loops are unchecked so that they vectorise, and
+it validates the view and the output before entering them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from tfbridge.arrays import Bytes, Ints
+from tfbridge.backends import crop_sampler
+from tfbridge.backends.interface import PixelFormat
+from tfbridge.backends.numba import jpeg
+from tfbridge.backends.numba.jit import helper, kernel
+
+Floats = NDArray[f32]
+Words = NDArray[np.uint32]
+
+_FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
+_ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
+
+cutter, decode = jpeg, None
+
+for _function in crop_sampler.HELPERS:
+    helper(boundscheck=True)(_function)
+sample_crops = kernel("(int64[:, ::1], float32[:, ::1], int64[::1], uint64[:, ::1])", True)(
+    crop_sampler.sample_crops
+)
+
+
+def render(rgba: Bytes, view: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+    if rgba.shape[1] == 1:  # The kernel loads two pixels at a time.
+        rgba = rgba.repeat(2, axis=1)
+    side, planar, dtype, mean, std = form
+    _render(rgba, view, side, planar, _ENCODINGS[dtype], mean, std, out.view(np.uint8))
+
+
+@helper()
+def _tap(index: int, size: int, resized: int) -> tuple[int, int, f32]:
+    position = f32(index) * (f32(size) / f32(resized))
+    low = np.floor(position)
+    high = min(int(np.ceil(position)), size - 1)
+    return min(int(low), high), high, position - low
+
+
+@helper()
+def _channel(pixel: Any, channel: int) -> f32:
+    return f32(np.int32(pixel >> 8 * channel & 0xFF))
+
+
+@helper()
+def _resize_row(
+    row: Words, taps: Words, weights: Floats, pairs: NDArray[u64], halves: Words, out: Floats
+) -> None:
+    """`taps` holds the column of each pair of neighbours, and which of them is left and right."""
+    # Gathering the pairs first, each in one load, leaves a loop that vectorises.
+    for x in range(len(pairs)):
+        column = u64(taps[0, x])
+        pairs[x] = u64(row[column]) | u64(row[column + u64(1)]) << u64(32)
+    # `halves` is the same memory. A load of 64 bits here would halve the pixels in a vector.
+    for x in range(len(pairs)):
+        first, second = halves[2 * x], halves[2 * x + 1]
+        left, right = second if taps[1, x] else first, second if taps[2, x] else first
+        for channel in range(3):
+            start = _channel(left, channel)
+            out[channel, x] = start + (_channel(right, channel) - start) * weights[x]
+
+
+@helper()
+def _blend(
+    above: Floats, below: Floats, weight: f32, mean: Floats, std: Floats, out: Floats
+) -> None:
+    for channel in range(3):
+        shift, scale = mean[channel], std[channel]
+        for x in range(out.shape[1]):
+            start = above[channel, x]
+            out[channel, x] = (start + (below[channel, x] - start) * weight - shift) / scale
+
+
+@helper()
+def _interleave(planes: Floats, out: Floats) -> None:
+    for x in range(planes.shape[1]):
+        out[3 * x] = planes[0, x]
+        out[3 * x + 1] = planes[1, x]
+        out[3 * x + 2] = planes[2, x]
+
+
+@helper()
+def _half_bits(value: f32) -> Any:
+    """Round to the nearest float16, ties to even. Numba has no such type, and pixels are finite."""
+    sign = f32(value).view(np.int32) >> 16 & 0x8000
+    bits = f32(abs(value)).view(np.int32)
+    normal = (bits - 0x38000000 + 0xFFF + (bits >> 13 & 1)) >> 13
+    # Adding a half makes the processor round at float16's smallest step.
+    subnormal = f32(abs(value) + f32(0.5)).view(np.int32) - 0x3F000000
+    return sign | (subnormal if bits < 0x38800000 else normal)
+
+
+@helper()
+def _store(line: Floats, encoding: int, out: Bytes, number: int) -> None:
+    """Encode `line` as that line of the output."""
+    first, last = number * len(line), (number + 1) * len(line)
+    if encoding == _FLOAT32:
+        floats = out.view(f32)[first:last]
+        for x in range(len(line)):
+            floats[x] = line[x]
+    elif encoding == _UINT8:
+        levels = out[first:last]
+        for x in range(len(line)):
+            levels[x] = np.int32(np.rint(line[x]))
+    elif encoding == _FLOAT16:
+        halves = out.view(np.uint16)[first:last]
+        for x in range(len(line)):
+            halves[x] = _half_bits(line[x])
+    else:
+        halves = out.view(np.uint16)[first:last]
+        for x in range(len(line)):
+            bits = f32(line[x]).view(np.int32)
+            halves[x] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+@helper()
+def _store_row(
+    planes: Floats, planar: bool, wide: Floats, encoding: int, out: Bytes, y: int
+) -> None:
+    if planar:
+        for channel in range(3):
+            _store(planes[channel], encoding, out, channel * planes.shape[1] + y)
+    elif encoding == _FLOAT32:
+        _interleave(planes, out.view(f32)[y * len(wide) : (y + 1) * len(wide)])
+    else:
+        _interleave(planes, wide)
+        _store(wide, encoding, out, y)
+
+
+@kernel(
+    "(uint8[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], "
+    "uint8[:, :, ::1])"
+)
+def _render(
+    image: Bytes,
+    view: Ints,
+    side: int,
+    planar: bool,
+    encoding: int,
+    mean: Floats,
+    std: Floats,
+    output: Bytes,
+) -> None:
+    out = output.reshape(output.size)
+    top, left, height, width, flip, resized_height, resized_width, keep_top, keep_left = view
+    item_size = 4 if encoding == _FLOAT32 else 1 if encoding == _UINT8 else 2
+    if not (
+        height > 0 < width
+        and 0 <= keep_top < keep_top + side <= resized_height
+        and 0 <= keep_left < keep_left + side <= resized_width
+        and top + _tap(keep_top, height, resized_height)[0] >= 0
+        and top + _tap(keep_top + side - 1, height, resized_height)[1] < image.shape[0]
+        and image.shape[1] > 1
+        and image.shape[2] == 4
+        and len(mean) == len(std) == 3
+        and len(out) == 3 * side * side * item_size
+    ):
+        raise IndexError("the view does not fit the image or the output")
+    pixels = image.reshape(image.shape[0], 4 * image.shape[1]).view(np.uint32)
+
+    taps, weights = np.empty((3, side), np.uint32), np.empty(side, f32)
+    for x in range(side):
+        low, high, weights[x] = _tap(keep_left + x, width, resized_width)
+        low, high = (width - 1 - low, width - 1 - high) if flip else (low, high)
+        if left + min(low, high) < 0 or left + max(low, high) >= pixels.shape[1]:
+            raise IndexError("the view does not fit the image")
+        pair = min(left + min(low, high), pixels.shape[1] - 2)
+        taps[0, x], taps[1, x], taps[2, x] = pair, left + low - pair, left + high - pair
+
+    # Source row r, once resized, stays in slot r % 2 for the next output row to use again.
+    resized, held = np.empty((2, 3, side), f32), np.full(2, -1)
+    pairs, planes, wide = np.empty(side, u64), np.empty((3, side), f32), np.empty(3 * side, f32)
+    halves = pairs.view(np.uint32)
+    for y in range(side):
+        low, high, weight = _tap(keep_top + y, height, resized_height)
+        for row in range(low, high + 1):
+            if held[row % 2] != row:
+                held[row % 2] = row
+                _resize_row(pixels[top + row], taps, weights, pairs, halves, resized[row % 2])
+        _blend(resized[low % 2], resized[high % 2], weight, mean, std, planes)
+        _store_row(planes, planar, wide, encoding, out, y)

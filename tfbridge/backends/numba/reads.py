@@ -1,0 +1,126 @@
+"""A batch's lookups and reads in one kernel. From Python, threads trade the GIL at each step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.arrays import Bytes, Ints
+from tfbridge.backends.numba.calls import address_of, fstat, memcpy, pread
+from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.records.format.framing import HEADER, OVERHEAD
+from tfbridge.records.sources.fetch import Read
+
+_PREAD, _FSTAT, _MEMCPY = (address_of(name, None) for name in ("pread", "fstat", "memcpy"))
+_MIN_SPANS_A_RUN = 4
+_HEADER = HEADER.size
+_STATUS_BYTES = 256  # More than any system's struct stat.
+
+
+def read_frames(
+    table: NDArray[Any], first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
+) -> Read | None:
+    """Read the runs of `records` that are in open files. `table` is that of a `Catalog`.
+
+    None if a shard's offsets are not loaded yet, or a record has a size that must be refused.
+    """
+    words = table.view(np.uint32).reshape(len(table), -1)
+    records = np.ascontiguousarray(records, np.int64)
+    result = _read_frames(_PREAD, words, first_records, descriptors, records, max_bytes)
+    return Read(*result[1:]) if result[0] else None
+
+
+def gather(runs: list[memoryview], places: Ints) -> Bytes | None:
+    """Join spans, each a run's number, a start and an end. None where Python would be quicker."""
+    if not _MEMCPY or len(places) < _MIN_SPANS_A_RUN * len(runs):
+        return None
+    extents = np.array([(np.frombuffer(run, np.uint8).ctypes.data, len(run)) for run in runs])
+    return _gather(_MEMCPY, extents, places)
+
+
+def statuses(descriptors: Ints) -> Ints:
+    """For each, a row that changes when its status does, and is all 0 if that is unknown."""
+    return _statuses(_FSTAT, descriptors)
+
+
+@helper(boundscheck=True, inline=True)
+def _entry(words: NDArray[np.uint32], place: int) -> int:
+    """The table has 32 or 64 bits an entry, and a kernel has one signature."""
+    high = np.int64(words[place, 1]) << 32 if words.shape[1] > 1 else 0
+    return int(np.int64(words[place, 0]) | high)
+
+
+@helper(boundscheck=True, inline=True)
+def _shard_of(first_records: Ints, record: int) -> int:
+    shard, count = 0, len(first_records) - 1
+    while count > 1:
+        shard += count // 2 * int(first_records[shard + count // 2] <= record)
+        count -= count // 2
+    return shard
+
+
+@kernel("(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64)", True, ["calls"])
+def _read_frames(
+    address: int,
+    words: NDArray[np.uint32],
+    first_records: Ints,
+    descriptors: Ints,
+    records: Ints,
+    max_bytes: int,
+) -> tuple[bool, Bytes, Ints, Ints, Ints, Ints]:
+    starts, ends = np.empty(len(records), np.int64), np.empty(len(records), np.int64)
+    runs, used = np.empty((len(records), 4), np.int64), np.empty(len(records), np.int64)
+    num_runs = total = 0
+    last_shard = last_end = -1
+    for row in range(len(records)):
+        shard = _shard_of(first_records, records[row])
+        place = records[row] + shard + len(descriptors)
+        offset, size = _entry(words, place), _entry(words, place + 1) - _entry(words, place)
+        if not (_entry(words, shard) and 0 <= size - OVERHEAD <= max_bytes):
+            return False, np.empty(0, np.uint8), starts, ends, runs, used
+        if shard != last_shard or offset != last_end:
+            runs[num_runs, 0], runs[num_runs, 1], runs[num_runs, 2] = shard, offset, total
+            num_runs += 1
+        starts[row], ends[row] = total + _HEADER, total + size - (OVERHEAD - _HEADER)
+        runs[num_runs - 1, 3] = total = total + size
+        last_shard, last_end = shard, offset + size
+
+    buffer, is_used = np.empty(total, np.uint8), np.zeros(len(descriptors), np.bool_)
+    num_left = num_used = 0
+    for run in range(num_runs):
+        shard, offset, into = runs[run, 0], runs[run, 1], buffer[runs[run, 2] : runs[run, 3]]
+        arguments = descriptors[shard], into.ctypes.data, len(into), offset
+        if address and descriptors[shard] >= 0 and pread(address, arguments) == len(into):
+            used[num_used] = shard
+            num_used, is_used[shard] = num_used + int(not is_used[shard]), True
+        else:
+            for column in range(4):
+                runs[num_left, column] = runs[run, column]
+            num_left += 1
+    return True, buffer, starts, ends, runs[:num_left], used[:num_used]
+
+
+@kernel("(uint64, int64[::1])", True, ["calls"])
+def _statuses(address: int, descriptors: Ints) -> Ints:
+    rows = np.zeros((len(descriptors), _STATUS_BYTES // 8), np.int64)
+    for number in range(len(descriptors)):
+        if address and fstat(address, (descriptors[number], rows[number].ctypes.data)):
+            rows[number] = 0
+    return rows
+
+
+@kernel("(uint64, int64[:, ::1], int64[:, ::1])", True, ["calls"])
+def _gather(address: int, extents: Ints, places: Ints) -> Bytes:
+    total = 0
+    for row in range(len(places)):
+        if not 0 <= places[row, 1] <= places[row, 2] <= extents[places[row, 0], 1]:
+            raise IndexError("a span is outside its run")
+        total += places[row, 2] - places[row, 1]
+    joined, at = np.empty(total, np.uint8), 0
+    for row in range(len(places)):
+        source, size = extents[places[row, 0], 0] + places[row, 1], places[row, 2] - places[row, 1]
+        memcpy(address, (joined[at:].ctypes.data, np.uintp(source), size))
+        at += size
+    return joined

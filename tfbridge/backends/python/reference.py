@@ -1,0 +1,140 @@
+"""The reference parser: one record at a time, in plain Python. It words every parsing error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge import limits
+from tfbridge.backends.interface import Column, StepColumn
+from tfbridge.errors import CorruptRecordError, FeatureError, RowError, TFBridgeError
+from tfbridge.example import decode, wire
+from tfbridge.example.specs import FixedLen, Spec
+from tfbridge.example.wire import Span
+from tfbridge.records.format import framing
+from tfbridge.records.format.framing import FOOTER, HEADER
+from tfbridge.records.sources.fetch import Payloads
+
+_EMPTY: dict[str, NDArray[Any]] = {
+    "int64": np.empty(0, np.int64),
+    "float32": np.empty(0, np.float32),
+    "bytes": np.empty((0, 2), np.int64),
+}
+
+
+def check(frames: Payloads) -> None:
+    buffer = frames.buffer
+    for row, (start, end) in enumerate(spans(frames)):
+        header = buffer[start - HEADER.size : start].tobytes()
+        problem = framing.header_problem(header)
+        if problem is None and (length := HEADER.unpack(header)[0]) != end - start:
+            problem = (
+                f"the index expects {end - start} bytes, and the record has {length}. The file "
+                "was changed without its modification time; `touch` it to have it indexed again."
+            )
+        problem = problem or framing.payload_problem(
+            buffer[start:end], buffer[end : end + FOOTER.size]
+        )
+        if problem:
+            raise RowError(row, CorruptRecordError(problem))
+
+
+def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
+    data = frames.buffer.data
+    dtypes = {key: spec.dtype for key, spec in specs.items()}
+    wanted = {key.encode(): key for key in specs}
+    found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in specs}
+    for row, record in enumerate(spans(frames)):
+        try:
+            features = {}
+            for stored_key, feature in decode.entries(data, record):
+                key = decode.key_text(stored_key) if all_keys else wanted.get(stored_key)
+                # The last duplicate wins, but TensorFlow lets FixedLen see past an unset one.
+                is_passed_over = feature[0] == feature[1] and key in features
+                if key is not None and not (
+                    is_passed_over and isinstance(specs.get(key), FixedLen)
+                ):
+                    features[key] = feature
+            for key, feature in features.items():
+                values = _values(data, key, feature, dtypes)
+                if values is not None:
+                    found.setdefault(key, {})[row] = values
+        except TFBridgeError as error:
+            raise RowError(row, error) from None
+    return {key: _column(dtypes[key], rows, len(frames.starts)) for key, rows in found.items()}
+
+
+def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
+    data, size = frames.buffer.data, len(frames.starts)
+    found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in dtypes}
+    counts, totals = {key: np.full(size, -1) for key in dtypes}, dict.fromkeys(dtypes, 0)
+    for row, record in enumerate(spans(frames)):
+        try:
+            latest = dict(decode.entries(data, record, decode.FEATURE_LISTS))
+            for key, dtype in dtypes.items():
+                if key.encode() in latest:
+                    steps = list(wire.submessages(data, latest[key.encode()], 1))
+                    for number, (_, step) in enumerate(steps, totals[key]):
+                        if (values := _values(data, key, step, {key: dtype})) is not None:
+                            found[key][number] = values
+                    counts[key][row], totals[key] = len(steps), totals[key] + len(steps)
+        except TFBridgeError as error:
+            raise RowError(row, error) from None
+    return {
+        key: StepColumn(
+            _column(dtype, found[key], totals[key]), np.maximum(counts[key], 0), counts[key] >= 0
+        )
+        for key, dtype in dtypes.items()
+    }
+
+
+def refuse_long_lists(frames: Payloads) -> None:
+    """Before any parser allocates for them. A value takes a byte, so few records need a look."""
+    data, limit = frames.buffer.data, limits.current["feature_values"]
+    if len(data) <= limit:
+        return
+    for row in np.flatnonzero(frames.ends - frames.starts > limit).tolist():
+        record = int(frames.starts[row]), int(frames.ends[row])
+        try:
+            for section in decode.FEATURES, decode.FEATURE_LISTS:
+                for key, span in decode.entries(data, record, section):
+                    is_list = section == decode.FEATURE_LISTS
+                    steps = (
+                        (own for _, own in wire.submessages(data, span, 1)) if is_list else [span]
+                    )
+                    decode.require_countable(data, key, steps)
+        except limits.Exceeded as error:
+            raise RowError(row, CorruptRecordError(str(error))) from None
+        except CorruptRecordError:
+            continue  # The parser words that.
+
+
+def spans(frames: Payloads) -> Iterator[Span]:
+    return zip(frames.starts.tolist(), frames.ends.tolist())
+
+
+def _values(
+    data: memoryview, key: str, feature: Span, dtypes: dict[str, str]
+) -> NDArray[Any] | None:
+    try:
+        dtype, lists = decode.feature_lists(data, feature)
+        if dtype is None:
+            return None
+        if dtypes.setdefault(key, dtype) != dtype:
+            raise FeatureError(
+                f"feature {key!r}: expected {dtypes[key]}, found {dtype}. Nothing is converted: "
+                "give `features` the dtype that is stored, or leave the key out."
+            )
+        return decode.list_values(data, dtype, lists)
+    except CorruptRecordError as error:
+        raise CorruptRecordError(f"feature {key!r}: {error}") from None
+
+
+def _column(dtype: str, rows: dict[int, NDArray[Any]], size: int) -> Column:
+    lengths, present = np.zeros(size, np.int64), np.zeros(size, bool)
+    lengths[list(rows)] = [len(values) for values in rows.values()]
+    present[list(rows)] = True
+    return Column(dtype, np.concatenate([_EMPTY[dtype], *rows.values()]), lengths, present)

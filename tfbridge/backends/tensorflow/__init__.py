@@ -1,0 +1,1 @@
+"""The backend that runs TensorFlow's own ops, as a cross-check."""

@@ -1,0 +1,68 @@
+"""Image work by TensorFlow's own ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.arrays import Bytes, Ints
+from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
+
+tf = import_tensorflow()
+cutter = None
+
+
+def decode(data: memoryview, channels: int, dtype: str) -> NDArray[Any] | None:
+    needs_alpha = channels == 4 and bytes(data[:2]) == b"\xff\xd8"
+    with on_cpu():
+        try:
+            image = tf.io.decode_image(
+                bytes(data), channels - needs_alpha, tf.as_dtype(dtype), expand_animations=False
+            )
+        except tf.errors.InvalidArgumentError:
+            return None
+        if needs_alpha:
+            image = tf.pad(image, [[0, 0], [0, 0], [0, 1]], constant_values=255)
+        return np.array(image)
+
+
+def sample_crops(
+    sizes: Ints, boxes: NDArray[np.float32], cuts: Ints, seeds: NDArray[np.uint64]
+) -> Ints:
+    rows = zip(sizes.tolist(), cuts, cuts[1:], seeds)
+    return np.array([_sample_crop(h, w, boxes[a:b], own) for (h, w), a, b, own in rows], np.int64)
+
+
+def _sample_crop(
+    height: int, width: int, boxes: NDArray[np.float32], seeds: NDArray[np.uint64]
+) -> tuple[int, int, int, int]:
+    with on_cpu():
+        begin, size, _ = tf.image.stateless_sample_distorted_bounding_box(
+            [height, width, 3],
+            boxes[None],
+            seeds.view(np.int64),
+            min_object_covered=0.1,
+            aspect_ratio_range=(0.75, 1.33),
+            area_range=(0.05, 1.0),
+            max_attempts=100,
+            use_image_if_no_bounding_boxes=True,
+        )
+    (top, left, _), (rows, columns, _) = begin.numpy().tolist(), size.numpy().tolist()
+    return top, left, rows, columns
+
+
+def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+    view = View(*fields.tolist())
+    with on_cpu():
+        crop = rgba[view.top : view.top + view.height, view.left : view.left + view.width, :3]
+        crop = tf.reverse(crop, [1]) if view.flip else tf.constant(crop)
+        size = [view.resized_height, view.resized_width]
+        resized = tf.raw_ops.ResizeBilinear(images=crop[None], size=size)[0]
+        kept = tf.slice(resized, [view.keep_top, view.keep_left, 0], [form.side, form.side, 3])
+        image = (kept - form.mean) / form.std
+        image = tf.cast(tf.round(image) if form.dtype == "uint8" else image, form.dtype)
+        image = tf.transpose(image, [2, 0, 1]) if form.planar else image
+        out[...] = image.numpy().view(out.dtype)

@@ -1,0 +1,1 @@
+"""What users are handed: tensors, ragged rows and their collation, on their device."""

@@ -1,0 +1,155 @@
+"""Moving batches to a device, one batch ahead of the training loop."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Generator, Iterator, MutableMapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from tfbridge.batches.ragged import Ragged
+from tfbridge.errors import ArgumentError
+from tfbridge.host.prefetch import thread_pool
+
+Finish = Callable[[Any, torch.device], Any]
+
+
+def checked_device(device: torch.device | str | int) -> torch.device:
+    try:
+        checked = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"device={device!r} is not a device: {error}") from None
+    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
+        raise ArgumentError(
+            f"device={device!r} does not exist: PyTorch sees {torch.cuda.device_count()} GPU(s). "
+            'Use the local rank as the index, or device="cpu".'
+        )
+    return checked
+
+
+def delivered(
+    batches: Iterator[Any], device: torch.device, finish: Finish
+) -> Generator[Any, None, None]:
+    """Yield `finish` of each batch once it is on the device, with errors in their turn.
+
+    Batches are drawn in the caller's thread, where plain transforms must run. Pinning, copying
+    and finishing happen on another, while the caller works on the batch before.
+    """
+    lane = _CudaLane(device) if device.type == "cuda" else _Lane(device)
+    if device.type not in ("cuda", "cpu", "meta"):  # Others, such as MPS, are not thread-safe.
+        yield from (lane.receive(*lane.send(batch, finish)) for batch in batches)
+        return
+    with thread_pool(1) as pool:
+
+        def start_next() -> Future[Any]:
+            try:
+                return pool.submit(lane.send, next(batches), finish)
+            except Exception as error:  # StopIteration too.
+                failed: Future[Any] = Future()
+                failed.set_exception(error)
+                return failed
+
+        upcoming = start_next()
+        while True:
+            current, upcoming = upcoming, start_next()
+            if isinstance(current.exception(), StopIteration):
+                return
+            yield lane.receive(*current.result())
+
+
+class _Lane:
+    """The way to one device. `send` runs on the helper thread, and `receive` on the caller's.
+
+    Only dense tensors go ahead. Other things with a `to` method hide their memory from us, so it
+    could not be handed from one stream to another.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
+        """Return the batch, and whatever `receive` needs to know that it has arrived."""
+        sent = each_leaf(lambda leaf: self._copied(leaf) if _is_dense(leaf) else leaf, batch)
+        return finish(sent, self.device), None
+
+    def receive(self, batch: Any, arrival: Any) -> Any:
+        return each_leaf(
+            lambda leaf: self._claimed(leaf) if _is_dense(leaf) else leaf.to(self.device), batch
+        )
+
+    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
+
+    def _claimed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+
+class _CudaLane(_Lane):
+    def __init__(self, device: torch.device) -> None:
+        # Each thread has its own current GPU, so a bare "cuda" is settled in the caller's.
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index))
+        self._stream = _side_stream(index)
+
+    def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
+        torch.cuda.set_device(self.device)  # Or pinning would open a context on GPU 0.
+        # nvJPEG writes on a stream of its own, into memory that the last batch may have freed.
+        self._stream.synchronize()
+        with torch.cuda.stream(self._stream):
+            return super().send(batch, finish)[0], self._stream.record_event()
+
+    def receive(self, batch: Any, arrival: Any) -> Any:
+        torch.cuda.current_stream(self.device).wait_event(arrival)
+        return super().receive(batch, arrival)
+
+    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cpu:  # A transform made it there, with kernels that may still be running.
+            torch.cuda.synchronize(tensor.device)
+            return tensor.to(self.device)
+        pinned = tensor.pin_memory()
+        # Older torchvision loses the class of a bounding box when pinning it.
+        source = pinned if type(pinned) is type(tensor) else tensor
+        return source.to(self.device, non_blocking=True)
+
+    def _claimed(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Or the side stream could reuse this memory while the caller's kernels still read it.
+        tensor.record_stream(torch.cuda.current_stream(self.device))
+        return tensor
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+
+
+@functools.cache
+def _side_stream(index: int) -> Any:
+    """One for all passes, because PyTorch caches freed memory for each stream separately."""
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+
+def each_leaf(change: Callable[[Any], Any], item: Any) -> Any:
+    """Rebuild nested containers, with `change` applied to whatever has a `to` method."""
+    if isinstance(item, (bytes, str)):  # First, as a batch can hold thousands.
+        return item
+    inside = functools.partial(each_leaf, change)
+    if isinstance(item, Ragged):
+        return Ragged(inside(item.values), inside(item.lengths))
+    if isinstance(item, MutableMapping):
+        changed = copy.copy(item)
+        changed.update({key: inside(value) for key, value in item.items()})
+        return changed
+    if callable(getattr(item, "to", None)):
+        return change(item)
+    if isinstance(item, (list, tuple)):
+        values = [inside(value) for value in item]
+        return type(item)(*values) if hasattr(item, "_fields") else type(item)(values)
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        record = copy.copy(item)
+        for field in dataclasses.fields(item):
+            object.__setattr__(record, field.name, inside(getattr(item, field.name)))
+        return record
+    return item

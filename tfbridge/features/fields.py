@@ -1,0 +1,129 @@
+"""A batch of decoded values in NumPy, and the tree of leaves that says how to make one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.arrays import Bytes, Ints, objects
+from tfbridge.backends.interface import Column, StepColumn
+from tfbridge.errors import FeatureError, RowError
+from tfbridge.example.specs import Spec
+
+ImageDecoder = Callable[[memoryview, int, str], NDArray[Any]]  # Of data, channels and dtype.
+
+
+class Form(NamedTuple):
+    """What a leaf gives, whatever the record: items, under `depth` levels of lists.
+
+    `batching` says how rows of unequal length meet: "ragged", "padded" or "stacked" (not at all).
+    """
+
+    dtype: str
+    shape: tuple[int | None, ...] = ()
+    depth: int = 0
+    batching: str = "ragged"
+    padding: Any = None
+
+    @property
+    def is_loose(self) -> bool:
+        return None in self.shape
+
+
+class Field(NamedTuple):
+    """All items of a batch, and the lengths of the lists at each level, outermost first.
+
+    Bytes are objects, as NumPy's own strings lose trailing NULs. So are the arrays of a loose form.
+    """
+
+    values: NDArray[Any]
+    lengths: tuple[Ints, ...] = ()
+
+
+class Parsed(NamedTuple):
+    data: memoryview
+    columns: Mapping[str, Column]
+    lists: Mapping[str, StepColumn]
+    decode_image: ImageDecoder
+    decode_alike: Callable[[memoryview, Ints, Bytes], NDArray[np.bool_]] | None = None
+
+    def values(self, column: Column) -> NDArray[Any]:
+        if column.dtype != "bytes":
+            return column.values
+        return objects([bytes(self.data[start:end]) for start, end in column.values.tolist()])
+
+
+class Leaf(ABC):
+    """Subclasses are frozen dataclasses: their repr tells caches apart."""
+
+    key: str
+    decodes_images = False
+
+    @property
+    @abstractmethod
+    def form(self) -> Form: ...
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        """The stored features that it reads."""
+        return {}
+
+    @property
+    def lists(self) -> Mapping[str, str]:
+        """The feature lists that it reads, and their dtypes."""
+        return {}
+
+    @abstractmethod
+    def read(self, parsed: Parsed) -> Field:
+        """Raises `RowError`."""
+
+    def misfit(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
+        """An error about the item at `place`, below lists of these lengths."""
+        return RowError(row_of(place, levels), FeatureError(f"feature {self.key!r}: {problem}"))
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Turns the outermost lists of a tree's leaves into one list of trees."""
+
+    step: Any
+
+
+def leaves_of(tree: Any) -> Iterator[Leaf]:
+    """A tree is a leaf, an `Episode`, or a dict or tuple of trees."""
+    if isinstance(tree, Leaf):
+        yield tree
+    else:
+        for branch in _branches(tree):
+            yield from leaves_of(branch)
+
+
+def check_episodes(tree: Any, fields: Mapping[Leaf, Field], level: int = 0) -> None:
+    if isinstance(tree, Episode):
+        first, *others = leaves_of(tree)
+        *above, steps = fields[first].lengths[: level + 1]
+        for leaf in others:
+            own = fields[leaf].lengths[level]
+            if (own != steps).any():
+                at = int((own != steps).argmax())
+                problem = f"expected {steps[at]} steps, as {first.key!r} has, found {own[at]}."
+                raise leaf.misfit(at, above, f"{problem} Leave one of them out with features=.")
+    for branch in () if isinstance(tree, Leaf) else _branches(tree):
+        check_episodes(branch, fields, level + isinstance(tree, Episode))
+
+
+def _branches(tree: Any) -> Any:
+    if isinstance(tree, Episode):
+        return [tree.step]
+    return tree.values() if isinstance(tree, dict) else tree
+
+
+def row_of(place: int, levels: Sequence[Ints]) -> int:
+    for lengths in reversed(levels):
+        place = int(np.searchsorted(np.cumsum(lengths), place, "right"))
+    return place

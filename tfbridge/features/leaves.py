@@ -1,0 +1,154 @@
+"""The leaves behind feature specs: TensorFlow's parsing rules, whichever backend parsed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfbridge import limits
+from tfbridge.arrays import Ints, runs, sums
+from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
+from tfbridge.features import fitting
+from tfbridge.features.fields import Field, Form, Leaf, Parsed
+
+
+@dataclass(frozen=True)
+class Dense(Leaf):
+    key: str
+    spec: FixedLen
+
+    @property
+    def form(self) -> Form:
+        return Form(self.spec.dtype, self.spec.shape)
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return {self.key: self.spec}
+
+    def read(self, parsed: Parsed) -> Field:
+        column = parsed.columns[self.key]
+        fitting.require_fit(self.key, self.spec, column)
+        return Field(fitting.dense(self.spec, parsed.values(column), column.present))
+
+
+class Partition(NamedTuple):
+    """One level of lists, described by another feature, in one of `tf.io.RaggedFeature`'s ways."""
+
+    kind: str
+    source: Any  # A key, or for "UniformRowLength" a number.
+
+    def lengths(self, stored: Ints, num_items: int) -> Ints:
+        if self.kind == "UniformRowLength":
+            return np.full(num_items // self.source, self.source, np.int64)
+        if self.kind == "RowLengths":
+            return stored
+        if self.kind == "ValueRowIds":
+            is_sorted = (np.diff(stored, prepend=0) >= 0).all()
+            is_sorted &= stored.max(initial=0) < limits.current["feature_values"]
+            return np.bincount(stored) if is_sorted else np.array([-1])
+        before = [0] * (self.kind == "RowLimits")
+        after = [num_items] * (self.kind == "RowStarts")
+        return np.diff([*before, *stored, *after]).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Variable(Leaf):
+    """Any number of items of one shape, which `partitions` may group into nested lists."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+    batching: str = "ragged"
+    padding: Any = None
+
+    @property
+    def form(self) -> Form:
+        return Form(self.dtype, self.shape, 1 + len(self.partitions), self.batching, self.padding)
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        keys = [source for _, source in self.partitions if isinstance(source, str)]
+        return {**dict.fromkeys(keys, VarLen("int64")), self.key: VarLen(self.dtype)}
+
+    def read(self, parsed: Parsed) -> Field:
+        column = parsed.columns[self.key]
+        if self.batching == "stacked" and not column.present.all():
+            problem = "expected a value, found the key absent or unset. Use VarLen to allow that."
+            raise self.misfit(int(column.present.argmin()), (), problem)
+        levels = self.levels(parsed)
+        return Field(parsed.values(column).reshape(-1, *self.shape), levels)
+
+    def levels(self, parsed: Parsed) -> tuple[Ints, ...]:
+        counts, size = parsed.columns[self.key].lengths, math.prod(self.shape)
+        if size > 1:
+            if (counts % size).any():
+                row = int((counts % size > 0).argmax())
+                problem = f"expected a multiple of {size} values, found {counts[row]}."
+                raise self.misfit(row, (), f"{problem} Correct the shape, {self.shape}.")
+            counts = counts // size
+        inner: list[Ints] = []
+        for partition in reversed(self.partitions):
+            lengths, own_counts = _grouped(parsed, partition, counts)
+            is_wild = (lengths < 0) | (lengths > counts.max(initial=0))  # Their sum could wrap.
+            wrong = (sums(lengths, own_counts) != counts) | (sums(is_wild, own_counts) > 0)
+            if wrong.any():
+                row = int(wrong.argmax())
+                raise self.misfit(
+                    row,
+                    (),
+                    f"expected {partition.kind}({partition.source!r}) to divide its {counts[row]} "
+                    "items into lists, found that it does not. Correct the record or the spec.",
+                )
+            inner, counts = [lengths, *inner], own_counts
+        return counts, *inner
+
+
+def _grouped(parsed: Parsed, partition: Partition, counts: Ints) -> tuple[Ints, Ints]:
+    """The lengths of all lists at one level, and how many of them each record has."""
+    stored: Any = [None] * len(counts)
+    if isinstance(partition.source, str):
+        column = parsed.columns[partition.source]
+        if partition.kind == "RowLengths":
+            return column.values, column.lengths
+        stored = runs(column.values, column.lengths)
+    rows = list(map(partition.lengths, stored, counts.tolist()))
+    return np.concatenate(rows), np.array(list(map(len, rows)), np.int64)
+
+
+@dataclass(frozen=True)
+class Steps(Leaf):
+    key: str
+    spec: FeatureList
+    batching: str = "ragged"
+
+    @property
+    def form(self) -> Form:
+        shape = self.spec.shape
+        return Form(self.spec.dtype, shape or (), 2 if shape is None else 1, self.batching, 0)
+
+    @property
+    def lists(self) -> Mapping[str, str]:
+        return {self.key: self.spec.dtype}
+
+    def read(self, parsed: Parsed) -> Field:
+        (steps, counts, present), shape = parsed.lists[self.key], self.spec.shape
+        is_required = self.batching == "stacked" or not (shape is None or self.spec.allow_missing)
+        if is_required and not present.all():
+            problem = "expected a feature list, found none. Check its spelling, or allow_missing."
+            raise self.misfit(int(present.argmin()), (), problem)
+        if shape is None:
+            return Field(parsed.values(steps), (counts, steps.lengths))
+        if (wrong := steps.lengths != math.prod(shape)).any():
+            step = int(wrong.argmax())
+            raise self.misfit(
+                step,
+                [counts],
+                f"expected {math.prod(shape)} value(s) in each step, found {steps.lengths[step]}. "
+                "Correct the shape, or leave it out if the length varies.",
+            )
+        return Field(parsed.values(steps).reshape(-1, *shape), (counts,))

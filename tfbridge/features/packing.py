@@ -1,0 +1,113 @@
+"""Fields as bytes, record by record, so that any rows can be put together again.
+
+A part is a uint8 array with a row of fixed width for each record, or a list of one buffer each.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.arrays import Bytes, Ints, objects, runs, sums
+from tfbridge.backends.interface import storage_dtype
+from tfbridge.features.fields import Field, Form
+
+Part = Any
+
+
+def widths(form: Form) -> list[int | None]:
+    """Of each part, or None where it varies. The form must not be loose bytes."""
+    if _has_blobs(form):
+        item_bytes = 8 * (len(form.shape) if form.is_loose else _size(form))
+    else:
+        item_bytes = _size(form) * _dtype(form).itemsize
+    first: list[int | None] = [8 if form.depth else item_bytes]
+    return first + [None] * (form.depth + _has_blobs(form))
+
+
+def pack(form: Form, field: Field) -> list[Part]:
+    parts, counts = [], None
+    for lengths in field.lengths:
+        parts.append(_part(lengths, counts))
+        counts = lengths if counts is None else sums(lengths, counts)
+    if not _has_blobs(form):
+        return [*parts, _part(field.values, counts)]
+    if form.is_loose:
+        sizes = np.array([item.shape for item in field.values], np.int64)
+        sizes, blobs = sizes.reshape(-1, len(form.shape)), [_flat(v).data for v in field.values]
+    else:
+        blobs = field.values.ravel().tolist()
+        sizes = np.array(list(map(len, blobs)), np.int64).reshape(field.values.shape)
+    groups = runs(blobs, _blobs_in_rows(form, counts, len(sizes)))
+    return [*parts, _part(sizes, counts), [g[0] if len(g) == 1 else b"".join(g) for g in groups]]
+
+
+def unpack(form: Form, parts: Iterator[Part], may_share: bool) -> Field:
+    """With `may_share`, loose arrays are views of the parts."""
+    levels = tuple(_array(next(parts), np.int64) for _ in range(form.depth))
+    if not _has_blobs(form):
+        part = next(parts)
+        values = _array(part, _dtype(form))
+        return Field(values.reshape(-1 if levels else len(part), *form.shape), levels)
+    counts = None
+    for lengths in levels:
+        counts = lengths if counts is None else sums(lengths, counts)
+    sizes, rows, dtype = _array(next(parts), np.int64), next(parts), _dtype(form)
+    if form.is_loose:
+        shapes = sizes.reshape(-1, len(form.shape))
+        sizes = shapes.prod(axis=1) * dtype.itemsize
+    blobs = _cut(rows, _blobs_in_rows(form, counts, len(rows)), sizes)
+    if not form.is_loose:
+        return Field(objects(list(map(bytes, blobs))).reshape(-1, *form.shape), levels)
+    arrays = [np.frombuffer(b, dtype).reshape(shape) for b, shape in zip(blobs, shapes.tolist())]
+    return Field(objects(arrays if may_share else [array.copy() for array in arrays]), levels)
+
+
+def _has_blobs(form: Form) -> bool:
+    return form.dtype == "bytes" or form.is_loose
+
+
+def _size(form: Form) -> int:
+    return math.prod(size or 0 for size in form.shape)
+
+
+def _dtype(form: Form) -> np.dtype[Any]:
+    return np.dtype("uint8" if form.dtype == "bytes" else storage_dtype(form.dtype))
+
+
+def _blobs_in_rows(form: Form, counts: Ints | None, num_rows: int) -> Ints:
+    items = np.ones(num_rows, np.int64) if counts is None else counts
+    return items if form.is_loose else items * _size(form)
+
+
+def _flat(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _part(array: NDArray[Any], counts: Ints | None) -> Part:
+    item_bytes = math.prod(array.shape[1:]) * array.itemsize
+    if counts is None:
+        return _flat(array).reshape(len(array), item_bytes)
+    return runs(_flat(array).data, counts * item_bytes)
+
+
+def _array(part: Part, dtype: Any) -> NDArray[Any]:
+    if isinstance(part, list):
+        part = np.frombuffer(bytearray().join(part), np.uint8)
+    values: NDArray[Any] = _flat(part).view(dtype)
+    return values
+
+
+def _cut(rows: list[Any], counts: Ints, sizes: Ints) -> list[Any]:
+    if (counts == 1).all():
+        return rows
+    blobs, remaining = [], iter(sizes.tolist())
+    for row, count in zip(rows, counts.tolist()):
+        cuts = [0, *itertools.accumulate(itertools.islice(remaining, count))]
+        blobs += [row[start:end] for start, end in zip(cuts, cuts[1:])]
+    return blobs

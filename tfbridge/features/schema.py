@@ -1,0 +1,97 @@
+"""Learning keys and dtypes from a sample, so that batches agree on them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError
+from tfbridge.example import decode, wire
+from tfbridge.example.specs import Spec, VarLen
+from tfbridge.records.format.reading import read_file
+from tfbridge.records.sources.catalog import Catalog
+
+_MAX_SHARDS, _MAX_RECORDS, _MAX_BYTES = 64, 1024, 32 << 20
+_CHUNK_BYTES = 1 << 17
+
+
+class Schema(NamedTuple):
+    """For `features=None`. Keys beyond these are read too."""
+
+    specs: dict[str, Spec]
+    unset_keys: tuple[str, ...]  # Seen, but never with a kind.
+
+
+def sample_schema(catalog: Catalog) -> Schema:
+    """Look at the first records of shards spread over the dataset: the same ones on every rank."""
+    dtypes: dict[str, str | None] = {}
+    has_lists, foreign_in = False, None
+    for path, payload in _sample(catalog):
+        record = (0, len(payload))
+        with contextlib.suppress(CorruptRecordError):  # The pass reports it, with its place.
+            for stored_key, feature in decode.entries(payload, record):
+                key = decode.key_text(stored_key)
+                dtypes[key] = dtypes.get(key) or decode.feature_lists(payload, feature)[0]
+            if any(kind != wire.DELIMITED or n > 2 for n, kind, _ in wire.fields(payload, record)):
+                foreign_in = foreign_in or path
+            has_lists = has_lists or any(decode.entries(payload, record, decode.FEATURE_LISTS))
+    if foreign_in and not dtypes:
+        raise FeatureError(
+            f"{foreign_in}: expected Examples, found other messages, with no features. "
+            'Read the payloads with features="raw".'
+        )
+    if has_lists:
+        warnings.warn(
+            "the records are SequenceExamples, and only their context is read. For the feature "
+            'lists, name them with FeatureList, or use features="raw" with '
+            "transform=decode_sequence_example.",
+            stacklevel=4,
+        )
+    specs: dict[str, Spec] = {key: VarLen(dtype) for key, dtype in sorted(dtypes.items()) if dtype}
+    return Schema(specs, tuple(sorted(dtypes.keys() - specs.keys())))
+
+
+def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[Any]]:
+    """For each key, its values in the sampled records, or in all steps of its feature list."""
+    found: dict[str, list[Any]] = {}
+    for _, payload in _sample(catalog):
+        with contextlib.suppress(CorruptRecordError):
+            context, lists = decode.decode_sequence_example(payload)
+            for key, steps in (lists if in_lists else {k: [v] for k, v in context.items()}).items():
+                found.setdefault(key, []).extend(step for step in steps if step is not None)
+    return {key: values for key, values in sorted(found.items()) if values}
+
+
+def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
+    sampled = functools.cache(lambda in_lists: sample_values(catalog(), in_lists))
+
+    def stored_dtype(key: str, in_lists: bool) -> str:
+        if key not in (found := sampled(in_lists)):
+            raise ArgumentError(
+                f"feature {key!r} is in none of the sampled records, which have {list(found)}. "
+                "Check its spelling, or give its type."
+            )
+        return str(getattr(found[key][0], "dtype", "bytes"))
+
+    return stored_dtype
+
+
+def _sample(catalog: Catalog) -> Iterator[tuple[str, bytes]]:
+    filled = np.flatnonzero(np.diff(catalog.first_records))
+    chosen = filled[:: len(filled) // _MAX_SHARDS + 1]
+    for number in chosen:
+        path, budget = catalog.shards[number].path, _MAX_BYTES // len(chosen)
+        with contextlib.suppress(CorruptRecordError):
+            for payload in itertools.islice(
+                read_file(path, _CHUNK_BYTES), _MAX_RECORDS // len(chosen)
+            ):
+                yield path, payload
+                budget -= len(payload)
+                if budget < 0:
+                    break

@@ -1,0 +1,54 @@
+"""Using TensorFlow beside PyTorch: on the CPU, and never in a fork of a running TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+from typing import Any
+
+from tfbridge.errors import ArgumentError
+from tfbridge.host import upstream
+
+_was_running_at_fork = False
+_is_forked_while_running = False
+
+
+def _before_fork() -> None:
+    global _was_running_at_fork
+    _was_running_at_fork = upstream.is_tensorflow_running()
+
+
+def _after_fork_in_child() -> None:
+    global _is_forked_while_running
+    _is_forked_while_running = _was_running_at_fork
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def import_tensorflow() -> Any:
+    """Importing does not start it, so workers can still be forked."""
+    try:
+        return importlib.import_module("tensorflow")
+    except ImportError as error:
+        raise ArgumentError(f"this needs TensorFlow ({error}): pip install tensorflow") from None
+
+
+@functools.cache
+def hide_gpus() -> None:
+    """TensorFlow takes all of every GPU that it sees. Once it runs, that was the user's choice."""
+    with contextlib.suppress(RuntimeError):
+        import_tensorflow().config.set_visible_devices([], "GPU")
+
+
+def on_cpu() -> Any:
+    """The context in which to run ops."""
+    if _is_forked_while_running:
+        raise ArgumentError(
+            "TensorFlow was already running when this worker was forked, so its threads are gone "
+            "and it would hang. Use num_workers=0, or multiprocessing_context='spawn'."
+        )
+    hide_gpus()
+    return import_tensorflow().device("/CPU:0")

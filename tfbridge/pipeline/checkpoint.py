@@ -1,0 +1,81 @@
+"""The stored form of a place in a run (see docs/training.md), and what it may be loaded into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tfbridge.errors import ArgumentError, require_int
+from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.plan.schedule import Divisions
+
+_VERSION = 1
+
+
+def make_state(pipeline: Pipeline, epoch: int, **place: Any) -> dict[str, Any]:
+    return {"version": _VERSION, "epoch": epoch, **place, **_identity(pipeline)}
+
+
+def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
+    """Return the epoch and the named counter of a state that was saved from the same order."""
+    expected = _identity(pipeline)
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > _VERSION:
+        raise ArgumentError(
+            f"the state has version {version}, and this tfbridge reads up to {_VERSION}. "
+            "Upgrade tfbridge."
+        )
+    if version != _VERSION or not state.keys() >= {"epoch", counter, *expected} - {
+        "shuffle_window"
+    }:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
+        raise ArgumentError(f"expected what this loader's state_dict() returned, found {found}")
+    if state["num_records"] != expected["num_records"]:
+        del expected["data"]  # It would say nothing more.
+    require_same(
+        state,
+        expected,
+        "Its position means other records here. Build the dataset as it was, or start an epoch "
+        "afresh with set_epoch instead of loading the state.",
+    )
+    return (
+        require_int("the state's epoch", state["epoch"], 0),
+        require_int(f"the state's {counter}", state[counter], 0),
+    )
+
+
+def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
+    stored = state.get("divisions")
+    try:
+        divisions = tuple((int(start), int(ranks)) for start, ranks in stored)  # type: ignore[union-attr]
+    except (TypeError, ValueError):
+        divisions = ((-1, 0),)
+    stops = [*(start for start, _ in divisions), position]
+    steps = zip(divisions, stops[1:])
+    if stops[0] != 0 or any(
+        n < 1 or stop < start or (stop - start) % n for (start, n), stop in steps
+    ):
+        raise ArgumentError(f"the state is damaged: divisions={stored!r} at position {position}")
+    return divisions
+
+
+def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str) -> None:
+    differences = [
+        "other data (as many records, but the files differ in content or order)"
+        if key == "data"
+        else f"{key}={state.get(key)!r} (now {value!r})"
+        for key, value in expected.items()
+        if state.get(key) != value
+    ]
+    if differences:
+        raise ArgumentError(f"the state was saved with {' and '.join(differences)}. {advice}")
+
+
+def _identity(pipeline: Pipeline) -> dict[str, Any]:
+    return {
+        "seed": pipeline.seed,
+        "shuffle": pipeline.shuffle,
+        "num_records": pipeline.catalog.num_records,
+        "data": pipeline.catalog.digest,
+        **({"shuffle_window": pipeline.window} if pipeline.window else {}),
+    }

@@ -1,0 +1,1 @@
+"""Transforms that run on threads, from fields straight into a batch."""

@@ -1,0 +1,1 @@
+"""One TFRecord file: its frames and CRCs, its index, and reading, salvaging and writing it."""

@@ -1,0 +1,1 @@
+"""Reading chosen records of many files: at random, or from windows held in memory."""

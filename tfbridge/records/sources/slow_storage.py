@@ -1,0 +1,47 @@
+"""Warning where the global shuffle, which reads every record by itself, would crawl."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from tfbridge.host.memory import total_memory
+from tfbridge.records.sources.catalog import Catalog
+
+_LARGE_SPOOL, _MANY_REQUESTS = 1 << 30, 1000
+_NETWORK_MOUNTS = "nfs", "cifs", "smb", "fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys"
+
+
+def warn_if_slow(catalog: Catalog) -> None:
+    if problem := _problem(catalog):
+        warnings.warn(f'{problem}. shuffle="stream" reads them in sequence.', stacklevel=4)
+
+
+def _problem(catalog: Catalog) -> str | None:
+    if catalog.inflated_bytes > _LARGE_SPOOL:
+        return (
+            "to shuffle compressed shards, each process decompresses them every epoch: "
+            f"{catalog.inflated_bytes / 2**30:.1f} GiB in {tempfile.gettempdir()}"
+        )
+    if remote := [shard for shard in catalog.shards if shard.is_remote]:
+        size, cache = sum(shard.size for shard in remote), remote[0].disk_cache
+        if catalog.num_records > _MANY_REQUESTS and (cache is None or cache.limit < size):
+            return (
+                "to shuffle remote shards, every record is requested by itself, unless disk_cache "
+                f"holds all {size} bytes"
+            )
+    elif catalog.num_bytes > total_memory() and (kind := _network_mount(catalog.shards[0].path)):
+        return f"the shards are on {kind} and exceed the memory, so every record is a round trip"
+    return None
+
+
+def _network_mount(path: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
+        real = Path(os.path.realpath(path))
+        _, kind = max((len(point), kind) for point, kind in mounts if real.is_relative_to(point))
+        return kind if kind.startswith(_NETWORK_MOUNTS) else None
+    return None

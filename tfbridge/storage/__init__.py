@@ -1,0 +1,1 @@
+"""Local and remote files behind one interface: finding, reading and writing them."""

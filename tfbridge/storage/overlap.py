@@ -1,0 +1,64 @@
+"""Whether writing a file would replace an input, or be taken for one the next time."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import os
+from collections.abc import Sequence
+
+from tfbridge.storage.discovery import SHARD_COUNT
+from tfbridge.storage.remote import as_url
+
+
+class Inputs:
+    def __init__(self, names: Sequence[str]) -> None:
+        """`names` are files, directories, globs and "name@N", as the user gave them."""
+        self._files: dict[str, str] = {}
+        self._patterns: list[tuple[str, list[str]]] = []
+        for name in names:
+            if as_url(name):  # It may name a file or a directory.
+                for pattern in name, _as_glob(name), f"{name.rstrip('/')}/*":
+                    self._patterns.append((name, pattern.split("/")))
+                continue
+            pattern = _as_glob(name)
+            # An input may be a link to a file that is about to be replaced.
+            found = glob.glob(pattern, recursive=True)
+            self._files.update(dict.fromkeys(map(os.path.realpath, found), name))
+            if not os.path.isfile(name):
+                if found and all(map(os.path.isdir, found)):
+                    pattern = os.path.join(pattern, "*")
+                self._patterns.append((name, _resolved_parts(pattern)))
+
+    def covering(self, path: str) -> str | None:
+        """The name that stands for `path`, which need not exist yet."""
+        directory, last = os.path.split(path)
+        parts = (path if as_url(path) else os.path.join(os.path.realpath(directory), last)).split(
+            "/"
+        )
+        matching = (name for name, pattern in self._patterns if _matches(pattern, parts))
+        return self._files.get(os.path.realpath(path)) or next(matching, None)
+
+
+def _as_glob(name: str) -> str:
+    if os.path.exists(name):
+        return os.path.join(glob.escape(name), "*") if os.path.isdir(name) else glob.escape(name)
+    if counted := SHARD_COUNT.fullmatch(name):
+        ending = f"-of-{int(counted['count']):05d}{counted['suffix'] or ''}"
+        return f"{glob.escape(counted['prefix'])}-*{glob.escape(ending)}"
+    return name
+
+
+def _resolved_parts(pattern: str) -> list[str]:
+    parts = pattern.split(os.sep)
+    fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    root = os.path.realpath(os.sep.join([*parts[:fixed], ""]) or os.curdir)
+    return [*glob.escape(root).rstrip(os.sep).split(os.sep), *filter(None, parts[fixed:])]
+
+
+def _matches(patterns: list[str], parts: list[str]) -> bool:
+    if not patterns or not parts:
+        return not patterns and not parts
+    if patterns[0] == "**":
+        return any(_matches(patterns[1:] or ["*"], parts[n:]) for n in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], patterns[0]) and _matches(patterns[1:], parts[1:])

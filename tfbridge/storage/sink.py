@@ -1,0 +1,42 @@
+"""Appending to a staged file, which stays closed between writes so that thousands can be open."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from typing import Any
+
+from tfbridge.storage.compression import WINDOW_BITS
+
+
+class Sink:
+    def __init__(self, path: str, compression: str | None = None, buffer: int = 1 << 20) -> None:
+        self._path, self._limit = path, buffer
+        self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
+        self._pending = bytearray()
+        self.size = 0  # Before compression.
+
+    def write(self, data: Any) -> None:
+        self.size += len(data)
+        if self._compressor:
+            data = self._compressor.compress(data)
+        if len(self._pending) + len(data) < self._limit:
+            self._pending.extend(data)
+        else:
+            self._append(data)
+
+    def close(self) -> None:
+        self._append(self._compressor.flush() if self._compressor else b"", sync=True)
+        self._compressor = None
+
+    def _append(self, data: Any, sync: bool = False) -> None:
+        try:
+            with open(self._path, "ab") as file:
+                file.write(self._pending)
+                file.write(data)
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:  # A full disk does not say where it is.
+            raise OSError(error.errno, error.strerror, self._path) from None
+        self._pending = bytearray()

@@ -1,1 +1,0 @@
-"""Tokens, and the text and CSV files that people save."""

@@ -1,0 +1,1 @@
+"""`tfbridge bench`: timing the stages of loading, and trying its settings."""

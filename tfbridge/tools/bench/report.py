@@ -1,0 +1,150 @@
+"""How fast some records load on this machine, what limits that, and which setting to use."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from tfbridge.backends.selection import resolve_backend
+from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
+from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.pipeline.topology import own_cores
+from tfbridge.records.format.finding import find_shards
+from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.storage.remote import as_url
+from tfbridge.tools.bench import stages as bench_stages
+from tfbridge.tools.bench.charts import Panel, checked_chart_path, write_chart
+from tfbridge.tools.bench.sweep import Setting, best, settings_to_try, sweep
+from tfbridge.tools.bench.workload import workload_for, write_photographs
+from tfbridge.tools.common import Report, picture_path
+from tfbridge.tools.examine.inspection import inspect_records
+
+_SAMPLE = 200
+_SHUFFLES: dict[str, bool | str] = {"global": True, "stream": "stream", "none": False}
+_ADVICE = {
+    bench_stages.READ: (
+        'A global shuffle reads each record by itself. On slow storage, use shuffle="stream" or '
+        "cache=; otherwise more threads help."
+    ),
+    bench_stages.CRC: "It runs at the speed of memory, so only more cores help.",
+    bench_stages.PARSE: "Name only the features that you need, and use the numba backend.",
+    bench_stages.DECODE: (
+        "Give each rank more cores, or store smaller images. JPEGs decode faster after "
+        "`tfbridge optimize`."
+    ),
+    bench_stages.TRANSFORM: "Ask for smaller output, and use the numba backend.",
+    bench_stages.HAND_OVER: "Use larger batches, or fewer features.",
+}
+
+
+def bench_records(
+    paths: Paths | None = None,
+    *,
+    recipe: str | None = None,
+    evaluation: bool = False,
+    image_key: str | None = None,
+    seq_length: int | None = None,
+    batch_size: int | None = None,
+    shuffle: str | None = None,
+    threads: Sequence[int] = (),
+    workers: Sequence[int] = (),
+    backends: Sequence[str] = (),
+    seconds: float = 1.0,
+    rounds: int = 3,
+    chart: Path | None = None,
+    index_dir: Path | None = None,
+    overwrite: bool = False,
+) -> Report:
+    """Time each stage on one thread, and then the whole loader under several settings.
+
+    Args:
+        paths: with None, it draws JPEGs of its own.
+        recipe: "resnet", "imagenet" or "darknet"; "none" decodes no images. By default "resnet"
+            where the records hold images.
+        seq_length: apply `Tokens` of this length.
+        shuffle: "global", "stream" or "none". By default "stream" for remote or compressed
+            files, "none" with `evaluation`, and otherwise "global".
+        threads, workers, backends: the values to try. The first backend's stages are timed.
+        seconds, rounds: the length of a trial, and how many each setting gets.
+        chart: an SVG or PNG file to write.
+    """
+    require_choice("recipe", recipe, (None, "resnet", "imagenet", "darknet", "none"))
+    require_choice("shuffle", shuffle, (None, *_SHUFFLES))
+    if not (isinstance(seconds, (int, float)) and 0 < seconds < math.inf):
+        raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
+    if chart is not None:
+        picture_path(checked_chart_path(chart), [] if paths is None else listed(paths), overwrite)
+    rounds, cores = require_int("rounds", rounds, 1), own_cores()
+    settings = settings_to_try(
+        cores,
+        list(dict.fromkeys(map(resolve_backend, backends or ("auto", "python")))),
+        [require_int("workers", count, 0) for count in workers],
+        [require_int("threads", count, 1) for count in threads],
+    )
+    with contextlib.ExitStack() as held:
+        if paths is None:
+            index_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
+            files = write_photographs(os.fspath(index_dir))
+        else:
+            files = find_shards(paths)
+        found = inspect_records(files, sample=_SAMPLE, index_dir=index_dir)
+        workload = workload_for(found, recipe, not evaluation, image_key, seq_length)
+        is_slow = any(file["compression"] or as_url(file["path"]) for file in found["files"])
+        shuffle = shuffle or ("none" if evaluation else "stream" if is_slow else "global")
+        options = {**workload.options, "shuffle": _SHUFFLES[shuffle], "index_dir": index_dir}
+        options["batch_size"] = options["batch_size"] if batch_size is None else batch_size
+
+        def dataset_for(setting: Setting) -> TFRecordShards:
+            own: Any = {"backend": setting.backend, "num_threads": setting.num_threads}
+            return TFRecordShards(files, rank=0, world_size=1, **options, **own)
+
+        alone = dataset_for(settings[0]._replace(num_threads=1))._pipeline
+        stages = bench_stages.seconds_a_record(alone, 2 * seconds)
+        outcomes = sweep(settings, dataset_for, seconds, rounds)
+
+    chosen, record_bytes = best(outcomes), alone.catalog.num_bytes / alone.catalog.num_records
+    if error := outcomes[chosen].error:
+        raise InputError(f"no setting worked: {error} Try --workers 0.")
+
+    def speeds(rate: float) -> Report:
+        return {"records_per_second": rate, "mb_per_second": rate * record_bytes / 1e6}
+
+    bottleneck = max(stages, key=stages.__getitem__)
+    report: Report = {
+        "generated": paths is None,
+        "files": len(files),
+        "records": found["records"],
+        "record_bytes": round(record_bytes),
+        "workload": workload.description,
+        "batch_size": options["batch_size"],
+        "shuffle": shuffle,
+        "cores": cores,
+        "backend": alone.backend,
+        "stages": [
+            {"stage": stage, "share": own / sum(stages.values()), **speeds(1 / own)}
+            for stage, own in stages.items()
+        ],
+        "bottleneck": bottleneck,
+        "advice": _ADVICE[bottleneck],
+        "sweep": [
+            {**setting._asdict(), **speeds(own.rate), "trials": own.rates, "error": own.error}
+            for setting, own in outcomes.items()
+        ],
+        "best": {**chosen._asdict(), **speeds(outcomes[chosen].rate)},
+        "chart": None if chart is None else os.fspath(chart),
+    }
+    if chart is not None:
+        spent = {stage: 1e6 * own for stage, own in stages.items()}
+        rates = {_label(setting): own.rate for setting, own in outcomes.items()}
+        by_stage = Panel("Microseconds a record, on one thread", spent, [bottleneck])
+        by_setting = Panel(f"Records a second, on {cores} core(s)", rates, [_label(chosen)])
+        write_chart([by_stage, by_setting], chart)
+    return report
+
+
+def _label(setting: Setting) -> str:
+    return f"{setting.backend}, workers {setting.num_workers}, threads {setting.num_threads}"

@@ -1,0 +1,98 @@
+"""What `tfbridge bench` loads: a dataset that suits the user's records, or records of its own."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from tfbridge.backends.interface import Column
+from tfbridge.errors import ArgumentError, InputError
+from tfbridge.example.specs import FeatureList, Spec, VarLen
+from tfbridge.recipes.imagenet import ImageNet
+from tfbridge.recipes.tokens import Tokens
+from tfbridge.records.format.writer import RecordWriter
+from tfbridge.tools.common import Report
+
+_IMAGE_BATCH, _RECORD_BATCH, _MAX_BATCH_BYTES = 64, 1024, 32 << 20
+_DRAWN_IMAGES, _DRAWN_RECORDS, _TIMES_LISTED = 32, 256, 16
+
+
+class Workload(NamedTuple):
+    description: str
+    options: dict[str, Any]  # For `TFRecordShards`.
+
+
+class _Unlabelled(ImageNet):
+    """Labels cost next to nothing, and their key and range cannot be guessed."""
+
+    def _features(self) -> dict[str, Spec]:
+        return {key: spec for key, spec in super()._features().items() if key != self._label_key}
+
+    def _fill_labels(self, labels: NDArray[Any], columns: dict[str, Column]) -> None:
+        labels[...] = 0
+
+
+def workload_for(
+    found: Report, recipe: str | None, train: bool, image_key: str | None, seq_length: int | None
+) -> Workload:
+    """`found` is what `inspect_records` says. By default, any images are decoded."""
+    if not found["records"]:
+        raise InputError(f"{found['files'][0]['path']} holds no records")
+    if seq_length is not None and (recipe or image_key):
+        raise ArgumentError("--seq-length is for tokens, and --recipe and --image-key for images")
+    batch_size = max(min(_RECORD_BATCH, _MAX_BATCH_BYTES // (found["record_bytes"]["mean"] + 1)), 1)
+    if seq_length is not None:
+        options = {"transform": Tokens(seq_length), "batch_size": batch_size}
+        return Workload(f"Tokens({seq_length})", options)
+
+    with_images = [
+        key
+        for key, own in found["features"].items()
+        if own["images"] and own["present"] == found["sampled"]
+        if own["min_length"] == own["max_length"] == 1
+    ]
+    key = image_key or min(with_images, key=lambda key: ("image" not in key, key), default=None)
+    if recipe != "none" and (recipe or key):
+        if key is None or key not in with_images:
+            named = f"{key!r} does not" if key else "no feature does"
+            raise ArgumentError(
+                f"a recipe needs one image in every record, and {named} hold that. Features that "
+                f"do: {with_images or 'none'}. To decode nothing, pass --recipe none."
+            )
+        transform = _Unlabelled(recipe or "resnet", train=train, image_key=key, label_key=f"{key}/")
+        description = f"{recipe or 'resnet'} {'training' if train else 'evaluation'} on {key!r}"
+        return Workload(description, {"transform": transform, "batch_size": _IMAGE_BATCH})
+
+    # Not FixedLen, which one record outside the sample could break.
+    features: dict[str, Any] = {
+        key: spec(own["dtypes"][0])
+        for spec, section in ((VarLen, "features"), (FeatureList, "feature_lists"))
+        for key, own in found[section].items()
+        if len(own["dtypes"]) == 1
+    }
+    if not features or "other" in found["kinds"]:
+        return Workload("raw payloads", {"features": "raw", "batch_size": batch_size})
+    return Workload(f"{len(features)} feature(s)", {"features": features, "batch_size": batch_size})
+
+
+def write_photographs(directory: str) -> list[str]:
+    """Drawn JPEGs with about the size and the detail of ImageNet's."""
+    rng, images = np.random.default_rng(0), []
+    for number in range(_DRAWN_IMAGES):
+        size = (500, 375) if number % 4 else (375, 500)
+        layers = (
+            weight * np.array(Image.fromarray(rng.integers(0, 256, (n, n, 3), "u1")).resize(size))
+            for n, weight in ((5, 0.6), (40, 0.25), (300, 0.15))
+        )
+        file = io.BytesIO()
+        Image.fromarray(np.array(sum(layers), "u1")).save(file, "JPEG", quality=92, subsampling=0)
+        images.append(file.getvalue())
+    with RecordWriter(path := os.path.join(directory, "drawn")) as writer:
+        for number in range(_DRAWN_RECORDS):
+            writer.write({"image/encoded": images[number % _DRAWN_IMAGES]})
+    return [path] * _TIMES_LISTED

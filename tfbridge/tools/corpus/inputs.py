@@ -1,0 +1,156 @@
+"""Any mix of token files and text as one array of ids, which lives on disk."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfbridge.errors import ArgumentError, InputError, require_choice
+from tfbridge.storage.remote import Url
+from tfbridge.storage.sink import Sink
+from tfbridge.tools.corpus import documents
+from tfbridge.tools.corpus.decoding import open_bytes, text_chunks
+from tfbridge.tools.corpus.pickles import read_pickle
+
+FORMATS = "pickle", "npy", "raw", "text", "jsonl"
+RAW_DTYPES = "uint16", "uint32", "int32"
+
+_FORMAT_OF_ENDING = {
+    **dict.fromkeys((".pkl", ".pickle", ".p"), "pickle"),
+    **dict.fromkeys((".bin", ".raw", ".u16", ".u32"), "raw"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".txt", ".text", ".md"), "prose"),
+    **dict.fromkeys((".csv", ".tsv"), "a table"),
+}
+_COPIED_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Corpus:
+    input_format: str | None
+    dtype: str | None
+    tokenizer: str | None
+    eos_token: str | None
+    text_key: str
+    encoding: str | None
+
+    def __post_init__(self) -> None:
+        require_choice("input_format", self.input_format, (None, *FORMATS))
+        require_choice("dtype", self.dtype, (None, *RAW_DTYPES))
+
+    def tokens(self, paths: Sequence[str], spool: str, tick: Callable[[int], Any]) -> NDArray[Any]:
+        """Map a lone token file as it is. Anything else is joined in the file `spool` first."""
+        formats = [self._format(path) for path in paths]
+        if formats in (["npy"], ["raw"]):
+            return self._mapped(paths[0], formats[0])
+        is_wide = not {"npy", "pickle"}.isdisjoint(formats) or self.dtype == "uint32"
+        dtype, sink = np.dtype(np.int64 if is_wide else np.int32), Sink(spool)
+        for path, kind in zip(paths, formats):
+            for array in self._arrays(path, kind):
+                for first in range(0, len(array), _COPIED_AT_ONCE):
+                    part = array[first : first + _COPIED_AT_ONCE].astype(dtype)
+                    sink.write(part.view(np.uint8).data)
+                    tick(len(part))
+        sink.close()
+        return _map(spool, dtype)
+
+    def _arrays(self, path: str, kind: str) -> Iterator[NDArray[Any]]:
+        if kind == "pickle":
+            yield from (_checked(path, array) for array in read_pickle(path))
+        elif kind == "text":
+            yield from self._tokenizer.encode(documents.text_pieces(path, self.encoding))
+        elif kind == "jsonl":
+            pieces = documents.json_pieces(path, self.text_key, self.encoding)
+            yield from self._tokenizer.encode(pieces)
+        else:
+            yield self._mapped(path, kind)
+
+    @functools.cached_property
+    def _tokenizer(self) -> documents.Tokenizer:
+        return documents.Tokenizer(str(self.tokenizer), self.eos_token)
+
+    def _format(self, path: str) -> str:
+        with open_bytes(path) as file:
+            head = file.read(16)
+        name = path.lower()
+        kind = self.input_format or _FORMAT_OF_ENDING.get(
+            os.path.splitext(name.removesuffix(".gz"))[1]
+        )
+        if head.startswith(b"\x93NUMPY") or (kind is None and name.endswith(".npy")):
+            return "npy"
+        if kind is None and (self.dtype or head.startswith(b"\x80")) and not self.tokenizer:
+            kind = "raw" if self.dtype else "pickle"
+        # WikiText's files end in .raw.
+        is_raw_text = kind == "raw" and self.tokenizer and not (self.input_format or self.dtype)
+        if kind in (None, "prose") or is_raw_text:
+            kind = "JSON Lines" if self.tokenizer and self._starts_with_json(path) else "text"
+        if kind not in FORMATS:
+            raise InputError(
+                f"{path} seems to be {kind}. Pass --input-format jsonl to read one key of each "
+                "line, or --input-format text to tokenize whole lines."
+            )
+        if kind in ("text", "jsonl") and self.tokenizer is None:
+            raise ArgumentError(
+                f"{path} is no pickle or .npy file. For text, pass --tokenizer; for raw token "
+                "ids, pass --dtype."
+            )
+        if kind == "raw" and name.endswith(".gz"):
+            raise InputError(f"{path}: raw token ids cannot be read compressed. Run gunzip first.")
+        if kind == "raw" and self.dtype is None:
+            raise ArgumentError(
+                f"{path} holds raw token ids, whose width cannot be told from the file. Pass "
+                f"--dtype with one of {', '.join(RAW_DTYPES)}."
+            )
+        return kind
+
+    def _starts_with_json(self, path: str) -> bool:
+        with open_bytes(path) as file:
+            line = next(text_chunks(path, file, self.encoding), "").lstrip().partition("\n")[0]
+        try:
+            return isinstance(json.loads(line), dict)
+        except (ValueError, RecursionError):
+            return line.startswith('{"')
+
+    def _mapped(self, path: str, kind: str) -> NDArray[Any]:
+        if isinstance(path, Url):
+            with tempfile.NamedTemporaryFile(suffix=f"-{path.name[-99:]}") as copy:
+                with open_bytes(path) as source:
+                    shutil.copyfileobj(source, copy, 1 << 20)
+                copy.flush()
+                return self._mapped(copy.name, kind)  # A map outlives its file's name.
+        if kind == "raw":
+            dtype = np.dtype(self.dtype).newbyteorder("<")
+            if (size := os.path.getsize(path)) % dtype.itemsize:
+                raise InputError(
+                    f"{path}: expected whole {self.dtype} values, found {size} bytes. Check "
+                    "--dtype, and that the file is complete."
+                )
+            return _map(path, dtype)
+        try:
+            array = np.load(path, mmap_mode="r", allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise InputError(f"{path}: expected a whole .npy of integers ({error})") from None
+        if not (isinstance(array, np.ndarray) and array.flags.c_contiguous):
+            raise InputError(f"{path}: expected one array in C order. Save array.ravel() instead.")
+        return _checked(path, np.asarray(array).reshape(-1))
+
+
+def _map(path: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r")) if os.path.getsize(path) else np.empty(0, dtype)
+
+
+def _checked(path: str, array: NDArray[Any]) -> NDArray[Any]:
+    if array.dtype.kind not in "iu":
+        raise InputError(f"{path}: expected integers, found {array.dtype}. Save the ids as such.")
+    if array.dtype.kind == "u" and array.itemsize == 8 and int(array.max(initial=0)) >= 2**63:
+        raise InputError(f"{path}: expected ids that fit in int64, found {array.max()}")
+    return array

@@ -1,0 +1,118 @@
+"""A picture of some of a dataset's images, as stored or as a recipe gives them."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Iterator
+
+from PIL import Image, ImageDraw
+
+from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, require_int
+from tfbridge.example.decode import Value
+from tfbridge.recipes.imagenet import ImageNet
+from tfbridge.records.sources.catalog import Catalog
+from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.tools.common import Report, picture_path
+from tfbridge.tools.examine.inspection import image_format, parsed, payloads_of, spread
+from tfbridge.vision.decode import decode_image
+
+_CELL, _CAPTION, _GAP = 224, 16, 4
+_LABEL_KEYS = "image/class/label", "label"
+_ANY_LABEL = {"label_offset": -(2**40), "num_classes": 2**41}
+
+
+def write_contact_sheet(
+    paths: Paths,
+    output: Path,
+    count: int = 24,
+    *,
+    recipe: str | None = None,
+    train: bool = False,
+    image_key: str | None = None,
+    index_dir: Path | None = None,
+    overwrite: bool = False,
+) -> Report:
+    """Write a PNG of `count` images from all over the files, with record numbers and labels.
+
+    `recipe` names an `ImageNet` preprocessing, which is shown without its normalisation.
+    """
+    if train and recipe is None:
+        raise ArgumentError("--train shows a recipe's augmentation, so it needs --recipe")
+    named = listed(paths)
+    path = picture_path(output, named, overwrite)
+    catalog = Catalog(named, index_dir)
+    chosen = spread(catalog, require_int("count", count, 1))
+    examples = [parsed(payload)[1] for payload in payloads_of(catalog, chosen)]
+    key = image_key or next((key for example in examples for key in _image_keys(example)), None)
+    if key is None:
+        raise FeatureError(f"{', '.join(named)}: found no feature that holds encoded images")
+    label_key = next((k for k in _LABEL_KEYS if all(_is_label(e.get(k)) for e in examples)), None)
+
+    records = chosen.tolist()
+    if recipe is None:
+        images = [_stored(catalog, n, key, example) for n, example in zip(records, examples)]
+    else:
+        # Any integer will do where there is no label, since only the image is shown.
+        stand_ins = (k for k in examples[0] if all(_is_label(e.get(k)) for e in examples))
+        keys = {"image_key": key, "label_key": label_key or next(stand_ins, _LABEL_KEYS[0])}
+        transform = ImageNet(recipe, train=train, layout="HWC", dtype="uint8", **keys, **_ANY_LABEL)  # type: ignore[arg-type]
+        from tfbridge.loading.indexed import IndexedShards  # It loads torch.
+
+        dataset = IndexedShards(named, transform=transform, seed=0, index_dir=index_dir)
+        images = [Image.fromarray(image.numpy()) for image, _ in dataset.__getitems__(records)]
+    captions = [
+        f"record {n}" + (f", label {int(example[label_key][0])}" if label_key else "")  # type: ignore[index]
+        for n, example in zip(records, examples)
+    ]
+    encoded = io.BytesIO()
+    _sheet(images, captions).save(encoded, "PNG")
+    os.makedirs(path.parent, exist_ok=True)
+    path.write_bytes(encoded.getvalue())
+    return {"path": str(path), "image_key": key, "records": records}
+
+
+def _image_keys(example: dict[str, Value]) -> Iterator[str]:
+    # Masks and depth maps are images too, so the usual names come first.
+    for key in sorted(example, key=lambda key: (key not in ("image/encoded", "image"), key)):
+        values = example[key]
+        if isinstance(values, list) and values and image_format(values[0]):
+            yield key
+
+
+def _is_label(value: Value) -> bool:
+    return (
+        value is not None
+        and not isinstance(value, list)
+        and value.shape == (1,)
+        and value.dtype.kind == "i"
+    )
+
+
+def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) -> Image.Image:
+    values = example.get(key)
+    if not (isinstance(values, list) and values):
+        raise FeatureError(
+            f"{catalog.describe(record)}: feature {key!r}: expected an encoded image, found none. "
+            "Name the right key with --image-key."
+        )
+    try:
+        image = Image.fromarray(decode_image(values[0]))
+    except CorruptRecordError as error:
+        raise CorruptRecordError(f"{catalog.describe(record)}: feature {key!r}: {error}") from None
+    scale = _CELL / max(image.size)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+
+
+def _sheet(images: list[Image.Image], captions: list[str]) -> Image.Image:
+    side = max(max(image.size) for image in images)
+    columns = math.ceil(math.sqrt(len(images) * 1.5)) if len(images) > 1 else 1
+    width, height = side + _GAP, side + _CAPTION + _GAP
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "white")
+    for number, (image, caption) in enumerate(zip(images, captions)):
+        left, top = number % columns * width, number // columns * height
+        sheet.paste(image, (left + (side - image.width) // 2, top + (side - image.height) // 2))
+        ImageDraw.Draw(sheet).text((left + 2, top + side + 2), caption, "black")
+    return sheet

@@ -1,0 +1,132 @@
+"""Building indexes ahead of time, and exchanging them with DALI and `tfrecord`."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+from array import array
+from collections import Counter
+
+import numpy as np
+
+from tfbridge.arrays import Ints
+from tfbridge.errors import ArgumentError, InputError, MissingDataError
+from tfbridge.records.format import framing
+from tfbridge.records.format.finding import find_shards
+from tfbridge.records.format.framing import HEADER, OVERHEAD
+from tfbridge.records.format.index_store import IndexStore
+from tfbridge.records.format.shard import Shard, shards_at
+from tfbridge.records.format.writer import temporary_name
+from tfbridge.storage.discovery import Path, Paths
+from tfbridge.storage.files import open_file
+from tfbridge.storage.remote import as_url
+from tfbridge.tools.common import Report
+from tfbridge.tools.corpus.decoding import numbered_lines
+
+_TEXT_ENDINGS = ".idx", ".index", ".tfindex"
+_HEADERS_CHECKED = 16
+
+
+def build_indexes(
+    paths: Paths,
+    index_dir: Path | None = None,
+    *,
+    from_text: Path | None = None,
+    to_text: Path | None = None,
+    overwrite: bool = False,
+) -> Report:
+    """Store an index for each file in `index_dir`, or in the user's cache.
+
+    Args:
+        from_text: a directory of text indexes to convert, in place of scanning the files.
+        to_text: a directory in which to write NAME.idx for each file.
+        overwrite: replace text indexes that differ.
+    """
+    shards = shards_at(list(dict.fromkeys(find_shards(paths))))
+    if from_text is not None or to_text is not None:
+        _check_fit_for_text(shards)
+    store = IndexStore(index_dir)
+    if index_dir is not None and not as_url(index_dir):
+        os.makedirs(os.path.expanduser(index_dir), exist_ok=True)
+    if from_text is None:
+        store.extents(shards)
+    count = 0
+    for shard in shards:
+        if from_text is None:
+            own = store.offsets(shard)
+        else:
+            own = _read_text(_text_path(from_text, shard), shard)
+        store.save(shard, own)  # Loading only warns where it cannot store. Here that is the job.
+        count += len(own) - 1
+    written = [] if to_text is None else _write_texts(to_text, shards, store, overwrite)
+    directory = str(store.directories[0])
+    return {"files": len(shards), "records": count, "index_dir": directory, "text_indexes": written}
+
+
+def _check_fit_for_text(shards: list[Shard]) -> None:
+    if packed := next((shard for shard in shards if shard.compression), None):
+        raise ArgumentError(f"{packed.path} is compressed, and text indexes are for plain files")
+    ((name, count),) = Counter(os.path.basename(shard.path) for shard in shards).most_common(1)
+    if count > 1:
+        raise ArgumentError(f"{count} files are named {name}. Index one directory at a time.")
+
+
+def _text_path(directory: Path, shard: Shard) -> str:
+    base = os.path.join(os.path.expanduser(directory), os.path.basename(shard.path))
+    for stem in base, os.path.splitext(base)[0]:
+        for ending in (*_TEXT_ENDINGS, *map(str.upper, _TEXT_ENDINGS)):
+            if os.path.isfile(stem + ending):
+                return stem + ending
+    raise MissingDataError(f"{base}.idx is missing. Leave out --from-text to scan the files.")
+
+
+def _read_text(path: str, shard: Shard) -> Ints:
+    def misfit(problem: str) -> InputError:
+        return InputError(
+            f"{path} is no index of {shard.path}: {problem}. Leave out --from-text to scan it."
+        )
+
+    offsets = array("q", [0])
+    for number, line in numbered_lines(path):
+        fields = line.split()
+        is_pair = len(fields) == 2 and all(f.isdecimal() and len(f) < 19 for f in fields)
+        if not is_pair or int(fields[0]) != offsets[-1] or int(fields[1]) < OVERHEAD:
+            raise misfit(f"line {number} should be {offsets[-1]} and a size, not {line[:40]!r}")
+        offsets.append(offsets[-1] + int(fields[1]))
+    if offsets[-1] != shard.size:
+        raise misfit(f"it covers {offsets[-1]} bytes, and the file has {shard.size}")
+    # A few are enough here, as reading compares every record's length with the index.
+    with open_file(shard.path, 4096) as file:
+        for record in range(0, len(offsets) - 1, len(offsets) // _HEADERS_CHECKED + 1):
+            start, end = offsets[record : record + 2]
+            file.seek(start)
+            if file.read(HEADER.size) != framing.header_for(end - start - OVERHEAD):
+                raise misfit(f"no record of {end - start} bytes starts at {start}")
+    return np.frombuffer(offsets, np.int64)
+
+
+def _write_texts(
+    directory: Path, shards: list[Shard], store: IndexStore, overwrite: bool
+) -> list[str]:
+    folder = pathlib.Path(directory).expanduser()
+    paths = [folder / f"{os.path.basename(shard.path)}.idx" for shard in shards]
+    inputs = {os.path.realpath(shard.path) for shard in shards}
+    for path, offsets in zip(paths, map(store.offsets, shards)):
+        if os.path.realpath(path) in inputs:
+            raise ArgumentError(f"{path} is an input. Write the text indexes elsewhere.")
+        if path.exists() and not overwrite and path.read_bytes() != _as_text(offsets):
+            raise ArgumentError(f"{path} exists, and differs. Replace it with --overwrite.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, offsets in zip(paths, map(store.offsets, shards)):
+        temporary = pathlib.Path(temporary_name(str(path)))
+        try:
+            temporary.write_bytes(_as_text(offsets))
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    return list(map(str, paths))
+
+
+def _as_text(offsets: Ints) -> bytes:
+    lines = map("{} {}\n".format, offsets[:-1].tolist(), np.diff(offsets).tolist())
+    return "".join(lines).encode()

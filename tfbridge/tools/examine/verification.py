@@ -1,0 +1,65 @@
+"""Checking every CRC, and going on past damage to find the rest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tfbridge.errors import CorruptRecordError, place
+from tfbridge.records.format import salvage
+from tfbridge.records.format.finding import find_shards
+from tfbridge.records.format.shard import Shard
+from tfbridge.storage.discovery import Paths
+from tfbridge.storage.files import file_size
+from tfbridge.tools.blocks import frame_blocks
+from tfbridge.tools.common import Report, progress
+
+
+def verify_records(paths: Paths) -> Report:
+    """Return the number of `files` and intact `records`, and each place of `damage`.
+
+    Record numbers after a damaged length count the unreadable stretch as one record.
+    """
+    files = find_shards(paths)
+    report: Report = {"files": len(files), "records": 0, "damage": []}
+    sizes = [_size(path) for path in files]
+    with progress("Verifying", sum(sizes), "B") as bar:
+        for path, size in zip(files, sizes):
+            done = bar.n + size
+            try:
+                _verify(Shard.at(path), report, bar)
+            except (CorruptRecordError, OSError) as error:
+                report["damage"].append(
+                    {"path": path, "record": 0, "offset": 0, "message": str(error)}
+                )
+            bar.update(done - bar.n)
+    return report
+
+
+def _size(path: str) -> int:
+    try:
+        return file_size(path)
+    except OSError:
+        return 0
+
+
+def _verify(shard: Shard, report: Report, bar: Any) -> None:
+    try:
+        count = 0
+        for frames in frame_blocks(shard):
+            count += len(frames.starts)
+            bar.update(0 if shard.compression else len(frames.buffer))
+        report["records"] += count
+        return
+    except CorruptRecordError as error:
+        first_error = error
+    known = len(report["damage"])
+    for record, (offset, _, problem) in enumerate(salvage.walk(shard)):
+        if problem is None:
+            report["records"] += 1
+            continue
+        message = f"{place(shard.path, record, offset, bool(shard.compression))}: {problem}"
+        report["damage"].append(
+            {"path": shard.path, "record": record, "offset": offset, "message": message}
+        )
+    if len(report["damage"]) == known:  # The file changed under us.
+        raise first_error

@@ -1,0 +1,126 @@
+"""The class list and the bounding boxes that go with a folder of images."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import unicodedata
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tfbridge.errors import InputError
+from tfbridge.tools.corpus.csv_rows import find_layout
+from tfbridge.tools.corpus.decoding import numbered_lines
+
+SIDES = "xmin", "ymin", "xmax", "ymax"
+Box = tuple[float, ...]
+
+_FILE_COLUMNS = "filename", "file", "path", "image", "imageid", "imagepath", "name"
+
+
+def canonical(name: str) -> str:
+    """macOS stores accents decomposed, and editors do not. An ASCII locale leaves them as bytes."""
+    decoded = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", decoded)
+
+
+def read_classes(path: str, folders: Sequence[str], encoding: str | None) -> list[str]:
+    """One class on a line: a folder's name, which a space and a description may follow."""
+    classes: dict[str, int] = {}
+    known = set(folders)
+    for number, line in numbered_lines(path, encoding):
+        name = canonical(line.strip())
+        name = name.split()[0] if name not in known and name.split()[0] in known else name
+        if name in classes:
+            raise InputError(
+                f"{path}: line {number}: {name!r} is on line {classes[name]} too. List it once."
+            )
+        classes[name] = number
+    if missing := [folder for folder in folders if folder not in classes]:
+        raise InputError(
+            f"{path} does not list the folder {missing[0]!r} ({len(missing)} in all). Add each at "
+            "the end, on a line of its own, so that the other labels stay."
+        )
+    if unused := [name for name in classes if name not in known]:
+        warnings.warn(
+            f"{path}: {len(unused)} class(es) have no folder and still take a label, such as "
+            f"{unused[0]!r} on line {classes[unused[0]]}",
+            stacklevel=3,
+        )
+    return list(classes)
+
+
+def read_boxes(
+    path: str, images: Sequence[str], in_pixels: bool, encoding: str | None
+) -> dict[str, list[Box]]:
+    """Give `SIDES` for each box of each image, which is named by its path within the folder."""
+    layout = find_layout([path], False, encoding=encoding)
+    by_name = _by_any_name(images)
+    boxes: dict[str, list[Box]] = defaultdict(list)
+    columns: Sequence[int] = range(5)
+    width, unknown = 5, []
+    for number, row in enumerate((row for rows in layout.rows(path) for row in rows), 1):
+        fields = [field.strip() for field in layout.fields(row)]
+        names = [re.sub(r"[\W_]", "", field.lower()) for field in fields]
+        if not any(fields):
+            continue
+        file_column = next((name for name in _FILE_COLUMNS if name in names), None)
+        if file_column and set(SIDES) <= set(names):
+            columns, width = [names.index(name) for name in (file_column, *SIDES)], len(names)
+            continue
+        place = f"{path}: row {number}"
+        if len(fields) < max(columns) + 1 or any(fields[width:]):
+            raise _not_a_box(place, row)
+        name, *sides = (fields[column] for column in columns)
+        box = _checked_box(place, row, sides, in_pixels)
+        matches = by_name.get(canonical(name).replace("\\", "/").removeprefix("./"), [])
+        if len(matches) > 1:
+            raise InputError(
+                f"{place}: {name!r} could be {matches[0]} or {matches[1]}. Name it with its folder."
+            )
+        if matches:
+            boxes[matches[0]].append(box)
+        else:
+            unknown.append(name)
+    if not boxes:
+        raise InputError(f"{path} names none of the images, such as {images[0]}")
+    if unknown:
+        message = f"{path}: {len(unknown)} box(es) are for images that are not here"
+        warnings.warn(f"{message}, such as {unknown[0]!r}", stacklevel=3)
+    return boxes
+
+
+def _by_any_name(images: Sequence[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for image in images:
+        path = canonical(image)
+        name = os.path.basename(path)
+        for alias in {path, name, os.path.splitext(name)[0]}:
+            found[alias].append(image)
+    return found
+
+
+def _checked_box(place: str, row: str, sides: list[str], in_pixels: bool) -> Box:
+    if in_pixels and any(re.fullmatch(r"\d{1,3},\d{3}", side) for side in sides):
+        raise InputError(f"{place}: a comma in {row[:80]!r} may mark thousands. Remove it.")
+    try:
+        box = xmin, ymin, xmax, ymax = tuple(float(side.replace(",", ".")) for side in sides)
+    except ValueError:
+        raise _not_a_box(place, row) from None
+    if not (0 <= xmin <= xmax < math.inf and 0 <= ymin <= ymax < math.inf):
+        raise InputError(f"{place}: expected 0 <= min <= max for x and y, found {row[:80]!r}")
+    if max(box) > 1 and not in_pixels:
+        raise InputError(
+            f"{place}: expected fractions of the image, found {max(box):g}. For pixels, pass "
+            "--box-units pixels."
+        )
+    return box
+
+
+def _not_a_box(place: str, row: str) -> InputError:
+    return InputError(
+        f"{place}: expected filename, {', '.join(SIDES)}, found {row[:80]!r}. Use those five "
+        "columns in that order, or a header with those names."
+    )

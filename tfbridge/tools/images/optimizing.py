@@ -1,0 +1,124 @@
+"""Copying shards with their JPEGs rewritten, and every other byte of each record as it was."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from tfbridge.backends.python.reference import spans
+from tfbridge.errors import ArgumentError, CorruptRecordError, InputError
+from tfbridge.example import decode, wire
+from tfbridge.example.wire import Span
+from tfbridge.records.format.finding import find_shards
+from tfbridge.records.format.shard import Shard, shards_at
+from tfbridge.records.format.writer import framed
+from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.storage.remote import as_url
+from tfbridge.storage.sink import Sink
+from tfbridge.storage.staging import output_set
+from tfbridge.tools.blocks import frame_blocks
+from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
+from tfbridge.tools.images.restart_markers import DAMAGED, Rewriter, Versions
+from tfbridge.vision.jpeg_header import MAGIC
+
+_MAX_DAMAGE_NAMED = 100
+
+
+def optimize_images(
+    paths: Paths,
+    output_dir: Path,
+    *,
+    image_key: str | Sequence[str] | None = None,
+    overwrite: bool = False,
+) -> Report:
+    """Copy the files to `output_dir`, with restart markers in their JPEGs. It needs jpegtran.
+
+    Pixels, names, order, compression and other features stay the same, and a file's records grow
+    by at most 3%. An image that cannot be rewritten exactly is kept as it is.
+
+    Args:
+        image_key: the features to rewrite; by default all that hold JPEGs.
+    """
+    keys = [image_key] if isinstance(image_key, str) else list(image_key or ())
+    inputs, files = listed(paths), find_shards(paths)
+    names = [_name_of(path) for path in files]
+    ((name, count),) = Counter(names).most_common(1)
+    if count > 1:
+        raise ArgumentError(
+            f"{count} inputs are named {name}, and the output keeps their names. Optimize each "
+            "directory into one of its own."
+        )
+    rewriter, members = Rewriter(), "|".join(map(re.escape, names))
+    output = output_set(os.fspath(output_dir), names[0], members, overwrite, inputs)
+    output.check(names)
+    shards = shards_at(files)
+    report: Report = {"records": 0, "bytes_before": 0, "bytes_after": 0, "damaged_images": []}
+    with output, progress("Optimizing", None, " records") as bar:
+        for number, shard in enumerate(shards):
+            sink = Sink(output.staged(number), shard.compression)
+            rewriter.begin_file()
+            tasks = (functools.partial(_prepared, rewriter, own, keys) for own in _payloads(shard))
+            for record, (payload, images) in enumerate(in_order(tasks, MAX_IMAGE_THREADS)):
+                chosen = {span: rewriter.chosen(versions) for span, versions in images.items()}
+                sink.write(framed(_replaced(payload, (0, len(payload)), chosen)))
+                is_damaged = any(versions.otherwise == DAMAGED for versions in images.values())
+                if is_damaged and len(report["damaged_images"]) < _MAX_DAMAGE_NAMED:
+                    report["damaged_images"].append({"path": shard.path, "record": record})
+                report["records"] += 1
+                bar.update()
+            sink.close()
+            report["bytes_before"] += shard.size
+            report["bytes_after"] += os.path.getsize(output.staged(number))
+        if not any(rewriter.outcomes.values()):
+            under = f" under {', '.join(map(repr, keys))}" if keys else ""
+            raise InputError(
+                f"{', '.join(inputs)} holds no JPEGs{under}, so nothing was written. "
+                "`tfbridge inspect` shows the features."
+            )
+        return {"files": output.publish(names), **report, "images": dict(rewriter.outcomes)}
+
+
+def _name_of(path: str) -> str:
+    url = as_url(path)
+    return os.path.basename(str(url).partition("?")[0] if url else path)
+
+
+def _payloads(shard: Shard) -> Iterator[bytes]:
+    for frames in frame_blocks(shard):
+        yield from (frames.buffer[start:end].tobytes() for start, end in spans(frames))
+
+
+def _prepared(
+    rewriter: Rewriter, payload: bytes, keys: Collection[str]
+) -> tuple[bytes, dict[Span, Versions]]:
+    try:
+        found = list(_jpegs(payload, [key.encode() for key in keys]))
+    except CorruptRecordError:  # No Example, so it passes through.
+        found = []
+    return payload, {span: rewriter.versions(payload[slice(*span)]) for span in found}
+
+
+def _jpegs(payload: bytes, keys: Collection[bytes]) -> Iterator[Span]:
+    for key, feature in decode.entries(payload, (0, len(payload))):
+        dtype, lists = decode.feature_lists(payload, feature)
+        if dtype == "bytes" and (not keys or key in keys):
+            for start, end in decode.list_values(payload, dtype, lists).tolist():
+                if payload.startswith(MAGIC, start, end):
+                    yield start, end
+
+
+def _replaced(data: bytes, message: Span, values: Mapping[Span, bytes]) -> bytes:
+    """The message with other bytes at these spans. Only the lengths around them change too."""
+    values = {span: value for span, value in values.items() if value != data[slice(*span)]}
+    if message in values or not values:
+        return values.get(message, data[slice(*message)])
+    parts, position = [], message[0]
+    for number, _, (start, end) in wire.fields(data, message):
+        inside = {span: value for span, value in values.items() if start <= span[0] < end}
+        own = _replaced(data, (start, end), inside) if inside else None
+        parts.append(data[position:end] if own is None else wire.delimited(number, own))
+        position = end
+    return b"".join(parts)

@@ -1,0 +1,155 @@
+"""Rewriting JPEGs without loss, with restart markers that let the loader decode only a crop."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import subprocess
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from tfbridge.arrays import Bytes, Ints
+from tfbridge.backends import jpeg_layout
+from tfbridge.backends.jpeg_layout import HEIGHT, INTERVAL, UNIT_HEIGHT, UNIT_WIDTH, WIDTH
+from tfbridge.errors import ArgumentError, CorruptRecordError
+from tfbridge.vision.decode import decode_image
+from tfbridge.vision.jpeg_header import END, read_jpeg
+
+_MAX_GROWTH = 0.03
+_BEST_TILE_WIDTH, _MIN_TILE_WIDTH = 32, 16
+_MARKER_BYTES = 4  # With its padding, and the brightness that is stated afresh after it.
+_TIMEOUT_SECONDS = 600
+
+OUTCOMES = REWRITTEN, SUITABLE, TOO_LARGE, UNSUPPORTED, DAMAGED = (
+    "rewritten",
+    "already_suitable",
+    "would_grow",
+    "unsupported",
+    "damaged",
+)
+
+
+class Versions(NamedTuple):
+    original: bytes
+    rewritten: list[bytes]  # Checked, and the quickest to decode first.
+    otherwise: str = TOO_LARGE  # Why the original stays, if it does.
+
+
+class Rewriter:
+    """`versions` runs on any thread. `chosen` runs in order, so the output is repeatable."""
+
+    def __init__(self) -> None:
+        program = shutil.which(os.environ.get("TFBRIDGE_JPEGTRAN") or "jpegtran")
+        if program is None:
+            raise _unavailable("was not found")
+        Image.new("L", (8, 8)).save(sample := io.BytesIO(), "JPEG")
+        # Or a broken installation would pass for a corpus of unsupported images.
+        if (tried := _run(program, sample.getvalue(), 1)).returncode:
+            said = tried.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise _unavailable(f"fails at {program} ({said})")
+        self._program, self._allowance = program, 0.0
+        self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+
+    def versions(self, image: bytes) -> Versions:
+        try:
+            pixels, jpeg = decode_image(image), read_jpeg(image)
+        except CorruptRecordError:
+            return Versions(image, [], DAMAGED)
+        header = bytes(jpeg.data[: jpeg.scan_at])
+        # A multi-picture file points at its other pictures by offsets, which would move.
+        if jpeg.components not in (1, 3) or b"MPF\0" in header:
+            return Versions(image, [], UNSUPPORTED)
+        trailer = bytes(jpeg.data[jpeg.scan_at :]).partition(END)[2]
+        layout = _layout(image)
+        if not layout[HEIGHT]:  # Progressive, for one. A baseline copy tells its unit.
+            layout = _layout(self._transcoded(image, 0))
+        if not layout[HEIGHT]:
+            return Versions(image, [], UNSUPPORTED)
+        intervals = _intervals(layout)
+        if layout[INTERVAL] and 0 < jpeg_layout.tile_size(layout)[1] <= max(
+            intervals[0] * layout[UNIT_WIDTH], 2 * _BEST_TILE_WIDTH
+        ):
+            return Versions(image, [], SUITABLE)
+
+        units = -(-layout[WIDTH] // layout[UNIT_WIDTH]) * -(-layout[HEIGHT] // layout[UNIT_HEIGHT])
+        rewritten: list[bytes] = []
+        while intervals:
+            version = self._transcoded(image, intervals[0]) + trailer
+            if _layout(version)[INTERVAL] != intervals[0] or not _shows(version, pixels):
+                return Versions(image, [], UNSUPPORTED)
+            rewritten.append(version)
+            excess = len(version) - len(image) * (1 + _MAX_GROWTH)
+            if excess <= 0:
+                break
+            affordable = units / intervals[0] - excess / _MARKER_BYTES
+            intervals = [own for own in intervals[1:] if units / own <= affordable]
+        return Versions(image, rewritten)
+
+    def chosen(self, versions: Versions) -> bytes:
+        """An image may grow by what earlier ones left unused of their 3%."""
+        original = versions.original
+        self._allowance += _MAX_GROWTH * len(original)
+        for version in versions.rewritten:
+            # Spare bytes for the lengths around it in the record, which may each need one more.
+            growth = len(version) - len(original) + 5
+            if growth <= self._allowance:
+                self._allowance -= growth
+                self.outcomes[REWRITTEN] += 1
+                return version
+        self.outcomes[versions.otherwise] += 1
+        return original
+
+    def begin_file(self) -> None:
+        """The limit on growth holds for each file by itself."""
+        self._allowance = 0.0
+
+    def _transcoded(self, image: bytes, interval: int) -> bytes:
+        """Empty where jpegtran fails, warns or hangs."""
+        done = _run(self._program, image, interval)
+        return b"" if done.returncode else done.stdout
+
+
+def _run(program: str, image: bytes, interval: int) -> subprocess.CompletedProcess[bytes]:
+    command = [program, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
+    try:
+        return subprocess.run(
+            command, input=image, capture_output=True, check=False, timeout=_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, b"", b"no answer in %d s" % _TIMEOUT_SECONDS)
+
+
+def _unavailable(problem: str) -> ArgumentError:
+    return ArgumentError(
+        f"adding restart markers needs the program jpegtran, which {problem}. Install it with "
+        "`apt install libjpeg-turbo-progs`, `dnf install libjpeg-turbo-utils`, `brew install "
+        "jpeg-turbo` or `conda install -c conda-forge libjpeg-turbo`. If it is not on the PATH, "
+        "name it in TFBRIDGE_JPEGTRAN."
+    )
+
+
+def _layout(image: bytes) -> Ints:
+    spans = np.array([[0, len(image)]])
+    layout: Ints = jpeg_layout.read_layouts(np.frombuffer(image, "u1"), spans, 2**32)[0]
+    return layout
+
+
+def _intervals(layout: Ints) -> list[int]:
+    """Those that divide a row of units: the nearest to the best width, then the wider ones."""
+    unit = int(layout[UNIT_WIDTH])
+    per_row = -(-int(layout[WIDTH]) // unit)
+    divisors = [n for n in range(1, per_row + 1) if per_row % n == 0]
+    wide_enough = [n for n in divisors if n * unit >= _MIN_TILE_WIDTH] or divisors
+    best = min(wide_enough, key=lambda n: abs(np.log(n * unit / _BEST_TILE_WIDTH)))
+    return [n for n in divisors if n >= best]
+
+
+def _shows(version: bytes, pixels: Bytes) -> bool:
+    try:
+        return np.array_equal(decode_image(version), pixels)
+    except CorruptRecordError:
+        return False

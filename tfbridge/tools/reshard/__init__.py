@@ -1,0 +1,1 @@
+"""The commands that deal records into new shards: `split` and `rebalance`."""

@@ -1,0 +1,178 @@
+"""Starting the rebalance on Apache Beam, and naming what it wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import fnmatch
+import logging
+import os
+import re
+import tempfile
+import uuid
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tfbridge.errors import ArgumentError, InputError, MissingDataError, TFBridgeError
+from tfbridge.records.format.finding import find_shards
+from tfbridge.storage.discovery import find_sources
+from tfbridge.storage.staging import ShardNames
+from tfbridge.tools.common import Report
+from tfbridge.tools.corpus.csv_rows import find_layout
+
+try:
+    import apache_beam as beam
+    from apache_beam.io.filesystems import FileSystems
+    from apache_beam.options.pipeline_options import PipelineOptions
+except ImportError:
+    raise ArgumentError("--runner needs Apache Beam: pip install 'apache-beam[gcp]'") from None
+
+from tfbridge.tools.reshard.beam_steps import Steps, open_any
+
+_OUR_ERROR = re.compile(r"tfbridge\.errors\.\w+: (.*?)(?: \[while running .*)?$", re.MULTILINE)
+
+
+def pipeline_options(
+    runner: str, output: str, project: str | None, region: str | None
+) -> list[str]:
+    if runner == "DirectRunner":
+        # The runner of that name tries to download Prism first. This is the one it falls back on.
+        return ["--runner=FnApiRunner"]
+    if not (project and region and output.startswith("gs://")):
+        raise ArgumentError("DataflowRunner needs --project, --region and a gs:// output")
+    return [
+        "--runner=DataflowRunner",
+        f"--project={project}",
+        f"--region={region}",
+        f"--temp_location={output}/tmp",
+        f"--staging_location={output}/tmp/staging",
+        f"--job_name=shard-rebalancer-{datetime.datetime.now():%y%m%d-%H%M%S}",
+    ]
+
+
+def rebalance(
+    inputs: list[str],
+    names: ShardNames,
+    parts: int,
+    compression: str | None,
+    table: tuple[bool | None, str | None, str | None] | None,
+    options: list[str],
+    overwrite: bool,
+) -> Report:
+    inputs = list(map(str, inputs))  # Beam has its own file systems.
+    is_remote = "--runner=DataflowRunner" in options
+    if is_remote and not all("://" in name for name in inputs):
+        raise ArgumentError("Dataflow cannot read local files. Copy the input to gs:// first.")
+    paths = [path for name in inputs for path in _expanded(name, table is not None)]
+    is_url = "://" in names.directory
+    output = _BucketSet(names, overwrite, inputs) if is_url else names.output_set(overwrite, inputs)
+    output.check(names.of(parts))
+    layout = find_layout(paths, *table, open_any) if table else None
+    with output, tempfile.TemporaryDirectory(prefix="tfbridge-") as scratch:
+        if is_remote:
+            options = [*options, f"--extra_package={worker_wheel(scratch)}"]
+        with _errors_unwrapped(), beam.Pipeline(options=PipelineOptions(options)) as pipeline:
+            Steps(output.staged(""), parts, compression, layout).add_to(pipeline, paths)
+        with open_any(output.staged("count")) as file:
+            total = int(file.read())
+        if total == 0:
+            raise InputError(f"{', '.join(inputs)} holds no records")
+        return {"files": output.publish(names.of(parts), table is None), "records": total}
+
+
+def worker_wheel(directory: str) -> str:
+    """Pack this very tfbridge for Dataflow's workers, without its dependency on torch."""
+    package, info = Path(__file__).parents[2], "tfbridge-0.dist-info"
+    path = os.path.join(directory, "tfbridge-0-py3-none-any.whl")
+    with zipfile.ZipFile(path, "w") as wheel:
+        for module in package.rglob("*.py"):
+            wheel.write(module, module.relative_to(package.parent))
+        wheel.writestr(
+            f"{info}/METADATA",
+            "Metadata-Version: 2.1\nName: tfbridge\nVersion: 0\nRequires-Dist: google-crc32c\n",
+        )
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return path
+
+
+@contextlib.contextmanager
+def _errors_unwrapped() -> Iterator[None]:
+    """A runner logs a step's error, and from another process relays only its traceback."""
+    step_log = logging.getLogger("apache_beam.runners.common")
+
+    def is_not_ours(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], TFBridgeError))
+
+    step_log.addFilter(is_not_ours)
+    try:
+        yield
+    except TFBridgeError as error:
+        raise type(error)(str(error).partition(" [while running")[0]) from None
+    except Exception as error:
+        ours = _OUR_ERROR.search(str(error))
+        last_line = (str(error).strip().splitlines() or [repr(error)])[-1]
+        raise TFBridgeError(ours[1] if ours else f"the Beam job failed: {last_line}") from error
+    finally:
+        step_log.removeFilter(is_not_ours)
+
+
+def _expanded(name: str, is_csv: bool) -> list[str]:
+    if "://" not in name:
+        return find_sources(name) if is_csv else find_shards(name)
+    if not (paths := _match(name)):
+        raise MissingDataError(f"{name} matches no file. For a directory, end it with /*.")
+    return paths
+
+
+def _match(pattern: str) -> list[str]:
+    try:
+        return sorted(file.path for file in FileSystems.match([pattern])[0].metadata_list)
+    except (ValueError, OSError) as error:
+        raise ArgumentError(f"Beam cannot list {pattern}: {error}") from None
+
+
+class _BucketSet:
+    """`OutputSet` for object stores. The first shard goes first and comes last."""
+
+    def __init__(self, names: ShardNames, overwrite: bool, inputs: Sequence[str]) -> None:
+        self._names, self._inputs = names, inputs
+        self._stage = f"{names.directory}/{names.stem}/tmp/shards-{uuid.uuid4().hex}/"
+        found = [path.rpartition("/")[2] for path in _match(f"{names.directory}/{names.stem}-*")]
+        stale = [name for name in found if re.fullmatch(names.members, name)]
+        self.check(stale)
+        self._stale = self._paths(stale)
+        if stale and not overwrite:
+            raise ArgumentError(
+                f"the output exists: {self._stale[0]}. Replace it with --overwrite."
+            )
+
+    def check(self, names: Sequence[str]) -> None:
+        for path in self._paths(names):
+            if any(fnmatch.fnmatchcase(path, pattern) for pattern in self._inputs):
+                raise ArgumentError(f"the output {path} is matched by the input. Write elsewhere.")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        if left := _match(f"{self._stage}*"):
+            FileSystems.delete(left)
+
+    def staged(self, name: int | str) -> str:
+        return f"{self._stage}{name}"
+
+    def publish(self, names: Sequence[str], _holds_records: bool) -> list[str]:
+        paths = self._paths(names)
+        for doomed in self._stale[:1], self._stale[1:]:
+            if doomed:
+                FileSystems.delete(doomed)
+        for numbers in range(1, len(paths)), range(1):
+            if numbers:
+                FileSystems.rename([self.staged(n) for n in numbers], [paths[n] for n in numbers])
+        return paths
+
+    def _paths(self, names: Sequence[str]) -> list[str]:
+        return [f"{self._names.directory}/{name}" for name in names]

@@ -1,0 +1,88 @@
+"""Rewriting records or CSV rows into a given number of equal shards."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
+from tfbridge.plan.parts import part_sizes
+from tfbridge.records.format.finding import find_shards
+from tfbridge.records.format.shard import shards_at
+from tfbridge.storage.compression import checked_compression
+from tfbridge.storage.discovery import Path, Paths, find_sources, listed
+from tfbridge.storage.staging import ShardNames
+from tfbridge.tools.common import Report
+from tfbridge.tools.corpus.csv_rows import find_layout
+from tfbridge.tools.reshard.dealing import Block, RowBlock, count, deal, record_blocks
+
+_COMPRESSION_OF_ENDING = {".gz": "gzip", ".deflate": "zlib"}  # As Beam reads them.
+
+
+def rebalance(
+    input_path: Paths,
+    output_path: Path,
+    num_output_files: int = 256,
+    *,
+    filetype: str = "tfrecord",
+    suffix: str | None = None,
+    compression: str | None = None,
+    header: bool | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    runner: str | None = None,
+    project: str | None = None,
+    region: str | None = None,
+    beam_options: Sequence[str] = (),
+    overwrite: bool = False,
+) -> Report:
+    """Write OUTPUT_PATH-00000-of-0000N and on, within one record of each other.
+
+    Args:
+        filetype: "tfrecord", whose payloads pass through as bytes, or "csv".
+        suffix: by default "tfrecord", with no dot, for records, and nothing for CSV.
+        compression: "gzip" or "zlib"; by default what a suffix of .gz or .deflate says.
+        header: True repeats the CSV header in every shard, and False takes every row for data.
+            With None, files that plainly have a header are an error.
+        runner: "DirectRunner" or "DataflowRunner" runs on Apache Beam, which keeps no order.
+        beam_options: more pipeline options, such as "--max_num_workers=20".
+    """
+    require_choice("filetype", filetype, ("tfrecord", "csv"))
+    require_choice("runner", runner, (None, "DirectRunner", "DataflowRunner"))
+    parts, is_csv = require_int("num_output_files", num_output_files, 1), filetype == "csv"
+    if not is_csv and (header or delimiter or encoding):
+        raise ArgumentError("--header, --delimiter and --encoding need --filetype csv")
+    if runner is None and (project or region or beam_options):
+        raise ArgumentError("--project, --region and --beam-option need --runner")
+    suffix = ("" if is_csv else "tfrecord") if suffix is None else suffix
+    implied = _COMPRESSION_OF_ENDING.get(os.path.splitext(f"_{suffix}".lower())[1])
+    compression = checked_compression(compression) or implied
+    inputs, names = listed(input_path), ShardNames(output_path, suffix)
+    if runner is not None:
+        from tfbridge.tools.reshard import on_beam
+
+        options = on_beam.pipeline_options(runner, os.fspath(output_path), project, region)
+        table = (header, delimiter, encoding) if is_csv else None
+        return on_beam.rebalance(
+            inputs, names, parts, compression, table, [*options, *beam_options], overwrite
+        )
+
+    paths = find_sources(inputs) if is_csv else find_shards(inputs)
+    output = names.output_set(overwrite, inputs)
+    output.check(names.of(parts))
+    layout = find_layout(paths, header, delimiter, encoding) if is_csv else None
+    shards = [] if is_csv else shards_at(paths)
+
+    def blocks() -> Iterator[Block]:
+        if layout is None:
+            return record_blocks(shards)
+        return (RowBlock(rows) for path in paths for rows in layout.rows(path))
+
+    total = count(blocks())
+    if total == 0:
+        raise InputError(f"{', '.join(inputs)} holds no records")
+    first_row = f"{layout.header}\n".encode() if layout and layout.header else b""
+    with output:
+        deal(blocks(), part_sizes(total, parts), output, compression, first_row)
+        files = output.publish(names.of(parts), holds_records=not is_csv)
+    return {"files": files, "records": total}

@@ -1,0 +1,57 @@
+"""One file for each GPU, in the layout that SageMaker's channels expect."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+from typing import Any
+
+from tfbridge.errors import ArgumentError, MissingDataError, require_choice, require_int
+from tfbridge.plan.parts import part_sizes
+from tfbridge.records.format.shard import Shard
+from tfbridge.storage.discovery import Path
+from tfbridge.storage.remote import as_url
+from tfbridge.storage.staging import output_set
+from tfbridge.tools.common import Report
+from tfbridge.tools.reshard.dealing import count, deal, record_blocks
+
+
+def split_records(
+    data_dir: Path,
+    gpus_per_host: int = 1,
+    num_of_instances: int = 1,
+    *,
+    remainder: str = "error",
+    overwrite: bool = False,
+) -> Report:
+    """Cut DATA_DIR/train/train.tfrecords into one consecutive part for each GPU of each instance.
+
+    Part p becomes DATA_DIR/train/{p // num_of_instances}/train_{p}.tfrecords, compressed as the
+    input is. `remainder` is "error", "drop" or "spread", for a count that does not divide evenly.
+    """
+    require_choice("remainder", remainder, ("error", "drop", "spread"))
+    instances = require_int("num_of_instances", num_of_instances, 1)
+    parts = require_int("gpus_per_host", gpus_per_host, 1) * instances
+    root: Any = as_url(data_dir) or pathlib.Path(data_dir).expanduser()
+    path = root / "train" / "train.tfrecords"
+    directory, source = os.fspath(root / "train"), os.fspath(path)
+    if not path.is_file():
+        raise MissingDataError(f"{source} does not exist. Name the directory that holds train/.")
+    shard = Shard.at(source)
+    members = r"\d+/train_\d+\.tfrecords"
+    with output_set(directory, "train", members, overwrite, [source], depth=1) as output:
+        total = count(record_blocks([shard]))
+        if total < parts:
+            raise ArgumentError(f"{source} has {total} records, too few for {parts} parts")
+        if total % parts and remainder == "error":
+            raise ArgumentError(
+                f"{source} has {total} records, which do not divide into {parts} equal parts. "
+                f"Pass --remainder drop to leave out the last {total % parts}, or --remainder "
+                "spread to give some parts one more."
+            )
+        dropped = total % parts if remainder == "drop" else 0
+        sizes = part_sizes(total - dropped, parts)
+        deal(record_blocks([shard]), sizes, output, shard.compression, left_out=dropped)
+        # One directory for each local GPU, which holds one file for each host.
+        files = output.publish([f"{p // instances}/train_{p}.tfrecords" for p in range(parts)])
+    return {"files": files, "records": total - dropped, "dropped": dropped}
