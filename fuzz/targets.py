@@ -28,9 +28,9 @@ from tfbridge.backends.python import reference as python_parser
 from tfbridge.errors import RowError, TFBridgeError
 from tfbridge.features.fields import Parsed, check_episodes, leaves_of
 from tfbridge.records.format import framing, index, salvage
+from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.writer import framed
-from tfbridge.records.sources.fetch import Payloads
 from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
 from tfbridge.tools.corpus.pickles import read_pickle

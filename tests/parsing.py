@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tfbridge.example.wire import delimited, varint
 from tfbridge.records.format import framing
-from tfbridge.records.sources.fetch import Payloads
+from tfbridge.records.format.payloads import Payloads
 
 DTYPES = {
     "int": "int64",

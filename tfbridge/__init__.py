@@ -15,8 +15,7 @@ from tfbridge.example.encode import encode_example, encode_sequence_example
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.limits import set_limits
 from tfbridge.records.format.reading import read_records
-from tfbridge.records.format.sharded_writer import ShardedWriter
-from tfbridge.records.format.writer import RecordWriter
+from tfbridge.records.format.writer import RecordWriter, ShardedWriter
 
 if TYPE_CHECKING:
     from tfbridge.batches.ragged import Ragged

@@ -6,9 +6,12 @@ raised in a worker.
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
+
+RESTORE = "Copy or write the file again."
 
 
 class TFBridgeError(Exception):
@@ -18,8 +21,18 @@ class TFBridgeError(Exception):
 class CorruptRecordError(TFBridgeError):
     """The bytes are damaged, or are not what they were taken for."""
 
-    # Set where one record is at fault, and the rest of the dataset can still be read.
-    _record: int | None = None
+
+class DamagedFile(CorruptRecordError):
+    """Damage met while reading a file in order, with its parts for a caller that goes on."""
+
+    problem = ""
+    length = 0  # What the damaged frame's header claims, if that header is sound.
+
+    @classmethod
+    def at(cls, where: str, problem: str, length: int = 0) -> DamagedFile:
+        error = cls(f"{where}: {problem}")
+        error.problem, error.length = problem, length
+        return error
 
 
 class FeatureError(TFBridgeError):
@@ -45,12 +58,29 @@ class MissingDataError(ArgumentError, FileNotFoundError):
 
 
 class RowError(Exception):
-    """Carries an error from code that knows only a row of a batch to code that knows the file."""
+    """An error about one row of a batch, on its way to code that knows the row's record."""
 
     def __init__(self, row: int, error: TFBridgeError) -> None:
         super().__init__(row, error)
         self.row = row
         self.error = error
+
+    def at(self, where: str) -> TFBridgeError:
+        """The error for users, with the record's place in front."""
+        self.error.args = (f"{where}: {self.error}",)
+        return self.error
+
+
+@contextlib.contextmanager
+def among(rows: Any) -> Iterator[None]:
+    """A block, or a decorated function, that works on these rows of a larger batch.
+
+    Its `RowError` is raised again with the row's number in that batch.
+    """
+    try:
+        yield
+    except RowError as failure:
+        raise RowError(int(rows[failure.row]), failure.error) from None
 
 
 def place(path: str, record: int, offset: int, compressed: bool = False) -> str:
@@ -72,3 +102,8 @@ def require_int(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {number}")
     return number
+
+
+def require_bytes(name: str, size: Any) -> int:
+    """A number of bytes as an int. It may be written as a float, such as 8e9."""
+    return require_int(name, int(size) if isinstance(size, float) and size % 1 == 0 else size, 0)

@@ -15,7 +15,7 @@ from tfbridge import (
     decode_sequence_example,
     read_records,
 )
-from tfbridge.records.format.index import Shard
+from tfbridge.records.format.shard import Shard
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support import ids, numbered, shards, torchrun
 
+from tfbridge.host import cores as host_cores
 from tfbridge.pipeline import topology
 
 FAMILIES = [
@@ -95,7 +96,7 @@ def test_a_rank_is_never_guessed(data, launch, variables, options, message):
 def test_ranks_share_the_hosts_cores(launch, monkeypatch, variables, allowed, quota, cores):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
-    monkeypatch.setattr(topology, "_container_quota", lambda: quota)
+    monkeypatch.setattr(host_cores, "_container_quota", lambda: quota)
     launch(**variables)
     assert topology.Placement(None, None, None).resolve().cores == cores
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.example.specs import Spec
-from tfbridge.records.sources.fetch import Payloads
+from tfbridge.records.format.payloads import Payloads
 
 PIXEL_DTYPES = ("float32", "float16", "bfloat16", "uint8")
 

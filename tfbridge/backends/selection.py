@@ -6,6 +6,7 @@ import functools
 import gc
 import importlib
 import warnings
+from dataclasses import dataclass
 from typing import Any, cast
 
 from tfbridge.backends.interface import Framer, Parser, Pixels
@@ -13,7 +14,32 @@ from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 
 
+@dataclass(frozen=True)
+class Backend:
+    """A backend by name, whose parts are loaded when they are asked for."""
+
+    name: str
+
+    def parser(self, with_lists: bool = False) -> Parser:
+        return load_parser(self.name, with_lists)
+
+    def pixels(self) -> Pixels:
+        return load_pixels(self.name)
+
+    def image_decoder(self) -> Pixels | None:
+        """Its `pixels` if those decode images, which only TensorFlow's do."""
+        return self.pixels() if self.name == "tensorflow" else None
+
+    def bulk_reads(self) -> Any:
+        return _imported("tfbridge.backends.numba.reads") if self.name == "numba" else None
+
+    def png_kernel(self) -> Any:
+        is_numba = self.name == "numba"
+        return _imported("tfbridge.backends.numba.png").decode_alike if is_numba else None
+
+
 def resolve_backend(name: str) -> str:
+    """The backend that a `backend=` argument stands for, if it can run here."""
     require_choice("backend", name, ("auto", "numba", "python", "tensorflow"))
     if name == "auto":
         return _best_available()
@@ -36,15 +62,6 @@ def load_framer(backend: str) -> Framer:
 
 def load_pixels(backend: str) -> Pixels:
     return cast(Pixels, _imported(f"tfbridge.backends.{backend}.pixels"))
-
-
-def load_bulk_reads(backend: str) -> Any:
-    return _imported("tfbridge.backends.numba.reads") if backend == "numba" else None
-
-
-def load_png_kernel(backend: str) -> Any:
-    is_numba = backend == "numba"
-    return _imported("tfbridge.backends.numba.png").decode_alike if is_numba else None
 
 
 @functools.cache

@@ -47,12 +47,12 @@ def examples_of(tree: Any, fields: Fields, size: int, level: int = 0) -> list[An
         counts = fields[next(leaves_of(tree))].lengths[level]
         steps = examples_of(tree.step, fields, int(counts.sum()), level + 1)
         return list(map(Whole, runs(steps, counts)))
-    values, lengths = fields[tree]
+    values, lengths, _ = fields[tree]
     return _rows(tree.form, Field(values, lengths[level:]))
 
 
 def _rows(form: Form, field: Field) -> list[Any]:
-    values, lengths = field
+    values, lengths, _ = field
     if not lengths:
         return _items(form, values)
     if len(lengths) > 1:
@@ -91,7 +91,7 @@ def _items(form: Form, values: NDArray[Any]) -> list[Any]:
 
 
 def _nested(form: Form, field: Field) -> Any:
-    values, lengths = field
+    values, lengths, _ = field
     if form.is_loose:
         whole: Any = Whole(_items(form, values))
     else:
@@ -102,7 +102,7 @@ def _nested(form: Form, field: Field) -> Any:
 
 
 def _stacked(leaf: Leaf, field: Field) -> Any:
-    values, (counts,) = field
+    values, (counts,), _ = field
     if leaf.form.dtype == "bytes":
         return _rows(leaf.form, field)
     if (counts != counts[0]).any():

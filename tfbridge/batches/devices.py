@@ -15,7 +15,7 @@ from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError
 from tfbridge.host.prefetch import thread_pool
 
-Finish = Callable[[Any, torch.device], Any]
+Finish = Callable[[Any], Any]
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
@@ -74,7 +74,7 @@ class _Lane:
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         """Return the batch, and whatever `receive` needs to know that it has arrived."""
         sent = each_leaf(lambda leaf: self._copied(leaf) if _is_dense(leaf) else leaf, batch)
-        return finish(sent, self.device), None
+        return finish(sent), None
 
     def receive(self, batch: Any, arrival: Any) -> Any:
         return each_leaf(

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Ints, bounds
-from tfbridge.errors import RowError
+from tfbridge.errors import among
 from tfbridge.features import packing
 from tfbridge.features.fields import Field, Form
 from tfbridge.features.packing import Part
@@ -64,10 +64,8 @@ class Cache:
         if pointers.all():
             return self._unpacked(self._read(pointers), may_share)
         hits, misses = np.flatnonzero(pointers), np.flatnonzero(pointers == 0)
-        try:
+        with among(misses):
             fields = decode(records[misses])
-        except RowError as failure:
-            raise RowError(int(misses[failure.row]), failure.error) from None
         if not len(hits) and self.used_bytes + self._head_bytes > self._limit:
             return fields
         fresh = [part for pair in zip(self._forms, fields) for part in packing.pack(*pair)]

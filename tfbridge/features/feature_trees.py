@@ -13,7 +13,7 @@ import numpy as np
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.features.fields import Episode, Leaf, leaves_of
-from tfbridge.features.leaves import Dense, Partition, Steps, Variable
+from tfbridge.features.leaves import Dense, Partition, Steps, Variable, WholePayload
 
 _DESCRIBED = {"byte": "bytes", "float": "float32", "int": "int64"}
 
@@ -36,7 +36,11 @@ class Reading:
                 raise ArgumentError(f"feature {clashes[0]!r} is asked for with two dtypes")
 
 
+RAW = Reading(WholePayload())
+
+
 def tree_of(features: Any, stored_dtype: StoredDtype) -> Any:
+    """The tree of leaves that a `features=` argument asks for."""
     is_pair = isinstance(features, tuple) and len(features) == 2 and not _is_keys(features)
     if not is_pair:
         tree = _section(features, False, stored_dtype)

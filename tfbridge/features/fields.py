@@ -43,14 +43,18 @@ class Field(NamedTuple):
 
     values: NDArray[Any]
     lengths: tuple[Ints, ...] = ()
+    data: Any = None  # Where bytes were not copied: the buffer of which `values` are spans.
 
 
 class Parsed(NamedTuple):
+    """What leaves read from: a batch's columns, whose bytes are spans of `data`, and decoders."""
+
     data: memoryview
     columns: Mapping[str, Column]
     lists: Mapping[str, StepColumn]
     decode_image: ImageDecoder
     decode_alike: Callable[[memoryview, Ints, Bytes], NDArray[np.bool_]] | None = None
+    payloads: Any = None
 
     def values(self, column: Column) -> NDArray[Any]:
         if column.dtype != "bytes":
@@ -59,7 +63,10 @@ class Parsed(NamedTuple):
 
 
 class Leaf(ABC):
-    """Subclasses are frozen dataclasses: their repr tells caches apart."""
+    """One value of an example, and how to read it for a whole batch.
+
+    Subclasses are frozen dataclasses: their repr tells caches apart.
+    """
 
     key: str
     decodes_images = False
@@ -80,7 +87,7 @@ class Leaf(ABC):
 
     @abstractmethod
     def read(self, parsed: Parsed) -> Field:
-        """Raises `RowError`."""
+        """Its field for a batch. Raises `RowError`."""
 
     def misfit(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
         """An error about the item at `place`, below lists of these lengths."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge import limits
-from tfbridge.arrays import Ints, runs, sums
+from tfbridge.arrays import Ints, objects, runs, sums
 from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
 from tfbridge.features import fitting
 from tfbridge.features.fields import Field, Form, Leaf, Parsed
@@ -33,6 +33,25 @@ class Dense(Leaf):
         column = parsed.columns[self.key]
         fitting.require_fit(self.key, self.spec, column)
         return Field(fitting.dense(self.spec, parsed.values(column), column.present))
+
+
+@dataclass(frozen=True)
+class InPlace(Dense):
+    """One bytes value a record, which is left where it is: its field has spans of its `data`."""
+
+    def read(self, parsed: Parsed) -> Field:
+        fitting.require_fit(self.key, self.spec, column := parsed.columns[self.key])
+        return Field(column.values, (), parsed.data)
+
+
+@dataclass(frozen=True)
+class WholePayload(Leaf):
+    """A record's payload, which need not be an Example."""
+
+    form = Form("bytes")
+
+    def read(self, parsed: Parsed) -> Field:
+        return Field(objects(parsed.payloads.copies()))
 
 
 class Partition(NamedTuple):

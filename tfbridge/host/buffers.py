@@ -17,18 +17,19 @@ _MAX_IDLE = 3
 
 
 class BufferPool:
-    """A buffer comes back only once no array, tensor or view refers to it any more."""
+    """A source of arrays, whose memory comes back once no array, tensor or view refers to it."""
 
     def __init__(self) -> None:
-        self._idle: dict[int, deque[Bytes]] = {}
+        self._idle: deque[Bytes] = deque(maxlen=_MAX_IDLE)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _MIN_POOLED_BYTES or dtype == "object":
             return np.empty(shape, dtype)
-        idle = self._idle.setdefault(size, deque(maxlen=_MAX_IDLE))
-        memory = idle.pop() if idle else np.empty(size, np.uint8)
+        # Any that is large enough: sizes vary in a mixture, and where records are skipped.
+        memory = self._idle.pop() if self._idle else None
+        memory = np.empty(size, np.uint8) if memory is None or len(memory) < size else memory
         # Through a memoryview, so that NumPy makes `lease` the base of every view, not `memory`.
-        lease = np.frombuffer(memory.data, dtype)
-        weakref.finalize(lease, idle.append, memory)
+        lease = np.frombuffer(memory.data[:size], dtype)
+        weakref.finalize(lease, self._idle.append, memory)
         return lease.reshape(shape)

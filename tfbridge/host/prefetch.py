@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
+READ_AHEAD = 1 << 30
 _MIN_JOBS_AHEAD = 2
 _THREAD_PREFIX = "tfbridge-load"
 
 
 class Job(NamedTuple):
-    """`tasks` run on any thread. `finish` gets their results, in the consumer's thread."""
+    """Work in `tasks` for any thread, whose results `finish` gets in the consumer's thread.
+
+    `size` is about how many bytes it holds from its start until its result is taken.
+    """
 
     tasks: Sequence[Callable[[], Any]]
     finish: Callable[[list[Any]], Any]
+    size: float = 0
+
+    def then(self, change: Callable[[Any], Any]) -> Job:
+        """The same job, with `change` applied to its result."""
+        return Job(self.tasks, lambda results: change(self.finish(results)), self.size)
 
 
 @contextlib.contextmanager
@@ -33,31 +43,45 @@ def thread_pool(num_threads: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def run_now(job: Job, num_threads: int) -> Any:
+    """The result of one job."""
     if num_threads == 1 or len(job.tasks) <= 1:
         return job.finish([task() for task in job.tasks])
     with thread_pool(num_threads) as pool:
         return job.finish(list(pool.map(lambda task: task(), job.tasks)))
 
 
-def run_ahead(jobs: Iterator[Job], num_threads: int) -> Generator[Any, None, None]:
-    """Yield what each job's `finish` returns. The threads end when the generator does."""
-    pending: deque[tuple[Job, list[Future[Any]]]] = deque()
-    limit = 2 * num_threads
+def run_ahead(
+    jobs: Iterator[Job], num_threads: int, room: Callable[[], int] = lambda: READ_AHEAD
+) -> Generator[Any, None, None]:
+    """Yield the result of each job. The threads end when the generator does.
 
-    def top_up() -> None:
+    It starts enough jobs to keep the threads busy, as far as their sizes fit in `room()` bytes.
+    Two are always let in, whatever their size.
+    """
+    pending: deque[tuple[Job, list[Future[Any]]]] = deque()
+    waiting: list[Job] = []
+
+    def top_up(*awaited: Job) -> None:
         while len(pending) < _MIN_JOBS_AHEAD or sum(len(f) or 1 for _, f in pending) < limit:
-            job = next(jobs, None)
-            if job is None:
+            waiting[:] = waiting or itertools.islice(jobs, 1)
+            started = [*awaited, *(job for job, _ in pending)]
+            is_full = sum(job.size for job in started + waiting) > room()
+            if not waiting or (is_full and len(started) >= _MIN_JOBS_AHEAD):
                 return
+            job = waiting.pop()
             pending.append((job, [pool.submit(task) for task in job.tasks]))
 
     def take() -> Any:
         job, futures = pending.popleft()
-        top_up()
+        top_up(job)
         if futures:
             wait(futures)  # Wakes this thread once, not once a task.
-        return job.finish([future.result() for future in futures])
+        result = job.finish([future.result() for future in futures])
+        if waiting:  # It lacked room, and this job's is free now.
+            top_up()
+        return result
 
+    limit = 2 * num_threads
     with thread_pool(num_threads) as pool:
         top_up()
         while pending:

@@ -69,8 +69,12 @@ class SharedMemory:
             finally:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
+    def read(self, offset: int, size: int) -> bytes:
+        """Bytes that were written, which may lie beyond the mapped `data`."""
+        return os.pread(self._descriptor, size, offset)
+
     def write(self, offset: int, content: bytes) -> None:
-        """Where memory runs out this raises, while a store through `data` would be a bus error."""
+        """Store bytes. Where memory runs out this raises, while `data` would give a bus error."""
         _write(self._descriptor, offset, content)
 
 

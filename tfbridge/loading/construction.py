@@ -4,130 +4,146 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfbridge.backends.selection import resolve_backend
-from tfbridge.errors import ArgumentError, require_choice, require_int
-from tfbridge.features.feature_trees import Reading, tree_of
-from tfbridge.features.schema import Schema, dtype_learner, sample_schema, sample_values
-from tfbridge.pipeline.caching import checked_bytes, checked_limit, with_cache
+from tfbridge.backends.selection import Backend, resolve_backend
+from tfbridge.errors import ArgumentError, require_bytes, require_choice, require_int
+from tfbridge.features.cache import Cache
+from tfbridge.features.feature_trees import RAW, Reading, tree_of
+from tfbridge.features.schema import dtype_learner, sample_schema
+from tfbridge.host.prefetch import READ_AHEAD
+from tfbridge.pipeline.caching import checked_limit, with_cache
+from tfbridge.pipeline.decoders import AllKeysDecoder, Parsing, TreeDecoder
+from tfbridge.pipeline.parts import Contents, Context, Decoder, Source
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.skipping import Skips
-from tfbridge.plan.schedule import REMAINDERS
+from tfbridge.pipeline.sources import RecordSource
+from tfbridge.pipeline.steps import Batching, Finishing
+from tfbridge.pipeline.transforms import RecipeDecoder, Transformed
+from tfbridge.plan.orders import FileOrder, Order, Shuffled, Streamed
 from tfbridge.plan.stream import default_window
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.records.format.index_store import user_cache
 from tfbridge.records.sources.catalog import Access, Catalog, Stretches
-from tfbridge.records.sources.slow_storage import warn_if_slow
-from tfbridge.storage.discovery import Paths
 from tfbridge.storage.disk_cache import DiskCache
+from tfbridge.storage.files import Paths
+
+LazyCatalog = Callable[[], Catalog]
 
 
-@dataclass(frozen=True)
-class Described:
-    """Features that come from metadata. `tree` gets a function that samples the stored values."""
-
-    tree: Callable[[Callable[[], dict[str, list[Any]]]], Any]
-
-
-def build_pipeline(
-    paths: Paths | Stretches,
-    features: Any,
-    transform: Recipe | Callable[[Any], Any] | None,
-    *,
-    batch_size: int | None = None,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
-    shuffle: bool | str,
-    shuffle_window: int | None = None,
-    seed: int = 0,
-    remainder: str = "repeat",
-    index_dir: str | os.PathLike[str] | None,
-    num_threads: int | None,
-    backend: str,
-    cache: int | str | None = None,
-    on_error: str = "raise",
-    max_skipped: float | None = None,
+def lazy_catalog(
+    paths: Paths | Stretches | LazyCatalog,
+    index_dir: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     disk_cache: int | None = None,
     disk_cache_dir: str | os.PathLike[str] | None = None,
-) -> Pipeline:
-    """`features` may also be a `Described`."""
-    limit = checked_limit(cache)
+    on_error: str = "raise",
+    shuffle: bool | str = True,
+) -> LazyCatalog:
+    """A function that gives the files' catalog, and indexes them only when it is first called.
+
+    That way a wrong argument is reported before a long scan. The arguments are a dataset's.
+    """
+    if callable(paths):  # A subclass needed the catalog first.
+        return paths
     require_choice("shuffle", shuffle, (False, True, "stream"))
     require_choice("on_error", on_error, ("raise", "skip"))
-    batching = checked_batching(batch_size, collate_fn, seed, remainder, num_threads)
-    skips = Skips(max_skipped) if on_error == "skip" else None
-    if max_skipped is not None and skips is None:
-        raise ArgumentError('max_skipped needs on_error="skip"')
-    if skips and getattr(transform, "_on_device", None) == "decode":
-        raise ArgumentError('on_error="skip" cannot see damage that on_device="decode" meets later')
     downloads = _disk_cache(disk_cache, disk_cache_dir)
-    access = Access(storage_options, downloads, skips is not None, shuffle == "stream")
+    access = Access(storage_options, downloads, on_error == "skip", shuffle == "stream")
+    return functools.cache(lambda: Catalog(paths, index_dir, access))
+
+
+def build_pipeline(
+    catalog: LazyCatalog,
+    features: Any,
+    transform: Recipe | Callable[[Any], Any] | None,
+    batching: Batching,
+    *,
+    shuffle: bool | str,
+    backend: str | Backend,
+    cache: int | str | None,
+    num_threads: int | None,
+    read_ahead: int = READ_AHEAD,
+    seed: int = 0,
+    shuffle_window: int | None = None,
+    skips: Skips | None = None,
+) -> Pipeline:
+    """The pipeline over a catalog's records, for the arguments of `TFRecordShards`.
+
+    `features` may also be a `Reading`, as TFDS's metadata gives, and `backend` a `Backend`.
+    """
+    limit, seed = checked_limit(cache), require_int("seed", seed)
+    resources = checked_resources(num_threads, read_ahead)
     _check_transform(features, transform)
-    if collate_fn is not None and isinstance(transform, Recipe) and transform._finishes_on_device:
-        raise ArgumentError(
-            "a collate_fn would get images that on_device has not finished yet. Drop one of "
-            "them, or apply the function to each batch in the training loop."
-        )
-    backend = resolve_backend(backend)
+    device_step = None
+    if isinstance(transform, Recipe) and transform._finishes_on_device:
+        _check_on_device(transform, batching, skips)
+        device_step = Finishing(transform, batching.remainder == "mask")
+    if not isinstance(backend, Backend):
+        backend = Backend(resolve_backend(backend))
+    source, decoder, caches = build_decoding(catalog, features, transform, backend, limit)
+    contents, size = source.contents, catalog().num_records
+    order: Order = (Shuffled if shuffle else FileOrder)(size, seed)
+    if window := checked_window(shuffle, shuffle_window, size, contents):
+        order = Streamed(size, seed, window, contents.shard_bounds)
+    steps = batching.steps(decoder.traits)
+    return Pipeline(order, source, decoder, steps, batching, *resources, skips, caches, device_step)
 
-    # Not until it is needed, so that a wrong spec is reported before a long scan.
-    indexed = functools.cache(lambda: Catalog(paths, index_dir, access))
-    reads: Recipe | Reading | Schema | None = None
+
+def build_decoding(
+    catalog: LazyCatalog, features: Any, transform: Any, backend: Backend, cache: int | str
+) -> tuple[Source, Decoder, tuple[Cache, ...]]:
+    """The source and the decoder for these `features` and this `transform`, and their cache."""
+    decoder: Decoder
+    kept = None
     if isinstance(transform, Recipe):
-        reads = transform
+        decoder = RecipeDecoder(Parsing(Reading(transform._leaves()), backend), transform)
+        kept = Reading(leaves) if (leaves := transform._cached_leaves()) else None
     elif features is None:
-        reads = sample_schema(indexed())
-    elif isinstance(features, Described):
-        reads = Reading(features.tree(lambda: sample_values(indexed())))
-    elif not (isinstance(features, str) and features == "raw"):
-        reads = Reading(tree_of(features, dtype_learner(indexed)))
-    catalog = indexed()
-    if shuffle and shuffle != "stream":
-        warn_if_slow(catalog)
-    pipeline = Pipeline(
-        catalog=catalog,
-        reads=reads,
-        transform=None if isinstance(transform, Recipe) else transform,
-        shuffle=shuffle if isinstance(shuffle, str) else bool(shuffle),
-        window=checked_window(shuffle, shuffle_window, catalog),
-        backend=backend,
-        skips=skips,
-        **batching,
-    )
-    pipeline.decoder()  # Loads the kernels once, here, and not in every forked worker.
-    return with_cache(pipeline, limit)
+        decoder = AllKeysDecoder(sample_schema(catalog()), backend)
+    else:
+        kept = RAW if isinstance(features, str) and features == "raw" else features
+        if not isinstance(kept, Reading):
+            kept = Reading(tree_of(features, dtype_learner(catalog)))
+        decoder = TreeDecoder(Parsing(kept, backend))
+    records = RecordSource(catalog(), backend)
+    # This loads the kernels once, here, and not in every forked worker.
+    records.open(False).close()
+    decoder.open(Context())
+    source, decoder, caches = with_cache(records, decoder, kept, cache)
+    if not (transform is None or isinstance(transform, Recipe)):
+        decoder = Transformed(decoder, transform)
+    return source, decoder, caches
 
 
-def checked_batching(
-    batch_size: int | None, collate_fn: Any, seed: int, remainder: str, num_threads: int | None
-) -> dict[str, Any]:
-    require_choice("remainder", remainder, REMAINDERS)
-    if collate_fn is not None and (batch_size is None or not callable(collate_fn)):
-        raise ArgumentError(
-            "collate_fn must be a function, and needs batch_size. Where the DataLoader does "
-            "the batching, give collate_fn to it."
-        )
-    return {
-        "batch_size": None if batch_size is None else require_int("batch_size", batch_size, 1),
-        "collate_fn": collate_fn,
-        "seed": require_int("seed", seed),
-        "remainder": remainder,
-        "num_threads": None if num_threads is None else require_int("num_threads", num_threads, 1),
-    }
+def checked_resources(num_threads: int | None, read_ahead: int) -> tuple[int | None, int]:
+    threads = None if num_threads is None else require_int("num_threads", num_threads, 1)
+    return threads, require_bytes("read_ahead", read_ahead)
 
 
-def checked_window(shuffle: bool | str, window: int | None, catalog: Any) -> int | None:
-    if window is None:
-        return (
-            default_window(catalog.num_records, catalog.num_bytes) if shuffle == "stream" else None
-        )
-    if shuffle != "stream":
+def checked_skips(is_skipping: bool, max_skipped: float | None) -> Skips | None:
+    if max_skipped is not None and not is_skipping:
+        raise ArgumentError('max_skipped needs on_error="skip"')
+    return Skips(max_skipped) if is_skipping else None
+
+
+def checked_window(shuffle: bool | str, window: int | None, size: int, data: Contents) -> int:
+    """The records in a window of a streaming shuffle, or 0 for any other order.
+
+    It warns where a global shuffle should have been a streaming one.
+    """
+    if shuffle == "stream":
+        is_given = window is not None
+        default = default_window(size, data.num_bytes)
+        return require_int("shuffle_window", window, 1) if is_given else default
+    if window is not None:
         raise ArgumentError('shuffle_window needs shuffle="stream"')
-    return require_int("shuffle_window", window, 1)
+    if shuffle and data.slowness:
+        warnings.warn(f'{data.slowness}. shuffle="stream" reads them in sequence.', stacklevel=4)
+    return 0
 
 
 def _disk_cache(limit: int | None, directory: str | os.PathLike[str] | None) -> DiskCache | None:
@@ -135,9 +151,19 @@ def _disk_cache(limit: int | None, directory: str | os.PathLike[str] | None) -> 
         if directory is not None:
             raise ArgumentError("disk_cache_dir needs disk_cache, the bytes that it may hold")
         return None
-    place = user_cache() / "downloads" if directory is None else Path(directory).expanduser()
-    size = checked_bytes("disk_cache", limit)
-    return DiskCache(place.absolute(), size) if size else None
+    place = Path(user_cache() / "downloads" if directory is None else directory)
+    size = require_bytes("disk_cache", limit)
+    return DiskCache(place.expanduser().absolute(), size) if size else None
+
+
+def _check_on_device(recipe: Recipe, batching: Batching, skips: Skips | None) -> None:
+    if skips and getattr(recipe, "_on_device", None) == "decode":
+        raise ArgumentError('on_error="skip" cannot see damage that on_device="decode" meets later')
+    if batching.collate_fn is not None:
+        raise ArgumentError(
+            "a collate_fn would get images that on_device has not finished yet. Drop one of "
+            "them, or apply the function to each batch in the training loop."
+        )
 
 
 def _check_transform(features: Any, transform: Any) -> None:

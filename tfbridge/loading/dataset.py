@@ -1,25 +1,21 @@
-"""`TFRecordShards`: joins a pipeline to an epoch and a rank."""
+"""`TFRecordShards`: the dataset of whole records."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from tfbridge.errors import require_int
-from tfbridge.host.upstream import is_called_by_accelerate
-from tfbridge.loading.construction import build_pipeline
-from tfbridge.loading.iterator import ShardsIterator
-from tfbridge.loading.misuse import refuse_sharding_again
-from tfbridge.pipeline.epoch_state import EpochState
-from tfbridge.pipeline.topology import Placement, RankInfo, Topology
+from tfbridge.host.prefetch import READ_AHEAD
+from tfbridge.loading.construction import build_pipeline, checked_skips, lazy_catalog
+from tfbridge.loading.planned import PlannedDataset
+from tfbridge.pipeline.steps import Batching
+from tfbridge.pipeline.topology import Placement
 from tfbridge.recipes.recipe import Recipe
-from tfbridge.storage.discovery import Paths
+from tfbridge.storage.files import Paths
 
 
-class TFRecordShards(IterableDataset[Any]):
+class TFRecordShards(PlannedDataset):
     """TFRecord files as a dataset that shards itself, by record, over ranks and workers.
 
         dataset = TFRecordShards("train-*", transform=ImageNet(train=True), batch_size=64,
@@ -34,7 +30,8 @@ class TFRecordShards(IterableDataset[Any]):
         batch_size: None yields examples. A number yields this rank's batches, which is faster.
         collate_fn: with `batch_size`, makes a batch from a list of transformed examples.
         shuffle: permute all records, anew after each `set_epoch`. "stream" reads in
-            sequence and permutes `shuffle_window` records at a time, for slow storage.
+            sequence and permutes a window of records at a time, for slow storage.
+        seed: with the epoch, decides the order and augmentations. The same on every rank.
         remainder: "repeat", "drop", "mask" or "uneven": what to do when the records do not
             divide evenly. With "mask", each item is `(item, valid)`.
         rank, world_size: by default, detected when iteration starts.
@@ -46,8 +43,11 @@ class TFRecordShards(IterableDataset[Any]):
         backend: "numba", "python", or "auto" for the first of those that works; or "tensorflow".
         on_error: "skip" fills a damaged record's slot with the next record.
         max_skipped: a count or a fraction of this rank's epoch; by default 10 or 1%, if more.
+        shuffle_window: the records in a window; by default about 128 MiB of them.
         storage_options: for fsspec, such as an endpoint or credentials.
         disk_cache, disk_cache_dir: bytes of downloads to keep for all ranks, and where.
+        read_ahead: bytes that each process may hold in batches and windows ahead of the loop.
+            Two batches are let in whatever their size.
     """
 
     def __init__(
@@ -74,67 +74,22 @@ class TFRecordShards(IterableDataset[Any]):
         storage_options: Mapping[str, Any] | None = None,
         disk_cache: int | None = None,
         disk_cache_dir: str | os.PathLike[str] | None = None,
+        read_ahead: int = READ_AHEAD,
     ) -> None:
-        self._state = EpochState(Placement(rank, world_size, group))
-        self._pipeline = build_pipeline(
-            paths,
+        placement = Placement(rank, world_size, group)
+        access = index_dir, storage_options, disk_cache, disk_cache_dir, on_error, shuffle
+        pipeline = build_pipeline(
+            lazy_catalog(paths, *access),
             features,
             transform,
-            batch_size=batch_size,
-            collate_fn=collate_fn,
+            Batching(batch_size, collate_fn, remainder),
             shuffle=shuffle,
-            seed=seed,
-            remainder=remainder,
-            index_dir=index_dir,
-            num_threads=num_threads,
             backend=backend,
             cache=cache,
-            on_error=on_error,
-            max_skipped=max_skipped,
+            num_threads=num_threads,
+            read_ahead=read_ahead,
+            seed=seed,
             shuffle_window=shuffle_window,
-            storage_options=storage_options,
-            disk_cache=disk_cache,
-            disk_cache_dir=disk_cache_dir,
+            skips=checked_skips(on_error == "skip", max_skipped),
         )
-
-    @property
-    def num_records(self) -> int:
-        """The number of records in all files."""
-        return self._pipeline.catalog.num_records
-
-    @property
-    def cached_bytes(self) -> int:
-        """How much of the cache this host's processes have filled."""
-        return self._pipeline.cache.used_bytes if self._pipeline.cache else 0
-
-    @property
-    def num_skipped(self) -> int:
-        """The damaged records that this rank and its workers have met in the latest epoch."""
-        skips = self._pipeline.skips
-        return len(skips.records(self._topology().rank)) if skips else 0
-
-    @property
-    def rank_info(self) -> RankInfo:
-        """The `rank` and `world_size` that a pass started now would use, and their `source`."""
-        topology = self._topology()
-        return RankInfo(topology.rank, topology.world_size, topology.source)
-
-    def __len__(self) -> int:
-        """The number of items, batches or examples, that this rank yields in an epoch."""
-        return self._pipeline.schedule(self._topology()).num_steps
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the order and augmentations of passes started from now on, in workers too.
-
-        Call it with the same number on every rank. The epoch never advances by itself: one peek
-        at the data on one rank would leave the ranks disagreeing.
-        """
-        if is_called_by_accelerate():  # Its one call that reaches the main process of every rank.
-            refuse_sharding_again(self._topology().world_size)
-        self._state.set_epoch(require_int("epoch", epoch, 0))
-
-    def __iter__(self) -> Iterator[Any]:
-        return ShardsIterator(self, self._pipeline, self._state)
-
-    def _topology(self) -> Topology:
-        return self._state.topology(self._state.now())
+        super().__init__(placement, pipeline)

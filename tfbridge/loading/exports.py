@@ -13,18 +13,15 @@ from tfbridge.batches.collation import ListRow, Loose, Row, Whole
 from tfbridge.batches.devices import each_leaf
 from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError
-from tfbridge.features.feature_trees import Reading
 from tfbridge.host.tensorflow_runtime import import_tensorflow
-from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.loader import Loader
-from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.skipping import Nothing
+from tfbridge.loading.planned import PlannedDataset, epochs_of, pipeline_of
+from tfbridge.pipeline.pipeline import Nothing, Pipeline
 from tfbridge.pipeline.topology import Topology
-from tfbridge.recipes.recipe import Recipe
 
 
 def as_numpy(source: Iterable[Any]) -> Iterator[Any]:
-    """One pass over a dataset or loader, with arrays that share the tensors' memory.
+    """One pass over `source`, a dataset or loader, with arrays that share the tensors' memory.
 
     A `Ragged` holds arrays too. bfloat16, which NumPy lacks, becomes float32.
     """
@@ -32,17 +29,17 @@ def as_numpy(source: Iterable[Any]) -> Iterator[Any]:
         yield each_leaf(_array, item)
 
 
-def as_tf_dataset(source: TFRecordShards | Loader) -> Any:
+def as_tf_dataset(source: PlannedDataset | Loader) -> Any:
     """This rank's stream as a `tf.data.Dataset`. Each iteration is one pass of `source`.
 
     Give it a `Loader` where nothing calls `set_epoch`, as under Keras.
     """
     tf, dataset = import_tensorflow(), source.dataset if isinstance(source, Loader) else source
-    if not isinstance(dataset, TFRecordShards):
+    if not isinstance(dataset, PlannedDataset):
         raise ArgumentError(f"expected a tfbridge dataset or Loader, not {type(source).__name__}")
-    pipeline = dataset._pipeline
-    pipeline.refuse_device_recipe()
-    plan = pipeline.plan(pipeline.schedule(Topology(0, 1, 1)), dataset._state.now().epoch)
+    pipeline = pipeline_of(dataset)
+    pipeline.refuse_device_step()
+    plan = pipeline.order.plan(pipeline.schedule(Topology(0, 1, 1)), epochs_of(dataset).now().epoch)
     with contextlib.closing(pipeline.run(plan, 1)) as items:
         signature = _signature(next(own for own in items if type(own) is not Nothing), pipeline)
     stream = tf.data.Dataset.from_generator(
@@ -52,7 +49,7 @@ def as_tf_dataset(source: TFRecordShards | Loader) -> Any:
     # It is sharded already.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     # A resumed Loader's first pass is shorter, and so is one that leaves damaged records out.
-    if source is dataset and not (pipeline.skips and pipeline.remainder == "uneven"):
+    if source is dataset and not (pipeline.skips and pipeline.batching.remainder == "uneven"):
         stream = stream.apply(tf.data.experimental.assert_cardinality(len(dataset)))
     return stream.with_options(options)
 
@@ -92,28 +89,21 @@ def _for_tensorflow(item: Any) -> Any:
 
 
 def _signature(item: Any, pipeline: Pipeline) -> Any:
-    """A size is stated only where no record can change it."""
+    """The TensorFlow spec of an item. A size is stated only where no record can change it."""
     tf = import_tensorflow()
     if isinstance(item, Mapping):
         return {key: _signature(value, pipeline) for key, value in item.items()}
     if isinstance(item, (list, tuple)) and not _is_strings(item):
         return tuple(_signature(value, pipeline) for value in item)
     value = _for_tensorflow(item)
-    is_known = _has_fixed_shapes(pipeline) and not isinstance(item, Loose)
+    is_fixed = pipeline.decoder.traits.has_fixed_shapes and not pipeline.batching.collate_fn
+    is_known = is_fixed and not isinstance(item, Loose)
     shape = [size if is_known else None for size in value.shape]
     if isinstance(item, Ragged):
         inner = shape[value.ragged_rank + 1 :]
         outer = [None] * (value.ragged_rank + 1)
         return tf.RaggedTensorSpec(outer + inner, value.dtype, value.ragged_rank)
-    is_full = pipeline.remainder in ("drop", "mask")
-    if shape and (isinstance(item, (Row, ListRow)) or (pipeline.batch_size and not is_full)):
+    is_full = pipeline.batching.remainder in ("drop", "mask")
+    if shape and (isinstance(item, (Row, ListRow)) or (pipeline.batching.size and not is_full)):
         shape[0] = None
     return tf.TensorSpec(None if isinstance(item, list) and not item else shape, value.dtype)
-
-
-def _has_fixed_shapes(pipeline: Pipeline) -> bool:
-    if pipeline.transform or pipeline.collate_fn:
-        return False
-    if isinstance(pipeline.reads, Reading):
-        return all(leaf.form.batching == "ragged" for leaf in pipeline.reads.leaves)
-    return isinstance(pipeline.reads, Recipe) or pipeline.reads is None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from tfbridge.batches.assembly import tensors_of
 from tfbridge.batches.collation import Whole
@@ -16,9 +16,9 @@ from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.features.fields import Form
 from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
-from tfbridge.host.upstream import is_called_by_accelerate
 from tfbridge.loading.misuse import refuse_sharding_again
-from tfbridge.pipeline.epoch_state import EpochState, Moment
+from tfbridge.loading.planned import ShardedDataset
+from tfbridge.pipeline.epoch_state import Moment
 from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key
 
@@ -27,8 +27,8 @@ _SEED_INPUTS = {"Shuffle": slice(2, 4), "SamplingDataset": slice(2, 4), "RandomD
 _ADVANCING = "reshuffle", "rerandomize"
 
 
-class FromTFData(IterableDataset[Any]):
-    """Deals the elements of a tf.data pipeline to ranks and workers, as tensors.
+class FromTFData(ShardedDataset):
+    """A dataset that deals the elements of a tf.data pipeline to ranks and workers, as tensors.
 
         dataset = FromTFData(lambda: tf.data.TFRecordDataset(files).shuffle(10_000),
                              then=lambda share: share.map(parse).batch(64))
@@ -39,6 +39,7 @@ class FromTFData(IterableDataset[Any]):
         then: continues the pipeline on this process's share. Put costly work here.
         remainder: "repeat", "drop" or "uneven", for elements that do not divide among the ranks.
         seed: with the epoch, becomes TensorFlow's global seed.
+        rank, world_size, group: as for `TFRecordShards`.
     """
 
     def __init__(
@@ -57,13 +58,7 @@ class FromTFData(IterableDataset[Any]):
             _require_dataset(source, "source")
         self._source, self._then, self._remainder = source, then, remainder
         self._seed = require_int("seed", seed)
-        self._state = EpochState(Placement(rank, world_size, group))
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the seeds of passes started from now on. Call it alike on every rank."""
-        if is_called_by_accelerate():
-            refuse_sharding_again(self._state.topology(self._state.now()).world_size)
-        self._state.set_epoch(require_int("epoch", epoch, 0))
+        super().__init__(Placement(rank, world_size, group))
 
     def __iter__(self) -> Iterator[Any]:
         return self._elements(self._state.begin_pass())

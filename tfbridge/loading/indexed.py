@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,24 +14,28 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from tfbridge.errors import require_int
-from tfbridge.loading.construction import build_pipeline
-from tfbridge.pipeline.decoders import Decoder
+from tfbridge.loading.construction import build_pipeline, lazy_catalog
 from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.parts import Context
+from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.topology import Placement, own_cores
 from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
 from tfbridge.plan.schedule import Slots
 from tfbridge.recipes.recipe import Recipe
-from tfbridge.storage.discovery import Paths
+from tfbridge.storage.files import Paths
 
 
 class IndexedShards(Dataset[Any]):
     """A map-style dataset: `dataset[i]` is record i, counting through the files in order.
 
-    It shards nothing, so give the DataLoader a sampler. Other arguments are `TFRecordShards`'s.
+    It shards nothing, so give the DataLoader a sampler. It has no passes, so the files that it
+    opens stay open as long as it lives.
 
     Args:
         seed: None draws augmentations from PyTorch's generator, as map-style datasets do. With a
             number, they are those of `TFRecordShards` for that seed, and follow `set_epoch`.
+        paths, features, transform, index_dir, storage_options, disk_cache, disk_cache_dir, cache,
+        num_threads, backend: as for `TFRecordShards`.
     """
 
     def __init__(
@@ -49,45 +55,42 @@ class IndexedShards(Dataset[Any]):
     ) -> None:
         self._seed = None if seed is None else require_int("seed", seed)
         self._is_random = transform is not None and seed is None
+        catalog = lazy_catalog(paths, index_dir, storage_options, disk_cache, disk_cache_dir)
         self._pipeline = build_pipeline(
-            paths,
+            catalog,
             features,
             transform,
-            # Samplers may ask in any order, which is what a shuffle means to the readers.
-            shuffle=True,
-            index_dir=index_dir,
-            num_threads=num_threads,
+            Batching(),
+            shuffle=True,  # Samplers may ask in any order.
             backend=backend,
             cache=cache,
-            storage_options=storage_options,
-            disk_cache=disk_cache,
-            disk_cache_dir=disk_cache_dir,
+            num_threads=num_threads,
         )
-        self._pipeline.refuse_device_recipe()
-        self._state = EpochState(Placement(0, 1, None))
-        self._opened: tuple[int, Decoder, int] | None = None
+        self._pipeline.refuse_device_step()
+        self._catalog, self._state = catalog(), EpochState(Placement(0, 1, None))
+        self._opened: dict[int, Callable[[Slots], list[Any]]] = {}  # By process.
 
     def __len__(self) -> int:
-        return self._pipeline.catalog.num_records
+        return self._catalog.num_records
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Read, check and parse many records at once. A DataLoader calls this for each batch."""
+        """The examples at `indices`, read at once. A DataLoader calls this for each batch."""
         records = np.array([self._record(index) for index in indices], np.int64)
         if not len(records):
             return []
         slots = Slots(records, np.ones(len(records), bool), self._seeds(records), records)
-        return self._pipeline.fetch(*self._reader(), slots)
+        return self._fetcher()(slots)
 
     def set_epoch(self, epoch: int) -> None:
-        """With a `seed`, choose the augmentations, in persistent workers too."""
+        """With a `seed`, choose the `epoch` of the augmentations, in persistent workers too."""
         self._state.set_epoch(require_int("epoch", epoch, 0))
 
     def describe(self, index: int) -> str:
-        """Say where a record is: its file, its number there, and its byte offset."""
-        return self._pipeline.catalog.describe(self._record(index))
+        """Where record `index` is: its file, its number there, and its byte offset."""
+        return self._catalog.describe(self._record(index))
 
     def _record(self, index: int) -> int:
         try:
@@ -108,12 +111,17 @@ class IndexedShards(Dataset[Any]):
         key = derive_key(int(torch.randint(2**62, (), device="cpu")))
         return keyed(key, records) ^ keyed(~key, np.arange(len(records)))
 
-    def _reader(self) -> tuple[Decoder, int]:
-        if self._opened is None or self._opened[0] != os.getpid():
-            worker = get_worker_info()
-            cores = own_cores() // (worker.num_workers if worker else 1)
-            self._opened = os.getpid(), self._pipeline.decoder(), cores
-        return self._opened[1:]
+    def _fetcher(self) -> Callable[[Slots], list[Any]]:
+        if os.getpid() not in self._opened:
+            pipeline, worker = self._pipeline, get_worker_info()
+            threads = pipeline.threads(own_cores() // (worker.num_workers if worker else 1))
+            decode = pipeline.decoder.open(Context(None, threads, threads))
+            reader = pipeline.source.open(True)
+            fetch = self._opened[os.getpid()] = functools.partial(
+                pipeline.fetch, reader, decode, threads
+            )
+            weakref.finalize(fetch, reader.close)
+        return self._opened[os.getpid()]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": None}
+        return {**vars(self), "_opened": {}}

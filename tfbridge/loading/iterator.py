@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -12,18 +12,22 @@ from tfbridge.errors import ArgumentError
 from tfbridge.loading.misuse import refuse_batching_again, refuse_sharding_again
 from tfbridge.pipeline.checkpoint import make_state, read_state, require_same
 from tfbridge.pipeline.epoch_state import EpochState
-from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.skipping import Nothing
+from tfbridge.pipeline.pipeline import Nothing, Pipeline
 
 
 class ShardsIterator(Iterator[Any]):
-    """Errors wait for the first item: one raised sooner kills a persistent worker silently."""
+    """The iterator of a `PlannedDataset`.
 
-    def __init__(self, dataset: object, pipeline: Pipeline, state: EpochState) -> None:
+    Errors wait for the first item: one raised sooner kills a persistent worker silently.
+    """
+
+    def __init__(
+        self, dataset: object, pipeline: Pipeline, state: EpochState, warns_of_replays: bool
+    ) -> None:
         self._dataset, self._pipeline, self._state = dataset, pipeline, state
-        self._moment = state.begin_pass()
+        self._moment, self._warns_of_replays = state.begin_pass(), warns_of_replays
         self._epoch, self._yielded = self._moment.epoch, 0
-        self._items: Iterator[Any] | None = None
+        self._items: Generator[Any, None, None] | None = None
 
     def __next__(self) -> Any:
         if self._items is None:
@@ -33,6 +37,11 @@ class ShardsIterator(Iterator[Any]):
             self._yielded += 1
             if type(item) is not Nothing:
                 return item
+
+    def close(self) -> None:
+        """End the pass's threads and close its files, as dropping the iterator does."""
+        if self._items is not None:
+            self._items.close()
 
     def state_dict(self) -> dict[str, Any]:
         return make_state(self._pipeline, self._epoch, yielded=self._yielded, **self._division())
@@ -50,16 +59,16 @@ class ShardsIterator(Iterator[Any]):
         worker = get_worker_info()
         return {
             "world_size": self._state.topology(self._moment).world_size,
-            "batch_size": self._pipeline.batch_size,
+            "batch_size": self._pipeline.batching.size,
             "num_workers": worker.num_workers if worker else 0,
         }
 
-    def _start(self) -> Iterator[Any]:
+    def _start(self) -> Generator[Any, None, None]:
         pipeline, moment = self._pipeline, self._moment
         topology = self._state.topology(moment)
         refuse_sharding_again(topology.world_size)
-        pipeline.refuse_device_recipe()
-        if pipeline.batch_size is not None:
+        pipeline.refuse_device_step()
+        if pipeline.batching.size is not None:
             refuse_batching_again(self._dataset)
         # Not when loading: a state from after a loop is loaded too, but nothing is drawn from it.
         if moment.revision and moment.epoch != self._epoch:
@@ -68,15 +77,15 @@ class ShardsIterator(Iterator[Any]):
                 f"epoch {moment.epoch}. Resume the loop at epoch {self._epoch}."
             )
         worker = get_worker_info()
-        is_first_worker = worker is None or worker.id == 0
-        if pipeline.shuffle and pipeline.warns_of_replays and is_first_worker and self._is_replay():
+        is_first = worker is None or worker.id == 0
+        if pipeline.order.shuffle and self._warns_of_replays and is_first and self._is_replay():
             warnings.warn(
                 f"this pass repeats the order of epoch {moment.epoch}. Call "
                 "dataset.set_epoch(epoch) before each epoch, on every rank. Under Lightning, "
                 "which does not, use tfbridge.Loader.",
                 stacklevel=3,
             )
-        plan = pipeline.plan(pipeline.schedule(topology), self._epoch)
+        plan = pipeline.order.plan(pipeline.schedule(topology), self._epoch)
         return pipeline.run(plan, topology.cores, self._yielded)
 
     def _is_replay(self) -> bool:

@@ -13,11 +13,12 @@ from tfbridge.batches.devices import checked_device
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.passes import Pass
+from tfbridge.loading.planned import PlannedDataset, epochs_of, pipeline_of
 from tfbridge.pipeline.checkpoint import make_state, read_divisions, read_state
-from tfbridge.pipeline.skipping import Nothing
+from tfbridge.pipeline.pipeline import Nothing
 from tfbridge.plan.schedule import Divisions, Schedule
 from tfbridge.recipes.imagenet import ImageNet
-from tfbridge.storage.discovery import Paths
+from tfbridge.storage.files import Paths
 
 
 class _Place(NamedTuple):
@@ -27,29 +28,31 @@ class _Place(NamedTuple):
 
 
 class Loader:
-    """Iterates a dataset that has `batch_size` set, and resumes on any number of ranks.
+    """A replacement for the DataLoader that keeps the epoch, and resumes on any number of ranks.
 
     It moves to the next epoch once it has handed out an epoch's last batch. Every `iter()` starts
     at step 0, except that a loaded position holds until a batch is drawn or another epoch is set.
     It is no `DataLoader` subclass, so that frameworks which shard those again leave it alone.
 
     Args:
+        dataset: a `TFRecordShards`, `TFDSDataset` or `Mix` that has `batch_size` set.
         num_workers: processes to read in. Recipes are fastest with 0, as they use threads.
         device: where to move the tensors of each batch, however they are nested, a batch ahead.
     """
 
     def __init__(
         self,
-        dataset: TFRecordShards,
+        dataset: PlannedDataset,
         num_workers: int = 0,
         device: torch.device | str | int | None = None,
     ) -> None:
-        if not isinstance(dataset, TFRecordShards) or dataset._pipeline.batch_size is None:
+        if not isinstance(dataset, PlannedDataset) or pipeline_of(dataset).batching.size is None:
             raise ArgumentError("Loader needs a TFRecordShards that has batch_size set")
         self.dataset = dataset
+        self._is_streaming = pipeline_of(dataset).order.shuffle == "stream"
         self._num_workers = require_int("num_workers", num_workers, 0)
         self._device = None if device is None else checked_device(device)
-        epoch, self._revision, _ = dataset._state.now()
+        epoch, self._revision, _ = epochs_of(dataset).now()
         self._place = _Place(epoch)
         self._is_place_loaded = False
         # Under "uneven", where the other ranks are while this one has no last step to take.
@@ -80,7 +83,7 @@ class Loader:
         return len(self.dataset)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. Setting the current one keeps the position."""
+        """Go to the start of another `epoch`. Setting the current one keeps the position."""
         if require_int("epoch", epoch, 0) != self.epoch:
             self._go_to(_Place(int(epoch)))
 
@@ -88,19 +91,19 @@ class Loader:
         """The place after the last batch that the loop was handed: the same on every rank."""
         self._follow_dataset()
         epoch, position, divisions = self._others_place or self._place
-        pipeline = self.dataset._pipeline
-        streaming = {"divisions": list(map(list, divisions))} if pipeline.window else {}
+        pipeline = pipeline_of(self.dataset)
+        streaming = {"divisions": list(map(list, divisions))} if self._is_streaming else {}
         return make_state(pipeline, epoch, position=position, **streaming)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a state, under any world size, batch size and worker count."""
-        place = _Place(*read_state(self.dataset._pipeline, state, "position"))
+        """Continue from a `state`, under any world size, batch size and worker count."""
+        place = _Place(*read_state(pipeline_of(self.dataset), state, "position"))
         if place.position >= max(self.dataset.num_records, 1):
             raise ArgumentError(
                 f"the state is damaged: its position is {place.position}, in an epoch of "
                 f"{self.dataset.num_records} records"
             )
-        if self.dataset._pipeline.window:
+        if self._is_streaming:
             place = place._replace(divisions=read_divisions(state, place.position))
         self._follow_dataset()
         self._go_to(place)
@@ -120,18 +123,25 @@ class Loader:
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
         epoch = self.epoch
         _, start, divisions = self._place if self._is_place_loaded else _Place(epoch)
-        source = Pass(self.dataset._pipeline, epoch, self.dataset._topology(), start, divisions)
+        source = Pass(
+            pipeline_of(self.dataset), epoch, epochs_of(self.dataset).topology(), start, divisions
+        )
         schedule = source.schedule
         num_steps, global_steps = schedule.num_steps, schedule.global_steps
         if num_steps == 0:
             self._go_to(_Place(epoch + 1))
             return
         with contextlib.closing(source.batches(self._num_workers, self._device)) as batches:
+            handed = 0
             for step, batch in enumerate(batches, 1):
+                handed += type(batch) is not Nothing
+                # Other ranks cannot know of a batch that skipping left out here, so among several
+                # it does not count. A resumed run then repeats a batch here, and loses none there.
+                done = handed if schedule.world_size > 1 else step
                 if self.epoch == epoch:  # Otherwise the loop has chosen another epoch itself.
-                    reached = _Place(epoch, schedule.position_after(step), source.divisions)
+                    reached = _Place(epoch, schedule.position_after(done), source.divisions)
                     self._go_to(reached if step < num_steps else _Place(epoch + 1))
-                    if step == num_steps < global_steps:
+                    if step == num_steps and done < global_steps:
                         self._others_place = reached
                 if type(batch) is not Nothing:
                     yield batch
@@ -143,11 +153,11 @@ class Loader:
         self._place, self._is_place_loaded, self._others_place = place, False, None
 
     def _schedule(self, start: int = 0) -> Schedule:
-        return self.dataset._pipeline.schedule(self.dataset._topology(), start)
+        return pipeline_of(self.dataset).schedule(epochs_of(self.dataset).topology(), start)
 
     def _follow_dataset(self) -> None:
         """Scripts written for a DataLoader call `dataset.set_epoch`, which must not go unheard."""
-        epoch, revision, _ = self.dataset._state.now()
+        epoch, revision, _ = epochs_of(self.dataset).now()
         if revision != self._revision:
             self._revision = revision
             self.set_epoch(epoch)
@@ -162,7 +172,12 @@ def create_dataset(
 ) -> Loader:
     """The TensorFlow ImageNet input: full batches of float32 HWC images and one-hot labels.
 
-    Training is shuffled and augmented. `options`, such as `seed`, go to `TFRecordShards`.
+    Args:
+        data_dir: the shards, named in any of the ways of `TFRecordShards`.
+        batch_size: records in each of this rank's batches.
+        preprocessing: "resnet", "imagenet" or "darknet", as for `ImageNet`.
+        validation: keep the order and take centre crops. Otherwise it shuffles and augments.
+        options: further keywords of `TFRecordShards`, such as `seed`.
     """
     recipe = ImageNet(preprocessing, train=not validation, layout="HWC", one_hot=True)
     options = {"shuffle": not validation, "remainder": "drop", **options}

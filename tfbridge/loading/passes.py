@@ -14,10 +14,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tfbridge.batches.devices import delivered
-from tfbridge.errors import RowError
 from tfbridge.host import upstream
-from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.skipping import Nothing
+from tfbridge.pipeline.pipeline import Nothing, Pipeline, naming_records
 from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.schedule import Divisions
 
@@ -30,7 +28,7 @@ class Pass(IterableDataset[Any]):
     ) -> None:
         self._pipeline, self._topology = pipeline, topology
         self.schedule = pipeline.schedule(topology, start)
-        self._plan = pipeline.plan(self.schedule, epoch, divisions)
+        self._plan = pipeline.order.plan(self.schedule, epoch, divisions)
         self.divisions = self._plan.divisions
 
     def __iter__(self) -> Generator[Any, None, None]:
@@ -38,14 +36,14 @@ class Pass(IterableDataset[Any]):
 
     def batches(self, num_workers: int, device: torch.device | None) -> Generator[Any, None, None]:
         with self._opened(num_workers) as batches:
-            if device is None and self._pipeline.device_recipe is None:
+            if device is None and self._pipeline.device_step is None:
                 yield from batches
                 return
             steps = itertools.count()
             yield from delivered(
                 batches,
                 device or torch.device("cpu"),
-                lambda batch, device: self._finished(batch, device, next(steps)),
+                lambda batch: self._finished(batch, next(steps)),
             )
 
     @contextlib.contextmanager
@@ -68,17 +66,13 @@ class Pass(IterableDataset[Any]):
         finally:
             upstream.end_workers(batches)
 
-    def _finished(self, batch: Any, device: torch.device, step: int) -> Any:
-        recipe = self._pipeline.device_recipe
-        if recipe is None or type(batch) is Nothing:
+    def _finished(self, batch: Any, step: int) -> Any:
+        if self._pipeline.device_step is None or type(batch) is Nothing:
             return batch
-        try:
-            if self._pipeline.remainder == "mask":
-                return recipe._finish(batch[0], device), batch[1]
-            return recipe._finish(batch, device)
-        except RowError as failure:
-            records = self._plan.slots(range(step, step + 1)).records
-            raise self._pipeline.catalog.located(failure, records) from None
+        slots = self._plan.slots(range(step, step + 1))
+        reader = self._pipeline.source.open(False)  # To name a record in an error. It reads none.
+        with contextlib.closing(reader), naming_records(reader, slots):
+            return self._pipeline.device_step(batch, slots)
 
 
 def _end_with_owner(_: int) -> None:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tfbridge.backends.selection import Backend, resolve_backend
 from tfbridge.errors import ArgumentError
 from tfbridge.features.feature_trees import Reading
 from tfbridge.features.schema import sample_values
-from tfbridge.loading.construction import Described
+from tfbridge.loading.construction import build_decoding, lazy_catalog
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.pipeline.caching import checked_limit, with_cache
+from tfbridge.pipeline.caching import checked_limit
+from tfbridge.pipeline.steps import Batching
 from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.recipes.recipe import Recipe
-from tfbridge.records.sources.catalog import Access, Catalog
 from tfbridge.tfds import labels, splits
 from tfbridge.tfds.features import Item, items_of, read_features
 from tfbridge.tfds.info import Info, read_info
@@ -27,8 +27,12 @@ from tfbridge.tfds.old_layout import infer_features
 from tfbridge.tfds.preparing import prepare
 from tfbridge.tfds.selection import Sampler, Selection
 
+_ACCESS_OPTIONS = "index_dir", "storage_options", "disk_cache", "disk_cache_dir", "on_error"
+
 
 class DatasetInfo(NamedTuple):
+    """What TFDS's metadata says of a dataset. `splits` has the number of examples in each."""
+
     name: str
     config: str | None
     version: str
@@ -46,7 +50,8 @@ class TFDSDataset(TFRecordShards):
     Args:
         dataset_name: "name", "name/config" or "name/config:1.*.*"; or the prepared directory.
         dataset_path: TFDS's data directory; None for its default.
-        split: a split expression.
+        split: a split expression, such as "train[:80%]+test".
+        shuffle: as for `TFRecordShards`, but on by default.
         deterministic: has no effect, as the order is always reproducible.
         seed: None means 0.
         as_supervised: yield the supervised keys, as a tuple, in place of a dict.
@@ -75,14 +80,11 @@ class TFDSDataset(TFRecordShards):
         self._cache_limit = checked_limit(cache)
         found = locate(dataset_name, dataset_path, options.get("storage_options"))
         self._info = info = read_info(prepare(found) if isinstance(found, Missing) else found)
-        stretches = splits.resolve(info, split)
+        access = {name: options[name] for name in _ACCESS_OPTIONS if name in options}
+        catalog = lazy_catalog(splits.resolve(info, split), shuffle=shuffle, **access)
         self._features = read_features(info)
         if self._features is None:
-            access = Access(
-                options.get("storage_options"), None, options.get("on_error") == "skip", True
-            )
-            sample = sample_values(Catalog(stretches, options.get("index_dir"), access))
-            self._features = infer_features(info, sample)
+            self._features = infer_features(info, sample_values(catalog()))
         if shuffle and info.is_ordered:
             message = f"{info.name} says that its order matters. Pass shuffle=False to keep it."
             warnings.warn(message, stacklevel=2)
@@ -91,17 +93,18 @@ class TFDSDataset(TFRecordShards):
         transform = options.get("transform")
         self._is_supervised = False
         if isinstance(transform, ImageNet):
-            options["transform"] = self._adapted(transform)
+            options["transform"], self._is_supervised = self._adapted(transform), True
         if not isinstance(transform, Recipe) and (features is None or _is_names(features)):
             self._is_supervised = bool(as_supervised)
             chosen = None if features is None else _names(features)
-            features = Described(functools.partial(self._tree, chosen, as_supervised))
+            features = Reading(self._tree(chosen, as_supervised, lambda: sample_values(catalog())))
         elif self._skipped:
             raise ArgumentError("skip_decoding has no meaning beside a recipe or specs. Drop it.")
         seed = 0 if seed is None else seed
-        super().__init__(stretches, features, shuffle=shuffle, seed=seed, cache=cache, **options)  # type: ignore[arg-type]
+        super().__init__(catalog, features, shuffle=shuffle, seed=seed, cache=cache, **options)  # type: ignore[arg-type]
         # The default shuffles validation data too, where a repeated order does no harm.
-        self._pipeline = dataclasses.replace(self._pipeline, warns_of_replays="train" in split)
+        self._warns_of_replays = "train" in split
+        self._catalog, self._backend = catalog(), options.get("backend", "auto")
 
     @property
     def info(self) -> DatasetInfo:
@@ -113,7 +116,7 @@ class TFDSDataset(TFRecordShards):
         return DatasetInfo(info.name, info.config, info.version, directory, counts, names, keys)
 
     def label_names(self, feature: str | None = None) -> list[str]:
-        """The name of each class of a label, by default the supervised or only one."""
+        """The name of each class of the label `feature`, by default the supervised or only one."""
         path, item = self._label(feature)
         names = labels.read_names(self._info.directory, path, item.num_classes)
         if names is None and item.num_classes is None:
@@ -121,20 +124,21 @@ class TFDSDataset(TFRecordShards):
         return names or list(map(str, range(item.num_classes or 0)))
 
     def num_classes(self, feature: str | None = None) -> int:
+        """The number of classes of the label `feature`, by default the supervised or only one."""
         return self._label(feature)[1].num_classes or len(self.label_names(feature))
 
     def read_single_image(self) -> TFDSDataset:
         """This rank's `(image, label)` pairs, one at a time. The epoch is this dataset's."""
-        changes: dict[str, Any] = {"batch_size": None, "collate_fn": None}
-        pipeline = self._pipeline
-        if not (self._is_supervised or isinstance(pipeline.reads, ImageNet)):
-            tree = self._tree(None, True, lambda: sample_values(pipeline.catalog))
-            changes.update(reads=Reading(tree), transform=None, cache=None)
-        single = copy.copy(self)
-        single._pipeline = dataclasses.replace(pipeline, **changes)
-        if "reads" in changes:
-            single._pipeline = with_cache(single._pipeline, self._cache_limit)
-            single._is_supervised = True
+        single, pipeline = copy.copy(self), self._pipeline
+        if not self._is_supervised:
+            pairs = Reading(self._tree(None, True, lambda: sample_values(self._catalog)))
+            backend = Backend(resolve_backend(self._backend))
+            parts = build_decoding(lambda: self._catalog, pairs, None, backend, self._cache_limit)
+            pipeline = replace(pipeline, source=parts[0], decoder=parts[1], caches=parts[2])
+        batching = Batching(remainder=pipeline.batching.remainder)
+        steps = batching.steps(pipeline.decoder.traits)
+        single._pipeline = replace(pipeline, batching=batching, steps=steps)
+        single._is_supervised = True
         return single
 
     def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: Sampler) -> Any:

@@ -1,76 +1,154 @@
-"""From `cache=` to a pipeline's cache."""
+"""`cache=`: wrappers that keep fields or payloads in shared memory, and read only the rest."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_int
+from tfbridge.arrays import Ints
+from tfbridge.backends.selection import Backend
+from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_bytes
 from tfbridge.features import packing
 from tfbridge.features.cache import MIN_LIMIT, Cache
-from tfbridge.features.feature_trees import Reading
+from tfbridge.features.feature_trees import RAW, Reading
 from tfbridge.host.memory import total_memory
-from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.recipes.recipe import Recipe
-from tfbridge.records.sources.held_windows import HeldWindows
+from tfbridge.pipeline.decoders import Fields, Parsing
+from tfbridge.pipeline.parts import (
+    Context,
+    Decode,
+    Decoder,
+    Reader,
+    ReaderWrapper,
+    Source,
+    Traits,
+    WrappedSource,
+)
+from tfbridge.pipeline.sources import RecordSource
+from tfbridge.plan.schedule import Run
+from tfbridge.records.format.payloads import Payloads
 from tfbridge.version import VERSION
 
 _AUTO_SHARE = 4
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 16, 4 << 20
+# Copying this much from the cache is quicker than handing the job to a thread.
+_MAX_QUICK_BYTES = 1 << 20
 
 
 def checked_limit(cache: Any) -> int | str:
+    """A `cache=` argument as a number of bytes, or "auto"."""
     if isinstance(cache, str) and cache == "auto":
         return cache
     if cache is None or cache is False:
         return 0
     if isinstance(cache, (str, bool)):
         raise ArgumentError(f'cache must be a number of bytes, "auto" or None, not {cache!r}')
-    return checked_bytes("cache", cache)
+    return require_bytes("cache", cache)
 
 
-def checked_bytes(name: str, size: Any) -> int:
-    """Takes 8e9 as well."""
-    return require_int(name, int(size) if isinstance(size, float) and size % 1 == 0 else size, 0)
+def with_cache(
+    source: RecordSource, decoder: Any, kept: Reading | None, limit: int | str
+) -> tuple[Source, Decoder, tuple[Cache, ...]]:
+    """The two parts wrapped in a cache, and that cache; or as they are, if it would hold nothing.
 
-
-def with_cache(pipeline: Pipeline, limit: int | str) -> Pipeline:
-    is_automatic = isinstance(limit, str)
+    It keeps the fields of `kept`, which replace those of the decoder's `parsing`. With None it
+    keeps payloads, which suits any decoder.
+    """
+    reading, catalog, is_automatic = kept or RAW, source.catalog, isinstance(limit, str)
     # From the total, not from what is free, so that ranks agree on it and find one cache.
-    size = _automatic_limit(pipeline) if isinstance(limit, str) else limit
+    size = _automatic_limit(source, reading) if isinstance(limit, str) else limit
     if size < MIN_LIMIT:
-        return pipeline
-    reads, catalog = pipeline.reads, pipeline.catalog
-    what: Any = reads.leaves if isinstance(reads, Reading) else None
-    what = reads._features() if isinstance(reads, Recipe) else what
-    identity = repr((VERSION, catalog.identity, pipeline.backend, what))
-    forms, size = pipeline.decoder().cached_forms(), min(size, total_memory())
+        return source, decoder, ()
+    identity = repr((VERSION, catalog.identity, source.backend.name, reading.leaves))
+    forms, size = [leaf.form for leaf in reading.leaves], min(size, total_memory())
     cache = Cache(identity, forms, catalog.num_records, size, is_automatic)
-    return dataclasses.replace(pipeline, cache=cache)
+    # A recipe only reads its fields, where users may write to a tree's.
+    parsing = _CachedParsing(reading, source.backend, cache, decoder.traits.layout is not None)
+    cached = dataclasses.replace(decoder, parsing=parsing) if kept else _Cached(decoder, parsing)
+    return WrappedSource(source, functools.partial(_SparingReader, cache)), cached, (cache,)
 
 
-def _automatic_limit(pipeline: Pipeline) -> int:
-    """0 unless a sample says that everything fits, as a part would mostly displace the files."""
-    catalog, limit = pipeline.catalog, total_memory() // _AUTO_SHARE
-    stored_bytes = catalog.num_bytes
-    if not 0 < stored_bytes <= limit:
+@dataclass(frozen=True)
+class _CachedParsing(Parsing):
+    cache: Cache
+    may_share: bool
+
+    def open(self) -> Callable[[Reader, Ints], Fields]:
+        fields_of = super().open()
+
+        def cached_fields_of(reader: Reader, samples: Ints) -> Fields:
+            fields = self.cache.through(
+                samples, lambda misses: list(fields_of(reader, misses).values()), self.may_share
+            )
+            return dict(zip(self.reading.leaves, fields))
+
+        return cached_fields_of
+
+    def is_done(self, samples: Ints) -> bool:
+        return self.cache.holds(samples)
+
+    def is_quick(self, samples: Ints) -> bool:
+        size = self.cache.bytes_if_held(samples)
+        return size is not None and size <= _MAX_QUICK_BYTES
+
+
+@dataclass(frozen=True)
+class _Cached:
+    """A `Decoder` whose payloads come through a cache."""
+
+    decoder: Decoder
+    payloads: Parsing
+
+    @property
+    def traits(self) -> Traits:
+        return self.decoder.traits
+
+    def open(self, context: Context) -> Decode:
+        decode, fields_of = self.decoder.open(context), self.payloads.open()
+        return lambda reader, slots: decode(_CachedReader(fields_of, reader), slots)
+
+
+class _CachedReader(ReaderWrapper):
+    def __init__(self, fields_of: Callable[[Reader, Ints], Fields], reader: Reader) -> None:
+        self._fields_of, self.reader = fields_of, reader
+
+    def read(self, samples: Ints) -> Payloads:
+        return Payloads.joined(self._fields_of(self.reader, samples)[RAW.tree].values.tolist())
+
+
+class _SparingReader(ReaderWrapper):
+    """A reader that preloads no window whose records are all in the cache."""
+
+    def __init__(self, cache: Cache, reader: Reader) -> None:
+        self._cache, self.reader = cache, reader
+
+    def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
+        is_cached = all(self._cache.holds(np.arange(at, at + count)) for _, at, count in runs)
+        return not is_cached and self.reader.preload(key, runs, is_wanted)
+
+
+def _automatic_limit(source: RecordSource, reading: Reading) -> int:
+    """The limit for "auto". Unless a sample says that all fits, 0: a part would displace files."""
+    catalog, limit = source.catalog, total_memory() // _AUTO_SHARE
+    if not 0 < catalog.num_bytes <= limit:
         return 0
-    count = min(max(_SAMPLE_BYTES * catalog.num_records // stored_bytes, 1), _SAMPLE_RECORDS)
+    count = min(max(_SAMPLE_BYTES * catalog.num_records // catalog.num_bytes, 1), _SAMPLE_RECORDS)
     records = np.linspace(0, catalog.num_records - 1, count).astype(np.int64)
     if not catalog.is_indexed or catalog.inflated_bytes:  # Only the first ones are cheap to reach.
         records = np.arange(count := min(count, catalog.num_records))
     # TensorFlow must not start here, before workers are forked.
-    backend = "python" if pipeline.backend == "tensorflow" else pipeline.backend
-    with contextlib.closing(HeldWindows([catalog])) as windows:
-        windows.load(0, [(0, record, 1) for record in records.tolist()])
-        decoder = dataclasses.replace(pipeline, backend=backend).decoder(windows)
+    backend = Backend("python") if source.backend.name == "tensorflow" else source.backend
+    with contextlib.closing(source.open("stream")) as reader:
+        reader.preload(0, [(0, record, 1) for record in records.tolist()], True)
         try:
-            fields = decoder.to_cache(records)
+            fields = Parsing(reading, backend).open()(reader, records)
         except (RowError, CorruptRecordError):
             return 0  # The pass reports it, with its place.
-    parts = [part for pair in zip(decoder.cached_forms(), fields) for part in packing.pack(*pair)]
+    parts = [part for leaf, field in fields.items() for part in packing.pack(leaf.form, field)]
     sampled_bytes = sum(len(row) for part in parts for row in part)
     return limit if sampled_bytes * catalog.num_records <= limit * count else 0

@@ -72,10 +72,4 @@ def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str
 
 
 def _identity(pipeline: Pipeline) -> dict[str, Any]:
-    return {
-        "seed": pipeline.seed,
-        "shuffle": pipeline.shuffle,
-        "num_records": pipeline.catalog.num_records,
-        "data": pipeline.catalog.digest,
-        **({"shuffle_window": pipeline.window} if pipeline.window else {}),
-    }
+    return {**pipeline.order.settings(), "data": pipeline.source.contents.digest}

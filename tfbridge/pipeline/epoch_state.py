@@ -64,8 +64,9 @@ class EpochState:
         self._is_moment_fresh = False
         return moment
 
-    def topology(self, moment: Moment) -> Topology:
-        return moment.topology or self._placement.resolve()
+    def topology(self, moment: Moment | None = None) -> Topology:
+        """The rank and its cores at that moment, by default now."""
+        return (moment or self.now()).topology or self._placement.resolve()
 
     def is_replay(self, moment: Moment) -> bool:
         """Note that a pass has started, and say whether one has since the last `set_epoch`."""

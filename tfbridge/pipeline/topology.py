@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tfbridge.errors import ArgumentError, require_int
+from tfbridge.host.cores import share_of_cores
 
 
 class RankInfo(NamedTuple):
@@ -147,8 +146,6 @@ def _checked(rank_name: str, rank: int, size_name: str, size: int) -> tuple[int,
 
 def own_cores(world_size: int = 1) -> int:
     """This rank's share. OMP_NUM_THREADS is ignored, as torchrun sets it to 1 on any host."""
-    host = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
     launcher = _launcher()
     local_size = os.environ.get(launcher.local_size, "") if launcher else ""
     if local_size.isdigit():
@@ -157,16 +154,4 @@ def own_cores(world_size: int = 1) -> int:
         neighbours = (
             min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
         )
-    # Where the launcher may have bound this rank to cores of its own, those are not divided again.
-    pool = host if launcher and launcher.binds_cores else allowed
-    return max(min(allowed, math.ceil(min(pool, _container_quota()) / neighbours)), 1)
-
-
-def _container_quota() -> float:
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = " ".join(Path("/sys/fs/cgroup", n).read_text() for n in names).split()
-            return int(quota) / int(period) if int(quota) > 0 else math.inf
-        except (OSError, ValueError):  # Another cgroup version, or "max".
-            continue
-    return math.inf
+    return share_of_cores(neighbours, bool(launcher and launcher.binds_cores))

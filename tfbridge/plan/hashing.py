@@ -11,7 +11,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 
-ORDER, AUGMENTATION, WINDOW, SOURCE = 1, 2, 3, 4
+ORDER, AUGMENTATION, WINDOW, SOURCE, REPEAT = 1, 2, 3, 4, 5
 
 
 def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,12 +32,26 @@ class Permutation:
         self._round_keys = keyed(key, np.arange(2 * _ROUND_PAIRS)).reshape(-1, 2)
 
     def __call__(self, positions: Ints) -> Ints:
-        cells = self._scramble(positions.astype(np.uint64))
+        return self._inside(self._scramble, positions)
+
+    def inverse(self, values: Ints) -> Ints:
+        """The positions that give these values."""
+        return self._inside(self._unscramble, values)
+
+    def _inside(self, network: Callable[[Any], NDArray[np.uint64]], numbers: Ints) -> Ints:
+        cells = network(numbers.astype(np.uint64))
         outside = np.flatnonzero(cells >= self._size)
         while outside.size:
-            cells[outside] = self._scramble(cells[outside])
+            cells[outside] = network(cells[outside])
             outside = outside[cells[outside] >= self._size]
         return cells.astype(np.int64)
+
+    def _unscramble(self, cells: NDArray[np.uint64]) -> Any:
+        (row, column), rows, columns = np.divmod(cells, self._columns), self._rows, self._columns
+        for row_key, column_key in self._round_keys[::-1]:
+            column = (column + columns - (mix(row ^ column_key) >> _HALF_WORD) % columns) % columns
+            row = (row + rows - (mix(column ^ row_key) >> _HALF_WORD) % rows) % rows
+        return row * columns + column
 
     def _scramble(self, cells: NDArray[np.uint64]) -> NDArray[np.uint64]:
         row, column = np.divmod(cells, self._columns)

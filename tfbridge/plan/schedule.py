@@ -15,7 +15,8 @@ A resumed epoch is scheduled the same way, over what is left of the order.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -24,12 +25,12 @@ from numpy.typing import NDArray
 
 from tfbridge.arrays import Ints
 from tfbridge.errors import ArgumentError
-from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key, keyed
+from tfbridge.plan.hashing import AUGMENTATION, ORDER, REPEAT, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
 
 REMAINDERS = ("repeat", "drop", "mask", "uneven")
 
-Order = Callable[[Ints], Ints]  # From places to records.
+Run = tuple[int, int, int]  # A lane, a first record and a count, within one shard.
 Divisions = tuple[tuple[int, int], ...]  # Each position from which some number of ranks went on.
 
 
@@ -111,6 +112,8 @@ class Schedule:
 
 
 class Slots(NamedTuple):
+    """Some `places` of an epoch, with the record and seed of each, and which are not filler."""
+
     records: Ints
     valid: NDArray[np.bool_]
     seeds: NDArray[np.uint64]
@@ -120,29 +123,48 @@ class Slots(NamedTuple):
         return Slots(self.records[index], self.valid[index], self.seeds[index], self.places[index])
 
 
+class Window(NamedTuple):
+    """Consecutive places of a streaming shuffle, whose records are read together as `runs`."""
+
+    start: int
+    runs: list[Run]
+    records: Ints
+    seeds: NDArray[np.uint64]
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.records)
+
+
 class Plan(Protocol):
+    """One rank's schedule, together with one epoch's order and seeds."""
+
     schedule: Schedule
     epoch: int
     divisions: Divisions
 
-    def slots(self, steps: range) -> Slots: ...
+    def slots(self, steps: range) -> Slots:
+        """The slots of the given steps, end to end."""
 
-    def at(self, places: Ints) -> Slots: ...
+    def at(self, places: Ints) -> Slots:
+        """The slots of any places, which are in ascending order."""
 
-    def after(self, place: int) -> int:
-        """The place whose record stands in for this one's."""
+    def stand_ins(self, place: int) -> Iterator[int]:
+        """Every other place, in the order in which its record may stand in for this one's."""
+
+    def windows_ahead(self, places: Ints) -> list[Window]:
+        """The windows that hold these places, and the rank's next one. Most orders have none."""
 
 
 class EpochPlan:
-    """A schedule together with one epoch's order and augmentation seeds."""
+    """The `Plan` of all records, in file order or in one permutation."""
 
     divisions: Divisions = ()  # The order is the same for any number of ranks.
 
-    def __init__(
-        self, schedule: Schedule, shuffle: bool, seed: int, epoch: int, order: Order | None = None
-    ) -> None:
-        self.schedule, self.epoch, self._order = schedule, epoch, order
-        if shuffle and order is None:
+    def __init__(self, schedule: Schedule, shuffle: bool, seed: int, epoch: int) -> None:
+        self.schedule, self.epoch = schedule, epoch
+        self._order: Callable[[Ints], Ints] = np.asarray
+        if shuffle:
             self._order = Permutation(schedule.num_records, derive_key(ORDER, seed, epoch))
         self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
 
@@ -151,9 +173,19 @@ class EpochPlan:
         return self.at(places)._replace(valid=valid)
 
     def at(self, places: Ints) -> Slots:
-        records = places if self._order is None else self._order(places)
+        records = self._order(places)
         seeds = keyed(self._augmentation_key, records)
         return Slots(records, np.ones(len(places), bool), seeds, places)
 
-    def after(self, place: int) -> int:
-        return (place + 1) % self.schedule.num_records
+    def stand_ins(self, place: int) -> Iterator[int]:
+        return itertools.chain(range(place + 1, self.schedule.num_records), range(place))
+
+    def windows_ahead(self, places: Ints) -> list[Window]:
+        return []
+
+
+def draw_anew(
+    seeds: NDArray[np.uint64], places: Ints, is_repeat: NDArray[np.bool_], seed: int, epoch: int
+) -> None:
+    """Give records that have come before in this epoch the seeds of their places instead."""
+    seeds[is_repeat] = keyed(derive_key(REPEAT, seed, epoch), places[is_repeat])

@@ -16,37 +16,33 @@ Saved states refer to these orders: never change them.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, owners
 from tfbridge.plan.hashing import AUGMENTATION, WINDOW, derive_key, keyed
+from tfbridge.plan.parts import part_bounds
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import Divisions, Schedule, Slots
+from tfbridge.plan.schedule import Divisions, Schedule, Slots, Window, draw_anew
 from tfbridge.plan.tape import Tape
 
-_LANES, _MIN_LANES_OF_SOURCE = 8, 2
+LANES, _MIN_LANES_OF_SOURCE = 8, 2
 _WINDOW_BYTES, _MIN_WINDOW, _MAX_WINDOW = 128 << 20, 16, 1 << 16
 
 
 def default_window(num_records: int, num_bytes: int) -> int:
+    """The number of records in a window, from their mean size. Saved states depend on it."""
     return min(max(_WINDOW_BYTES * num_records // max(num_bytes, 1), _MIN_WINDOW), _MAX_WINDOW)
 
 
-class Window(NamedTuple):
-    start: int  # Its first place.
-    runs: list[tuple[int, int, int]]  # A lane, a first record and a count, within one shard.
-    records: Ints
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.records)
-
-
 class StreamPlan:
-    """`tapes` has one for each source. Every window draws on each in proportion to its size."""
+    """The `Plan` of a streaming shuffle over `tapes`, one for each source.
+
+    Every window draws on each in proportion to its size. `may_repeat` says that a tape may hold a
+    record more than once.
+    """
 
     def __init__(
         self,
@@ -56,13 +52,14 @@ class StreamPlan:
         seed: int,
         epoch: int,
         divisions: Divisions = (),
+        may_repeat: bool = False,
     ) -> None:
-        self.schedule, self.epoch = schedule, epoch
+        self.schedule, self.epoch, self._may_repeat = schedule, epoch, may_repeat
         earlier = tuple(own for own in divisions if own[0] < schedule.start)
         is_same = earlier and earlier[-1][1] == schedule.world_size
         self.divisions = earlier if is_same else (*earlier, (schedule.start, schedule.world_size))
         self._tapes, self._window, self._seed = tapes, window, seed
-        self._shares = _part_bounds(schedule.num_records, self.divisions[0][1])
+        self._shares = part_bounds(schedule.num_records, self.divisions[0][1])
         self._own = _places_of(schedule.rank, schedule.num_records, self.divisions)
         self._done = (schedule.start - self.divisions[-1][0]) // schedule.world_size
         self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
@@ -80,17 +77,17 @@ class StreamPlan:
         return self.at(places)._replace(valid=valid)
 
     def at(self, places: Ints) -> Slots:
-        """Of places in ascending order."""
-        records = np.empty_like(places)
+        records, seeds = np.empty_like(places), np.empty(len(places), np.uint64)
         for window in self.windows(places):
             rows = slice(*np.searchsorted(places, [window.start, window.stop]))
-            records[rows] = window.records[places[rows] - window.start]
-        seeds = keyed(self._augmentation_key, records)
+            within = places[rows] - window.start
+            records[rows], seeds[rows] = window.records[within], window.seeds[within]
         return Slots(records, np.ones(len(places), bool), seeds, places)
 
-    def after(self, place: int) -> int:
-        window = self._window_at(place)
-        return place + 1 if place + 1 < window.stop else window.start
+    def stand_ins(self, place: int) -> Iterator[int]:
+        window, end = self._window_at(place), self.schedule.num_records
+        at_hand = range(place + 1, window.stop), range(window.start, place)
+        return itertools.chain(*at_hand, range(window.stop, end), range(window.start))
 
     def windows(self, places: Ints) -> list[Window]:
         found, row = [], 0
@@ -99,18 +96,18 @@ class StreamPlan:
             row = int(np.searchsorted(places, found[-1].stop))
         return found
 
-    def window_after(self, window: Window) -> Window | None:
-        """The next one that this rank needs."""
-        run = np.searchsorted(self._own.firsts + self._own.lengths, window.stop, "right")
+    def windows_ahead(self, places: Ints) -> list[Window]:
+        needed = self.windows(places)
+        run = np.searchsorted(self._own.firsts + self._own.lengths, needed[-1].stop, "right")
         if run == len(self._own.firsts):
-            return None
-        return self._window_at(max(window.stop, int(self._own.firsts[run])))
+            return needed
+        return [*needed, self._window_at(max(needed[-1].stop, int(self._own.firsts[run])))]
 
     def _window_at(self, place: int) -> Window:
         for window in self._latest:
             if window.start <= place < window.stop:
                 return window
-        share = int(np.searchsorted(self._shares, place, "right")) - 1
+        share = int(owners(self._shares, place))
         lanes, first = self._lanes(share), int(self._shares[share])
         count = -(-sum(lane.size for lane in lanes) // self._window)
         starts = _WindowStarts([lane.size for lane in lanes], count)
@@ -125,20 +122,33 @@ class StreamPlan:
         ]
         content, key = Tape.joined(parts), derive_key(WINDOW, self._seed, self.epoch, share, number)
         records = content(Permutation(content.size, key)(np.arange(content.size)))
-        self._latest = [Window(first + starts[number], runs, records), *self._latest[:15]]
-        return self._latest[0]
+        start, seeds = first + starts[number], keyed(self._augmentation_key, records)
+        if self._may_repeat:
+            before = [own.cut(0, number * own.size // count) for own in lanes]
+            before += [tape.cut(0, start) for tape, start, _ in self._shares_of_tapes(share)]
+            is_repeat = np.ones(len(records), bool)
+            is_repeat[np.unique(records, return_index=True)[1]] = False
+            is_repeat |= Tape.joined(before).holds(records)
+            draw_anew(seeds, start + np.arange(len(records)), is_repeat, self._seed, self.epoch)
+        self._latest = [window := Window(start, runs, records, seeds), *self._latest[:15]]
+        return window
 
-    def _lanes(self, share: int) -> list[Tape]:
+    def _shares_of_tapes(self, share: int) -> Iterator[tuple[Tape, int, int]]:
+        """Each tape, and where this share of it starts and stops."""
         ranks, extra_before = len(self._shares) - 1, 0
-        lanes: list[Tape] = []
         for tape in self._tapes:
             # The sources' odd records go round the ranks, so that the shares stay equal.
-            sizes = np.roll(np.diff(_part_bounds(tape.size, ranks)), extra_before)
+            sizes = np.roll(np.diff(part_bounds(tape.size, ranks)), extra_before)
             extra_before += tape.size % ranks
-            own = tape.cut(int(sizes[:share].sum()), int(sizes[: share + 1].sum()))
-            count = max(_LANES // len(self._tapes), _MIN_LANES_OF_SOURCE)
+            yield tape, int(sizes[:share].sum()), int(sizes[: share + 1].sum())
+
+    def _lanes(self, share: int) -> list[Tape]:
+        lanes: list[Tape] = []
+        for tape, start, stop in self._shares_of_tapes(share):
+            own = tape.cut(start, stop)
+            count = max(LANES // len(self._tapes), _MIN_LANES_OF_SOURCE)
             # Between shards, because a compressed one can only be read from its start.
-            cuts = np.unique(own.bounds[np.searchsorted(own.bounds, _part_bounds(own.size, count))])
+            cuts = np.unique(own.bounds[np.searchsorted(own.bounds, part_bounds(own.size, count))])
             lanes += map(own.cut, cuts[:-1].tolist(), cuts[1:].tolist())
         return lanes
 
@@ -154,14 +164,9 @@ class _WindowStarts(Sequence[int]):
         return sum(number * size // self._count for size in self._lane_sizes)
 
 
-def _part_bounds(total: int, parts: int) -> Ints:
-    numbers = np.arange(parts + 1)
-    return numbers * (total // parts) + np.minimum(numbers, total % parts)
-
-
 def _places_of(rank: int, total: int, divisions: Divisions) -> Tape:
     left = Tape.between(np.array([0, total]))
     for (start, ranks), (stop, _) in zip(divisions, divisions[1:]):
-        bounds, done = _part_bounds(left.size, ranks).tolist(), (stop - start) // ranks
+        bounds, done = part_bounds(left.size, ranks).tolist(), (stop - start) // ranks
         left = Tape.joined([left.cut(a + done, b) for a, b in zip(bounds, bounds[1:])])
-    return left.cut(*_part_bounds(left.size, divisions[-1][1])[rank : rank + 2].tolist())
+    return left.cut(*part_bounds(left.size, divisions[-1][1])[rank : rank + 2].tolist())

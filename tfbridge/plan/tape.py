@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from tfbridge import arrays
 from tfbridge.arrays import Ints
 from tfbridge.plan.permutation import Permutation
 
 
 class Tape:
+    """Runs of `lengths` numbers from `firsts` on. Called with places, it gives their numbers."""
+
     def __init__(self, firsts: Ints, lengths: Ints) -> None:
         self.firsts, self.lengths = firsts[lengths > 0], lengths[lengths > 0]
-        self.bounds = np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int64)
+        self.bounds = arrays.bounds(self.lengths)
         self.size = int(self.bounds[-1])
 
     @classmethod
@@ -26,11 +30,17 @@ class Tape:
         return cls(np.concatenate(firsts), np.concatenate(lengths))
 
     def __call__(self, places: Ints) -> Ints:
-        runs = np.searchsorted(self.bounds, places, "right") - 1
+        runs: Ints = arrays.owners(self.bounds, places)
         return self.firsts[runs] + places - self.bounds[runs]
 
+    def holds(self, numbers: Ints) -> Any:
+        """Whether each number is anywhere on the tape."""
+        order = np.argsort(self.firsts)
+        reach = np.maximum.accumulate([0, *(self.firsts + self.lengths)[order]])
+        return numbers < reach[np.searchsorted(self.firsts[order], numbers, "right")]
+
     def cut(self, start: int, stop: int) -> Tape:
-        first, last = np.searchsorted(self.bounds, [start, stop], "right") - 1
+        first, last = arrays.owners(self.bounds, [start, stop])
         bounds = self.bounds[first : last + 2]
         kept = bounds.clip(start, max(start, stop))
         return Tape(self.firsts[first : last + 1] + (kept - bounds)[:-1], np.diff(kept))

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Ints, bounds
-from tfbridge.backends.interface import Column
 from tfbridge.errors import FeatureError, RowError
+from tfbridge.features.fields import Field
 
 BOX_SIDES = "ymin", "xmin", "ymax", "xmax"
 
@@ -15,7 +15,7 @@ BOX_SIDES = "ymin", "xmin", "ymax", "xmax"
 def checked_labels(
     key: str, stored: Ints, offset: int, num_classes: int, allows_unlabelled: bool
 ) -> Ints:
-    """TFDS marks an example that has no label with the number before the first."""
+    """The class numbers of stored labels. TFDS marks none with the number before the first."""
     outside = (stored < offset - allows_unlabelled) | (stored >= offset + num_classes)
     if outside.any():
         row = int(outside.argmax())
@@ -27,25 +27,24 @@ def checked_labels(
     return stored - offset
 
 
-def checked_boxes(sides: dict[str, Column], num_rows: int) -> tuple[NDArray[np.float32], Ints]:
-    """Turn the columns of `BOX_SIDES`, or none, into [n, 4] boxes and each record's bounds."""
-    if not any(len(column.values) for column in sides.values()):
+def checked_boxes(sides: dict[str, Field], num_rows: int) -> tuple[NDArray[np.float32], Ints]:
+    """The fields of `BOX_SIDES`, or none, as [n, 4] boxes and each record's bounds."""
+    if not any(len(field.values) for field in sides.values()):
         return np.empty((0, 4), np.float32), np.zeros(num_rows + 1, np.int64)
     first_key, first = next(iter(sides.items()))
-    cuts = bounds(first.lengths)
-    for key, column in sides.items():
-        unequal = column.lengths != first.lengths
-        outside = ~((column.values >= 0) & (column.values <= 1))
+    cuts = bounds(first.lengths[0])
+    for key, field in sides.items():
+        unequal = field.lengths[0] != first.lengths[0]
+        outside = ~((field.values >= 0) & (field.values <= 1))
         if unequal.any():
             row = int(unequal.argmax())
-            problem = (
-                f"{first.lengths[row]} values, as in {first_key!r}, found {column.lengths[row]}"
-            )
+            expected, found = first.lengths[0][row], field.lengths[0][row]
+            problem = f"{expected} values, as in {first_key!r}, found {found}"
         elif outside.any():
             row = int(np.searchsorted(cuts[1:], outside.argmax(), "right"))
-            problem = f"fractions of the image from 0 to 1, found {column.values[outside][0]}"
+            problem = f"fractions of the image from 0 to 1, found {field.values[outside][0]}"
         else:
             continue
         advice = "Correct the boxes, or ignore them with box_prefix=None."
         raise RowError(row, FeatureError(f"feature {key!r}: expected {problem}. {advice}"))
-    return np.stack([column.values for column in sides.values()], axis=1), cuts
+    return np.stack([field.values for field in sides.values()], axis=1), cuts

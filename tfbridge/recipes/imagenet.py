@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Ints
-from tfbridge.backends.interface import PIXEL_DTYPES, Column, PixelFormat, Pixels, View
+from tfbridge.backends.interface import PIXEL_DTYPES, PixelFormat, Pixels, View
 from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_choice, require_int
-from tfbridge.example.specs import FixedLen, Spec, VarLen
+from tfbridge.example.specs import FixedLen
+from tfbridge.features.fields import Field, Form, Leaf, Parsed
+from tfbridge.features.leaves import Dense, InPlace, Variable
 from tfbridge.recipes.annotations import BOX_SIDES, checked_boxes, checked_labels
 from tfbridge.recipes.recipe import Output, Recipe
 from tfbridge.vision import views
-from tfbridge.vision.decode import decode_with
-from tfbridge.vision.device_source import device_source, require_device_decoder
+from tfbridge.vision.device_source import for_device, require_device_decoder
 from tfbridge.vision.rendering import ViewsOf, render_encoded
 
 
@@ -33,6 +35,7 @@ class _Unchosen(int):
 
 _LABEL_OFFSET, _NUM_CLASSES = _Unchosen(1), _Unchosen(1000)
 _IMAGE_KEY, _LABEL_KEY = "image/encoded", "image/class/label"
+_ONE_IMAGE = FixedLen((), "bytes")
 _MEAN = (123.68, 116.78, 103.94)
 _STD = (58.393, 57.12, 57.375)
 _PRESETS = {
@@ -137,12 +140,19 @@ class ImageNet(Recipe):
         mean, std = ((0, 0, 0), (1, 1, 1)) if dtype == "uint8" else (self.mean, self.std)
         return PixelFormat(side, planar, dtype, np.array(mean, "f4"), np.array(std, "f4"))
 
-    def _features(self) -> dict[str, Spec]:
+    def _leaves(self) -> dict[str, Leaf]:
         return {
-            self._image_key: FixedLen((), "bytes"),
-            self._label_key: FixedLen((), "int64"),
-            **dict.fromkeys(self._box_keys, VarLen("float32")),
+            "image": InPlace(self._image_key, _ONE_IMAGE),
+            "label": Dense(self._label_key, FixedLen((), "int64")),
+            **{key: Variable(key, "float32") for key in self._box_keys},
         }
+
+    def _cached_leaves(self) -> dict[str, Leaf] | None:
+        whole = _WholeImage(self._image_key, _ONE_IMAGE)
+        return None if self._on_device == "decode" else {**self._leaves(), "image": whole}
+
+    def _layout(self) -> Hashable:
+        return super()._layout(), self._channels_last
 
     def _outputs(self) -> Sequence[Output]:
         side, planar, dtype, *_ = self._host_format
@@ -154,12 +164,13 @@ class ImageNet(Recipe):
     def _assemble(self, tensors: Sequence[Any]) -> Any:
         return tuple(tensors) if self._on_device else self._item(*tensors)
 
-    def _finish(self, batch: Any, device: Any) -> Any:
+    def _finish(self, batch: Any) -> Any:
         from tfbridge.vision import on_device  # It loads torch.
 
         if self._on_device == "decode":
             sources, own_views, labels = batch
-            levels = on_device.resized(on_device.decoded(sources, device), own_views, self._format)
+            images = on_device.decoded(sources, labels.device)
+            levels = on_device.resized(images, own_views, self._format)
         else:
             levels, labels = batch
         return self._item(on_device.normalised(levels, self._format), labels)
@@ -170,43 +181,33 @@ class ImageNet(Recipe):
     def _fill(
         self,
         outputs: Sequence[NDArray[Any]],
-        data: memoryview,
-        columns: dict[str, Column],
+        fields: Mapping[str, Field],
         seeds: NDArray[np.uint64],
         pixels: Pixels,
     ) -> None:
-        self._fill_labels(outputs[-1], columns)
-        images, stored, form = outputs[0], columns[self._image_key], self._host_format
-        views_of = self._views_of(columns, seeds, pixels)
-        try:
-            if stored.dtype == "pixels":
+        label_rules = self._label_offset, self._num_classes, self._allows_unlabelled
+        labels = checked_labels(self._label_key, fields["label"].values, *label_rules)
+        outputs[-1][...] = labels[:, None] == np.arange(label_rules[1]) if self._one_hot else labels
+        images, stored, form = outputs[0], fields["image"], self._host_format
+        views_of = self._views_of(fields, seeds, pixels)
+        with _naming(self._image_key):
+            if stored.data is None:  # Whole images, from a cache.
                 sizes = np.array([image.shape[:2] for image in stored.values])
                 for image, view, out in zip(stored.values, views_of(slice(None), sizes), images):
                     pixels.render(image, view, form, out)
             elif self._on_device == "decode":
-                images[:] = sources = _each(device_source, data, stored)
-                outputs[1][:] = views_of(
-                    slice(None), np.array([(s.height, s.width) for s in sources])
-                )
+                images[:] = sent = _each(for_device, stored)
+                outputs[1][:] = views_of(slice(None), np.array([(s.height, s.width) for s in sent]))
             else:
-                render_encoded(data, stored.values, views_of, form, pixels, images)
-        except RowError as failure:
-            raise self._undecodable(failure) from None
-
-    def _fill_labels(self, labels: NDArray[Any], columns: dict[str, Column]) -> None:
-        stored = columns[self._label_key].values
-        classes = checked_labels(
-            self._label_key, stored, self._label_offset, self._num_classes, self._allows_unlabelled
-        )
-        labels[...] = classes[:, None] == np.arange(self._num_classes) if self._one_hot else classes
+                render_encoded(stored.data, stored.values, views_of, form, pixels, images)
 
     def _views_of(
-        self, columns: dict[str, Column], seeds: NDArray[np.uint64], pixels: Pixels
+        self, fields: Mapping[str, Field], seeds: NDArray[np.uint64], pixels: Pixels
     ) -> ViewsOf:
         side = self._format.side
         if not self._train:
             return lambda _, sizes: views.centred(sizes, self._short_side, side)
-        boxes, cuts = checked_boxes({key: columns[key] for key in self._box_keys}, len(seeds))
+        boxes, cuts = checked_boxes({key: fields[key] for key in self._box_keys}, len(seeds))
         # One bit of a record's seed decides the flip, and the others seed the crop.
         flips = (seeds & np.uint64(1)).astype(bool)
         crop_seeds = np.zeros((len(seeds), 2), np.uint64)
@@ -218,26 +219,32 @@ class ImageNet(Recipe):
 
         return views_of
 
-    @property
-    def _cached_key(self) -> str | None:
-        return None if self._on_device == "decode" else self._image_key
 
-    def _whole_images(self, data: memoryview, column: Column, pixels: Pixels) -> NDArray[Any]:
+class _WholeImage(InPlace):
+    """An image as RGBA pixels, which is how a cache keeps it."""
+
+    form = Form("uint8", (None, None, 4))
+
+    def read(self, parsed: Parsed) -> Field:
+        stored = super().read(parsed)
+        with _naming(self.key):
+            return Field(_each(lambda encoded: parsed.decode_image(encoded, 4, "uint8"), stored))
+
+
+@contextlib.contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except RowError as failure:
+        error = CorruptRecordError(f"feature {key!r}: {failure.error}")
+        raise RowError(failure.row, error) from None
+
+
+def _each(decode: Callable[[memoryview], Any], stored: Field) -> NDArray[Any]:
+    results = np.empty(len(stored.values), object)
+    for row, (start, end) in enumerate(stored.values.tolist()):
         try:
-            return _each(lambda encoded: decode_with(encoded, 4, "uint8", pixels), data, column)
-        except RowError as failure:
-            raise self._undecodable(failure) from None
-
-    def _undecodable(self, failure: RowError) -> RowError:
-        error = CorruptRecordError(f"feature {self._image_key!r}: {failure.error}")
-        return RowError(failure.row, error)
-
-
-def _each(decode: Callable[[memoryview], Any], data: memoryview, column: Column) -> NDArray[Any]:
-    results = np.empty(len(column.values), object)
-    for row, (start, end) in enumerate(column.values.tolist()):
-        try:
-            results[row] = decode(data[start:end])
+            results[row] = decode(stored.data[start:end])
         except CorruptRecordError as error:
             raise RowError(row, error) from None
     return results

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.interface import Column, Pixels
-from tfbridge.example.specs import Spec
+from tfbridge.features.fields import Field, Leaf
+
+IMAGE_INFLATION = 16  # About how much larger a photograph's RGBA pixels are than its JPEG.
 
 
 class Output(NamedTuple):
@@ -23,42 +24,45 @@ class Output(NamedTuple):
 class Recipe(ABC):
     """A transform that takes its randomness from a seed, so that it can run on many threads.
 
-    The methods are private because recipes are public and this protocol is not.
+    It names leaves, as specs do, and fills a batch from their fields. The methods are private
+    because recipes are public and this protocol is not.
     """
 
     _decodes_images = True  # Each record is much work, so threads share a batch.
     _finishes_on_device = False  # Its batches are of no use until `_finish` has run.
 
-    @property
-    def _cached_key(self) -> str | None:
-        """The feature that a cache keeps as `_whole_images`. With None, it keeps payloads."""
-        return None
-
-    def _whole_images(self, data: memoryview, column: Column, pixels: Pixels) -> NDArray[Any]:
-        """RGBA arrays, which `_fill` later gets as a column of dtype "pixels"."""
-        raise NotImplementedError
-
     @abstractmethod
-    def _features(self) -> dict[str, Spec]: ...
+    def _leaves(self) -> dict[str, Leaf]:
+        """What it reads, under the names by which `_fill` gets the fields."""
+
+    def _cached_leaves(self) -> dict[str, Leaf] | None:
+        """What it reads in their place when there is a cache. With None, that keeps payloads."""
+        return None
 
     @abstractmethod
     def _outputs(self) -> Sequence[Output]: ...
+
+    def _layout(self) -> Hashable:
+        """A value that is equal for recipes whose rows can share a batch."""
+        return type(self), tuple(self._outputs())
 
     @abstractmethod
     def _fill(
         self,
         outputs: Sequence[NDArray[Any]],
-        data: memoryview,
-        columns: dict[str, Column],
+        fields: Mapping[str, Field],
         seeds: NDArray[np.uint64],
-        pixels: Pixels,
+        pixels: Any,
     ) -> None:
-        """Write every element of some rows of the outputs, or raise `RowError`."""
+        """Write every element of some rows of the outputs, or raise `RowError`.
+
+        `pixels` is the backend's `Pixels`, if the recipe decodes images.
+        """
 
     @abstractmethod
     def _assemble(self, tensors: Sequence[Any]) -> Any:
-        """Make the item that users see from the outputs of a batch, or of one example."""
+        """The item that users see, from the outputs of a batch or of one example."""
 
-    def _finish(self, batch: Any, device: Any) -> Any:
-        """Complete a batch whose tensors are on `device`, or raise `RowError`."""
+    def _finish(self, batch: Any) -> Any:
+        """Complete a batch on the device that its tensors are on, or raise `RowError`."""
         return batch

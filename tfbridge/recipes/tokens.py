@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.backends.interface import Column, Pixels
 from tfbridge.errors import ArgumentError, FeatureError, RowError, require_int
-from tfbridge.example.specs import Spec, VarLen
+from tfbridge.features.fields import Field, Leaf, Parsed
+from tfbridge.features.leaves import Variable
 from tfbridge.recipes.recipe import Output, Recipe
 
 _IGNORED_LABEL = -100  # PyTorch's cross_entropy skips it by default.
 _NAMES = "input_ids", "attention_mask", "labels"
 
 
+class _Ids(Variable):
+    def read(self, parsed: Parsed) -> Field:
+        if not (present := parsed.columns[self.key].present).all():
+            problem = "found the key absent or unset. Name the right one with key=."
+            raise self.misfit(int(present.argmin()), (), f"expected token ids, {problem}")
+        return super().read(parsed)
+
+
 class Tokens(Recipe):
-    """Turns a record of token ids into `{"input_ids", "attention_mask", "labels"}`.
+    """The recipe that turns a record of token ids into `{"input_ids", "attention_mask", "labels"}`.
 
     Each is int64 of `seq_length`. A short record is padded on the right with `pad_id`, where the
     mask is 0 and the label is -100. Labels are not shifted. A longer record is an error.
+
+    Args:
+        seq_length: the number of tokens in each row.
+        key: the feature that holds the ids.
+        pad_id: the id that fills a short row.
     """
 
     _decodes_images = False
@@ -32,8 +45,8 @@ class Tokens(Recipe):
         self._length = require_int("seq_length", seq_length, 1)
         self._key, self._pad_id = key, require_int("pad_id", pad_id)
 
-    def _features(self) -> dict[str, Spec]:
-        return {self._key: VarLen("int64")}
+    def _leaves(self) -> dict[str, Leaf]:
+        return {"ids": _Ids(self._key, "int64")}
 
     def _outputs(self) -> Sequence[Output]:
         return [Output((self._length,), "int64")] * len(_NAMES)
@@ -44,20 +57,14 @@ class Tokens(Recipe):
     def _fill(
         self,
         outputs: Sequence[NDArray[Any]],
-        data: memoryview,
-        columns: dict[str, Column],
+        fields: Mapping[str, Field],
         seeds: NDArray[np.uint64],
-        pixels: Pixels,
+        pixels: Any,
     ) -> None:
-        _, values, lengths, present, _ = columns[self._key]
-        unfit = ~present | (lengths > self._length)
-        if unfit.any():
-            row = int(unfit.argmax())
-            problem = (
-                f"at most {self._length} tokens, found {lengths[row]}. Raise seq_length."
-                if present[row]
-                else "token ids, found the key absent or unset. Name the right one with key=."
-            )
+        values, (lengths,), _ = fields["ids"]
+        if (is_long := lengths > self._length).any():
+            row = int(is_long.argmax())
+            problem = f"at most {self._length} tokens, found {lengths[row]}. Raise seq_length."
             raise RowError(row, FeatureError(f"feature {self._key!r}: expected {problem}"))
         ids, mask, labels = outputs
         if len(values) == ids.size:

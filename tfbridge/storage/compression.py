@@ -8,7 +8,8 @@ import zlib
 from typing import Any, BinaryIO
 
 from tfbridge import limits
-from tfbridge.errors import require_choice
+from tfbridge.errors import RESTORE, DamagedFile, require_choice
+from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES
 
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 
@@ -20,31 +21,51 @@ def checked_compression(name: str | None) -> str | None:
     return name
 
 
-class Inflater(io.RawIOBase):
-    """Reads every member of a compressed file, and raises `zlib.error` unless each is whole.
+def inflated(
+    path: str,
+    file: BinaryIO,
+    compression: str | None,
+    is_lenient: bool = False,
+    read_size: int = BUFFER_BYTES,
+    buffer_size: int = BUFFER_BYTES,
+) -> BinaryIO:
+    """A buffered stream of the file's uncompressed bytes. Closing it closes the file."""
+    if compression is None:
+        return file
+    return io.BufferedReader(Inflater(path, file, compression, is_lenient, read_size), buffer_size)
 
-    With `is_lenient` it instead ends at the damage, and keeps the error as `failure`.
+
+class Inflater(io.RawIOBase):
+    """A raw stream of every member of a compressed file, which raises `DamagedFile` at damage.
+
+    With `is_lenient` it instead ends there, and says what is wrong in `failure`.
     """
 
     def __init__(
-        self, file: BinaryIO, compression: str, read_size: int = 1 << 16, is_lenient: bool = False
+        self, path: str, file: BinaryIO, compression: str, is_lenient: bool, read_size: int
     ) -> None:
-        self._file, self._read_size, self._is_lenient = file, read_size, is_lenient
+        self._path, self._file, self._compression = path, file, compression
+        self._read_size, self._is_lenient = read_size, is_lenient
         self._window_bits = WINDOW_BITS[compression]
         self._member = zlib.decompressobj(self._window_bits)
         self._total = 0
-        self.failure: zlib.error | None = None
+        self.failure: str | None = None
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = b"" if self.failure else self._inflate(len(buffer))
+        # In steps, or a large read would be held twice.
+        data = b"" if self.failure else self._inflate(min(len(buffer), CHUNK_BYTES))
         buffer[: len(data)] = data
         self._total += len(data)
         if self._total > limits.current["decompressed_bytes"]:
-            raise limits.refusal("decompressed_bytes", "more")
+            raise DamagedFile.at(self._path, str(limits.refusal("decompressed_bytes", "more")))
         return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
     def _inflate(self, size: int) -> bytes:
         while True:
@@ -61,16 +82,17 @@ class Inflater(io.RawIOBase):
                 if not (data or compressed or self._member.eof):
                     raise zlib.error("it is truncated")
             except zlib.error as error:
+                problem = f"the {self._compression} stream is damaged ({error})"
                 if before is None:
-                    raise
-                self.failure = error
+                    raise DamagedFile.at(self._path, f"{problem}. {RESTORE}") from None
+                self.failure = problem
                 return _up_to_damage(before, compressed)[:size]
             if data:
                 return data
 
 
 def _up_to_damage(member: Any, compressed: bytes) -> bytes:
-    """zlib drops the output of a call that fails, so make the calls small."""
+    """What can still be inflated, a byte at a time: zlib drops the output of a failed call."""
     pieces = []
     with contextlib.suppress(zlib.error):
         for at in range(len(compressed)):

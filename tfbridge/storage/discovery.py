@@ -6,17 +6,12 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, Union
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.storage.files import existing
-from tfbridge.storage.remote import CONNECTIONS, Url, as_url
-
-Path = Union[str, "os.PathLike[str]"]
-Paths = Union[Path, Iterable[Path]]
-Name = TypeVar("Name", bound=str)
+from tfbridge.storage.files import Paths, locate
+from tfbridge.storage.location import Location, any_remote, each
 
 INDEX_SUFFIX = ".tfbindex"
 
@@ -32,22 +27,19 @@ SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)
 def find_files(
     paths: Paths,
     storage_options: Mapping[str, Any] | None = None,
-    on_sidecar: Callable[[str], Any] = str,
-) -> list[str]:
-    """Expand files, directories, globs and "name@N" into absolute paths. A list keeps its order."""
+    on_sidecar: Callable[[Location], Any] = str,
+) -> list[Location]:
+    """The files that files, directories, globs and "name@N" stand for. A list keeps its order.
+
+    `on_sidecar` is told of each marker or sidecar in a directory, which is passed over.
+    """
     names = listed(paths, storage_options)
-    if not any(isinstance(name, Url) for name in names):
-        return [file for name in names for file in _expand_anywhere(name, on_sidecar)]
-    with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
-        return [
-            file
-            for files in pool.map(lambda name: _expand_anywhere(name, on_sidecar), names)
-            for file in files
-        ]
+    found = each(lambda name: _expand(name, on_sidecar), names, any_remote(names))
+    return [file.absolute() for files in found for file in files]
 
 
-def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[str]:
-    """What the user named, as a list of str that is not expanded yet."""
+def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
+    """What the user named, as a list that is not expanded yet."""
     if isinstance(paths, (set, frozenset)):
         raise ArgumentError("paths is a set, whose order differs between ranks; pass sorted(paths)")
     is_single = isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable)
@@ -55,123 +47,77 @@ def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> li
     for path in [paths] if is_single else paths:  # type: ignore[union-attr]
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise ArgumentError(f"paths must be a path or a list of paths, found {path!r}")
-        url = as_url(path, storage_options)
-        names.append(url or os.path.expanduser(os.fsdecode(path).removeprefix("file://")))
+        names.append(locate(path, storage_options))
     if not names:
         raise MissingDataError("paths is empty: name at least one file, directory or glob")
     return names
 
 
-def find_sources(paths: Paths) -> list[str]:
+def find_sources(paths: Paths) -> list[Location]:
     """Like `find_files`, for files of any kind: a directory gives all that is not hidden."""
     files = []
     for path in listed(paths):
-        if isinstance(path, Url):
-            files += find_files(path / "[!_.]*" if path.is_dir() else path)
-            continue
-        pattern = os.path.join(glob.escape(path), "[!_]*") if os.path.isdir(path) else path
-        if not any(map(os.path.isfile, glob.glob(pattern))) and os.path.isdir(path):
+        if path.is_pattern or not path.is_dir():
+            files += find_files(path)
+        elif inside := [file for file, is_dir in path.glob("[!_]*").items() if not is_dir]:
+            files += [file.absolute() for file in _sorted_naturally(inside)]
+        else:
             raise MissingDataError(f"{path} holds no files; subdirectories are not searched")
-        files += find_files(pattern)
     return files
 
 
-def _expand_anywhere(path: str, on_sidecar: Callable[[str], Any]) -> list[str]:
-    if isinstance(path, Url):
-        return list(_expand_url(path))
-    return [os.path.join(os.getcwd(), file) for file in _expand(path, on_sidecar)]
+def shard_names(prefix: str, count: int, suffix: str) -> Iterator[str]:
+    """The names that "PREFIX@COUNTSUFFIX" stands for."""
+    return (f"{prefix}-{number:05d}-of-{count:05d}{suffix}" for number in range(count))
 
 
-def _expand_url(url: Url) -> list[Url]:
-    is_pattern = glob.has_magic(url) and not url.is_web
-    if not is_pattern and (found := url if url.size is not None else url.found()):
-        return [found]
-    if counted := SHARD_COUNT.fullmatch(url.name):
-        count, suffix = int(counted["count"]), counted["suffix"] or ""
-        names = (f"{counted['prefix']}-{n:05d}-of-{count:05d}{suffix}" for n in range(count))
-        with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
-            return list(pool.map(existing, (url.parent / name for name in names)))
-    if not is_pattern and url.is_dir():
-        return _remote_directory(url)
-    matches = dict(url.matches() if is_pattern else [])
-    # As in a shell, a pattern passes over hidden files.
-    matches = {
-        own: kind for own, kind in matches.items() if own.name[0] != "." or url.name[0] == "."
-    }
-    if not matches:
-        hint = ' A web server lists nothing: give each file, or "name@N".' * url.is_web
-        raise MissingDataError(f"{url} matches no file or directory.{hint}")
+def _expand(path: Location, on_sidecar: Callable[[Location], Any]) -> list[Location]:
+    if not path.is_pattern:
+        if found := path.found():
+            return [found]
+        if path.is_dir():
+            return _directory(path, on_sidecar)
+    if counted := SHARD_COUNT.fullmatch(path.name):
+        return _counted(path, counted["prefix"], int(counted["count"]), counted["suffix"] or "")
+    if not (matches := path.matches() if path.is_pattern else {}):
+        hint = "" if path.is_remote else f" (the working directory is {os.getcwd()})"
+        if getattr(path, "is_web", False):
+            hint = '. A web server lists nothing: give each file, or "name@N".'
+        raise MissingDataError(f"{path} matches no file or directory{hint}")
+    # `**` matches directories as well as their files, which must not be read twice.
     ordered = _sorted_naturally(matches)
     files = [match for match in ordered if not matches[match]]
-    return files or [file for match in ordered for file in _remote_directory(match)]
+    return files or [file for match in ordered for file in _directory(match, on_sidecar)]
 
 
-def _remote_directory(directory: Url) -> list[Url]:
-    entries = [entry for entry in (directory / "*").matches() if entry[0].name[0] != "."]
-    files = {url.name: url for url, is_dir in entries if not is_dir and not _is_sidecar(url.name)}
-    subdirectories = [url.name for url, is_dir in entries if is_dir]
-    return [files[name] for name in _shard_names(str(directory), list(files), subdirectories)]
-
-
-def _is_sidecar(name: str) -> bool:
-    return name.startswith("_") or bool(_SIDECAR.fullmatch(name))
-
-
-def _expand(path: str, on_sidecar: Callable[[str], Any]) -> list[str]:
-    if os.path.isdir(path):
-        return _directory(path, on_sidecar)
-    if os.path.exists(path):
-        return [path]
-    if counted := SHARD_COUNT.fullmatch(path):
-        return _counted(counted["prefix"], int(counted["count"]), counted["suffix"] or "")
-    matches = _sorted_naturally(set(glob.glob(path, recursive=True)))
-    if not matches:
+def _counted(path: Location, prefix: str, count: int, suffix: str) -> list[Location]:
+    def existing(name: str) -> Location:
+        if found := (path.parent / name).found():
+            return found
         raise MissingDataError(
-            f"{path} matches no file or directory (the working directory is {os.getcwd()})"
+            f"{path.parent / name} is missing from {path}. Restore it, or read the shards that "
+            "exist with a glob."
         )
-    # `**` matches directories as well as their files, which must not be read twice.
-    files = [match for match in matches if not os.path.isdir(match)]
-    return files or [file for match in matches for file in _directory(match, on_sidecar)]
+
+    return each(existing, shard_names(prefix, count, suffix), path.is_remote)
 
 
-def _counted(prefix: str, count: int, suffix: str) -> list[str]:
-    files = []
-    for number in range(count):
-        files.append(f"{prefix}-{number:05d}-of-{count:05d}{suffix}")
-        if not os.path.exists(files[-1]):
-            raise MissingDataError(
-                f"{files[-1]} is missing from {prefix}@{count}{suffix}. "
-                "Restore it, or read the shards that exist with a glob."
-            )
-    return files
-
-
-def _directory(directory: str, on_sidecar: Callable[[str], Any]) -> list[str]:
-    names, subdirectories = [], []
-    with os.scandir(directory) as listing:
-        for entry in listing:
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir():
-                subdirectories.append(entry.name)
-            elif _is_sidecar(entry.name):
-                on_sidecar(entry.path)
-            else:
-                names.append(entry.name)
-    return [
-        os.path.join(directory, name) for name in _shard_names(directory, names, subdirectories)
-    ]
-
-
-def _shard_names(directory: str, names: list[str], subdirectories: list[str]) -> list[str]:
-    if not names:
+def _directory(directory: Location, on_sidecar: Callable[[Location], Any]) -> list[Location]:
+    files, subdirectories = [], []
+    for entry, is_dir in directory.glob("*").items():
+        if is_dir:
+            subdirectories.append(entry)
+        elif entry.name.startswith("_") or _SIDECAR.fullmatch(entry.name):
+            on_sidecar(entry)
+        else:
+            files.append(entry)
+    if not files:
         advice = ""
         if subdirectories:
-            example = os.path.join(directory, min(subdirectories))
-            advice = f" Subdirectories are not searched: name one, such as {example}"
+            advice = f" Subdirectories are not searched: name one, such as {min(subdirectories)}"
         raise MissingDataError(f"{directory} holds no TFRecord files.{advice}")
-    _check_one_complete_set(directory, names)
-    return _sorted_naturally(names)
+    _check_one_complete_set(directory, [file.name for file in files])
+    return _sorted_naturally(files)
 
 
 def _check_one_complete_set(directory: str, names: list[str]) -> None:
@@ -196,7 +142,7 @@ def _check_one_complete_set(directory: str, names: list[str]) -> None:
             )
 
 
-def _sorted_naturally(names: Iterable[Name]) -> list[Name]:
+def _sorted_naturally(names: Iterable[Location]) -> list[Location]:
     def key(name: str) -> tuple[list[str | int], str]:
         parts = re.split(r"([0-9]+)", name)
         return [int(part) if i % 2 else part for i, part in enumerate(parts)], name

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from tfbridge.storage.files import CHUNK_BYTES
+from tfbridge.storage.location import CHUNK_BYTES
 
-Read = Callable[[int, int], bytes]
+Download = Callable[[int, int], bytes]
 
 _EMPTIED_TO = 0.9
 
@@ -26,7 +26,7 @@ class DiskCache(NamedTuple):
     directory: Path
     limit: int
 
-    def read(self, identity: bytes, size: int, download: Read, start: int, end: int) -> bytes:
+    def read(self, identity: bytes, size: int, download: Download, start: int, end: int) -> bytes:
         pieces = []
         for first in range(start - start % CHUNK_BYTES, min(end, size), CHUNK_BYTES):
             span = first, min(first + CHUNK_BYTES, size)
@@ -39,7 +39,7 @@ class DiskCache(NamedTuple):
     def _root(self) -> Path:
         return self.directory / "v1"
 
-    def _piece(self, name: str, span: tuple[int, int], wanted: slice, download: Read) -> bytes:
+    def _piece(self, name: str, span: tuple[int, int], wanted: slice, download: Download) -> bytes:
         path, size = self._root / f"{name}.chunk", span[1] - span[0]
         if (kept := _kept(path, size, wanted)) is not None:
             return kept

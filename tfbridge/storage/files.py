@@ -1,84 +1,29 @@
-"""Opening a file, local or remote, to read it mostly from start to end."""
+"""From a path or URL to its `Location`. Only this module tells the two apart by their spelling."""
 
 from __future__ import annotations
 
-import io
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO, Union
 
-from tfbridge.errors import MissingDataError
-from tfbridge.storage.remote import Url
+from tfbridge.storage.local import LocalPath
+from tfbridge.storage.location import Location
+from tfbridge.storage.remote import URL, Url
 
-CHUNK_BYTES = 4 << 20
-_BUFFER_BYTES, _MAX_AHEAD = 1 << 16, 3
-
-
-def open_file(path: str, chunk_bytes: int = CHUNK_BYTES) -> BinaryIO:
-    if not isinstance(path, Url):
-        return open(path, "rb", buffering=_BUFFER_BYTES)
-    url = existing(path)
-    return ranged_file(url.read, url.size or 0, chunk_bytes)
+Path = Union[str, "os.PathLike[str]"]
+Paths = Union[Path, Iterable[Path]]
 
 
-def existing(url: Url) -> Url:
-    found = url.found() if url.size is None else url
-    if found is None:
-        raise MissingDataError(f"{url} does not exist")
-    return found
+def locate(path: Path | bytes, storage_options: Mapping[str, Any] | None = None) -> Location:
+    """The `Location` that a path or URL names. A `Url` keeps its options unless given any."""
+    if isinstance(path, Url):
+        return path if storage_options is None else Url(path.full, storage_options)
+    name = os.fsdecode(path).removeprefix("file://")
+    if URL.fullmatch(name):
+        return Url(name, storage_options or {})
+    return LocalPath(os.path.expanduser(name))
 
 
-def file_size(path: str) -> int:
-    return existing(path).size or 0 if isinstance(path, Url) else os.path.getsize(path)
-
-
-def ranged_file(
-    read: Callable[[int, int], bytes], size: int, chunk_bytes: int = CHUNK_BYTES
-) -> BinaryIO:
-    return io.BufferedReader(_Chunks(read, size, chunk_bytes), _BUFFER_BYTES)
-
-
-class _Chunks(io.RawIOBase):
-    """Asks for more chunks at once the longer it is read in order."""
-
-    def __init__(self, read: Callable[[int, int], bytes], size: int, chunk_bytes: int) -> None:
-        self._read, self._size, self._chunk_bytes = read, size, chunk_bytes
-        self._position, self._latest, self._ahead = 0, -2, 0
-        self._chunks: dict[int, Future[bytes]] = {}
-        self._pool = ThreadPoolExecutor(_MAX_AHEAD + 1, "tfbridge-read")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        number, within = divmod(self._position, self._chunk_bytes)
-        if number != self._latest:
-            self._move_to(number)
-        data = memoryview(self._chunks[number].result())[within : within + len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        self._chunks = {}
-        super().close()
-
-    def _move_to(self, number: int) -> None:
-        self._ahead = min(self._ahead + 1, _MAX_AHEAD) if number == self._latest + 1 else 0
-        self._latest, step = number, self._chunk_bytes
-        self._chunks = {n: own for n, own in self._chunks.items() if abs(n - number - 1) <= 2}
-        for wanted in range(number, min(number + 1 + self._ahead, -(-self._size // step))):
-            if wanted not in self._chunks:
-                span = wanted * step, min((wanted + 1) * step, self._size)
-                self._chunks[wanted] = self._pool.submit(self._read, *span)
+def open_file(path: Path) -> BinaryIO:
+    """Open a local or remote file for reading."""
+    return locate(path).open()

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 
 from tfbridge.storage.discovery import SHARD_COUNT
-from tfbridge.storage.remote import as_url
+from tfbridge.storage.files import locate
 
 
 class Inputs:
@@ -17,7 +17,7 @@ class Inputs:
         self._files: dict[str, str] = {}
         self._patterns: list[tuple[str, list[str]]] = []
         for name in names:
-            if as_url(name):  # It may name a file or a directory.
+            if locate(name).is_remote:  # It may name a file or a directory.
                 for pattern in name, _as_glob(name), f"{name.rstrip('/')}/*":
                     self._patterns.append((name, pattern.split("/")))
                 continue
@@ -33,9 +33,9 @@ class Inputs:
     def covering(self, path: str) -> str | None:
         """The name that stands for `path`, which need not exist yet."""
         directory, last = os.path.split(path)
-        parts = (path if as_url(path) else os.path.join(os.path.realpath(directory), last)).split(
-            "/"
-        )
+        parts = (
+            path if locate(path).is_remote else os.path.join(os.path.realpath(directory), last)
+        ).split("/")
         matching = (name for name, pattern in self._patterns if _matches(pattern, parts))
         return self._files.get(os.path.realpath(path)) or next(matching, None)
 

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote
 
 from tfbridge.errors import ArgumentError, CorruptRecordError, MissingDataError, StorageError
 from tfbridge.host import upstream
 from tfbridge.storage import retries
+from tfbridge.storage.chunks import ranged_file
+from tfbridge.storage.disk_cache import DiskCache
+from tfbridge.storage.location import CHUNK_BYTES, CONNECTIONS, Location, each
 
 Result = TypeVar("Result")
 
-CONNECTIONS = 32
-_URL = re.compile(r"(?P<scheme>[a-zA-Z][\w+.:-]*)://(?:(?P<user>[^/]*)@)?(?P<rest>.*)", re.DOTALL)
+_REQUEST_BYTES = 8 << 20
+URL = re.compile(r"(?P<scheme>[a-zA-Z][\w+.:-]*)://(?:(?P<user>[^/]*)@)?(?P<rest>.*)", re.DOTALL)
 _DRIVERS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 _VERSION_KEYS = "generation", "ETag", "etag", "Last-Modified", "mtime", "LastModified"
 
 _clients: weakref.WeakValueDictionary[str, _Client] = weakref.WeakValueDictionary()
-
-
-def as_url(path: Any, options: Mapping[str, Any] | None = None) -> Url | None:
-    """None for a local path."""
-    if isinstance(path, Url):
-        return path if options is None else Url(path.full, options)
-    is_url = isinstance(path, str) and _URL.fullmatch(path) and not path.startswith("file://")
-    return Url(path, options or {}) if is_url else None
 
 
 class _Client:
@@ -48,24 +44,25 @@ class _Client:
         return self._systems[os.getpid()]
 
 
-class Url(str):
-    """As a string it has no user, password or query, so that no message can show them.
+class Url(Location):
+    """A remote `Location`. Its version is the store's generation, ETag or date.
 
-    It has the part of `pathlib.Path`'s interface that we use.
+    As a string it has no user, password or query, so that no message can show them.
     """
 
+    is_remote = True
     full: str
     options: dict[str, Any]
-    size: int | None
-    version: str
+    cache: tuple[DiskCache, bytes] | None  # With what identifies the file there.
     _client: _Client
 
-    def __new__(cls, full: str, options: Mapping[str, Any], facts: Any = (None, "")) -> Url:
-        scheme, user, rest = _URL.fullmatch(full).groups()  # type: ignore[union-attr]
+    def __new__(cls, full: str, options: Mapping[str, Any], facts: Any = (0, None, None)) -> Url:
+        scheme, user, rest = URL.fullmatch(full).groups()  # type: ignore[union-attr]
         is_web = scheme.lower().rpartition(":")[2] in ("http", "https")
         shown, _, query = rest.partition("?") if is_web else (rest, "", "")
         self = super().__new__(cls, f"{scheme}://{shown}")
-        self.full, self.options, (self.size, self.version) = full, dict(options), facts
+        self.full, self.options = full, dict(options)
+        self.size, self.version, self.cache = facts
         own: dict[str, Any] = dict(options)
         if is_web:  # A signed URL must be sent as it is, and a range must count stored bytes.
             headers = {"Accept-Encoding": "identity", **own.get("headers", {})}
@@ -78,7 +75,7 @@ class Url(str):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Url, (self.full, self.options, (self.size, self.version))
+        return Url, (self.full, self.options, (self.size, self.version, self.cache))
 
     def __eq__(self, other: object) -> bool:
         return self.full == other.full if isinstance(other, Url) else str(self) == other
@@ -99,55 +96,75 @@ class Url(str):
         return self.lower().startswith(("http://", "https://"))
 
     @property
-    def name(self) -> str:
-        return self.parts[-1]
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return tuple(self.rstrip("/").split("/"))
+    def is_pattern(self) -> bool:
+        return glob.has_magic(self) and not self.is_web
 
     @property
     def parent(self) -> Url:
         return self.edited(lambda path: path.rstrip("/").rpartition("/")[0])
 
-    def is_file(self) -> bool:
-        return self.found() is not None
-
     def is_dir(self) -> bool:
         return not self.is_web and (self._info() or {}).get("type") == "directory"
 
     def found(self) -> Url | None:
-        """The file with its present size and version, which reads then insist on."""
-        info = self._info()
-        return self._with(info) if info and info["type"] == "file" else None
+        return self._current() if self.version is None else self
 
-    def glob(self, pattern: str) -> list[Url]:
-        return [url for url, _ in (self / pattern).matches()]
+    def pinned(self) -> Url:
+        if (found := self.found()) is None:
+            raise MissingDataError(f"{self} does not exist")
+        return found
 
-    def matches(self) -> list[tuple[Url, bool]]:
-        """What this pattern matches, and whether each is a directory. Web servers list nothing."""
-        if self.is_web:
-            return []
+    def matches(self) -> dict[Location, bool]:
+        if self.is_web:  # Web servers list nothing.
+            return {}
         base, listing = self.call(lambda fs, key: (key, fs.glob(key, detail=True)))
         origin = self.full.rstrip("/").removesuffix(base.strip("/"))
-        return [
-            (Url(origin + key.strip("/"), self.options)._with(info), info["type"] == "directory")
+        return {
+            Url(origin + key.strip("/"), self.options)._with(info): info["type"] == "directory"
             for key, info in listing.items()
             if not key.endswith("/")
-        ]
+            if self.name.startswith(".") or not key.rpartition("/")[2].startswith(".")
+        }
 
     def read_bytes(self) -> bytes:
         return self.call(lambda fs, key: bytes(fs.cat_file(key)))
 
-    def read_text(self, encoding: str) -> str:
-        return self.read_bytes().decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-
     def write_bytes(self, data: bytes) -> None:
         self.call(lambda fs, key: fs.pipe_file(key, data))
 
-    def read(self, start: int, end: int, is_checked: bool = True) -> bytes:
-        """Of a file that `found` gave. With `is_checked`, never bytes of a later version."""
-        end = min(end, self.size or 0)
+    def open(self, chunk_bytes: int = CHUNK_BYTES, is_checked: bool = True) -> BinaryIO:
+        url = self.pinned()
+        return ranged_file(url._read if is_checked else url._download, url.size, chunk_bytes)
+
+    def read_into(self, offset: int, into: memoryview) -> None:
+        def request(at: int) -> None:
+            part = into[at : at + _REQUEST_BYTES]
+            part[:] = self._read(offset + at, offset + at + len(part))
+
+        each(request, range(0, len(into), _REQUEST_BYTES), len(into) > _REQUEST_BYTES)
+
+    def stamp(self, count: int) -> tuple[int, bytes]:
+        return 0, self.version.encode()
+
+    def descriptor(self) -> int:
+        return -1
+
+    def cached(self, cache: DiskCache | None, identity: bytes) -> Url:
+        own = cache and (cache, identity + self.encode(errors="surrogateescape"))
+        return Url(self.full, self.options, (self.size, self.version, own))
+
+    def _read(self, start: int, end: int) -> bytes:
+        if self.cache is None:
+            return self._checked_download(start, end)
+        return self.cache[0].read(self.cache[1], self.size, self._checked_download, start, end)
+
+    def _checked_download(self, start: int, end: int) -> bytes:
+        data = self._download(start, end)
+        self._check_unchanged()
+        return data
+
+    def _download(self, start: int, end: int) -> bytes:
+        end = min(end, self.size)
         if start >= end:  # S3 would send the whole object.
             return b""
 
@@ -161,14 +178,11 @@ class Url(str):
             return data
 
         try:
-            data = self.call(attempt)
+            return self.call(attempt)
         except (MissingDataError, StorageError) as error:
             if not getattr(error, "is_transient", False):
                 self._check_unchanged()
             raise
-        if is_checked:
-            self._check_unchanged()
-        return data
 
     def call(self, action: Callable[[Any, str], Result]) -> Result:
         """Run `action(file_system, path)`, with retries, and with errors that keep secrets."""
@@ -191,16 +205,16 @@ class Url(str):
         if info["type"] == "file" and info.get("size") is None:
             raise StorageError(f"{self}: the server does not give its size. Download it first.")
         version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-        return Url(self.full, self.options, (int(info.get("size") or 0), version))
+        return Url(self.full, self.options, (int(info.get("size") or 0), version, None))
+
+    def _current(self) -> Url | None:
+        info = self._info()
+        return self._with(info) if info and info["type"] == "file" else None
 
     def _check_unchanged(self) -> None:
-        now = self.found()
+        now = self._current()
         if now is None or (now.size, now.version) != (self.size, self.version):
-            raise CorruptRecordError(
-                f"{self} has changed since the dataset was created (it had {self.size} bytes, and "
-                f"{f'has {now.size}' if now else 'is gone'}). Create the dataset again once "
-                "nothing writes to the file."
-            )
+            raise self.changed(None if now is None else now.size)
 
     def _worded(self, error: Exception) -> Exception:
         scheme, status = self.partition("://")[0], retries.status_of(error)
@@ -224,7 +238,7 @@ class Url(str):
         message = re.sub(
             r"(://)[^/\s]*@", r"\1", re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", message)
         )
-        user = _URL.fullmatch(self.full)["user"] or ""  # type: ignore[index]
+        user = URL.fullmatch(self.full)["user"] or ""  # type: ignore[index]
         query = self.full.partition("?")[2] if self.is_web else ""
         secrets = [*user.split(":"), *re.findall(r"=([^&]+)", query), *_strings(self.options)]
         secrets += [value for name, value in os.environ.items() if re.search("KEY|TOKEN", name)]

@@ -1,4 +1,4 @@
-"""Appending to a staged file, which stays closed between writes so that thousands can be open."""
+"""Writing a new local file, which stays closed between writes so that thousands can be open."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from tfbridge.storage.compression import WINDOW_BITS
 
 
 class Sink:
+    """A buffered, optionally compressing writer. `size` counts the bytes before compression."""
+
     def __init__(self, path: str, compression: str | None = None, buffer: int = 1 << 20) -> None:
         self._path, self._limit = path, buffer
         self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
         self._pending = bytearray()
-        self.size = 0  # Before compression.
+        self.size = 0
+        open(path, "wb").close()
 
     def write(self, data: Any) -> None:
         self.size += len(data)
@@ -26,12 +29,15 @@ class Sink:
             self._append(data)
 
     def close(self) -> None:
+        """Write what is left, and wait until it is on the disk."""
         self._append(self._compressor.flush() if self._compressor else b"", sync=True)
         self._compressor = None
 
     def _append(self, data: Any, sync: bool = False) -> None:
         try:
-            with open(self._path, "ab") as file:
+            # Not "ab", which would start afresh if somebody had removed the file.
+            with open(self._path, "r+b") as file:
+                file.seek(0, os.SEEK_END)
                 file.write(self._pending)
                 file.write(data)
                 if sync:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError
+from tfbridge.storage.location import Location
 from tfbridge.tfds.protojson import field, integer, reading, text
 
 INFO_FILE = "dataset_info.json"
@@ -15,12 +15,12 @@ Shape = tuple["int | None", ...]
 
 
 class Split(NamedTuple):
-    files: list[Path]
+    files: list[Location]
     lengths: list[int]
 
 
 class Info(NamedTuple):
-    directory: Path
+    directory: Location
     name: str
     config: str | None
     version: str
@@ -31,7 +31,7 @@ class Info(NamedTuple):
     declared_shapes: dict[str, Shape]  # What old datasets say about their simple features.
 
 
-def read_info(directory: Path) -> Info:
+def read_info(directory: Location) -> Info:
     with reading(directory / INFO_FILE) as content:
         name = text(content["name"])
         formats = [field(content, "file_format") or "tfrecord"]
@@ -60,7 +60,7 @@ def read_info(directory: Path) -> Info:
     return info
 
 
-def _split(directory: Path, dataset: str, split: dict[str, Any]) -> Split:
+def _split(directory: Location, dataset: str, split: dict[str, Any]) -> Split:
     listed = field(split, "shard_lengths", [])
     lengths = list(map(integer, listed))
     if not isinstance(listed, list) or min(lengths, default=0) < 0:

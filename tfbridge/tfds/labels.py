@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import io
 
 from tfbridge.errors import CorruptRecordError
+from tfbridge.storage.location import Location
 
 
-def label_file(directory: Path, path: tuple[str, ...], ending: str = "labels.txt") -> Path:
+def label_file(directory: Location, path: tuple[str, ...], ending: str = "labels.txt") -> Location:
     return directory / f"{'-'.join(name.replace('/', '.') for name in path)}.{ending}"
 
 
-def read_names(directory: Path, path: tuple[str, ...], count: int | None) -> list[str] | None:
+def read_names(directory: Location, path: tuple[str, ...], count: int | None) -> list[str] | None:
     """None where the dataset has no list of them."""
     files = label_file(directory, path), label_file(directory, tuple("/".join(path).split("/")))
     file = next((file for file in files if file.is_file()), None)
@@ -19,7 +20,7 @@ def read_names(directory: Path, path: tuple[str, ...], count: int | None) -> lis
         return None
     advice = "Copy the file again, or prepare the dataset anew."
     try:
-        lines = file.read_text("utf-8-sig").split("\n")
+        lines = list(io.TextIOWrapper(io.BytesIO(file.read_bytes()), "utf-8-sig"))
     except UnicodeDecodeError as error:
         raise CorruptRecordError(f"{file}: expected UTF-8 text ({error}). {advice}") from None
     names = [line.strip() for line in lines if line.strip()]

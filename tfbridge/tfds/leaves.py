@@ -89,7 +89,7 @@ class Listed(_Stored):
 
     def read(self, parsed: Parsed) -> Field:
         (source,), form = self._sources, self.form
-        values, lengths = source.read(parsed)
+        values, lengths, _ = source.read(parsed)
         values = _cast(values, form.dtype)
         if form.depth:
             return Field(values, lengths)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.storage.remote import as_url
+from tfbridge.storage import files
+from tfbridge.storage.location import Location
 from tfbridge.tfds import protojson
 from tfbridge.tfds.info import INFO_FILE, read_info
 
@@ -34,16 +35,15 @@ class Reference(NamedTuple):
 
 class Missing(NamedTuple):
     reference: Reference
-    root: Path
+    root: Location
 
     def __str__(self) -> str:
-        if as_url(self.root):
+        if self.root.is_remote:
             return f"{self.reference} is not prepared in {self.root}."
         own = self.root / self.reference.name
-        pattern = "**" if own.is_dir() else "*/*"
-        found = (own if own.is_dir() else self.root).glob(f"{pattern}/{INFO_FILE}")
-        others = [] if own.is_dir() else self.root.glob(f"*/*/*/{INFO_FILE}")
-        folders = [path.parent.relative_to(self.root) for path in sorted([*found, *others])]
+        found = own.glob(f"**/{INFO_FILE}") if own.is_dir() else self.root.glob(f"*/*/{INFO_FILE}")
+        others = {} if own.is_dir() else self.root.glob(f"*/*/*/{INFO_FILE}")
+        folders = [Path(path.parent).relative_to(self.root) for path in sorted([*found, *others])]
         names = [f"{f.parent}:{f.name}" for f in folders if _VERSION.fullmatch(f.name)]
         listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
         return f"{self.reference} is not prepared in {self.root}, which has {listed or 'nothing'}."
@@ -53,13 +53,13 @@ def locate(
     name: str | os.PathLike[str] | None,
     path: str | os.PathLike[str] | None,
     storage_options: Mapping[str, Any] | None,
-) -> Any:
-    """Return a directory, local or remote, or `Missing`."""
+) -> Location | Missing:
+    """The directory of the dataset `name` under the data directory `path`, or `Missing`."""
     given = (os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets") if path is None else path
-    root: Any = as_url(given, storage_options) or _local(given)
-    if path is not None and isinstance(root, Path) and not root.is_dir():
+    root = _absolute(given, storage_options)
+    if path is not None and not (root.is_remote or root.is_dir()):
         raise MissingDataError(f"dataset_path {root} is not a directory. Correct it, or create it.")
-    if url := as_url(name, storage_options):
+    if name is not None and (url := files.locate(name, storage_options)).is_remote:
         if not (url / INFO_FILE).is_file():
             raise MissingDataError(f"{url} holds no {INFO_FILE}. Name the version's directory.")
         return url
@@ -68,7 +68,7 @@ def locate(
     if name is None:
         raise ArgumentError(f"{root} holds no {INFO_FILE}, so the dataset needs a name")
     is_relative = path is not None and not os.path.isabs(os.path.expanduser(name))
-    named = root / os.fspath(name) if is_relative else _local(name)
+    named = _absolute(root / os.fspath(name) if is_relative else name)
     if (named / INFO_FILE).is_file():
         return named
     reference = _parsed(os.fspath(name))
@@ -77,8 +77,9 @@ def locate(
     return _newest(root / reference.name, reference) or Missing(reference, root)
 
 
-def _local(path: str | os.PathLike[str]) -> Path:
-    return Path(os.fspath(path).removeprefix("file://")).expanduser().absolute()
+def _absolute(path: files.Path, storage_options: Mapping[str, Any] | None = None) -> Location:
+    place = files.locate(path, storage_options)
+    return place if place.is_remote else files.locate(Path(place).absolute())
 
 
 def _parsed(name: str) -> Reference:
@@ -91,7 +92,7 @@ def _parsed(name: str) -> Reference:
     return Reference(_WORD_START.sub("_", match[1]).lower(), match[2], match[3])
 
 
-def _if_named(directory: Path, reference: Reference) -> Path:
+def _if_named(directory: Location, reference: Reference) -> Location:
     info = read_info(directory)
     is_named = reference.name in (info.name, *directory.parts[-3:])
     if is_named and reference.config in (None, info.config) and reference.allows(info.version):
@@ -100,7 +101,7 @@ def _if_named(directory: Path, reference: Reference) -> Path:
     raise ArgumentError(f"{directory} holds {found}, not {reference}. Correct one of them.")
 
 
-def _newest(directory: Path, reference: Reference) -> Path | None:
+def _newest(directory: Location, reference: Reference) -> Location | None:
     config, defaults = reference.config, directory / ".config" / "metadata.json"
     if config is None and defaults.is_file():
         with protojson.reading(defaults) as content:

@@ -12,8 +12,7 @@ from tfbridge.tfds.features import Item, Repeated
 from tfbridge.tfds.info import Info, shape_of
 from tfbridge.tfds.labels import label_file
 from tfbridge.tfds.protojson import reading
-
-_DEEP_PNG = b"\x89PNG", b"\x10"
+from tfbridge.vision import png
 
 
 def infer_features(info: Info, sample: Mapping[str, list[Any]]) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def _feature(info: Info, key: str, values: list[Any]) -> Any:
     if dtype == "bytes" and image_file is not None:
         with reading(image_file) as content:
             shape = shape_of(content["shape"])
-        is_deep = any((image[:4], image[24:25]) == _DEEP_PNG for own in values for image in own)
+        is_deep = any(png.is_deep(image) for own in values for image in own)
         item = Item("uint16" if is_deep else "uint8", shape[-3:], "image")
     elif dtype != "bytes" and declared and declared.count(None) <= 1:
         return Item(dtype, declared, is_label=has_names)

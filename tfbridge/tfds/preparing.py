@@ -14,20 +14,20 @@ import os
 import socket
 import sys
 import tempfile
-from pathlib import Path
 from typing import IO
 
 from tfbridge.errors import MissingDataError, TFBridgeError
 from tfbridge.host.tensorflow_runtime import hide_gpus
-from tfbridge.storage.remote import as_url
+from tfbridge.storage.local import LocalPath
+from tfbridge.storage.location import Location
 from tfbridge.tfds.info import INFO_FILE
 from tfbridge.tfds.location import Missing
 
 _BUSY = errno.EACCES, errno.EAGAIN
 
 
-def prepare(missing: Missing) -> Path:
-    if as_url(missing.root):
+def prepare(missing: Missing) -> Location:
+    if missing.root.is_remote:
         raise MissingDataError(f"{missing} Correct the name or path, or prepare it there first.")
     if importlib.util.find_spec("tensorflow_datasets") is None:
         raise MissingDataError(
@@ -42,7 +42,7 @@ def prepare(missing: Missing) -> Path:
         fcntl.lockf(file, fcntl.LOCK_SH)
         outcome = os.fsdecode(file.read())
     if os.path.isabs(outcome) and os.path.isfile(os.path.join(outcome, INFO_FILE)):
-        return Path(outcome)
+        return LocalPath(outcome)
     raise TFBridgeError(
         f"another process failed to prepare {missing.reference} in {missing.root}: "
         f"{outcome or 'it was killed'}. See its output, and run again."
@@ -51,10 +51,10 @@ def prepare(missing: Missing) -> Path:
 
 def _lock(missing: Missing) -> tuple[IO[bytes], bool]:
     """Beside the data, so that hosts which share it prepare it once, or else on this host."""
-    identity = hashlib.sha256(os.fsencode(f"{missing.root.resolve()}/{missing.reference}"))
+    identity = hashlib.sha256(os.fsencode(f"{os.path.realpath(missing.root)}/{missing.reference}"))
     name = f".tfbridge-preparing-{identity.hexdigest()[:16]}"
     try:
-        missing.root.mkdir(parents=True, exist_ok=True)
+        os.makedirs(missing.root, exist_ok=True)
         descriptor = os.open(missing.root / name, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise MissingDataError(f"{missing} It cannot be prepared there: {error}") from None
@@ -78,7 +78,7 @@ def _try_lock(descriptor: int) -> tuple[IO[bytes], bool]:
     return file, True
 
 
-def _attempt(missing: Missing, file: IO[bytes]) -> Path:
+def _attempt(missing: Missing, file: IO[bytes]) -> Location:
     _report(file, f"process {os.getpid()} on {socket.gethostname()} was killed")
     try:
         import tensorflow_datasets as tfds
@@ -96,7 +96,7 @@ def _attempt(missing: Missing, file: IO[bytes]) -> Path:
             raise kind(f"{missing} TFDS failed to prepare it: {cause}") from error
         raise
     _report(file, str(builder.data_dir))
-    return Path(builder.data_dir)
+    return LocalPath(builder.data_dir)
 
 
 def _report(file: IO[bytes], outcome: str) -> None:

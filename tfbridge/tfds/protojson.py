@@ -6,14 +6,14 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tfbridge.errors import CorruptRecordError
+from tfbridge.storage.location import Location
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Any]:
+def reading(path: Location) -> Iterator[Any]:
     """Give the file's content, and blame the file if that lacks what the block expects."""
     data = path.read_bytes()
     try:

@@ -12,7 +12,7 @@ from tfbridge.tfds.features import Item, Opaque, Repeated, items_of
 from tfbridge.tfds.leaves import Encoded, Level, Listed
 
 Sampler = Callable[[], Mapping[str, list[Any]]]
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 class Selection:
@@ -53,7 +53,7 @@ class Selection:
             raise ArgumentError(f"the supervised key {keys!r} is no feature: as_supervised=False")
         return self._tree(node[keys], (keys,), tuple(levels))
 
-    def _tree(self, node: Any, path: Path, levels: tuple[Level, ...]) -> Any:
+    def _tree(self, node: Any, path: KeyPath, levels: tuple[Level, ...]) -> Any:
         if isinstance(node, dict):
             children = {name: self._tree(own, (*path, name), levels) for name, own in node.items()}
             return {name: tree for name, tree in children.items() if tree is not None} or None
@@ -67,7 +67,7 @@ class Selection:
             return None
         return self._leaf(node, "/".join(path), levels, self._is_skipped(path))
 
-    def _is_skipped(self, path: Path) -> bool:
+    def _is_skipped(self, path: KeyPath) -> bool:
         return self._skips_all or _covers(self._skipped, path)
 
     def _leaf(self, item: Any, key: str, levels: tuple[Level, ...], is_skipped: bool) -> Any:
@@ -114,5 +114,5 @@ def _undecoded(item: Item, key: str, levels: tuple[Level, ...]) -> Any:
     }
 
 
-def _covers(names: Collection[str], path: Path) -> bool:
+def _covers(names: Collection[str], path: KeyPath) -> bool:
     return any("/".join(path[:length]) in names for length in range(1, len(path) + 1))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.records.sources.catalog import Stretch, Stretches
-from tfbridge.storage.remote import CONNECTIONS, as_url
+from tfbridge.storage.files import locate
+from tfbridge.storage.location import Location, each
 from tfbridge.tfds.info import INFO_FILE, Info
 
 _BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
@@ -26,24 +25,20 @@ def resolve(info: Info, expression: str) -> Stretches:
             split_name, start, stop = _span(info, name)
             for path, length in zip(*info.splits[split_name]):
                 if records := range(max(start, 0), min(stop, length)):
-                    stretches.append(Stretch(os.fspath(path), records, length, listed_in))
+                    stretches.append(Stretch(locate(path), records, length, listed_in))
                 start, stop = start - length, stop - length
     if not stretches:
         counts = {name: sum(split.lengths) for name, split in info.splits.items()}
         raise ArgumentError(f"split={expression!r} selects no examples; {listed_in} has {counts}")
     paths = list(dict.fromkeys(stretch.path for stretch in stretches))
-    with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
-        files = dict(zip(paths, (pool.map if as_url(info.directory) else map)(_found, paths)))
+    found = each(lambda path: locate(path).found(), paths, locate(info.directory).is_remote)
+    files: dict[Location, Any] = dict(zip(paths, found))
     if missing := [path for path, found in files.items() if not found]:
         raise MissingDataError(
             f"{missing[0]} is missing ({len(missing)} of the {len(files)} shards that {INFO_FILE} "
             f"lists for {expression!r}). Copy the shards there, or prepare the dataset anew."
         )
     return Stretches(stretch._replace(path=files[stretch.path]) for stretch in stretches)
-
-
-def _found(path: str) -> Any:
-    return url.found() if (url := as_url(path)) else os.path.isfile(path) and path
 
 
 def _span(info: Info, term: str) -> tuple[str, int, int]:

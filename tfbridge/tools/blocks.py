@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import collections
-import io
-import zlib
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from tfbridge import limits
 from tfbridge.backends.selection import load_framer, load_parser, resolve_backend
-from tfbridge.errors import CorruptRecordError, RowError
+from tfbridge.errors import CorruptRecordError, DamagedFile, RowError
 from tfbridge.records.format import framing
-from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
+from tfbridge.records.format.framing import HEADER, OVERHEAD
+from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.format.reading import read_file
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.sources.fetch import Payloads, frame_bounds
-from tfbridge.storage.compression import Inflater
 
 _BLOCK_BYTES = 1 << 20
 # Below this, loading Numba takes longer than it saves.
@@ -26,30 +23,25 @@ _SMALL_FILE = 1 << 18
 
 
 def frame_blocks(shard: Shard) -> Iterator[Payloads]:
-    """A block's buffer holds its frames and nothing else."""
+    """Yield a shard's frames in checked blocks, whose buffers hold nothing else."""
     backend = "python" if shard.size < _SMALL_FILE else resolve_backend("auto")
     framer, parser = load_framer(backend), load_parser(backend)
     limit = min(limits.current["record_bytes"], 2**62 if shard.compression else shard.size)
-    with shard.opened() as file:
-        source: Any = (
-            io.BufferedReader(Inflater(file, shard.compression)) if shard.compression else file
-        )
+    with shard.open() as file:
         rest, size = np.empty(0, np.uint8), _BLOCK_BYTES
         try:
             while True:
                 buffer = np.empty(size, np.uint8)
                 buffer[: len(rest)] = rest
-                if not (count := source.readinto(buffer.data[len(rest) :])):
+                if not (count := file.readinto(buffer.data[len(rest) :])):  # type: ignore[attr-defined]
                     break
                 buffer = buffer[: len(rest) + count]
                 ends = framer.frame_ends(buffer)
-                bounds = np.concatenate([[0], ends])
-                frames = Payloads(
-                    buffer[: bounds[-1]], bounds[:-1] + HEADER.size, ends - FOOTER.size
-                )
-                frame_bounds(np.diff(bounds))
+                cuts = np.concatenate([[0], ends])
+                frames = Payloads.framed(buffer[: cuts[-1]], cuts)
+                frame_bounds(np.diff(cuts))
                 parser.check(frames)
-                rest, size = buffer[bounds[-1] :], _BLOCK_BYTES
+                rest, size = buffer[cuts[-1] :], _BLOCK_BYTES
                 if len(header := rest[: HEADER.size].tobytes()) == HEADER.size:
                     length = HEADER.unpack(header)[0]
                     if framing.header_problem(header) or length > limit:
@@ -57,13 +49,13 @@ def frame_blocks(shard: Shard) -> Iterator[Payloads]:
                     size += length + OVERHEAD
                 if len(ends):
                     yield frames
-        except (RowError, zlib.error, limits.Exceeded):
+        except (RowError, DamagedFile):
             _explain(shard)
     if len(rest):
         _explain(shard)
 
 
 def _explain(shard: Shard) -> NoReturn:
-    """The plain reader words every kind of damage, with its place."""
+    """Raise the error of the plain walk, which words every kind of damage, with its place."""
     collections.deque(read_file(shard.path), 0)
     raise CorruptRecordError(f"{shard.path} changed while it was read. Run the command again.")

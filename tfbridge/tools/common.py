@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import functools
 import pathlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 from tqdm import tqdm
 
 from tfbridge.errors import ArgumentError
+from tfbridge.host.cores import allowed_cores
 from tfbridge.host.prefetch import Job, run_ahead
-from tfbridge.storage.discovery import Path
+from tfbridge.storage.files import Path
 from tfbridge.storage.overlap import Inputs
 
 Report = dict[str, Any]
@@ -25,11 +26,15 @@ def progress(action: str, total: int | None, unit: str) -> Any:
     return tqdm(desc=action, total=total, unit=unit, unit_scale=True, leave=False, disable=None)
 
 
-def in_order(tasks: Iterable[Callable[[], Any]], max_threads: int = _MAX_THREADS) -> Iterator[Any]:
-    """Run a few tasks ahead on threads."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    jobs = (Job([task], lambda results: results[0]) for task in tasks)
-    return run_ahead(jobs, min(cores or 1, max_threads))
+def in_order(
+    work: Callable[[Any], Any],
+    items: Iterable[Any],
+    max_threads: int = _MAX_THREADS,
+    size: Callable[[Any], int] = lambda _: 0,
+) -> Iterator[Any]:
+    """Yield `work` of each item, done ahead on threads. `size` estimates the bytes that takes."""
+    jobs = (Job([functools.partial(work, own)], lambda done: done[0], size(own)) for own in items)
+    return run_ahead(jobs, min(allowed_cores(), max_threads))
 
 
 def picture_path(output: Path, inputs: Sequence[str], overwrite: bool) -> pathlib.Path:

@@ -13,7 +13,7 @@ from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
 
 @dataclass
-class Source:
+class SentImage:
     """A JPEG, or [H, W, 3] pixels where the image is of a kind that nvJPEG cannot turn to RGB."""
 
     content: bytearray | NDArray[np.uint8]
@@ -21,11 +21,11 @@ class Source:
     width: int
 
 
-def device_source(encoded: memoryview) -> Source:
+def for_device(encoded: memoryview) -> SentImage:
     if encoded[:3] == MAGIC and (jpeg := read_jpeg(encoded)).components != 4:
-        return Source(bytearray(jpeg.data), jpeg.height, jpeg.width)
+        return SentImage(bytearray(jpeg.data), jpeg.height, jpeg.width)
     pixels = decode_image(bytes(encoded))
-    return Source(pixels, pixels.shape[0], pixels.shape[1])
+    return SentImage(pixels, pixels.shape[0], pixels.shape[1])
 
 
 def require_device_decoder() -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tfbridge.backends.interface import PixelFormat
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.vision.decode import decode_image
-from tfbridge.vision.device_source import Source
+from tfbridge.vision.device_source import SentImage
 
 _GREY = 128
 
@@ -26,7 +26,7 @@ def normalised(levels: Tensor, form: PixelFormat) -> Tensor:
     return images.to(getattr(torch, form.dtype)).contiguous()
 
 
-def decoded(sources: Sequence[Source], device: torch.device) -> list[Tensor]:
+def decoded(sources: Sequence[SentImage], device: torch.device) -> list[Tensor]:
     """Give [3, H, W] for each source.
 
     Whatever the device's decoder refuses or gets visibly wrong goes to ours, which has the last
@@ -67,7 +67,7 @@ def _decode_jpegs(jpegs: list[bytearray], device: torch.device) -> Sequence[Tens
     return images
 
 
-def _from_host(row: int, source: Source) -> Tensor:
+def _from_host(row: int, source: SentImage) -> Tensor:
     content = source.content
     try:
         pixels = decode_image(bytes(content)) if isinstance(content, bytearray) else content

@@ -88,7 +88,8 @@ def test_processes_that_start_together_scan_each_file_once(tmp_path, cache):
     (tmp_path / "ready").mkdir()
     code = """
         import os, sys, time
-        from tfbridge.records import catalog, index
+        from tfbridge.records.format import index
+        from tfbridge.records.sources import catalog
         scanned, scan = [], index.scan
         index.scan = lambda shard: (scanned.append(shard), time.sleep(0.05), scan(shard))[2]
         open(f"{sys.argv[2]}/{os.getpid()}", "w").close()

@@ -30,7 +30,8 @@ def test_5000_shards_with_256_descriptors(tmp_path, compression):
 def test_a_kill_during_indexing(tmp_path, moment):
     code = f"""
         import itertools, os, pathlib, sys
-        from tfbridge.records import catalog, index
+        from tfbridge.records.format import index
+        from tfbridge.records.sources import catalog
         calls, real = itertools.count(), {moment}
         {moment} = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 11 else real(*a)
         catalog.Catalog(sys.argv[1])

@@ -16,9 +16,9 @@ from support import contents, encoded, picture, write
 import tfbridge
 from tfbridge.backends.numba import parser as numba_parser
 from tfbridge.backends.numba import pixels as numba_pixels
-from tfbridge.pipeline.decoders import Rendered
+from tfbridge.pipeline import timing as bench_stages
+from tfbridge.pipeline.transforms import Rendered
 from tfbridge.records.sources.fetch import Fetcher
-from tfbridge.tools.bench import stages as bench_stages
 from tfbridge.tools.bench import sweep as bench_sweep
 from tfbridge.tools.bench.sweep import Outcome, Setting, best, settings_to_try
 from tfbridge.vision import rendering

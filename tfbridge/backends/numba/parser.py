@@ -16,7 +16,7 @@ from tfbridge.backends.numba.wire import parse_batch
 from tfbridge.backends.python import reference
 from tfbridge.example.specs import Spec
 from tfbridge.example.wire import DTYPE_OF_LIST
-from tfbridge.records.sources.fetch import Payloads
+from tfbridge.records.format.payloads import Payloads
 
 _KIND_OF_DTYPE = {dtype: kind for kind, dtype in DTYPE_OF_LIST.items()}
 

@@ -11,7 +11,7 @@ from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba.calls import address_of, fstat, memcpy, pread
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.records.format.framing import HEADER, OVERHEAD
-from tfbridge.records.sources.fetch import Read
+from tfbridge.records.sources.fetch import BegunBatch
 
 _PREAD, _FSTAT, _MEMCPY = (address_of(name, None) for name in ("pread", "fstat", "memcpy"))
 _MIN_SPANS_A_RUN = 4
@@ -21,7 +21,7 @@ _STATUS_BYTES = 256  # More than any system's struct stat.
 
 def read_frames(
     table: NDArray[Any], first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
-) -> Read | None:
+) -> BegunBatch | None:
     """Read the runs of `records` that are in open files. `table` is that of a `Catalog`.
 
     None if a shard's offsets are not loaded yet, or a record has a size that must be refused.
@@ -29,7 +29,7 @@ def read_frames(
     words = table.view(np.uint32).reshape(len(table), -1)
     records = np.ascontiguousarray(records, np.int64)
     result = _read_frames(_PREAD, words, first_records, descriptors, records, max_bytes)
-    return Read(*result[1:]) if result[0] else None
+    return BegunBatch(*result[1:]) if result[0] else None
 
 
 def gather(runs: list[memoryview], places: Ints) -> Bytes | None:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+
 import numpy as np
 
-from tfbridge.arrays import Bytes, Ints
-from tfbridge.records.format.framing import HEADER, OVERHEAD
+from tfbridge.arrays import Bytes, Ints, bounds
+from tfbridge.errors import CorruptRecordError
+from tfbridge.records.format.walking import frame_size, walk
 from tfbridge.records.format.writer import framed
 
 
 def frame_ends(buffer: Bytes) -> Ints:
-    data, ends, position = buffer.data, [], 0
-    while position + OVERHEAD <= len(data):
-        position += HEADER.unpack_from(data, position)[0] + OVERHEAD
-        if position <= len(data):
-            ends.append(position)
-    return np.array(ends, np.int64)
+    sizes: list[int] = []
+    with contextlib.suppress(CorruptRecordError):  # The caller looks at whatever is left.
+        sizes.extend(walk("", io.BytesIO(buffer.data), frame_size))
+    return bounds(sizes)[1:]
 
 
 def integer_frames(key: str, rows: Ints, lengths: Ints) -> Bytes:

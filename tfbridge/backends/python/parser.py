@@ -21,7 +21,7 @@ from tfbridge.backends.python.reference import parse_lists
 from tfbridge.example.specs import Spec
 from tfbridge.example.wire import DTYPE_OF_LIST
 from tfbridge.records.format.framing import FOOTER, HEADER, header_for, masked
-from tfbridge.records.sources.fetch import Payloads
+from tfbridge.records.format.payloads import Payloads
 
 __all__ = ["check", "parse", "parse_lists"]
 
@@ -55,7 +55,7 @@ def check(frames: Payloads) -> None:
     lengths, which = np.unique(ends - starts, return_inverse=True)
     headers = np.frombuffer(b"".join(map(header_for, lengths.tolist())), f"V{HEADER.size}")
     data = buffer.tobytes()
-    crcs = [google_crc32c.value(data[start:end]) for start, end in reference.spans(frames)]
+    crcs = [google_crc32c.value(data[start:end]) for start, end in frames.spans()]
     footers = masked(np.array(crcs, np.int64)).astype("<u4")
     if (
         _slices(buffer, starts - HEADER.size, HEADER.size).tobytes() != headers[which].tobytes()

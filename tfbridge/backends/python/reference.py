@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tfbridge.example.specs import FixedLen, Spec
 from tfbridge.example.wire import Span
 from tfbridge.records.format import framing
 from tfbridge.records.format.framing import FOOTER, HEADER
-from tfbridge.records.sources.fetch import Payloads
+from tfbridge.records.format.payloads import DamagedFrames, Payloads
 
 _EMPTY: dict[str, NDArray[Any]] = {
     "int64": np.empty(0, np.int64),
@@ -26,8 +26,9 @@ _EMPTY: dict[str, NDArray[Any]] = {
 
 
 def check(frames: Payloads) -> None:
-    buffer = frames.buffer
-    for row, (start, end) in enumerate(spans(frames)):
+    """Raise `DamagedFrames` with every row that is damaged."""
+    buffer, errors = frames.buffer, {}
+    for row, (start, end) in enumerate(frames.spans()):
         header = buffer[start - HEADER.size : start].tobytes()
         problem = framing.header_problem(header)
         if problem is None and (length := HEADER.unpack(header)[0]) != end - start:
@@ -39,7 +40,9 @@ def check(frames: Payloads) -> None:
             buffer[start:end], buffer[end : end + FOOTER.size]
         )
         if problem:
-            raise RowError(row, CorruptRecordError(problem))
+            errors[row] = CorruptRecordError(problem)
+    if errors:
+        raise DamagedFrames(frames, errors)
 
 
 def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
@@ -47,7 +50,7 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
     dtypes = {key: spec.dtype for key, spec in specs.items()}
     wanted = {key.encode(): key for key in specs}
     found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in specs}
-    for row, record in enumerate(spans(frames)):
+    for row, record in enumerate(frames.spans()):
         try:
             features = {}
             for stored_key, feature in decode.entries(data, record):
@@ -71,7 +74,7 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
     data, size = frames.buffer.data, len(frames.starts)
     found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in dtypes}
     counts, totals = {key: np.full(size, -1) for key in dtypes}, dict.fromkeys(dtypes, 0)
-    for row, record in enumerate(spans(frames)):
+    for row, record in enumerate(frames.spans()):
         try:
             latest = dict(decode.entries(data, record, decode.FEATURE_LISTS))
             for key, dtype in dtypes.items():
@@ -110,10 +113,6 @@ def refuse_long_lists(frames: Payloads) -> None:
             raise RowError(row, CorruptRecordError(str(error))) from None
         except CorruptRecordError:
             continue  # The parser words that.
-
-
-def spans(frames: Payloads) -> Iterator[Span]:
-    return zip(frames.starts.tolist(), frames.ends.tolist())
 
 
 def _values(

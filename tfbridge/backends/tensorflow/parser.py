@@ -15,7 +15,7 @@ from tfbridge.errors import CorruptRecordError
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import Spec
 from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
-from tfbridge.records.sources.fetch import Payloads
+from tfbridge.records.format.payloads import Payloads
 
 tf = import_tensorflow()
 check = reference.check  # TensorFlow has no op that checks a frame in memory.
@@ -32,7 +32,7 @@ _DECLINED = _Declined, CorruptRecordError, tf.errors.InvalidArgumentError, Unico
 
 
 def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
-    payloads, dtypes = _payloads(frames), {key: spec.dtype for key, spec in specs.items()}
+    payloads, dtypes = frames.copies(), {key: spec.dtype for key, spec in specs.items()}
     present = {key: np.zeros(len(payloads), bool) for key in specs}
     with on_cpu():
         try:
@@ -53,7 +53,7 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
 
 
 def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
-    payloads = _payloads(frames)
+    payloads = frames.copies()
     present = {key: np.zeros(len(payloads), bool) for key in dtypes}
     has_kind: dict[str, list[bool]] = {key: [] for key in dtypes}
     with on_cpu():
@@ -73,10 +73,6 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
         steps_column = Column(dtype, values, lengths, np.array(has_kind[key], bool))
         columns[key] = StepColumn(steps_column, counts, present[key])
     return columns
-
-
-def _payloads(frames: Payloads) -> list[bytes]:
-    return [frames.buffer[start:end].tobytes() for start, end in reference.spans(frames)]
 
 
 def _ragged(dtypes: Mapping[str, str]) -> dict[str, Any]:

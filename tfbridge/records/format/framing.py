@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from typing import Any
 
 import google_crc32c
 
+from tfbridge.errors import RESTORE
+
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 OVERHEAD = HEADER.size + FOOTER.size
 CRC_MASK_DELTA = 0xA282EAD8
-
-RESTORE = "Copy or write the file again."
 
 
 def masked_crc(data: Any) -> int:
@@ -37,6 +38,7 @@ def starts_with_header(data: bytes) -> bool:
     return len(data) >= HEADER.size and header_problem(data[: HEADER.size]) is None
 
 
+@functools.lru_cache(4096)  # Small records have few lengths.
 def header_problem(header: bytes) -> str | None:
     if len(header) < HEADER.size:
         return cut_short(HEADER.size, len(header), "header")

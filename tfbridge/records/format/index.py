@@ -4,64 +4,36 @@ from __future__ import annotations
 
 import struct
 import zlib
-from array import array
-from typing import BinaryIO
 
 import numpy as np
 
-from tfbridge.arrays import Ints
-from tfbridge.errors import CorruptRecordError, place
-from tfbridge.records.format import framing, salvage
-from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
-from tfbridge.records.format.reading import payloads
+from tfbridge.arrays import Ints, bounds
+from tfbridge.records.format import salvage
+from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.shard import Shard
+from tfbridge.records.format.walking import checked_payload, frame_size, walk
+from tfbridge.storage.location import CHUNK_BYTES
 
 _MAGIC, _VERSION = b"TFBINDEX", 1
 _PREAMBLE = struct.Struct("<8sI16sQ")
 _CHECKSUM = struct.Struct("<I")
-_SMALL_RECORD, _SCAN_WINDOW = 8192, 1 << 18
 
 PREAMBLE_BYTES = _PREAMBLE.size
 
 
 def scan(shard: Shard) -> Ints:
-    """Return the offset of each record, and last the end, in uncompressed bytes."""
-    with shard.opened() as file:
+    """The offset of each record, and last the end, in uncompressed bytes."""
+    # A request costs more than a chunk of payloads. From a disk, those are best passed over.
+    with shard.open(CHUNK_BYTES if shard.path.is_remote or shard.compression else 8192) as file:
         if shard.compression:
-            offsets = array("q", [0])
-            for payload in payloads(shard.path, file, shard.compression):
-                offsets.append(offsets[-1] + len(payload) + OVERHEAD)
-        else:
-            offsets = _hop_over_payloads(shard, file.raw if not shard.is_remote else file)  # type: ignore[attr-defined]
-    return np.frombuffer(offsets, np.int64)
+            payloads = walk(shard.path, file, checked_payload, is_compressed=True)
+            return bounds(np.fromiter(map(len, payloads), np.int64) + OVERHEAD)
+        return bounds(np.fromiter(walk(shard.path, file, frame_size), np.int64))
 
 
 def scan_damaged(shard: Shard) -> Ints:
-    """Each damaged stretch counts as one record."""
-    offsets = array("q", [0])
-    offsets.extend(end for _, end, _ in salvage.walk(shard))
-    return np.frombuffer(offsets, np.int64)
-
-
-def _hop_over_payloads(shard: Shard, file: BinaryIO) -> array[int]:
-    offsets = array("q", [0])
-    window, window_start, offset, length = b"", 0, 0, _SMALL_RECORD
-    while offset < shard.size:
-        if offset + HEADER.size > window_start + len(window):
-            # Small records are cheaper to read through than to seek over.
-            window_start = file.seek(offset)
-            window = file.read(_SCAN_WINDOW if length < _SMALL_RECORD else HEADER.size)
-        header = window[offset - window_start : offset - window_start + HEADER.size]
-        problem = framing.header_problem(header)
-        if problem is None:
-            length = HEADER.unpack(header)[0]
-            if offset + length + OVERHEAD > shard.size:
-                problem = framing.cut_short(length + FOOTER.size, shard.size - offset - HEADER.size)
-        if problem:
-            raise CorruptRecordError(f"{place(shard.path, len(offsets) - 1, offset)}: {problem}")
-        offset += length + OVERHEAD
-        offsets.append(offset)
-    return offsets
+    """Like `scan`, with each damaged stretch counted as one record."""
+    return bounds(np.fromiter((end - start for start, end, _ in salvage.walk(shard)), np.int64))
 
 
 def serialize(shard: Shard, offsets: Ints) -> bytes:

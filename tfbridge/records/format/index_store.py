@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import warnings
@@ -16,36 +17,41 @@ import platformdirs
 from tqdm import tqdm
 
 from tfbridge.arrays import Ints
-from tfbridge.errors import CorruptRecordError, MissingDataError
+from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format import index
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.format.writer import temporary_name
 from tfbridge.storage.discovery import INDEX_SUFFIX
-from tfbridge.storage.remote import CONNECTIONS, Url, as_url
+from tfbridge.storage.files import locate
+from tfbridge.storage.local import LocalPath
+from tfbridge.storage.location import CONNECTIONS, Location
 
 # Scanning waits on storage far more than it computes.
 _SCAN_THREADS = 8
 # A lock only saves work, as files appear atomically. So a stuck holder is not waited for forever.
 _PATIENCE_SECONDS = 120.0
 _LARGE_REMOTE_SCAN = 4 << 30
+_KEPT_OFFSETS = 1 << 17
 
 
 class Extent(NamedTuple):
+    """The size of a shard, with its offsets if those were at hand and are few."""
+
     num_records: int
     num_bytes: int  # Uncompressed.
-
-    @classmethod
-    def of(cls, offsets: Ints) -> Extent:
-        return cls(len(offsets) - 1, int(offsets[-1]))
+    offsets: Ints | None = None
 
 
-def user_cache() -> Path:
+def user_cache() -> Location:
+    """The directory in which indexes and downloads are kept by default."""
     cache = os.environ.get("TFBRIDGE_CACHE") or platformdirs.user_cache_dir("tfbridge")
-    return Path(os.path.expanduser(cache))
+    return LocalPath(os.path.expanduser(cache))
 
 
 class IndexStore:
-    """With `salvages`, a damaged file gets an index too, under a name that only such stores use."""
+    """The indexes in `index_dir` and in the user's cache, which are built when they are missing.
+
+    With `salvages`, a damaged file gets an index too, under a name that only such stores use.
+    """
 
     def __init__(
         self,
@@ -53,18 +59,20 @@ class IndexStore:
         salvages: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.directories: list[Any] = [user_cache() / "indexes"]
+        self.directories = [user_cache() / "indexes"]
         if index_dir is not None:
-            url = as_url(index_dir, storage_options)
-            self.directories.insert(0, url or Path(os.path.expanduser(index_dir)))
+            self.directories.insert(0, locate(index_dir, storage_options))
+        self._nearest_first = sorted(self.directories, key=lambda own: own.is_remote)
         self._kinds = ("", ".damaged") if salvages else ("",)
+        self._max_kept = 0
         self._write_error: OSError | None = None
         self._unsaved: dict[Shard, Ints] = {}
 
     def extents(self, shards: Sequence[Shard]) -> list[Extent]:
-        """Build and store the indexes that are missing. None stays in memory."""
+        """The extent of each shard. Indexes that are missing are built and stored."""
         distinct = list(dict.fromkeys(shards))
-        is_remote = isinstance(self.directories[0], Url)
+        is_remote = self.directories[0].is_remote
+        self._max_kept = _KEPT_OFFSETS // max(len(distinct), 1)
         found = _each(self._stored_extent, distinct, CONNECTIONS if is_remote else 0)
         _warn_of_scanning([shard for shard in distinct if found[shard] is None])
         # Ranks first take what nobody else is building, and only then wait for each other.
@@ -72,7 +80,8 @@ class IndexStore:
             missing = [shard for shard, extent in found.items() if extent is None]
             if is_remote:  # Hosts have no lock in common, so each takes an order of its own.
                 random.SystemRandom().shuffle(missing)
-            found.update(_each(lambda s, p=patience: self._extent(s, p), missing, _SCAN_THREADS))  # type: ignore[misc]
+            extent = functools.partial(self._built_extent, patience=patience)
+            found.update(_each(extent, missing, _SCAN_THREADS))
         if self._write_error:
             warnings.warn(
                 f"cannot store indexes in {self.directories[0]} ({self._write_error}), so the "
@@ -88,47 +97,44 @@ class IndexStore:
 
     def save(self, shard: Shard, offsets: Ints) -> None:
         """Store an index where datasets look first, or raise."""
-        _write(self.directories[0] / _name(shard, ""), index.serialize(shard, offsets))
+        (self.directories[0] / _name(shard, "")).write_bytes(index.serialize(shard, offsets))
 
-    def _places(self, shard: Shard) -> list[Any]:
-        """A remote directory is asked last."""
-        ordered = sorted(self.directories, key=lambda directory: isinstance(directory, Url))
-        return [directory / _name(shard, kind) for kind in self._kinds for directory in ordered]
+    def _places(self, shard: Shard) -> list[Location]:
+        return [own / _name(shard, kind) for kind in self._kinds for own in self._nearest_first]
 
     def _stored_extent(self, shard: Shard) -> Extent | None:
         if shard.compression:
-            offsets = self._load(shard)
-            return None if offsets is None else Extent.of(offsets)
+            return self._extent(self._load(shard))
         for path in self._places(shard):
-            if (count := index.count_in(shard, *_preamble(path))) is not None:
-                return Extent(count, shard.size)
+            with _unless_unreadable():
+                path = path.pinned()
+                with path.open(index.PREAMBLE_BYTES, is_checked=False) as file:
+                    count = index.count_in(shard, file.read(index.PREAMBLE_BYTES), path.size)
+                if count is not None:
+                    return Extent(count, shard.size)
         return None
 
     def _load(self, shard: Shard) -> Ints | None:
         for path in self._places(shard):
-            try:
-                data = path.read_bytes()
-            except OSError as error:
-                if isinstance(path, Url) and not isinstance(error, MissingDataError):
-                    raise
-                continue
-            if (offsets := index.deserialize(shard, data)) is not None:
-                if path.parent != self._local:
-                    with contextlib.suppress(OSError):
-                        _write(self._local / path.name, data)
-                return offsets
+            with _unless_unreadable():
+                if (offsets := index.deserialize(shard, data := path.read_bytes())) is not None:
+                    if (nearest := self._nearest_first[0] / path.name) != path:
+                        with contextlib.suppress(OSError):
+                            nearest.write_bytes(data)
+                    return offsets
         return self._unsaved.get(shard)
 
-    @property
-    def _local(self) -> Path:
-        return next(directory for directory in self.directories if isinstance(directory, Path))
+    def _extent(self, offsets: Ints | None) -> Extent | None:
+        if offsets is None:
+            return None
+        kept = offsets if len(offsets) <= self._max_kept else None
+        return Extent(len(offsets) - 1, int(offsets[-1]), kept)
 
-    def _extent(self, shard: Shard, patience: float) -> Extent | None:
-        offsets = self._build(shard, patience)
-        return None if offsets is None else Extent.of(offsets)
+    def _built_extent(self, shard: Shard, patience: float) -> Extent | None:
+        return self._extent(self._build(shard, patience))
 
     def _build(self, shard: Shard, patience: float) -> Ints | None:
-        with _locked(self._local / f".{_name(shard, '')}.lock", patience) as is_busy:
+        with _locked(self._nearest_first[0] / f".{_name(shard, '')}.lock", patience) as is_busy:
             if is_busy and not patience:
                 return None
             if (offsets := self._load(shard)) is not None:
@@ -141,7 +147,7 @@ class IndexStore:
                 offsets, kind = index.scan_damaged(shard), self._kinds[1]
             for directory in self.directories:
                 try:
-                    _write(directory / _name(shard, kind), index.serialize(shard, offsets))
+                    (directory / _name(shard, kind)).write_bytes(index.serialize(shard, offsets))
                     return offsets
                 except OSError as error:
                     self._write_error = self._write_error or error
@@ -158,7 +164,7 @@ def _each(work: Callable[[Shard], Any], shards: list[Shard], threads: int) -> di
 
 
 def _warn_of_scanning(shards: list[Shard]) -> None:
-    if (size := sum(shard.size for shard in shards if shard.is_remote)) > _LARGE_REMOTE_SCAN:
+    if (size := sum(shard.size for shard in shards if shard.path.is_remote)) > _LARGE_REMOTE_SCAN:
         warnings.warn(
             f"indexing {size / 2**30:.0f} GiB of remote shards, which downloads them once. So that "
             "no other host has to, keep the indexes in a shared directory or bucket: index_dir=.",
@@ -171,35 +177,22 @@ def _name(shard: Shard, kind: str) -> str:
     return f"{stem}.{shard.fingerprint.hex()}{kind}{INDEX_SUFFIX}"
 
 
-def _preamble(path: Any) -> tuple[bytes, int]:
-    """And the file's size."""
-    if isinstance(path, Url):
-        url = path.found()
-        return (url.read(0, index.PREAMBLE_BYTES, False), url.size or 0) if url else (b"", 0)
+@contextlib.contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """A block that a missing index ends. A store that fails is no reason to scan everything."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(index.PREAMBLE_BYTES), os.fstat(file.fileno()).st_size
+        yield
+    except StorageError:
+        raise
     except OSError:
-        return b"", 0
-
-
-def _write(final: Any, data: bytes) -> None:
-    if isinstance(final, Url):
-        return final.write_bytes(data)
-    final.parent.mkdir(parents=True, exist_ok=True)
-    temporary = Path(temporary_name(str(final)))
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(final)
-    finally:
-        temporary.unlink(missing_ok=True)
+        pass
 
 
 @contextlib.contextmanager
-def _locked(path: Path, patience: float) -> Iterator[bool]:
+def _locked(name: str, patience: float) -> Iterator[bool]:
     """Hold the lock if the file system allows, and yield whether somebody else has it."""
     with contextlib.ExitStack() as held:
-        is_busy = False
+        path, is_busy = Path(name), False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(path, timeout=patience))

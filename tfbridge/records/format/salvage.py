@@ -2,78 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
-from tfbridge import limits
-from tfbridge.errors import CorruptRecordError
-from tfbridge.records.format import framing
-from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
+from tfbridge.errors import RESTORE, DamagedFile
+from tfbridge.records.format import framing, walking
+from tfbridge.records.format.framing import HEADER, OVERHEAD
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.format.sniffing import SNIFF_SIZE, refuse_foreign
-from tfbridge.storage.compression import Inflater
+from tfbridge.records.format.walking import checked_payload
 
 _SEARCH_BYTES = 1 << 20
 
-Stretch = tuple[int, int, "str | None"]  # A start, an end, and what is wrong between them.
+Segment = tuple[int, int, "str | None"]  # A start, an end, and what is wrong between them.
 
 
-def walk(shard: Shard) -> Iterator[Stretch]:
-    """Cover the uncompressed bytes with records and damaged stretches."""
-    with shard.opened() as file, contextlib.ExitStack() as held:
-        if shard.compression:
-            spool = held.enter_context(tempfile.TemporaryFile(prefix="tfbridge-"))
-            cut = _inflate(shard.path, file, shard.compression, spool)
-            yield from _stretches(shard.path, spool, cut)
-        else:
-            yield from _stretches(shard.path, file, None)
-
-
-def _inflate(path: str, file: Any, compression: str, spool: IO[bytes]) -> str | None:
-    """Decompress as far as the stream allows, and say what stopped it."""
-    source = Inflater(file, compression, is_lenient=True)
-    try:
-        while data := source.read(1 << 16):
-            spool.write(data)
-    except limits.Exceeded as error:
-        raise CorruptRecordError(f"{path}: {error}") from None
-    if source.failure is None:
-        return None
-    return (
-        f"the {compression} stream is damaged ({source.failure}), and nothing after it is readable."
-    )
-
-
-def _stretches(path: str, file: IO[bytes], cut: str | None) -> Iterator[Stretch]:
-    size, offset = file.seek(0, os.SEEK_END), 0
-    file.seek(0)
-    if not framing.starts_with_header(head := file.read(SNIFF_SIZE)):
-        refuse_foreign(path, head)
-    while offset < size:
-        file.seek(offset)
-        header = file.read(HEADER.size)
-        problem = framing.header_problem(header)
-        length = 0 if problem else HEADER.unpack(header)[0]
-        end = offset + length + OVERHEAD
-        if end > size and cut:
-            break
-        if problem is None and end > size:
-            problem = framing.cut_short(length + FOOTER.size, size - offset - HEADER.size)
-        if problem is None and length > limits.current["record_bytes"]:
-            problem = str(limits.refusal("record_bytes", length))
-        problem = problem or framing.payload_problem(file.read(length), file.read(FOOTER.size))
-        # Bytes may have been lost or added, so a damaged record's length is not taken on trust.
-        is_trusted = problem is None or (length and _is_boundary(file, end, size))
-        end = end if is_trusted else _next_header(file, offset + 1, size)
-        yield offset, end, problem
-        offset = end
-    if cut:
-        yield offset, size, f"{cut} {framing.RESTORE}"
+def walk(shard: Shard) -> Iterator[Segment]:
+    """Yield the records and the damaged stretches that together cover the uncompressed bytes."""
+    with tempfile.TemporaryFile(prefix="tfbridge-") if shard.compression else shard.open() as file:
+        cut = shard.inflate_into(file, is_lenient=True) if shard.compression else None
+        size, offset = file.seek(0, os.SEEK_END), 0
+        while offset < size:
+            try:
+                for payload in walking.walk(shard.path, file, checked_payload, offset=offset):
+                    start, offset = offset, offset + len(payload) + OVERHEAD
+                    yield start, offset, None
+            except DamagedFile as damage:
+                end = offset + damage.length + OVERHEAD
+                if end > size and cut:
+                    break
+                # Bytes may have been lost or added, so the length is not taken on trust.
+                if not (damage.length and _is_boundary(file, end, size)):
+                    end = _next_header(file, offset + 1, size)
+                yield offset, end, damage.problem
+                offset = end
+        if cut:
+            yield offset, size, f"{cut}, and nothing after it is readable. {RESTORE}"
 
 
 def _is_boundary(file: IO[bytes], offset: int, size: int) -> bool:

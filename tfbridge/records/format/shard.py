@@ -1,26 +1,22 @@
-"""One file as it was when first seen, and reading it only as long as it stays so."""
+"""One TFRecord file as it was when first seen, which is read only as long as it stays so."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
-import io
-import os
-import stat
+import shutil
 import struct
-import zlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import BinaryIO
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO
 
-from tfbridge.errors import ArgumentError, CorruptRecordError
+from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format.sniffing import SNIFF_SIZE, detect_compression
-from tfbridge.storage.compression import Inflater
+from tfbridge.storage.compression import inflated
 from tfbridge.storage.disk_cache import DiskCache
-from tfbridge.storage.files import existing, ranged_file
-from tfbridge.storage.remote import CONNECTIONS, Url
+from tfbridge.storage.files import locate
+from tfbridge.storage.location import CHUNK_BYTES, Location, any_remote, each
 
 _END_SIZE = 4096
 _STEP = 256  # Every rank opens every shard, so it reads as little of each as it can.
@@ -28,108 +24,60 @@ _STEP = 256  # Every rank opens every shard, so it reads as little of each as it
 
 @dataclass(frozen=True)
 class Shard:
-    path: str
-    size: int
-    modified_ns: int
+    """A pinned file, with its compression and the digests by which it is recognised."""
+
+    path: Location
     compression: str | None
-    fingerprint: bytes
+    fingerprint: bytes  # Names its index. Without the path, so that other mounts share that.
     opening_digest: bytes  # Of the first uncompressed bytes, which copies have in common.
-    disk_cache: DiskCache | None = field(default=None, compare=False)
 
     @classmethod
-    def at(cls, path: str, disk_cache: DiskCache | None = None) -> Shard:
-        # The identity has no path, so that hosts that mount the file elsewhere share an index.
-        if isinstance(path, Url):
-            path = url = existing(path)
-            size, modified_ns = url.size or 0, 0
-            file = ranged_file(
-                functools.partial(url.read, is_checked=False), size, _END_SIZE + _STEP
-            )
-        else:
-            status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):
-                raise ArgumentError(
-                    f"{path} is not a regular file, so it cannot be indexed; use read_records()"
-                )
-            size, modified_ns = status.st_size, status.st_mtime_ns
-            file = open(path, "rb", buffering=0)  # noqa: SIM115
-        with file:
-            head = file.read(_END_SIZE)
-            if isinstance(path, Url):
-                tail = path.version.encode()
-            else:
-                tail = os.pread(file.fileno(), _END_SIZE, max(size - _END_SIZE, 0))
-            compression = detect_compression(path, head[:SNIFF_SIZE])
-            opening = _inflated_head(file, compression) if compression else head
-        fingerprint = hashlib.sha256(struct.pack("<Qq", size, modified_ns) + head + tail).digest()
+    def at(cls, name: str, disk_cache: DiskCache | None = None) -> Shard:
+        path = locate(name).pinned()
+        with path.open(_END_SIZE + _STEP, is_checked=False) as file:
+            opening = head = file.read(_END_SIZE)
+            if compression := detect_compression(path, head[:SNIFF_SIZE]):
+                opening = _inflated_head(path, file, compression)
+        time, tail = path.stamp(_END_SIZE)
+        fingerprint = hashlib.sha256(struct.pack("<Qq", path.size, time) + head + tail).digest()[
+            :16
+        ]
         digest = hashlib.sha256(opening).digest()
-        return cls(path, size, modified_ns, compression, fingerprint[:16], digest, disk_cache)
+        return cls(path.cached(disk_cache, fingerprint), compression, fingerprint, digest)
 
     @property
-    def is_remote(self) -> bool:
-        return isinstance(self.path, Url)
+    def size(self) -> int:
+        """The stored size, in bytes."""
+        return self.path.size
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
-        """The stored bytes. What was read is known to be this version's only after the block."""
-        with self.open() as file:
-            self.check_file(file)
-            try:
-                yield file
-            except (CorruptRecordError, zlib.error):
-                self.check_file(file)  # A change is the likelier cause.
-                raise
-            self.check_file(file)
+    def open(self, chunk_bytes: int = CHUNK_BYTES, is_lenient: bool = False) -> BinaryIO:
+        """A file of the uncompressed bytes. With `is_lenient`, a damaged stream just ends."""
+        return inflated(self.path, self.path.open(chunk_bytes), self.compression, is_lenient)
 
-    def open(self) -> BinaryIO:
-        if self.is_remote:
-            return ranged_file(self.download, self.size)
-        return os.fdopen(self.descriptor(), "rb", 1 << 16)
-
-    def descriptor(self) -> int:
+    def inflate_into(self, spool: IO[bytes], is_lenient: bool) -> str | None:
+        """Decompress into a temporary file, and return the damage that ended that, if any."""
+        file: Any = self.open(is_lenient=is_lenient)
         try:
-            return os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise self._changed("is gone") from None
-
-    def download(self, start: int, end: int) -> bytes:
-        assert isinstance(self.path, Url)
-        if self.disk_cache is None:
-            return self.path.read(start, end)
-        identity = self.fingerprint + self.path.encode(errors="surrogateescape")
-        return self.disk_cache.read(identity, self.size, self.path.read, start, end)
-
-    def check_file(self, file: BinaryIO) -> None:
-        if not self.is_remote:  # Each download is checked.
-            self.check_unchanged(file.fileno())
-
-    def check_unchanged(self, descriptor: int) -> None:
-        status = os.fstat(descriptor)
-        if status.st_nlink == 0:  # It was removed or replaced, or the file system keeps no count.
-            if not os.path.exists(self.path):
-                raise self._changed("is gone")
-            status = os.stat(self.path)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise self._changed(f"has {status.st_size}")
-
-    def _changed(self, now: str) -> CorruptRecordError:
-        return CorruptRecordError(
-            f"{self.path} has changed since the dataset was created (it had {self.size} "
-            f"bytes, and {now}). Create the dataset again once nothing writes to the file."
-        )
+            with file:
+                shutil.copyfileobj(file, spool)
+                spool.flush()
+        except StorageError:
+            raise
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"{error.strerror} while decompressing {self.path} into "
+                f"{tempfile.gettempdir()} (TMPDIR chooses that directory)",
+            ) from None
+        return file.raw.failure  # type: ignore[no-any-return]
 
 
-def shards_at(paths: Sequence[str], disk_cache: DiskCache | None = None) -> list[Shard]:
-    if not any(isinstance(path, Url) for path in paths):
-        return [Shard.at(path) for path in paths]
-    with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
-        return list(pool.map(lambda path: Shard.at(path, disk_cache), paths))
+def shards_at(paths: Sequence[Location], disk_cache: DiskCache | None = None) -> list[Shard]:
+    return each(lambda path: Shard.at(path, disk_cache), paths, any_remote(paths))
 
 
-def _inflated_head(file: BinaryIO, compression: str) -> bytes:
+def _inflated_head(path: str, file: BinaryIO, compression: str) -> bytes:
     file.seek(0)
-    try:
-        inflater = Inflater(file, compression, _STEP)
-        return io.BufferedReader(inflater, _END_SIZE).read(_END_SIZE)
-    except (zlib.error, CorruptRecordError):
-        return b""  # Scanning reports it, with its place.
+    with contextlib.suppress(CorruptRecordError):  # Scanning reports it, with its place.
+        return inflated(path, file, compression, False, _STEP, _END_SIZE).read(_END_SIZE)
+    return b""

@@ -1,30 +1,30 @@
-"""Writing a file that appears whole or not at all."""
+"""Writing one file, or a set of shards, that appears whole or not at all."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import uuid
 import warnings
 import weakref
-import zlib
-from collections.abc import Mapping
-from typing import Any, BinaryIO
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from tfbridge.errors import ArgumentError
+from tfbridge.errors import ArgumentError, require_int
 from tfbridge.example.encode import encode_example
 from tfbridge.records.format import framing
-from tfbridge.storage.compression import WINDOW_BITS, checked_compression
-from tfbridge.storage.remote import as_url
+from tfbridge.storage.compression import checked_compression
+from tfbridge.storage.files import locate
+from tfbridge.storage.local import temporary_name
+from tfbridge.storage.sink import Sink
+from tfbridge.storage.staging import ShardNames
 
+Self = TypeVar("Self", bound="_Writer")
 
-def temporary_name(path: str) -> str:
-    """A hidden sibling, so that directories and globs pass over it and a rename is atomic."""
-    directory, name = os.path.split(path)
-    return os.path.join(directory, f".{name[:48]}.{uuid.uuid4().hex}.tmp")
+_BUFFER_BYTES, _MAX_SHARD_BUFFER = 32 << 20, 1 << 20
 
 
 def framed(record: bytes | Mapping[str, Any]) -> bytes:
+    """The frame of a payload, or of a mapping encoded as an Example."""
     if isinstance(record, Mapping):
         payload = encode_example(record)
     elif isinstance(record, (bytes, bytearray, memoryview)):
@@ -36,86 +36,153 @@ def framed(record: bytes | Mapping[str, Any]) -> bytes:
     return framing.header_for(len(payload)) + payload + framing.footer_for(payload)
 
 
-class RecordWriter:
-    """Writes one TFRecord file, which takes its name only when the writer closes cleanly.
+class _Writer:
+    """A writer whose output is published by a clean close, and cleared away by anything else."""
 
-    Until then, and for good if the `with` block raises, an older file of that name stays as it is.
-    """
-
-    def __init__(self, path: str | os.PathLike[str], compression: str | None = None) -> None:
-        compression = checked_compression(compression)
-        self._path = os.path.realpath(os.path.expanduser(path))
-        if "://" in os.fspath(path) or (
-            os.path.exists(self._path) and not os.path.isfile(self._path)
-        ):
-            raise ArgumentError(
-                f"cannot write to {as_url(path) or os.fspath(path)}: name a regular local file"
-            )
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
-        self._temporary = temporary_name(self._path)
-        self._file = open(self._temporary, "xb")  # noqa: SIM115
-        self._failed = False
+    def __init__(self, name: str, clear: Callable[[], Any]) -> None:
+        self._name, self._clear, self._is_published = name, clear, False
         self._unclosed = weakref.finalize(
-            self, _abandon, self._file, self._temporary, self._path, os.getpid()
+            self, _abandon, clear, name, type(self).__name__, os.getpid()
         )
 
     def write(self, record: bytes | Mapping[str, Any]) -> None:
-        """Append a payload, or a mapping encoded as an Example."""
-        if self._file.closed:
-            raise ArgumentError(f"cannot write to {self._path}: the writer is closed")
+        """Append `record`: a payload, or a mapping to encode as an Example."""
+        if not self._unclosed.alive:
+            raise ArgumentError(f"cannot write to {self._name}: the writer is closed")
         frame = framed(record)
         try:
-            self._file.write(self._compressor.compress(frame) if self._compressor else frame)
+            self._append(frame)
         except BaseException:
-            self._discard()  # Part of a frame may be out, so no later close may publish the file.
+            self._release()  # Part of a frame may be out, so no later close may publish it.
             raise
 
     def close(self) -> None:
-        """Flush the file to disk and give it its name."""
-        if self._failed:
-            raise ArgumentError(f"{self._path} was not written, because of an earlier error")
-        if self._file.closed:
+        """Flush the output to disk and give it its name."""
+        if self._is_published:
             return
+        if not self._unclosed.alive:
+            raise ArgumentError(f"{self._name} was not written, because of an earlier error")
         try:
-            if self._compressor:
-                self._file.write(self._compressor.flush())
-            self._file.flush()
-            os.fsync(self._file.fileno())
-            self._file.close()
-            os.replace(self._temporary, self._path)
-        except BaseException:
-            self._discard()
-            raise
-        self._unclosed.detach()
+            self._publish()
+            self._is_published = True
+        finally:
+            self._release()
 
-    def __enter__(self) -> RecordWriter:
+    def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
             self.close()
         else:
-            self._discard()
+            self._release()
 
-    def _discard(self) -> None:
+    def _append(self, frame: bytes) -> None:
+        raise NotImplementedError
+
+    def _publish(self) -> None:
+        raise NotImplementedError
+
+    def _release(self) -> None:
         if self._unclosed.detach():
-            self._failed = True
-            _remove(self._file, self._temporary)
+            self._clear()
 
 
-def _remove(file: BinaryIO, temporary: str) -> None:
+class RecordWriter(_Writer):
+    """A writer of one TFRecord file, which takes its name only when the writer closes cleanly.
+
+    Until then, and for good if the `with` block raises, an older file of that name stays as it is.
+
+    Args:
+        path: a local file. Missing directories are made.
+        compression: None, "gzip" or "zlib".
+    """
+
+    def __init__(self, path: str | os.PathLike[str], compression: str | None = None) -> None:
+        compression, given = checked_compression(compression), locate(path)
+        name = os.path.realpath(given)
+        if given.is_remote or (os.path.exists(name) and not os.path.isfile(name)):
+            raise ArgumentError(f"cannot write to {given}: name a regular local file")
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+        self._temporary = temporary = temporary_name(name)
+        self._sink = Sink(temporary, compression, 1 << 18)
+        super().__init__(name, lambda: _remove(temporary))
+
+    def _append(self, frame: bytes) -> None:
+        self._sink.write(frame)
+
+    def _publish(self) -> None:
+        self._sink.close()
+        os.replace(self._temporary, self._name)
+
+
+class ShardedWriter(_Writer):
+    """A writer of PREFIX-00000-of-0000N and on, which appear only when it closes cleanly.
+
+    `num_records` counts what was written, and a clean close lists the shards in `paths`.
+
+    Args:
+        prefix: the start of the shards' names, in a local directory or a bucket.
+        num_shards: deal the records in turn into this many shards.
+        max_shard_bytes: instead, keep their order, and start a new shard before this size is
+            passed. It counts bytes before compression; a larger record gets a shard of its own.
+        suffix: the end of the shards' names.
+        compression: None, "gzip" or "zlib".
+        overwrite: replace an earlier set of this prefix and suffix, whatever its shard count.
+    """
+
+    def __init__(
+        self,
+        prefix: str | os.PathLike[str],
+        *,
+        num_shards: int | None = None,
+        max_shard_bytes: int | None = None,
+        suffix: str = "",
+        compression: str | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        if (num_shards is None) == (max_shard_bytes is None):
+            raise ArgumentError("give one of num_shards and max_shard_bytes")
+        count = 1 if num_shards is None else require_int("num_shards", num_shards, 1)
+        if max_shard_bytes is not None:
+            require_int("max_shard_bytes", max_shard_bytes, 1)
+        self._max_bytes, self._compression = max_shard_bytes, checked_compression(compression)
+        self._buffer = min(_BUFFER_BYTES // count, _MAX_SHARD_BUFFER)
+        self._names = ShardNames(prefix, suffix)
+        self._output = self._names.output_set(overwrite).__enter__()
+        super().__init__(locate(prefix), self._output.__exit__)
+        self._sinks = [self._new_sink(number) for number in range(count)]
+        self.num_records = 0
+        self.paths: list[str] = []
+
+    def _append(self, frame: bytes) -> None:
+        if self._max_bytes is None:
+            sink = self._sinks[self.num_records % len(self._sinks)]
+        elif (sink := self._sinks[-1]).size and sink.size + len(frame) > self._max_bytes:
+            sink.close()
+            self._sinks.append(sink := self._new_sink(len(self._sinks)))
+        sink.write(frame)
+        self.num_records += 1
+
+    def _publish(self) -> None:
+        for sink in self._sinks if self._max_bytes is None else self._sinks[-1:]:
+            sink.close()
+        self.paths = self._output.publish(self._names.of(len(self._sinks)))
+
+    def _new_sink(self, number: int) -> Sink:
+        return Sink(self._output.staged(number), self._compression, self._buffer)
+
+
+def _remove(path: str) -> None:
     with contextlib.suppress(OSError):
-        file.close()
-    with contextlib.suppress(OSError):
-        os.unlink(temporary)
+        os.unlink(path)
 
 
-def _abandon(file: BinaryIO, temporary: str, path: str, owner: int) -> None:
+def _abandon(clear: Callable[[], Any], name: str, kind: str, owner: int) -> None:
     if os.getpid() == owner:
-        _remove(file, temporary)
+        clear()
         warnings.warn(
-            f"{path} was not written, because its RecordWriter was never closed. "
+            f"{name} was not written, because its {kind} was never closed. "
             "Use the writer in a `with` block, or call close().",
             stacklevel=1,
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import struct
@@ -11,23 +10,26 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tfbridge.arrays import Ints
-from tfbridge.errors import CorruptRecordError, RowError, TFBridgeError, place
+from tfbridge.arrays import Ints, bounds, owners
+from tfbridge.errors import CorruptRecordError, place
 from tfbridge.host import shared_memory
 from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.index_store import Extent, IndexStore
+from tfbridge.records.format.payloads import admitted
 from tfbridge.records.format.shard import shards_at
-from tfbridge.storage.discovery import Paths
 from tfbridge.storage.disk_cache import DiskCache
+from tfbridge.storage.files import Paths
+from tfbridge.storage.location import Location, any_remote
 
 _MAX_PRIVATE_RECORDS = 1 << 17
 _NARROW_BYTES = 1 << 32
+_MAX_LOADED_FOR_SIZES = 16
 
 
 class Stretch(NamedTuple):
     """Some records of a file, whose number of records is on record in `listed_in`."""
 
-    path: str
+    path: Location
     records: range
     num_records: int
     listed_in: str
@@ -40,13 +42,14 @@ class Stretch(NamedTuple):
 
 
 class Stretches(tuple[Stretch, ...]):
-    """Takes the place of paths."""
+    """The parts of files that metadata selects, which a `Catalog` takes in place of paths."""
 
 
 class Access(NamedTuple):
-    """With `salvages`, each damaged place in a file counts as a record that cannot be read.
+    """How a catalog's files are reached.
 
-    With `is_sequential`, nothing needs offsets where metadata gives the counts.
+    With `salvages`, each damaged place in a file counts as a record that cannot be read. With
+    `is_sequential`, nothing needs offsets where metadata gives the counts.
     """
 
     storage_options: Mapping[str, Any] | None = None
@@ -56,7 +59,7 @@ class Access(NamedTuple):
 
 
 class Catalog:
-    """It holds no file open, so that it can be forked and pickled.
+    """The shards of a dataset, and where each record is. It holds no file open.
 
     Shard s has the records from `first_records[s]`, which are `stretches[s].records` of its file.
     Only counts are learned at the start. A shard's offsets are loaded when they are first needed,
@@ -72,41 +75,41 @@ class Catalog:
         listed = paths if isinstance(paths, Stretches) else ()
         files = [s.path for s in listed] or find_shards(cast(Paths, paths), access.storage_options)
         self.shards = shards = shards_at(files, access.disk_cache)
-        self.salvages, self.is_remote = access.salvages, any(shard.is_remote for shard in shards)
+        self.salvages, self.disk_cache = access.salvages, access.disk_cache
+        self.is_remote, is_compressed = any_remote(files), any(s.compression for s in shards)
+        self.can_seek = not (self.is_remote or is_compressed)  # Cheaply, that is.
         self._store = IndexStore(index_dir, access.salvages, access.storage_options)
         # Metadata that gives the counts spares a download of everything.
-        self.is_indexed = (
-            not (listed and self.is_remote and access.is_sequential) or access.salvages
-        )
-        self.is_indexed |= any(shard.compression for shard in shards)
+        is_spared = listed and self.is_remote and access.is_sequential
+        self.is_indexed = not is_spared or access.salvages or is_compressed
         if self.is_indexed:
-            self._extents = self._store.extents(shards)
+            extents = self._store.extents(shards)
         else:
-            self._extents = [Extent(own.num_records, s.size) for own, s in zip(listed, shards)]
+            extents = [Extent(own.num_records, s.size) for own, s in zip(listed, shards)]
         self.stretches = listed or [
-            Stretch(shard.path, range(count), count, "its index")
-            for shard, (count, _) in zip(shards, self._extents)
+            Stretch(shard.path, range(extent.num_records), extent.num_records, "its index")
+            for shard, extent in zip(shards, extents)
         ]
-        for stretch, (count, _) in zip(self.stretches, self._extents):
-            if count != stretch.num_records:
-                raise stretch.miscounted(count)
-        self.first_records = np.cumsum([0, *(len(own.records) for own in self.stretches)])
+        for stretch, extent in zip(self.stretches, extents):
+            if extent.num_records != stretch.num_records:
+                raise stretch.miscounted(extent.num_records)
+        self._file_bytes = [extent.num_bytes for extent in extents]  # Uncompressed.
+        self._mean_sizes: Ints = np.array([size // max(count, 1) for count, size, _ in extents])
+        self.first_records = bounds([len(own.records) for own in self.stretches])
         self.num_records = int(self.first_records[-1])
         self.num_bytes = sum(  # Of a slice, an estimate.
-            size * len(own.records) // max(count, 1)
-            for own, (count, size) in zip(self.stretches, self._extents)
+            size * len(own.records) // max(own.num_records, 1)
+            for own, size in zip(self.stretches, self._file_bytes)
         )
 
-        is_narrow = all(size < _NARROW_BYTES for _, size in self._extents)
-        self._dtype, entries = (
-            np.dtype("u4" if is_narrow else "i8"),
-            2 * len(shards) + self.num_records,
-        )
+        self._dtype = np.dtype("u4" if max(self._file_bytes) < _NARROW_BYTES else "i8")
+        entries = 2 * len(shards) + self.num_records
         self._private: Ints | None = None
         self._shared: shared_memory.SharedMemory | None = None
         if self.num_records <= _MAX_PRIVATE_RECORDS and not self.is_remote:
             self._private = np.zeros(entries, self._dtype)
-            self._load(np.arange(len(shards)))
+            for number, extent in enumerate(extents):
+                self._load(number, extent.offsets)
         else:
             key, start = hashlib.sha256(self.identity.encode()).digest(), shared_memory.KEY_BYTES
             size, flags = (start + n * self._dtype.itemsize for n in (entries, len(shards)))
@@ -114,50 +117,53 @@ class Catalog:
 
     @property
     def identity(self) -> str:
-        """Changes with the files, even where `digest` does not."""
+        """A name for these very files, which changes with them even where `digest` does not."""
         files = [(s.fingerprint, own.records) for s, own in zip(self.shards, self.stretches)]
         return repr((files, self.salvages))
 
     @property
     def inflated_bytes(self) -> int:
         """The size of the compressed shards once decompressed."""
-        return sum(
-            size for shard, (_, size) in zip(self.shards, self._extents) if shard.compression
-        )
+        return sum(size for shard, size in zip(self.shards, self._file_bytes) if shard.compression)
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
-        """Tells datasets apart, whatever their paths, times and compression.
+        """A hash that tells datasets apart, whatever their paths, times and compression.
 
         Saved states hold it: never change how it is computed.
         """
         digest = hashlib.sha256()
-        for shard, stretch, (_, size) in zip(self.shards, self.stretches, self._extents):
+        for shard, stretch, size in zip(self.shards, self.stretches, self._file_bytes):
             if records := stretch.records:
                 digest.update(struct.pack("<QQ", len(records), size) + shard.opening_digest)
                 digest.update(struct.pack("<Q", records.start) if records.start else b"")
         return digest.hexdigest()[:32]
 
-    def shards_of(self, records: Any) -> Any:
-        return np.searchsorted(self.first_records, records, "right") - 1
-
     def spans(self, records: Ints) -> tuple[Ints, Ints, Ints]:
         """Each record's shard, and its start and end in that file's uncompressed bytes."""
-        shards, table = self.shards_of(records), self.table()
+        shards, table = owners(self.first_records, records), self.table()
         if not (is_loaded := table[shards]).all():
-            self._load(np.unique(shards[is_loaded == 0]))
+            for number in np.unique(shards[is_loaded == 0]).tolist():
+                self._load(number)
         places = records + shards + len(self.shards)
         return shards, table[places].astype(np.int64), table[places + 1].astype(np.int64)
 
-    def located(self, failure: RowError, records: Ints) -> TFBridgeError:
-        """The error about one row of `records`, with that record's place in front."""
-        record = int(records[failure.row])
-        error = type(failure.error)(f"{self.describe(record)}: {failure.error}")
-        if isinstance(error, CorruptRecordError):
-            error._record = record
-        return error
+    def sizes(self, records: Ints) -> Ints:
+        """The bytes that reading each record takes.
+
+        Where that would mean loading many indexes first, each shard's mean stands in.
+        """
+        is_loaded = self.table()[: len(self.shards)]
+        if not is_loaded.all():
+            shards: Ints = owners(self.first_records, records)
+            missing = np.unique(shards[is_loaded[shards] == 0])
+            if len(missing) > _MAX_LOADED_FOR_SIZES or not self.is_indexed:
+                return self._mean_sizes[shards]
+        _, starts, ends = self.spans(records)
+        return admitted(ends - starts)
 
     def describe(self, record: int) -> str:
+        """Where a record is: its file, its number there and its byte offset."""
         (number,), (offset,), _ = self.spans(np.array([record]))
         shard, within = self.shards[number], int(record - self.first_records[number])
         return place(
@@ -170,18 +176,17 @@ class Catalog:
             return cast(Ints, self._private)
         return np.frombuffer(self._shared.data, self._dtype, offset=shared_memory.KEY_BYTES)
 
-    def _load(self, numbers: Ints) -> None:
-        table = self.table()
-        for number in numbers.tolist():
-            offsets, stretch = self._store.offsets(self.shards[number]), self.stretches[number]
-            if len(offsets) - 1 != stretch.num_records:
-                raise stretch.miscounted(len(offsets) - 1)
-            own = offsets[stretch.records.start : stretch.records.stop + 1]
-            at = int(len(self.shards) + number + self.first_records[number])
-            if self._shared is None:
-                table[at : at + len(own)], table[number] = own, 1
-            else:
-                start = shared_memory.KEY_BYTES + at * self._dtype.itemsize
-                self._shared.write(start, own.astype(self._dtype).tobytes())
-                with self._shared.locked():  # Makes the offsets visible before their flag.
-                    table[number] = 1
+    def _load(self, number: int, offsets: Ints | None = None) -> None:
+        table, stretch = self.table(), self.stretches[number]
+        offsets = self._store.offsets(self.shards[number]) if offsets is None else offsets
+        if len(offsets) - 1 != stretch.num_records:
+            raise stretch.miscounted(len(offsets) - 1)
+        own = offsets[stretch.records.start : stretch.records.stop + 1]
+        at = int(len(self.shards) + number + self.first_records[number])
+        if self._shared is None:
+            table[at : at + len(own)], table[number] = own, 1
+        else:
+            start = shared_memory.KEY_BYTES + at * self._dtype.itemsize
+            self._shared.write(start, own.astype(self._dtype).tobytes())
+            with self._shared.locked():  # Makes the offsets visible before their flag.
+                table[number] = 1

@@ -1,10 +1,10 @@
-"""Reading chosen records, from any number of threads."""
+"""Reading chosen records at random, from any number of threads."""
 
 from __future__ import annotations
 
 import os
 import resource
-import weakref
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
@@ -12,23 +12,15 @@ import numpy as np
 
 from tfbridge import limits
 from tfbridge.arrays import Bytes, Ints
-from tfbridge.errors import CorruptRecordError, RowError
-from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD, RESTORE
+from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.spool import InflatedShards
-from tfbridge.storage.remote import CONNECTIONS
+from tfbridge.storage.local import read_exactly
+from tfbridge.storage.location import CONNECTIONS
 
 
-class Payloads(NamedTuple):
-    """Whole frames, unchecked, in a buffer of their own. Payload i is `starts[i]:ends[i]`."""
-
-    buffer: Bytes
-    starts: Ints
-    ends: Ints
-
-
-class Read(NamedTuple):
-    """The parts of `Frames`, which are filled except for the runs that are `left`."""
+class BegunBatch(NamedTuple):
+    """The parts of `Payloads`, which are filled except for the runs that are `left`."""
 
     buffer: Bytes
     starts: Ints
@@ -38,16 +30,11 @@ class Read(NamedTuple):
 
 
 class BulkReads(Protocol):
-    """See `backends.numba_reads`."""
+    """Kernels that do a batch's reads and copies in one call: see `backends.numba.reads`."""
 
     def read_frames(
-        self,
-        table: Ints,
-        first_records: Ints,
-        descriptors: Ints,
-        records: Ints,
-        max_bytes: int,
-    ) -> Read | None: ...
+        self, table: Ints, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
+    ) -> BegunBatch | None: ...
 
     def gather(self, runs: list[memoryview], places: Ints) -> Bytes | None: ...
 
@@ -55,23 +42,22 @@ class BulkReads(Protocol):
 
 
 class Fetcher:
-    """Holds the files that one pass has open, and closes them when it is dropped."""
+    """A random reader of a catalog's records, which holds files open until `close`."""
 
     def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
         self._catalog, self._bulk = catalog, bulk
         self._inflated = InflatedShards(catalog, keep_all=not in_order)
         # The first files seen stay open and the rest are opened for each read. Under a shuffle
         # that hits as often as evicting would, and no thread closes what another is reading.
-        self._open: dict[int, int] = {}
-        self._descriptors = np.full(len(catalog.shards), -1)  # The same, for bulk reads.
-        self._checked: dict[int, bytes] = {}  # The status with which each last passed its check.
+        self._descriptors = np.full(len(catalog.shards), -1)
         soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._max_open = 1024 if soft_limit < 0 else min(soft_limit // 8, 1024)
+        self._may_open = 1024 if soft_limit < 0 else min(soft_limit // 8, 1024)
+        self._opening = threading.Lock()
+        self._checked: dict[int, bytes] = {}  # The status with which each last passed its check.
         self._downloads = ThreadPoolExecutor(CONNECTIONS, "tfbridge-read")
-        weakref.finalize(self, _close_all, self._open, self._downloads)
 
     def fetch(self, records: Ints) -> Payloads:
-        """Read each run of consecutive records with one system call, which releases the GIL."""
+        """The records' frames, unchecked. Each run of consecutive ones takes one read."""
         catalog, begun = self._catalog, None
         if self._bulk is not None:
             limit = min(limits.current["record_bytes"], 2**62)
@@ -88,79 +74,52 @@ class Fetcher:
         self._check_unchanged(list(used))
         return Payloads(buffer, starts, ends)
 
-    def _nothing_read(self, records: Ints) -> Read:
+    def close(self) -> None:
+        self._downloads.shutdown(wait=False, cancel_futures=True)
+        self._inflated.close()
+        with self._opening:
+            opened = self._descriptors[self._descriptors >= 0].tolist()
+            self._descriptors[:], self._may_open = -1, 0
+        for descriptor in opened:
+            os.close(descriptor)
+
+    def _nothing_read(self, records: Ints) -> BegunBatch:
         shards, offsets, ends = self._catalog.spans(records)
         bounds = frame_bounds(ends - offsets)
         starts_run = np.ones(len(records) + 1, bool)
         starts_run[1:-1] = (offsets[1:] != ends[:-1]) | (shards[1:] != shards[:-1])
         firsts, cuts = np.flatnonzero(starts_run[:-1]), bounds[starts_run]
         runs = np.stack([shards[firsts], offsets[firsts], cuts[:-1], cuts[1:]], axis=1)
-        buffer = np.empty(bounds[-1], np.uint8)
-        return Read(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size, runs, shards[:0])
+        unfilled = Payloads.framed(np.empty(bounds[-1], np.uint8), bounds)
+        return BegunBatch(*unfilled, runs, shards[:0])
 
     def _check_unchanged(self, numbers: list[int]) -> None:
-        """Rewritten records of the same size would pass their CRCs."""
-        descriptors = [self._open[number] for number in numbers]
-        statuses = self._bulk.statuses(np.array(descriptors, np.int64)) if self._bulk else None
+        """Raise if an open file has changed: rewritten records would pass their CRCs."""
+        descriptors = self._descriptors[numbers]
+        statuses = self._bulk.statuses(descriptors) if self._bulk else None
         is_known = statuses is not None and statuses.any(axis=1).all()
         for row, number in enumerate(numbers):
             status = statuses[row].tobytes() if statuses is not None and is_known else b""
             if not status or status != self._checked.get(number):
-                self._catalog.shards[number].check_unchanged(descriptors[row])
+                self._catalog.shards[number].path.check(descriptors.item(row))
                 self._checked[number] = status
 
     def _read(self, number: int, offset: int, into: memoryview, used: set[int]) -> None:
-        """Adds to `used` a shard that stays open, and that the caller must check for changes."""
-        shard, descriptor = self._catalog.shards[number], self._open.get(number)
-        if descriptor is not None:
+        """Read one run. A shard that stays open is added to `used`, for the caller to check."""
+        shard = self._catalog.shards[number]
+        if shard.compression:
+            self._inflated.read_into(number, offset, into)
+        elif (descriptor := self._kept_open(number)) < 0:
+            shard.path.read_into(offset, into)
+        else:
             used.add(number)
             read_exactly(shard.path, descriptor, offset, into)
-        elif shard.compression:
-            spool, base = self._inflated.locate(number)
-            read_exactly(shard.path, spool.fileno(), base + offset, into)
-        elif shard.is_remote:
-            into[:] = shard.download(offset, offset + len(into))
-        else:
-            descriptor, is_kept = shard.descriptor(), False
-            try:
-                if len(self._open) < self._max_open:
-                    is_kept = self._open.setdefault(number, descriptor) == descriptor
-                    self._descriptors[number] = self._open[number]
-                read_exactly(shard.path, descriptor, offset, into)
-                shard.check_unchanged(descriptor)
-            finally:
-                if not is_kept:
-                    os.close(descriptor)
 
-
-def frame_bounds(sizes: Ints) -> Ints:
-    """Where frames of these sizes start when they are joined, and where the last ends."""
-    if len(sizes) and sizes.max() - OVERHEAD > limits.current["record_bytes"]:
-        row = int(sizes.argmax())
-        raise RowError(row, limits.refusal("record_bytes", sizes[row] - OVERHEAD))
-    if len(sizes) and sizes.min() < OVERHEAD:  # Only the index of a damaged file has these.
-        problem = f"expected a record, found {sizes.min()} bytes of a damaged file. {RESTORE}"
-        raise RowError(int(sizes.argmin()), CorruptRecordError(problem))
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
-    return bounds
-
-
-def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> None:
-    while into:
-        try:
-            count = os.preadv(descriptor, [into], offset)
-        except OSError as error:
-            raise OSError(error.errno, f"{error.strerror} at byte offset {offset}", path) from None
-        if count == 0:
-            raise CorruptRecordError(
-                f"{path} has changed since the dataset was created: it now ends before byte "
-                f"offset {offset}. Restore the file, and create the dataset again."
-            )
-        into, offset = into[count:], offset + count
-
-
-def _close_all(descriptors: dict[int, int], downloads: ThreadPoolExecutor) -> None:
-    downloads.shutdown(wait=False, cancel_futures=True)
-    for descriptor in descriptors.values():
-        os.close(descriptor)
+    def _kept_open(self, number: int) -> int:
+        """The shard's descriptor, or -1."""
+        if self._descriptors.item(number) < 0 < self._may_open:
+            with self._opening:
+                if self._descriptors.item(number) < 0 < self._may_open:
+                    self._descriptors[number] = self._catalog.shards[number].path.descriptor()
+                    self._may_open -= self._descriptors.item(number) >= 0
+        return int(self._descriptors.item(number))

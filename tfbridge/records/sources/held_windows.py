@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge.arrays import Ints
+from tfbridge.errors import among
+from tfbridge.plan.schedule import Run
 from tfbridge.records.format.framing import FOOTER, HEADER
+from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.records.sources.fetch import BulkReads, Payloads, frame_bounds
-from tfbridge.records.sources.sequential import Cursor, Run, advise
-from tfbridge.storage.remote import CONNECTIONS
+from tfbridge.records.sources.fetch import BulkReads, Fetcher
+from tfbridge.records.sources.sequential import Cursor, HeldRun
 
 _THREADS = 9
-
-Runs = Sequence[tuple[int, int, int]]
 
 
 class _Content(NamedTuple):
@@ -32,38 +32,45 @@ class _Held(NamedTuple):
 
 
 class HeldWindows:
-    """Records are numbered through the catalogs. One thread loads and releases; any may fetch."""
+    """A reader that serves records from the windows it holds, and all others from a `Fetcher`.
 
-    def __init__(self, catalogs: Sequence[Catalog], bulk: BulkReads | None = None) -> None:
-        self._catalogs, self._bulk = catalogs, bulk
-        self._bases = np.cumsum([0, *(catalog.num_records for catalog in catalogs)])
+    One thread preloads and releases. Any may fetch.
+    """
+
+    def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
+        self._catalog, self._bulk, self._fetcher = catalog, bulk, Fetcher(catalog, in_order, bulk)
         self._pool = ThreadPoolExecutor(_THREADS, "tfbridge-load-window")
-        self._downloads = ThreadPoolExecutor(CONNECTIONS, "tfbridge-read")
-        self._cursors: dict[int, Cursor] = collections.defaultdict(lambda: Cursor(self._downloads))
+        self._cursors: dict[int, Cursor] = collections.defaultdict(lambda: Cursor(catalog))
         self._last_of_lane: dict[int, Future[Any]] = {}
         self._held: dict[int, _Held] = {}
 
-    def load(self, key: int, runs: Runs) -> None:
+    def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
+        """Start to load a window, and say whether it will be held.
+
+        Unless it `is_wanted` in memory, files that can seek are left to the page cache.
+        """
+        if self._catalog.can_seek and not is_wanted:
+            self._pool.submit(self._advise, runs)
+            return False
         futures = []
         for lane, first, count in runs:
             before, done = self._last_of_lane.get(lane), Future[None]()
             self._last_of_lane[lane] = done
-            futures.append(self._pool.submit(self._read, self._cursors[lane], before, first, count))
+            futures.append(self._pool.submit(_read, self._cursors[lane], before, first, count))
             futures[-1].add_done_callback(lambda _, done=done: done.set_result(None))  # type: ignore[misc]
         records = np.concatenate([np.arange(first, first + count) for _, first, count in runs])
         order = np.argsort(records, kind="stable")
         held = _Held(records[order], self._pool.submit(_content, futures, order))
         self._held = {**self._held, key: held}
-
-    def advise(self, runs: Runs) -> None:
-        """In place of `load`, for a caller that reads local files itself."""
-        for _, first, count in runs:
-            self._pool.submit(advise, *self._located(first), count)
+        return True
 
     def release_before(self, key: int) -> None:
         self._held = {own: held for own, held in self._held.items() if own >= key}
 
     def fetch(self, records: Ints) -> Payloads:
+        """The records' frames, unchecked."""
+        if not self._held:
+            return self._fetcher.fetch(records)
         places, rows = np.empty((len(records), 3), np.int64), np.arange(len(records))
         runs: list[memoryview] = []
         for held in self._held.values():
@@ -75,36 +82,41 @@ class HeldWindows:
             if not len(rows):
                 break
         if len(rows):
-            raise LookupError(f"record {records[rows[0]]} is in no window that is held")
-        bounds = frame_bounds(places[:, 2] - places[:, 1])
-        buffer = self._bulk.gather(runs, places) if self._bulk else None
-        if buffer is None:
-            pieces = [runs[run][start:end] for run, start, end in places.tolist()]
-            buffer = np.frombuffer(bytearray().join(pieces), np.uint8)
-        return Payloads(buffer, bounds[:-1] + HEADER.size, bounds[1:] - FOOTER.size)
+            with among(rows):
+                buffer, starts, ends = self._fetcher.fetch(records[rows])
+            places[rows] = _places(len(runs), starts - HEADER.size, ends + FOOTER.size)
+            runs.append(buffer.data)
+        cuts = frame_bounds(places[:, 2] - places[:, 1])
+        joined = self._bulk.gather(runs, places) if self._bulk else None
+        if joined is None:
+            joined = Payloads.joined([runs[n][start:end] for n, start, end in places.tolist()])[0]
+        return Payloads.framed(joined, cuts)
 
     def close(self) -> None:
-        """Does not wait: a download may be sitting out its retries."""
-        self._downloads.shutdown(wait=False, cancel_futures=True)
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        """Close every file. It waits for local reads, but a download may be sitting out retries."""
+        self._held = {}
+        self._pool.shutdown(wait=not self._catalog.is_remote, cancel_futures=True)
         for lane, last in self._last_of_lane.items():
             last.add_done_callback(lambda _, own=self._cursors[lane]: own.close())  # type: ignore[misc]
-        self._held = {}
+        self._fetcher.close()
 
-    def _located(self, record: int) -> tuple[Catalog, int]:
-        source = int(np.searchsorted(self._bases, record, "right")) - 1
-        return self._catalogs[source], record - int(self._bases[source])
-
-    def _read(self, cursor: Cursor, before: Future[Any] | None, first: int, count: int) -> Run:
-        if before is not None:
-            wait([before])  # The pool takes tasks in order, so that one has begun.
-        return cursor.read(*self._located(first), count)
+    def _advise(self, runs: Sequence[Run]) -> None:
+        for _, first, count in runs:
+            (number, _), starts, ends = self._catalog.spans(np.array([first, first + count - 1]))
+            self._catalog.shards[number].path.advise(starts[0], ends[1] - starts[0])
 
 
-def _content(futures: list[Future[Run]], order: Ints) -> _Content:
+def _read(cursor: Cursor, before: Future[Any] | None, first: int, count: int) -> HeldRun:
+    if before is not None:
+        wait([before])  # The pool takes tasks in order, so that one has begun.
+    return cursor.read(first, count)
+
+
+def _content(futures: list[Future[HeldRun]], order: Ints) -> _Content:
     runs = [future.result() for future in futures]
-    places = [
-        np.stack([np.full(len(run.bounds) - 1, number), run.bounds[:-1], run.bounds[1:]], axis=1)
-        for number, run in enumerate(runs)
-    ]
+    places = [_places(n, run.starts, run.starts + run.sizes) for n, run in enumerate(runs)]
     return _Content([run.data for run in runs], np.concatenate(places)[order])
+
+
+def _places(run: int, starts: Ints, ends: Ints) -> Ints:
+    return np.stack([np.full(len(starts), run), starts, ends], axis=1)

@@ -2,60 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import itertools
-import os
-import zlib
 from collections.abc import Iterator
-from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge import limits
-from tfbridge.arrays import Ints
-from tfbridge.errors import CorruptRecordError, RowError
-from tfbridge.records.format import framing
-from tfbridge.records.format.reading import payloads
+from tfbridge.arrays import Ints, bounds, owners
+from tfbridge.errors import RESTORE, CorruptRecordError
+from tfbridge.records.format.payloads import admitted
 from tfbridge.records.format.shard import Shard
+from tfbridge.records.format.walking import walk, whole_frame
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.records.sources.fetch import frame_bounds, read_exactly
-from tfbridge.storage.compression import Inflater
 
-_REQUEST_BYTES, _SKIP_BYTES = 8 << 20, 1 << 20
+_SKIP_BYTES = 1 << 20
 
 
-class Run(NamedTuple):
-    """Unchecked frames. Frame i is `data[bounds[i]:bounds[i + 1]]`."""
+class HeldRun(NamedTuple):
+    """Unchecked frames in memory. One that is over the limit has its size, and no bytes."""
 
     data: memoryview
-    bounds: Ints
+    starts: Ints
+    sizes: Ints
 
 
 class Cursor:
-    """For one thread at a time. It keeps a file open only where that cannot seek."""
+    """A reader of one lane's runs, for one thread at a time.
 
-    def __init__(self, downloads: Executor) -> None:
-        self._downloads, self._held = downloads, contextlib.ExitStack()
+    It keeps a file open only where it cannot seek: one that is compressed, or has no index.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._shard: Shard | None = None
         self._file: Any = None
-        self._source: Any = None
-        self._position = 0
+        self._frames: Iterator[bytes] = iter(())
+        self._position = 0  # In bytes, or with no index in records.
 
-    def read(self, catalog: Catalog, first: int, count: int) -> Run:
-        number = int(catalog.shards_of(first))
+    def read(self, first: int, count: int) -> HeldRun:
+        """Read `count` records of one shard, from the catalog's record `first` on."""
+        catalog = self._catalog
+        number = int(owners(catalog.first_records, first))
         shard, stretch = catalog.shards[number], catalog.stretches[number]
         within = stretch.records[first - int(catalog.first_records[number])]
         try:
             if catalog.is_indexed:
-                run = self._indexed(catalog, shard, np.arange(first, first + count))
+                run = self._indexed(shard, np.arange(first, first + count))
             else:
                 frames = self._walked(shard, within, count)
                 is_last = within + count == stretch.num_records
-                if len(frames) < count or (is_last and next(self._source, None) is not None):
+                if len(frames) < count or (is_last and next(self._frames, None) is not None):
                     raise stretch.miscounted("fewer" if len(frames) < count else "more")
-                run = Run(memoryview(b"".join(frames)), np.cumsum([0, *map(len, frames)]))
+                sizes = np.array(list(map(len, frames)))
+                run = HeldRun(memoryview(b"".join(frames)), bounds(sizes)[:-1], sizes)
         except BaseException:
             self.close()
             raise
@@ -64,68 +63,43 @@ class Cursor:
         return run
 
     def close(self) -> None:
-        self._shard = self._file = self._source = None
-        self._held.close()
+        if self._shard is not None:
+            self._shard = None
+            self._file.close()
 
-    def _indexed(self, catalog: Catalog, shard: Shard, records: Ints) -> Run:
-        _, starts, ends = catalog.spans(records)
-        if not catalog.salvages:  # Otherwise it is refused, and skipped, when its turn comes.
-            try:
-                frame_bounds(ends - starts)
-            except RowError as failure:
-                raise catalog.located(failure, records) from None
-        start = int(starts[0])
-        data = np.empty(ends[-1] - start, np.uint8).data
-        if shard.compression:
-            self._inflate(shard, start, data, catalog.salvages)
-        elif shard.is_remote:
-
-            def download(at: int) -> None:
-                into = data[at : at + _REQUEST_BYTES]
-                into[:] = shard.download(start + at, start + at + len(into))
-
-            list(self._downloads.map(download, range(0, len(data), _REQUEST_BYTES)))
-        else:
-            with shard.opened() as file:
-                read_exactly(shard.path, file.fileno(), start, data)
-        return Run(data, np.append(starts, ends[-1]) - start)
+    def _indexed(self, shard: Shard, records: Ints) -> HeldRun:
+        _, starts, ends = self._catalog.spans(records)
+        sizes = ends - starts
+        cuts = bounds(wanted := admitted(sizes))
+        data = np.empty(cuts[-1], np.uint8).data
+        stops = [*np.flatnonzero(wanted != sizes).tolist(), len(records)]
+        for before, stop in zip([-1, *stops], stops):
+            if into := data[cuts[before + 1] : cuts[stop]]:
+                if shard.compression:
+                    self._inflate(shard, int(starts[before + 1]), into)
+                else:
+                    shard.path.read_into(int(starts[before + 1]), into)
+        return HeldRun(data, cuts[:-1], sizes)
 
     def _reopened(self, shard: Shard, position: int) -> bool:
+        """Open the shard anew unless `position` lies ahead in it, and say whether it did."""
         if self._shard is shard and self._position <= position:
             return False
         self.close()
-        self._shard, self._file, self._position = shard, self._held.enter_context(shard.open()), 0
+        self._file = shard.open(is_lenient=self._catalog.salvages)
+        self._shard, self._position = shard, 0
         return True
 
-    def _inflate(self, shard: Shard, start: int, into: memoryview, is_lenient: bool) -> None:
-        if self._reopened(shard, start):
-            inflater = Inflater(self._file, str(shard.compression), is_lenient=is_lenient)
-            self._source = io.BufferedReader(inflater)
-        try:
-            for at in range(self._position, start, _SKIP_BYTES):
-                self._source.read(min(_SKIP_BYTES, start - at))
-            if self._source.readinto(into) < len(into):
-                raise zlib.error("it is shorter than its index says")
-        except (zlib.error, limits.Exceeded) as error:
-            shard.check_file(self._file)
-            problem = f"the {shard.compression} stream is damaged ({error}). {framing.RESTORE}"
-            problem = str(error) if isinstance(error, limits.Exceeded) else problem
-            raise CorruptRecordError(f"{shard.path}: {problem}") from None
-        shard.check_file(self._file)
+    def _inflate(self, shard: Shard, start: int, into: memoryview) -> None:
+        self._reopened(shard, start)
+        for at in range(self._position, start, _SKIP_BYTES):
+            self._file.read(min(_SKIP_BYTES, start - at))
+        if self._file.readinto(into) < len(into):
+            raise CorruptRecordError(f"{shard.path} is shorter than its index says. {RESTORE}")
         self._position = start + len(into)
 
     def _walked(self, shard: Shard, first: int, count: int) -> list[bytes]:
-        """With no index, the position counts records."""
         if self._reopened(shard, first):
-            self._source = payloads(shard.path, self._file, None, shard.size)
+            self._frames = walk(shard.path, self._file, whole_frame)
         skipped, self._position = first - self._position, first + count
-        found: Iterator[bytes] = itertools.islice(self._source, skipped, skipped + count)
-        return [framing.header_for(len(own)) + own + framing.footer_for(own) for own in found]
-
-
-def advise(catalog: Catalog, first: int, count: int) -> None:
-    """Have the system read a run of a local file into its page cache."""
-    (number, _), starts, ends = catalog.spans(np.array([first, first + count - 1]))
-    if hasattr(os, "posix_fadvise"):
-        with catalog.shards[number].open() as file:
-            os.posix_fadvise(file.fileno(), starts[0], ends[1] - starts[0], os.POSIX_FADV_WILLNEED)
+        return list(itertools.islice(self._frames, skipped, skipped + count))

@@ -1,11 +1,10 @@
-"""Warning where the global shuffle, which reads every record by itself, would crawl."""
+"""Recognising where the global shuffle, which reads every record by itself, would crawl."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import tempfile
-import warnings
 from pathlib import Path
 
 from tfbridge.host.memory import total_memory
@@ -15,19 +14,15 @@ _LARGE_SPOOL, _MANY_REQUESTS = 1 << 30, 1000
 _NETWORK_MOUNTS = "nfs", "cifs", "smb", "fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys"
 
 
-def warn_if_slow(catalog: Catalog) -> None:
-    if problem := _problem(catalog):
-        warnings.warn(f'{problem}. shuffle="stream" reads them in sequence.', stacklevel=4)
-
-
-def _problem(catalog: Catalog) -> str | None:
+def slowness(catalog: Catalog) -> str | None:
+    """Why a global shuffle of these files would crawl, or None."""
     if catalog.inflated_bytes > _LARGE_SPOOL:
         return (
             "to shuffle compressed shards, each process decompresses them every epoch: "
             f"{catalog.inflated_bytes / 2**30:.1f} GiB in {tempfile.gettempdir()}"
         )
-    if remote := [shard for shard in catalog.shards if shard.is_remote]:
-        size, cache = sum(shard.size for shard in remote), remote[0].disk_cache
+    if remote := [shard for shard in catalog.shards if shard.path.is_remote]:
+        size, cache = sum(shard.size for shard in remote), catalog.disk_cache
         if catalog.num_records > _MANY_REQUESTS and (cache is None or cache.limit < size):
             return (
                 "to shuffle remote shards, every record is requested by itself, unless disk_cache "

@@ -2,78 +2,61 @@
 
 from __future__ import annotations
 
-import io
-import shutil
+import os
 import tempfile
 import threading
-import weakref
-import zlib
 from typing import IO
 
-from tfbridge import limits
-from tfbridge.errors import CorruptRecordError, StorageError
-from tfbridge.records.format import framing
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.storage.compression import Inflater
+from tfbridge.storage.local import read_exactly
 
 # Threads that read ahead straddle a few shards at once.
 _KEPT_IN_ORDER = 4
 
 
-class Spool:
-    """Closes when the last reader lets go of it, so that dropping it from a cache is safe."""
-
-    def __init__(self) -> None:
-        self.file: IO[bytes] = tempfile.TemporaryFile(prefix="tfbridge-")  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-
-    def fileno(self) -> int:
-        return self.file.fileno()
-
-
 class InflatedShards:
-    """With `keep_all`, every shard goes into one file. Otherwise only the latest few are kept."""
+    """The uncompressed bytes of a catalog's shards, in spools that last until `close`.
+
+    With `keep_all`, every shard goes into one spool. Otherwise each has its own, and only the
+    latest few are kept.
+    """
 
     def __init__(self, catalog: Catalog, keep_all: bool) -> None:
-        self._catalog = catalog
-        self._keep_all = keep_all
-        self._places: dict[int, tuple[Spool, int]] = {}
-        self._lock = threading.Lock()
+        self._catalog, self._keep_all = catalog, keep_all
+        self._spools: list[IO[bytes]] = []
+        self._places: dict[int, tuple[IO[bytes], int]] = {}  # Each shard's spool and start.
+        self._inflating, self._closing = threading.Lock(), threading.Lock()
 
-    def locate(self, number: int) -> tuple[Spool, int]:
-        """Return the file that holds a shard's uncompressed bytes, and where they start."""
-        if found := self._places.get(number):
-            return found
-        with self._lock:
-            if number not in self._places:
-                self._places[number] = self._inflate(number)
-                if not self._keep_all and len(self._places) > _KEPT_IN_ORDER:
-                    del self._places[next(iter(self._places))]
-            return self._places[number]
+    def read_into(self, number: int, offset: int, into: memoryview) -> None:
+        while not (found := self._borrowed(number)):
+            with self._inflating:
+                if number not in self._places:
+                    self._inflate(number)
+        descriptor, start = found
+        try:
+            read_exactly(self._catalog.shards[number].path, descriptor, start + offset, into)
+        finally:
+            os.close(descriptor)
 
-    def _inflate(self, number: int) -> tuple[Spool, int]:
-        shard = self._catalog.shards[number]
-        is_shared = self._keep_all and self._places
-        spool = next(iter(self._places.values()))[0] if is_shared else Spool()
-        base = spool.file.seek(0, io.SEEK_END)
-        with shard.opened() as file:
-            try:
-                source = Inflater(file, str(shard.compression), is_lenient=self._catalog.salvages)
-                shutil.copyfileobj(source, spool.file)
-                spool.file.flush()
-            except zlib.error as error:
-                raise CorruptRecordError(
-                    f"{shard.path}: the {shard.compression} stream is damaged ({error}). "
-                    + framing.RESTORE
-                ) from None
-            except limits.Exceeded as error:
-                raise CorruptRecordError(f"{shard.path}: {error}") from None
-            except StorageError:
-                raise
-            except OSError as error:
-                raise OSError(
-                    error.errno,
-                    f"{error.strerror} while decompressing {shard.path} into "
-                    f"{tempfile.gettempdir()} (TMPDIR chooses that directory)",
-                ) from None
-        return spool, base
+    def close(self, keep: int = 0) -> None:
+        """Close all spools but the latest `keep`."""
+        with self._closing:
+            while len(self._spools) > keep:
+                oldest = self._spools.pop(0)
+                self._places = {n: own for n, own in self._places.items() if own[0] is not oldest}
+                oldest.raw.close()  # type: ignore[attr-defined]  # Unflushed: its disk may be full.
+
+    def _borrowed(self, number: int) -> tuple[int, int] | None:
+        """A descriptor of the reader's own, as the spool may be closed while it reads."""
+        with self._closing:
+            place = self._places.get(number)
+            return place and (os.dup(place[0].fileno()), place[1])
+
+    def _inflate(self, number: int) -> None:
+        if not (self._keep_all and self._spools):
+            self._spools.append(tempfile.TemporaryFile(prefix="tfbridge-"))  # noqa: SIM115
+            self.close(_KEPT_IN_ORDER)
+        spool = self._spools[-1]
+        start = spool.seek(0, os.SEEK_END)
+        self._catalog.shards[number].inflate_into(spool, self._catalog.salvages)
+        self._places[number] = spool, start

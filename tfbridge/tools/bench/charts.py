@@ -10,7 +10,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw, ImageFont
 
 from tfbridge.errors import ArgumentError
-from tfbridge.storage.discovery import Path
+from tfbridge.storage.files import Path
 
 _WIDTH, _MARGIN, _ROW, _BAR, _FONT, _LABELS, _VALUES = 760, 16, 24, 16, 14, 250, 90
 _INK, _PLAIN, _STRESSED = "#1f2328", "#b6bec7", "#0b6bcb"

@@ -12,12 +12,15 @@ from typing import Any
 from tfbridge.backends.selection import resolve_backend
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
 from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.loading.planned import pipeline_of
+from tfbridge.pipeline import timing
 from tfbridge.pipeline.topology import own_cores
 from tfbridge.records.format.finding import find_shards
-from tfbridge.storage.discovery import Path, Paths, listed
-from tfbridge.storage.remote import as_url
-from tfbridge.tools.bench import stages as bench_stages
+from tfbridge.storage.discovery import listed
+from tfbridge.storage.files import Path, Paths
+from tfbridge.storage.location import any_remote
 from tfbridge.tools.bench.charts import Panel, checked_chart_path, write_chart
+from tfbridge.tools.bench.stages import seconds_a_record
 from tfbridge.tools.bench.sweep import Setting, best, settings_to_try, sweep
 from tfbridge.tools.bench.workload import workload_for, write_photographs
 from tfbridge.tools.common import Report, picture_path
@@ -26,18 +29,18 @@ from tfbridge.tools.examine.inspection import inspect_records
 _SAMPLE = 200
 _SHUFFLES: dict[str, bool | str] = {"global": True, "stream": "stream", "none": False}
 _ADVICE = {
-    bench_stages.READ: (
+    timing.READ: (
         'A global shuffle reads each record by itself. On slow storage, use shuffle="stream" or '
         "cache=; otherwise more threads help."
     ),
-    bench_stages.CRC: "It runs at the speed of memory, so only more cores help.",
-    bench_stages.PARSE: "Name only the features that you need, and use the numba backend.",
-    bench_stages.DECODE: (
+    timing.CRC: "It runs at the speed of memory, so only more cores help.",
+    timing.PARSE: "Name only the features that you need, and use the numba backend.",
+    timing.DECODE: (
         "Give each rank more cores, or store smaller images. JPEGs decode faster after "
         "`tfbridge optimize`."
     ),
-    bench_stages.TRANSFORM: "Ask for smaller output, and use the numba backend.",
-    bench_stages.HAND_OVER: "Use larger batches, or fewer features.",
+    timing.TRANSFORM: "Ask for smaller output, and use the numba backend.",
+    timing.HAND_OVER: "Use larger batches, or fewer features.",
 }
 
 
@@ -88,12 +91,10 @@ def bench_records(
     with contextlib.ExitStack() as held:
         if paths is None:
             index_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
-            files = write_photographs(os.fspath(index_dir))
-        else:
-            files = find_shards(paths)
+        files = find_shards(write_photographs(str(index_dir)) if paths is None else paths)
         found = inspect_records(files, sample=_SAMPLE, index_dir=index_dir)
         workload = workload_for(found, recipe, not evaluation, image_key, seq_length)
-        is_slow = any(file["compression"] or as_url(file["path"]) for file in found["files"])
+        is_slow = any_remote(files) or any(file["compression"] for file in found["files"])
         shuffle = shuffle or ("none" if evaluation else "stream" if is_slow else "global")
         options = {**workload.options, "shuffle": _SHUFFLES[shuffle], "index_dir": index_dir}
         options["batch_size"] = options["batch_size"] if batch_size is None else batch_size
@@ -102,11 +103,12 @@ def bench_records(
             own: Any = {"backend": setting.backend, "num_threads": setting.num_threads}
             return TFRecordShards(files, rank=0, world_size=1, **options, **own)
 
-        alone = dataset_for(settings[0]._replace(num_threads=1))._pipeline
-        stages = bench_stages.seconds_a_record(alone, 2 * seconds)
+        backend: Any = timing.TimedBackend(settings[0].backend, timing.Clock())
+        alone = pipeline_of(dataset_for(Setting(backend, 0, 1)))
+        stages = seconds_a_record(alone, backend.clock, 2 * seconds)
         outcomes = sweep(settings, dataset_for, seconds, rounds)
 
-    chosen, record_bytes = best(outcomes), alone.catalog.num_bytes / alone.catalog.num_records
+    chosen, record_bytes = best(outcomes), alone.source.contents.num_bytes / alone.order.size
     if error := outcomes[chosen].error:
         raise InputError(f"no setting worked: {error} Try --workers 0.")
 
@@ -123,7 +125,7 @@ def bench_records(
         "batch_size": options["batch_size"],
         "shuffle": shuffle,
         "cores": cores,
-        "backend": alone.backend,
+        "backend": backend.name,
         "stages": [
             {"stage": stage, "share": own / sum(stages.values()), **speeds(1 / own)}
             for stage, own in stages.items()

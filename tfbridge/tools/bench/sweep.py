@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from tfbridge.errors import TFBridgeError
 from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.loading.planned import pipeline_of
 from tfbridge.tools.common import progress
 
 _MAX_THREADS, _MAX_WORKERS = 32, 16
@@ -91,7 +92,7 @@ def _rate(dataset: TFRecordShards, workers: int, epochs: Iterator[int], seconds:
     )
 
     def sizes() -> Iterator[int]:
-        batch_size: Any = dataset._pipeline.batch_size
+        batch_size: Any = pipeline_of(dataset).batching.size
         for epoch in epochs:
             dataset.set_epoch(epoch)
             for step, _ in enumerate(loader):

@@ -7,12 +7,12 @@ import os
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from tfbridge.backends.interface import Column
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.example.specs import FeatureList, Spec, VarLen
+from tfbridge.example.specs import FeatureList, FixedLen, VarLen
+from tfbridge.features.fields import Leaf
+from tfbridge.features.leaves import Dense
 from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.recipes.tokens import Tokens
 from tfbridge.records.format.writer import RecordWriter
@@ -28,13 +28,10 @@ class Workload(NamedTuple):
 
 
 class _Unlabelled(ImageNet):
-    """Labels cost next to nothing, and their key and range cannot be guessed."""
+    """`ImageNet` with one label for all: labels cost little, and their key cannot be guessed."""
 
-    def _features(self) -> dict[str, Spec]:
-        return {key: spec for key, spec in super()._features().items() if key != self._label_key}
-
-    def _fill_labels(self, labels: NDArray[Any], columns: dict[str, Column]) -> None:
-        labels[...] = 0
+    def _leaves(self) -> dict[str, Leaf]:
+        return {**super()._leaves(), "label": Dense(self._label_key, FixedLen((), "int64", 1))}
 
 
 def workload_for(

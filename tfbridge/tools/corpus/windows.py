@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any
 
@@ -16,7 +15,8 @@ from tfbridge.errors import InputError, require_int
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.parts import part_sizes
 from tfbridge.plan.permutation import Permutation
-from tfbridge.storage.discovery import Path, Paths, find_sources, listed
+from tfbridge.storage.discovery import find_sources, listed
+from tfbridge.storage.files import Path, Paths
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import OutputSet, output_set
 from tfbridge.tools.common import Report, in_order, progress
@@ -60,7 +60,7 @@ def write_windows(
     corpus = Corpus(input_format, dtype, model, eos_token, text_key, encoding)
     named = listed(inputs)
     paths, names = find_sources(named), [f"data_{n}.tfrecord" for n in range(parts)]
-    output = output_set(os.fspath(output_dir), "data", r"data_\d+\.tfrecord", overwrite, named)
+    output = output_set(output_dir, "data", r"data_\d+\.tfrecord", overwrite, named)
     output.check(names)
     with output:
         with progress("Reading", None, " tokens") as bar:
@@ -105,8 +105,7 @@ def _write(windows: _Windows, count: int, parts: int, output: OutputSet) -> None
             places, first = range(first, first + size), first + size
             batches = [places[start : start + step] for start in range(0, size, step)]
             sink = Sink(output.staged(number))
-            tasks = (functools.partial(windows.frames, batch) for batch in batches)
-            for frames, batch in zip(in_order(tasks), batches):
+            for frames, batch in zip(in_order(windows.frames, batches), batches):
                 sink.write(frames.data)
                 bar.update(len(batch))
             sink.close()

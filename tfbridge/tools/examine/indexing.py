@@ -16,10 +16,8 @@ from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.framing import HEADER, OVERHEAD
 from tfbridge.records.format.index_store import IndexStore
 from tfbridge.records.format.shard import Shard, shards_at
-from tfbridge.records.format.writer import temporary_name
-from tfbridge.storage.discovery import Path, Paths
-from tfbridge.storage.files import open_file
-from tfbridge.storage.remote import as_url
+from tfbridge.storage.files import Path, Paths
+from tfbridge.storage.local import LocalPath
 from tfbridge.tools.common import Report
 from tfbridge.tools.corpus.decoding import numbered_lines
 
@@ -46,8 +44,8 @@ def build_indexes(
     if from_text is not None or to_text is not None:
         _check_fit_for_text(shards)
     store = IndexStore(index_dir)
-    if index_dir is not None and not as_url(index_dir):
-        os.makedirs(os.path.expanduser(index_dir), exist_ok=True)
+    if index_dir is not None and not store.directories[0].is_remote:
+        os.makedirs(store.directories[0], exist_ok=True)
     if from_text is None:
         store.extents(shards)
     count = 0
@@ -96,7 +94,7 @@ def _read_text(path: str, shard: Shard) -> Ints:
     if offsets[-1] != shard.size:
         raise misfit(f"it covers {offsets[-1]} bytes, and the file has {shard.size}")
     # A few are enough here, as reading compares every record's length with the index.
-    with open_file(shard.path, 4096) as file:
+    with shard.open(4096) as file:
         for record in range(0, len(offsets) - 1, len(offsets) // _HEADERS_CHECKED + 1):
             start, end = offsets[record : record + 2]
             file.seek(start)
@@ -116,14 +114,8 @@ def _write_texts(
             raise ArgumentError(f"{path} is an input. Write the text indexes elsewhere.")
         if path.exists() and not overwrite and path.read_bytes() != _as_text(offsets):
             raise ArgumentError(f"{path} exists, and differs. Replace it with --overwrite.")
-    folder.mkdir(parents=True, exist_ok=True)
     for path, offsets in zip(paths, map(store.offsets, shards)):
-        temporary = pathlib.Path(temporary_name(str(path)))
-        try:
-            temporary.write_bytes(_as_text(offsets))
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        LocalPath(path).write_bytes(_as_text(offsets))
     return list(map(str, paths))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import math
 from collections import Counter
@@ -20,7 +21,7 @@ from tfbridge.plan.permutation import Permutation
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.fetch import Fetcher
-from tfbridge.storage.discovery import Path, Paths
+from tfbridge.storage.files import Path, Paths
 from tfbridge.tools.common import Report, progress
 
 _MEASURED_AT_ONCE = 1 << 20
@@ -56,7 +57,12 @@ def inspect_records(
     first = payloads_of(catalog, np.arange(min(records, catalog.num_records)))
     return {
         "files": [
-            {"path": s.path, "records": count, "bytes": s.size, "compression": s.compression}
+            {
+                "path": s.path.reported,
+                "records": count,
+                "bytes": s.size,
+                "compression": s.compression,
+            }
             for s, count in zip(catalog.shards, counts)
         ],
         "records": catalog.num_records,
@@ -94,14 +100,15 @@ def spread(catalog: Catalog, count: int) -> Ints:
 
 
 def payloads_of(catalog: Catalog, records: Ints) -> Iterator[bytes]:
-    fetcher = Fetcher(catalog, in_order=True)
-    for first in range(0, len(records), _FETCHED_AT_ONCE):
-        group = records[first : first + _FETCHED_AT_ONCE]
-        try:
-            reference.check(frames := fetcher.fetch(group))
-        except RowError as failure:
-            raise catalog.located(failure, group) from None
-        yield from (frames.buffer[s:e].tobytes() for s, e in zip(frames.starts, frames.ends))
+    """Yield the checked payloads of these records, which are in ascending order."""
+    with contextlib.closing(Fetcher(catalog, in_order=True)) as fetcher:
+        for first in range(0, len(records), _FETCHED_AT_ONCE):
+            group = records[first : first + _FETCHED_AT_ONCE]
+            try:
+                reference.check(frames := fetcher.fetch(group))
+            except RowError as failure:
+                raise failure.at(catalog.describe(int(group[failure.row]))) from None
+            yield from frames.copies()
 
 
 def parsed(payload: bytes) -> tuple[str, dict[str, Value], dict[str, list[Value]]]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from tfbridge.errors import CorruptRecordError, place
+from tfbridge.errors import ArgumentError, CorruptRecordError, place
 from tfbridge.records.format import salvage
 from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.shard import Shard
-from tfbridge.storage.discovery import Paths
-from tfbridge.storage.files import file_size
+from tfbridge.storage.files import Paths
+from tfbridge.storage.location import Location
 from tfbridge.tools.blocks import frame_blocks
 from tfbridge.tools.common import Report, progress
 
@@ -29,16 +29,16 @@ def verify_records(paths: Paths) -> Report:
                 _verify(Shard.at(path), report, bar)
             except (CorruptRecordError, OSError) as error:
                 report["damage"].append(
-                    {"path": path, "record": 0, "offset": 0, "message": str(error)}
+                    {"path": path.reported, "record": 0, "offset": 0, "message": str(error)}
                 )
             bar.update(done - bar.n)
     return report
 
 
-def _size(path: str) -> int:
+def _size(path: Location) -> int:
     try:
-        return file_size(path)
-    except OSError:
+        return path.pinned().size
+    except (OSError, ArgumentError):
         return 0
 
 
@@ -59,7 +59,7 @@ def _verify(shard: Shard, report: Report, bar: Any) -> None:
             continue
         message = f"{place(shard.path, record, offset, bool(shard.compression))}: {problem}"
         report["damage"].append(
-            {"path": shard.path, "record": record, "offset": offset, "message": message}
+            {"path": shard.path.reported, "record": record, "offset": offset, "message": message}
         )
     if len(report["damage"]) == known:  # The file changed under us.
         raise first_error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 import pathlib
@@ -22,9 +21,9 @@ from tfbridge.errors import (
 )
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.records.format.sharded_writer import ShardedWriter
-from tfbridge.storage.discovery import Path
-from tfbridge.storage.remote import as_url
+from tfbridge.recipes.recipe import IMAGE_INFLATION
+from tfbridge.records.format.writer import ShardedWriter
+from tfbridge.storage.files import Path, locate
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
 from tfbridge.tools.images.annotations import SIDES, Box, canonical, read_boxes, read_classes
 from tfbridge.tools.images.restart_markers import Rewriter
@@ -76,11 +75,13 @@ def write_images(
     boxes_of = {} if boxes is None else read_boxes(os.fspath(boxes), images, in_pixels, encoding)
     labels = {name: label for label, name in enumerate(names, 1)}
     if num_shards is None:
-        paths = (os.path.join(root, image) for image in images)
-        size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
+        size = sum(_size(root, image) for image in images)
         num_shards = min(size // _SHARD_BYTES + 1, len(images))
 
     shuffled = [images[n] for n in Permutation(len(images), key)(np.arange(len(images)))]
+
+    def working_bytes(image: str) -> int:
+        return IMAGE_INFLATION * _size(root, image)
 
     def prepared(image: str) -> tuple[dict[str, Any] | str, bool]:
         outcome, was_converted = _record(root, image, labels, boxes_of.get(image, []), in_pixels)
@@ -88,11 +89,10 @@ def write_images(
             outcome[_IMAGE_KEY] = rewriter.versions(outcome[_IMAGE_KEY])
         return outcome, was_converted
 
-    tasks = (functools.partial(prepared, image) for image in shuffled)
     unreadable, converted = [], 0
     with ShardedWriter(output_prefix, num_shards=num_shards, overwrite=overwrite) as writer:
         with progress("Writing", len(images), " images") as bar:
-            outcomes = in_order(tasks, MAX_IMAGE_THREADS)
+            outcomes = in_order(prepared, shuffled, MAX_IMAGE_THREADS, working_bytes)
             for (outcome, was_converted), image in zip(outcomes, shuffled):
                 if isinstance(outcome, str):
                     unreadable.append(f"{os.path.join(root, image)}: {outcome}")
@@ -121,9 +121,14 @@ def write_images(
     }
 
 
+def _size(root: str, image: str) -> int:
+    path = os.path.join(root, image)
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
 def _listing(root: str) -> tuple[list[str], list[str], int]:
     """The class names, the images' paths within `root`, and the number of other files."""
-    if url := as_url(root):
+    if (url := locate(root)).is_remote:
         raise ArgumentError(f"{url}: the images must be in a local or mounted directory")
     if not os.path.isdir(root):
         raise MissingDataError(f"{root} is no directory. Name the one that holds the classes.")
@@ -147,7 +152,7 @@ def _listing(root: str) -> tuple[list[str], list[str], int]:
 
 
 def _refuse_inside(root: str, prefix: Path) -> None:
-    if as_url(prefix):
+    if locate(prefix).is_remote:
         return
     directory = os.path.realpath(os.path.dirname(os.path.expanduser(prefix)))
     if pathlib.Path(directory).is_relative_to(os.path.realpath(root)):

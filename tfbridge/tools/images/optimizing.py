@@ -8,15 +8,15 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tfbridge.backends.python.reference import spans
 from tfbridge.errors import ArgumentError, CorruptRecordError, InputError
 from tfbridge.example import decode, wire
 from tfbridge.example.wire import Span
+from tfbridge.recipes.recipe import IMAGE_INFLATION
 from tfbridge.records.format.finding import find_shards
-from tfbridge.records.format.shard import Shard, shards_at
+from tfbridge.records.format.shard import shards_at
 from tfbridge.records.format.writer import framed
-from tfbridge.storage.discovery import Path, Paths, listed
-from tfbridge.storage.remote import as_url
+from tfbridge.storage.discovery import listed
+from tfbridge.storage.files import Path, Paths
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import output_set
 from tfbridge.tools.blocks import frame_blocks
@@ -44,7 +44,7 @@ def optimize_images(
     """
     keys = [image_key] if isinstance(image_key, str) else list(image_key or ())
     inputs, files = listed(paths), find_shards(paths)
-    names = [_name_of(path) for path in files]
+    names = [path.name for path in files]
     ((name, count),) = Counter(names).most_common(1)
     if count > 1:
         raise ArgumentError(
@@ -52,7 +52,7 @@ def optimize_images(
             "directory into one of its own."
         )
     rewriter, members = Rewriter(), "|".join(map(re.escape, names))
-    output = output_set(os.fspath(output_dir), names[0], members, overwrite, inputs)
+    output = output_set(output_dir, names[0], members, overwrite, inputs)
     output.check(names)
     shards = shards_at(files)
     report: Report = {"records": 0, "bytes_before": 0, "bytes_after": 0, "damaged_images": []}
@@ -60,13 +60,17 @@ def optimize_images(
         for number, shard in enumerate(shards):
             sink = Sink(output.staged(number), shard.compression)
             rewriter.begin_file()
-            tasks = (functools.partial(_prepared, rewriter, own, keys) for own in _payloads(shard))
-            for record, (payload, images) in enumerate(in_order(tasks, MAX_IMAGE_THREADS)):
+            payloads = (own for frames in frame_blocks(shard) for own in frames.copies())
+            prepare = functools.partial(_prepared, rewriter, keys=keys)
+            done = in_order(
+                prepare, payloads, MAX_IMAGE_THREADS, lambda p: IMAGE_INFLATION * len(p)
+            )
+            for record, (payload, images) in enumerate(done):
                 chosen = {span: rewriter.chosen(versions) for span, versions in images.items()}
                 sink.write(framed(_replaced(payload, (0, len(payload)), chosen)))
                 is_damaged = any(versions.otherwise == DAMAGED for versions in images.values())
                 if is_damaged and len(report["damaged_images"]) < _MAX_DAMAGE_NAMED:
-                    report["damaged_images"].append({"path": shard.path, "record": record})
+                    report["damaged_images"].append({"path": shard.path.reported, "record": record})
                 report["records"] += 1
                 bar.update()
             sink.close()
@@ -79,16 +83,6 @@ def optimize_images(
                 "`tfbridge inspect` shows the features."
             )
         return {"files": output.publish(names), **report, "images": dict(rewriter.outcomes)}
-
-
-def _name_of(path: str) -> str:
-    url = as_url(path)
-    return os.path.basename(str(url).partition("?")[0] if url else path)
-
-
-def _payloads(shard: Shard) -> Iterator[bytes]:
-    for frames in frame_blocks(shard):
-        yield from (frames.buffer[start:end].tobytes() for start, end in spans(frames))
 
 
 def _prepared(

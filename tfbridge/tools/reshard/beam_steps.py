@@ -20,7 +20,7 @@ from apache_beam.io.filesystems import FileSystems
 from tfbridge.errors import InputError
 from tfbridge.plan.parts import part_sizes
 from tfbridge.records.format.reading import payloads
-from tfbridge.records.format.sniffing import SNIFF_SIZE, detect_compression
+from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.format.writer import framed
 from tfbridge.storage.compression import WINDOW_BITS
 from tfbridge.tools.corpus.csv_rows import Layout
@@ -99,6 +99,6 @@ class Steps:
             yield from (f"{row}\n".encode() for rows in batches for row in rows)
             return
         with open_any(path) as file:
-            compression = detect_compression(path, file.read(SNIFF_SIZE))
+            head = file.read(SNIFF_SIZE)
             file.seek(0)
-            yield from map(framed, payloads(path, file, compression))
+            yield from map(framed, payloads(path, file, head))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from tfbridge.errors import InputError
 from tfbridge.records.format.framing import FOOTER, HEADER
+from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.sources.fetch import Payloads
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.blocks import frame_blocks

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import fnmatch
 import logging
 import os
 import re
@@ -29,6 +28,8 @@ try:
 except ImportError:
     raise ArgumentError("--runner needs Apache Beam: pip install 'apache-beam[gcp]'") from None
 
+from tfbridge.storage.files import locate
+from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.reshard.beam_steps import Steps, open_any
 
 _OUR_ERROR = re.compile(r"tfbridge\.errors\.\w+: (.*?)(?: \[while running .*)?$", re.MULTILINE)
@@ -53,7 +54,7 @@ def pipeline_options(
 
 
 def rebalance(
-    inputs: list[str],
+    inputs: Sequence[str],
     names: ShardNames,
     parts: int,
     compression: str | None,
@@ -63,10 +64,10 @@ def rebalance(
 ) -> Report:
     inputs = list(map(str, inputs))  # Beam has its own file systems.
     is_remote = "--runner=DataflowRunner" in options
-    if is_remote and not all("://" in name for name in inputs):
+    if is_remote and not all(locate(name).is_remote for name in inputs):
         raise ArgumentError("Dataflow cannot read local files. Copy the input to gs:// first.")
     paths = [path for name in inputs for path in _expanded(name, table is not None)]
-    is_url = "://" in names.directory
+    is_url = locate(names.directory).is_remote
     output = _BucketSet(names, overwrite, inputs) if is_url else names.output_set(overwrite, inputs)
     output.check(names.of(parts))
     layout = find_layout(paths, *table, open_any) if table else None
@@ -79,7 +80,8 @@ def rebalance(
             total = int(file.read())
         if total == 0:
             raise InputError(f"{', '.join(inputs)} holds no records")
-        return {"files": output.publish(names.of(parts), table is None), "records": total}
+        files = output.publish(names.of(parts), holds_records=table is None and not is_url)
+        return {"files": list(map(str, files)), "records": total}
 
 
 def worker_wheel(directory: str) -> str:
@@ -120,8 +122,8 @@ def _errors_unwrapped() -> Iterator[None]:
 
 
 def _expanded(name: str, is_csv: bool) -> list[str]:
-    if "://" not in name:
-        return find_sources(name) if is_csv else find_shards(name)
+    if not locate(name).is_remote:
+        return list(map(str, find_sources(name) if is_csv else find_shards(name)))
     if not (paths := _match(name)):
         raise MissingDataError(f"{name} matches no file. For a directory, end it with /*.")
     return paths
@@ -134,45 +136,25 @@ def _match(pattern: str) -> list[str]:
         raise ArgumentError(f"Beam cannot list {pattern}: {error}") from None
 
 
-class _BucketSet:
-    """`OutputSet` for object stores. The first shard goes first and comes last."""
+class _BucketSet(OutputSet):
+    """An `OutputSet` on Beam's own file systems, which is staged where its workers can write."""
 
     def __init__(self, names: ShardNames, overwrite: bool, inputs: Sequence[str]) -> None:
-        self._names, self._inputs = names, inputs
-        self._stage = f"{names.directory}/{names.stem}/tmp/shards-{uuid.uuid4().hex}/"
-        found = [path.rpartition("/")[2] for path in _match(f"{names.directory}/{names.stem}-*")]
-        stale = [name for name in found if re.fullmatch(names.members, name)]
-        self.check(stale)
-        self._stale = self._paths(stale)
-        if stale and not overwrite:
-            raise ArgumentError(
-                f"the output exists: {self._stale[0]}. Replace it with --overwrite."
-            )
+        self._prefix = f"{names.directory}/{names.stem}"
+        super().__init__(locate(names.directory), names.stem, names.members, overwrite, inputs)
+        self._stage = f"{self._prefix}/tmp/shards-{uuid.uuid4().hex}/"
 
-    def check(self, names: Sequence[str]) -> None:
-        for path in self._paths(names):
-            if any(fnmatch.fnmatchcase(path, pattern) for pattern in self._inputs):
-                raise ArgumentError(f"the output {path} is matched by the input. Write elsewhere.")
+    def __enter__(self) -> OutputSet:
+        self._held.callback(lambda: self._remove(_match(f"{self._stage}*")))
+        return self
 
-    def __enter__(self) -> None:
-        pass
+    def _existing(self) -> Sequence[str]:
+        return _match(f"{self._prefix}-*")
 
-    def __exit__(self, *_: Any) -> None:
-        if left := _match(f"{self._stage}*"):
-            FileSystems.delete(left)
+    def _remove(self, paths: Sequence[Any]) -> None:
+        for some in filter(None, (paths[:1], paths[1:])):  # So that no part looks like a set.
+            FileSystems.delete(list(map(str, some)))
 
-    def staged(self, name: int | str) -> str:
-        return f"{self._stage}{name}"
-
-    def publish(self, names: Sequence[str], _holds_records: bool) -> list[str]:
-        paths = self._paths(names)
-        for doomed in self._stale[:1], self._stale[1:]:
-            if doomed:
-                FileSystems.delete(doomed)
-        for numbers in range(1, len(paths)), range(1):
-            if numbers:
-                FileSystems.rename([self.staged(n) for n in numbers], [paths[n] for n in numbers])
-        return paths
-
-    def _paths(self, names: Sequence[str]) -> list[str]:
-        return [f"{self._names.directory}/{name}" for name in names]
+    def _place(self, moves: Sequence[tuple[str, Any]]) -> None:
+        if moves:
+            FileSystems.rename([staged for staged, _ in moves], [str(path) for _, path in moves])

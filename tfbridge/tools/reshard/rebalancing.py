@@ -10,7 +10,8 @@ from tfbridge.plan.parts import part_sizes
 from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.shard import shards_at
 from tfbridge.storage.compression import checked_compression
-from tfbridge.storage.discovery import Path, Paths, find_sources, listed
+from tfbridge.storage.discovery import find_sources, listed
+from tfbridge.storage.files import Path, Paths
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
 from tfbridge.tools.corpus.csv_rows import find_layout

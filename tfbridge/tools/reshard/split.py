@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import pathlib
-from typing import Any
-
 from tfbridge.errors import ArgumentError, MissingDataError, require_choice, require_int
 from tfbridge.plan.parts import part_sizes
 from tfbridge.records.format.shard import Shard
-from tfbridge.storage.discovery import Path
-from tfbridge.storage.remote import as_url
+from tfbridge.storage.files import Path, locate
 from tfbridge.storage.staging import output_set
 from tfbridge.tools.common import Report
 from tfbridge.tools.reshard.dealing import count, deal, record_blocks
@@ -32,10 +27,8 @@ def split_records(
     require_choice("remainder", remainder, ("error", "drop", "spread"))
     instances = require_int("num_of_instances", num_of_instances, 1)
     parts = require_int("gpus_per_host", gpus_per_host, 1) * instances
-    root: Any = as_url(data_dir) or pathlib.Path(data_dir).expanduser()
-    path = root / "train" / "train.tfrecords"
-    directory, source = os.fspath(root / "train"), os.fspath(path)
-    if not path.is_file():
+    directory = locate(data_dir) / "train"
+    if not (source := directory / "train.tfrecords").is_file():
         raise MissingDataError(f"{source} does not exist. Name the directory that holds train/.")
     shard = Shard.at(source)
     members = r"\d+/train_\d+\.tfrecords"

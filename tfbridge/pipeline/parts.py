@@ -1,0 +1,141 @@
+"""The protocols of a pipeline's parts, of which `plan.orders` has the first.
+
+    order -> source -> decoder -> batch steps
+    (which)  (checked   (values)   (what users get)
+              bytes)
+
+A part lives on a dataset, so it can be pickled and holds nothing open. What one pass needs, such
+as files and buffers, comes from its `open`. Skipping, caching, timing and mixing are wrappers:
+parts that hold other parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from tfbridge.arrays import Ints
+from tfbridge.host.prefetch import READ_AHEAD, Job
+from tfbridge.plan.schedule import Run, Slots
+from tfbridge.records.format.payloads import Payloads
+
+
+class Contents(NamedTuple):
+    """What is known of a source without reading it."""
+
+    shard_bounds: Ints  # The first sample of each shard, and the end.
+    num_bytes: int  # Of an epoch, uncompressed.
+    digest: str  # Stands for the data in saved states.
+    is_remote: bool
+    slowness: str | None  # Why a global shuffle of it would crawl.
+
+
+class Reader(Protocol):
+    """A source that is open for one pass. Any thread may call `read`."""
+
+    def read(self, samples: Ints) -> Payloads:
+        """The samples' payloads, checked. Raises `RowError` where one sample is at fault."""
+
+    def sizes(self, samples: Ints) -> Ints:
+        """About how many bytes `read` takes for each sample."""
+
+    def describe(self, sample: int) -> str:
+        """Where a sample is stored, for messages."""
+
+    def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
+        """Prepare for reads of these runs, and say whether they are now held in memory.
+
+        Unless they are wanted there, they are held only if there is no other good way.
+        """
+
+    def release_before(self, key: int) -> None:
+        """Drop what was preloaded under lower keys."""
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    """The second part: from sample numbers to checked payloads."""
+
+    @property
+    def contents(self) -> Contents: ...
+
+    def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:
+        """A reader for an order of this kind, in one of the rank's `num_workers` processes."""
+
+
+class Traits(NamedTuple):
+    """What a pipeline needs to know of its decoder."""
+
+    decodes_images: bool = False
+    max_group: int = 256  # Single examples are still decoded in groups, of at most this many,
+    max_group_bytes: int = 8 << 20  # from about this many stored bytes.
+    has_batches: bool = True  # Otherwise its examples must be collated.
+    has_fixed_shapes: bool = True
+    runs_user_code: bool = False  # That draws from the global generators.
+    layout: Hashable = None  # Batches of equal layouts can be merged, unless it is None.
+
+
+class Context(NamedTuple):
+    """What a decoder may know of the pass that opens it."""
+
+    plan: Any = None  # A `Plan`, except under random access.
+    num_threads: int = 1
+    tasks_a_job: int = 1  # More where no other job is there to keep the threads busy.
+    read_ahead: int = READ_AHEAD
+
+
+class Decoded(Protocol):
+    """The values of some `slots`, to be taken as one batch or as examples, but not as both."""
+
+    @property
+    def slots(self) -> Slots: ...
+
+    def batch(self) -> Any: ...
+
+    def examples(self) -> Iterable[Any]: ...
+
+
+Decode = Callable[[Reader, Slots], Job]  # The job gives a `Decoded`, or raises `RowError`.
+
+
+class Decoder(Protocol):
+    """The third part: from payloads and seeds to values, on threads."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def open(self, context: Context) -> Decode:
+        """The function that makes one pass's jobs. Opening loads any kernels."""
+
+
+class BatchStep(Protocol):
+    """The fourth part: from a batch to a batch. The first step gets the `Decoded`."""
+
+    def __call__(self, batch: Any, slots: Slots, /) -> Any: ...
+
+
+class ReaderWrapper:
+    """A `Reader` that leaves to another whatever it does not define itself."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.reader, name)
+
+
+@dataclass(frozen=True)
+class WrappedSource:
+    """A `Source` whose readers go through `wrap`."""
+
+    source: Source
+    wrap: Callable[[Reader], Reader]
+
+    @property
+    def contents(self) -> Contents:
+        return self.source.contents
+
+    def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:
+        return self.wrap(self.source.open(shuffle, num_workers))

@@ -1,0 +1,44 @@
+"""The source of whole records. It is the one place where a pipeline checks their CRCs."""
+
+from __future__ import annotations
+
+import warnings
+
+from tfbridge.arrays import Ints
+from tfbridge.backends.selection import Backend
+from tfbridge.pipeline.parts import Contents, Reader
+from tfbridge.records.format.payloads import Payloads
+from tfbridge.records.sources.catalog import Catalog
+from tfbridge.records.sources.held_windows import HeldWindows
+from tfbridge.records.sources.slow_storage import slowness
+
+
+class RecordSource:
+    """A `Source` whose samples are the records of a catalog."""
+
+    def __init__(self, catalog: Catalog, backend: Backend) -> None:
+        self.catalog, self.backend = catalog, backend
+        facts = catalog.num_bytes, catalog.digest, catalog.is_remote, slowness(catalog)
+        self.contents = Contents(catalog.first_records, *facts)
+
+    def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:
+        catalog = self.catalog
+        if shuffle == "stream" and num_workers > 1 and catalog.is_remote and not catalog.disk_cache:
+            warnings.warn(
+                f"each of the {num_workers} workers downloads all of this rank's records. Pass "
+                "disk_cache= so that they share their downloads, or use num_workers=0.",
+                stacklevel=1,
+            )
+        return _RecordReader(catalog, shuffle is not True, self.backend)
+
+
+class _RecordReader(HeldWindows):
+    def __init__(self, catalog: Catalog, in_order: bool, backend: Backend) -> None:
+        super().__init__(catalog, in_order, backend.bulk_reads())
+        self._check = backend.parser().check
+        self.sizes, self.describe = catalog.sizes, catalog.describe
+
+    def read(self, samples: Ints) -> Payloads:
+        payloads = self.fetch(samples)
+        self._check(payloads)
+        return payloads

@@ -1,0 +1,163 @@
+"""The decoders behind `transform=`: a recipe on threads, or a function in the consumer's thread."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tfbridge.arrays import Ints
+from tfbridge.backends.interface import storage_dtype
+from tfbridge.batches.collation import OpenExample
+from tfbridge.batches.seeding import seed_generators
+from tfbridge.errors import CorruptRecordError, RowError, TFBridgeError, among
+from tfbridge.host.buffers import BufferPool
+from tfbridge.host.prefetch import Job
+from tfbridge.pipeline.decoders import Parsing
+from tfbridge.pipeline.parts import Context, Decode, Decoded, Decoder, Reader, Traits
+from tfbridge.plan.schedule import Slots
+from tfbridge.recipes.recipe import IMAGE_INFLATION, Recipe
+
+# Threads share a batch of images, in chunks large enough to make their fixed costs small.
+_MIN_IMAGES_A_CHUNK, _MAX_IMAGES_A_CHUNK, _MAX_CHUNK_BYTES = 16, 32, 8 << 20
+
+
+@dataclass(frozen=True)
+class RecipeDecoder:
+    """A `Decoder` that has a recipe fill a batch from the fields of its `parsing`."""
+
+    parsing: Parsing
+    recipe: Recipe
+
+    @property
+    def traits(self) -> Traits:
+        traits = Traits(self.recipe._decodes_images, layout=self.recipe._layout())
+        return traits._replace(max_group=_MAX_IMAGES_A_CHUNK) if traits.decodes_images else traits
+
+    def open(self, context: Context) -> Decode:
+        recipe, parsing, buffers = self.recipe, self.parsing, BufferPool()
+        fields_of = parsing.open()
+        pixels = parsing.backend.pixels() if recipe._decodes_images else None
+
+        def fill(reader: Reader, made: Rendered, chunks: list[range]) -> None:
+            for chunk in chunks:
+                rows = slice(chunk.start, chunk.stop)
+                with among(chunk):
+                    fields = fields_of(reader, made.slots.records[rows])
+                    named = {name: fields[leaf] for name, leaf in parsing.reading.tree.items()}
+                    outputs = [array[rows] for array in made.arrays]
+                    recipe._fill(outputs, named, made.slots.seeds[rows], pixels)
+
+        def job(reader: Reader, slots: Slots) -> Job:
+            size = len(slots.records)
+            shapes = (((size, *own.shape), storage_dtype(own.dtype)) for own in recipe._outputs())
+            made = Rendered(slots, recipe, [buffers.empty(*own) for own in shapes])
+            shares, working = self._shares(slots.records, reader.sizes(slots.records), context)
+            tasks = [functools.partial(fill, reader, made, chunks) for chunks in shares]
+            return Job(tasks, lambda _: made, working + sum(own.nbytes for own in made.arrays))
+
+        return job
+
+    def _shares(
+        self, samples: Ints, stored: Ints, context: Context
+    ) -> tuple[list[list[range]], int]:
+        """The chunks of rows that each task fills in turn, and the bytes the tasks work in."""
+        size, total = len(samples), max(int(stored.sum()), 1)
+        if not self.recipe._decodes_images:
+            return [[range(size)]], 2 * total
+        step = min(max(-(-size // context.tasks_a_job), _MIN_IMAGES_A_CHUNK), _MAX_IMAGES_A_CHUNK)
+        step = max(min(step, _MAX_CHUNK_BYTES * size // total), 1)
+        chunks = [range(size)[first : first + step] for first in range(0, size, step)]
+        # A task holds one image's pixels at a time, unless all of a chunk's go to a cache.
+        is_kept = any(leaf.form.is_loose for leaf in self.parsing.reading.leaves)
+        decoded = total if is_kept else int(np.maximum.reduceat(stored, range(0, size, step)).sum())
+        working = 1 if self.parsing.is_done(samples) else 2 * total + IMAGE_INFLATION * decoded
+        # Two jobs always run, so each may work in half of the budget.
+        count = min(max(len(chunks) * context.read_ahead // (2 * working), 1), len(chunks))
+        cuts = [len(chunks) * task // count for task in range(count + 1)]
+        return [chunks[a:b] for a, b in zip(cuts, cuts[1:])], working * count // len(chunks)
+
+
+class Rendered(NamedTuple):
+    """A `Decoded` of a recipe: one array for each of its outputs."""
+
+    slots: Slots
+    recipe: Recipe
+    arrays: list[NDArray[Any]]
+
+    def batch(self) -> Any:
+        return self._item(self.arrays)
+
+    def examples(self) -> Iterable[Any]:
+        rows = range(len(self.slots.records))
+        return [self._item([array[row, ...] for array in self.arrays]) for row in rows]
+
+    def _item(self, arrays: list[NDArray[Any]]) -> Any:
+        return self.recipe._assemble(
+            [
+                array.tolist()
+                if output.dtype == "object"
+                else torch.from_numpy(array).view(getattr(torch, output.dtype))
+                for array, output in zip(arrays, self.recipe._outputs())
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """A wrapper that applies a user's function to each example of a decoder, as it is taken."""
+
+    decoder: Decoder
+    transform: Callable[[Any], Any]
+
+    @property
+    def traits(self) -> Traits:
+        own = self.decoder.traits
+        return own._replace(has_batches=False, has_fixed_shapes=False, runs_user_code=True)
+
+    def open(self, context: Context) -> Decode:
+        decode = self.decoder.open(context)
+        return lambda reader, slots: decode(reader, slots).then(
+            lambda decoded: Examples(slots, self._examples(reader, decoded))
+        )
+
+    def _examples(self, reader: Reader, decoded: Decoded) -> Iterator[Any]:
+        seeds = decoded.slots.seeds.tolist()
+        for row, example in enumerate(decoded.examples()):
+            # Unmarked meanwhile, as torchvision's transforms do not look inside a subclass of dict.
+            is_open = type(example) is OpenExample
+            seed_generators(seeds[row])
+            try:
+                example = self.transform(dict(example) if is_open else example)
+            except CorruptRecordError as error:  # As from decode_image.
+                raise RowError(row, error) from None
+            except Exception as error:
+                _add_place(error, reader.describe(int(decoded.slots.records[row])))
+                raise
+            yield OpenExample(example) if is_open and type(example) is dict else example
+
+
+class Examples(NamedTuple):
+    """A `Decoded` that has examples only."""
+
+    slots: Slots
+    items: Iterable[Any]
+
+    def batch(self) -> Any:
+        raise NotImplementedError("examples are collated by a batch step")
+
+    def examples(self) -> Iterable[Any]:
+        return self.items
+
+
+def _add_place(error: Exception, place: str) -> None:
+    """Name the record without changing the error's type, which the user may be catching."""
+    if isinstance(error, TFBridgeError):
+        error.args = (f"{place}: {error}",)
+    elif hasattr(error, "add_note"):  # Python 3.11 and later.
+        error.add_note(f"while transforming {place}")

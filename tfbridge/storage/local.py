@@ -1,0 +1,140 @@
+"""Files on local and mounted file systems."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import pathlib
+import stat
+import uuid
+from typing import Any, BinaryIO
+
+from tfbridge.errors import ArgumentError, CorruptRecordError
+from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Location
+
+
+class LocalPath(Location):
+    """A local `Location`. Its version is its modification time, in nanoseconds."""
+
+    is_remote = False
+
+    def __truediv__(self, name: str) -> Location:
+        return LocalPath(os.path.join(self, name))
+
+    @property
+    def parent(self) -> Location:
+        return LocalPath(os.path.dirname(self))
+
+    @property
+    def is_pattern(self) -> bool:
+        return glob.has_magic(self) and not os.path.exists(self)
+
+    @property
+    def reported(self) -> str:
+        return str(self)
+
+    def absolute(self) -> Location:
+        return self if os.path.isabs(self) else LocalPath(os.getcwd()) / self
+
+    def is_dir(self) -> bool:
+        return os.path.isdir(self)
+
+    def found(self) -> Location | None:
+        return self if os.path.exists(self) and not self.is_dir() else None
+
+    def pinned(self) -> Location:
+        status, path = os.stat(self), LocalPath(self)
+        if not stat.S_ISREG(status.st_mode):
+            raise ArgumentError(
+                f"{self} is not a regular file, so it cannot be indexed; use read_records()"
+            )
+        path.size, path.version = status.st_size, status.st_mtime_ns
+        return path
+
+    def matches(self) -> dict[Location, bool]:
+        return {LocalPath(own): os.path.isdir(own) for own in glob.glob(self, recursive=True)}
+
+    def glob(self, pattern: str) -> dict[Location, bool]:
+        return (LocalPath(glob.escape(self)) / pattern).matches()
+
+    def read_bytes(self) -> bytes:
+        return pathlib.Path(self).read_bytes()
+
+    def write_bytes(self, data: bytes) -> None:
+        temporary = pathlib.Path(temporary_name(self))
+        temporary.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_bytes(data)
+            temporary.replace(self)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def open(self, chunk_bytes: int = CHUNK_BYTES, is_checked: bool = True) -> BinaryIO:
+        is_checked = is_checked and self.version is not None
+        raw = _CheckedFile(self) if is_checked else io.FileIO(str(self))
+        return io.BufferedReader(raw, min(chunk_bytes, BUFFER_BYTES))
+
+    def read_into(self, offset: int, into: memoryview) -> None:
+        with _CheckedFile(self) as file:
+            read_exactly(self, file.fileno(), offset, into)
+            self.check(file.fileno())
+
+    def stamp(self, count: int) -> tuple[int, bytes]:
+        tail = bytearray(min(count, self.size))
+        self.read_into(self.size - len(tail), memoryview(tail))
+        return self.version, bytes(tail)
+
+    def descriptor(self) -> int:
+        try:
+            return os.open(self, os.O_RDONLY)
+        except FileNotFoundError:
+            raise self.changed(None) from None
+
+    def check(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        if status.st_nlink == 0:  # It was removed or replaced, or the file system keeps no count.
+            if not os.path.exists(self):
+                raise self.changed(None)
+            status = os.stat(self)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
+            raise self.changed(status.st_size)
+
+    def advise(self, offset: int, size: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with _CheckedFile(self) as file:
+                os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+
+
+class _CheckedFile(io.FileIO):
+    """An open file that is compared with its pinned version after each read."""
+
+    def __init__(self, path: LocalPath) -> None:
+        super().__init__(path.descriptor())
+        self._path = path
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer)
+        self._path.check(self.fileno())
+        return count
+
+
+def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> None:
+    """Fill `into` from a descriptor, whose position stays as it is. Errors name `path`."""
+    while into:
+        try:
+            count = os.preadv(descriptor, [into], offset)
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror} at byte offset {offset}", path) from None
+        if count == 0:
+            raise CorruptRecordError(
+                f"{path} has changed since the dataset was created: it now ends before byte "
+                f"offset {offset}. Restore the file, and create the dataset again."
+            )
+        into, offset = into[count:], offset + count
+
+
+def temporary_name(path: str) -> str:
+    """A new hidden name beside `path`: globs pass over it, and a rename from it is atomic."""
+    directory, name = os.path.split(path)
+    return os.path.join(directory, f".{name[:48]}.{uuid.uuid4().hex}.tmp")
