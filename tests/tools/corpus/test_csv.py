@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import contents, saved_as_people_do
 
-from tfbridge.tools.corpus import decoding
-from tfbridge.tools.corpus.csv_rows import Layout
+from tfbridge.tools.corpus import csv_rows, decoding
+from tfbridge.tools.corpus.csv_rows import Layout, find_layout
 
 HEADER, ROWS = (
     "city,note,size\n",
@@ -90,6 +90,42 @@ def test_a_plain_header_is_never_taken_for_data(reshard, files):
 )
 def test_what_cannot_be_read_names_its_cause(reshard, files, message):
     assert message in reshard(files, "--header", code=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "delimiter"),
+    [
+        ("a.jpg;0,1;0,25\nb.jpg;0,1;0,2\n", ";"),
+        ("a;b;c\n1;2\n3;4;5\n", ";"),
+        ('1,"x;y\nz;w"\n2,"u;v"\n', ","),
+        ("it's\t'a, b'\nso\t'c, d'\n", "\t"),
+        ("0.5\n0.7\n", ","),
+        pytest.param(" \n" * 2000 + "1|2\n", "|", id="blank start"),
+    ],
+)
+def test_the_delimiter_is_the_one_that_gives_even_rows(text, delimiter):
+    layout = find_layout(["a"], False, opener=lambda _: io.BytesIO(text.encode()))
+    assert layout.delimiter == delimiter
+
+
+def test_long_fields_are_read_and_the_csv_modules_limit_is_kept(reshard):
+    limit = csv.field_size_limit()
+    rows = [f'1,"{"x" * 9 * limit}\n{"y" * limit}"\n', f"2,{'z' * 2 * limit}\n", "3,c\n"]
+    assert reshard({"a": "".join(rows)}, "--no-header") == rows
+    assert csv.field_size_limit() == limit
+
+
+def test_headers_are_compared_to_their_ends(reshard):
+    names = ",".join(f"column{n}" for n in range(900))
+    files = {"a": f"{names},x\n", "b": f"{names},y\n"}
+    assert "need the same columns" in reshard(files, "--header", code=1)
+
+
+@pytest.mark.parametrize("row", ["x" * 999, '"' + "x\n" * 999 + '"'], ids=["line", "lines"])
+def test_a_row_cannot_fill_the_memory(reshard, monkeypatch, row):
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", 16)
+    monkeypatch.setattr(csv_rows, "_MAX_ROW", 100)
+    assert "a: line 2: the row" in reshard({"a": f"1,2\n{row}\n"}, "--no-header", code=1)
 
 
 @given(

@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 import os
 import pickle
 from pathlib import Path
@@ -111,6 +112,7 @@ def test_pickles_of_anything_else_are_refused(convert, corpus, message):
         ("a.bin", bytes(40), [], 2, "Pass --dtype"),
         ("a.bin", bytes(41), ["--dtype", "uint16"], 1, "found 41 bytes"),
         ("a.bin.gz", gzip.compress(bytes(40), mtime=0), ["--dtype", "uint16"], 1, "gunzip"),
+        ("a.bin.xz", lzma.compress(bytes(40)), ["--dtype", "uint16"], 1, "unxz"),
         ("a.npy", b"\x93NUMPY\x01", [], 1, "whole .npy"),
         ("a.txt", b"some text.", [], 2, "pass --tokenizer"),
         ("a.txt", b"some text.", ["--dtype", "uint16"], 2, "pass --tokenizer"),
@@ -172,6 +174,11 @@ def test_text_however_it_is_saved(convert, expected, name, text):
         Path(name).write_bytes(data)
         found = convert(name, "--tokenizer", "tokenizer.json", length=len(expected))
         assert found == [expected], way
+
+
+def test_the_format_is_named_by_the_ending_before_the_compressions(tokenize, expected):
+    found = tokenize("a.jsonl.xz", lzma.compress(JSON_LINES.encode()))
+    assert found == sorted([number] for number in expected)
 
 
 def test_a_line_longer_than_any_buffer(convert, tokenizer, monkeypatch):

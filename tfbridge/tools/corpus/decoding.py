@@ -1,115 +1,101 @@
-"""Text as people save it: gzipped or not, in any Unicode encoding, with any line ends."""
+"""Text as people save it: compressed or not, in any Unicode encoding, with any line ends."""
 
 from __future__ import annotations
 
-import codecs
-import gzip
 import io
-import zlib
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Callable, Iterator
 from typing import IO
 
-from tfbridge.errors import ArgumentError, InputError
+from xopen import xopen
+
+from tfbridge.errors import ArgumentError, InputError, TFBridgeError
 from tfbridge.storage.files import open_file
 
-_CHUNK_BYTES = 1 << 20
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_NOT_TEXT = (
-    (b"PK\x03\x04", "a zip archive or a spreadsheet. Unpack it, or save it as CSV"),
-    (b"\xd0\xcf\x11\xe0", "a spreadsheet or a document. Save it as text"),
-    (b"PAR1\x15", "a Parquet file. Export it as text"),
-    (b"\x28\xb5\x2f\xfd", "Zstandard data. Decompress it"),
-    (b"\xfd7zXZ\x00", "xz data. Decompress it"),
-    (b"BZh91AY&SY", "bzip2 data. Decompress it"),
-    (b"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"),
-)
+Opener = Callable[[str], IO[bytes]]
+open_bytes: Opener = open_file
 
-
-def open_bytes(path: str) -> IO[bytes]:
-    return open_file(path)
+_CHUNK_BYTES = 1 << 20  # Also the number of characters that are read at once.
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet or a document. Save it as text",
+    b"PAR1\x15": "a Parquet file. Export it as text",
+    # Before 2.1, which Python 3.9 cannot install, xopen takes a cut one for whole.
+    b"\x28\xb5\x2f\xfd": "Zstandard data. Decompress it with unzstd",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+_NUL_OR_UNDECODED = re.compile(r"[\0\ud800-\udfff]")
+_ADVICE = "Name the file's encoding with --encoding, such as cp1252 or utf-16-le"
 
 
 def ungzipped(file: IO[bytes]) -> IO[bytes]:
-    is_gzip = file.read(3) == b"\x1f\x8b\x08"
-    file.seek(0)
-    return gzip.GzipFile(fileobj=file) if is_gzip else file  # type: ignore[return-value]
+    """Return a reader of the file's bytes, decompressed if they are gzip, bzip2 or xz."""
+    # A pair has no name, which xopen would trust over the content. Threads would be subprocesses.
+    return xopen(io.BufferedRWPair(file, io.BytesIO()), "rb", threads=0)  # type: ignore
 
 
-def text_chunks(path: str, file: IO[bytes], encoding: str | None = None) -> Iterator[str]:
-    """Yield the text in pieces of bounded size. Every line ends in LF, the last one too."""
-    try:
-        yield from _decoded(path, ungzipped(file), encoding)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path}: the gzip stream is damaged ({error}). Copy it again.") from None
+def text_chunks(
+    path: str, encoding: str | None, opener: Opener = open_file, longest_line: int = 0
+) -> Iterator[str]:
+    """Yield a file's text in chunks of bounded size. Every line ends in LF, the last one too.
 
-
-def numbered_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """Yield each line that is not blank, without its end, and its number from 1."""
-    with open_bytes(path) as file:
-        number = 0
-        parts: list[str] = []
-        for chunk in text_chunks(path, file, encoding):
-            *ended, rest = chunk.split("\n")
-            for end in ended:
-                number, line, parts = number + 1, "".join([*parts, end]), []
-                if line.strip():
-                    yield number, line
-            parts.append(rest)
-
-
-def _decoded(path: str, file: IO[bytes], encoding: str | None) -> Iterator[str]:
-    data = file.read(_CHUNK_BYTES)
-    encoding = _encoding(path, data, encoding)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+    No chunk ends inside a line of up to `longest_line` characters, or inside any line if it is -1.
+    """
     line, last = 1, "\n"
-    while True:
+    with opener(path) as file:
+        head = file.read(32)
+        if seeming := [what for magic, what in _NOT_TEXT.items() if head.startswith(magic)]:
+            raise InputError(f"{path}: expected text, found what seems to be {seeming[0]}.")
+        file.seek(0)
         try:
-            text = decoder.decode(data, final=not data)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].count(b"\n")
+            data = io.BufferedReader(ungzipped(file), _CHUNK_BYTES)  # type: ignore[type-var]
+            encoding = encoding or _detected_encoding(data.peek())
+            # Bad bytes are let through, because a decoder's error does not tell their line.
+            reader = io.TextIOWrapper(data, encoding, "surrogateescape")
+            while text := reader.read(_CHUNK_BYTES) + reader.readline(longest_line):
+                _check_text(path, line, text, encoding)
+                if "\ufeff" in text:  # Files that were joined keep their byte order marks.
+                    text = (last + text).replace("\n\ufeff", "\n")[1:]
+                yield text
+                line, last = line + text.count("\n"), text[-1:] or last
+            if file.read(1):  # bz2 and lzma stop silently at a later stream that starts badly.
+                raise EOFError("it stops before the file's end")
+        except LookupError:
+            raise ArgumentError(f"{encoding!r} is not an encoding; try utf-8 or cp1252") from None
+        except UnicodeError as error:
+            raise InputError(f"{path}: line {line} or later: {error}. {_ADVICE}.") from None
+        except Exception as error:  # Each decompressor has errors of its own.
+            if isinstance(error, (TFBridgeError, MemoryError)) or getattr(error, "errno", None):
+                raise
             raise InputError(
-                f"{path}: line {line}: expected {encoding} text, found the bytes "
-                f"{error.object[error.start : error.start + 8]!r}. Name the file's encoding with "
-                "--encoding, such as cp1252."
+                f"{path}: the bzip2, xz or gzip stream is damaged ({error}). Copy it again."
             ) from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise InputError(
-                f"{path}: line {line}: expected text, found a NUL character. If the file is text, "
-                "name its encoding with --encoding, or remove the character."
-            )
-        if "\ufeff" in text:  # Files that were joined keep their byte order marks.
-            text = (last + text).replace("\n\ufeff", "\n")[1:]
-        if text:
-            yield text
-            line, last = line + text.count("\n"), text[-1]
-        if not data:
-            break
-        data = file.read(_CHUNK_BYTES)
     if last != "\n":
         yield "\n"
 
 
-def _encoding(path: str, head: bytes, given: str | None) -> str:
-    if seeming := next((what for magic, what in _NOT_TEXT if head.startswith(magic)), None):
-        raise InputError(f"{path}: expected text, found what seems to be {seeming}.")
-    if marked := next((name for mark, name in _MARKS if head.startswith(mark)), None):
-        return marked
-    if given is not None:
-        try:
-            "".encode(given)
-        except LookupError:
-            raise ArgumentError(f"{given!r} is not an encoding; try utf-8 or cp1252") from None
-        return given
-    # UTF-16 with no mark: Latin letters have a zero in every other byte.
-    even, odd = head[0:512:2], head[1:512:2]
-    for zeros, others, name in (odd, even, "utf-16-le"), (even, odd, "utf-16-be"):
-        if 2 * zeros.count(0) > len(zeros) and 10 * others.count(0) < len(others):
-            return name
-    return "utf-8"
+def numbered_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    """Yield the number, from 1, and the text of each line that is not blank."""
+    chunks = text_chunks(path, encoding, longest_line=-1)
+    lines = (line for chunk in chunks for line in chunk.removesuffix("\n").split("\n"))
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _detected_encoding(head: bytes) -> str:
+    """Return the Unicode encoding of a file that starts with `head`."""
+    encoding = json.detect_encoding(head[:4])
+    # With no mark, one character decides, and the wrong byte order still decodes.
+    is_unmarked = encoding.endswith(("-le", "-be"))
+    if is_unmarked and b"\n" in head and "\n" not in head.decode(encoding, "ignore"):
+        raise UnicodeError(f"it starts like {encoding} text, but has no such line ends")
+    return encoding
+
+
+def _check_text(path: str, line: int, text: str, encoding: str) -> None:
+    """Refuse NULs and bytes that did not decode, in a chunk of text that starts on `line`."""
+    is_suspect = "\0" in text or not text.isascii()  # Far quicker than the search.
+    if is_suspect and (bad := _NUL_OR_UNDECODED.search(text)):
+        line, byte = line + text.count("\n", 0, bad.start()), ord(bad[0]) & 0xFF
+        problem = f"{encoding} text, found the byte {byte:#x}" if byte else "text, found a NUL"
+        raise InputError(f"{path}: line {line}: expected {problem}. {_ADVICE}, or mend the line.")

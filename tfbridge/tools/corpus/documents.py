@@ -1,4 +1,4 @@
-"""From text and JSON Lines to token ids, in bounded memory."""
+"""Tokenizing text and JSON Lines in bounded memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.tools.corpus.decoding import numbered_lines, open_bytes, text_chunks
+from tfbridge.tools.corpus.decoding import numbered_lines, text_chunks
 
 # A tokenizer needs a few hundred bytes for each character that it is working on.
 _MAX_PIECE = _BATCH_CHARACTERS = 1 << 18
@@ -24,7 +24,10 @@ Piece = tuple[str, bool]  # Some text, and whether its document ends there.
 
 
 class Tokenizer:
-    """`eos_token` follows each document. None looks for a usual one, and "" adds none."""
+    """A Hugging Face tokenizer that puts an end token after each document.
+
+    An `eos_token` of None looks for a usual one, and "" adds none.
+    """
 
     def __init__(self, name: str, eos_token: str | None) -> None:
         self._model = _for_whole_texts(_load(name))
@@ -39,6 +42,7 @@ class Tokenizer:
         self._ending = ids if eos_token != "" else []
 
     def encode(self, pieces: Iterator[Piece]) -> Iterator[NDArray[np.int32]]:
+        """Yield the token ids of the pieces, in one array for each batch."""
         for batch in _batches(pieces):
             encodings = self._model.encode_batch([t for t, _ in batch], add_special_tokens=False)
             parts = ([*e.ids, *self._ending * ends] for e, (_, ends) in zip(encodings, batch))
@@ -46,6 +50,7 @@ class Tokenizer:
 
 
 def _load(name: str) -> Any:
+    """Return the tokenizer in a file or folder, or else the one of that name on Hugging Face."""
     try:
         import tokenizers
     except ImportError:
@@ -65,7 +70,7 @@ def _load(name: str) -> Any:
 
 
 def _for_whole_texts(model: Any) -> Any:
-    """A saved tokenizer may cut or pad every text to a model's length."""
+    """Return the tokenizer without the truncation and padding that it may be saved with."""
     if hasattr(model, "compile"):  # tokenizers 1.0 and later.
         model.truncation = model.padding = None
         return model.compile()
@@ -75,6 +80,7 @@ def _for_whole_texts(model: Any) -> Any:
 
 
 def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    """Yield lists of pieces that hold about `_BATCH_CHARACTERS` each."""
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -87,21 +93,21 @@ def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
 
 
 def text_pieces(path: str, encoding: str | None) -> Iterator[Piece]:
-    """Each line that is not blank is a document. One line may be the whole corpus."""
-    with open_bytes(path) as file:
-        rest, is_begun = "", False
-        for chunk in text_chunks(path, file, encoding):
-            *lines, rest = (rest + chunk).split("\n")
-            for line in lines:
-                if is_begun or line.strip():
-                    yield from _pieces(line)
-                is_begun = False
-            *ready, (rest, _) = _pieces(rest)
-            is_begun = is_begun or bool(ready)
-            yield from ready
+    """Yield each line that is not blank as a document. One line may be the whole corpus."""
+    rest, is_begun = "", False
+    for chunk in text_chunks(path, encoding):
+        *lines, rest = (rest + chunk).split("\n")
+        for line in lines:
+            if is_begun or line.strip():
+                yield from _pieces(line)
+            is_begun = False
+        *ready, (rest, _) = _pieces(rest)
+        is_begun = is_begun or bool(ready)
+        yield from ready
 
 
 def json_pieces(path: str, key: str, encoding: str | None) -> Iterator[Piece]:
+    """Yield the string under `key` in each line's JSON object as a document."""
     for number, line in numbered_lines(path, encoding):
         try:
             record = json.loads(line, strict=False)
@@ -130,7 +136,7 @@ def json_pieces(path: str, key: str, encoding: str | None) -> Iterator[Piece]:
 
 
 def _pieces(document: str) -> Iterator[Piece]:
-    """Cut a long document before a single space, where tokenizers cut too."""
+    """Yield a document in pieces, cut before a single space, where tokenizers cut too."""
     start = 0
     while len(document) - start > _MAX_PIECE:
         word_end = _LAST_WORD_END.match(document, start, start + _MAX_PIECE)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.errors import ArgumentError, InputError, require_choice
+from tfbridge.storage.files import open_file
 from tfbridge.storage.remote import Url
 from tfbridge.storage.sink import Sink
 from tfbridge.tools.corpus import documents
-from tfbridge.tools.corpus.decoding import open_bytes, text_chunks
+from tfbridge.tools.corpus.decoding import text_chunks
 from tfbridge.tools.corpus.pickles import read_pickle
 
 FORMATS = "pickle", "npy", "raw", "text", "jsonl"
@@ -31,11 +32,15 @@ _FORMAT_OF_ENDING = {
     **dict.fromkeys((".txt", ".text", ".md"), "prose"),
     **dict.fromkeys((".csv", ".tsv"), "a table"),
 }
+_COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz|zst)$")
+_JSON_OBJECT_START = re.compile(r'\s*\{[ \t]*["}]')
 _COPIED_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The options that say how to read the inputs of `windows` as token ids."""
+
     input_format: str | None
     dtype: str | None
     tokenizer: str | None
@@ -48,7 +53,10 @@ class Corpus:
         require_choice("dtype", self.dtype, (None, *RAW_DTYPES))
 
     def tokens(self, paths: Sequence[str], spool: str, tick: Callable[[int], Any]) -> NDArray[Any]:
-        """Map a lone token file as it is. Anything else is joined in the file `spool` first."""
+        """Return the ids in all the files as one memory-mapped array.
+
+        A lone token file is mapped as it is. Anything else is joined in the file `spool` first.
+        """
         formats = [self._format(path) for path in paths]
         if formats in (["npy"], ["raw"]):
             return self._mapped(paths[0], formats[0])
@@ -64,6 +72,7 @@ class Corpus:
         return _map(spool, dtype)
 
     def _arrays(self, path: str, kind: str) -> Iterator[NDArray[Any]]:
+        """Yield the ids in one file, as arrays in order."""
         if kind == "pickle":
             yield from (_checked(path, array) for array in read_pickle(path))
         elif kind == "text":
@@ -79,12 +88,12 @@ class Corpus:
         return documents.Tokenizer(str(self.tokenizer), self.eos_token)
 
     def _format(self, path: str) -> str:
-        with open_bytes(path) as file:
+        """Return which of `FORMATS` a file has, by the options, its name and its start."""
+        with open_file(path) as file:
             head = file.read(16)
         name = path.lower()
-        kind = self.input_format or _FORMAT_OF_ENDING.get(
-            os.path.splitext(name.removesuffix(".gz"))[1]
-        )
+        ending = os.path.splitext(_COMPRESSED_ENDING.sub("", name))[1]
+        kind = self.input_format or _FORMAT_OF_ENDING.get(ending)
         if head.startswith(b"\x93NUMPY") or (kind is None and name.endswith(".npy")):
             return "npy"
         if kind is None and (self.dtype or head.startswith(b"\x80")) and not self.tokenizer:
@@ -92,7 +101,8 @@ class Corpus:
         # WikiText's files end in .raw.
         is_raw_text = kind == "raw" and self.tokenizer and not (self.input_format or self.dtype)
         if kind in (None, "prose") or is_raw_text:
-            kind = "JSON Lines" if self.tokenizer and self._starts_with_json(path) else "text"
+            start = next(text_chunks(path, self.encoding), "") if self.tokenizer else ""
+            kind = "JSON Lines" if _JSON_OBJECT_START.match(start) else "text"
         if kind not in FORMATS:
             raise InputError(
                 f"{path} seems to be {kind}. Pass --input-format jsonl to read one key of each "
@@ -103,8 +113,11 @@ class Corpus:
                 f"{path} is no pickle or .npy file. For text, pass --tokenizer; for raw token "
                 "ids, pass --dtype."
             )
-        if kind == "raw" and name.endswith(".gz"):
-            raise InputError(f"{path}: raw token ids cannot be read compressed. Run gunzip first.")
+        if kind == "raw" and _COMPRESSED_ENDING.search(name):
+            raise InputError(
+                f"{path}: raw token ids cannot be read compressed. Run gunzip, bunzip2, unxz or "
+                "unzstd first."
+            )
         if kind == "raw" and self.dtype is None:
             raise ArgumentError(
                 f"{path} holds raw token ids, whose width cannot be told from the file. Pass "
@@ -112,18 +125,11 @@ class Corpus:
             )
         return kind
 
-    def _starts_with_json(self, path: str) -> bool:
-        with open_bytes(path) as file:
-            line = next(text_chunks(path, file, self.encoding), "").lstrip().partition("\n")[0]
-        try:
-            return isinstance(json.loads(line), dict)
-        except (ValueError, RecursionError):
-            return line.startswith('{"')
-
     def _mapped(self, path: str, kind: str) -> NDArray[Any]:
+        """Return the ids in a raw or .npy file as a flat, memory-mapped array."""
         if isinstance(path, Url):
             with tempfile.NamedTemporaryFile(suffix=f"-{path.name[-99:]}") as copy:
-                with open_bytes(path) as source:
+                with open_file(path) as source:
                     shutil.copyfileobj(source, copy, 1 << 20)
                 copy.flush()
                 return self._mapped(copy.name, kind)  # A map outlives its file's name.
@@ -145,10 +151,12 @@ class Corpus:
 
 
 def _map(path: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return a memory map of a file, or an empty array, as an empty file cannot be mapped."""
     return np.asarray(np.memmap(path, dtype, "r")) if os.path.getsize(path) else np.empty(0, dtype)
 
 
 def _checked(path: str, array: NDArray[Any]) -> NDArray[Any]:
+    """Return the array if it holds integers that fit in int64."""
     if array.dtype.kind not in "iu":
         raise InputError(f"{path}: expected integers, found {array.dtype}. Save the ids as such.")
     if array.dtype.kind == "u" and array.itemsize == 8 and int(array.max(initial=0)) >= 2**63:
