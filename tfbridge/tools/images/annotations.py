@@ -21,13 +21,19 @@ _FILE_COLUMNS = "filename", "file", "path", "image", "imageid", "imagepath", "na
 
 
 def canonical(name: str) -> str:
-    """macOS stores accents decomposed, and editors do not. An ASCII locale leaves them as bytes."""
+    """Return a file's name with its accents composed, so that equal names compare equal.
+
+    macOS stores accents decomposed, and editors do not. An ASCII locale leaves them as bytes.
+    """
     decoded = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     return unicodedata.normalize("NFC", decoded)
 
 
 def read_classes(path: str, folders: Sequence[str], encoding: str | None) -> list[str]:
-    """One class on a line: a folder's name, which a space and a description may follow."""
+    """Return the class names in a list, in its order.
+
+    Each line has a folder's name, which a space and a description may follow.
+    """
     classes: dict[str, int] = {}
     known = set(folders)
     for number, line in numbered_lines(path, encoding):
@@ -55,7 +61,7 @@ def read_classes(path: str, folders: Sequence[str], encoding: str | None) -> lis
 def read_boxes(
     path: str, images: Sequence[str], in_pixels: bool, encoding: str | None
 ) -> dict[str, list[Box]]:
-    """Give `SIDES` for each box of each image, which is named by its path within the folder."""
+    """Return the boxes in a CSV file as `SIDES`, under each image's path within the folder."""
     layout = find_layout([path], False, encoding=encoding)
     by_name = _by_any_name(images)
     boxes: dict[str, list[Box]] = defaultdict(list)
@@ -93,6 +99,7 @@ def read_boxes(
 
 
 def _by_any_name(images: Sequence[str]) -> dict[str, list[str]]:
+    """Return the images that each path, file name or name without its ending could mean."""
     found = defaultdict(list)
     for image in images:
         path = canonical(image)
@@ -103,6 +110,7 @@ def _by_any_name(images: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _checked_box(place: str, row: str, sides: list[str], in_pixels: bool) -> Box:
+    """Return a row's four sides as numbers, if they make a box in the given units."""
     if in_pixels and any(re.fullmatch(r"\d{1,3},\d{3}", side) for side in sides):
         raise InputError(f"{place}: a comma in {row[:80]!r} may mark thousands. Remove it.")
     try:
