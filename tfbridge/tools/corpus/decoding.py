@@ -29,10 +29,19 @@ _NUL_OR_UNDECODED = re.compile(r"[\0\ud800-\udfff]")
 _ADVICE = "Name the file's encoding with --encoding, such as cp1252 or utf-16-le"
 
 
+class _Nameless(io.RawIOBase):
+    """A view of an open file without its name, which xopen would trust over its content."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.readinto = file.readinto  # type: ignore[attr-defined, method-assign]
+
+    def readable(self) -> bool:
+        return True
+
+
 def ungzipped(file: IO[bytes]) -> IO[bytes]:
     """Return a reader of the file's bytes, decompressed if they are gzip, bzip2 or xz."""
-    # A pair has no name, which xopen would trust over the content. Threads would be subprocesses.
-    return xopen(io.BufferedRWPair(file, io.BytesIO()), "rb", threads=0)  # type: ignore
+    return xopen(io.BufferedReader(_Nameless(file)), "rb", threads=0)  # 0: no subprocess.
 
 
 def text_chunks(
