@@ -103,7 +103,7 @@ $(BIN)/pip:
 	touch $@
 
 .horovod/.ready: pyproject.toml .horovod/.created
-	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable . 'numpy<2' hypothesis psutil pytest \
+	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable '.[charts]' 'numpy<2' hypothesis psutil pytest \
 		pytest-xdist tokenizers
 	touch $@
 
@@ -112,7 +112,7 @@ $(BIN)/pip:
 	touch $@
 
 .newest/.ready: pyproject.toml .newest/.created
-	.newest/bin/python -m pip install --quiet --editable . hypothesis psutil pytest pytest-xdist \
+	.newest/bin/python -m pip install --quiet --editable '.[charts]' hypothesis psutil pytest pytest-xdist \
 		tokenizers
 	touch $@
 

@@ -2,7 +2,7 @@
 
     python tests/released.py
 
-adds to tests/fixtures/released whatever is not pinned there yet. It never changes what is.
+adds to tests/fixtures/released whatever is not pinned there yet. It takes nothing away.
 """
 
 import argparse
@@ -29,6 +29,16 @@ def parameters(function):
         [own.name, own.kind.name, None if own.default is own.empty else repr(own.default)]
         for own in inspect.signature(function).parameters.values()
     ]
+
+
+def takes_every_call_of(old, new):
+    positional = [own for own in old if own[1] == "POSITIONAL_OR_KEYWORD"]
+    added = [own for own in new if own not in old]
+    return (
+        new[: len(positional)] == positional
+        and all(own in new for own in old)
+        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
+    )
 
 
 def signatures():
@@ -101,7 +111,10 @@ def objects(path):
 def pin():
     for name, found in ("signatures", signatures()), ("flags", flags()):
         path = FIXTURES / f"{name}.json"
-        found.update(json.loads(path.read_text()) if path.exists() else {})
+        for key, old in json.loads(path.read_text()).items():
+            is_signature = isinstance(old, list) and found.get(key) is not None
+            if not (is_signature and takes_every_call_of(old, found[key])):
+                found[key] = old
         lines = (f"{json.dumps(key)}: {json.dumps(found[key])}" for key in sorted(found))
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     with tempfile.TemporaryDirectory() as scratch:

@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tfbridge import moved, version
@@ -93,7 +94,7 @@ _DEFERRED = {
     "IndexedShards": "tfbridge.loading.indexed",
     "Loader": "tfbridge.loading.loader",
     "Mix": "tfbridge.loading.mix",
-    "Ragged": "tfbridge.batches.ragged",
+    "Ragged": "tfbridge.batches.collation",  # Which tells torch.load of it.
     "TFDSDataset": "tfbridge.loading.tfds_dataset",
     "TFRecordShards": "tfbridge.loading.dataset",
     "create_dataset": "tfbridge.loading.loader",
@@ -120,3 +121,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if "torch" in sys.modules:  # So that importing both is enough to load a saved batch.
+    __getattr__("Ragged")

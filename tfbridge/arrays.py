@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
 Ints = NDArray[np.int64]
+UInts = NDArray[np.uint64]
+Floats = NDArray[np.float32]
+Mask = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
 
 
-def objects(items: Sequence[Any]) -> NDArray[Any]:
+def objects(items: Sequence[Any]) -> Array:
     """A flat array of objects, even where they are arrays of one shape."""
     return np.fromiter(items, object, len(items))
 
@@ -29,7 +33,7 @@ def owners(cuts: Ints, places: Any) -> Any:
     return np.searchsorted(cuts, places, "right") - 1
 
 
-def sums(values: NDArray[Any], counts: Ints) -> Ints:
+def sums(values: Array, counts: Ints) -> Ints:
     """The total of each run of `counts` values."""
     return np.diff(bounds(values)[bounds(counts)])
 
@@ -38,3 +42,13 @@ def runs(items: Any, counts: Ints) -> list[Any]:
     """`items` cut into consecutive slices of these lengths."""
     cuts = bounds(counts).tolist()
     return [items[start:end] for start, end in zip(cuts, cuts[1:])]
+
+
+def part_bounds(count: int, parts: int) -> Ints:
+    """Where each part starts, and where the last ends. The longer parts come first."""
+    numbers = np.arange(parts + 1)
+    return numbers * (count // parts) + np.minimum(numbers, count % parts)
+
+
+def part_sizes(count: int, parts: int) -> list[int]:
+    return list(map(int, np.diff(part_bounds(count, parts))))

@@ -9,7 +9,7 @@ import pickle
 import pytest
 import released
 import torch
-from released import FIXTURES
+from released import FIXTURES, takes_every_call_of
 from support import plain, run_code
 from torch.utils.data import default_collate
 
@@ -24,16 +24,6 @@ def pinned(name):
 
 def unpickled(name):
     return pickle.loads((FIXTURES / f"{name}.pickle").read_bytes())
-
-
-def takes_every_call_of(old, new):
-    positional = [own for own in old if own[1] == "POSITIONAL_OR_KEYWORD"]
-    added = [own for own in new if own not in old]
-    return (
-        new[: len(positional)] == positional
-        and all(own in new for own in old)
-        and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
-    )
 
 
 def test_the_comparison_notices_what_would_break_a_call():
@@ -61,8 +51,8 @@ def test_flags():
 
 
 def test_whatever_is_public_is_pinned():
-    """To pin a new name or flag, run tests/released.py."""
-    assert released.signatures().keys() == pinned("signatures").keys()
+    """To pin a new name, argument or flag, run tests/released.py."""
+    assert released.signatures() == pinned("signatures")
     assert released.flags().keys() == pinned("flags").keys()
 
 

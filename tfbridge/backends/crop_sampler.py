@@ -11,7 +11,7 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Floats, Ints, UInts
 
 _MIN_COVERED = f32(0.1)
 _MIN_RATIO, _MAX_RATIO = f32(0.75), f32(1.33)  # Not 4/3.
@@ -24,7 +24,7 @@ _MULTIPLIER_0, _MULTIPLIER_2 = u64(0xD2511F53), u64(0xCD9E8D57)
 _KEY_STEP_0, _KEY_STEP_1 = u64(0x9E3779B9), u64(0xBB67AE85)
 
 # A stream is an array: the key, the counter's upper half, the words drawn, the current block.
-Philox = NDArray[np.uint64]
+Philox = UInts
 _DRAWN, _BLOCK = 4, 5
 
 
@@ -93,7 +93,7 @@ def _covers(crop: tuple[int, int, int, int], y0: int, x0: int, y1: int, x1: int)
 
 
 def _sample_crop(
-    height: int, width: int, boxes: NDArray[f32], seeds: NDArray[u64], stream: Philox
+    height: int, width: int, boxes: Floats, seeds: NDArray[u64], stream: Philox
 ) -> tuple[int, int, int, int]:
     """Return the top, left, height and width of a crop that covers a tenth of some box.
 
@@ -122,7 +122,7 @@ def _sample_crop(
     return 0, 0, height, width
 
 
-def sample_crops(sizes: Ints, boxes: NDArray[f32], cuts: Ints, seeds: NDArray[u64]) -> Ints:
+def sample_crops(sizes: Ints, boxes: Floats, cuts: Ints, seeds: NDArray[u64]) -> Ints:
     """A crop for each height and width. Row i has the boxes from `cuts[i]` to `cuts[i + 1]`."""
     crops, stream = np.empty((len(sizes), 4), np.int64), np.empty(_BLOCK + 4, u64)
     for row in range(len(sizes)):

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask, UInts
 from tfbridge.example.specs import Spec
 from tfbridge.records.format.payloads import Payloads
 
@@ -24,9 +21,9 @@ class Column(NamedTuple):
     """One key over a batch. Bytes values are (start, end) rows that point into the frames."""
 
     dtype: str
-    values: NDArray[Any]
+    values: Array
     lengths: Ints
-    present: NDArray[np.bool_]  # False where the key is absent or has no kind set.
+    present: Mask  # False where the key is absent or has no kind set.
     common_length: int = -1  # If the parser knows that all records have that many values.
 
 
@@ -35,7 +32,7 @@ class StepColumn(NamedTuple):
 
     steps: Column
     counts: Ints
-    present: NDArray[np.bool_]
+    present: Mask
 
 
 class Parser(Protocol):
@@ -79,36 +76,19 @@ class PixelFormat(NamedTuple):
     side: int
     planar: bool
     dtype: str
-    mean: NDArray[np.float32]
-    std: NDArray[np.float32]
-
-
-class JpegCutter(Protocol):
-    """See `jpeg_layout`."""
-
-    def read_layouts(self, data: Bytes, spans: Ints, max_pixels: int) -> Ints: ...
-
-    def cut_pieces(
-        self,
-        data: Bytes,
-        layouts: Ints,
-        areas: Ints,
-        out: Bytes,
-        pieces: Ints,
-    ) -> None: ...
+    mean: Floats
+    std: Floats
 
 
 class Pixels(Protocol):
-    cutter: JpegCutter | None  # None where `decode` needs whole files.
+    cutter: Any  # `jpeg_layout` or its kernels. None where `decode` needs whole files.
     # Of data, channels and dtype. It gives None where it cannot decode. Most backends have none.
-    decode: Callable[[memoryview, int, str], NDArray[Any] | None] | None
+    decode: Callable[[memoryview, int, str], Array | None] | None
 
-    def sample_crops(
-        self, sizes: Ints, boxes: NDArray[np.float32], cuts: Ints, seeds: NDArray[np.uint64]
-    ) -> Ints:
+    def sample_crops(self, sizes: Ints, boxes: Floats, cuts: Ints, seeds: UInts) -> Ints:
         """See `crop_sampler`."""
 
-    def render(self, rgba: Bytes, view: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+    def render(self, rgba: Bytes, view: Ints, form: PixelFormat, out: Array) -> None:
         """Write the normalised view of an [H, W, 4] image into one image of a batch.
 
         `view` has the fields of `View`. Its crop may reach outside the image, as long as the

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
-from tfbridge.arrays import runs, sums
+from tfbridge.arrays import Array, runs, sums
 from tfbridge.batches.collation import ListRow, Loose, Row, Whole
 from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import FeatureError
@@ -80,7 +79,7 @@ def _split(field: Field) -> list[Field]:
     return [Field(row, tuple(own)) for row, *own in zip(runs(field.values, counts), *levels)]
 
 
-def _items(form: Form, values: NDArray[Any]) -> list[Any]:
+def _items(form: Form, values: Array) -> list[Any]:
     if form.dtype == "bytes" and not form.shape:
         return list(values)
     if form.dtype == "bytes":
@@ -113,7 +112,7 @@ def _stacked(leaf: Leaf, field: Field) -> Any:
     return torch.from_numpy(values.reshape(len(counts), counts[0]))
 
 
-def tensors_of(form: Form, arrays: list[NDArray[Any]]) -> list[torch.Tensor]:
+def tensors_of(form: Form, arrays: list[Array]) -> list[torch.Tensor]:
     """Each has a storage of its own, so that saving or sending one leaves the others behind."""
     if form.dtype in _WIDENED:
         if any(array.max(initial=0) >= 2**63 for array in arrays):

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -31,12 +32,12 @@ class _Marked(torch.Tensor):
         return _restored(self.detach().clone(), self.dtype, type(self), vars(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """By value. PyTorch would spend a file descriptor on each, and fails on uint16."""
+        """Pickle by value. PyTorch would spend a file descriptor on each, and fails on uint16."""
         content: Any = self.as_subclass(torch.Tensor)
         if self.is_cpu and not self.requires_grad:
-            content = (
-                content.view(torch.int16) if self.dtype == torch.bfloat16 else content
-            ).numpy()
+            array = (content.view(torch.int16) if self.dtype == torch.bfloat16 else content).numpy()
+            # Built-in types, which a default torch.load takes, though not if they are empty.
+            content = array.shape, array.dtype.str, bytearray(array.tobytes() or b"\0")
         return _restored, (content, self.dtype, type(self), vars(self))
 
 
@@ -45,8 +46,9 @@ class _InTransit(_Marked):
 
 
 def _restored(content: Any, dtype: torch.dtype, kind: Any, attributes: dict[str, Any]) -> Any:
+    """The tensor of a pickle, whose `content` is a tensor, an array or an array's arguments."""
     if not isinstance(content, torch.Tensor):
-        content = torch.from_numpy(content)
+        content = torch.from_numpy(np.ndarray(*content) if isinstance(content, tuple) else content)
         content = content.view(dtype) if dtype == torch.bfloat16 else content
     tensor = content if kind is _InTransit else content.as_subclass(kind)
     vars(tensor).update(attributes)
@@ -68,6 +70,9 @@ class ListRow(list[Any]):
 
     padding: Any = None
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return ListRow, (list(self),), vars(self)
+
 
 class Whole(list[Any]):
     """A list that is one value, and so is not taken apart."""
@@ -87,6 +92,9 @@ class Whole(list[Any]):
 
 class OpenExample(dict[Any, Any]):
     """An example read with `features=None`, whose neighbours may have keys that it lacks."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return OpenExample, (dict(self),)
 
 
 def _collate_rows(rows: Sequence[Any], **_: Any) -> Any:
@@ -143,3 +151,7 @@ _registry[Loose] = _collate_loose
 _registry[Whole] = _collate_whole
 _registry[OpenExample] = _collate_open_examples
 _registry.setdefault(bytes, _collate_whole)  # torch 2.1 takes bytes for numbers.
+
+if torch.__version__ >= "2.6":  # From then on, a default torch.load refuses unknown classes.
+    _saved = Ragged, Row, Loose, ListRow, Whole, OpenExample, _InTransit, _restored, bytes
+    torch.serialization.add_safe_globals([*_saved, (Ragged, "tfbridge.loading.ragged.Ragged")])

@@ -9,7 +9,7 @@ import tfbridge
 from tfbridge.errors import ArgumentError
 
 _PATHS = "files, directories, globs or name@N"
-_ENCODING = "of text that is neither UTF-8 nor marked, such as cp1252"
+_ENCODING = "of the text, such as cp1252; by default UTF-8, UTF-16 or UTF-32, as detected"
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Optional, Union
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfbridge import limits
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Array, Floats, Ints
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.wire import Buffer, Span
 
-Value = Optional[Union[NDArray[Any], list[bytes]]]
+Value = Optional[Union[Array, list[bytes]]]
 
 FEATURES, FEATURE_LISTS = 1, 2
 
@@ -82,7 +81,7 @@ def feature_lists(data: Buffer, feature: Span) -> tuple[str | None, list[Span]]:
     return dtype, lists
 
 
-def list_values(data: Buffer, dtype: str, lists: list[Span]) -> NDArray[Any]:
+def list_values(data: Buffer, dtype: str, lists: list[Span]) -> Array:
     """Return numbers as they are, and bytes values as (start, end) rows that point into `data`.
 
     Every packed run counts, as in protobuf. TensorFlow silently drops all but the first.
@@ -113,7 +112,7 @@ def require_countable(data: Buffer, key: bytes, features: Iterable[Span]) -> Non
                 raise limits.refusal("feature_values", f"more in feature {key_text(key)!r}")
 
 
-def _floats(data: Buffer, runs: list[Span]) -> NDArray[np.float32]:
+def _floats(data: Buffer, runs: list[Span]) -> Floats:
     if any((end - start) % 4 for start, end in runs):
         raise wire.malformed("a list of floats whose size is not a multiple of 4 bytes")
     joined = b"".join(data[start:end] for start, end in runs)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.decode import FEATURE_LISTS, FEATURES
@@ -33,7 +33,7 @@ def encode_sequence_example(
     return encode_example({} if context is None else context) + steps
 
 
-def flat_values(value: Any) -> tuple[str | None, NDArray[Any] | list[bytes]]:
+def flat_values(value: Any) -> tuple[str | None, Array | list[bytes]]:
     """Return the dtype that stores `value` (None if nothing tells), and its flattened values."""
     if hasattr(value, "detach"):  # A tensor, recognised without importing torch.
         tensor = value.detach().cpu()
@@ -79,7 +79,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         )
 
 
-def _numbers(array: NDArray[Any]) -> tuple[str, NDArray[Any]]:
+def _numbers(array: Array) -> tuple[str, Array]:
     if array.dtype.kind != "f":
         if array.dtype == np.uint64 and array.size:
             _check_int64(0, int(array.max()))

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints, objects
+from tfbridge.arrays import Array, Bytes, Ints, Mask, objects
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.errors import FeatureError, RowError
 from tfbridge.example.specs import Spec
 
-ImageDecoder = Callable[[memoryview, int, str], NDArray[Any]]  # Of data, channels and dtype.
+ImageDecoder = Callable[[memoryview, int, str], Array]  # Of data, channels and dtype.
 
 
 class Form(NamedTuple):
@@ -41,7 +40,7 @@ class Field(NamedTuple):
     Bytes are objects, as NumPy's own strings lose trailing NULs. So are the arrays of a loose form.
     """
 
-    values: NDArray[Any]
+    values: Array
     lengths: tuple[Ints, ...] = ()
     data: Any = None  # Where bytes were not copied: the buffer of which `values` are spans.
 
@@ -53,10 +52,10 @@ class Parsed(NamedTuple):
     columns: Mapping[str, Column]
     lists: Mapping[str, StepColumn]
     decode_image: ImageDecoder
-    decode_alike: Callable[[memoryview, Ints, Bytes], NDArray[np.bool_]] | None = None
+    decode_alike: Callable[[memoryview, Ints, Bytes], Mask] | None = None
     payloads: Any = None
 
-    def values(self, column: Column) -> NDArray[Any]:
+    def values(self, column: Column) -> Array:
         if column.dtype != "bytes":
             return column.values
         return objects([bytes(self.data[start:end]) for start, end in column.values.tolist()])

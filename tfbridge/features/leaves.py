@@ -11,13 +11,15 @@ import numpy as np
 
 from tfbridge import limits
 from tfbridge.arrays import Ints, objects, runs, sums
+from tfbridge.backends.interface import Column
 from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
-from tfbridge.features import fitting
 from tfbridge.features.fields import Field, Form, Leaf, Parsed
 
 
 @dataclass(frozen=True)
 class Dense(Leaf):
+    """A `FixedLen` feature."""
+
     key: str
     spec: FixedLen
 
@@ -30,9 +32,29 @@ class Dense(Leaf):
         return {self.key: self.spec}
 
     def read(self, parsed: Parsed) -> Field:
-        column = parsed.columns[self.key]
-        fitting.require_fit(self.key, self.spec, column)
-        return Field(fitting.dense(self.spec, parsed.values(column), column.present))
+        spec, column = self.spec, self._fitting_column(parsed)
+        values, present = parsed.values(column), column.present
+        if len(values) < len(present) * spec.size:
+            stored, values = values, np.empty((len(present), spec.size), values.dtype)
+            values[present] = stored.reshape(-1, spec.size)
+            values[~present] = np.array(spec.default, values.dtype)
+        return Field(values.reshape(len(present), *spec.shape))
+
+    def _fitting_column(self, parsed: Parsed) -> Column:
+        spec, column = self.spec, parsed.columns[self.key]
+        if column.common_length == spec.size:
+            return column
+        misfits = column.lengths != spec.size
+        if spec.default is not None:
+            misfits &= column.present  # An empty list is present, so no default replaces it.
+        if not misfits.any():
+            return column
+        row = int(misfits.argmax())
+        found = "none: the key is absent or unset. Check its spelling, or give FixedLen a default"
+        if column.present[row]:
+            found = f"{column.lengths[row]}. Correct the shape, or use VarLen if the length varies"
+        expected = f"{spec.size} {spec.dtype} value(s) for shape {spec.shape}"
+        raise self.misfit(row, (), f"expected {expected}, found {found}.")
 
 
 @dataclass(frozen=True)
@@ -40,8 +62,7 @@ class InPlace(Dense):
     """One bytes value a record, which is left where it is: its field has spans of its `data`."""
 
     def read(self, parsed: Parsed) -> Field:
-        fitting.require_fit(self.key, self.spec, column := parsed.columns[self.key])
-        return Field(column.values, (), parsed.data)
+        return Field(self._fitting_column(parsed).values, (), parsed.data)
 
 
 @dataclass(frozen=True)

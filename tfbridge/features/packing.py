@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints, objects, runs, sums
+from tfbridge.arrays import Array, Bytes, Ints, objects, runs, sums
 from tfbridge.backends.interface import storage_dtype
 from tfbridge.features.fields import Field, Form
 
@@ -85,21 +84,21 @@ def _blobs_in_rows(form: Form, counts: Ints | None, num_rows: int) -> Ints:
     return items if form.is_loose else items * _size(form)
 
 
-def _flat(array: NDArray[Any]) -> Bytes:
+def _flat(array: Array) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _part(array: NDArray[Any], counts: Ints | None) -> Part:
+def _part(array: Array, counts: Ints | None) -> Part:
     item_bytes = math.prod(array.shape[1:]) * array.itemsize
     if counts is None:
         return _flat(array).reshape(len(array), item_bytes)
     return runs(_flat(array).data, counts * item_bytes)
 
 
-def _array(part: Part, dtype: Any) -> NDArray[Any]:
+def _array(part: Part, dtype: Any) -> Array:
     if isinstance(part, list):
         part = np.frombuffer(bytearray().join(part), np.uint8)
-    values: NDArray[Any] = _flat(part).view(dtype)
+    values: Array = _flat(part).view(dtype)
     return values
 
 

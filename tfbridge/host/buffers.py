@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes
+from tfbridge.arrays import Array, Bytes
 
 _MIN_POOLED_BYTES = 1 << 20
 _MAX_IDLE = 3
@@ -22,7 +20,7 @@ class BufferPool:
     def __init__(self) -> None:
         self._idle: deque[Bytes] = deque(maxlen=_MAX_IDLE)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _MIN_POOLED_BYTES or dtype == "object":
             return np.empty(shape, dtype)

@@ -37,9 +37,14 @@ def thread_pool(num_threads: int) -> Iterator[ThreadPoolExecutor]:
     try:
         yield pool
     finally:
-        # The garbage collector may close us from one of our own threads, which cannot be joined.
-        can_wait = not threading.current_thread().name.startswith(_THREAD_PREFIX)
-        pool.shutdown(wait=can_wait, cancel_futures=True)
+        shut_down(pool)
+
+
+def shut_down(pool: ThreadPoolExecutor, wait: bool = True) -> None:
+    """Cancel a pool's pending work, and wait for the rest."""
+    # The garbage collector may close us from one of our own threads, which cannot be joined.
+    can_wait = not threading.current_thread().name.startswith(_THREAD_PREFIX)
+    pool.shutdown(wait=wait and can_wait, cancel_futures=True)
 
 
 def run_now(job: Job, num_threads: int) -> Any:

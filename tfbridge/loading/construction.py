@@ -1,12 +1,11 @@
-"""From a dataset's arguments to its pipeline, with the cheap checks before any file is read."""
+"""From a dataset's arguments to its parts, with the cheap checks before any file is read."""
 
 from __future__ import annotations
 
 import functools
-import os
+import pathlib
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from tfbridge.backends.selection import Backend, resolve_backend
@@ -14,32 +13,29 @@ from tfbridge.errors import ArgumentError, require_bytes, require_choice, requir
 from tfbridge.features.cache import Cache
 from tfbridge.features.feature_trees import RAW, Reading, tree_of
 from tfbridge.features.schema import dtype_learner, sample_schema
-from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.pipeline.caching import checked_limit, with_cache
 from tfbridge.pipeline.decoders import AllKeysDecoder, Parsing, TreeDecoder
 from tfbridge.pipeline.parts import Contents, Context, Decoder, Source
-from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.skipping import Skips
 from tfbridge.pipeline.sources import RecordSource
 from tfbridge.pipeline.steps import Batching, Finishing
 from tfbridge.pipeline.transforms import RecipeDecoder, Transformed
-from tfbridge.plan.orders import FileOrder, Order, Shuffled, Streamed
 from tfbridge.plan.stream import default_window
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.records.format.index_store import user_cache
-from tfbridge.records.sources.catalog import Access, Catalog, Stretches
+from tfbridge.records.sources.catalog import Catalog, Stretches
+from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.disk_cache import DiskCache
-from tfbridge.storage.files import Paths
 
 LazyCatalog = Callable[[], Catalog]
 
 
 def lazy_catalog(
     paths: Paths | Stretches | LazyCatalog,
-    index_dir: str | os.PathLike[str] | None = None,
+    index_dir: Path | None = None,
     storage_options: Mapping[str, Any] | None = None,
     disk_cache: int | None = None,
-    disk_cache_dir: str | os.PathLike[str] | None = None,
+    disk_cache_dir: Path | None = None,
     on_error: str = "raise",
     shuffle: bool | str = True,
 ) -> LazyCatalog:
@@ -51,52 +47,20 @@ def lazy_catalog(
         return paths
     require_choice("shuffle", shuffle, (False, True, "stream"))
     require_choice("on_error", on_error, ("raise", "skip"))
-    downloads = _disk_cache(disk_cache, disk_cache_dir)
-    access = Access(storage_options, downloads, on_error == "skip", shuffle == "stream")
-    return functools.cache(lambda: Catalog(paths, index_dir, access))
-
-
-def build_pipeline(
-    catalog: LazyCatalog,
-    features: Any,
-    transform: Recipe | Callable[[Any], Any] | None,
-    batching: Batching,
-    *,
-    shuffle: bool | str,
-    backend: str | Backend,
-    cache: int | str | None,
-    num_threads: int | None,
-    read_ahead: int = READ_AHEAD,
-    seed: int = 0,
-    shuffle_window: int | None = None,
-    skips: Skips | None = None,
-) -> Pipeline:
-    """The pipeline over a catalog's records, for the arguments of `TFRecordShards`.
-
-    `features` may also be a `Reading`, as TFDS's metadata gives, and `backend` a `Backend`.
-    """
-    limit, seed = checked_limit(cache), require_int("seed", seed)
-    resources = checked_resources(num_threads, read_ahead)
-    _check_transform(features, transform)
-    device_step = None
-    if isinstance(transform, Recipe) and transform._finishes_on_device:
-        _check_on_device(transform, batching, skips)
-        device_step = Finishing(transform, batching.remainder == "mask")
-    if not isinstance(backend, Backend):
-        backend = Backend(resolve_backend(backend))
-    source, decoder, caches = build_decoding(catalog, features, transform, backend, limit)
-    contents, size = source.contents, catalog().num_records
-    order: Order = (Shuffled if shuffle else FileOrder)(size, seed)
-    if window := checked_window(shuffle, shuffle_window, size, contents):
-        order = Streamed(size, seed, window, contents.shard_bounds)
-    steps = batching.steps(decoder.traits)
-    return Pipeline(order, source, decoder, steps, batching, *resources, skips, caches, device_step)
+    access = storage_options, _disk_cache(disk_cache, disk_cache_dir), on_error == "skip"
+    return functools.cache(lambda: Catalog(paths, index_dir, *access, shuffle == "stream"))
 
 
 def build_decoding(
-    catalog: LazyCatalog, features: Any, transform: Any, backend: Backend, cache: int | str
+    catalog: LazyCatalog, features: Any, transform: Any, backend: str | Backend, cache: Any
 ) -> tuple[Source, Decoder, tuple[Cache, ...]]:
-    """The source and the decoder for these `features` and this `transform`, and their cache."""
+    """The source and the decoder for these arguments of a dataset, and their cache.
+
+    `features` may also be a `Reading`, as TFDS's metadata gives.
+    """
+    limit = checked_limit(cache)
+    _check_transform(features, transform)
+    backend = backend if isinstance(backend, Backend) else Backend(resolve_backend(backend))
     decoder: Decoder
     kept = None
     if isinstance(transform, Recipe):
@@ -113,7 +77,7 @@ def build_decoding(
     # This loads the kernels once, here, and not in every forked worker.
     records.open(False).close()
     decoder.open(Context())
-    source, decoder, caches = with_cache(records, decoder, kept, cache)
+    source, decoder, caches = with_cache(records, decoder, kept, limit)
     if not (transform is None or isinstance(transform, Recipe)):
         decoder = Transformed(decoder, transform)
     return source, decoder, caches
@@ -142,21 +106,24 @@ def checked_window(shuffle: bool | str, window: int | None, size: int, data: Con
     if window is not None:
         raise ArgumentError('shuffle_window needs shuffle="stream"')
     if shuffle and data.slowness:
-        warnings.warn(f'{data.slowness}. shuffle="stream" reads them in sequence.', stacklevel=4)
+        warnings.warn(f'{data.slowness}. shuffle="stream" reads them in sequence.', stacklevel=3)
     return 0
 
 
-def _disk_cache(limit: int | None, directory: str | os.PathLike[str] | None) -> DiskCache | None:
+def _disk_cache(limit: int | None, directory: Path | None) -> DiskCache | None:
     if limit is None:
         if directory is not None:
             raise ArgumentError("disk_cache_dir needs disk_cache, the bytes that it may hold")
         return None
-    place = Path(user_cache() / "downloads" if directory is None else directory)
+    place = pathlib.Path(user_cache() / "downloads" if directory is None else directory)
     size = require_bytes("disk_cache", limit)
     return DiskCache(place.expanduser().absolute(), size) if size else None
 
 
-def _check_on_device(recipe: Recipe, batching: Batching, skips: Skips | None) -> None:
+def device_step(recipe: Any, batching: Batching, skips: Skips | None) -> Finishing | None:
+    """The step that a `transform` leaves to the device of a `Loader`, if it leaves any."""
+    if not (isinstance(recipe, Recipe) and recipe._finishes_on_device):
+        return None
     if skips and getattr(recipe, "_on_device", None) == "decode":
         raise ArgumentError('on_error="skip" cannot see damage that on_device="decode" meets later')
     if batching.collate_fn is not None:
@@ -164,6 +131,7 @@ def _check_on_device(recipe: Recipe, batching: Batching, skips: Skips | None) ->
             "a collate_fn would get images that on_device has not finished yet. Drop one of "
             "them, or apply the function to each batch in the training loop."
         )
+    return Finishing(recipe, batching.remainder == "mask")
 
 
 def _check_transform(features: Any, transform: Any) -> None:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tfbridge.errors import require_int
 from tfbridge.host.prefetch import READ_AHEAD
-from tfbridge.loading.construction import build_pipeline, checked_skips, lazy_catalog
+from tfbridge.loading.construction import (
+    build_decoding,
+    checked_resources,
+    checked_skips,
+    checked_window,
+    device_step,
+    lazy_catalog,
+)
 from tfbridge.loading.planned import PlannedDataset
+from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.topology import Placement
+from tfbridge.plan.orders import FileOrder, Order, Shuffled, Streamed
 from tfbridge.recipes.recipe import Recipe
-from tfbridge.storage.files import Paths
+from tfbridge.storage.discovery import Path, Paths
 
 
 class TFRecordShards(PlannedDataset):
@@ -64,7 +73,7 @@ class TFRecordShards(PlannedDataset):
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
-        index_dir: str | os.PathLike[str] | None = None,
+        index_dir: Path | None = None,
         cache: int | str | None = None,
         num_threads: int | None = None,
         backend: str = "auto",
@@ -73,23 +82,20 @@ class TFRecordShards(PlannedDataset):
         shuffle_window: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         disk_cache: int | None = None,
-        disk_cache_dir: str | os.PathLike[str] | None = None,
+        disk_cache_dir: Path | None = None,
         read_ahead: int = READ_AHEAD,
     ) -> None:
-        placement = Placement(rank, world_size, group)
+        placement, seed = Placement(rank, world_size, group), require_int("seed", seed)
+        batching = Batching(batch_size, collate_fn, remainder)
+        resources = checked_resources(num_threads, read_ahead)
         access = index_dir, storage_options, disk_cache, disk_cache_dir, on_error, shuffle
-        pipeline = build_pipeline(
-            lazy_catalog(paths, *access),
-            features,
-            transform,
-            Batching(batch_size, collate_fn, remainder),
-            shuffle=shuffle,
-            backend=backend,
-            cache=cache,
-            num_threads=num_threads,
-            read_ahead=read_ahead,
-            seed=seed,
-            shuffle_window=shuffle_window,
-            skips=checked_skips(on_error == "skip", max_skipped),
-        )
+        catalog = lazy_catalog(paths, *access)
+        skips = checked_skips(on_error == "skip", max_skipped)
+        last = device_step(transform, batching, skips)
+        source, decoder, caches = build_decoding(catalog, features, transform, backend, cache)
+        size = catalog().num_records
+        order: Order = (Shuffled if shuffle else FileOrder)(size, seed)
+        if window := checked_window(shuffle, shuffle_window, size, source.contents):
+            order = Streamed(size, seed, window, source.contents.shard_bounds)
+        pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches, last)
         super().__init__(placement, pipeline)

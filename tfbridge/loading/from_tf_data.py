@@ -16,7 +16,7 @@ from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.features.fields import Form
 from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
-from tfbridge.loading.misuse import refuse_sharding_again
+from tfbridge.loading.iterator import refuse_sharding_again
 from tfbridge.loading.planned import ShardedDataset
 from tfbridge.pipeline.epoch_state import Moment
 from tfbridge.pipeline.topology import Placement

@@ -14,15 +14,24 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from tfbridge.errors import require_int
-from tfbridge.loading.construction import build_pipeline, lazy_catalog
+from tfbridge.host.prefetch import READ_AHEAD
+from tfbridge.loading.construction import (
+    build_decoding,
+    checked_resources,
+    checked_window,
+    device_step,
+    lazy_catalog,
+)
 from tfbridge.pipeline.epoch_state import EpochState
 from tfbridge.pipeline.parts import Context
+from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.topology import Placement, own_cores
 from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
+from tfbridge.plan.orders import Shuffled
 from tfbridge.plan.schedule import Slots
 from tfbridge.recipes.recipe import Recipe
-from tfbridge.storage.files import Paths
+from tfbridge.storage.discovery import Path, Paths
 
 
 class IndexedShards(Dataset[Any]):
@@ -45,10 +54,10 @@ class IndexedShards(Dataset[Any]):
         *,
         transform: Recipe | Callable[[Any], Any] | None = None,
         seed: int | None = None,
-        index_dir: str | os.PathLike[str] | None = None,
+        index_dir: Path | None = None,
         storage_options: Mapping[str, Any] | None = None,
         disk_cache: int | None = None,
-        disk_cache_dir: str | os.PathLike[str] | None = None,
+        disk_cache_dir: Path | None = None,
         cache: int | str | None = None,
         num_threads: int | None = None,
         backend: str = "auto",
@@ -56,16 +65,12 @@ class IndexedShards(Dataset[Any]):
         self._seed = None if seed is None else require_int("seed", seed)
         self._is_random = transform is not None and seed is None
         catalog = lazy_catalog(paths, index_dir, storage_options, disk_cache, disk_cache_dir)
-        self._pipeline = build_pipeline(
-            catalog,
-            features,
-            transform,
-            Batching(),
-            shuffle=True,  # Samplers may ask in any order.
-            backend=backend,
-            cache=cache,
-            num_threads=num_threads,
-        )
+        last = device_step(transform, Batching(), None)
+        resources = checked_resources(num_threads, READ_AHEAD)
+        source, decoder, _ = build_decoding(catalog, features, transform, backend, cache)
+        order = Shuffled(catalog().num_records, 0)  # Samplers may ask in any order.
+        checked_window(True, None, order.size, source.contents)
+        self._pipeline = Pipeline(order, source, decoder, Batching(), *resources, device_step=last)
         self._pipeline.refuse_device_step()
         self._catalog, self._state = catalog(), EpochState(Placement(0, 1, None))
         self._opened: dict[int, Callable[[Slots], list[Any]]] = {}  # By process.

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import ChainDataset, get_worker_info
 
 from tfbridge.errors import ArgumentError
-from tfbridge.loading.misuse import refuse_batching_again, refuse_sharding_again
+from tfbridge.host import upstream
 from tfbridge.pipeline.checkpoint import make_state, read_state, require_same
 from tfbridge.pipeline.epoch_state import EpochState
 from tfbridge.pipeline.pipeline import Nothing, Pipeline
@@ -69,7 +69,7 @@ class ShardsIterator(Iterator[Any]):
         refuse_sharding_again(topology.world_size)
         pipeline.refuse_device_step()
         if pipeline.batching.size is not None:
-            refuse_batching_again(self._dataset)
+            _refuse_batching_again(self._dataset)
         # Not when loading: a state from after a loop is loaded too, but nothing is drawn from it.
         if moment.revision and moment.epoch != self._epoch:
             raise ArgumentError(
@@ -90,3 +90,27 @@ class ShardsIterator(Iterator[Any]):
 
     def _is_replay(self) -> bool:
         return self._state.is_replay(self._moment) and self._yielded == 0
+
+
+def _refuse_batching_again(dataset: object) -> None:
+    """Raise if the caller is a DataLoader that is about to stack this dataset's batches.
+
+    A marked batch type could not cover what a `collate_fn` returns, and would leak into user code.
+    """
+    for source in upstream.datasets_being_batched():
+        members = source.datasets if isinstance(source, ChainDataset) else [source]
+        if any(member is dataset for member in members):
+            raise ArgumentError(
+                "this TFRecordShards has batch_size set and yields whole batches, which the "
+                "DataLoader would batch again. Use DataLoader(dataset, batch_size=None)."
+            )
+
+
+def refuse_sharding_again(world_size: int) -> None:
+    """Raise if the caller is accelerate, which would divide this rank's share once more."""
+    if world_size > 1 and upstream.is_called_by_accelerate():
+        raise ArgumentError(
+            f"accelerate's prepare() would divide this rank's share among the {world_size} ranks "
+            "again, and lose the rest of the data. In place of the DataLoader, use "
+            "tfbridge.Loader(dataset, device=accelerator.device), with batch_size on the dataset."
+        )

@@ -18,7 +18,7 @@ from tfbridge.pipeline.checkpoint import make_state, read_divisions, read_state
 from tfbridge.pipeline.pipeline import Nothing
 from tfbridge.plan.schedule import Divisions, Schedule
 from tfbridge.recipes.imagenet import ImageNet
-from tfbridge.storage.files import Paths
+from tfbridge.storage.discovery import Paths
 
 
 class _Place(NamedTuple):

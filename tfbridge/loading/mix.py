@@ -71,16 +71,10 @@ class Mix(PlannedDataset):
         order: Order = Mixture(size, seed, source.shard_bounds, counts)
         if window := checked_window(shuffle, shuffle_window, size, source.contents):
             order = StreamedMixture(size, seed, window, source.shard_bounds, counts)
-        pipeline = Pipeline(
-            order,
-            source,
-            decoder,
-            batching.steps(decoder.traits),
-            batching,
-            *checked_resources(num_threads, read_ahead),
-            checked_skips(members[0].skips is not None, max_skipped),
-            tuple(cache for member in members for cache in member.caches),
-        )
+        skips = checked_skips(members[0].skips is not None, max_skipped)
+        caches = tuple(cache for member in members for cache in member.caches)
+        resources = checked_resources(num_threads, read_ahead)
+        pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches)
         super().__init__(Placement(rank, world_size, group), pipeline)
 
     @property

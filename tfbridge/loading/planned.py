@@ -9,8 +9,7 @@ from torch.utils.data import IterableDataset
 
 from tfbridge.errors import require_int
 from tfbridge.host.upstream import is_called_by_accelerate
-from tfbridge.loading.iterator import ShardsIterator
-from tfbridge.loading.misuse import refuse_sharding_again
+from tfbridge.loading.iterator import ShardsIterator, refuse_sharding_again
 from tfbridge.pipeline.epoch_state import EpochState
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.topology import Placement, RankInfo

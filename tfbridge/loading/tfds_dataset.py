@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import copy
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tfbridge.backends.selection import Backend, resolve_backend
 from tfbridge.errors import ArgumentError
 from tfbridge.features.feature_trees import Reading
 from tfbridge.features.schema import sample_values
@@ -19,6 +17,7 @@ from tfbridge.pipeline.caching import checked_limit
 from tfbridge.pipeline.steps import Batching
 from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.recipes.recipe import Recipe
+from tfbridge.storage.discovery import Path
 from tfbridge.tfds import labels, splits
 from tfbridge.tfds.features import Item, items_of, read_features
 from tfbridge.tfds.info import Info, read_info
@@ -64,8 +63,8 @@ class TFDSDataset(TFRecordShards):
 
     def __init__(
         self,
-        dataset_name: str | os.PathLike[str] | None,
-        dataset_path: str | os.PathLike[str] | None = None,
+        dataset_name: Path | None,
+        dataset_path: Path | None = None,
         split: str = "train",
         shuffle: bool | str = True,
         deterministic: bool = False,
@@ -77,7 +76,7 @@ class TFDSDataset(TFRecordShards):
         skip_decoding: Sequence[str] | bool = False,
         **options: Any,
     ) -> None:
-        self._cache_limit = checked_limit(cache)
+        self._decoding = options.get("backend", "auto"), checked_limit(cache)
         found = locate(dataset_name, dataset_path, options.get("storage_options"))
         self._info = info = read_info(prepare(found) if isinstance(found, Missing) else found)
         access = {name: options[name] for name in _ACCESS_OPTIONS if name in options}
@@ -104,7 +103,7 @@ class TFDSDataset(TFRecordShards):
         super().__init__(catalog, features, shuffle=shuffle, seed=seed, cache=cache, **options)  # type: ignore[arg-type]
         # The default shuffles validation data too, where a repeated order does no harm.
         self._warns_of_replays = "train" in split
-        self._catalog, self._backend = catalog(), options.get("backend", "auto")
+        self._catalog = catalog()
 
     @property
     def info(self) -> DatasetInfo:
@@ -132,12 +131,10 @@ class TFDSDataset(TFRecordShards):
         single, pipeline = copy.copy(self), self._pipeline
         if not self._is_supervised:
             pairs = Reading(self._tree(None, True, lambda: sample_values(self._catalog)))
-            backend = Backend(resolve_backend(self._backend))
-            parts = build_decoding(lambda: self._catalog, pairs, None, backend, self._cache_limit)
+            parts = build_decoding(lambda: self._catalog, pairs, None, *self._decoding)
             pipeline = replace(pipeline, source=parts[0], decoder=parts[1], caches=parts[2])
         batching = Batching(remainder=pipeline.batching.remainder)
-        steps = batching.steps(pipeline.decoder.traits)
-        single._pipeline = replace(pipeline, batching=batching, steps=steps)
+        single._pipeline = replace(pipeline, batching=batching)
         single._is_supervised = True
         return single
 

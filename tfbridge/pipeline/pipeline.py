@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -48,14 +49,17 @@ class Pipeline:
     order: Order
     source: Source
     decoder: Decoder
-    steps: tuple[BatchStep, ...]
-    batching: Batching
+    batching: Batching  # Gives the batch steps.
     num_threads: int | None = None
     read_ahead: int = READ_AHEAD
     skips: Skips | None = None  # Wraps the decoder in each pass. A mixture brings its own.
     caches: tuple[Cache, ...] = ()  # Those that the parts are wrapped in.
     device_step: BatchStep | None = None  # Left to a `Loader`.
     limits: Carried = Carried()  # noqa: RUF009
+
+    @functools.cached_property
+    def _steps(self) -> tuple[BatchStep, ...]:
+        return self.batching.steps(self.decoder.traits)
 
     def refuse_device_step(self) -> None:
         if self.device_step is not None:
@@ -125,7 +129,7 @@ class Pipeline:
         made: Any = decoded
         if not len(decoded.slots.records):
             return [Nothing()] * (1 if self.batching.size else len(planned.records))
-        for step in self.steps:
+        for step in self._steps:
             made = step(made, decoded.slots)
         if self.batching.size:
             return [made]

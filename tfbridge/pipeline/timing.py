@@ -13,8 +13,18 @@ from typing import Any
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
 from tfbridge.host.prefetch import Job
-from tfbridge.pipeline.parts import Context, Decode, Decoder, Reader, ReaderWrapper, WrappedSource
+from tfbridge.pipeline.parts import (
+    BatchStep,
+    Context,
+    Decode,
+    Decoder,
+    Reader,
+    ReaderWrapper,
+    Traits,
+    WrappedSource,
+)
 from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.steps import Batching
 from tfbridge.plan.schedule import Slots
 from tfbridge.records.format.payloads import Payloads
 
@@ -55,7 +65,7 @@ class Clock:
             pipeline,
             source=WrappedSource(pipeline.source, functools.partial(_TimedReader, self)),
             decoder=_TimedDecoder(self, pipeline.decoder),
-            steps=tuple(self.timed(HAND_OVER, step) for step in pipeline.steps),
+            batching=_TimedBatching(**vars(pipeline.batching), clock=self),
         )
 
 
@@ -74,6 +84,14 @@ class TimedBackend(Backend):
     def _timed(self, module: Any, **stages: str) -> SimpleNamespace:
         timed = {name: self.clock.timed(own, getattr(module, name)) for name, own in stages.items()}
         return SimpleNamespace(**{**vars(module), **timed})
+
+
+@dataclasses.dataclass(frozen=True)
+class _TimedBatching(Batching):
+    clock: Any = None
+
+    def steps(self, traits: Traits) -> tuple[BatchStep, ...]:
+        return tuple(self.clock.timed(HAND_OVER, step) for step in super().steps(traits))
 
 
 class _TimedReader(ReaderWrapper):

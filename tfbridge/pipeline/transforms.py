@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Array, Ints
 from tfbridge.backends.interface import storage_dtype
 from tfbridge.batches.collation import OpenExample
 from tfbridge.batches.seeding import seed_generators
@@ -88,7 +87,7 @@ class Rendered(NamedTuple):
 
     slots: Slots
     recipe: Recipe
-    arrays: list[NDArray[Any]]
+    arrays: list[Array]
 
     def batch(self) -> Any:
         return self._item(self.arrays)
@@ -97,7 +96,7 @@ class Rendered(NamedTuple):
         rows = range(len(self.slots.records))
         return [self._item([array[row, ...] for array in self.arrays]) for row in rows]
 
-    def _item(self, arrays: list[NDArray[Any]]) -> Any:
+    def _item(self, arrays: list[Array]) -> Any:
         return self.recipe._assemble(
             [
                 array.tolist()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, UInts
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -14,12 +13,12 @@ _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 ORDER, AUGMENTATION, WINDOW, SOURCE, REPEAT = 1, 2, 3, 4, 5
 
 
-def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mix(values: UInts) -> UInts:
     """One step of SplitMix64: a bijection in which each input bit affects every output bit."""
     mixed = values + _GOLDEN_RATIO
     mixed = (mixed ^ (mixed >> _SHIFTS[0])) * _MULTIPLIERS[0]
     mixed = (mixed ^ (mixed >> _SHIFTS[1])) * _MULTIPLIERS[1]
-    result: NDArray[np.uint64] = mixed ^ (mixed >> _SHIFTS[2])
+    result: UInts = mixed ^ (mixed >> _SHIFTS[2])
     return result
 
 
@@ -31,6 +30,6 @@ def derive_key(*parts: int) -> np.uint64:
     return np.uint64(state[0])
 
 
-def keyed(key: np.uint64, numbers: Ints) -> NDArray[np.uint64]:
+def keyed(key: np.uint64, numbers: Ints) -> UInts:
     """An independent 64-bit value for each number."""
     return mix(mix(numbers.astype(np.uint64)) ^ key)

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, Mask
 from tfbridge.plan.hashing import ORDER, SOURCE, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.plan.schedule import EpochPlan, Schedule, Slots, draw_anew
@@ -60,7 +59,7 @@ class MixedOrder:
     def has_repeats(self) -> bool:
         return any(count > own[-1] - own[0] for own, count in zip(self.shard_bounds, self.counts))
 
-    def repeats(self, places: Ints) -> NDArray[np.bool_]:
+    def repeats(self, places: Ints) -> Mask:
         """Whether each place's record is at an earlier place too."""
         order, is_repeat = self._draws(), np.zeros(len(places), bool)
         draws, ends = order(places), np.cumsum(self.counts).tolist()

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, UInts
 from tfbridge.plan.hashing import keyed, mix
 
 _ROUND_PAIRS = 6
@@ -38,7 +37,7 @@ class Permutation:
         """The positions that give these values."""
         return self._inside(self._unscramble, values)
 
-    def _inside(self, network: Callable[[Any], NDArray[np.uint64]], numbers: Ints) -> Ints:
+    def _inside(self, network: Callable[[Any], UInts], numbers: Ints) -> Ints:
         cells = network(numbers.astype(np.uint64))
         outside = np.flatnonzero(cells >= self._size)
         while outside.size:
@@ -46,17 +45,17 @@ class Permutation:
             outside = outside[cells[outside] >= self._size]
         return cells.astype(np.int64)
 
-    def _unscramble(self, cells: NDArray[np.uint64]) -> Any:
+    def _unscramble(self, cells: UInts) -> Any:
         (row, column), rows, columns = np.divmod(cells, self._columns), self._rows, self._columns
         for row_key, column_key in self._round_keys[::-1]:
             column = (column + columns - (mix(row ^ column_key) >> _HALF_WORD) % columns) % columns
             row = (row + rows - (mix(column ^ row_key) >> _HALF_WORD) % rows) % rows
         return row * columns + column
 
-    def _scramble(self, cells: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def _scramble(self, cells: UInts) -> UInts:
         row, column = np.divmod(cells, self._columns)
         for row_key, column_key in self._round_keys:
             row = (row + (mix(column ^ row_key) >> _HALF_WORD)) % self._rows
             column = (column + (mix(row ^ column_key) >> _HALF_WORD)) % self._columns
-        scrambled: NDArray[np.uint64] = row * self._columns + column
+        scrambled: UInts = row * self._columns + column
         return scrambled

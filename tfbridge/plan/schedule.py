@@ -21,9 +21,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, Mask, UInts
 from tfbridge.errors import ArgumentError
 from tfbridge.plan.hashing import AUGMENTATION, ORDER, REPEAT, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
@@ -67,7 +66,7 @@ class Schedule:
     def position_after(self, num_steps: int) -> int:
         return self.start + num_steps * self._global_batch
 
-    def positions(self, steps: range) -> tuple[Ints, NDArray[np.bool_]]:
+    def positions(self, steps: range) -> tuple[Ints, Mask]:
         """The places of the given steps, end to end, and which of them are not filler."""
         ends_short = bool(steps) and steps[-1] == self._full_steps
         full = steps[:-1] if ends_short else steps
@@ -115,8 +114,8 @@ class Slots(NamedTuple):
     """Some `places` of an epoch, with the record and seed of each, and which are not filler."""
 
     records: Ints
-    valid: NDArray[np.bool_]
-    seeds: NDArray[np.uint64]
+    valid: Mask
+    seeds: UInts
     places: Ints
 
     def rows(self, index: Any) -> Slots:
@@ -129,7 +128,7 @@ class Window(NamedTuple):
     start: int
     runs: list[Run]
     records: Ints
-    seeds: NDArray[np.uint64]
+    seeds: UInts
 
     @property
     def stop(self) -> int:
@@ -184,8 +183,6 @@ class EpochPlan:
         return []
 
 
-def draw_anew(
-    seeds: NDArray[np.uint64], places: Ints, is_repeat: NDArray[np.bool_], seed: int, epoch: int
-) -> None:
+def draw_anew(seeds: UInts, places: Ints, is_repeat: Mask, seed: int, epoch: int) -> None:
     """Give records that have come before in this epoch the seeds of their places instead."""
     seeds[is_repeat] = keyed(derive_key(REPEAT, seed, epoch), places[is_repeat])

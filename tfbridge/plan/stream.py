@@ -21,9 +21,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfbridge.arrays import Ints, owners
+from tfbridge.arrays import Ints, owners, part_bounds
 from tfbridge.plan.hashing import AUGMENTATION, WINDOW, derive_key, keyed
-from tfbridge.plan.parts import part_bounds
 from tfbridge.plan.permutation import Permutation
 from tfbridge.plan.schedule import Divisions, Schedule, Slots, Window, draw_anew
 from tfbridge.plan.tape import Tape

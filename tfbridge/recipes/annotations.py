@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints, bounds
+from tfbridge.arrays import Floats, Ints, bounds
 from tfbridge.errors import FeatureError, RowError
 from tfbridge.features.fields import Field
 
@@ -27,7 +26,7 @@ def checked_labels(
     return stored - offset
 
 
-def checked_boxes(sides: dict[str, Field], num_rows: int) -> tuple[NDArray[np.float32], Ints]:
+def checked_boxes(sides: dict[str, Field], num_rows: int) -> tuple[Floats, Ints]:
     """The fields of `BOX_SIDES`, or none, as [n, 4] boxes and each record's bounds."""
     if not any(len(field.values) for field in sides.values()):
         return np.empty((0, 4), np.float32), np.zeros(num_rows + 1, np.int64)

@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Array, Ints, UInts
 from tfbridge.backends.interface import PIXEL_DTYPES, PixelFormat, Pixels, View
 from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_choice, require_int
 from tfbridge.example.specs import FixedLen
@@ -180,9 +179,9 @@ class ImageNet(Recipe):
 
     def _fill(
         self,
-        outputs: Sequence[NDArray[Any]],
+        outputs: Sequence[Array],
         fields: Mapping[str, Field],
-        seeds: NDArray[np.uint64],
+        seeds: UInts,
         pixels: Pixels,
     ) -> None:
         label_rules = self._label_offset, self._num_classes, self._allows_unlabelled
@@ -201,9 +200,7 @@ class ImageNet(Recipe):
             else:
                 render_encoded(stored.data, stored.values, views_of, form, pixels, images)
 
-    def _views_of(
-        self, fields: Mapping[str, Field], seeds: NDArray[np.uint64], pixels: Pixels
-    ) -> ViewsOf:
+    def _views_of(self, fields: Mapping[str, Field], seeds: UInts, pixels: Pixels) -> ViewsOf:
         side = self._format.side
         if not self._train:
             return lambda _, sizes: views.centred(sizes, self._short_side, side)
@@ -240,7 +237,7 @@ def _naming(key: str) -> Iterator[None]:
         raise RowError(failure.row, error) from None
 
 
-def _each(decode: Callable[[memoryview], Any], stored: Field) -> NDArray[Any]:
+def _each(decode: Callable[[memoryview], Any], stored: Field) -> Array:
     results = np.empty(len(stored.values), object)
     for row, (start, end) in enumerate(stored.values.tolist()):
         try:

@@ -6,9 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tfbridge.arrays import Array, UInts
 from tfbridge.features.fields import Field, Leaf
 
 IMAGE_INFLATION = 16  # About how much larger a photograph's RGBA pixels are than its JPEG.
@@ -49,9 +47,9 @@ class Recipe(ABC):
     @abstractmethod
     def _fill(
         self,
-        outputs: Sequence[NDArray[Any]],
+        outputs: Sequence[Array],
         fields: Mapping[str, Field],
-        seeds: NDArray[np.uint64],
+        seeds: UInts,
         pixels: Any,
     ) -> None:
         """Write every element of some rows of the outputs, or raise `RowError`.

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tfbridge.arrays import Array, UInts
 from tfbridge.errors import ArgumentError, FeatureError, RowError, require_int
 from tfbridge.features.fields import Field, Leaf, Parsed
 from tfbridge.features.leaves import Variable
@@ -56,9 +56,9 @@ class Tokens(Recipe):
 
     def _fill(
         self,
-        outputs: Sequence[NDArray[Any]],
+        outputs: Sequence[Array],
         fields: Mapping[str, Field],
-        seeds: NDArray[np.uint64],
+        seeds: UInts,
         pixels: Any,
     ) -> None:
         values, (lengths,), _ = fields["ids"]

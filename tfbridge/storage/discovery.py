@@ -7,11 +7,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO, Union
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.storage.files import Paths, locate
+from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, any_remote, each
+from tfbridge.storage.remote import URL, Url
 
 INDEX_SUFFIX = ".tfbindex"
 
@@ -22,6 +23,25 @@ _SIDECAR = re.compile(
 )
 _SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)(?P<tail>-of-(?P<count>\d+).*)")
 SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)?")
+
+
+Path = Union[str, "os.PathLike[str]"]
+Paths = Union[Path, Iterable[Path]]
+
+
+def locate(path: Path | bytes, storage_options: Mapping[str, Any] | None = None) -> Location:
+    """The `Location` that a path or URL names. A `Url` keeps its options unless given any."""
+    if isinstance(path, Url):
+        return path if storage_options is None else Url(path.full, storage_options)
+    name = os.fsdecode(path).removeprefix("file://")
+    if URL.fullmatch(name):
+        return Url(name, storage_options or {})
+    return LocalPath(os.path.expanduser(name))
+
+
+def open_file(path: Path) -> BinaryIO:
+    """Open a local or remote file for reading."""
+    return locate(path).open()
 
 
 def find_files(

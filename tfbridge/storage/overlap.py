@@ -7,8 +7,7 @@ import glob
 import os
 from collections.abc import Sequence
 
-from tfbridge.storage.discovery import SHARD_COUNT
-from tfbridge.storage.files import locate
+from tfbridge.storage.discovery import SHARD_COUNT, locate
 
 
 class Inputs:

@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfbridge.errors import ArgumentError
-from tfbridge.storage.discovery import shard_names
-from tfbridge.storage.files import Path, locate
+from tfbridge.storage.discovery import Path, locate, shard_names
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location
 from tfbridge.storage.overlap import Inputs

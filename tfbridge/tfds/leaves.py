@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfbridge import limits
-from tfbridge.arrays import Ints, objects, runs
+from tfbridge.arrays import Array, Ints, Mask, objects, runs
 from tfbridge.backends.interface import storage_dtype
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.example.specs import Spec
@@ -61,7 +60,7 @@ class _Stored(Leaf):
                 row, (), f"expected {wanted} {unit}, found {counts[row]}. {_DISAGREES}"
             )
 
-    def _with_filler(self, values: NDArray[Any], is_absent: NDArray[np.bool_]) -> NDArray[Any]:
+    def _with_filler(self, values: Array, is_absent: Mask) -> Array:
         filled = np.full(
             (len(is_absent), *values.shape[1:]), _filler(self.item.dtype), values.dtype
         )
@@ -193,7 +192,7 @@ class Encoded(_Stored):
         self._require(shapes, values * len(self.item.shape), "sizes under /shape")
         return self._sources[1].read(parsed).values.tolist()
 
-    def _decoded(self, parsed: Parsed, data: Any, shape: Sequence[int | None]) -> NDArray[Any]:
+    def _decoded(self, parsed: Parsed, data: Any, shape: Sequence[int | None]) -> Array:
         dtype, declared = self.item.dtype, self.item.shape
         if self.item.encoding != "image":
             array = _from_bytes(data, self.item, shape)
@@ -206,7 +205,7 @@ class Encoded(_Stored):
             raise _Misfit(f"expected the shape {declared}, found {array.shape}.")
         return array
 
-    def _field(self, arrays: list[NDArray[Any]], lengths: tuple[Ints, ...]) -> Field:
+    def _field(self, arrays: list[Array], lengths: tuple[Ints, ...]) -> Field:
         if self._is_row:
             own = np.array(list(map(len, arrays)), np.int64)
             return Field(
@@ -223,13 +222,13 @@ class Encoded(_Stored):
             return Field(objects(list(map(np.ascontiguousarray, arrays))), lengths)
         return Field(self._stack(arrays, self.form.shape), lengths)
 
-    def _stack(self, arrays: list[NDArray[Any]], shape: Shape) -> NDArray[Any]:
+    def _stack(self, arrays: list[Array], shape: Shape) -> Array:
         if len(arrays):
             return np.asarray(arrays)
         return np.empty((0, *(size or 0 for size in shape)), storage_dtype(self.item.dtype))
 
 
-def _from_bytes(data: Any, item: Item, shape: Sequence[int | None]) -> NDArray[Any]:
+def _from_bytes(data: Any, item: Item, shape: Sequence[int | None]) -> Array:
     try:
         raw = bytearray(_inflated(data) if item.encoding == "zlib" else data)
     except zlib.error as error:
@@ -255,7 +254,7 @@ def _inflated(data: Any) -> bytes:
     return raw
 
 
-def _shaped(values: NDArray[Any], shape: list[int]) -> NDArray[Any]:
+def _shaped(values: Array, shape: list[int]) -> Array:
     return values.reshape(shape).copy()
 
 
@@ -263,7 +262,7 @@ def _stored_dtype(dtype: str) -> str:
     return dtype if dtype == "bytes" else "float32" if "float" in dtype else "int64"
 
 
-def _cast(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+def _cast(values: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         return (values.view(np.int32) >> 16).astype(np.int16)
     return values if dtype == "bytes" else values.astype(dtype, copy=False)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.storage import files
+from tfbridge.storage import discovery
 from tfbridge.storage.location import Location
 from tfbridge.tfds import protojson
 from tfbridge.tfds.info import INFO_FILE, read_info
@@ -59,7 +59,7 @@ def locate(
     root = _absolute(given, storage_options)
     if path is not None and not (root.is_remote or root.is_dir()):
         raise MissingDataError(f"dataset_path {root} is not a directory. Correct it, or create it.")
-    if name is not None and (url := files.locate(name, storage_options)).is_remote:
+    if name is not None and (url := discovery.locate(name, storage_options)).is_remote:
         if not (url / INFO_FILE).is_file():
             raise MissingDataError(f"{url} holds no {INFO_FILE}. Name the version's directory.")
         return url
@@ -77,9 +77,9 @@ def locate(
     return _newest(root / reference.name, reference) or Missing(reference, root)
 
 
-def _absolute(path: files.Path, storage_options: Mapping[str, Any] | None = None) -> Location:
-    place = files.locate(path, storage_options)
-    return place if place.is_remote else files.locate(Path(place).absolute())
+def _absolute(path: discovery.Path, storage_options: Mapping[str, Any] | None = None) -> Location:
+    place = discovery.locate(path, storage_options)
+    return place if place.is_remote else discovery.locate(Path(place).absolute())
 
 
 def _parsed(name: str) -> Reference:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.records.sources.catalog import Stretch, Stretches
-from tfbridge.storage.files import locate
+from tfbridge.storage.discovery import locate
 from tfbridge.storage.location import Location, each
 from tfbridge.tfds.info import INFO_FILE, Info
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from tfbridge.errors import ArgumentError
 from tfbridge.host.cores import allowed_cores
 from tfbridge.host.prefetch import Job, run_ahead
-from tfbridge.storage.files import Path
+from tfbridge.storage.discovery import Path
 from tfbridge.storage.overlap import Inputs
 
 Report = dict[str, Any]

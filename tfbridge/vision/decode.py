@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
+from tfbridge.arrays import Array, Bytes
 from tfbridge.backends.interface import Pixels
 from tfbridge.errors import require_choice
 from tfbridge.example.decode import as_buffer
@@ -16,7 +12,7 @@ from tfbridge.vision.jpeg import decode_jpeg
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
 
-def decode_image(data: bytes, channels: int = 3) -> NDArray[np.uint8]:
+def decode_image(data: bytes, channels: int = 3) -> Bytes:
     """Decode JPEG, PNG, GIF, BMP or WebP to uint8 [H, W, C], with TensorFlow's pixels.
 
     `channels` is 1, 3, 4, or 0 for what the file has. As in TensorFlow, EXIF rotation is ignored.
@@ -26,9 +22,7 @@ def decode_image(data: bytes, channels: int = 3) -> NDArray[np.uint8]:
     return decode_with(as_buffer(data), channels, "uint8")
 
 
-def decode_with(
-    data: Buffer, channels: int, dtype: str, pixels: Pixels | None = None
-) -> NDArray[Any]:
+def decode_with(data: Buffer, channels: int, dtype: str, pixels: Pixels | None = None) -> Array:
     """`dtype` is "uint8" or, for PNG, "uint16"."""
     # Ours runs in any case, because TensorFlow turns some damaged JPEGs into noise with no error.
     image = _decode(data, channels, dtype)
@@ -38,7 +32,7 @@ def decode_with(
     return theirs if theirs is not None and theirs.shape == image.shape else image
 
 
-def _decode(data: Buffer, channels: int, dtype: str) -> NDArray[Any]:
+def _decode(data: Buffer, channels: int, dtype: str) -> Array:
     if dtype == "uint16":
         return png.decode_deep(data, channels)
     if data[:3] == MAGIC:

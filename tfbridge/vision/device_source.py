@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tfbridge.arrays import Bytes
 from tfbridge.errors import ArgumentError
 from tfbridge.vision.decode import decode_image
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
@@ -16,7 +14,7 @@ from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 class SentImage:
     """A JPEG, or [H, W, 3] pixels where the image is of a kind that nvJPEG cannot turn to RGB."""
 
-    content: bytearray | NDArray[np.uint8]
+    content: bytearray | Bytes
     height: int
     width: int
 

@@ -8,13 +8,11 @@ import warnings
 
 import numpy as np
 import simplejpeg
-from numpy.typing import NDArray
 
+from tfbridge.arrays import Bytes
 from tfbridge.errors import CorruptRecordError
 from tfbridge.vision import pillow_formats
 from tfbridge.vision.jpeg_header import Jpeg, undecodable
-
-Image = NDArray[np.uint8]
 
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 _SURPLUS = re.compile(r"extraneous bytes before marker 0x(..)")
@@ -22,7 +20,7 @@ _UNUSED_ROWS = "extraneous bytes before marker 0xd9"
 _UNKNOWN_SAMPLING = "subsampling level"
 
 
-def decode_jpeg(jpeg: Jpeg, channels: int, scratch: Image | None = None) -> Image:
+def decode_jpeg(jpeg: Jpeg, channels: int, scratch: Bytes | None = None) -> Bytes:
     """Decode all of the image, into `scratch` if that is large enough."""
     if jpeg.components != 4:
         return _samples(jpeg, _COLORSPACES[channels], channels, scratch)
@@ -34,7 +32,7 @@ def decode_jpeg(jpeg: Jpeg, channels: int, scratch: Image | None = None) -> Imag
     return pillow_formats.with_channels(rgb, channels)
 
 
-def decode_top(jpeg: Jpeg, rows: int, scratch: Image) -> Image:
+def decode_top(jpeg: Jpeg, rows: int, scratch: Bytes) -> Bytes:
     """Decode at least the first `rows` rows as RGBA. `jpeg.data` must be writable.
 
     A lower height in the header makes the decoder stop there. One spare row keeps the chroma of
@@ -52,12 +50,12 @@ def decode_top(jpeg: Jpeg, rows: int, scratch: Image) -> Image:
     return decode_jpeg(jpeg, 4, scratch)
 
 
-def decode_piece(piece: memoryview, height: int, width: int, scratch: memoryview) -> Image | None:
+def decode_piece(piece: memoryview, height: int, width: int, scratch: memoryview) -> Bytes | None:
     """Decode what `cut_pieces` made as RGBA, or give None at any sign of damage."""
     size = height * width * 4
     buffer = scratch if size <= len(scratch) else np.empty(size, np.uint8).data
     try:
-        image: Image = simplejpeg.decode_jpeg(
+        image: Bytes = simplejpeg.decode_jpeg(
             piece, "RGBA", fastdct=True, buffer=buffer, strict=True
         )
     except ValueError as error:
@@ -67,7 +65,7 @@ def decode_piece(piece: memoryview, height: int, width: int, scratch: memoryview
     return image
 
 
-def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Image | None) -> Image:
+def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Bytes | None) -> Bytes:
     size = jpeg.height * jpeg.width * channels
     buffer = (
         scratch[:size] if scratch is not None and size <= len(scratch) else np.empty(size, np.uint8)
@@ -90,7 +88,7 @@ def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Image | None) 
     return image
 
 
-def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int) -> Image:
+def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int) -> Bytes:
     image = pillow_formats.decode(jpeg.data, ("JPEG",))
     if colorspace == "CMYK":
         image = 255 - image  # Pillow inverts the stored samples.
@@ -103,7 +101,7 @@ def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int) -> Image:
     return image if colorspace == "CMYK" else pillow_formats.with_channels(image, channels)
 
 
-def _refuse_grey_end(image: Image) -> None:
+def _refuse_grey_end(image: Bytes) -> None:
     """Where its data runs out, libjpeg fills the rest of an image with 128."""
     if image[-1, -1, :3].tobytes().count(128) == min(image.shape[2], 3):
         raise undecodable("a truncated JPEG")

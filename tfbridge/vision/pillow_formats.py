@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from tfbridge import limits
+from tfbridge.arrays import Bytes
 from tfbridge.example.wire import Buffer
 from tfbridge.vision.jpeg_header import undecodable
 
@@ -27,9 +27,7 @@ class _Source(io.BytesIO):
         return data
 
 
-def decode(
-    data: Buffer, formats: tuple[str, ...] = ("PNG", "GIF", "BMP", "WEBP")
-) -> NDArray[np.uint8]:
+def decode(data: Buffer, formats: tuple[str, ...] = ("PNG", "GIF", "BMP", "WEBP")) -> Bytes:
     """Return the first frame as [H, W, C], with the channels that the file has."""
     source = _Source(data)
     try:
@@ -49,7 +47,7 @@ def decode(
         raise undecodable(f"a truncated or damaged one ({error})") from None
 
 
-def _samples(image: Image.Image) -> NDArray[np.uint8]:
+def _samples(image: Image.Image) -> Bytes:
     if image.mode.startswith("I"):  # 16 bits: TensorFlow keeps the high byte, Pillow would clip.
         return np.array(np.array(image) >> 8, np.uint8)
     if image.mode == "CMYK":
@@ -63,7 +61,7 @@ def _samples(image: Image.Image) -> NDArray[np.uint8]:
     return samples
 
 
-def with_channels(image: NDArray[np.uint8], channels: int) -> NDArray[np.uint8]:
+def with_channels(image: Bytes, channels: int) -> Bytes:
     """Convert grey or RGB, with or without alpha. Alpha is dropped without compositing."""
     found = image.shape[2]
     if channels in (0, found):

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import struct
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from tfbridge import limits
+from tfbridge.arrays import Array, Bytes
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example.wire import Buffer
 from tfbridge.vision import pillow_formats
@@ -36,13 +37,13 @@ class _Png(NamedTuple):
     has_transparent_colour: bool
     stream: bytes
 
-    def samples(self, mode: str, layout: str) -> NDArray[np.uint8]:
+    def samples(self, mode: str, layout: str) -> Bytes:
         size = self.width, self.height
         image = Image.frombytes(mode, size, self.stream, "zip", layout, self.interlace)
         return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(*size[::-1], -1)
 
 
-def decode_plain(data: Buffer) -> NDArray[np.uint8] | None:
+def decode_plain(data: Buffer) -> Bytes | None:
     png = _read(data)
     if png is None or png.depth != 8 or png.has_transparent_colour:
         return None
@@ -75,7 +76,7 @@ def decode_deep(data: Buffer, channels: int) -> NDArray[np.uint16]:
     return image.repeat(channels, 2) if png.channels < channels else image[..., : channels or None]
 
 
-def _deep_samples(png: _Png) -> NDArray[Any]:
+def _deep_samples(png: _Png) -> Array:
     if png.channels <= 2:  # Filters work on bytes, so any mode with pixels of this size will do.
         return png.samples(_MODES[2 * png.channels], _MODES[2 * png.channels])
     mode = _MODES[png.channels]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfbridge import limits
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.interface import PixelFormat, Pixels, View
 from tfbridge.backends.jpeg_layout import HEIGHT, WIDTH
 from tfbridge.errors import CorruptRecordError, RowError
@@ -32,7 +30,7 @@ def render_encoded(
     views_of: ViewsOf,
     form: PixelFormat,
     pixels: Pixels,
-    images: NDArray[Any],
+    images: Array,
 ) -> None:
     """Ordinary JPEGs are planned together, so that each holds the GIL only for its two calls."""
     (scratch, cut), buffer = _scratch(), np.frombuffer(data, np.uint8)
@@ -59,7 +57,7 @@ def render_encoded(
 
 def _carefully(
     encoded: memoryview, row: int, views_of: ViewsOf, form: PixelFormat, pixels: Pixels
-) -> tuple[NDArray[np.uint8], Ints]:
+) -> tuple[Bytes, Ints]:
     """For any image, with the last word on whether it is damaged."""
     if encoded[:3] != MAGIC or pixels.decode is not None:
         rgba = decode_with(encoded, 4, "uint8", pixels)
@@ -69,7 +67,7 @@ def _carefully(
     return decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), _scratch()[0]), views[0]
 
 
-def _scratch() -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+def _scratch() -> tuple[Bytes, Bytes]:
     """This thread's memory for pixels, and for pieces."""
     if not hasattr(_per_thread, "scratch"):
         pixels, pieces = np.empty((2, _SCRATCH_BYTES), np.uint8)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, Mask
 from tfbridge.backends.interface import View
 
 
-def cropped(crops: Ints, flips: NDArray[np.bool_], side: int) -> Ints:
+def cropped(crops: Ints, flips: Mask, side: int) -> Ints:
     views = np.zeros((len(crops), len(View._fields)), np.int64)
     views[:, :4], views[:, 4], views[:, 5:7] = crops, flips, side
     return views

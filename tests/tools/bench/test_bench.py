@@ -110,7 +110,7 @@ def test_the_advice_runs_and_the_charts_show_the_results(cli):
     names = {"TFRecordShards": tfbridge.TFRecordShards, "DataLoader": bench_sweep.DataLoader}
     exec(code.replace("...", "'f'"), names)
     assert [len(batch["photo"]) for batch in names["loader"]] == [4, 4, 1]
-    texts = [node.text for node in ElementTree.parse("new/chart.svg").getroot()]
+    texts = [node.text for node in ElementTree.parse("new/chart.svg").iter()]
     assert {*STAGES, "numba, workers 0, threads 1"} <= set(texts)
     cli("bench", "f", *ONE, "--chart", "chart.png")
     with Image.open("chart.png") as chart:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.backends.numba import crc
 from tfbridge.backends.numba.wire import parse_batch
@@ -54,7 +52,7 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
     return columns
 
 
-def _typed(dtype: str, ints: Ints, floats: Bytes) -> NDArray[Any]:
+def _typed(dtype: str, ints: Ints, floats: Bytes) -> Array:
     if dtype == "float32":
         return floats.view("<f4")
     return ints.reshape(-1, 2) if dtype == "bytes" else ints

@@ -13,13 +13,12 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Floats, Ints
 from tfbridge.backends import crop_sampler
 from tfbridge.backends.interface import PixelFormat
 from tfbridge.backends.numba import jpeg
 from tfbridge.backends.numba.jit import helper, kernel
 
-Floats = NDArray[f32]
 Words = NDArray[np.uint32]
 
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
@@ -34,7 +33,7 @@ sample_crops = kernel("(int64[:, ::1], float32[:, ::1], int64[::1], uint64[:, ::
 )
 
 
-def render(rgba: Bytes, view: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+def render(rgba: Bytes, view: Ints, form: PixelFormat, out: Array) -> None:
     if rgba.shape[1] == 1:  # The kernel loads two pixels at a time.
         rgba = rgba.repeat(2, axis=1)
     side, planar, dtype, mean, std = form

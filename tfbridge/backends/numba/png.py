@@ -9,9 +9,8 @@ import struct
 import zlib
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Bytes, Ints, Mask
 from tfbridge.backends.numba.calls import address_of, uncompress
 from tfbridge.backends.numba.jit import helper, kernel
 
@@ -24,7 +23,7 @@ _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 _UNCOMPRESS = address_of("uncompress", getattr(zlib, "__file__", None), "libz.so.1")
 
 
-def decode_alike(data: memoryview, spans: Ints, out: Bytes) -> NDArray[np.bool_]:
+def decode_alike(data: memoryview, spans: Ints, out: Bytes) -> Mask:
     """Fill rows of `out`, [n, height, width, channels], and say which."""
     count, height, width, channels = out.shape
     if not (_UNCOMPRESS and out.size):
@@ -93,9 +92,7 @@ def _unfilter(kind: int, row: Bytes, above: Bytes, out: Bytes, step: int) -> Non
     True,
     ["calls"],
 )
-def _decode(
-    data: Bytes, spans: Ints, opening: Bytes, step: int, address: int, out: Bytes
-) -> NDArray[np.bool_]:
+def _decode(data: Bytes, spans: Ints, opening: Bytes, step: int, address: int, out: Bytes) -> Mask:
     count, height, row_bytes = out.shape
     done, zeros = np.zeros(count, np.bool_), np.zeros(row_bytes, np.uint8)
     stream = np.empty((spans[:, 1] - spans[:, 0]).max(), np.uint8)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.numba.calls import address_of, fstat, memcpy, pread
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.records.format.framing import HEADER, OVERHEAD
@@ -20,7 +18,7 @@ _STATUS_BYTES = 256  # More than any system's struct stat.
 
 
 def read_frames(
-    table: NDArray[Any], first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
+    table: Array, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
 ) -> BegunBatch | None:
     """Read the runs of `records` that are in open files. `table` is that of a `Catalog`.
 

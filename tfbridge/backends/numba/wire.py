@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 from numpy import uint64 as u64
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Bytes, Ints, Mask
 from tfbridge.backends.numba.bits import load
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
@@ -191,7 +190,7 @@ def copy_values(
 )
 def parse_batch(
     data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool
-) -> tuple[bool, Ints, NDArray[np.bool_], Ints, Bytes, Ints]:
+) -> tuple[bool, Ints, Mask, Ints, Bytes, Ints]:
     """Parse the keys `keys[bounds[k]:bounds[k + 1]]`, which must be of `kinds[k]`.
 
     Returns whether it succeeded; lengths and presence by key and row; the integers and bytes

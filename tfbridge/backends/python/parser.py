@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints, bounds
+from tfbridge.arrays import Array, Bytes, Ints, Mask, bounds
 from tfbridge.backends.interface import Column
 from tfbridge.backends.python import reference
 from tfbridge.backends.python.reference import parse_lists
@@ -161,7 +160,7 @@ def _key_numbers(data: Bytes, keys: _Fields, wanted: list[bytes]) -> Ints:
     return numbers
 
 
-def _values(data: Bytes, runs: _Fields, dtype: str) -> tuple[NDArray[Any], Ints]:
+def _values(data: Bytes, runs: _Fields, dtype: str) -> tuple[Array, Ints]:
     """All values, and how many each run has."""
     sizes = runs.ends - runs.starts
     if dtype == "bytes":
@@ -176,10 +175,10 @@ def _values(data: Bytes, runs: _Fields, dtype: str) -> tuple[NDArray[Any], Ints]
     return _varints(joined, goes_on, lasts), np.diff(np.searchsorted(lasts, bounds(sizes)))
 
 
-def _varints(joined: Bytes, goes_on: NDArray[np.bool_], lasts: Ints) -> Ints:
+def _varints(joined: Bytes, goes_on: Mask, lasts: Ints) -> Ints:
     """Read backwards from every byte as if it were a number's last, and keep those that are."""
     digits = joined & np.uint8(0x7F)
-    values: NDArray[Any] = digits.astype(np.uint32)
+    values: Array = digits.astype(np.uint32)
     back, reaches = 1, goes_on[:-1]
     while reaches.any():
         _require(back < 10)

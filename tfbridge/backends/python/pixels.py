@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Floats, Ints
 from tfbridge.backends import jpeg_layout
 from tfbridge.backends.crop_sampler import sample_crops
 from tfbridge.backends.interface import PixelFormat, View
@@ -17,14 +15,14 @@ __all__ = ["cutter", "decode", "render", "sample_crops"]
 cutter, decode = jpeg_layout, None
 
 
-def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: Array) -> None:
     view = View(*fields.tolist())
     above, below, down = _taps(view.height, view.resized_height, view.keep_top, form.side)
     left, right, across = _taps(view.width, view.resized_width, view.keep_left, form.side)
     if view.flip:  # Before resizing: the grid is not symmetric.
         left, right = view.width - 1 - left, view.width - 1 - right
 
-    def along(rows: NDArray[np.intp]) -> NDArray[np.float32]:
+    def along(rows: NDArray[np.intp]) -> Floats:
         lines = rgba[view.top + rows]
         first, second = (lines.take(view.left + side, axis=1)[..., :3] for side in (left, right))
         return _blend(first, second, across[:, None])
@@ -38,7 +36,7 @@ def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: NDArray[Any]) -> N
 
 def _taps(
     size: int, resized: int, first: int, count: int
-) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
+) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
     # No half-pixel offset and no antialiasing: that is the legacy rule.
     position = np.arange(first, first + count, dtype=np.float32) * (
         np.float32(size) / np.float32(resized)
@@ -47,13 +45,13 @@ def _taps(
     return np.minimum(low, high).astype(np.intp), high.astype(np.intp), position - low
 
 
-def _blend(a: NDArray[Any], b: NDArray[Any], weight: NDArray[np.float32]) -> NDArray[np.float32]:
+def _blend(a: Array, b: Array, weight: Floats) -> Floats:
     start = a.astype(np.float32, copy=False)
-    blended: NDArray[np.float32] = start + (b - start) * weight
+    blended: Floats = start + (b - start) * weight
     return blended
 
 
-def _encode(image: NDArray[np.float32], dtype: str) -> NDArray[Any]:
+def _encode(image: Floats, dtype: str) -> Array:
     if dtype == "uint8":
         return np.rint(image)
     if dtype == "bfloat16":  # The upper half of the bits, rounded to even.

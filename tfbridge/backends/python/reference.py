@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfbridge import limits
+from tfbridge.arrays import Array
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError, TFBridgeError
 from tfbridge.example import decode, wire
@@ -18,7 +17,7 @@ from tfbridge.records.format import framing
 from tfbridge.records.format.framing import FOOTER, HEADER
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
 
-_EMPTY: dict[str, NDArray[Any]] = {
+_EMPTY: dict[str, Array] = {
     "int64": np.empty(0, np.int64),
     "float32": np.empty(0, np.float32),
     "bytes": np.empty((0, 2), np.int64),
@@ -49,7 +48,7 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
     data = frames.buffer.data
     dtypes = {key: spec.dtype for key, spec in specs.items()}
     wanted = {key.encode(): key for key in specs}
-    found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in specs}
+    found: dict[str, dict[int, Array]] = {key: {} for key in specs}
     for row, record in enumerate(frames.spans()):
         try:
             features = {}
@@ -72,7 +71,7 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
 
 def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
     data, size = frames.buffer.data, len(frames.starts)
-    found: dict[str, dict[int, NDArray[Any]]] = {key: {} for key in dtypes}
+    found: dict[str, dict[int, Array]] = {key: {} for key in dtypes}
     counts, totals = {key: np.full(size, -1) for key in dtypes}, dict.fromkeys(dtypes, 0)
     for row, record in enumerate(frames.spans()):
         try:
@@ -115,9 +114,7 @@ def refuse_long_lists(frames: Payloads) -> None:
             continue  # The parser words that.
 
 
-def _values(
-    data: memoryview, key: str, feature: Span, dtypes: dict[str, str]
-) -> NDArray[Any] | None:
+def _values(data: memoryview, key: str, feature: Span, dtypes: dict[str, str]) -> Array | None:
     try:
         dtype, lists = decode.feature_lists(data, feature)
         if dtype is None:
@@ -132,7 +129,7 @@ def _values(
         raise CorruptRecordError(f"feature {key!r}: {error}") from None
 
 
-def _column(dtype: str, rows: dict[int, NDArray[Any]], size: int) -> Column:
+def _column(dtype: str, rows: dict[int, Array], size: int) -> Column:
     lengths, present = np.zeros(size, np.int64), np.zeros(size, bool)
     lengths[list(rows)] = [len(values) for values in rows.values()]
     present[list(rows)] = True

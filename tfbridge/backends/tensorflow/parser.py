@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import runs, sums
+from tfbridge.arrays import Array, runs, sums
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.backends.python import reference
 from tfbridge.errors import CorruptRecordError
@@ -114,7 +113,7 @@ def _is_whole(payload: bytes, dtype: str, start: int, end: int) -> bool:
     return (end - start) % 4 == 0 if dtype == "float32" else start == end or payload[end - 1] < 0x80
 
 
-def _values(frames: Payloads, payloads: list[bytes], ragged: Any, counts: Any) -> NDArray[Any]:
+def _values(frames: Payloads, payloads: list[bytes], ragged: Any, counts: Any) -> Array:
     values = ragged.flat_values.numpy()
     if values.dtype != object:
         return np.array(values)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Floats, Ints, UInts
 from tfbridge.backends.interface import PixelFormat, View
 from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
 
@@ -15,7 +12,7 @@ tf = import_tensorflow()
 cutter = None
 
 
-def decode(data: memoryview, channels: int, dtype: str) -> NDArray[Any] | None:
+def decode(data: memoryview, channels: int, dtype: str) -> Array | None:
     needs_alpha = channels == 4 and bytes(data[:2]) == b"\xff\xd8"
     with on_cpu():
         try:
@@ -29,16 +26,12 @@ def decode(data: memoryview, channels: int, dtype: str) -> NDArray[Any] | None:
         return np.array(image)
 
 
-def sample_crops(
-    sizes: Ints, boxes: NDArray[np.float32], cuts: Ints, seeds: NDArray[np.uint64]
-) -> Ints:
+def sample_crops(sizes: Ints, boxes: Floats, cuts: Ints, seeds: UInts) -> Ints:
     rows = zip(sizes.tolist(), cuts, cuts[1:], seeds)
     return np.array([_sample_crop(h, w, boxes[a:b], own) for (h, w), a, b, own in rows], np.int64)
 
 
-def _sample_crop(
-    height: int, width: int, boxes: NDArray[np.float32], seeds: NDArray[np.uint64]
-) -> tuple[int, int, int, int]:
+def _sample_crop(height: int, width: int, boxes: Floats, seeds: UInts) -> tuple[int, int, int, int]:
     with on_cpu():
         begin, size, _ = tf.image.stateless_sample_distorted_bounding_box(
             [height, width, 3],
@@ -54,7 +47,7 @@ def _sample_crop(
     return top, left, rows, columns
 
 
-def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: NDArray[Any]) -> None:
+def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: Array) -> None:
     view = View(*fields.tolist())
     with on_cpu():
         crop = rgba[view.top : view.top + view.height, view.left : view.left + view.width, :3]

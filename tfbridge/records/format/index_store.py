@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import pathlib
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
@@ -20,8 +20,7 @@ from tfbridge.arrays import Ints
 from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format import index
 from tfbridge.records.format.shard import Shard
-from tfbridge.storage.discovery import INDEX_SUFFIX
-from tfbridge.storage.files import locate
+from tfbridge.storage.discovery import INDEX_SUFFIX, Path, locate
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import CONNECTIONS, Location
 
@@ -55,7 +54,7 @@ class IndexStore:
 
     def __init__(
         self,
-        index_dir: str | os.PathLike[str] | None,
+        index_dir: Path | None,
         salvages: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -192,7 +191,7 @@ def _unless_unreadable() -> Iterator[None]:
 def _locked(name: str, patience: float) -> Iterator[bool]:
     """Hold the lock if the file system allows, and yield whether somebody else has it."""
     with contextlib.ExitStack() as held:
-        path, is_busy = Path(name), False
+        path, is_busy = pathlib.Path(name), False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(path, timeout=patience))

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
-from tfbridge.records.format.finding import find_shards
-from tfbridge.records.format.sniffing import SNIFF_SIZE, detect_compression
+from tfbridge.records.format.sniffing import SNIFF_SIZE, detect_compression, find_shards
 from tfbridge.records.format.walking import checked_payload, walk
 from tfbridge.storage.compression import inflated
-from tfbridge.storage.files import Paths
+from tfbridge.storage.discovery import Paths
 from tfbridge.storage.location import CHUNK_BYTES, Location
 
 

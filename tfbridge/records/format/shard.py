@@ -14,8 +14,8 @@ from typing import IO, Any, BinaryIO
 from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format.sniffing import SNIFF_SIZE, detect_compression
 from tfbridge.storage.compression import inflated
+from tfbridge.storage.discovery import locate
 from tfbridge.storage.disk_cache import DiskCache
-from tfbridge.storage.files import locate
 from tfbridge.storage.location import CHUNK_BYTES, Location, any_remote, each
 
 _END_SIZE = 4096

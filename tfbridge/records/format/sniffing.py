@@ -1,9 +1,17 @@
-"""What a file is, judged by its first bytes. Names say nothing reliable."""
+"""Which files are TFRecords, and what the others are, judged by its first bytes."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
 from tfbridge.errors import CorruptRecordError, place
 from tfbridge.records.format import framing
+from tfbridge.storage.discovery import Paths, find_files
+from tfbridge.storage.location import Location
 
 SNIFF_SIZE = 256
 
@@ -18,6 +26,23 @@ _FOREIGN = (
     (b"\xff\xd8\xff", "a JPEG image. Store images in records with RecordWriter"),
     (b"\x89PNG", "a PNG image. Store images in records with RecordWriter"),
 )
+
+
+def find_shards(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
+    """`find_files`, with a warning where a directory's marker or sidecar holds records."""
+    return find_files(paths, storage_options, _warn_if_records)
+
+
+def _warn_if_records(path: Location) -> None:
+    if not os.path.isfile(path):  # Remote sidecars are not worth a request each.
+        return
+    with contextlib.suppress(OSError), path.open(framing.HEADER.size) as file:
+        if framing.starts_with_header(file.read(framing.HEADER.size)):
+            warnings.warn(
+                f"{path} holds records but is named like a marker or sidecar, so it is "
+                "passed over. To read it, name the files with a glob or a list.",
+                stacklevel=2,
+            )
 
 
 def detect_compression(path: str, head: bytes) -> str | None:

@@ -13,7 +13,7 @@ from tfbridge.errors import ArgumentError, require_int
 from tfbridge.example.encode import encode_example
 from tfbridge.records.format import framing
 from tfbridge.storage.compression import checked_compression
-from tfbridge.storage.files import locate
+from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.local import temporary_name
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import ShardNames
@@ -98,7 +98,7 @@ class RecordWriter(_Writer):
         compression: None, "gzip" or "zlib".
     """
 
-    def __init__(self, path: str | os.PathLike[str], compression: str | None = None) -> None:
+    def __init__(self, path: Path, compression: str | None = None) -> None:
         compression, given = checked_compression(compression), locate(path)
         name = os.path.realpath(given)
         if given.is_remote or (os.path.exists(name) and not os.path.isfile(name)):
@@ -133,7 +133,7 @@ class ShardedWriter(_Writer):
 
     def __init__(
         self,
-        prefix: str | os.PathLike[str],
+        prefix: Path,
         *,
         num_shards: int | None = None,
         max_shard_bytes: int | None = None,

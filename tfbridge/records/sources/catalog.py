@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
@@ -13,12 +12,12 @@ import numpy as np
 from tfbridge.arrays import Ints, bounds, owners
 from tfbridge.errors import CorruptRecordError, place
 from tfbridge.host import shared_memory
-from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.index_store import Extent, IndexStore
 from tfbridge.records.format.payloads import admitted
 from tfbridge.records.format.shard import shards_at
+from tfbridge.records.format.sniffing import find_shards
+from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.disk_cache import DiskCache
-from tfbridge.storage.files import Paths
 from tfbridge.storage.location import Location, any_remote
 
 _MAX_PRIVATE_RECORDS = 1 << 17
@@ -45,43 +44,36 @@ class Stretches(tuple[Stretch, ...]):
     """The parts of files that metadata selects, which a `Catalog` takes in place of paths."""
 
 
-class Access(NamedTuple):
-    """How a catalog's files are reached.
-
-    With `salvages`, each damaged place in a file counts as a record that cannot be read. With
-    `is_sequential`, nothing needs offsets where metadata gives the counts.
-    """
-
-    storage_options: Mapping[str, Any] | None = None
-    disk_cache: DiskCache | None = None
-    salvages: bool = False
-    is_sequential: bool = False
-
-
 class Catalog:
     """The shards of a dataset, and where each record is. It holds no file open.
 
     Shard s has the records from `first_records[s]`, which are `stretches[s].records` of its file.
     Only counts are learned at the start. A shard's offsets are loaded when they are first needed,
     into memory that the host's processes share.
+
+    With `salvages`, each damaged place in a file counts as a record that cannot be read. With
+    `is_sequential`, nothing needs offsets where metadata gives the counts.
     """
 
     def __init__(
         self,
         paths: Paths | Stretches,
-        index_dir: str | os.PathLike[str] | None = None,
-        access: Access = Access(),  # noqa: B008
+        index_dir: Path | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        disk_cache: DiskCache | None = None,
+        salvages: bool = False,
+        is_sequential: bool = False,
     ) -> None:
         listed = paths if isinstance(paths, Stretches) else ()
-        files = [s.path for s in listed] or find_shards(cast(Paths, paths), access.storage_options)
-        self.shards = shards = shards_at(files, access.disk_cache)
-        self.salvages, self.disk_cache = access.salvages, access.disk_cache
+        files = [s.path for s in listed] or find_shards(cast(Paths, paths), storage_options)
+        self.shards = shards = shards_at(files, disk_cache)
+        self.salvages, self.disk_cache = salvages, disk_cache
         self.is_remote, is_compressed = any_remote(files), any(s.compression for s in shards)
         self.can_seek = not (self.is_remote or is_compressed)  # Cheaply, that is.
-        self._store = IndexStore(index_dir, access.salvages, access.storage_options)
+        self._store = IndexStore(index_dir, salvages, storage_options)
         # Metadata that gives the counts spares a download of everything.
-        is_spared = listed and self.is_remote and access.is_sequential
-        self.is_indexed = not is_spared or access.salvages or is_compressed
+        is_spared = listed and self.is_remote and is_sequential
+        self.is_indexed = not is_spared or salvages or is_compressed
         if self.is_indexed:
             extents = self._store.extents(shards)
         else:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tfbridge.arrays import Ints
 from tfbridge.errors import among
+from tfbridge.host.prefetch import shut_down
 from tfbridge.plan.schedule import Run
 from tfbridge.records.format.framing import FOOTER, HEADER
 from tfbridge.records.format.payloads import Payloads, frame_bounds
@@ -95,7 +96,7 @@ class HeldWindows:
     def close(self) -> None:
         """Close every file. It waits for local reads, but a download may be sitting out retries."""
         self._held = {}
-        self._pool.shutdown(wait=not self._catalog.is_remote, cancel_futures=True)
+        shut_down(self._pool, wait=not self._catalog.is_remote)
         for lane, last in self._last_of_lane.items():
             last.add_done_callback(lambda _, own=self._cursors[lane]: own.close())  # type: ignore[misc]
         self._fetcher.close()

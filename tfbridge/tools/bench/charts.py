@@ -1,89 +1,50 @@
-"""Bar charts as SVG or PNG, so that a picture of a benchmark needs no plotting library."""
+"""Bar charts of benchmarks, as SVG or PNG. They need matplotlib, which is an extra."""
 
 from __future__ import annotations
 
+import importlib.util
 import pathlib
 from collections.abc import Collection, Mapping, Sequence
-from html import escape
 from typing import NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont
-
 from tfbridge.errors import ArgumentError
-from tfbridge.storage.files import Path
+from tfbridge.storage.discovery import Path
 
-_WIDTH, _MARGIN, _ROW, _BAR, _FONT, _LABELS, _VALUES = 760, 16, 24, 16, 14, 250, 90
-_INK, _PLAIN, _STRESSED = "#1f2328", "#b6bec7", "#0b6bcb"
-_PNG_SCALE = 2
+_PLAIN, _STRESSED = "#b6bec7", "#0b6bcb"
+_WIDTH_INCHES, _ROW_INCHES = 8, 0.3
+_STYLE = {"svg.fonttype": "none", "text.parse_math": False, "savefig.dpi": 200}  # Text stays text.
 
 
 class Panel(NamedTuple):
+    """A title over bars by their labels, of which those that are `stressed` stand out."""
+
     title: str
     bars: Mapping[str, float]
     stressed: Collection[str]
 
 
-class _Text(NamedTuple):
-    x: int
-    middle: int
-    text: str
-    is_title: bool = False
-
-
-class _Bar(NamedTuple):
-    x: int
-    y: int
-    length: int
-    colour: str
-
-
 def checked_chart_path(path: Path) -> pathlib.Path:
+    """The path, if a chart can be written there. Call it before the work that the chart shows."""
     own = pathlib.Path(path).expanduser()
     if own.suffix.lower() not in (".svg", ".png"):
         raise ArgumentError(f"a chart's name must end in .svg or .png, not {own.name!r}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ArgumentError("a chart needs a package: pip install 'matplotlib>=3.7'")
     return own
 
 
 def write_chart(panels: Sequence[Panel], path: Path) -> None:
-    own, texts, bars, y = checked_chart_path(path), [], [], 0
-    for title, values, stressed in panels:
-        y += _MARGIN
-        texts.append(_Text(_MARGIN, y + _ROW // 2, title, True))
-        y += _ROW
-        scale = (_WIDTH - _LABELS - _VALUES) / (max(values.values()) or 1)
-        for name, value in values.items():
-            length, middle = max(round(value * scale), 1), y + _ROW // 2
-            colour = _STRESSED if name in stressed else _PLAIN
-            bars.append(_Bar(_LABELS, middle - _BAR // 2, length, colour))
-            number = f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
-            texts += [_Text(_MARGIN, middle, name), _Text(_LABELS + length + 6, middle, number)]
-            y += _ROW
-    own.parent.mkdir(parents=True, exist_ok=True)
-    (_write_svg if own.suffix.lower() == ".svg" else _write_png)(own, y + _MARGIN, texts, bars)
+    own, rows = checked_chart_path(path), [len(panel.bars) + 1 for panel in panels]
+    from matplotlib import figure, style
 
-
-def _write_svg(path: pathlib.Path, height: int, texts: list[_Text], bars: list[_Bar]) -> None:
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
-        f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="{_FONT}" '
-        f'fill="{_INK}">',
-        f'<rect width="{_WIDTH}" height="{height}" fill="white"/>',
-    ]
-    for x, y, length, colour in bars:
-        lines.append(f'<rect x="{x}" y="{y}" width="{length}" height="{_BAR}" fill="{colour}"/>')
-    for x, middle, text, is_title in texts:
-        weight = ' font-weight="bold"' if is_title else ""
-        lines.append(f'<text x="{x}" y="{middle + _FONT // 3}"{weight}>{escape(text)}</text>')
-    path.write_text("\n".join([*lines, "</svg>\n"]), "utf-8")
-
-
-def _write_png(path: pathlib.Path, height: int, texts: list[_Text], bars: list[_Bar]) -> None:
-    image = Image.new("RGB", (_WIDTH * _PNG_SCALE, height * _PNG_SCALE), "white")
-    draw = ImageDraw.Draw(image)
-    for x, y, length, colour in bars:
-        draw.rectangle([_PNG_SCALE * n for n in (x, y, x + length, y + _BAR)], colour)
-    for x, middle, text, is_title in texts:
-        size = (_FONT + 2 * is_title) * _PNG_SCALE
-        place = x * _PNG_SCALE, middle * _PNG_SCALE - size * 0.6
-        draw.text(place, text, _INK, ImageFont.load_default(size))
-    image.save(path, "PNG")
+    with style.context(["default", _STYLE]):
+        chart = figure.Figure((_WIDTH_INCHES, _ROW_INCHES * sum(rows)), layout="constrained")
+        grid = chart.subplots(len(panels), squeeze=False, height_ratios=rows)
+        for (axes,), (title, values, stressed) in zip(grid, panels):
+            colours = [_STRESSED if name in stressed else _PLAIN for name in values]
+            bars = axes.barh(list(values), list(values.values()), color=colours)
+            axes.bar_label(bars, fmt=lambda v: f"{v:,.0f}" if v >= 10 else f"{v:.2g}", padding=4)
+            axes.set_title(title, loc="left", fontweight="bold")
+            axes.set(frame_on=False, xticks=[], xmargin=0.12, ylim=(len(values) - 0.5, -0.5))
+        own.parent.mkdir(parents=True, exist_ok=True)
+        chart.savefig(own)

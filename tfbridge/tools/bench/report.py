@@ -15,9 +15,8 @@ from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.planned import pipeline_of
 from tfbridge.pipeline import timing
 from tfbridge.pipeline.topology import own_cores
-from tfbridge.records.format.finding import find_shards
-from tfbridge.storage.discovery import listed
-from tfbridge.storage.files import Path, Paths
+from tfbridge.records.format.sniffing import find_shards
+from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.location import any_remote
 from tfbridge.tools.bench.charts import Panel, checked_chart_path, write_chart
 from tfbridge.tools.bench.stages import seconds_a_record

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.storage.files import open_file
+from tfbridge.storage.discovery import open_file
 from tfbridge.tools.corpus.decoding import Opener, text_chunks
 
 _DELIMITERS = "\t;|,"  # In a tie the rarer wins: commas also turn up inside fields.

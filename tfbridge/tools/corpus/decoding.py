@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Any
 
 from xopen import xopen
 
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
-from tfbridge.storage.files import open_file
+from tfbridge.storage.discovery import open_file
 
 Opener = Callable[[str], IO[bytes]]
-open_bytes: Opener = open_file
 
 _CHUNK_BYTES = 1 << 20  # Also the number of characters that are read at once.
 _NOT_TEXT = {
@@ -39,9 +39,25 @@ class _Nameless(io.RawIOBase):
         return True
 
 
-def ungzipped(file: IO[bytes]) -> IO[bytes]:
-    """Return a reader of the file's bytes, decompressed if they are gzip, bzip2 or xz."""
-    return xopen(io.BufferedReader(_Nameless(file)), "rb", threads=0)  # 0: no subprocess.
+@contextlib.contextmanager
+def decompressed(path: str, opener: Opener = open_file) -> Iterator[io.BufferedReader]:
+    """Open a file, decompressed if it is gzip, bzip2 or xz, for a block that reads to its end."""
+    with opener(path) as file:
+        head = file.read(32)
+        if seeming := [what for magic, what in _NOT_TEXT.items() if head.startswith(magic)]:
+            raise InputError(f"{path}: expected text, found what seems to be {seeming[0]}.")
+        file.seek(0)
+        try:
+            data: Any = xopen(io.BufferedReader(_Nameless(file)), "rb", threads=0)  # No subprocess.
+            yield io.BufferedReader(data, _CHUNK_BYTES)
+            if file.read(1):  # bz2 and lzma stop silently at a later stream that starts badly.
+                raise EOFError("it stops before the file's end")
+        except Exception as error:  # Each decompressor has errors of its own.
+            if isinstance(error, (TFBridgeError, MemoryError)) or getattr(error, "errno", None):
+                raise
+            raise InputError(
+                f"{path}: the bzip2, xz or gzip stream is damaged ({error}). Copy it again."
+            ) from None
 
 
 def text_chunks(
@@ -52,13 +68,8 @@ def text_chunks(
     No chunk ends inside a line of up to `longest_line` characters, or inside any line if it is -1.
     """
     line, last = 1, "\n"
-    with opener(path) as file:
-        head = file.read(32)
-        if seeming := [what for magic, what in _NOT_TEXT.items() if head.startswith(magic)]:
-            raise InputError(f"{path}: expected text, found what seems to be {seeming[0]}.")
-        file.seek(0)
+    with decompressed(path, opener) as data:
         try:
-            data = io.BufferedReader(ungzipped(file), _CHUNK_BYTES)  # type: ignore[type-var]
             encoding = encoding or _detected_encoding(data.peek())
             # Bad bytes are let through, because a decoder's error does not tell their line.
             reader = io.TextIOWrapper(data, encoding, "surrogateescape")
@@ -68,18 +79,10 @@ def text_chunks(
                     text = (last + text).replace("\n\ufeff", "\n")[1:]
                 yield text
                 line, last = line + text.count("\n"), text[-1:] or last
-            if file.read(1):  # bz2 and lzma stop silently at a later stream that starts badly.
-                raise EOFError("it stops before the file's end")
         except LookupError:
             raise ArgumentError(f"{encoding!r} is not an encoding; try utf-8 or cp1252") from None
         except UnicodeError as error:
             raise InputError(f"{path}: line {line} or later: {error}. {_ADVICE}.") from None
-        except Exception as error:  # Each decompressor has errors of its own.
-            if isinstance(error, (TFBridgeError, MemoryError)) or getattr(error, "errno", None):
-                raise
-            raise InputError(
-                f"{path}: the bzip2, xz or gzip stream is damaged ({error}). Copy it again."
-            ) from None
     if last != "\n":
         yield "\n"
 

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, InputError, require_choice
-from tfbridge.storage.files import open_file
-from tfbridge.storage.remote import Url
+from tfbridge.storage.discovery import locate, open_file
 from tfbridge.storage.sink import Sink
 from tfbridge.tools.corpus import documents
 from tfbridge.tools.corpus.decoding import text_chunks
@@ -52,7 +51,7 @@ class Corpus:
         require_choice("input_format", self.input_format, (None, *FORMATS))
         require_choice("dtype", self.dtype, (None, *RAW_DTYPES))
 
-    def tokens(self, paths: Sequence[str], spool: str, tick: Callable[[int], Any]) -> NDArray[Any]:
+    def tokens(self, paths: Sequence[str], spool: str, tick: Callable[[int], Any]) -> Array:
         """Return the ids in all the files as one memory-mapped array.
 
         A lone token file is mapped as it is. Anything else is joined in the file `spool` first.
@@ -71,7 +70,7 @@ class Corpus:
         sink.close()
         return _map(spool, dtype)
 
-    def _arrays(self, path: str, kind: str) -> Iterator[NDArray[Any]]:
+    def _arrays(self, path: str, kind: str) -> Iterator[Array]:
         """Yield the ids in one file, as arrays in order."""
         if kind == "pickle":
             yield from (_checked(path, array) for array in read_pickle(path))
@@ -125,10 +124,10 @@ class Corpus:
             )
         return kind
 
-    def _mapped(self, path: str, kind: str) -> NDArray[Any]:
+    def _mapped(self, path: str, kind: str) -> Array:
         """Return the ids in a raw or .npy file as a flat, memory-mapped array."""
-        if isinstance(path, Url):
-            with tempfile.NamedTemporaryFile(suffix=f"-{path.name[-99:]}") as copy:
+        if (url := locate(path)).is_remote:
+            with tempfile.NamedTemporaryFile(suffix=f"-{url.name[-99:]}") as copy:
                 with open_file(path) as source:
                     shutil.copyfileobj(source, copy, 1 << 20)
                 copy.flush()
@@ -150,12 +149,12 @@ class Corpus:
         return _checked(path, np.asarray(array).reshape(-1))
 
 
-def _map(path: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _map(path: str, dtype: np.dtype[Any]) -> Array:
     """Return a memory map of a file, or an empty array, as an empty file cannot be mapped."""
     return np.asarray(np.memmap(path, dtype, "r")) if os.path.getsize(path) else np.empty(0, dtype)
 
 
-def _checked(path: str, array: NDArray[Any]) -> NDArray[Any]:
+def _checked(path: str, array: Array) -> Array:
     """Return the array if it holds integers that fit in int64."""
     if array.dtype.kind not in "iu":
         raise InputError(f"{path}: expected integers, found {array.dtype}. Save the ids as such.")

@@ -12,10 +12,10 @@ import re
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tfbridge.errors import InputError
-from tfbridge.tools.corpus.decoding import open_bytes, ungzipped
+from tfbridge.arrays import Array
+from tfbridge.errors import InputError, TFBridgeError
+from tfbridge.tools.corpus.decoding import decompressed
 
 _OPCODES: dict[bytes, Any] = {code.code.encode("latin-1"): code for code in pickletools.opcodes}
 # Integers, and the opcodes that put them in lists: nearly all of a corpus.
@@ -35,7 +35,7 @@ class _Dtype:
 
 
 class _Array:
-    values: NDArray[Any]
+    values: Array
 
     def __init__(self, *_: Any) -> None:
         """The values arrive as its state."""
@@ -45,7 +45,7 @@ class _Array:
         self.values = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
 
 
-def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: Any) -> NDArray[Any]:
+def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: Any) -> Array:
     return np.frombuffer(_bytes(data), dtype.dtype).reshape(shape, order=order).ravel()
 
 
@@ -73,24 +73,26 @@ class _Unpickler(pickle.Unpickler):
         return _STAND_INS[key]
 
 
-def read_pickle(path: str) -> list[NDArray[Any]]:
+def read_pickle(path: str) -> list[Array]:
     """Give the ids of each list or array in the file, in order."""
-    with open_bytes(path) as raw:
-        arrays = []
-        try:
-            file = io.BytesIO(data := ungzipped(raw).read())
-            _check_claims(data)
-            budget = [max(_MAX_REPEATS * len(data), _MIN_BUDGET)]
-            # A corpus is often dumped in pieces, one after another.
-            while file.tell() < len(data):
-                arrays += _arrays(_Unpickler(file, encoding="latin-1").load(), budget)
-        except MemoryError:
-            raise InputError(f"{path} is damaged, or too large for memory; use .npy") from None
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise InputError(
-                f"{path}: expected a pickle of integers in lists or NumPy arrays, found {error}. "
-                "Save the ids with numpy.save, or name the format with --input-format."
-            ) from None
+    arrays = []
+    try:
+        with decompressed(path) as raw:
+            file = io.BytesIO(data := raw.read())
+        _check_claims(data)
+        budget = [max(_MAX_REPEATS * len(data), _MIN_BUDGET)]
+        # A corpus is often dumped in pieces, one after another.
+        while file.tell() < len(data):
+            arrays += _arrays(_Unpickler(file, encoding="latin-1").load(), budget)
+    except (TFBridgeError, OSError):
+        raise
+    except MemoryError:
+        raise InputError(f"{path} is damaged, or too large for memory; use .npy") from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(
+            f"{path}: expected a pickle of integers in lists or NumPy arrays, found {error}. "
+            "Save the ids with numpy.save, or name the format with --input-format."
+        ) from None
     return arrays
 
 
@@ -112,7 +114,7 @@ def _check_claims(data: bytes) -> None:
             raise ValueError(f"a memo index of {value} at offset {start}")
 
 
-def _arrays(item: Any, budget: list[int]) -> list[NDArray[Any]]:
+def _arrays(item: Any, budget: list[int]) -> list[Array]:
     item = item.values if isinstance(item, _Array) else item
     if not isinstance(item, (list, tuple, np.ndarray)):
         raise ValueError(f"a value of type {type(item).__name__}")

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-from tfbridge.arrays import Bytes
+from tfbridge.arrays import Array, Bytes, part_sizes
 from tfbridge.backends.selection import load_framer, resolve_backend
 from tfbridge.errors import InputError, require_int
 from tfbridge.plan.hashing import ORDER, derive_key
-from tfbridge.plan.parts import part_sizes
 from tfbridge.plan.permutation import Permutation
-from tfbridge.storage.discovery import find_sources, listed
-from tfbridge.storage.files import Path, Paths
+from tfbridge.storage.discovery import Path, Paths, find_sources, listed
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import OutputSet, output_set
 from tfbridge.tools.common import Report, in_order, progress
@@ -82,7 +78,7 @@ def _count_windows(num_tokens: int, length: int, stride: int) -> int:
 
 
 class _Windows:
-    def __init__(self, tokens: NDArray[Any], length: int, stride: int, order: Permutation) -> None:
+    def __init__(self, tokens: Array, length: int, stride: int, order: Permutation) -> None:
         self._tokens, self._stride, self._order = tokens, stride, order
         self.length = min(length, len(tokens))
         is_small = len(tokens) // stride * length < _SMALL_CORPUS

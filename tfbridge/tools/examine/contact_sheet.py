@@ -13,8 +13,7 @@ from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, req
 from tfbridge.example.decode import Value
 from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.storage.discovery import listed
-from tfbridge.storage.files import Path, Paths
+from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.tools.common import Report, picture_path
 from tfbridge.tools.examine.inspection import image_format, parsed, payloads_of, spread
 from tfbridge.vision.decode import decode_image

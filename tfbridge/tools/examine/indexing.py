@@ -12,11 +12,11 @@ import numpy as np
 from tfbridge.arrays import Ints
 from tfbridge.errors import ArgumentError, InputError, MissingDataError
 from tfbridge.records.format import framing
-from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.framing import HEADER, OVERHEAD
 from tfbridge.records.format.index_store import IndexStore
 from tfbridge.records.format.shard import Shard, shards_at
-from tfbridge.storage.files import Path, Paths
+from tfbridge.records.format.sniffing import find_shards
+from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.local import LocalPath
 from tfbridge.tools.common import Report
 from tfbridge.tools.corpus.decoding import numbered_lines

@@ -21,7 +21,7 @@ from tfbridge.plan.permutation import Permutation
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.fetch import Fetcher
-from tfbridge.storage.files import Path, Paths
+from tfbridge.storage.discovery import Path, Paths
 from tfbridge.tools.common import Report, progress
 
 _MEASURED_AT_ONCE = 1 << 20

@@ -6,9 +6,9 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, CorruptRecordError, place
 from tfbridge.records.format import salvage
-from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.shard import Shard
-from tfbridge.storage.files import Paths
+from tfbridge.records.format.sniffing import find_shards
+from tfbridge.storage.discovery import Paths
 from tfbridge.storage.location import Location
 from tfbridge.tools.blocks import frame_blocks
 from tfbridge.tools.common import Report, progress

@@ -23,7 +23,7 @@ from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.recipes.recipe import IMAGE_INFLATION
 from tfbridge.records.format.writer import ShardedWriter
-from tfbridge.storage.files import Path, locate
+from tfbridge.storage.discovery import Path, locate
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
 from tfbridge.tools.images.annotations import SIDES, Box, canonical, read_boxes, read_classes
 from tfbridge.tools.images.restart_markers import Rewriter

@@ -12,11 +12,10 @@ from tfbridge.errors import ArgumentError, CorruptRecordError, InputError
 from tfbridge.example import decode, wire
 from tfbridge.example.wire import Span
 from tfbridge.recipes.recipe import IMAGE_INFLATION
-from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.shard import shards_at
+from tfbridge.records.format.sniffing import find_shards
 from tfbridge.records.format.writer import framed
-from tfbridge.storage.discovery import listed
-from tfbridge.storage.files import Path, Paths
+from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import output_set
 from tfbridge.tools.blocks import frame_blocks

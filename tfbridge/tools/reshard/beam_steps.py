@@ -1,4 +1,4 @@
-"""The rebalance as a Beam pipeline. Workers import this, so it needs only NumPy and the CRC.
+"""The rebalance as a Beam pipeline. Workers import this, so it needs few packages.
 
 Beam's own sinks deal records by bundle, and its text source cuts quoted fields. So each file is
 counted first, which gives every record its place and thus its shard.
@@ -17,8 +17,8 @@ import apache_beam as beam
 from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 
+from tfbridge.arrays import part_sizes
 from tfbridge.errors import InputError
-from tfbridge.plan.parts import part_sizes
 from tfbridge.records.format.reading import payloads
 from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.format.writer import framed

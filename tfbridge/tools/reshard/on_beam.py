@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tfbridge.errors import ArgumentError, InputError, MissingDataError, TFBridgeError
-from tfbridge.records.format.finding import find_shards
+from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import find_sources
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
@@ -28,7 +28,7 @@ try:
 except ImportError:
     raise ArgumentError("--runner needs Apache Beam: pip install 'apache-beam[gcp]'") from None
 
-from tfbridge.storage.files import locate
+from tfbridge.storage.discovery import locate
 from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.reshard.beam_steps import Steps, open_any
 
@@ -93,7 +93,8 @@ def worker_wheel(directory: str) -> str:
             wheel.write(module, module.relative_to(package.parent))
         wheel.writestr(
             f"{info}/METADATA",
-            "Metadata-Version: 2.1\nName: tfbridge\nVersion: 0\nRequires-Dist: google-crc32c\n",
+            "Metadata-Version: 2.1\nName: tfbridge\nVersion: 0\n"
+            "Requires-Dist: google-crc32c\nRequires-Dist: xopen>=2.0.2\n",
         )
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr(f"{info}/RECORD", "")

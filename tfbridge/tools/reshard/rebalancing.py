@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
+from tfbridge.arrays import part_sizes
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
-from tfbridge.plan.parts import part_sizes
-from tfbridge.records.format.finding import find_shards
 from tfbridge.records.format.shard import shards_at
+from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.compression import checked_compression
-from tfbridge.storage.discovery import find_sources, listed
-from tfbridge.storage.files import Path, Paths
+from tfbridge.storage.discovery import Path, Paths, find_sources, listed
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
 from tfbridge.tools.corpus.csv_rows import find_layout

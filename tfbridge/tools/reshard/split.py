@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from tfbridge.arrays import part_sizes
 from tfbridge.errors import ArgumentError, MissingDataError, require_choice, require_int
-from tfbridge.plan.parts import part_sizes
 from tfbridge.records.format.shard import Shard
-from tfbridge.storage.files import Path, locate
+from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import output_set
 from tfbridge.tools.common import Report
 from tfbridge.tools.reshard.dealing import count, deal, record_blocks
