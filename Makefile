@@ -21,7 +21,8 @@ PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
 .PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install lint fuzz \
-	benchmark benchmark-footprint benchmark-loader benchmark-scale benchmark-tfds benchmark-tools
+	benchmark benchmark-against benchmark-bounds benchmark-footprint benchmark-gpu \
+	benchmark-loader benchmark-scale benchmark-tfds benchmark-tools
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -66,6 +67,18 @@ benchmark-footprint: .venv/.integration $(JPEGTRAN)
 benchmark-loader: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-loader IMAGES=path))
 	$(BIN)/python benchmarks/loader.py "$(IMAGES)" $(ARGS)
+
+benchmark-against: .venv/.dev $(JPEGTRAN)
+	$(if $(and $(OTHER),$(IMAGES)),,$(error Run make benchmark-against OTHER=checkout IMAGES=path))
+	$(BIN)/python benchmarks/against.py "$(OTHER)" "$(IMAGES)" $(ARGS)
+
+benchmark-bounds: .venv/.dev
+	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-bounds IMAGES=path))
+	$(BIN)/python benchmarks/bounds.py "$(IMAGES)"
+
+benchmark-gpu: .venv/.dev
+	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-gpu IMAGES=path))
+	$(BIN)/python benchmarks/gpu.py "$(IMAGES)" $(ARGS)
 
 benchmark-tfds: .venv/.dev
 	$(BIN)/python benchmarks/small_images.py $(ARGS)

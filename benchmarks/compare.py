@@ -9,6 +9,7 @@ process and a rotating order. A ratio is taken within a round, so that drift in 
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import statistics
 import tempfile
@@ -16,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from contenders import text_index_dir
+from rounds import interleaved
 from same_data import difference
 from shards import write_shards
 from trial import in_new_process
@@ -57,14 +59,11 @@ def check(workload: str, files: Files, count: int) -> None:
 
 
 def measure(workload: str, files: Files, rounds: int, seconds: float) -> Rates:
-    names = list(WORKLOADS[workload].contenders)
-    rates: Rates = {name: [] for name in names}
-    for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            own = files.get(name, files[""])
-            rates[name].append(in_new_process("rate", seconds, workload, name, own))
-    return rates
+    def rate(name: str) -> float:
+        return in_new_process("rate", seconds, workload, name, files.get(name, files[""]))
+
+    names = WORKLOADS[workload].contenders
+    return interleaved({name: functools.partial(rate, name) for name in names}, rounds)
 
 
 def show(workload: str, rates: Rates) -> None:

@@ -9,7 +9,6 @@ import argparse
 import compileall
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
+from rounds import spread
 from shards import write_shards
 
 import tfbridge
@@ -77,10 +77,6 @@ def samples_with_the_gil(code: str, *arguments: str) -> float:
     # A sample fails when the stack changes under it, which takes the GIL too.
     counts = printed.rpartition("Samples:")[2].replace("Errors:", "").split()[:2]
     return sum(map(int, counts)) / (busy * PROFILED_SECONDS)
-
-
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def main() -> None:

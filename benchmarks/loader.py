@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from rounds import interleaved
 from shards import write_shards
 from torch.utils.data import DataLoader
 
@@ -56,12 +57,7 @@ def seconds_to_first_batch(
 
 
 def compare(title: str, contenders: dict[str, Callable[[], float]], rounds: int) -> None:
-    names = list(contenders)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            seconds[name].append(contenders[name]())
+    names, seconds = list(contenders), interleaved(contenders, rounds)
     print(f"\n{title:<34}{'ms':>8}   times the first: median (quartiles)")
     for name, own in seconds.items():
         low, median, high = np.percentile(np.divide(own, seconds[names[0]]), [25, 50, 75])

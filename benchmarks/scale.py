@@ -8,19 +8,17 @@ It needs Linux, two cores and 4 GB of temporary space.
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import os
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from bucket import CREDENTIALS, Proxy, s3_server
+from rounds import apart, spread
 from shards import write_shards
 
 import tfbridge
@@ -30,15 +28,6 @@ from tfbridge.plan.stream import StreamPlan
 from tfbridge.plan.tape import Tape
 
 IMAGES, DELAY = 16_384, 0.02
-
-
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def spread(values: Any) -> str:
-    return f"{np.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def image_epoch(paths: str, shuffle: Any, cores: set[int]) -> tuple[float, float]:

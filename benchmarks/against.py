@@ -1,0 +1,61 @@
+"""Compare this checkout's speed with that of another, such as the commit before a change.
+
+    python benchmarks/against.py OTHER_CHECKOUT FOLDER_OF_JPEGS
+
+Every round runs both in fresh processes, and the other one twice: the ratio of its two runs is the
+noise.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import operator
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+from compare import TIMED_RECORDS, write_data
+from rounds import interleaved, spread
+from trial import in_new_process
+from workloads import WORKLOADS
+
+
+def rate(checkout: Path, seconds: float, workload: str, name: str, files: list[str]) -> float:
+    os.environ["PYTHONPATH"] = str(checkout.resolve())
+    return in_new_process("rate", seconds, workload, name, files)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("other", type=Path, help="a directory that holds another tfbridge/")
+    parser.add_argument("folder", type=Path, help="JPEGs, searched recursively")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--seconds", type=float, default=3, help="timed, in each trial")
+    args = parser.parse_args()
+    if not (args.other / "tfbridge").is_dir():
+        raise SystemExit(f"{args.other} holds no tfbridge/")
+    checkouts = {"this": Path(__file__).parents[1], "other": args.other, "again": args.other}
+    with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
+        os.environ["TFBRIDGE_CACHE"] = scratch
+        files_of = functools.cache(
+            lambda data: write_data(data, TIMED_RECORDS[data], Path(scratch, data), args.folder)
+        )
+        for workload in args.only:
+            files = files_of(WORKLOADS[workload].data)
+            for name in (own for own in WORKLOADS[workload].contenders if "tfbridge" in own):
+                trial = args.seconds, workload, name, files.get(name, files[""])
+                timers = {key: functools.partial(rate, at, *trial) for key, at in checkouts.items()}
+                this, other, again = interleaved(timers, args.rounds).values()
+                print(
+                    f"{workload:<16}{name:<21}{statistics.median(this):>10,.0f} records/s  "
+                    f"{spread(list(map(operator.truediv, this, other)))} times the other; "
+                    f"noise {spread(list(map(operator.truediv, again, other)))}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Measuring contenders in turns, so that a drift in the machine's speed touches all alike."""
+
+from __future__ import annotations
+
+import multiprocessing
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+Figures = dict[str, list[float]]
+
+
+def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> Figures:
+    """Each contender's figure in each round. The order rotates."""
+    names = list(contenders)
+    figures: Figures = {name: [] for name in names}
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            figures[name].append(contenders[name]())
+    return figures
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, from a fresh process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def spread(values: Sequence[float], form: str = ".2f") -> str:
+    """The median and the range."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
