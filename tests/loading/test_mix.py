@@ -1,11 +1,12 @@
 import collections
+import random
 
 import pytest
 import torch
-from support import ids, numbered, plain, shards, write
+from support import encoded, ids, image_records, numbered, picture, plain, shards, write
 from torch.utils.data import DataLoader
 
-from tfbridge import FixedLen, Loader, Mix, Tokens
+from tfbridge import FeatureError, FixedLen, ImageNet, Loader, Mix, TFRecordShards, Tokens
 
 
 @pytest.fixture
@@ -90,3 +91,66 @@ def test_bad_arguments(sources, tmp_path):
         with pytest.raises(ValueError, match=message):
             Mix(datasets, weights)
     assert max(ids(Mix(sources, [1, 0], shuffle="stream"))) < 100
+
+
+def draw(example):
+    return int(example["id"]), random.random()
+
+
+@pytest.mark.parametrize("epoch_size", [16, 90])
+@pytest.mark.parametrize("window", [None, 1, 7])
+def test_a_first_visit_has_the_usual_draws_and_each_later_one_new_ones(
+    tmp_path, window, epoch_size
+):
+    source = shards(numbered(tmp_path, 3, 4, 5), transform=draw)
+
+    def visits(size, **options):
+        order = {"shuffle": "stream", "shuffle_window": window} if window else {}
+        dataset = Mix([source], [1], epoch_size=size, **order, **options)
+        dataset.set_epoch(1)
+        return list(dataset)
+
+    found, usual = visits(epoch_size), shards(tmp_path, transform=draw)
+    usual.set_epoch(1)
+    assert dict(reversed(found)) == dict(visits(12)) == dict(list(usual))
+    assert len({value for _, value in found}) == epoch_size
+    ranks = [
+        own
+        for r in range(3)
+        for own in visits(epoch_size, rank=r, world_size=3, remainder="uneven")
+    ]
+    assert len({value for _, value in ranks}) == epoch_size and set(
+        dict(found[::-1]).items()
+    ) <= set(ranks)
+    assert window or sorted(ranks) == sorted(found)
+
+
+@pytest.mark.parametrize(
+    "options", [{"channels_last": True}, {"layout": "HWC", "dtype": "bfloat16"}]
+)
+def test_alike_recipes_keep_their_memory_format(tmp_path, options):
+    images = image_records([encoded(picture(20, 30, n)) for n in range(10)])
+    paths, recipe = (
+        (write(tmp_path / "a", images[:4]), write(tmp_path / "b", images[4:])),
+        ImageNet(size=8, **options),
+    )
+    ((expected, _),) = shards(list(paths), None, transform=recipe, batch_size=10)
+    sources = [shards(path, None, transform=recipe) for path in paths]
+    ((found, labels),) = Mix(sources, [4, 6], batch_size=10)
+    assert found.stride() == expected.stride() and found.equal(expected[labels])
+
+
+def test_recipes_whose_arrays_only_look_alike_are_not_merged(tmp_path):
+    path = write(tmp_path / "a", image_records([encoded(picture(20, 30))] * 4))
+    recipes = ImageNet(size=3, channels_last=True), ImageNet(size=3, layout="HWC")
+    sources = [shards(path, None, transform=recipe) for recipe in recipes]
+    ((found, _),) = Mix(sources, [1, 1], batch_size=8)
+    assert plain(found) == [plain(image) for image, _ in Mix(sources, [1, 1])]
+
+
+def test_it_is_a_kind_of_shards_and_names_its_members_records(tmp_path):
+    wrong = write(tmp_path / "b", [{"id": 0}, {"id": 0}, {"id": 0.5}])
+    dataset = Mix([shards(numbered(tmp_path / "a", 9)), shards(wrong)], [3, 1], batch_size=12)
+    assert isinstance(dataset, TFRecordShards)
+    with pytest.raises(FeatureError, match="b: record 2 at"):
+        list(dataset)

@@ -1,8 +1,11 @@
 import gzip
 import logging
 
+import numpy as np
+import psutil
 import pytest
 from support import (
+    ID,
     drained,
     encoded,
     ids,
@@ -16,7 +19,16 @@ from support import (
 )
 from torch.utils.data import DataLoader
 
-from tfbridge import CorruptRecordError, FeatureError, ImageNet, Loader, decode_image
+from tfbridge import (
+    CorruptRecordError,
+    FeatureError,
+    ImageNet,
+    Loader,
+    decode_image,
+    encode_example,
+)
+from tfbridge.records.sources.fetch import Fetcher
+from tfbridge.records.sources.sequential import Cursor
 
 
 def damaged(directory, count, *victims, within=20):
@@ -167,3 +179,107 @@ def test_what_is_not_damage_is_not_skipped(tmp_path):
     numbered(tmp_path / "data", 4)
     with pytest.raises(CorruptRecordError, match="has changed"):
         list(dataset)
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    records, fetch = [], Fetcher.fetch
+    monkeypatch.setattr(
+        Fetcher, "fetch", lambda self, own: records.extend(own.tolist()) or fetch(self, own)
+    )
+    return records
+
+
+@pytest.mark.parametrize("cache", [None, 10**6])
+@pytest.mark.parametrize("features", [ID, None], ids=["specs", "all keys"])
+@pytest.mark.parametrize("damage", ["crc", "malformed", "both"])
+def test_many_damaged_records_in_a_batch_cost_no_second_read(
+    tmp_path, fetched, monkeypatch, damage, features, cache
+):
+    victims = range(5, 500, 13)
+    malformed = {"crc": [], "malformed": victims, "both": victims[::2]}[damage]
+    junk = b"\xff" * len(encode_example({"id": 1000}))
+    records = (junk if n in malformed else {"id": 1000 + n} for n in range(512))
+    data = bytearray(write(tmp_path / "f", records).read_bytes())
+    for victim in set(victims) - set(malformed):
+        data[len(data) // 512 * victim + 20] ^= 0x40
+    (tmp_path / "f").write_bytes(data)
+    dataset = skipping(
+        tmp_path / "f", features=features, batch_size=512, max_skipped=99, cache=cache
+    )
+    (batch,) = dataset
+    assert np.ravel(plain(batch["id"])).tolist() == [1000 + n + (n in victims) for n in range(512)]
+    assert sorted(fetched) == list(range(512)) and dataset.num_skipped == len(victims)
+
+
+def test_many_records_that_a_transform_refuses_cost_few_more_calls(tmp_path):
+    calls = []
+
+    def refusing(example):
+        calls.append(1)
+        if example["id"] % 10 == 3:
+            raise CorruptRecordError("no good")
+        return example
+
+    options = {"transform": refusing, "batch_size": 200, "max_skipped": 20, "remainder": "uneven"}
+    assert ids(skipping(numbered(tmp_path, 200), **options)) == [
+        n for n in range(200) if n % 10 != 3
+    ]
+    assert len(calls) < 2.2 * 200
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_window_that_is_all_damage_takes_stand_ins_from_the_next(tmp_path, compression):
+    path = write(
+        tmp_path / "f", (b"\xff" if n in (2, 3) else {"id": n} for n in range(6)), compression
+    )
+    for window in 1, 2:
+        dataset = skipping(path, shuffle="stream", shuffle_window=window, remainder="mask")
+        items = [(int(example["id"]), valid) for example, valid in dataset]
+        assert sorted(n for n, valid in items if valid) == [0, 1, 4, 5]
+        assert {n for n, valid in items if not valid} <= {4, 5} and len(items) == 6
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_streaming_never_loads_a_record_that_is_over_the_limit(
+    tmp_path, limits, monkeypatch, compression
+):
+    records = ({"id": n, "pad": bytes(100_000 * (n in (0, 4, 5, 9)))} for n in range(10))
+    dataset = skipping(
+        write(tmp_path / "f", records, compression), shuffle="stream", remainder="uneven"
+    )
+    limits(record_bytes=1000)
+    held, read = [], Cursor.read
+    monkeypatch.setattr(Cursor, "read", lambda *a: held.append(run := read(*a)) or run)
+    assert sorted(ids(dataset)) == [1, 2, 3, 6, 7, 8] and dataset.num_skipped == 4
+    assert 0 < sum(len(run.data) for run in held) < 1000
+
+
+def test_skipping_maps_little_address_space(tmp_path):
+    kept = [skipping(numbered(tmp_path, 3))]
+    before = psutil.Process().memory_info().vms
+    kept += [skipping(tmp_path) for _ in range(8)]
+    assert psutil.Process().memory_info().vms - before < 1 << 30
+
+
+@pytest.mark.parametrize("victims", [(1,), (1, 3, 18), (0, 19)])
+def test_ranks_agree_on_a_state_that_loses_nothing_when_batches_are_left_out(tmp_path, victims):
+    path, intact = (
+        damaged(tmp_path, 20, *victims),
+        {1000 + n for n in range(20) if n not in victims},
+    )
+
+    def loaders():
+        options = {"batch_size": 1, "remainder": "uneven", "world_size": 2}
+        return [Loader(skipping(path, rank=rank, **options)) for rank in range(2)]
+
+    for steps in range(1, 9):
+        seen, states = [], []
+        for loader in loaders():
+            seen += ids(batch for _, batch in zip(range(steps), loader))
+            states.append(loader.state_dict())
+        assert states[0] == states[1]
+        for loader in loaders():
+            loader.load_state_dict(states[0])
+            seen += ids(loader)
+        assert set(seen) == intact and len(seen) <= len(intact) + len(victims)

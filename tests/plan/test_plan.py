@@ -127,3 +127,9 @@ def test_seed_and_epoch_are_not_interchangeable():
     slots = [EpochPlan(schedule, True, *key).slots(range(1)) for key in [(0, 1), (1, 0), (-1, 2)]]
     assert len({tuple(slot.records) for slot in slots}) == 3
     assert len({seed for slot in slots for seed in slot.seeds}) == 150
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 1000, 10**12 + 3])
+def test_a_permutation_can_be_undone(size):
+    order, positions = Permutation(size, derive_key(size)), np.arange(max(size - 1000, 0), size)
+    assert (order.inverse(order(positions)) == positions).all()

@@ -120,3 +120,11 @@ def test_bad_writer_arguments(tmp_path):
         RecordWriter(tmp_path / "f", "snappy")
     with pytest.raises(ValueError, match="regular local file"):
         RecordWriter(tmp_path)
+
+
+def test_a_file_that_is_removed_while_it_is_written_is_not_published_in_part(tmp_path):
+    with pytest.raises(FileNotFoundError), RecordWriter(tmp_path / "f") as writer:
+        writer.write(bytes(1 << 20))
+        next(tmp_path.iterdir()).unlink()
+        writer.write(b"last")
+    assert os.listdir(tmp_path) == []

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ from tfbridge.pipeline import timing as bench_stages
 from tfbridge.pipeline.transforms import Rendered
 from tfbridge.records.sources.fetch import Fetcher
 from tfbridge.tools.bench import sweep as bench_sweep
+from tfbridge.tools.bench.charts import Panel, write_chart
 from tfbridge.tools.bench.sweep import Outcome, Setting, best, settings_to_try
 from tfbridge.vision import rendering
 
@@ -114,7 +116,9 @@ def test_the_advice_runs_and_the_charts_show_the_results(cli):
     assert {*STAGES, "numba, workers 0, threads 1"} <= set(texts)
     cli("bench", "f", *ONE, "--chart", "chart.png")
     with Image.open("chart.png") as chart:
-        assert (0x0B, 0x6B, 0xCB) in [colour for _, colour in chart.getcolors(1 << 16)]
+        assert (0x0B, 0x6B, 0xCB) in [
+            colour for _, colour in chart.convert("RGB").getcolors(1 << 16)
+        ]
 
 
 def test_the_settings_tried():
@@ -168,3 +172,14 @@ def test_bad_input(cli):
     damaged[-6] ^= 1
     Path("in/f").write_bytes(damaged)
     assert "record 8" in cli("bench", "in", code=1)
+
+
+def test_without_matplotlib_a_chart_is_refused_before_any_work(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install 'matplotlib" in cli("bench", "absent", "--chart", "chart.svg", code=2)
+
+
+def test_labels_stay_text_in_a_chart(tmp_path):
+    write_chart([Panel("<b>&", {"$x_1$ and $y$": 1.0}, [])], tmp_path / "chart.svg")
+    texts = {node.text for node in ElementTree.parse(tmp_path / "chart.svg").iter()}
+    assert {"<b>&", "$x_1$ and $y$"} <= texts

@@ -1,0 +1,107 @@
+"""Each use of another library's private parts, against that library. A failure means it changed.
+
+accelerate's is in tests/integration/test_accelerate.py.
+"""
+
+import ast
+import multiprocessing
+import re
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+from support import ROOT, run, run_code
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from tfbridge.host import upstream
+
+
+def test_no_other_module_imports_a_private_name():
+    for path in (ROOT / "tfbridge").rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text())) if path.name != "upstream.py" else ()
+        for node in nodes:
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                assert not re.search(r"[ .]_[a-zA-Z]|unsafe", ast.unparse(node)), path
+
+
+def test_workers_end_though_their_iterator_is_kept():
+    before = set(multiprocessing.active_children())
+    batches = iter(DataLoader(range(100), num_workers=2))
+    assert len(set(multiprocessing.active_children()) - before) == 2
+    upstream.end_workers(batches)
+    assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_dataset_can_tell_that_it_is_being_batched(batch_size):
+    class Asking(IterableDataset):
+        def __iter__(self):
+            yield any(own is self for own in upstream.datasets_being_batched())
+
+    assert bool(next(iter(DataLoader(Asking(), batch_size)))) == (batch_size is not None)
+
+
+def test_operations_on_a_marked_tensor_give_plain_ones():
+    class Marked(torch.Tensor):
+        __torch_function__ = upstream.plain_torch_function()
+
+    assert type(torch.ones(1).as_subclass(Marked) + 1) is torch.Tensor
+
+
+def test_default_collate_consults_the_registry(monkeypatch):
+    monkeypatch.setitem(upstream.collation_registry(), complex, lambda batch, **_: sum(batch))
+    assert default_collate([1j, 2j]) == 3j
+
+
+def test_numba_leaves_reference_counts_out_of_helpers():
+    import numba
+
+    numba.njit(lambda: np.empty(1))()
+    with pytest.raises(Exception, match="NRT required but not enabled"):
+        numba.njit(**upstream.NUMBA_WITHOUT_REFERENCE_COUNTS)(lambda: np.empty(1))()
+
+
+def test_tensorflow_runs_from_its_first_operation(pytestconfig):
+    if pytestconfig.getoption("--without-tensorflow"):
+        pytest.skip("--without-tensorflow")
+    code = """
+        import tensorflow as tf
+        from tfbridge.host.upstream import is_tensorflow_running
+        tf.config.list_physical_devices()
+        print(is_tensorflow_running(), int(tf.constant(1) + 1), is_tensorflow_running())
+    """
+    assert run_code(code).stdout == "False 2 True\n"
+
+
+def test_a_url_is_spelled_as_in_listings():
+    system = fsspec.filesystem("memory")
+    system.pipe_file("memory://upstream/a", b"")
+    assert system.glob("memory://upstream/*") == [
+        upstream.path_within(system, "memory://upstream/a")
+    ]
+
+
+def test_an_array_made_while_a_process_is_being_spawned_is_shared(tmp_path):
+    script = """
+import ctypes, multiprocessing, sys
+from multiprocessing.sharedctypes import RawArray
+from tfbridge.host import upstream
+
+class Late:
+    def __getstate__(self):
+        self.array = RawArray(ctypes.c_int16, 7)
+        return vars(self)
+
+def fill(late):
+    late.array[0] = 5
+
+if __name__ == "__main__":
+    upstream.allow_sharing(ctypes.c_int16 * 7)
+    child = multiprocessing.get_context("spawn").Process(target=fill, args=[late := Late()])
+    child.start()
+    child.join()
+    print(late.array[0])
+"""
+    (tmp_path / "script.py").write_text(script)
+    assert run(tmp_path / "script.py").stdout == "5\n"
