@@ -1,3 +1,5 @@
+"""The entry point of `python -m tfbridge`."""
+
 from tfbridge.cli.main import main
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The exceptions.
+"""The exceptions, and the argument checks that raise them.
 
-Each takes one message and nothing else, because that is how a DataLoader rebuilds an error
-raised in a worker.
+Each `TFBridgeError` takes one message and nothing else, because that is how a DataLoader rebuilds
+an error raised in a worker.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ class DamagedFile(CorruptRecordError):
 
     @classmethod
     def at(cls, where: str, problem: str, length: int = 0) -> DamagedFile:
+        """Return the error for `problem` at the place `where`, with its parts kept."""
         error = cls(f"{where}: {problem}")
         error.problem, error.length = problem, length
         return error
@@ -66,16 +67,17 @@ class RowError(Exception):
         self.error = error
 
     def at(self, where: str) -> TFBridgeError:
-        """The error for users, with the record's place in front."""
+        """Return the error for users, with the record's place in front of its message."""
         self.error.args = (f"{where}: {self.error}",)
         return self.error
 
 
 @contextlib.contextmanager
 def among(rows: Any) -> Iterator[None]:
-    """A block, or a decorated function, that works on these rows of a larger batch.
+    """Renumber a `RowError` raised by code that works on these `rows` of a larger batch.
 
-    Its `RowError` is raised again with the row's number in that batch.
+    The error is raised again with the row's number in that batch. It serves as a context manager or
+    as a decorator.
     """
     try:
         yield
@@ -90,12 +92,14 @@ def place(path: str, record: int, offset: int, compressed: bool = False) -> str:
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Raise `ArgumentError` unless the argument `name` equals one of `choices`."""
     if not any(value == choice for choice in choices):
         listed = ", ".join(repr(choice) for choice in choices)
         raise ArgumentError(f"{name}={value!r} is not supported; use one of: {listed}")
 
 
 def require_int(name: str, value: Any, minimum: int | None = None) -> int:
+    """Return the argument `name` as an int of at least `minimum`, or raise `ArgumentError`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ArgumentError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -105,5 +109,5 @@ def require_int(name: str, value: Any, minimum: int | None = None) -> int:
 
 
 def require_bytes(name: str, size: Any) -> int:
-    """A number of bytes as an int. It may be written as a float, such as 8e9."""
+    """Return a number of bytes as an int. It may be written as a float, such as 8e9."""
     return require_int(name, int(size) if isinstance(size, float) and size % 1 == 0 else size, 0)

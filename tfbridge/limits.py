@@ -15,13 +15,16 @@ current = {
 
 
 def set_limits(**limits: int) -> dict[str, int]:
-    """Change limits for this process and its datasets' workers. Returns all, as they were.
+    """Change size limits for this process and its datasets' workers.
+
+    `limits` are any of the keywords below, each a positive integer. Returns all four limits as they
+    were before, so `set_limits(**before)` restores them.
 
     Args:
-        record_bytes: of one record, or of a tensor that is compressed inside one.
-        feature_values: in one feature of one record.
-        image_pixels: height times width.
-        decompressed_bytes: of one compressed shard.
+        record_bytes: the most bytes in one record, or in a tensor that is compressed inside one.
+        feature_values: the most values in one feature of one record.
+        image_pixels: the most pixels, height times width, in one image.
+        decompressed_bytes: the most bytes that one compressed shard may expand to.
     """
     if unknown := limits.keys() - current.keys():
         raise ArgumentError(f"{min(unknown)} is no limit; there are {', '.join(current)}")
@@ -31,7 +34,7 @@ def set_limits(**limits: int) -> dict[str, int]:
 
 
 class Carried:
-    """Takes the limits along to a process that is spawned with it."""
+    """A token that, when pickled for a spawned process, sets the current limits there."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return _arrived, (dict(current) if get_spawning_popen() else {},)
@@ -43,10 +46,11 @@ def _arrived(limits: dict[str, int]) -> Carried:
 
 
 class Exceeded(CorruptRecordError):
-    """Raised where the file or record is not known, for a caller to name."""
+    """The error for data over a limit. It names no file or record: a caller adds those."""
 
 
 def refusal(name: str, found: object) -> Exceeded:
+    """Return the error that says the limit `name` was exceeded, and how to raise it."""
     return Exceeded(
         f"expected {name.replace('_', ' ')} of at most {current[name]}, found {found}. If the data "
         f"is sound, raise the limit: tfbridge.set_limits({name}=N), or --limit {name}=N."
@@ -54,5 +58,6 @@ def refusal(name: str, found: object) -> Exceeded:
 
 
 def require_pixels(height: int, width: int) -> None:
+    """Raise `Exceeded` if an image of this size is over the `image_pixels` limit."""
     if height * width > current["image_pixels"]:
         raise refusal("image_pixels", f"{height} x {width}")

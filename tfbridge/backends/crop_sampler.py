@@ -59,7 +59,7 @@ def _width_for(height: int, ratio: f32) -> int:
 
 
 def _attempt(stream: Philox, height: int, width: int) -> tuple[int, int, int, int]:
-    """Return top, left, height and width, which are all 0 on failure."""
+    """Return a random crop's top, left, height and width, which are all 0 on failure."""
     ratio = f32(_word(stream) & 0x7FFFFF) / f32(1 << 23) * (_MAX_RATIO - _MIN_RATIO) + _MIN_RATIO
     min_area, max_area = _MIN_AREA * f32(width) * f32(height), f32(width) * f32(height)
     h = int(np.rint(np.sqrt(min_area / ratio)))
@@ -123,7 +123,10 @@ def _sample_crop(
 
 
 def sample_crops(sizes: Ints, boxes: Floats, cuts: Ints, seeds: NDArray[u64]) -> Ints:
-    """A crop for each height and width. Row i has the boxes from `cuts[i]` to `cuts[i + 1]`."""
+    """Return a random crop (top, left, height, width) for each height and width in `sizes`.
+
+    Row i has the boxes from `cuts[i]` to `cuts[i + 1]`, and the pair of seeds `seeds[i]`.
+    """
     crops, stream = np.empty((len(sizes), 4), np.int64), np.empty(_BLOCK + 4, u64)
     for row in range(len(sizes)):
         own = boxes[cuts[row] : cuts[row + 1]]

@@ -13,12 +13,12 @@ PIXEL_DTYPES = ("float32", "float16", "bfloat16", "uint8")
 
 
 def storage_dtype(dtype: str) -> str:
-    """How an output is held in NumPy, which has no bfloat16."""
+    """Return the NumPy dtype that holds `dtype`. NumPy has no bfloat16, so that is int16."""
     return "int16" if dtype == "bfloat16" else dtype
 
 
 class Column(NamedTuple):
-    """One key over a batch. Bytes values are (start, end) rows that point into the frames."""
+    """One key's values over a batch. Bytes are (start, end) rows that point into the frames."""
 
     dtype: str
     values: Array
@@ -36,7 +36,7 @@ class StepColumn(NamedTuple):
 
 
 class Parser(Protocol):
-    """All functions raise `RowError`."""
+    """The part of a backend that checks and parses records. All functions raise `RowError`."""
 
     def check(self, frames: Payloads) -> None:
         """Check each frame's length and both of its CRCs."""
@@ -51,15 +51,27 @@ class Parser(Protocol):
 
 
 class Framer(Protocol):
+    """The part of a backend that finds and makes TFRecord frames in a buffer."""
+
     def frame_ends(self, buffer: Bytes) -> Ints:
-        """Follow the lengths, unchecked, from the start to the last frame that is whole."""
+        """Return where each frame ends, from the buffer's start to the last one that is whole.
+
+        It follows the stored lengths, and leaves finding damage to `Parser.check`.
+        """
 
     def integer_frames(self, key: str, rows: Ints, lengths: Ints) -> Bytes:
-        """Frame an Example of one feature for each row, cut to its length, which is not 0."""
+        """Return a framed Example for each row, with its integers as the one feature `key`.
+
+        Each row is cut to its length, which is not 0.
+        """
 
 
 class View(NamedTuple):
-    """Crop an image, flip the crop, resize it, and keep the square that starts at `keep_*`."""
+    """How an output is made from an image.
+
+    The image is cropped, the crop is flipped and resized, and the square that starts at `keep_*` is
+    kept.
+    """
 
     top: int
     left: int
@@ -73,6 +85,8 @@ class View(NamedTuple):
 
 
 class PixelFormat(NamedTuple):
+    """The size, layout, dtype and normalisation of output images. `planar` means CHW."""
+
     side: int
     planar: bool
     dtype: str
@@ -81,12 +95,14 @@ class PixelFormat(NamedTuple):
 
 
 class Pixels(Protocol):
+    """The part of a backend that samples crops and renders images."""
+
     cutter: Any  # `jpeg_layout` or its kernels. None where `decode` needs whole files.
     # Of data, channels and dtype. It gives None where it cannot decode. Most backends have none.
     decode: Callable[[memoryview, int, str], Array | None] | None
 
     def sample_crops(self, sizes: Ints, boxes: Floats, cuts: Ints, seeds: UInts) -> Ints:
-        """See `crop_sampler`."""
+        """Return a random crop for each image, as `crop_sampler.sample_crops` does."""
 
     def render(self, rgba: Bytes, view: Ints, form: PixelFormat, out: Array) -> None:
         """Write the normalised view of an [H, W, 4] image into one image of a batch.

@@ -30,6 +30,7 @@ def find_markers(data: Bytes, start: int, end: int, found: Ints) -> int:
 
 
 def copy(data: Bytes, start: int, end: int, out: Bytes, at: int) -> None:
+    """Copy `data[start:end]` into `out` at `at`."""
     out[at : at + end - start] = data[start:end]
 
 
@@ -38,11 +39,12 @@ def byte_at(data: Bytes, at: int) -> int:
 
 
 def word_at(data: Bytes, at: int) -> int:
+    """Return the big-endian 16-bit number at `at`."""
     return byte_at(data, at) << 8 | byte_at(data, at + 1)
 
 
 def _read_frame(data: Bytes, start: int, end: int, layout: Ints) -> int:
-    """Returns the number of components, or 0 to decline."""
+    """Read a frame header into `layout`. Returns the number of components, or 0 to decline."""
     components = byte_at(data, start + 5) if end - start > 5 else 0
     if components not in (1, 3) or end - start != 6 + 3 * components or data[start] != 8:
         return 0
@@ -84,7 +86,7 @@ def _read_layout(data: Bytes, position: int, end: int, layout: Ints) -> bool:
 
 
 def read_layouts(data: Bytes, spans: Ints, max_pixels: int) -> Ints:
-    """A row for each span, all 0 where it declines."""
+    """Return the layout of the JPEG in each span, as a row that is all 0 where it declines."""
     layouts = np.zeros((len(spans), END + 1), np.int64)
     for row in range(len(spans)):
         is_plain = _read_layout(data, int(spans[row, 0]), int(spans[row, 1]), layouts[row])
@@ -95,7 +97,7 @@ def read_layouts(data: Bytes, spans: Ints, max_pixels: int) -> Ints:
 
 
 def tile_size(layout: Ints) -> tuple[int, int]:
-    """The pixels that each interval covers, or (0, 0) where they form no grid."""
+    """Return the height and width of a restart interval, or (0, 0) where they form no grid."""
     unit_height, unit_width = int(layout[UNIT_HEIGHT]), int(layout[UNIT_WIDTH])
     per_row = -(-int(layout[WIDTH]) // unit_width)
     interval = int(layout[INTERVAL]) or per_row * -(-int(layout[HEIGHT]) // unit_height)
@@ -107,7 +109,10 @@ def tile_size(layout: Ints) -> tuple[int, int]:
 
 
 def _find_intervals(data: Bytes, layout: Ints, count: int, edges: Ints) -> bool:
-    """Interval i is `edges[i] + 2` to `edges[i + 1]`. A lost marker would shift all later ones."""
+    """Fill `edges` with the places of the restart markers, and say if all are there, in order.
+
+    Interval i is `edges[i] + 2` to `edges[i + 1]`. A lost marker would shift all later ones.
+    """
     edges[0] = layout[SCAN_AT] - 2
     if count >= len(edges):
         return False
@@ -124,7 +129,7 @@ def _bottom(layout: Ints, area: Ints) -> int:
 
 
 def tiles_needed(layout: Ints, area: Ints, tile: tuple[int, int]) -> tuple[int, int, int, int]:
-    """The first row of tiles and the one after the last, and then the same for columns."""
+    """Return the tiles that `area` needs: the start and stop of rows, then of columns."""
     # Subsampled chroma is blended with its neighbours, unless the image is under 5 pixels wide.
     rows, columns = int(layout[UNIT_HEIGHT] > _BLOCK), int(layout[UNIT_WIDTH] > _BLOCK)
     top, width = max(int(area[0]) - rows, 0), int(layout[WIDTH])
@@ -136,7 +141,7 @@ def tiles_needed(layout: Ints, area: Ints, tile: tuple[int, int]) -> tuple[int, 
 def finish_piece(
     layout: Ints, area: Ints, tile: tuple[int, int], end: int, out: Bytes, piece: Ints
 ) -> None:
-    """Give the piece's size to its header, and describe it."""
+    """Write a piece's size into its header in `out`, and fill `piece` as `cut_pieces` says."""
     first_row, _, first, stop = tiles_needed(layout, area, tile)
     top, left = first_row * tile[0], first * tile[1]
     height, width = _bottom(layout, area) - top, min(stop * tile[1], int(layout[WIDTH])) - left
@@ -170,10 +175,13 @@ def _cut(data: Bytes, layout: Ints, area: Ints, edges: Ints, out: Bytes, piece: 
 
 
 def cut_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes, pieces: Ints) -> None:
-    """Write each piece where its source is in `data`. An area is top, left, bottom and right.
+    """Cut from each JPEG a smaller one, a piece, that holds its area.
 
-    Unless it declines, it fills each row of `pieces` that is all 0: with the piece's start and
-    end, and its top, left, height and width.
+    Each piece is written into `out` where its source is in `data`. An area is top, left, bottom and
+    right.
+
+    Unless it declines, it fills each row of `pieces` that is all 0: with the piece's start and end,
+    and its top, left, height and width.
     """
     longest = 0
     for row in range(len(layouts)):

@@ -1,4 +1,4 @@
-"""Choosing a backend and loading its halves. Loading compiles, so do it before threads start."""
+"""Choosing a backend and loading its parts. Loading compiles, so do it before threads start."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ class Backend:
     name: str
 
     def parser(self, with_lists: bool = False) -> Parser:
+        """Return its parser, as `load_parser` does."""
         return load_parser(self.name, with_lists)
 
     def pixels(self) -> Pixels:
+        """Return its functions for cropping and rendering images."""
         return load_pixels(self.name)
 
     def image_decoder(self) -> Pixels | None:
@@ -31,9 +33,11 @@ class Backend:
         return self.pixels() if self.name == "tensorflow" else None
 
     def bulk_reads(self) -> Any:
+        """Return its module of kernels that read a whole batch, or None. Only Numba has one."""
         return _imported("tfbridge.backends.numba.reads") if self.name == "numba" else None
 
     def png_kernel(self) -> Any:
+        """Return its function that decodes a batch of PNGs, or None. Only Numba has one."""
         is_numba = self.name == "numba"
         return _imported("tfbridge.backends.numba.png").decode_alike if is_numba else None
 
@@ -51,6 +55,7 @@ def resolve_backend(name: str) -> str:
 
 
 def load_parser(backend: str, with_lists: bool = False) -> Parser:
+    """Import a backend's parser. `with_lists` also loads Numba's kernel for feature lists."""
     if with_lists and backend == "numba":
         _imported("tfbridge.backends.numba.lists")
     return cast(Parser, _imported(f"tfbridge.backends.{backend}.parser"))
@@ -81,7 +86,10 @@ def _numba_problem() -> str | None:
 
 
 def _imported(name: str) -> Any:
-    """Numba makes many objects, and each collection that they set off walks all of torch's."""
+    """Import a module with the garbage collector paused.
+
+    Numba makes many objects, and each collection that they set off walks all of torch's.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

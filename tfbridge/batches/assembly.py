@@ -22,6 +22,7 @@ _WIDENED = {name: wider for name, wider in _WIDENED.items() if not hasattr(torch
 
 
 def batch_of(tree: Any, fields: Fields, size: int) -> Any:
+    """Return `size` records as one batch, nested as `tree` is."""
     if isinstance(tree, dict):
         return {name: batch_of(branch, fields, size) for name, branch in tree.items()}
     if isinstance(tree, tuple):
@@ -36,7 +37,10 @@ def batch_of(tree: Any, fields: Fields, size: int) -> Any:
 
 
 def examples_of(tree: Any, fields: Fields, size: int, level: int = 0) -> list[Any]:
-    """The `size` entries at a level of lists, where level 0 holds the records."""
+    """Return the `size` entries at a level of lists, each nested as `tree` is.
+
+    Level 0 holds the records.
+    """
     if isinstance(tree, (dict, tuple)):
         branches = tree.values() if isinstance(tree, dict) else tree
         columns = [examples_of(branch, fields, size, level) for branch in branches]
@@ -113,7 +117,10 @@ def _stacked(leaf: Leaf, field: Field) -> Any:
 
 
 def tensors_of(form: Form, arrays: list[Array]) -> list[torch.Tensor]:
-    """Each has a storage of its own, so that saving or sending one leaves the others behind."""
+    """Convert arrays to tensors of `form`'s dtype, or of a wider one where torch lacks it.
+
+    Each has a storage of its own, so that saving or sending one leaves the others behind.
+    """
     if form.dtype in _WIDENED:
         if any(array.max(initial=0) >= 2**63 for array in arrays):
             warnings.warn(

@@ -21,7 +21,10 @@ from tfbridge.host import upstream
 
 
 class _Marked(torch.Tensor):
-    """Any operation, padding or resizing included, gives a plain tensor."""
+    """A tensor whose class says how it is collated or pickled.
+
+    Any operation, padding or resizing included, gives a plain tensor.
+    """
 
     __torch_function__ = upstream.plain_torch_function()
 
@@ -42,7 +45,7 @@ class _Marked(torch.Tensor):
 
 
 class _InTransit(_Marked):
-    """Arrives as a plain tensor."""
+    """A tensor that is pickled by value, and arrives as a plain tensor."""
 
 
 def _restored(content: Any, dtype: torch.dtype, kind: Any, attributes: dict[str, Any]) -> Any:
@@ -81,7 +84,10 @@ class Whole(list[Any]):
         return Whole(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """An episode has thousands of tensors, which is more than a worker has descriptors."""
+        """Pickle its tensors by value.
+
+        An episode has thousands of tensors, which is more than a worker has descriptors.
+        """
 
         def marked(leaf: Any) -> Any:
             is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided

@@ -19,6 +19,7 @@ Finish = Callable[[Any], Any]
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
+    """Return a `device=` argument as a `torch.device`. Refuses a GPU that does not exist."""
     try:
         checked = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -127,7 +128,10 @@ def _is_dense(leaf: Any) -> bool:
 
 @functools.cache
 def _side_stream(index: int) -> Any:
-    """One for all passes, because PyTorch caches freed memory for each stream separately."""
+    """Return the CUDA stream on which batches are copied to a GPU.
+
+    There is one for all passes, because PyTorch caches freed memory for each stream separately.
+    """
     return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
 

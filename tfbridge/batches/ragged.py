@@ -17,10 +17,14 @@ _SIGNED_TWINS = {f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (
 
 
 class Ragged:
-    """Rows laid end to end in `values`, with their `lengths`.
+    """A batch of rows of different lengths, laid end to end.
 
-    `values` is a tensor, a list of bytes or of tensors, or for nested rows another `Ragged`. It is
-    deliberately no `Sequence`: PyTorch would take one apart when collating or pinning.
+    It is deliberately no `Sequence`: PyTorch would take one apart when collating or pinning.
+
+    Args:
+        values: the values of all rows: a tensor, a list of bytes or of tensors, or for nested rows
+            another `Ragged`.
+        lengths: an integer tensor with the number of values in each row.
     """
 
     def __init__(self, values: Any, lengths: Any) -> None:
@@ -53,10 +57,14 @@ class Ragged:
         return f"Ragged({len(self)} rows, {len(self.values)} values of {kind})"
 
     def padded(self, length: int | None = None, value: Any = 0, *, truncate: bool = False) -> Any:
-        """Return a [rows, length] tensor; for bytes, a list of lists, padded by default with b"".
+        """Return the rows padded to one length: a [rows, length] tensor, or lists for bytes.
 
-        `length` defaults to the longest row's. A longer row is an error unless `truncate` is set.
         Nested rows are padded to their own longest.
+
+        Args:
+            length: the length of every row; by default the longest row's.
+            value: what fills a short row. For bytes, the default means b"".
+            truncate: cut a row that is longer than `length`. Otherwise it is an error.
         """
         longest = int(self.lengths.max()) if len(self) else 0
         length = longest if length is None else require_int("length", length, 0)
@@ -86,13 +94,17 @@ class Ragged:
         return padded[:, :length].contiguous()
 
     def to(self, *args: Any, **kwargs: Any) -> Ragged:
-        """Like `Tensor.to`. The lengths follow to the device and stay integers; bytes stay put."""
+        """Return a `Ragged` moved or cast as by `Tensor.to`, which gets `args` and `kwargs`.
+
+        The lengths follow to the device and stay integers; bytes stay put.
+        """
         values = self._changed(lambda part: part.to(*args, **kwargs))
         device = self.lengths.new_empty(0).to(*args, **kwargs).device
         non_blocking = kwargs.get("non_blocking", False)
         return Ragged(values, self.lengths.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Ragged:
+        """Return a `Ragged` with its tensors in pinned memory."""
         return Ragged(self._changed(lambda part: part.pin_memory()), self.lengths.pin_memory())
 
     def _changed(self, change: Callable[[Any], Any]) -> Any:

@@ -12,7 +12,10 @@ import torch
 
 @contextlib.contextmanager
 def generators_restored() -> Iterator[None]:
-    """Leave the training loop's own random streams as they were."""
+    """Restore the global generators of Python, NumPy and torch (CPU) after the block.
+
+    That leaves the training loop's own random streams as they were.
+    """
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -23,6 +26,7 @@ def generators_restored() -> Iterator[None]:
 
 
 def seed_generators(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch (CPU) from one 64-bit seed."""
     # All three are Mersenne Twisters, so equal seeds would make their draws alike.
     random.seed(seed)
     np.random.seed(seed >> 32)

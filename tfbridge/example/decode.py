@@ -1,4 +1,4 @@
-"""Serialized Examples and SequenceExamples to Python values."""
+"""Decoding serialized Examples and SequenceExamples to Python values."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ FEATURES, FEATURE_LISTS = 1, 2
 
 
 def decode_example(data: bytes) -> dict[str, Value]:
-    """Decode an Example into int64 arrays, float32 arrays and lists of bytes.
+    """Decode the serialized Example `data` into a dict of its features.
 
-    A feature with no kind set is None. A SequenceExample gives its context, as in TensorFlow.
+    Each value is an int64 array, a float32 array or a list of bytes. A feature with no kind set is
+    None. A SequenceExample gives its context, as in TensorFlow.
     """
     view = as_buffer(data)
     latest = dict(entries(view, (0, len(view))))
@@ -31,7 +32,11 @@ def decode_example(data: bytes) -> dict[str, Value]:
 
 
 def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, list[Value]]]:
-    """Decode a SequenceExample into its context and its feature lists, one value a step."""
+    """Decode the serialized SequenceExample `data` into `(context, feature_lists)`.
+
+    The context is a dict like that of `decode_example`. The feature lists are a dict of lists, with
+    one such value a step.
+    """
     view = as_buffer(data)
     latest = dict(entries(view, (0, len(view)), FEATURE_LISTS))
     for key, steps in latest.items() if len(view) > limits.current["feature_values"] else ():
@@ -44,6 +49,7 @@ def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, li
 
 
 def as_buffer(data: Any) -> Buffer:
+    """Return a bytes-like object as bytes or a flat memoryview, without copying it."""
     if isinstance(data, bytes):
         return data
     try:
@@ -64,6 +70,7 @@ def entries(data: Buffer, record: Span, section: int = FEATURES) -> Iterator[tup
 
 
 def key_text(key: bytes) -> str:
+    """Return a stored key as str. One that is not UTF-8 raises `CorruptRecordError`."""
     try:
         return key.decode()
     except UnicodeDecodeError:
@@ -82,7 +89,7 @@ def feature_lists(data: Buffer, feature: Span) -> tuple[str | None, list[Span]]:
 
 
 def list_values(data: Buffer, dtype: str, lists: list[Span]) -> Array:
-    """Return numbers as they are, and bytes values as (start, end) rows that point into `data`.
+    """Return a Feature's values: numbers as they are, bytes as (start, end) rows into `data`.
 
     Every packed run counts, as in protobuf. TensorFlow silently drops all but the first.
     """
@@ -99,7 +106,7 @@ def list_values(data: Buffer, dtype: str, lists: list[Span]) -> Array:
 
 
 def require_countable(data: Buffer, key: bytes, features: Iterable[Span]) -> None:
-    """Refuse more values than the limit allows, without decoding any."""
+    """Raise if `features` hold more values than the limit allows, without decoding any."""
     count, limit = 0, limits.current["feature_values"]
     for feature in features:
         dtype, lists = feature_lists(data, feature)

@@ -1,4 +1,4 @@
-"""Python values to serialized Examples and SequenceExamples."""
+"""Encoding Python values as serialized Examples and SequenceExamples."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ _INT64 = np.iinfo(np.int64)
 
 
 def encode_example(mapping: Mapping[str, Any]) -> bytes:
-    """Serialize ints, floats, bools, str, bytes, and lists, arrays or tensors of them.
+    """Return the serialized Example of `mapping`, which maps str keys to values.
 
-    Arrays are flattened in row-major order. None and an empty list have no type, so they are
-    stored with no kind set, which every spec reads as missing.
+    A value is an int, float, bool, str or bytes, or a list, array or tensor of them. Arrays are
+    flattened in row-major order. None and an empty list have no type, so they are stored with no
+    kind set, which every spec reads as missing.
     """
     return wire.delimited(FEATURES, _map(mapping, _feature))
 
@@ -28,7 +29,12 @@ def encode_example(mapping: Mapping[str, Any]) -> bytes:
 def encode_sequence_example(
     context: Mapping[str, Any] | None, feature_lists: Mapping[str, Any]
 ) -> bytes:
-    """Serialize a SequenceExample. Each feature list is a sequence with one value a step."""
+    """Return a serialized SequenceExample.
+
+    Args:
+        context: the features of the whole sequence, as for `encode_example`, or None.
+        feature_lists: for each key, a sequence with one value a step.
+    """
     steps = wire.delimited(FEATURE_LISTS, _map(feature_lists, _feature_list))
     return encode_example({} if context is None else context) + steps
 

@@ -1,4 +1,4 @@
-"""What a caller asks of each feature."""
+"""Feature specs: the dtype and shape that a caller asks of each feature."""
 
 from __future__ import annotations
 
@@ -17,10 +17,13 @@ DTYPES = ("int64", "float32", "bytes")
 
 @dataclass(frozen=True, init=False)
 class FixedLen:
-    """A feature with the same shape in every record; `()` is a scalar.
+    """The spec of a feature with the same shape in every record.
 
-    `default` stands in where the key is absent or has no kind set. As in TensorFlow, it needs
-    exactly as many values as the shape holds, and does not stand in for an empty list.
+    Args:
+        shape: the size of each dimension, or one size; `()` is a scalar.
+        dtype: "int64", "float32" or "bytes".
+        default: stands in where the key is absent or has no kind set. As in TensorFlow, it needs
+            exactly as many values as the shape holds, and does not stand in for an empty list.
     """
 
     shape: tuple[int, ...]
@@ -37,6 +40,7 @@ class FixedLen:
 
     @property
     def size(self) -> int:
+        """The number of values that the shape holds."""
         return math.prod(self.shape)
 
     def _flatten(self, default: Any) -> tuple[Any, ...]:
@@ -52,7 +56,10 @@ class FixedLen:
 
 @dataclass(frozen=True)
 class VarLen:
-    """A feature of any length. Absent or unset means empty, and a batch of it is a `Ragged`."""
+    """The spec of a feature of any length. A batch of it is a `Ragged`.
+
+    `dtype` is "int64", "float32" or "bytes". A key that is absent or has no kind set is empty.
+    """
 
     dtype: str
 
@@ -62,10 +69,15 @@ class VarLen:
 
 @dataclass(frozen=True, init=False)
 class FeatureList:
-    """A feature list of a SequenceExample. A batch of it is a `Ragged`, with a row of steps each.
+    """The spec of a feature list of a SequenceExample.
 
-    With a `shape`, every step has that shape, and an absent list is an error unless
-    `allow_missing` is set. Without one, steps have any length, and absent means empty.
+    A batch of it is a `Ragged`, with a row of steps for each record.
+
+    Args:
+        dtype: "int64", "float32" or "bytes".
+        shape: the shape of every step. With None, steps have any length, and an absent list is
+            empty.
+        allow_missing: with a `shape`, read an absent list as empty. Otherwise it is an error.
     """
 
     dtype: str

@@ -21,6 +21,7 @@ UINT64_MASK = 2**64 - 1
 
 
 def malformed(problem: str) -> CorruptRecordError:
+    """Return the error for bytes that are not an Example. `problem` is what was found."""
     return CorruptRecordError(
         f"expected a serialized Example, found {problem}. "
         'If the records hold something else, read them with features="raw" or read_records().'
@@ -28,7 +29,7 @@ def malformed(problem: str) -> CorruptRecordError:
 
 
 def read_varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
-    """Return the unsigned value and the position after it."""
+    """Return the unsigned value of the varint at `position`, and the position after it."""
     value = shift = 0
     while position < end and shift < 70:
         byte = data[position]
@@ -63,9 +64,10 @@ def fields(data: Buffer, span: Span) -> Iterator[tuple[int, int, Span]]:
 
 
 def submessages(data: Buffer, span: Span, last_number: int) -> Iterator[tuple[int, Span]]:
-    """Like `fields`, for a message that may hold only length-delimited fields 1 to `last_number`.
+    """Yield the number and content of each field of a message of length-delimited fields.
 
-    Protobuf would skip the others. TensorFlow refuses them, which exposes foreign payloads.
+    Only such fields, numbered 1 to `last_number`, are allowed. Protobuf would skip the others.
+    TensorFlow refuses them, which exposes foreign payloads.
     """
     for number, wire_type, content in fields(data, span):
         if wire_type != DELIMITED or number > last_number:
@@ -74,6 +76,7 @@ def submessages(data: Buffer, span: Span, last_number: int) -> Iterator[tuple[in
 
 
 def varint(value: int) -> bytes:
+    """Encode a non-negative integer as a varint."""
     encoded = bytearray()
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)
@@ -83,4 +86,5 @@ def varint(value: int) -> bytes:
 
 
 def delimited(number: int, content: bytes) -> bytes:
+    """Encode a length-delimited field: its tag, its length and `content`."""
     return varint(number << 3 | DELIMITED) + varint(len(content)) + content

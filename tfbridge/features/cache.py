@@ -29,7 +29,10 @@ _HEADROOM_CHECK_BITS = 26
 
 
 class Cache:
-    """With `is_cautious`, it stops growing once less than a quarter of all memory is free."""
+    """A shared-memory cache of decoded records, of at most `limit` bytes.
+
+    With `is_cautious`, it stops growing once less than a quarter of all memory is free.
+    """
 
     def __init__(
         self, identity: str, forms: Sequence[Form], num_records: int, limit: int, is_cautious: bool
@@ -49,6 +52,7 @@ class Cache:
         return self._first_byte + int(self._numbers()[0])
 
     def holds(self, records: Ints) -> bool:
+        """Whether all of `records` are cached."""
         return bool(self._pointers(records).all())
 
     def bytes_if_held(self, records: Ints) -> int | None:
@@ -59,7 +63,11 @@ class Cache:
     def through(
         self, records: Ints, decode: Callable[[Ints], list[Field]], may_share: bool = False
     ) -> list[Field]:
-        """Give what `decode` would. With `may_share`, loose arrays must not be written to."""
+        """Return the fields of `records`, calling `decode` for those that are not cached.
+
+        What it decodes is stored if there is room. With `may_share`, loose arrays must not be
+        written to.
+        """
         pointers = self._pointers(records)
         if pointers.all():
             return self._unpacked(self._read(pointers), may_share)

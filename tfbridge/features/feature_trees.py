@@ -21,7 +21,7 @@ StoredDtype = Callable[[str, bool], str]  # Of a key, and whether it is that of 
 
 
 class Reading:
-    """A tree, and what must be parsed for it."""
+    """A tree of leaves, with the features and feature lists that must be parsed for it."""
 
     def __init__(self, tree: Any) -> None:
         self.tree, self.leaves = tree, tuple(dict.fromkeys(leaves_of(tree)))

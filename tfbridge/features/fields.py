@@ -18,7 +18,7 @@ ImageDecoder = Callable[[memoryview, int, str], Array]  # Of data, channels and 
 
 
 class Form(NamedTuple):
-    """What a leaf gives, whatever the record: items, under `depth` levels of lists.
+    """The type of a leaf's values in any record: items of a shape, under `depth` levels of lists.
 
     `batching` says how rows of unequal length meet: "ragged", "padded" or "stacked" (not at all).
     """
@@ -31,6 +31,7 @@ class Form(NamedTuple):
 
     @property
     def is_loose(self) -> bool:
+        """Whether items may differ in shape, so that each is an array of its own."""
         return None in self.shape
 
 
@@ -56,6 +57,7 @@ class Parsed(NamedTuple):
     payloads: Any = None
 
     def values(self, column: Column) -> Array:
+        """Return a column's values, with bytes copied out of `data` into an array of objects."""
         if column.dtype != "bytes":
             return column.values
         return objects([bytes(self.data[start:end]) for start, end in column.values.tolist()])
@@ -72,7 +74,8 @@ class Leaf(ABC):
 
     @property
     @abstractmethod
-    def form(self) -> Form: ...
+    def form(self) -> Form:
+        """The dtype, shape and nesting of its values."""
 
     @property
     def specs(self) -> Mapping[str, Spec]:
@@ -86,7 +89,7 @@ class Leaf(ABC):
 
     @abstractmethod
     def read(self, parsed: Parsed) -> Field:
-        """Its field for a batch. Raises `RowError`."""
+        """Return its field for a batch, or raise `RowError`."""
 
     def misfit(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
         """An error about the item at `place`, below lists of these lengths."""
@@ -95,13 +98,13 @@ class Leaf(ABC):
 
 @dataclass(frozen=True)
 class Episode:
-    """Turns the outermost lists of a tree's leaves into one list of trees."""
+    """A tree node that turns the outermost lists of the leaves in `step` into one list of trees."""
 
     step: Any
 
 
 def leaves_of(tree: Any) -> Iterator[Leaf]:
-    """A tree is a leaf, an `Episode`, or a dict or tuple of trees."""
+    """Yield the leaves of a tree, which is a leaf, an `Episode`, or a dict or tuple of trees."""
     if isinstance(tree, Leaf):
         yield tree
     else:
@@ -110,6 +113,7 @@ def leaves_of(tree: Any) -> Iterator[Leaf]:
 
 
 def check_episodes(tree: Any, fields: Mapping[Leaf, Field], level: int = 0) -> None:
+    """Raise `RowError` where the leaves of an `Episode` differ in their numbers of steps."""
     if isinstance(tree, Episode):
         first, *others = leaves_of(tree)
         *above, steps = fields[first].lengths[: level + 1]
@@ -130,6 +134,7 @@ def _branches(tree: Any) -> Any:
 
 
 def row_of(place: int, levels: Sequence[Ints]) -> int:
+    """Return the batch row that holds the item at `place`, below lists of these lengths."""
     for lengths in reversed(levels):
         place = int(np.searchsorted(np.cumsum(lengths), place, "right"))
     return place

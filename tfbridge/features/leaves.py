@@ -18,7 +18,7 @@ from tfbridge.features.fields import Field, Form, Leaf, Parsed
 
 @dataclass(frozen=True)
 class Dense(Leaf):
-    """A `FixedLen` feature."""
+    """The leaf of a `FixedLen` feature."""
 
     key: str
     spec: FixedLen
@@ -59,7 +59,7 @@ class Dense(Leaf):
 
 @dataclass(frozen=True)
 class InPlace(Dense):
-    """One bytes value a record, which is left where it is: its field has spans of its `data`."""
+    """The leaf of one bytes value a record, not copied: its field has spans of its `data`."""
 
     def read(self, parsed: Parsed) -> Field:
         return Field(self._fitting_column(parsed).values, (), parsed.data)
@@ -67,7 +67,7 @@ class InPlace(Dense):
 
 @dataclass(frozen=True)
 class WholePayload(Leaf):
-    """A record's payload, which need not be an Example."""
+    """The leaf of a record's whole payload, which need not be an Example."""
 
     form = Form("bytes")
 
@@ -82,6 +82,7 @@ class Partition(NamedTuple):
     source: Any  # A key, or for "UniformRowLength" a number.
 
     def lengths(self, stored: Ints, num_items: int) -> Ints:
+        """Return the lengths of the lists into which one record's `num_items` items fall."""
         if self.kind == "UniformRowLength":
             return np.full(num_items // self.source, self.source, np.int64)
         if self.kind == "RowLengths":
@@ -97,7 +98,7 @@ class Partition(NamedTuple):
 
 @dataclass(frozen=True)
 class Variable(Leaf):
-    """Any number of items of one shape, which `partitions` may group into nested lists."""
+    """The leaf of any number of items of one shape, which `partitions` may group into lists."""
 
     key: str
     dtype: str
@@ -124,6 +125,7 @@ class Variable(Leaf):
         return Field(parsed.values(column).reshape(-1, *self.shape), levels)
 
     def levels(self, parsed: Parsed) -> tuple[Ints, ...]:
+        """Return the lengths of the lists at each level, outermost first."""
         counts, size = parsed.columns[self.key].lengths, math.prod(self.shape)
         if size > 1:
             if (counts % size).any():
@@ -162,6 +164,8 @@ def _grouped(parsed: Parsed, partition: Partition, counts: Ints) -> tuple[Ints, 
 
 @dataclass(frozen=True)
 class Steps(Leaf):
+    """The leaf of a SequenceExample's feature list."""
+
     key: str
     spec: FeatureList
     batching: str = "ragged"

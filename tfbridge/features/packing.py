@@ -20,7 +20,10 @@ Part = Any
 
 
 def widths(form: Form) -> list[int | None]:
-    """Of each part, or None where it varies. The form must not be loose bytes."""
+    """Return the width in bytes of each of a form's parts, or None where that varies.
+
+    The form must not be loose bytes.
+    """
     if _has_blobs(form):
         item_bytes = 8 * (len(form.shape) if form.is_loose else _size(form))
     else:
@@ -30,6 +33,7 @@ def widths(form: Form) -> list[int | None]:
 
 
 def pack(form: Form, field: Field) -> list[Part]:
+    """Split a field into parts, each of which has an entry for every record."""
     parts, counts = [], None
     for lengths in field.lengths:
         parts.append(_part(lengths, counts))
@@ -47,7 +51,10 @@ def pack(form: Form, field: Field) -> list[Part]:
 
 
 def unpack(form: Form, parts: Iterator[Part], may_share: bool) -> Field:
-    """With `may_share`, loose arrays are views of the parts."""
+    """Rebuild a field from the next of `parts`: the reverse of `pack`.
+
+    With `may_share`, loose arrays are views of the parts.
+    """
     levels = tuple(_array(next(parts), np.int64) for _ in range(form.depth))
     if not _has_blobs(form):
         part = next(parts)

@@ -22,14 +22,17 @@ _CHUNK_BYTES = 1 << 17
 
 
 class Schema(NamedTuple):
-    """For `features=None`. Keys beyond these are read too."""
+    """The keys and dtypes found in a sample, for `features=None`. Other keys are read too."""
 
     specs: dict[str, Spec]
     unset_keys: tuple[str, ...]  # Seen, but never with a kind.
 
 
 def sample_schema(catalog: Catalog) -> Schema:
-    """Look at the first records of shards spread over the dataset: the same ones on every rank."""
+    """Return the schema of a sample of the records.
+
+    The sample is the first records of shards spread over the dataset: the same ones on every rank.
+    """
     dtypes: dict[str, str | None] = {}
     has_lists, foreign_in = False, None
     for path, payload in _sample(catalog):
@@ -69,6 +72,7 @@ def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[An
 
 
 def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
+    """Return a function that gives a key's stored dtype. It samples records on first use."""
     sampled = functools.cache(lambda in_lists: sample_values(catalog(), in_lists))
 
     def stored_dtype(key: str, in_lists: bool) -> str:

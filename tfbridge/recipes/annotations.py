@@ -14,7 +14,11 @@ BOX_SIDES = "ymin", "xmin", "ymax", "xmax"
 def checked_labels(
     key: str, stored: Ints, offset: int, num_classes: int, allows_unlabelled: bool
 ) -> Ints:
-    """The class numbers of stored labels. TFDS marks none with the number before the first."""
+    """Return the class numbers of stored labels, or raise `RowError` for one out of range.
+
+    TFDS marks an unlabelled example with the number before the first, which `allows_unlabelled`
+    lets through.
+    """
     outside = (stored < offset - allows_unlabelled) | (stored >= offset + num_classes)
     if outside.any():
         row = int(outside.argmax())
@@ -27,7 +31,11 @@ def checked_labels(
 
 
 def checked_boxes(sides: dict[str, Field], num_rows: int) -> tuple[Floats, Ints]:
-    """The fields of `BOX_SIDES`, or none, as [n, 4] boxes and each record's bounds."""
+    """Return a batch's boxes as [n, 4], and the bounds of each record's boxes among them.
+
+    `sides` has the fields of `BOX_SIDES`, or none. Sides of unequal length, or outside 0 to 1,
+    raise `RowError`.
+    """
     if not any(len(field.values) for field in sides.values()):
         return np.empty((0, 4), np.float32), np.zeros(num_rows + 1, np.int64)
     first_key, first = next(iter(sides.items()))

@@ -45,21 +45,25 @@ _PRESETS = {
 
 
 class ImageNet(Recipe):
-    """Turns ImageNet-style records into `(image, label)`, with TensorFlow's pixels.
+    """The recipe that turns ImageNet-style records into `(image, label)`, with TensorFlow's pixels.
 
     Training takes a random crop that covers some of a bounding box, flips it half the time and
     resizes it. Evaluation resizes the short side and takes the centre. See docs/images.md.
 
     Args:
         preprocessing: "resnet", "imagenet" (no division by the deviation) or "darknet".
+        train: use the random training view instead of the evaluation view.
         layout: "CHW" or "HWC".
         one_hot: give float32 one-hot rows instead of int64 class numbers.
         label_offset: the stored label of class 0.
+        num_classes: the number of classes. A label outside them is an error.
         size: the output's side, if not the recipe's own.
         short_side: the short side before the centre crop; by default in proportion to `size`.
         channels_last: keep the shape of "CHW" with the memory order of "HWC".
         dtype: float32, float16, bfloat16 or uint8, as a name or a torch dtype. uint8 is not
             normalised: apply `mean` and `std` later.
+        image_key: the feature that holds the encoded image.
+        label_key: the feature that holds the label.
         box_prefix: what precedes ymin, xmin, ymax and xmax in the keys; None ignores boxes.
         on_device: leave work to the device of a `Loader`. With "normalize", images cross as uint8.
             With "decode", they cross as JPEG, and the pixels are close to TensorFlow's, not equal.

@@ -1,4 +1,4 @@
-"""What a recipe is to the code that runs it."""
+"""The base class of recipes, which is all that the code that runs them knows of one."""
 
 from __future__ import annotations
 
@@ -31,14 +31,15 @@ class Recipe(ABC):
 
     @abstractmethod
     def _leaves(self) -> dict[str, Leaf]:
-        """What it reads, under the names by which `_fill` gets the fields."""
+        """Return the leaves that it reads, under the names by which `_fill` gets the fields."""
 
     def _cached_leaves(self) -> dict[str, Leaf] | None:
-        """What it reads in their place when there is a cache. With None, that keeps payloads."""
+        """Return the leaves that it reads when there is a cache, or None to cache payloads."""
         return None
 
     @abstractmethod
-    def _outputs(self) -> Sequence[Output]: ...
+    def _outputs(self) -> Sequence[Output]:
+        """Return the shape and dtype of each tensor of one example."""
 
     def _layout(self) -> Hashable:
         """A value that is equal for recipes whose rows can share a batch."""

@@ -22,7 +22,10 @@ _CONTENT_KEYS = (
 
 
 class Item(NamedTuple):
-    """`encoding` is "none", "bytes", "zlib" or "image"."""
+    """A feature that is one tensor, such as a number, a text, a label or an image.
+
+    `encoding` is "none", "bytes", "zlib" or "image".
+    """
 
     dtype: str
     shape: Shape = ()
@@ -33,7 +36,10 @@ class Item(NamedTuple):
 
 
 class Repeated(NamedTuple):
-    """`kind` is "Sequence", "Dataset" or "Video"."""
+    """A list of `feature`, with a `length` of None if that varies.
+
+    `kind` is "Sequence", "Dataset" or "Video".
+    """
 
     kind: str
     length: int | None
@@ -41,11 +47,13 @@ class Repeated(NamedTuple):
 
 
 class Opaque(NamedTuple):
+    """A feature that tfbridge cannot decode. `what` describes it for error messages."""
+
     what: str
 
 
 def read_features(info: Info) -> Any:
-    """None for a dataset from before TFDS stored its features."""
+    """Return a dataset's tree of features, or None if it is from before TFDS stored them."""
     if (info.directory / FEATURES_FILE).is_file():
         with reading(info.directory / FEATURES_FILE) as content:
             return _node(content)
@@ -56,6 +64,7 @@ def read_features(info: Info) -> Any:
 
 
 def items_of(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield the path and the node of each `Item` and `Opaque` in a tree of features."""
     if isinstance(node, dict):
         for name, child in node.items():
             yield from items_of(child, (*path, name))
@@ -66,7 +75,7 @@ def items_of(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
 
 
 def _node(node: dict[str, Any]) -> Any:
-    """Layouts mix within one tree, so each node is recognised by itself."""
+    """Return the tree of one feature's JSON. Layouts mix, so each node is recognised by itself."""
     if "type" in node:
         class_path, content, is_proto = node["type"], node["content"], bool(node.get("proto_cls"))
     elif (wrapped := field(node, "json_feature")) is not None:

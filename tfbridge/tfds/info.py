@@ -15,11 +15,15 @@ Shape = tuple["int | None", ...]
 
 
 class Split(NamedTuple):
+    """The shards of one split, and the number of examples in each."""
+
     files: list[Location]
     lengths: list[int]
 
 
 class Info(NamedTuple):
+    """What dataset_info.json says about the dataset in `directory`."""
+
     directory: Location
     name: str
     config: str | None
@@ -32,6 +36,7 @@ class Info(NamedTuple):
 
 
 def read_info(directory: Location) -> Info:
+    """Read a directory's dataset_info.json. Refuses a dataset that is blocked or not TFRecord."""
     with reading(directory / INFO_FILE) as content:
         name = text(content["name"])
         formats = [field(content, "file_format") or "tfrecord"]
@@ -108,6 +113,9 @@ def _declared_shape(feature: dict[str, Any]) -> Shape:
 
 
 def shape_of(sizes: Any) -> Shape:
-    """From a list with null or -1 for unknown, or a message that holds one."""
+    """Return a shape, with None for unknown sizes, from its JSON.
+
+    That is a list with null or -1 for unknown, or a message that holds one.
+    """
     sizes = field(sizes, "dimensions", []) if isinstance(sizes, dict) else sizes
     return tuple(None if size is None or integer(size) < 0 else integer(size) for size in sizes)

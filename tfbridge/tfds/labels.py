@@ -1,4 +1,4 @@
-"""The names of classes."""
+"""Reading the names of classes from a dataset's label files."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from tfbridge.storage.location import Location
 
 
 def label_file(directory: Location, path: tuple[str, ...], ending: str = "labels.txt") -> Location:
+    """Return the file in which TFDS keeps a feature's class names, or its other metadata."""
     return directory / f"{'-'.join(name.replace('/', '.') for name in path)}.{ending}"
 
 
 def read_names(directory: Location, path: tuple[str, ...], count: int | None) -> list[str] | None:
-    """None where the dataset has no list of them."""
+    """Return the class names of the feature at `path`, or None if the dataset has no list."""
     files = label_file(directory, path), label_file(directory, tuple("/".join(path).split("/")))
     file = next((file for file in files if file.is_file()), None)
     if file is None:

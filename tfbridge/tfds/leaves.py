@@ -74,6 +74,7 @@ class Listed(_Stored):
 
     @property
     def can_be_read(self) -> bool:
+        """Whether the number of stored values is enough to work out the tensor's shape."""
         unknown = self._shape.count(None)
         is_known_elsewhere = 0 not in self._shape or not (unknown or self._depth)
         if unknown == 1 and self.item.dtype == "bytes":
@@ -103,7 +104,7 @@ class Listed(_Stored):
 
     @property
     def _depth(self) -> int:
-        """A lone Sequence is just a further dimension."""
+        """The number of levels of lists. A lone Sequence is just a further dimension."""
         return 0 if [kind for kind, _ in self.levels] == ["Sequence"] else len(self.levels)
 
     @property
@@ -172,7 +173,10 @@ class Encoded(_Stored):
 
     @property
     def _is_stacked(self) -> bool:
-        """A video is one tensor, and so is a sequence whose shape is wholly known."""
+        """Whether the innermost list of items becomes one tensor.
+
+        A video is one tensor, and so is a sequence whose shape is wholly known.
+        """
         kind, length = self.levels[-1] if self.levels else (None, None)
         is_known = len(self.levels) == 1 and length is not None and None not in self.item.shape
         is_ragged_anyway = None not in self.item.shape and not is_known

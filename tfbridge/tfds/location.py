@@ -1,4 +1,4 @@
-"""From a dataset's name to its directory."""
+"""Finding a prepared dataset's directory from its name."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z0-9])")
 
 
 class Reference(NamedTuple):
+    """A dataset's name as TFDS writes it: "name/config:version", the last two optional."""
+
     name: str
     config: str | None
     version: str | None
@@ -30,10 +32,13 @@ class Reference(NamedTuple):
         return f"{self.name}{config or ''}{version or ''}"
 
     def allows(self, version: str) -> bool:
+        """Whether `version` matches this one, which may have wildcards or be None for any."""
         return fnmatch.fnmatchcase(version, self.version or "*")
 
 
 class Missing(NamedTuple):
+    """A dataset that is not prepared under `root`. Its str is the message that says so."""
+
     reference: Reference
     root: Location
 

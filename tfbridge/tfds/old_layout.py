@@ -16,6 +16,7 @@ from tfbridge.vision import png
 
 
 def infer_features(info: Info, sample: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Return the feature of each stored key, guessed from sampled values and the metadata."""
     return {key: _feature(info, key, values) for key, values in sample.items()}
 
 

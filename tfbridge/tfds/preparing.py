@@ -27,6 +27,7 @@ _BUSY = errno.EACCES, errno.EAGAIN
 
 
 def prepare(missing: Missing) -> Location:
+    """Have TFDS prepare a dataset, or wait for the process that does. Returns its directory."""
     if missing.root.is_remote:
         raise MissingDataError(f"{missing} Correct the name or path, or prepare it there first.")
     if importlib.util.find_spec("tensorflow_datasets") is None:
@@ -50,7 +51,10 @@ def prepare(missing: Missing) -> Location:
 
 
 def _lock(missing: Missing) -> tuple[IO[bytes], bool]:
-    """Beside the data, so that hosts which share it prepare it once, or else on this host."""
+    """Return the open lock file, and whether this process got the lock.
+
+    The lock is beside the data, so that hosts which share it prepare it once, or else on this host.
+    """
     identity = hashlib.sha256(os.fsencode(f"{os.path.realpath(missing.root)}/{missing.reference}"))
     name = f".tfbridge-preparing-{identity.hexdigest()[:16]}"
     try:

@@ -14,7 +14,7 @@ from tfbridge.storage.location import Location
 
 @contextlib.contextmanager
 def reading(path: Location) -> Iterator[Any]:
-    """Give the file's content, and blame the file if that lacks what the block expects."""
+    """Yield a JSON file's content, and blame the file if that lacks what the block expects."""
     data = path.read_bytes()
     try:
         yield json.loads(data)
@@ -29,20 +29,24 @@ def reading(path: Location) -> Iterator[Any]:
 
 
 def field(message: dict[str, Any], name: str, default: Any = None) -> Any:
-    """`name` is in snake case. Writers use camel case, and leave out fields at their default."""
+    """Return a message's field, or `default` if it is absent or null.
+
+    `name` is in snake case. Writers use camel case, and leave out fields at their default.
+    """
     camel = re.sub(r"_(.)", lambda match: match[1].upper(), name)
     value = message.get(camel, message.get(name))
     return default if value is None else value
 
 
 def integer(value: Any) -> int:
-    """64-bit integers are written as strings."""
+    """Return a JSON value as an int. 64-bit integers are written as strings."""
     if isinstance(value, bool) or (isinstance(value, float) and value % 1):
         raise ValueError(f"{value!r} is not an integer")
     return int(value)
 
 
 def text(value: Any) -> str:
+    """Return a JSON value that must be a string, or raise `TypeError`."""
     if not isinstance(value, str):
         raise TypeError(f"{value!r} is not a string")
     return value

@@ -16,7 +16,10 @@ KeyPath = tuple[str, ...]
 
 
 class Selection:
-    """Features are named by their keys, joined with "/". A name covers everything below it."""
+    """A caller's choice of which features to read, and which of them to leave undecoded.
+
+    Features are named by their keys, joined with "/". A name covers everything below it.
+    """
 
     def __init__(
         self,
@@ -35,12 +38,14 @@ class Selection:
                 raise ArgumentError(f"there is no feature {name!r}; the dataset has {known}")
 
     def everything(self) -> Any:
+        """Return the tree of leaves of all chosen features."""
         tree = self._tree(self._features, (), ())
         if tree is None:
             raise ArgumentError("no feature is chosen. Name at least one, or pass features=None.")
         return tree
 
     def supervised(self, keys: Any) -> Any:
+        """Return the tree of leaves of the supervised `keys`, nested as they are."""
         if isinstance(keys, tuple):
             return tuple(map(self.supervised, keys))
         if isinstance(keys, dict):
@@ -85,7 +90,7 @@ class Selection:
         )
 
     def _as_stored(self, key: str, levels: tuple[Level, ...]) -> Any:
-        """A list of values, or a dict of them if the feature has several keys."""
+        """Return a leaf of a feature's stored values, or a dict of them if it has several keys."""
         others = {"/".join(path) for path, _ in items_of(self._features)} - {key}
         found = {
             name: Variable(name, str(getattr(values[0], "dtype", "bytes")))

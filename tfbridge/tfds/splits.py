@@ -17,6 +17,7 @@ _FORMS = '"train", "train[:80%]", "train[10:-10]", "train[2shard]", "all" or "tr
 
 
 def resolve(info: Info, expression: str) -> Stretches:
+    """Return the stretches of shards that a split expression selects. Each shard must exist."""
     if not isinstance(expression, str):
         raise ArgumentError(f"split must be one string, such as {_FORMS}, not {expression!r}")
     stretches, listed_in = [], str(info.directory / INFO_FILE)

@@ -1,4 +1,4 @@
-"""Decoding an image of whatever format its bytes say."""
+"""Decoding an image, whose format is recognised from its bytes."""
 
 from __future__ import annotations
 
@@ -13,17 +13,23 @@ from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
 
 def decode_image(data: bytes, channels: int = 3) -> Bytes:
-    """Decode JPEG, PNG, GIF, BMP or WebP to uint8 [H, W, C], with TensorFlow's pixels.
+    """Decode a JPEG, PNG, GIF, BMP or WebP to a uint8 array [H, W, C], with TensorFlow's pixels.
 
-    `channels` is 1, 3, 4, or 0 for what the file has. As in TensorFlow, EXIF rotation is ignored.
-    An animation gives its first frame.
+    As in TensorFlow, EXIF rotation is ignored. An animation gives its first frame.
+
+    Args:
+        data: the bytes of the image file.
+        channels: 1, 3, 4, or 0 for what the file has.
     """
     require_choice("channels", channels, (0, 1, 3, 4))
     return decode_with(as_buffer(data), channels, "uint8")
 
 
 def decode_with(data: Buffer, channels: int, dtype: str, pixels: Pixels | None = None) -> Array:
-    """`dtype` is "uint8" or, for PNG, "uint16"."""
+    """Decode an image to [H, W, C], preferring the decoder of `pixels` if that has one.
+
+    `dtype` is "uint8" or, for PNG, "uint16".
+    """
     # Ours runs in any case, because TensorFlow turns some damaged JPEGs into noise with no error.
     image = _decode(data, channels, dtype)
     if pixels is None or pixels.decode is None:

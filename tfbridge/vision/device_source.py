@@ -20,6 +20,7 @@ class SentImage:
 
 
 def for_device(encoded: memoryview) -> SentImage:
+    """Return an image as it is sent: still encoded if it is a JPEG not in CMYK, else decoded."""
     if encoded[:3] == MAGIC and (jpeg := read_jpeg(encoded)).components != 4:
         return SentImage(bytearray(jpeg.data), jpeg.height, jpeg.width)
     pixels = decode_image(bytes(encoded))
@@ -27,6 +28,7 @@ def for_device(encoded: memoryview) -> SentImage:
 
 
 def require_device_decoder() -> None:
+    """Raise `ArgumentError` unless torchvision's JPEG decoder can be imported."""
     try:
         from torchvision.io import decode_jpeg  # noqa: F401
     except ImportError as error:

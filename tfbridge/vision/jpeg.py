@@ -102,6 +102,6 @@ def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int) -> Bytes:
 
 
 def _refuse_grey_end(image: Bytes) -> None:
-    """Where its data runs out, libjpeg fills the rest of an image with 128."""
+    """Raise if the last pixel is grey: where data runs out, libjpeg fills the rest with 128."""
     if image[-1, -1, :3].tobytes().count(128) == min(image.shape[2], 3):
         raise undecodable("a truncated JPEG")

@@ -24,6 +24,11 @@ MAX_SAMPLES = 2**29  # TensorFlow's limit.
 
 
 class Jpeg(NamedTuple):
+    """A JPEG's bytes, and what its header says.
+
+    `height_at` and `scan_at` are the offsets in `data` of the height and of the first scan's data.
+    """
+
     data: Buffer
     height: int
     width: int
@@ -35,6 +40,7 @@ class Jpeg(NamedTuple):
 
 
 def undecodable(problem: object) -> CorruptRecordError:
+    """Return the error for an image that cannot be decoded. `problem` is what was found."""
     return CorruptRecordError(
         f"expected a whole JPEG, PNG, GIF, BMP or WebP image, found {problem}. "
         "Replace the image or leave it out."
@@ -42,10 +48,10 @@ def undecodable(problem: object) -> CorruptRecordError:
 
 
 def read_jpeg(data: Buffer) -> Jpeg:
-    """Parse up to the first scan.
+    """Parse a JPEG's header, up to the first scan.
 
-    Flaws that TensorFlow passes over but that stop our decoder, or would hide a later warning
-    about truncation, are mended in a copy.
+    Flaws that TensorFlow passes over but that stop our decoder, or would hide a later warning about
+    truncation, are mended in a copy.
     """
     position, frame_at, is_sequential, has_adobe_marker = 2, 0, False, False
     mends: list[tuple[int, int, bytes]] = []

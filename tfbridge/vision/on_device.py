@@ -18,7 +18,10 @@ _GREY = 128
 
 
 def normalised(levels: Tensor, form: PixelFormat) -> Tensor:
-    """Turn a batch of 0 to 255, in `form`'s order of axes, into its output."""
+    """Return a batch of pixel values from 0 to 255 normalised, and cast to `form.dtype`.
+
+    `levels` is already in `form`'s order of axes.
+    """
     shape = (3, 1, 1) if form.planar else (3,)
     mean, std = (torch.from_numpy(v).to(levels.device).view(shape) for v in (form.mean, form.std))
     images = (levels - mean).div_(std)
@@ -27,7 +30,7 @@ def normalised(levels: Tensor, form: PixelFormat) -> Tensor:
 
 
 def decoded(sources: Sequence[SentImage], device: torch.device) -> list[Tensor]:
-    """Give [3, H, W] for each source.
+    """Decode each source to a [3, H, W] tensor on `device`.
 
     Whatever the device's decoder refuses or gets visibly wrong goes to ours, which has the last
     word on whether it is damaged.
@@ -77,9 +80,10 @@ def _from_host(row: int, source: SentImage) -> Tensor:
 
 
 def resized(images: list[Tensor], views: Tensor, form: PixelFormat) -> Tensor:
-    """Render one row of `View` fields for each image, as the backends do, but unnormalised.
+    """Return the batch of each image's view, rendered as the backends do, but unnormalised.
 
-    The images are laid end to end, so that the number of kernels does not grow with the batch.
+    `views` has a row of `View` fields for each image. The images are laid end to end, so that the
+    number of kernels does not grow with the batch.
     """
     top, left, height, width, flip, rows, columns, keep_top, keep_left = views.T[..., None]
     pixels = torch.cat([image.flatten(1) for image in images], 1)

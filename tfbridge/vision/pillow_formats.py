@@ -16,7 +16,10 @@ _LUMA_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # libpng's, in 32768th
 
 
 class _Source(io.BytesIO):
-    """Fails at its end, as Pillow pads a short image if any code set LOAD_TRUNCATED_IMAGES."""
+    """An in-memory file that raises when a decoder reads past its end.
+
+    Pillow would pad a short image if any code had set LOAD_TRUNCATED_IMAGES.
+    """
 
     is_decoding = False
 
@@ -62,7 +65,10 @@ def _samples(image: Image.Image) -> Bytes:
 
 
 def with_channels(image: Bytes, channels: int) -> Bytes:
-    """Convert grey or RGB, with or without alpha. Alpha is dropped without compositing."""
+    """Convert a grey or RGB image, with or without alpha, to `channels` channels.
+
+    0 leaves it as it is. Alpha is dropped without compositing.
+    """
     found = image.shape[2]
     if channels in (0, found):
         return image

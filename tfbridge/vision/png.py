@@ -1,4 +1,4 @@
-"""PNGs straight to Pillow's decoder.
+"""Decoding PNGs by handing their data straight to Pillow's decoder, without `Image.open`.
 
 For a small image, `Image.open` takes longer than decoding, and it drops the low byte of 16-bit
 colour. Anything unusual is declined, for that route to decode or to describe.
@@ -44,6 +44,7 @@ class _Png(NamedTuple):
 
 
 def decode_plain(data: Buffer) -> Bytes | None:
+    """Decode an 8-bit PNG with no palette or transparent colour. Anything else gives None."""
     png = _read(data)
     if png is None or png.depth != 8 or png.has_transparent_colour:
         return None
@@ -54,11 +55,12 @@ def decode_plain(data: Buffer) -> Bytes | None:
 
 
 def is_deep(data: Buffer) -> bool:
+    """Whether `data` is a PNG with 16 bits a sample."""
     return data[: len(_START)] == _START and data[24:25] == b"\x10"
 
 
 def decode_deep(data: Buffer, channels: int) -> NDArray[np.uint16]:
-    """16 bits a sample. As in TensorFlow, 8-bit samples are stretched to the full range."""
+    """Decode a PNG to uint16. As in TensorFlow, 8-bit samples are stretched to the full range."""
     if data[: len(MAGIC)] != MAGIC:
         raise _not_deep(f"{len(data)} bytes starting {bytes(data[:12])!r}")
     if not is_deep(data):

@@ -1,4 +1,4 @@
-"""From encoded images to their views, decoding as little of each as its format allows."""
+"""Rendering views of encoded images, decoding as little of each as its format allows."""
 
 from __future__ import annotations
 
@@ -32,7 +32,11 @@ def render_encoded(
     pixels: Pixels,
     images: Array,
 ) -> None:
-    """Ordinary JPEGs are planned together, so that each holds the GIL only for its two calls."""
+    """Decode the image in each span of `data`, and render its view into that row of `images`.
+
+    Ordinary JPEGs are planned together, so that each holds the GIL only for its two calls. A
+    damaged image raises `RowError`.
+    """
     (scratch, cut), buffer = _scratch(), np.frombuffer(data, np.uint8)
     cut = cut if len(buffer) <= len(cut) else np.empty_like(buffer)
     pieces = np.zeros((len(spans), 6), np.int64)
@@ -58,7 +62,10 @@ def render_encoded(
 def _carefully(
     encoded: memoryview, row: int, views_of: ViewsOf, form: PixelFormat, pixels: Pixels
 ) -> tuple[Bytes, Ints]:
-    """For any image, with the last word on whether it is damaged."""
+    """Return the RGBA pixels and the view of an image of any format.
+
+    This path has the last word on whether an image is damaged.
+    """
     if encoded[:3] != MAGIC or pixels.decode is not None:
         rgba = decode_with(encoded, 4, "uint8", pixels)
         return rgba, views_of(slice(row, row + 1), np.array([rgba.shape[:2]]))[0]

@@ -33,7 +33,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def load(_: Any, data: Any, at: Any) -> Any:
-    """Eight bytes, big-endian."""
+    """Return the eight bytes at `at` as a big-endian number."""
 
     def generate(context: Any, builder: Any, *call: Any) -> Any:
         return builder.bswap(builder.load(_address(context, builder, *call), align=1))
@@ -43,6 +43,8 @@ def load(_: Any, data: Any, at: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def store(_: Any, data: Any, at: Any, word: Any) -> Any:
+    """Write `word` as eight big-endian bytes at `at`."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, signature, arguments)
         builder.store(builder.bswap(arguments[2]), address, align=1)
@@ -53,13 +55,13 @@ def store(_: Any, data: Any, at: Any, word: Any) -> Any:
 
 @helper()
 def peek(bits: Bytes, position: int) -> u64:
-    """At least 57 bits, at the top of the word."""
+    """Return a word whose top 57 bits or more are those from bit `position` on."""
     return u64(load(bits, position >> 3) << u64(position & 7))
 
 
 @helper()
 def put(bits: Bytes, position: int, word: u64) -> None:
-    """Write the top 57 bits or more. Whatever followed them is lost."""
+    """Write the top 57 bits or more of `word` at bit `position`. Whatever followed is lost."""
     used = u64(position & 7)
     kept = u64(bits[position >> 3]) >> u64(8) - used << u64(8) - used << u64(56)
     store(bits, position >> 3, kept | word >> used)
@@ -67,7 +69,7 @@ def put(bits: Bytes, position: int, word: u64) -> None:
 
 @helper()
 def copy_bits(source: Bytes, start: int, end: int, target: Bytes, position: int) -> int:
-    """Returns the position after them."""
+    """Copy the bits from `start` to `end` to bit `position`. Returns the position after them."""
     put(target, position, peek(source, start))
     at = (position >> 3) + 1
     for following in range(start + 8 - (position & 7), end, 56):
@@ -78,7 +80,7 @@ def copy_bits(source: Bytes, start: int, end: int, target: Bytes, position: int)
 
 @helper()
 def _copy_until_ff(source: Bytes, start: int, end: int, target: Bytes, at: int) -> int:
-    """Returns the number of bytes before the first FF. A few more may be copied."""
+    """Copy the bytes before the first FF, and return their number. A few more may be copied."""
     count = 0
     while start + count + 8 <= end:
         word = load(source, start + count)
@@ -108,7 +110,10 @@ def unstuff(data: Bytes, start: int, end: int, bits: Bytes) -> int:
 
 @helper()
 def stuff(bits: Bytes, size: int, out: Bytes, at: int, limit: int) -> int:
-    """The reverse. Returns the end in `out`, or 0 if it comes near `limit`."""
+    """Copy a scan into `out` with a zero after each FF, and end the image: `unstuff` reversed.
+
+    Returns the end in `out`, or 0 if it comes near `limit`.
+    """
     start = 0
     while at + size - start + SLACK <= limit:
         count = _copy_until_ff(bits, start, size, out, at)

@@ -59,7 +59,10 @@ def _put_little_endian(buffer: Bytes, start: int, size: int, value: int) -> None
 
 @helper(boundscheck=True)
 def _masked_crc(buffer: Bytes, start: int, end: int) -> int:
-    """-1 unless the bytes, and room for a CRC after them, are inside the buffer."""
+    """Return the masked CRC-32C of `buffer[start:end]`.
+
+    It is -1 unless the bytes, and room for a CRC after them, are inside the buffer.
+    """
     if not 0 <= start <= end <= len(buffer) - 4:
         return -1
     crc = 0xFFFFFFFF

@@ -58,7 +58,10 @@ def _put_varint(out: Bytes, position: int, value: u64) -> int:
 
 @helper()
 def _put_values(out: Bytes, position: int, values: NDArray[u64]) -> int:
-    """Unchecked: the caller has counted the bytes, and left room for the three written ahead."""
+    """Write `values` as varints, and return the position after them.
+
+    It is unchecked: the caller has counted the bytes, and left room for the three written ahead.
+    """
     for value in values:
         if value >> u64(21):
             position = _put_varint(out, position, value)

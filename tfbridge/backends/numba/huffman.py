@@ -37,7 +37,10 @@ _UNKNOWN = 64 << _PASSED | 64 << _BEFORE
 
 @helper()
 def build_codes(data: Bytes, at: int, table: Words) -> bool:
-    """From 16 counts of codes by length, and their symbols, which the caller has checked."""
+    """Fill `table` from the Huffman table stored at `at`, and return whether its codes are valid.
+
+    That has 16 counts of codes by length, and then their symbols, which the caller has checked.
+    """
     for index in range(_LIMITS):
         table[index] = 0
     code = number = 0
@@ -65,7 +68,7 @@ def _passed(symbol: int) -> int:
 
 @helper()
 def _prefix_steps(steps: Words, shorter: Words, first: int, passed: int) -> None:
-    """The steps of one code and its value's bits, followed by whatever is in `shorter`."""
+    """Fill `steps` for one code and its value's bits, followed by whatever is in `shorter`."""
     alone, added = np.uint32(first), np.uint32(first + (passed << _BEFORE))
     for index in range(len(shorter)):
         steps[index] = shorter[index] + added if shorter[index] else alone
@@ -73,7 +76,10 @@ def _prefix_steps(steps: Words, shorter: Words, first: int, passed: int) -> None
 
 @helper()
 def build_steps(table: Words) -> None:
-    """After `build_codes`, for a table of AC codes."""
+    """Add to a table of AC codes the steps that pass several codes at once.
+
+    `build_codes` must have filled the table first.
+    """
     for window in range(1, _WINDOW + 1):
         steps, at = table[_STEPS + (1 << window) : _STEPS + (2 << window)], 0
         for length in range(1, window + 1):
@@ -109,7 +115,7 @@ def next_code(table: Words, word: u64) -> tuple[int, int]:
 
 @helper()
 def code_of(table: Words, symbol: int) -> tuple[int, int]:
-    """The length and the code, or 0 and 0."""
+    """Return the length and the code of `symbol`, or 0 and 0 if it has none."""
     first = 0
     for length in range(1, 17):
         for code in range(first, table[_LIMITS + length]):
@@ -126,9 +132,10 @@ def _refilled(bits: Bytes, word: u64, held: int, at: int) -> tuple[u64, int, int
 
 @helper()
 def skip_blocks(scan: Any, position: int, first: int, count: int, levels: Ints) -> int:
-    """Add the DC differences to each component's level, from block `first` of a unit on.
+    """Step over `count` blocks, and return the bit position after them.
 
-    Returns the position after the blocks, or -1 if they are damaged or run past the end.
+    It starts at block `first` of a unit, and adds the DC differences to each component's level. It
+    returns -1 if the blocks are damaged or run past the end.
     """
     bits, size, blocks, tables = scan
     if position < 0:

@@ -18,7 +18,10 @@ _LANES = 64
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _marker_bits(_: Any, data: Any, position: Any) -> Any:
-    """Bit i says whether a marker is at `position + i`. It reads one byte past the lanes."""
+    """Return a mask whose bit i says whether a marker is at `position + i`.
+
+    It reads one byte past the lanes.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), _LANES)
@@ -82,5 +85,6 @@ _skim = kernel(_CUTTING, True, ["../jpeg_layout", "bits", "huffman", "jpeg"])(sk
 
 
 def cut_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes, pieces: Ints) -> None:
+    """Cut pieces as `jpeg_layout.cut_pieces` does, but by skimming where that pays."""
     _skim(data, layouts, areas, out, pieces)
     _cut(data, layouts, areas, out, pieces)

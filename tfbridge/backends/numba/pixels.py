@@ -57,7 +57,10 @@ def _channel(pixel: Any, channel: int) -> f32:
 def _resize_row(
     row: Words, taps: Words, weights: Floats, pairs: NDArray[u64], halves: Words, out: Floats
 ) -> None:
-    """`taps` holds the column of each pair of neighbours, and which of them is left and right."""
+    """Resize one row of RGBA pixels horizontally, into three planes of floats.
+
+    `taps` holds the column of each pair of neighbours, and which of them is left and right.
+    """
     # Gathering the pairs first, each in one load, leaves a loop that vectorises.
     for x in range(len(pairs)):
         column = u64(taps[0, x])

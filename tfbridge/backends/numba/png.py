@@ -1,4 +1,4 @@
-"""A batch of PNGs of one size in one call, as for small images Python costs more than decoding.
+"""Decoding a batch of same-size PNGs in one call: for small images, Python is the main cost.
 
 The system's zlib inflates. What is not a plain 8-bit PNG of that size is left to Pillow.
 """
@@ -24,7 +24,10 @@ _UNCOMPRESS = address_of("uncompress", getattr(zlib, "__file__", None), "libz.so
 
 
 def decode_alike(data: memoryview, spans: Ints, out: Bytes) -> Mask:
-    """Fill rows of `out`, [n, height, width, channels], and say which."""
+    """Decode the PNG in each span into `out`, [n, height, width, channels].
+
+    Returns a mask of the rows that it filled.
+    """
     count, height, width, channels = out.shape
     if not (_UNCOMPRESS and out.size):
         return np.zeros(count, bool)
@@ -45,7 +48,7 @@ def _word(data: Bytes, at: int) -> int:
 
 @helper(boundscheck=True)
 def _join_stream(png: Bytes, opening: Bytes, stream: Bytes) -> int:
-    """Return the stream's size, or 0 to decline."""
+    """Join a PNG's IDAT chunks into `stream`. Returns the stream's size, or 0 to decline."""
     position, size = len(opening), 0
     if len(png) < position:
         return 0
@@ -68,7 +71,10 @@ def _join_stream(png: Bytes, opening: Bytes, stream: Bytes) -> int:
 
 @helper()
 def _unfilter(kind: int, row: Bytes, above: Bytes, out: Bytes, step: int) -> None:
-    """The three rows are equally long. Indices are unsigned, which spares Numba's wrapping."""
+    """Undo the PNG filter `kind` of one row, into `out`.
+
+    The three rows are equally long. Indices are unsigned, which spares Numba's wrapping.
+    """
     size, back = np.uint64(len(out)), np.uint64(step)
     for i in range(size if kind in (_NONE, _UP) else back):
         up = above[i] if kind in (_UP, _PAETH) else above[i] >> 1 if kind == _AVERAGE else 0

@@ -31,7 +31,10 @@ def read_frames(
 
 
 def gather(runs: list[memoryview], places: Ints) -> Bytes | None:
-    """Join spans, each a run's number, a start and an end. None where Python would be quicker."""
+    """Return spans of `runs` joined into one buffer, or None where Python would be quicker.
+
+    Each row of `places` is a run's number, a start and an end.
+    """
     if not _MEMCPY or len(places) < _MIN_SPANS_A_RUN * len(runs):
         return None
     extents = np.array([(np.frombuffer(run, np.uint8).ctypes.data, len(run)) for run in runs])
@@ -39,13 +42,19 @@ def gather(runs: list[memoryview], places: Ints) -> Bytes | None:
 
 
 def statuses(descriptors: Ints) -> Ints:
-    """For each, a row that changes when its status does, and is all 0 if that is unknown."""
+    """Return each open file's raw `fstat` result, as a row that is all 0 if that is unknown.
+
+    A row changes when the file's status does.
+    """
     return _statuses(_FSTAT, descriptors)
 
 
 @helper(boundscheck=True, inline=True)
 def _entry(words: NDArray[np.uint32], place: int) -> int:
-    """The table has 32 or 64 bits an entry, and a kernel has one signature."""
+    """Return an entry of the catalog's table.
+
+    The table has 32 or 64 bits an entry, and a kernel has one signature.
+    """
     high = np.int64(words[place, 1]) << 32 if words.shape[1] > 1 else 0
     return int(np.int64(words[place, 0]) | high)
 

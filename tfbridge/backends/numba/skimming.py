@@ -83,7 +83,10 @@ def _list_blocks(data: Bytes, layout: Ints, scan_header: int, blocks: Ints) -> i
 
 @_checked
 def _write_dc_table(data: Bytes, place: int, name: int, table: Words, out: Bytes, at: int) -> int:
-    """A table fitted to the image may lack widths that we need. Codes of 16 bits move no other."""
+    """Write a DC table that has a code for every width. Returns its end in `out`, or 0.
+
+    A table fitted to the image may lack widths that we need. Codes of 16 bits move no other.
+    """
     count = 0
     for length in range(16):
         count += byte_at(data, place + length)
@@ -103,7 +106,7 @@ def _write_dc_table(data: Bytes, place: int, name: int, table: Words, out: Bytes
 def _write_header(
     data: Bytes, layout: Ints, scan_header: int, places: Ints, scan: Any, out: Bytes
 ) -> int:
-    """Build the tables in use, too. Returns the header's end, or 0."""
+    """Write the piece's header, and build the tables in use. Returns the header's end, or 0."""
     _, _, blocks, tables = scan
     copy(data, layout[START], scan_header, out, layout[START])
     at, built = scan_header, 0
@@ -139,7 +142,11 @@ def _put_dc(table: Words, difference: int, joined: Bytes, at: int) -> int:
 
 @_checked
 def _join_runs(scan: Any, per_row: int, tiles: Any, levels: Ints, joined: Bytes) -> int:
-    """Returns the number of bits in `joined`, or -1. The decoder will see `levels[1]`."""
+    """Copy the needed run of each row into `joined`. Returns the number of bits there, or -1.
+
+    `levels[0]` follows each component's DC in the source, and `levels[1]` the one that the decoder
+    will see.
+    """
     bits, _, blocks, tables = scan
     first_row, stop_row, first, stop = tiles
     position = at = 0
@@ -169,7 +176,7 @@ def _join_runs(scan: Any, per_row: int, tiles: Any, levels: Ints, joined: Bytes)
 
 
 def skim_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes, pieces: Ints) -> None:
-    """As `jpeg_layout.cut_pieces`, for the rows where it is possible and pays."""
+    """Cut pieces as `jpeg_layout.cut_pieces` does, where skimming is possible and pays."""
     longest = 0
     for row in range(len(layouts)):
         longest = max(longest, layouts[row, END] - layouts[row, SCAN_AT])

@@ -102,6 +102,7 @@ def _next_run(data: Bytes, position: int, end: int, kind: int) -> tuple[int, int
 
 @_checked
 def count_values(data: Bytes, position: int, end: int, kind: int) -> int:
+    """Return the number of values in a list of `kind`, or `DECLINED`."""
     count = 0
     while position < end:
         start, position = _next_run(data, position, end, kind)

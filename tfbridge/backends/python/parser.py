@@ -130,7 +130,10 @@ def _fields(data: Bytes, starts: Ints, ends: Ints) -> _Fields:
 
 
 def _field_at(data: Bytes, positions: Ints, limits: Ints) -> tuple[Bytes, Ints, Ints]:
-    """The tag and the span of the content. The caller checks that the tag has a length."""
+    """Return the tag and the content's span of the field at each position.
+
+    The caller checks that the tag is that of a field with a length.
+    """
     starts = positions + 2
     _require((starts <= limits).all())
     lengths = data[positions + 1].astype(np.int64)
@@ -146,7 +149,7 @@ def _field_at(data: Bytes, positions: Ints, limits: Ints) -> tuple[Bytes, Ints, 
 
 
 def _key_numbers(data: Bytes, keys: _Fields, wanted: list[bytes]) -> Ints:
-    """-1 for a key that is not wanted."""
+    """Return each key's index in `wanted`, or -1 for a key that is not wanted."""
     numbers, sizes = np.full(len(keys.starts), -1), keys.ends - keys.starts
     for size in set(map(len, wanted)):
         own = sorted((key, number) for number, key in enumerate(wanted) if len(key) == size)
@@ -176,7 +179,10 @@ def _values(data: Bytes, runs: _Fields, dtype: str) -> tuple[Array, Ints]:
 
 
 def _varints(joined: Bytes, goes_on: Mask, lasts: Ints) -> Ints:
-    """Read backwards from every byte as if it were a number's last, and keep those that are."""
+    """Return the values of the varints in `joined`, whose last bytes are at `lasts`.
+
+    It reads backwards from every byte as if it were a number's last, and keeps those that are.
+    """
     digits = joined & np.uint8(0x7F)
     values: Array = digits.astype(np.uint32)
     back, reaches = 1, goes_on[:-1]

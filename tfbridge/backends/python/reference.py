@@ -25,7 +25,7 @@ _EMPTY: dict[str, Array] = {
 
 
 def check(frames: Payloads) -> None:
-    """Raise `DamagedFrames` with every row that is damaged."""
+    """Check each frame's length and CRCs. Raises `DamagedFrames` with every damaged row."""
     buffer, errors = frames.buffer, {}
     for row, (start, end) in enumerate(frames.spans()):
         header = buffer[start - HEADER.size : start].tobytes()
@@ -94,7 +94,11 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
 
 
 def refuse_long_lists(frames: Payloads) -> None:
-    """Before any parser allocates for them. A value takes a byte, so few records need a look."""
+    """Raise `RowError` for a record with a feature that is over the `feature_values` limit.
+
+    It runs before any parser allocates for the values. A value takes at least a byte, so few
+    records need a look.
+    """
     data, limit = frames.buffer.data, limits.current["feature_values"]
     if len(data) <= limit:
         return

@@ -81,7 +81,10 @@ def _ragged(dtypes: Mapping[str, str]) -> dict[str, Any]:
 def _entries(
     payload: bytes, section: int, dtypes: Mapping[str, str], all_keys: bool
 ) -> dict[str, wire.Span]:
-    """TensorFlow does not say whether a key is absent or empty, so the structure is read here."""
+    """Return the span of each wanted key's value in one section of a record.
+
+    TensorFlow does not say whether a key is absent or empty, so the structure is read here.
+    """
     found, is_seen = {}, False
     for number, _, _ in wire.fields(payload, (0, len(payload))):
         if number == section and is_seen:
@@ -97,7 +100,10 @@ def _entries(
 
 
 def _plain_dtype(payload: bytes, feature: wire.Span) -> str | None:
-    """Declines lists in several runs, of which TensorFlow silently keeps only the first."""
+    """Return a Feature's dtype, or None if it has no kind set.
+
+    It declines lists in several runs, of which TensorFlow silently keeps only the first.
+    """
     dtype, lists = decode.feature_lists(payload, feature)
     if len(list(wire.fields(payload, feature))) > 1:
         raise _Declined

@@ -13,6 +13,7 @@ cutter = None
 
 
 def decode(data: memoryview, channels: int, dtype: str) -> Array | None:
+    """Decode an image with `tf.io.decode_image`, or return None if that refuses it."""
     needs_alpha = channels == 4 and bytes(data[:2]) == b"\xff\xd8"
     with on_cpu():
         try:
