@@ -13,11 +13,16 @@ _ENCODING = "of the text, such as cp1252; by default UTF-8, UTF-16 or UTF-32, as
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises `ArgumentError` where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ArgumentError(f"{message}. See `{self.prog} --help`.")
 
     def flag(self, name: str, help: str, *aliases: str, **options: Any) -> None:
-        """Accept underscores as well as hyphens, as the programs that these replace differ."""
+        """Add the flag `--name`, with `aliases` and its spelling with underscores hidden from help.
+
+        Both spellings are accepted because the programs that these commands replace differ.
+        """
         if options.get("default") is not None:
             help += " (default: %(default)s)"
         dest = options.pop("dest", name.replace("-", "_"))
@@ -28,10 +33,15 @@ class _Parser(argparse.ArgumentParser):
             self.add_argument(*others, dest=dest, **hidden)
 
     def switch(self, name: str, help: str) -> None:
+        """Add a flag that takes no value, and is False unless given."""
         self.flag(name, help, action="store_true")
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the `tfbridge` command, with a subparser for each tool.
+
+    The docstring of each function that adds a command's flags is that command's help text.
+    """
     parser = _Parser(prog="tfbridge", description="Make, mend, examine and time TFRecord files.")
     parser.add_argument("--version", action="version", version=tfbridge.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

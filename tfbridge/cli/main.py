@@ -31,6 +31,11 @@ _DEFAULT_CORPUS = "./wikicorpus_en_one_article_per_line2.pkl"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default that of `sys.argv`, and return its exit status.
+
+    Ctrl-C and a closed pipe give 128 plus the signal's number. SIGTERM raises `SystemExit` with
+    such a status.
+    """
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     limits = tfbridge.set_limits()
@@ -53,6 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: dict[str, Any]) -> int:
+    """Call the command's tool and print its report. Return 1 if that lists damage, or else 0."""
     command, as_json = options.pop("command"), options.pop("json")
     for setting in options.pop("limit") or ():
         name, _, value = setting.partition("=")
@@ -83,6 +89,7 @@ def _inspect(
     count: int,
     **sheet: Any,
 ) -> tuple[dict[str, Any], Iterable[str]]:
+    """Return the report of `inspect`, with any contact sheet's, and the lines to print."""
     if contact_sheet is None and (sheet["recipe"] or sheet["train"] or sheet["image_key"]):
         raise ArgumentError("--recipe, --train and --image-key need --contact-sheet")
     report = tfbridge.inspect_records(
@@ -100,6 +107,7 @@ def _complain(kind: str, message: object) -> None:
 
 
 def _printable(line: str, stream: Any) -> str:
+    """Return a line with what is unprintable, or not in the stream's encoding, escaped."""
     if line.isascii() and line.isprintable():
         return line
     encoding = stream.encoding or "utf-8"

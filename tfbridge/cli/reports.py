@@ -1,4 +1,4 @@
-"""Reports as lines of text."""
+"""Formatting the tools' reports as lines of text for a terminal."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ Report = dict[str, Any]
 
 
 def written(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of a tool that writes shards."""
     files = report["files"]
     names = files[0] if len(files) == 1 else f"{len(files)} files, {files[0]} to {files[-1]}"
     yield f"Wrote {report['records']:,} records to {names}"
@@ -30,6 +31,7 @@ def written(report: Report) -> Iterator[str]:
 
 
 def optimized(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of `optimize_images`."""
     yield from written(report)
     before, after = report["bytes_before"], report["bytes_after"]
     yield f"Size:  {after:,} bytes, {after / before - 1:+.1%}"
@@ -38,12 +40,14 @@ def optimized(report: Report) -> Iterator[str]:
 
 
 def verified(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of `verify_records`."""
     yield from (damage["message"] for damage in report["damage"])
     damage = f"{len(report['damage']):,} damaged place(s)" if report["damage"] else "no damage"
     yield f"{report['files']:,} file(s), {report['records']:,} intact records, {damage}"
 
 
 def indexed(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of `build_indexes`."""
     found = f"{report['records']:,} records of {report['files']:,} file(s)"
     yield f"Indexed {found} in {report['index_dir']}"
     if texts := report["text_indexes"]:
@@ -51,6 +55,7 @@ def indexed(report: Report) -> Iterator[str]:
 
 
 def inspected(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of `inspect_records`, and for its `contact_sheet` if any."""
     files, sizes, sampled = report["files"], report["record_bytes"], report["sampled"]
     counts = [file["records"] for file in files]
     compressions = Counter(file["compression"] or "uncompressed" for file in files)
@@ -73,6 +78,7 @@ def inspected(report: Report) -> Iterator[str]:
 
 
 def benched(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of `bench_records`."""
     source = "drawn for this run" if report["generated"] else f"in {report['files']:,} file(s)"
     yield f"Data:     {report['records']:,} records of {report['record_bytes']:,} bytes, {source}"
     yield (
@@ -124,7 +130,10 @@ def _bar(fraction: float) -> str:
 
 
 def escaped(line: str) -> str:
-    """Data must not move the cursor, colour the terminal or reverse the text."""
+    """Return a line with each unprintable character replaced by its backslash escape.
+
+    Data must not move the cursor, colour the terminal or reverse the text.
+    """
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
@@ -136,6 +145,7 @@ def _feature_row(name: str, summary: Report) -> list[str]:
 
 
 def _table(rows: list[list[str]], numeric: Container[int] = ()) -> Iterator[str]:
+    """Return the rows as aligned lines. Columns whose index is in `numeric` align right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     formats = [f"{'>' if n in numeric else '<'}{width}" for n, width in enumerate(widths)]
     return ("  ".join(map(format, row, formats)).rstrip() for row in rows)

@@ -56,6 +56,9 @@ def frame_blocks(shard: Shard) -> Iterator[Payloads]:
 
 
 def _explain(shard: Shard) -> NoReturn:
-    """Raise the error of the plain walk, which words every kind of damage, with its place."""
+    """Raise the error for a damaged shard, by reading it again one record at a time.
+
+    `read_file` has a message for every kind of damage, with its place.
+    """
     collections.deque(read_file(shard.path), 0)
     raise CorruptRecordError(f"{shard.path} changed while it was read. Run the command again.")

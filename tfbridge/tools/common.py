@@ -1,4 +1,4 @@
-"""What every tool needs: progress, threads, and a safe place for a picture."""
+"""Helpers that the tools share: progress bars, a threaded map, and checking a picture's path."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MAX_IMAGE_THREADS = 64
 
 
 def progress(action: str, total: int | None, unit: str) -> Any:
-    """A bar on a terminal, and nothing elsewhere."""
+    """Return a tqdm progress bar, which is shown only on a terminal."""
     return tqdm(desc=action, total=total, unit=unit, unit_scale=True, leave=False, disable=None)
 
 
@@ -32,13 +32,20 @@ def in_order(
     max_threads: int = _MAX_THREADS,
     size: Callable[[Any], int] = lambda _: 0,
 ) -> Iterator[Any]:
-    """Yield `work` of each item, done ahead on threads. `size` estimates the bytes that takes."""
+    """Yield `work(item)` for each item, in order, computed ahead on threads.
+
+    `size` estimates the bytes of memory that the work on an item takes.
+    """
     jobs = (Job([functools.partial(work, own)], lambda done: done[0], size(own)) for own in items)
     return run_ahead(jobs, min(allowed_cores(), max_threads))
 
 
 def picture_path(output: Path, inputs: Sequence[str], overwrite: bool) -> pathlib.Path:
-    """Where a picture of some shards may go: not among them, where it would be read as one."""
+    """Return the absolute path for a picture of some shards, if it may be written there.
+
+    It refuses a path that `inputs` match, where the picture would be read as a shard, and an
+    existing file without `overwrite`.
+    """
     path = pathlib.Path(output).expanduser().absolute()
     if source := Inputs(inputs).covering(str(path)):
         raise ArgumentError(f"{path} would be read as part of {source}. Write it elsewhere.")

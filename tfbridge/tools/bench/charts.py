@@ -16,7 +16,7 @@ _STYLE = {"svg.fonttype": "none", "text.parse_math": False, "savefig.dpi": 200} 
 
 
 class Panel(NamedTuple):
-    """A title over bars by their labels, of which those that are `stressed` stand out."""
+    """One bar chart: a title, each bar's value by its label, and the labels to highlight."""
 
     title: str
     bars: Mapping[str, float]
@@ -24,7 +24,10 @@ class Panel(NamedTuple):
 
 
 def checked_chart_path(path: Path) -> pathlib.Path:
-    """The path, if a chart can be written there. Call it before the work that the chart shows."""
+    """Return a chart's path, if it ends in .svg or .png and matplotlib is installed.
+
+    Call it before the work that the chart shows, so that a mistake is found early.
+    """
     own = pathlib.Path(path).expanduser()
     if own.suffix.lower() not in (".svg", ".png"):
         raise ArgumentError(f"a chart's name must end in .svg or .png, not {own.name!r}")
@@ -34,6 +37,7 @@ def checked_chart_path(path: Path) -> pathlib.Path:
 
 
 def write_chart(panels: Sequence[Panel], path: Path) -> None:
+    """Draw the panels one above another, and save them as SVG or PNG, by the path's ending."""
     own, rows = checked_chart_path(path), [len(panel.bars) + 1 for panel in panels]
     from matplotlib import figure, style
 

@@ -61,18 +61,50 @@ def bench_records(
     index_dir: Path | None = None,
     overwrite: bool = False,
 ) -> Report:
-    """Time each stage on one thread, and then the whole loader under several settings.
+    """Time each stage of loading on one thread, and then a `DataLoader` under several settings.
 
     Args:
-        paths: with None, it draws JPEGs of its own.
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+            With None, it draws JPEGs of its own.
         recipe: "resnet", "imagenet" or "darknet"; "none" decodes no images. By default "resnet"
-            where the records hold images.
-        seq_length: apply `Tokens` of this length.
-        shuffle: "global", "stream" or "none". By default "stream" for remote or compressed
-            files, "none" with `evaluation`, and otherwise "global".
-        threads, workers, backends: the values to try. The first backend's stages are timed.
-        seconds, rounds: the length of a trial, and how many each setting gets.
-        chart: an SVG or PNG file to write.
+            where each sampled record holds one image in the same feature.
+        evaluation: use the recipe without augmentation, and by default do not shuffle.
+        image_key: the feature that holds the images; by default it is detected.
+        seq_length: apply `Tokens` of this length. It excludes `recipe` and `image_key`.
+        batch_size: by default 64 images, or up to 1,024 other records.
+        shuffle: "global", "stream" or "none". By default "none" with `evaluation`, or else
+            "stream" for remote or compressed files and "global" for others.
+        threads: the numbers of threads to try in each process; by default chosen from the cores.
+        workers: the numbers of `DataLoader` workers to try; by default chosen from the cores.
+        backends: the backends to try; by default "auto" and "python". The first one's stages are
+            timed.
+        seconds: the least length of a trial. The stages are timed for twice as long.
+        rounds: the number of trials that each setting gets.
+        chart: an SVG or PNG file to draw the results in. It needs matplotlib.
+        index_dir: where indexes are kept; by default the user's cache. Unused without `paths`.
+        overwrite: replace an existing `chart`.
+
+    Returns:
+        A dict. MB are those of the stored records, uncompressed.
+
+        `generated`: whether the records were drawn for this run.
+        `files`, `records`: how many there are of each.
+        `record_bytes`: the mean size of a record, with its framing.
+        `workload`: what was done with the records, in words.
+        `batch_size`, `shuffle`: the values that were used.
+        `cores`: the number of cores that this process may use.
+        `backend`: the backend whose stages were timed.
+        `stages`: for each stage that the workload has, its name as `stage`, its `share` of the
+            time from 0 to 1, and its `records_per_second` and `mb_per_second`.
+        `bottleneck`: the name of the slowest stage.
+        `advice`: how to make that stage faster.
+        `sweep`: for each setting, its `backend`, `num_workers` and `num_threads`; its median
+            `records_per_second` and `mb_per_second`; `trials`, the records a second in each
+            trial; and `error`, which is None unless it failed. Then its speeds are 0 and it has
+            no trials.
+        `best`: the `backend`, `num_workers`, `num_threads`, `records_per_second` and
+            `mb_per_second` of the setting to use. More workers are chosen only if they gain 10%.
+        `chart`: the chart's path, or None.
     """
     require_choice("recipe", recipe, (None, "resnet", "imagenet", "darknet", "none"))
     require_choice("shuffle", shuffle, (None, *_SHUFFLES))

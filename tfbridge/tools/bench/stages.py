@@ -15,7 +15,11 @@ _MIN_BATCHES = 3
 
 
 def seconds_a_record(pipeline: Pipeline, clock: Clock, seconds: float) -> dict[str, float]:
-    """The time of each stage that the pipeline has. It has one thread, and a backend on `clock`."""
+    """Return the seconds that a record spends in each stage that the pipeline has.
+
+    It runs the pipeline on one thread, for at least `seconds` and three batches. The pipeline's
+    backend must be a `TimedBackend` on `clock`.
+    """
     timed, deadline = clock.around(pipeline), time.perf_counter() + seconds
     size, total, counts = pipeline.batching.size or 1, pipeline.order.size, list[int]()
 

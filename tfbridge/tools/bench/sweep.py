@@ -21,24 +21,33 @@ _CLEAR_GAIN = 1.1
 
 
 class Setting(NamedTuple):
+    """One combination of backend, `DataLoader` workers and threads to measure."""
+
     backend: str
     num_workers: int
     num_threads: int  # In each process.
 
 
 class Outcome(NamedTuple):
+    """The records a second in each trial of a setting, or the error that stopped it."""
+
     rates: list[float]
     error: str | None = None
 
     @property
     def rate(self) -> float:
+        """The median of the trials' rates, or 0 if the setting failed."""
         return 0.0 if self.error else statistics.median(self.rates)
 
 
 def settings_to_try(
     cores: int, backends: Sequence[str], workers: Sequence[int], threads: Sequence[int]
 ) -> list[Setting]:
-    """Every combination of what was asked for. Otherwise only the first backend gets them all."""
+    """Return the settings to measure: every combination of the values that are given.
+
+    Empty `workers` or `threads` are chosen from `cores`. The first backend then gets counts that
+    double up to the cores, and the others get only the largest, with workers and without.
+    """
 
     def doubling(limit: int) -> list[int]:
         return sorted({min(2**power, limit) for power in range(limit.bit_length() + 1)})
@@ -61,7 +70,10 @@ def sweep(
     seconds: float,
     rounds: int,
 ) -> dict[Setting, Outcome]:
-    """Settings take turns, so that a drift in the machine's speed touches all alike."""
+    """Return each setting's outcome over `rounds` trials of at least `seconds` each.
+
+    Settings take turns, so that a drift in the machine's speed touches all alike.
+    """
     outcomes = {setting: Outcome([]) for setting in settings}
     # No epoch is used twice, or later trials would find their records in the page cache.
     epochs = itertools.count(1 << 32)
@@ -80,13 +92,17 @@ def sweep(
 
 
 def best(outcomes: dict[Setting, Outcome]) -> Setting:
-    """Of those near the fastest, the one with the fewest workers, and then the fastest of them."""
+    """Return the setting to use: of those near the fastest, the one with the fewest workers.
+
+    Speed breaks a tie.
+    """
     fastest = max(outcome.rate for outcome in outcomes.values())
     near = [own for own, outcome in outcomes.items() if outcome.rate * _CLEAR_GAIN >= fastest]
     return min(near, key=lambda own: (own.num_workers, -outcomes[own].rate))
 
 
 def _rate(dataset: TFRecordShards, workers: int, epochs: Iterator[int], seconds: float) -> float:
+    """Return the records a second that a `DataLoader` delivers in one trial, once warmed up."""
     loader = DataLoader(
         dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0
     )

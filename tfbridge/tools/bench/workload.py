@@ -23,6 +23,8 @@ _DRAWN_IMAGES, _DRAWN_RECORDS, _TIMES_LISTED = 32, 256, 16
 
 
 class Workload(NamedTuple):
+    """What the benchmark does with the records, in words and as options of the dataset."""
+
     description: str
     options: dict[str, Any]  # For `TFRecordShards`.
 
@@ -37,7 +39,11 @@ class _Unlabelled(ImageNet):
 def workload_for(
     found: Report, recipe: str | None, train: bool, image_key: str | None, seq_length: int | None
 ) -> Workload:
-    """`found` is what `inspect_records` says. By default, any images are decoded."""
+    """Return the workload that suits some records: tokens, images, features or raw payloads.
+
+    `found` is their report from `inspect_records`. By default, images are decoded if a feature
+    holds one in every sampled record.
+    """
     if not found["records"]:
         raise InputError(f"{found['files'][0]['path']} holds no records")
     if seq_length is not None and (recipe or image_key):
@@ -78,7 +84,10 @@ def workload_for(
 
 
 def write_photographs(directory: str) -> list[str]:
-    """Drawn JPEGs with about the size and the detail of ImageNet's."""
+    """Write a shard of synthetic JPEGs, and return its path repeated, as a list of shards.
+
+    The images have about the size and the detail of ImageNet's.
+    """
     rng, images = np.random.default_rng(0), []
     for number in range(_DRAWN_IMAGES):
         size = (500, 375) if number % 4 else (375, 500)

@@ -1,4 +1,4 @@
-"""Text as people save it: compressed or not, in any Unicode encoding, with any line ends."""
+"""Reading text files: compressed or not, in any Unicode encoding, with any line ends."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Reading token ids from a pickle, which is given nothing that could run code.
+"""Reading token ids from a pickle, without letting it run code.
 
-NumPy's own constructors are kept out too: they trust the state that they are handed.
+NumPy's own constructors are replaced by stand-ins too: they trust the state that they are handed.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ _MAX_REPEATS, _MIN_BUDGET, _LIST_COST = 1000, 1 << 22, 100
 
 
 class _Dtype:
+    """A stand-in for a pickled `numpy.dtype`, which accepts only integer types."""
+
     def __init__(self, code: Any, *_: Any) -> None:
         if not (isinstance(code, str) and re.fullmatch("[iu][1248]", code)):
             raise ValueError(f"an array of type {code!r}")
@@ -35,10 +37,12 @@ class _Dtype:
 
 
 class _Array:
+    """A stand-in for a pickled NumPy array, which holds its flattened `values`."""
+
     values: Array
 
     def __init__(self, *_: Any) -> None:
-        """The values arrive as its state."""
+        """Ignore the arguments, as the values arrive in `__setstate__`."""
 
     def __setstate__(self, state: Any) -> None:
         _, shape, dtype, is_fortran, data = state
@@ -66,6 +70,8 @@ _STAND_INS = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that resolves only the names in `_STAND_INS`."""
+
     def find_class(self, module: str, name: str) -> Any:
         key = module.replace("numpy._core", "numpy.core"), name
         if key not in _STAND_INS:
@@ -74,7 +80,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_pickle(path: str) -> list[Array]:
-    """Give the ids of each list or array in the file, in order."""
+    """Return the token ids in a pickle file, as a flat array for each list or array, in order."""
     arrays = []
     try:
         with decompressed(path) as raw:
@@ -97,7 +103,10 @@ def read_pickle(path: str) -> list[Array]:
 
 
 def _check_claims(data: bytes) -> None:
-    """The unpickler allocates whatever length or memo index it is told, before reading on."""
+    """Raise `ValueError` if a pickle has a bad opcode, or a length or memo index too large for it.
+
+    The unpickler allocates whatever length or memo index it is told, before reading on.
+    """
     file = io.BytesIO(data)
     while (start := file.tell()) < len(data):
         if run := _PLAIN_RUN.match(data, start):
@@ -115,6 +124,10 @@ def _check_claims(data: bytes) -> None:
 
 
 def _arrays(item: Any, budget: list[int]) -> list[Array]:
+    """Return the ids in nested lists, tuples and arrays, as flat arrays in order.
+
+    `budget[0]` is how many more items may be visited, and is counted down in place.
+    """
     item = item.values if isinstance(item, _Array) else item
     if not isinstance(item, (list, tuple, np.ndarray)):
         raise ValueError(f"a value of type {type(item).__name__}")

@@ -38,16 +38,32 @@ def write_windows(
     encoding: str | None = None,
     overwrite: bool = False,
 ) -> Report:
-    """Write windows of the joined inputs, shuffled, to data_0.tfrecord and on, as `input_ids`.
+    """Cut token ids or text into windows, and write them shuffled, as the feature `input_ids`.
 
     A window starts every `stride` tokens. The last may be short, and is left out unless it is
     over half of `seq_length`.
 
     Args:
+        inputs: a file, directory, glob or fsspec URL, or a list of those. They are joined in order.
+        output_dir: the directory that gets data_0.tfrecord and on.
+        seq_length: the tokens in a window.
+        stride: the tokens from one window's start to the next.
+        num_output: the number of files to write.
+        seed: decides the order of the windows.
         input_format: "pickle", "npy", "raw", "text" or "jsonl", where the names do not tell.
         dtype: for raw files, "uint16", "uint32" or "int32", little-endian.
         tokenizer: for text, a Hugging Face name or a tokenizer.json.
         eos_token: follows each document. By default the tokenizer's usual one; "" for none.
+        text_key: for JSON Lines, the key of the document in each object.
+        encoding: of the text. By default UTF-8, UTF-16 or UTF-32, as detected.
+        overwrite: replace existing output, and remove stale files of the same set.
+
+    Returns:
+        A dict.
+
+        `files`: the paths that were written.
+        `records`: the number of windows.
+        `tokens`: the number of tokens in the joined inputs.
     """
     length, stride = require_int("seq_length", seq_length, 1), require_int("stride", stride, 1)
     parts = require_int("num_output", num_output, 1)
@@ -72,12 +88,15 @@ def write_windows(
 
 
 def _count_windows(num_tokens: int, length: int, stride: int) -> int:
+    """Return the number of windows, counting a short last one if it is over half of `length`."""
     # A window that ends exactly at the last token counts as the last one, not as a full one.
     full = max(-(-(num_tokens - length) // stride), 0)
     return full + (full * stride < num_tokens - length // 2)
 
 
 class _Windows:
+    """A corpus's windows in shuffled order, which are encoded on demand."""
+
     def __init__(self, tokens: Array, length: int, stride: int, order: Permutation) -> None:
         self._tokens, self._stride, self._order = tokens, stride, order
         self.length = min(length, len(tokens))
@@ -85,6 +104,7 @@ class _Windows:
         self._framer = load_framer("python" if is_small else resolve_backend("auto"))
 
     def frames(self, places: range) -> Bytes:
+        """Return the windows at these places in the shuffled order, as framed Examples."""
         tokens, length = self._tokens, self.length
         starts = self._order(np.arange(places.start, places.stop)) * self._stride
         lengths = np.minimum(len(tokens) - starts, length)

@@ -34,9 +34,25 @@ def write_contact_sheet(
     index_dir: Path | None = None,
     overwrite: bool = False,
 ) -> Report:
-    """Write a PNG of `count` images from all over the files, with record numbers and labels.
+    """Write a PNG with a grid of images from all over the files, with record numbers and labels.
 
-    `recipe` names an `ImageNet` preprocessing, which is shown without its normalisation.
+    Args:
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+        output: the local file to write. It may not be one that `paths` would match.
+        count: the number of images, or fewer if there are fewer records.
+        recipe: "resnet", "imagenet" or "darknet" shows the images after that `ImageNet`
+            preprocessing, without its normalisation. By default they are as stored, scaled to fit.
+        train: apply the recipe's augmentation. It needs `recipe`.
+        image_key: the feature that holds the images; by default it is detected.
+        index_dir: where indexes are kept; by default the user's cache.
+        overwrite: replace an existing `output`.
+
+    Returns:
+        A dict.
+
+        `path`: the absolute path of the PNG.
+        `image_key`: the feature that is shown.
+        `records`: the numbers of the records that are shown, from 0 across all the files.
     """
     if train and recipe is None:
         raise ArgumentError("--train shows a recipe's augmentation, so it needs --recipe")
@@ -91,6 +107,7 @@ def _is_label(value: Value) -> bool:
 
 
 def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) -> Image.Image:
+    """Return a record's image as stored, scaled to fit a cell of the sheet."""
     values = example.get(key)
     if not (isinstance(values, list) and values):
         raise FeatureError(
@@ -107,6 +124,7 @@ def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) 
 
 
 def _sheet(images: list[Image.Image], captions: list[str]) -> Image.Image:
+    """Return the images as one grid, each above its caption."""
     side = max(max(image.size) for image in images)
     columns = math.ceil(math.sqrt(len(images) * 1.5)) if len(images) > 1 else 1
     width, height = side + _GAP, side + _CAPTION + _GAP

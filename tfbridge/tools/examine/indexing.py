@@ -33,12 +33,25 @@ def build_indexes(
     to_text: Path | None = None,
     overwrite: bool = False,
 ) -> Report:
-    """Store an index for each file in `index_dir`, or in the user's cache.
+    """Build and store an index of the records' offsets for each file.
+
+    A text index is what DALI and `tfrecord` use: a line with the offset and size of each record.
+    Those are for uncompressed files only.
 
     Args:
-        from_text: a directory of text indexes to convert, in place of scanning the files.
-        to_text: a directory in which to write NAME.idx for each file.
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+        index_dir: where to store the indexes; by default the user's cache.
+        from_text: a local directory of text indexes to convert, in place of scanning the files.
+        to_text: a local directory in which to write the text index NAME.idx for each file.
         overwrite: replace text indexes that differ.
+
+    Returns:
+        A dict.
+
+        `files`: the number of distinct files.
+        `records`: the number of records in them.
+        `index_dir`: the directory that holds the indexes.
+        `text_indexes`: the paths of the text indexes written, which is empty without `to_text`.
     """
     shards = shards_at(list(dict.fromkeys(find_shards(paths))))
     if from_text is not None or to_text is not None:
@@ -62,6 +75,7 @@ def build_indexes(
 
 
 def _check_fit_for_text(shards: list[Shard]) -> None:
+    """Refuse shards that cannot have text indexes: compressed ones, or two of the same name."""
     if packed := next((shard for shard in shards if shard.compression), None):
         raise ArgumentError(f"{packed.path} is compressed, and text indexes are for plain files")
     ((name, count),) = Counter(os.path.basename(shard.path) for shard in shards).most_common(1)
@@ -79,6 +93,8 @@ def _text_path(directory: Path, shard: Shard) -> str:
 
 
 def _read_text(path: str, shard: Shard) -> Ints:
+    """Return the records' offsets and the file's end from a text index, if it fits the shard."""
+
     def misfit(problem: str) -> InputError:
         return InputError(
             f"{path} is no index of {shard.path}: {problem}. Leave out --from-text to scan it."

@@ -32,10 +32,34 @@ _IMAGE_MAGICS = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"GIF8": "GIF"}
 def inspect_records(
     paths: Paths, *, sample: int = 1000, records: int = 0, index_dir: Path | None = None
 ) -> Report:
-    """Describe the files, and the features of `sample` records from all over them (0: all).
+    """Return the counts and sizes of TFRecord files, and the schema of a sample of their records.
 
-    `spec` is source code for `features=`. `examples` holds the first `records` records, ready for
-    JSON: bytes are text if they are UTF-8, and {"base64": ...} otherwise.
+    Args:
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+        sample: how many records, from all over the files, to learn the schema from; 0 for all.
+        records: how many of the first records to return in `examples`.
+        index_dir: where indexes are kept; by default the user's cache.
+
+    Returns:
+        A dict, ready for JSON.
+
+        `files`: for each file, its `path`, its number of `records`, its stored size in `bytes`,
+            and its `compression`, which is "gzip", "zlib" or None.
+        `records`, `bytes`: the totals of those.
+        `record_bytes`: the `min`, `mean` and `max` size of all the payloads, uncompressed.
+        `sampled`: the number of records in the sample.
+        `kinds`: how many of those are an `Example`, a `SequenceExample` with feature lists, or
+            `other`. A kind is present only if it was found.
+        `features`: a summary of each feature in the sample, by name. `dtypes` lists the types
+            found, and `images` the image formats. `present` counts the records in which it is
+            set. `min_length` and `max_length` count its values, or are None if it is never set.
+        `feature_lists`: the same for each feature list, where the lengths are those of one step.
+        `spec`: source code for `features=`. It is '"raw"' if the sample has feature lists or
+            `other` records, or no feature of a single type.
+        `examples`: the first records. An Example is a dict of each feature's values. A
+            SequenceExample has such a dict as `context`, and its steps as `feature_lists`. Bytes
+            are text if they are UTF-8. Other bytes, and `other` records, are a dict with the one
+            key `base64`. NaN and infinities are strings.
     """
     sample, records = require_int("sample", sample, 0), require_int("records", records, 0)
     catalog = Catalog(paths, index_dir)
@@ -87,7 +111,11 @@ def _payload_sizes(catalog: Catalog) -> dict[str, int]:
 
 
 def spread(catalog: Catalog, count: int) -> Ints:
-    """Random records, which no period in the data can fool, and those at the files' ends."""
+    """Return the numbers of up to `count` records from all over the files, in ascending order.
+
+    They are random with a fixed seed, so no period in the data can fool them. They include each
+    file's first and last record, unless those would be over half of `count`.
+    """
     total = catalog.num_records
     if count >= total:
         return np.arange(total)
@@ -112,6 +140,11 @@ def payloads_of(catalog: Catalog, records: Ints) -> Iterator[bytes]:
 
 
 def parsed(payload: bytes) -> tuple[str, dict[str, Value], dict[str, list[Value]]]:
+    """Return a payload's kind, its features, and its feature lists.
+
+    The kind is "SequenceExample" if it has feature lists, "other" if it does not parse, and
+    otherwise "Example".
+    """
     try:
         # Other messages often parse as empty Examples, but have fields that those lack.
         list(wire.submessages(payload, (0, len(payload)), 2))
@@ -122,6 +155,7 @@ def parsed(payload: bytes) -> tuple[str, dict[str, Value], dict[str, list[Value]
 
 
 def image_format(value: bytes) -> str | None:
+    """Return "JPEG", "PNG", "GIF", "WebP" or "BMP" by the first bytes of a value, or else None."""
     if value[:4] == b"RIFF" and value[8:12] == b"WEBP":
         return "WebP"
     if value[:2] == b"BM" and value[6:10] == bytes(4):
@@ -130,6 +164,7 @@ def image_format(value: bytes) -> str | None:
 
 
 def _note(summaries: dict[str, Report], key: str, values: list[Value]) -> None:
+    """Add one record's feature, or the steps of its feature list, to the summary of `key`."""
     blank: Report = {"dtypes": [], "present": 0, "min_length": None, "max_length": None}
     summary = summaries.setdefault(key, {**blank, "images": []})
     summary["present"] += any(value is not None for value in values)
@@ -149,6 +184,7 @@ def _note(summaries: dict[str, Report], key: str, values: list[Value]) -> None:
 
 
 def _spec(features: dict[str, Report], sampled: int, is_raw: bool) -> str:
+    """Return source code for a `features=` that fits these summaries."""
     lines, usable = [], 0
     for key, summary in sorted(features.items()):
         # Python reads JSON's escapes too, except for its surrogate pairs.

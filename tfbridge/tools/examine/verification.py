@@ -15,9 +15,21 @@ from tfbridge.tools.common import Report, progress
 
 
 def verify_records(paths: Paths) -> Report:
-    """Return the number of `files` and intact `records`, and each place of `damage`.
+    """Check both CRCs of every record, and list each damaged place.
 
     Record numbers after a damaged length count the unreadable stretch as one record.
+
+    Args:
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+
+    Returns:
+        A dict.
+
+        `files`: the number of files.
+        `records`: the number of intact records.
+        `damage`: for each damaged place, the file's `path`, the number of the `record` in that
+            file from 0, its `offset` in uncompressed bytes, and a `message` that says what is
+            wrong. A file that cannot be read is listed with a record and an offset of 0.
     """
     files = find_shards(paths)
     report: Report = {"files": len(files), "records": 0, "damage": []}
@@ -43,6 +55,10 @@ def _size(path: Location) -> int:
 
 
 def _verify(shard: Shard, report: Report, bar: Any) -> None:
+    """Add a shard's intact records and damaged places to the report.
+
+    Only a shard that fails the quick check by blocks is walked one record at a time.
+    """
     try:
         count = 0
         for frames in frame_blocks(shard):

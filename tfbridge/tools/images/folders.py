@@ -1,4 +1,4 @@
-"""From a folder of class folders to shuffled ImageNet-style shards."""
+"""Writing a folder of class folders as shuffled ImageNet-style shards."""
 
 from __future__ import annotations
 
@@ -51,16 +51,38 @@ def write_images(
     optimize: bool = False,
     overwrite: bool = False,
 ) -> Report:
-    """Write OUTPUT_PREFIX-00000-of-0000N and on. JPEGs are stored untouched, and others as JPEG.
+    """Write a folder of class folders as shuffled ImageNet-style shards.
+
+    JPEGs are stored untouched unless `optimize` is set, and other formats are converted to JPEG.
 
     Args:
+        image_dir: a local directory that holds CLASS/IMAGE.
+        output_prefix: the shards are named OUTPUT_PREFIX-00000-of-0000N and on.
         num_shards: by default, one for every 128 MB.
         classes: a file that lists the class folders; its first line gets label 1. By default
             they are the folders' sorted names.
-        save_classes: where to write that list, for use with another split.
-        boxes: a CSV file of filename, xmin, ymin, xmax, ymax, in "fractions" or "pixels".
-        skip_unreadable: write the rest, where otherwise nothing is written.
-        optimize: give the JPEGs restart markers, as `optimize_images` does.
+        save_classes: a local file to write that list to, for use with another split.
+        boxes: a CSV file of bounding boxes, as filename, xmin, ymin, xmax, ymax.
+        box_units: whether those are "fractions" of the image or "pixels".
+        encoding: of `classes` and `boxes`. By default UTF-8, UTF-16 or UTF-32, as detected.
+        seed: decides the order of the records.
+        skip_unreadable: leave out unreadable images. Otherwise one of them is an error, and
+            nothing is written.
+        optimize: give the JPEGs restart markers, as `optimize_images` does. It needs jpegtran.
+        overwrite: replace existing shards, and a `save_classes` file that differs.
+
+    Returns:
+        A dict.
+
+        `files`: the paths of the shards.
+        `records`: the number of images written.
+        `classes`: the class names, in the order of their labels from 1.
+        `converted`: the number of images that were converted to JPEG.
+        `unreadable`: "PATH: reason" for each file that `skip_unreadable` left out.
+        `passed_over`: the number of files not taken for images: hidden ones, .txt, .xml and such.
+        `images`: present only with `optimize`. It counts the JPEGs that were `rewritten`, and
+            those kept as `already_suitable`, `would_grow`, `unsupported` or `damaged`, which
+            `optimize_images` explains.
     """
     rewriter = Rewriter() if optimize else None
     require_choice("box_units", box_units, ("fractions", "pixels"))
@@ -127,7 +149,7 @@ def _size(root: str, image: str) -> int:
 
 
 def _listing(root: str) -> tuple[list[str], list[str], int]:
-    """The class names, the images' paths within `root`, and the number of other files."""
+    """Return the class names, the images' paths within `root`, and the number of other files."""
     if (url := locate(root)).is_remote:
         raise ArgumentError(f"{url}: the images must be in a local or mounted directory")
     if not os.path.isdir(root):
@@ -165,6 +187,7 @@ def _refuse_inside(root: str, prefix: Path) -> None:
 def _check_class_file(
     path: pathlib.Path, content: bytes, inputs: Sequence[Path | None], overwrite: bool
 ) -> None:
+    """Refuse to replace a differing file with the class list: an input, or without `overwrite`."""
     if path.exists() and path.read_bytes() != content:
         if any(source is not None and path.samefile(source) for source in inputs):
             raise ArgumentError(f"{path} is an input. Save the classes to another file.")
@@ -212,6 +235,7 @@ def _record(
 
 
 def _pixels(data: bytes) -> Any:
+    """Return an image's 8-bit pixels. Pillow reads TIFF, AVIF and PPM; `decode_image` the rest."""
     Image.init()
     rarer: list[str] = [name for name in ("TIFF", "AVIF", "PPM") if name in Image.OPEN]
     try:
@@ -229,7 +253,7 @@ def _pixels(data: bytes) -> Any:
 
 
 def _as_jpeg(pixels: Any) -> bytes:
-    """TensorFlow's training pipeline decodes nothing else."""
+    """Return pixels as JPEG, the only format that TensorFlow's training pipeline decodes."""
     encoded = io.BytesIO()
     Image.fromarray(pixels).save(encoded, "JPEG", quality=95, subsampling=0)
     return encoded.getvalue()

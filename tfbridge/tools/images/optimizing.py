@@ -33,13 +33,28 @@ def optimize_images(
     image_key: str | Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Report:
-    """Copy the files to `output_dir`, with restart markers in their JPEGs. It needs jpegtran.
+    """Copy shards with restart markers in their JPEGs, so that the loader can decode only a crop.
 
-    Pixels, names, order, compression and other features stay the same, and a file's records grow
-    by at most 3%. An image that cannot be rewritten exactly is kept as it is.
+    It needs jpegtran. Pixels, names, order, compression and other features stay the same, and a
+    file's records grow by at most 3%. An image that cannot be rewritten exactly is kept as it is.
 
     Args:
-        image_key: the features to rewrite; by default all that hold JPEGs.
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+        output_dir: the directory that gets files of the same names.
+        image_key: the feature or features to rewrite; by default all that hold JPEGs.
+        overwrite: replace existing output.
+
+    Returns:
+        A dict.
+
+        `files`: the paths that were written.
+        `records`: the number of records in them.
+        `bytes_before`, `bytes_after`: the stored size of the inputs, and of the copies.
+        `images`: the number of JPEGs with each outcome. All but `rewritten` were kept as they
+            were: `already_suitable` ones have such markers, `would_grow` ones would pass the 3%,
+            `unsupported` ones cannot be rewritten exactly, and `damaged` ones do not decode.
+        `damaged_images`: for the first 100 records with a damaged JPEG, the input's `path` and
+            the number of the `record` in that file, from 0.
     """
     keys = [image_key] if isinstance(image_key, str) else list(image_key or ())
     inputs, files = listed(paths), find_shards(paths)
@@ -87,6 +102,7 @@ def optimize_images(
 def _prepared(
     rewriter: Rewriter, payload: bytes, keys: Collection[str]
 ) -> tuple[bytes, dict[Span, Versions]]:
+    """Return the payload, and the versions of each JPEG in it by the JPEG's span."""
     try:
         found = list(_jpegs(payload, [key.encode() for key in keys]))
     except CorruptRecordError:  # No Example, so it passes through.
@@ -95,6 +111,7 @@ def _prepared(
 
 
 def _jpegs(payload: bytes, keys: Collection[bytes]) -> Iterator[Span]:
+    """Yield the span of each JPEG in an Example's features `keys`, or in all if that is empty."""
     for key, feature in decode.entries(payload, (0, len(payload))):
         dtype, lists = decode.feature_lists(payload, feature)
         if dtype == "bytes" and (not keys or key in keys):
@@ -104,7 +121,10 @@ def _jpegs(payload: bytes, keys: Collection[bytes]) -> Iterator[Span]:
 
 
 def _replaced(data: bytes, message: Span, values: Mapping[Span, bytes]) -> bytes:
-    """The message with other bytes at these spans. Only the lengths around them change too."""
+    """Return the protobuf message at `message`, with the bytes at some spans replaced.
+
+    Nothing else changes but the lengths of the fields that enclose them.
+    """
     values = {span: value for span, value in values.items() if value != data[slice(*span)]}
     if message in values or not values:
         return values.get(message, data[slice(*message)])

@@ -34,13 +34,19 @@ OUTCOMES = REWRITTEN, SUITABLE, TOO_LARGE, UNSUPPORTED, DAMAGED = (
 
 
 class Versions(NamedTuple):
+    """A JPEG, and the copies of it with restart markers that may take its place."""
+
     original: bytes
     rewritten: list[bytes]  # Checked, and the quickest to decode first.
     otherwise: str = TOO_LARGE  # Why the original stays, if it does.
 
 
 class Rewriter:
-    """`versions` runs on any thread. `chosen` runs in order, so the output is repeatable."""
+    """Adds restart markers to JPEGs with jpegtran, and counts each of `OUTCOMES` in `outcomes`.
+
+    `versions` may run on any thread. Call `chosen` in the images' order, so that the output is
+    repeatable.
+    """
 
     def __init__(self) -> None:
         program = shutil.which(os.environ.get("TFBRIDGE_JPEGTRAN") or "jpegtran")
@@ -55,6 +61,11 @@ class Rewriter:
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
 
     def versions(self, image: bytes) -> Versions:
+        """Return a JPEG's copies with restart markers, or none and the reason.
+
+        Markers are spaced ever wider, until a copy grows by at most 3% or no spacing is left to
+        try. Each copy decodes to the original's pixels.
+        """
         try:
             pixels, jpeg = decode_image(image), read_jpeg(image)
         except CorruptRecordError:
@@ -90,7 +101,10 @@ class Rewriter:
         return Versions(image, rewritten)
 
     def chosen(self, versions: Versions) -> bytes:
-        """An image may grow by what earlier ones left unused of their 3%."""
+        """Return the first copy that fits the limit on growth, or else the original, and count it.
+
+        An image may grow by its own 3%, and by what earlier ones left unused of theirs.
+        """
         original = versions.original
         self._allowance += _MAX_GROWTH * len(original)
         for version in versions.rewritten:
@@ -104,11 +118,14 @@ class Rewriter:
         return original
 
     def begin_file(self) -> None:
-        """The limit on growth holds for each file by itself."""
+        """Forget unused growth, so that the limit holds for each file by itself."""
         self._allowance = 0.0
 
     def _transcoded(self, image: bytes, interval: int) -> bytes:
-        """Empty where jpegtran fails, warns or hangs."""
+        """Return a baseline copy with a restart marker every `interval` MCUs, or with none for 0.
+
+        It is empty if jpegtran fails, warns or hangs.
+        """
         done = _run(self._program, image, interval)
         return b"" if done.returncode else done.stdout
 
@@ -133,13 +150,17 @@ def _unavailable(problem: str) -> ArgumentError:
 
 
 def _layout(image: bytes) -> Ints:
+    """Return a JPEG's row of `jpeg_layout.read_layouts`, which is all 0 if that declines it."""
     spans = np.array([[0, len(image)]])
     layout: Ints = jpeg_layout.read_layouts(np.frombuffer(image, "u1"), spans, 2**32)[0]
     return layout
 
 
 def _intervals(layout: Ints) -> list[int]:
-    """Those that divide a row of units: the nearest to the best width, then the wider ones."""
+    """Return the restart intervals to try, in MCUs, each of which divides a row of them.
+
+    The one nearest to `_BEST_TILE_WIDTH` pixels comes first, and then the wider ones.
+    """
     unit = int(layout[UNIT_WIDTH])
     per_row = -(-int(layout[WIDTH]) // unit)
     divisors = [n for n in range(1, per_row + 1) if per_row % n == 0]
@@ -149,6 +170,7 @@ def _intervals(layout: Ints) -> list[int]:
 
 
 def _shows(version: bytes, pixels: Bytes) -> bool:
+    """Return whether a JPEG decodes to exactly these pixels."""
     try:
         return np.array_equal(decode_image(version), pixels)
     except CorruptRecordError:

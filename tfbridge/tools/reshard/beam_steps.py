@@ -29,18 +29,27 @@ _CHUNK_BYTES = 1 << 20
 
 
 def open_any(path: str) -> Any:
-    """Compression is found from content, where Beam would go by the name."""
+    """Open a local file or URL through Beam, and give its bytes as they are stored.
+
+    The caller finds the compression from the content, where Beam would go by the name.
+    """
     return FileSystems.open(path, compression_type=CompressionTypes.UNCOMPRESSED)
 
 
 @dataclass(frozen=True)
 class Steps:
+    """The steps of the Beam pipeline, which count, deal and write items into `parts` shards.
+
+    An item is a framed record, or a CSV row if there is a `layout`.
+    """
+
     stage: str  # Shard n is written to stage + n, and the record count to stage + "count".
     parts: int
     compression: str | None
     layout: Layout | None
 
     def add_to(self, pipeline: Any, paths: list[str]) -> None:
+        """Add the steps that rebalance these files to a Beam pipeline."""
         files = pipeline | "Files" >> beam.Create(list(enumerate(paths)))
         counts = beam.pvalue.AsDict(files | "Count" >> beam.MapTuple(self.count))
         chunks = files | "Read" >> beam.FlatMap(
@@ -53,6 +62,7 @@ class Steps:
         )
 
     def count(self, number: int, path: str) -> tuple[int, int]:
+        """Return a file's number, as given, and how many items it holds."""
         return number, sum(1 for _ in self._items(path))
 
     def chunks(
@@ -75,6 +85,7 @@ class Steps:
     def write(
         self, shard: int, chunks: Iterable[tuple[int, bytes]], counts: dict[int, int]
     ) -> None:
+        """Write one shard from its chunks. With shard 0, also write the total number of items."""
         total, written = sum(counts.values()), 0
         header = f"{self.layout.header}\n".encode() if self.layout and self.layout.header else b""
         compressor = self.compression and zlib.compressobj(wbits=WINDOW_BITS[self.compression])

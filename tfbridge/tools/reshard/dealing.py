@@ -16,6 +16,8 @@ from tfbridge.tools.common import progress
 
 
 class Block(Protocol):
+    """A run of `size` records or rows. `encoded` returns the bytes to write for a slice of them."""
+
     @property
     def size(self) -> int: ...
 
@@ -23,6 +25,8 @@ class Block(Protocol):
 
 
 class RecordBlock(NamedTuple):
+    """A `Block` of checked TFRecord frames, which are copied as they are."""
+
     frames: Payloads
 
     @property
@@ -35,6 +39,8 @@ class RecordBlock(NamedTuple):
 
 
 class RowBlock(NamedTuple):
+    """A `Block` of CSV rows, which are written in UTF-8 with LF line ends."""
+
     rows: list[str]
 
     @property
@@ -46,10 +52,12 @@ class RowBlock(NamedTuple):
 
 
 def record_blocks(shards: Sequence[Shard]) -> Iterator[Block]:
+    """Yield the records of all the shards, in order, as blocks."""
     return (RecordBlock(frames) for shard in shards for frames in frame_blocks(shard))
 
 
 def count(blocks: Iterable[Block]) -> int:
+    """Return the number of records or rows in the blocks, showing a progress bar."""
     total = 0
     with progress("Counting", None, " records") as bar:
         for block in blocks:
@@ -66,7 +74,10 @@ def deal(
     header: bytes = b"",
     left_out: int = 0,
 ) -> None:
-    """Fill the staged files in turn. The stream must hold `sum(sizes) + left_out` items."""
+    """Write the blocks' items, in order, to staged files of `sizes` items each.
+
+    Each file starts with `header`. The blocks must hold `sum(sizes) + left_out` items.
+    """
     changed = InputError("the input changed while it was read. Run the command again.")
     block: Block = RowBlock([])
     used = 0

@@ -38,6 +38,7 @@ _OUR_ERROR = re.compile(r"tfbridge\.errors\.\w+: (.*?)(?: \[while running .*)?$"
 def pipeline_options(
     runner: str, output: str, project: str | None, region: str | None
 ) -> list[str]:
+    """Return Beam's command-line options for "DirectRunner" or "DataflowRunner"."""
     if runner == "DirectRunner":
         # The runner of that name tries to download Prism first. This is the one it falls back on.
         return ["--runner=FnApiRunner"]
@@ -62,6 +63,11 @@ def rebalance(
     options: list[str],
     overwrite: bool,
 ) -> Report:
+    """Rewrite the inputs into `parts` equal shards on Beam, and return `files` and `records`.
+
+    `table` is the header, delimiter and encoding that `find_layout` takes, or None for TFRecords.
+    `options` are Beam's pipeline options.
+    """
     inputs = list(map(str, inputs))  # Beam has its own file systems.
     is_remote = "--runner=DataflowRunner" in options
     if is_remote and not all(locate(name).is_remote for name in inputs):
@@ -85,7 +91,10 @@ def rebalance(
 
 
 def worker_wheel(directory: str) -> str:
-    """Pack this very tfbridge for Dataflow's workers, without its dependency on torch."""
+    """Write a wheel of this copy of tfbridge for Dataflow's workers, and return its path.
+
+    The wheel does not depend on torch.
+    """
     package, info = Path(__file__).parents[2], "tfbridge-0.dist-info"
     path = os.path.join(directory, "tfbridge-0-py3-none-any.whl")
     with zipfile.ZipFile(path, "w") as wheel:
@@ -103,7 +112,11 @@ def worker_wheel(directory: str) -> str:
 
 @contextlib.contextmanager
 def _errors_unwrapped() -> Iterator[None]:
-    """A runner logs a step's error, and from another process relays only its traceback."""
+    """Raise a failure of the Beam job in this block as a `TFBridgeError` with a short message.
+
+    A runner logs a step's error, which is silenced here for tfbridge's own. From another process
+    it relays only the traceback, so the message is taken from that.
+    """
     step_log = logging.getLogger("apache_beam.runners.common")
 
     def is_not_ours(record: logging.LogRecord) -> bool:
@@ -123,6 +136,7 @@ def _errors_unwrapped() -> Iterator[None]:
 
 
 def _expanded(name: str, is_csv: bool) -> list[str]:
+    """Return the files that an input names. Beam lists remote ones."""
     if not locate(name).is_remote:
         return list(map(str, find_sources(name) if is_csv else find_shards(name)))
     if not (paths := _match(name)):

@@ -36,16 +36,30 @@ def rebalance(
     beam_options: Sequence[str] = (),
     overwrite: bool = False,
 ) -> Report:
-    """Write OUTPUT_PATH-00000-of-0000N and on, within one record of each other.
+    """Rewrite records or CSV rows into shards that are within one record of each other.
 
     Args:
+        input_path: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+        output_path: the shards are named OUTPUT_PATH-00000-of-0000N and on, and then `suffix`.
+        num_output_files: the number of shards.
         filetype: "tfrecord", whose payloads pass through as bytes, or "csv".
         suffix: by default "tfrecord", with no dot, for records, and nothing for CSV.
         compression: "gzip" or "zlib"; by default what a suffix of .gz or .deflate says.
         header: True repeats the CSV header in every shard, and False takes every row for data.
             With None, files that plainly have a header are an error.
-        runner: "DirectRunner" or "DataflowRunner" runs on Apache Beam, which keeps no order.
+        delimiter: of the CSV, as one character or "tab"; by default it is detected.
+        encoding: of the CSV that is read. By default UTF-8, UTF-16 or UTF-32, as detected.
+        runner: "DirectRunner" or "DataflowRunner" runs on Apache Beam, which keeps no order. By
+            default it runs in this process, and keeps the order.
+        project, region: the Google Cloud project and region, which "DataflowRunner" needs.
         beam_options: more pipeline options, such as "--max_num_workers=20".
+        overwrite: replace existing output, and remove stale shards of the same set.
+
+    Returns:
+        A dict.
+
+        `files`: the paths of the shards.
+        `records`: the number of records or rows written, without headers.
     """
     require_choice("filetype", filetype, ("tfrecord", "csv"))
     require_choice("runner", runner, (None, "DirectRunner", "DataflowRunner"))

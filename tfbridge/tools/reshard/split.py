@@ -1,4 +1,4 @@
-"""One file for each GPU, in the layout that SageMaker's channels expect."""
+"""Cutting a TFRecord file into one for each GPU, in the layout of SageMaker's channels."""
 
 from __future__ import annotations
 
@@ -22,7 +22,22 @@ def split_records(
     """Cut DATA_DIR/train/train.tfrecords into one consecutive part for each GPU of each instance.
 
     Part p becomes DATA_DIR/train/{p // num_of_instances}/train_{p}.tfrecords, compressed as the
-    input is. `remainder` is "error", "drop" or "spread", for a count that does not divide evenly.
+    input is.
+
+    Args:
+        data_dir: the directory that holds train/.
+        gpus_per_host: the GPUs of one instance, each of which gets a directory.
+        num_of_instances: the number of hosts, each of which gets a file in every directory.
+        remainder: what to do if the records do not divide evenly. "error" refuses, "drop" leaves
+            out the last ones, and "spread" gives some parts one more.
+        overwrite: replace existing parts, and remove stale ones.
+
+    Returns:
+        A dict.
+
+        `files`: the paths of the parts, in order.
+        `records`: the number of records written.
+        `dropped`: the number left out, which is 0 unless `remainder` is "drop".
     """
     require_choice("remainder", remainder, ("error", "drop", "spread"))
     instances = require_int("num_of_instances", num_of_instances, 1)
