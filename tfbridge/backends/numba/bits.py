@@ -8,9 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
-from numba.cpython.unsafe.numbers import leading_zeros
 from numba.extending import intrinsic
 from numpy import uint64 as u64
 
@@ -24,6 +22,18 @@ _LOW_BITS, _TOP_BITS, _ONES = (
     u64(0x8080808080808080),
     u64(0x0101010101010101),
 )
+
+
+def _zero_counter(instruction: str) -> Any:
+    """An intrinsic that counts the zero bits at one end of a word."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return getattr(builder, instruction)(arguments[0], ir.IntType(1)(0))
+
+    return intrinsic(lambda _, word: (numba.int64(word), generate))
+
+
+leading_zeros, trailing_zeros = _zero_counter("ctlz"), _zero_counter("cttz")
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -87,7 +97,7 @@ def _copy_until_ff(source: Bytes, start: int, end: int, target: Bytes, at: int) 
         store(target, at + count, word)
         found = (word & _LOW_BITS) + _ONES & word & _TOP_BITS
         if found:
-            return count + (int(np.int64(leading_zeros(found))) >> 3)
+            return count + (int(leading_zeros(found)) >> 3)
         count += 8
     while start + count < end and source[start + count] != 0xFF:
         target[at + count] = source[start + count]

@@ -10,6 +10,7 @@ from numba.extending import intrinsic, overload
 
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends import jpeg_layout
+from tfbridge.backends.numba.bits import trailing_zeros
 from tfbridge.backends.numba.jit import HELPER_OPTIONS, helper, kernel
 from tfbridge.backends.numba.skimming import skim_pieces
 
@@ -39,14 +40,6 @@ def _marker_bits(_: Any, data: Any, position: Any) -> Any:
     return numba.int64(data, numba.int64), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _trailing_zeros(_: Any, bits: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], ir.IntType(1)(0))
-
-    return numba.int64(numba.int64), generate
-
-
 def _find_markers(data: Bytes, start: int, end: int, found: Ints) -> int:
     if not 0 <= start <= end <= len(data):
         raise IndexError("the span is outside the data")
@@ -54,7 +47,7 @@ def _find_markers(data: Bytes, start: int, end: int, found: Ints) -> int:
     while start + _LANES < end and count < len(found):
         bits = _marker_bits(data, start)
         while bits and count < len(found):
-            found[count] = start + _trailing_zeros(bits)
+            found[count] = start + trailing_zeros(bits)
             count, bits = count + 1, bits & (bits - 1)
         start += _LANES
     while start + 1 < end and count < len(found):
@@ -80,7 +73,7 @@ for _function in jpeg_layout.HELPERS:
 
 read_layouts = kernel("(uint8[::1], int64[:, ::1], int64)", True)(jpeg_layout.read_layouts)
 _CUTTING = "(uint8[::1], int64[:, ::1], int64[:, ::1], uint8[::1], int64[:, ::1])"
-_cut = kernel(_CUTTING, True, ["jpeg"])(jpeg_layout.cut_pieces)
+_cut = kernel(_CUTTING, True, ["jpeg", "bits"])(jpeg_layout.cut_pieces)
 _skim = kernel(_CUTTING, True, ["../jpeg_layout", "bits", "huffman", "jpeg"])(skim_pieces)
 
 
