@@ -64,30 +64,36 @@ def run_ahead(
     Two are always let in, whatever their size.
     """
     pending: deque[tuple[Job, list[Future[Any]]]] = deque()
-    waiting: list[Job] = []
+    waiting: list[Job] = []  # The next one, if it has been made and lacks room.
+    sizes: deque[float] = deque()  # Of the pending jobs, and of the one that is awaited.
+    num_tasks = 0
 
-    def top_up(*awaited: Job) -> None:
-        while len(pending) < _MIN_JOBS_AHEAD or sum(len(f) or 1 for _, f in pending) < limit:
+    def top_up(awaited: int) -> None:
+        nonlocal num_tasks
+        while len(pending) < _MIN_JOBS_AHEAD or num_tasks < 2 * num_threads:
             waiting[:] = waiting or itertools.islice(jobs, 1)
-            started = [*awaited, *(job for job, _ in pending)]
-            is_full = sum(job.size for job in started + waiting) > room()
-            if not waiting or (is_full and len(started) >= _MIN_JOBS_AHEAD):
+            if not waiting:
                 return
-            job = waiting.pop()
-            pending.append((job, [pool.submit(task) for task in job.tasks]))
+            if len(pending) + awaited >= _MIN_JOBS_AHEAD and sum(sizes) + waiting[0].size > room():
+                return
+            pending.append((job := waiting.pop(), list(map(pool.submit, job.tasks))))
+            sizes.append(job.size)
+            num_tasks += len(job.tasks) or 1
 
     def take() -> Any:
+        nonlocal num_tasks
         job, futures = pending.popleft()
-        top_up(job)
+        num_tasks -= len(futures) or 1
+        top_up(1)
         if futures:
             wait(futures)  # Wakes this thread once, not once a task.
         result = job.finish([future.result() for future in futures])
-        if waiting:  # It lacked room, and this job's is free now.
-            top_up()
+        sizes.popleft()
+        if waiting:
+            top_up(0)
         return result
 
-    limit = 2 * num_threads
     with thread_pool(num_threads) as pool:
-        top_up()
+        top_up(0)
         while pending:
             yield take()

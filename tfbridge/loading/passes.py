@@ -14,8 +14,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tfbridge.batches.devices import delivered
+from tfbridge.errors import RowError
 from tfbridge.host import upstream
-from tfbridge.pipeline.pipeline import Nothing, Pipeline, naming_records
+from tfbridge.pipeline.parts import located
+from tfbridge.pipeline.pipeline import Nothing, Pipeline
 from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.schedule import Divisions
 
@@ -70,9 +72,11 @@ class Pass(IterableDataset[Any]):
         if self._pipeline.device_step is None or type(batch) is Nothing:
             return batch
         slots = self._plan.slots(range(step, step + 1))
-        reader = self._pipeline.source.open(False)  # To name a record in an error. It reads none.
-        with contextlib.closing(reader), naming_records(reader, slots):
+        try:
             return self._pipeline.device_step(batch, slots)
+        except RowError as failure:
+            with contextlib.closing(self._pipeline.source.open(False)) as reader:
+                raise located(failure, reader, slots) from None
 
 
 def _end_with_owner(_: int) -> None:

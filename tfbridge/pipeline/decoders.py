@@ -46,6 +46,7 @@ class Parsing:
         parser = backend.parser(bool(reading.lists))
         decode_image = functools.partial(decode_with, pixels=backend.image_decoder())
         decode_alike = backend.png_kernel() if reading.decodes_images else None
+        may_differ = sum(leaf.form.depth > 0 for leaf in reading.leaves) > 1  # In their steps.
 
         def fields_of(reader: Reader, samples: Ints) -> Fields:
             payloads, columns = reader.read(samples), {}
@@ -57,7 +58,8 @@ class Parsing:
                 payloads.buffer.data, columns, lists, decode_image, decode_alike, payloads
             )
             fields = {leaf: leaf.read(parsed) for leaf in reading.leaves}
-            check_episodes(reading.tree, fields)
+            if may_differ:
+                check_episodes(reading.tree, fields)
             return fields
 
         return fields_of
@@ -156,16 +158,14 @@ class _Measured:
         self._decode, self._guess, self._growth = decode, guess, 0.0
 
     def __call__(self, reader: Reader, slots: Slots) -> Job:
-        stored = max(int(reader.sizes(slots.records).sum()), 1)
+        stored = max(int(slots.sizes.sum()), 1)
 
         def finish(results: list[_Tree]) -> _Tree:
             # Bytes are no more than were stored, and are not worth counting one by one.
-            made = sum(
-                sum(item.nbytes for item in field.values)
-                if leaf.form.is_loose
-                else field.values.nbytes
-                for leaf, field in results[0].fields.items()
-            )
+            made = 0
+            for values, _, _ in results[0].fields.values():
+                is_loose = values.dtype.hasobject and len(values) and type(values[0]) is np.ndarray
+                made += sum(item.nbytes for item in values) if is_loose else values.nbytes
             self._growth = max(self._growth, made / stored, 1.0)
             return results[0]
 

@@ -94,9 +94,6 @@ class _Renumbered(ReaderWrapper):
     def read(self, samples: Ints) -> Payloads:
         return self.reader.read(samples + self._base)
 
-    def sizes(self, samples: Ints) -> Ints:
-        return self.reader.sizes(samples + self._base)
-
     def describe(self, sample: int) -> str:
         return self.reader.describe(sample + self._base)
 

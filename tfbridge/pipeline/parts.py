@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from tfbridge.arrays import Ints
+from tfbridge.errors import RowError, TFBridgeError
 from tfbridge.host.prefetch import READ_AHEAD, Job
 from tfbridge.plan.schedule import Run, Slots
 from tfbridge.records.format.payloads import Payloads
@@ -139,3 +140,8 @@ class WrappedSource:
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:
         return self.wrap(self.source.open(shuffle, num_workers))
+
+
+def located(failure: RowError, reader: Reader, slots: Slots) -> TFBridgeError:
+    """The error for users about one of these slots, with its record's place."""
+    return failure.at(reader.describe(int(slots.records[failure.row])))

@@ -25,6 +25,7 @@ from tfbridge.pipeline.parts import (
     Reader,
     Source,
     Traits,
+    located,
 )
 from tfbridge.pipeline.skipping import Skipping, Skips
 from tfbridge.pipeline.steps import Batching
@@ -94,13 +95,18 @@ class Pipeline:
             with contextlib.closing(run_ahead(jobs, num_threads, windows.room)) as results:
                 for slots in to_yield:
                     windows.release_before(slots)
-                    with naming_records(reader, slots):
+                    try:
                         yield from self._items(next(results), slots)
+                    except RowError as failure:
+                        raise located(failure, reader, slots) from None
 
     def fetch(self, reader: Reader, decode: Decode, num_threads: int, slots: Slots) -> list[Any]:
         """The items of any slots, now."""
-        with naming_records(reader, slots):
+        slots = slots._replace(sizes=reader.sizes(slots.records))
+        try:
             return list(self._items(run_now(decode(reader, slots), num_threads), slots))
+        except RowError as failure:
+            raise located(failure, reader, slots) from None
 
     def threads(self, cores: int) -> int:
         """The number of threads for a process that has these cores."""
@@ -115,10 +121,11 @@ class Pipeline:
         steps_at_once = max(_RECORDS_PLANNED_AT_ONCE // (size or 1), 1)
         for first in range(0, len(steps), steps_at_once):
             slots = plan.slots(steps[first : first + steps_at_once])
+            slots = slots._replace(sizes=reader.sizes(slots.records))
             starts = list(range(0, len(slots.records), size or 1))
             if size is None:
                 least = traits.max_group_bytes // traits.max_group
-                weights = np.maximum(reader.sizes(slots.records), least)
+                weights = np.maximum(slots.sizes, least)
                 groups = (np.cumsum(weights) - weights) // traits.max_group_bytes
                 starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()
             for start, stop in zip(starts, [*starts[1:], None]):
@@ -137,12 +144,3 @@ class Pipeline:
             return made  # type: ignore[no-any-return]
         examples, kept = iter(made), set(decoded.slots.places.tolist())
         return (next(examples) if place in kept else Nothing() for place in planned.places.tolist())
-
-
-@contextlib.contextmanager
-def naming_records(reader: Reader, slots: Slots) -> Iterator[None]:
-    """A block whose `RowError` about one of these slots reaches users with the record's place."""
-    try:
-        yield
-    except RowError as failure:
-        raise failure.at(reader.describe(int(slots.records[failure.row]))) from None

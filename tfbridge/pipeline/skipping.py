@@ -17,7 +17,7 @@ from tfbridge.batches.seeding import generators_restored
 from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, among
 from tfbridge.host import shared_memory
 from tfbridge.host.prefetch import Job, run_now
-from tfbridge.pipeline.parts import Context, Decode, Decoder, Reader, ReaderWrapper, Traits
+from tfbridge.pipeline.parts import Context, Decode, Decoder, Reader, ReaderWrapper, Traits, located
 from tfbridge.pipeline.transforms import Examples
 from tfbridge.plan.schedule import Plan, Slots
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
@@ -95,7 +95,7 @@ class Skipping:
         def job(reader: Reader, slots: Slots) -> Job:
             mending = _Mending(decode, _Remembering(reader), context, self.skips, is_eager)
             tasks, finish, size = mending.tolerant_job(slots)
-            size += int(reader.sizes(slots.records).sum())
+            size += int(slots.sizes.sum())
             return Job(tasks, lambda results: mending.mended(slots, finish(results)), size)
 
         return job
@@ -147,10 +147,9 @@ class _Mending:
 
     def _noted(self, slots: Slots, failure: RowError) -> Slots:
         """Note all the damage that is known, and return the slots after this failure."""
-        record = int(slots.records[failure.row])
         if not isinstance(failure.error, CorruptRecordError):
-            raise failure.at(self._reader.describe(record))
-        found = {record: failure.error, **self._reader.recall()}
+            raise located(failure, self._reader, slots)
+        found = {int(slots.records[failure.row]): failure.error, **self._reader.recall()}
         for record in dict.fromkeys(slots.records[np.isin(slots.records, list(found))].tolist()):
             if record not in self._damaged:
                 self._damaged[record] = f"{self._reader.describe(record)}: {found[record]}"
@@ -169,7 +168,7 @@ class _Mending:
             if other is None:
                 problem = self._damaged[slots.records[row]]
                 raise CorruptRecordError(f"no record can stand in for {problem}")
-            for column, (value,) in zip(slots, other._replace(valid=[False])):
+            for column, (value,) in zip(slots, (other.records, [False], other.seeds, other.places)):
                 column[row] = value
         return slots
 

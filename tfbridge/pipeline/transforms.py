@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tfbridge.arrays import Array, Ints
+from tfbridge.arrays import Array
 from tfbridge.backends.interface import storage_dtype
 from tfbridge.batches.collation import OpenExample
 from tfbridge.batches.seeding import seed_generators
@@ -20,7 +20,7 @@ from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.decoders import Parsing
 from tfbridge.pipeline.parts import Context, Decode, Decoded, Decoder, Reader, Traits
 from tfbridge.plan.schedule import Slots
-from tfbridge.recipes.recipe import IMAGE_INFLATION, Recipe
+from tfbridge.recipes.recipe import IMAGE_INFLATION, Output, Recipe
 
 # Threads share a batch of images, in chunks large enough to make their fixed costs small.
 _MIN_IMAGES_A_CHUNK, _MAX_IMAGES_A_CHUNK, _MAX_CHUNK_BYTES = 16, 32, 8 << 20
@@ -40,7 +40,7 @@ class RecipeDecoder:
 
     def open(self, context: Context) -> Decode:
         recipe, parsing, buffers = self.recipe, self.parsing, BufferPool()
-        fields_of = parsing.open()
+        fields_of, kinds = parsing.open(), recipe._outputs()
         pixels = parsing.backend.pixels() if recipe._decodes_images else None
 
         def fill(reader: Reader, made: Rendered, chunks: list[range]) -> None:
@@ -54,18 +54,17 @@ class RecipeDecoder:
 
         def job(reader: Reader, slots: Slots) -> Job:
             size = len(slots.records)
-            shapes = (((size, *own.shape), storage_dtype(own.dtype)) for own in recipe._outputs())
+            shapes = (((size, *own.shape), storage_dtype(own.dtype)) for own in kinds)
             made = Rendered(slots, recipe, [buffers.empty(*own) for own in shapes])
-            shares, working = self._shares(slots.records, reader.sizes(slots.records), context)
+            shares, working = self._shares(slots, context)
             tasks = [functools.partial(fill, reader, made, chunks) for chunks in shares]
             return Job(tasks, lambda _: made, working + sum(own.nbytes for own in made.arrays))
 
         return job
 
-    def _shares(
-        self, samples: Ints, stored: Ints, context: Context
-    ) -> tuple[list[list[range]], int]:
+    def _shares(self, slots: Slots, context: Context) -> tuple[list[list[range]], int]:
         """The chunks of rows that each task fills in turn, and the bytes the tasks work in."""
+        samples, stored = slots.records, slots.sizes
         size, total = len(samples), max(int(stored.sum()), 1)
         if not self.recipe._decodes_images:
             return [[range(size)]], 2 * total
@@ -97,14 +96,14 @@ class Rendered(NamedTuple):
         return [self._item([array[row, ...] for array in self.arrays]) for row in rows]
 
     def _item(self, arrays: list[Array]) -> Any:
-        return self.recipe._assemble(
-            [
-                array.tolist()
-                if output.dtype == "object"
-                else torch.from_numpy(array).view(getattr(torch, output.dtype))
-                for array, output in zip(arrays, self.recipe._outputs())
-            ]
-        )
+        return self.recipe._assemble(list(map(_converted, arrays, self.recipe._outputs())))
+
+
+def _converted(array: Array, output: Output) -> Any:
+    if output.dtype == "object":
+        return array.tolist()
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if output.dtype == "bfloat16" else tensor
 
 
 @dataclass(frozen=True)

@@ -117,9 +117,12 @@ class Slots(NamedTuple):
     valid: Mask
     seeds: UInts
     places: Ints
+    sizes: Any = None  # About how many bytes each record has. A pipeline adds that for decoders.
 
     def rows(self, index: Any) -> Slots:
-        return Slots(self.records[index], self.valid[index], self.seeds[index], self.places[index])
+        records, valid, seeds, places, sizes = self
+        sizes = None if sizes is None else sizes[index]
+        return Slots(records[index], valid[index], seeds[index], places[index], sizes)
 
 
 class Window(NamedTuple):

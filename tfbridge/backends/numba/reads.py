@@ -15,6 +15,7 @@ _PREAD, _FSTAT, _MEMCPY = (address_of(name, None) for name in ("pread", "fstat",
 _MIN_SPANS_A_RUN = 4
 _HEADER = HEADER.size
 _STATUS_BYTES = 256  # More than any system's struct stat.
+_UNKNOWN_STATUS = bytes(_STATUS_BYTES)
 
 
 def read_frames(
@@ -41,12 +42,10 @@ def gather(runs: list[memoryview], places: Ints) -> Bytes | None:
     return _gather(_MEMCPY, extents, places)
 
 
-def statuses(descriptors: Ints) -> Ints:
-    """Return each open file's raw `fstat` result, as a row that is all 0 if that is unknown.
-
-    A row changes when the file's status does.
-    """
-    return _statuses(_FSTAT, descriptors)
+def statuses(descriptors: Ints) -> list[bytes | None]:
+    """For each descriptor, bytes that change when its status does, or None if that is unknown."""
+    rows = _statuses(_FSTAT, descriptors).view(f"V{_STATUS_BYTES}").ravel().tolist()
+    return [None if row == _UNKNOWN_STATUS else row for row in rows]
 
 
 @helper(boundscheck=True, inline=True)

@@ -22,7 +22,7 @@ from tfbridge.storage.location import Location, any_remote
 
 _MAX_PRIVATE_RECORDS = 1 << 17
 _NARROW_BYTES = 1 << 32
-_MAX_LOADED_FOR_SIZES = 16
+_MAX_LOADED_FOR_SIZES, _SMALL_RECORD = 16, 4096
 
 
 class Stretch(NamedTuple):
@@ -143,14 +143,17 @@ class Catalog:
     def sizes(self, records: Ints) -> Ints:
         """The bytes that reading each record takes.
 
-        Where that would mean loading many indexes first, each shard's mean stands in.
+        The mean stands in if all are small, and each shard's if many indexes would have to be
+        loaded first.
         """
-        is_loaded = self.table()[: len(self.shards)]
-        if not is_loaded.all():
+        largest = self.table()[: len(self.shards)]
+        if not largest.all():
             shards: Ints = owners(self.first_records, records)
-            missing = np.unique(shards[is_loaded[shards] == 0])
+            missing = np.unique(shards[largest[shards] == 0])
             if len(missing) > _MAX_LOADED_FOR_SIZES or not self.is_indexed:
                 return self._mean_sizes[shards]
+        elif largest.max() <= _SMALL_RECORD:
+            return np.full(len(records), self.num_bytes // self.num_records)
         _, starts, ends = self.spans(records)
         return admitted(ends - starts)
 
@@ -163,7 +166,7 @@ class Catalog:
         )
 
     def table(self) -> Ints:
-        """For each shard whether it is loaded, and then each shard's offsets and its end."""
+        """Each shard's largest frame, or 0 until it is loaded; then each one's offsets and end."""
         if self._shared is None:
             return cast(Ints, self._private)
         return np.frombuffer(self._shared.data, self._dtype, offset=shared_memory.KEY_BYTES)
@@ -175,10 +178,11 @@ class Catalog:
             raise stretch.miscounted(len(offsets) - 1)
         own = offsets[stretch.records.start : stretch.records.stop + 1]
         at = int(len(self.shards) + number + self.first_records[number])
+        largest = np.diff(own).max(initial=1)
         if self._shared is None:
-            table[at : at + len(own)], table[number] = own, 1
+            table[at : at + len(own)], table[number] = own, largest
         else:
             start = shared_memory.KEY_BYTES + at * self._dtype.itemsize
             self._shared.write(start, own.astype(self._dtype).tobytes())
             with self._shared.locked():  # Makes the offsets visible before their flag.
-                table[number] = 1
+                table[number] = largest

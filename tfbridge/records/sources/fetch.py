@@ -38,7 +38,7 @@ class BulkReads(Protocol):
 
     def gather(self, runs: list[memoryview], places: Ints) -> Bytes | None: ...
 
-    def statuses(self, descriptors: Ints) -> Ints: ...
+    def statuses(self, descriptors: Ints) -> list[bytes | None]: ...
 
 
 class Fetcher:
@@ -53,7 +53,7 @@ class Fetcher:
         soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._may_open = 1024 if soft_limit < 0 else min(soft_limit // 8, 1024)
         self._opening = threading.Lock()
-        self._checked: dict[int, bytes] = {}  # The status with which each last passed its check.
+        self._checked: dict[int, bytes | None] = {}  # The status at each one's last check.
         self._downloads = ThreadPoolExecutor(CONNECTIONS, "tfbridge-read")
 
     def fetch(self, records: Ints) -> Payloads:
@@ -96,30 +96,23 @@ class Fetcher:
     def _check_unchanged(self, numbers: list[int]) -> None:
         """Raise if an open file has changed: rewritten records would pass their CRCs."""
         descriptors = self._descriptors[numbers]
-        statuses = self._bulk.statuses(descriptors) if self._bulk else None
-        is_known = statuses is not None and statuses.any(axis=1).all()
-        for row, number in enumerate(numbers):
-            status = statuses[row].tobytes() if statuses is not None and is_known else b""
-            if not status or status != self._checked.get(number):
-                self._catalog.shards[number].path.check(descriptors.item(row))
+        statuses = self._bulk.statuses(descriptors) if self._bulk else [None] * len(numbers)
+        for number, descriptor, status in zip(numbers, descriptors.tolist(), statuses):
+            if status is None or status != self._checked.get(number):
+                self._catalog.shards[number].path.check(descriptor)
                 self._checked[number] = status
 
     def _read(self, number: int, offset: int, into: memoryview, used: set[int]) -> None:
         """Read one run. A shard that stays open is added to `used`, for the caller to check."""
         shard = self._catalog.shards[number]
         if shard.compression:
-            self._inflated.read_into(number, offset, into)
-        elif (descriptor := self._kept_open(number)) < 0:
-            shard.path.read_into(offset, into)
-        else:
-            used.add(number)
-            read_exactly(shard.path, descriptor, offset, into)
-
-    def _kept_open(self, number: int) -> int:
-        """The shard's descriptor, or -1."""
-        if self._descriptors.item(number) < 0 < self._may_open:
+            return self._inflated.read_into(number, offset, into)
+        if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
             with self._opening:
-                if self._descriptors.item(number) < 0 < self._may_open:
-                    self._descriptors[number] = self._catalog.shards[number].path.descriptor()
-                    self._may_open -= self._descriptors.item(number) >= 0
-        return int(self._descriptors.item(number))
+                if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
+                    self._descriptors[number] = descriptor = shard.path.descriptor()
+                    self._may_open -= descriptor >= 0
+        if descriptor < 0:
+            return shard.path.read_into(offset, into)
+        used.add(number)
+        read_exactly(shard.path, descriptor, offset, into)
