@@ -123,5 +123,5 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if "torch" in sys.modules:  # So that importing both is enough to load a saved batch.
+if sys.modules.get("torch"):  # So that importing both is enough to load a saved batch.
     __getattr__("Ragged")

@@ -9,12 +9,13 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def total_memory() -> int:
+    """The bytes of the host's memory, or of the lowest cgroup limit."""
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([host, *(limit for limit, _ in _cgroups())])
 
 
 def free_memory() -> int:
-    """Counts the page cache as free."""
+    """The bytes that could still be taken, counting the page cache as free."""
     host = _table(Path("/proc/meminfo")).get("MemAvailable:")
     spare = [limit - used for limit, used in _cgroups()]
     return min([total_memory() if host is None else host * 1024, *spare])

@@ -35,7 +35,10 @@ os.register_at_fork(after_in_child=_renew_thread_lock)
 
 
 def attach(key: bytes, size: int, reserved: int) -> SharedMemory:
-    """New memory is zero. Its first `reserved` bytes exist; `write` any others before reading."""
+    """The memory of this key, which is made, and zero, if no process holds it.
+
+    Its first `reserved` bytes exist; `write` any others before reading.
+    """
     with _thread_lock:
         memory = _attached.get(key) or SharedMemory(key, size, reserved)
         _attached[key] = memory
@@ -43,6 +46,8 @@ def attach(key: bytes, size: int, reserved: int) -> SharedMemory:
 
 
 class SharedMemory:
+    """One process's hold on the memory of a key, which is mapped as `data`."""
+
     def __init__(self, key: bytes, size: int, reserved: int) -> None:
         self._recipe = key, size, reserved
         with _markers() as directory:
@@ -61,7 +66,7 @@ class SharedMemory:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases it if its holder is killed."""
+        """A block that excludes other threads and processes. A killed holder's lock is released."""
         with _thread_lock:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
             try:
@@ -97,7 +102,7 @@ def _create(key: bytes, size: int, reserved: int) -> int:
 
 
 def _find(directory: Path, key: bytes) -> int | None:
-    """Also clears the markers of processes that were killed."""
+    """A descriptor of this key's memory, or None. It clears the markers of killed processes."""
     for marker in directory.glob("*.*.*.*"):
         name, pid, number, inode = marker.name.split(".")
         link = f"/proc/{pid}/fd/{number}"

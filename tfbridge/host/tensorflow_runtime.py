@@ -29,7 +29,7 @@ os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 def import_tensorflow() -> Any:
-    """Importing does not start it, so workers can still be forked."""
+    """The `tensorflow` module. Importing does not start it, so workers can still be forked."""
     try:
         return importlib.import_module("tensorflow")
     except ImportError as error:
@@ -38,7 +38,10 @@ def import_tensorflow() -> Any:
 
 @functools.cache
 def hide_gpus() -> None:
-    """TensorFlow takes all of every GPU that it sees. Once it runs, that was the user's choice."""
+    """Keep TensorFlow off the GPUs, as it takes all of every one that it sees.
+
+    If it runs already, that was the user's choice.
+    """
     with contextlib.suppress(RuntimeError):
         import_tensorflow().config.set_visible_devices([], "GPU")
 

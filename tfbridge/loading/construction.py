@@ -84,11 +84,13 @@ def build_decoding(
 
 
 def checked_resources(num_threads: int | None, read_ahead: int) -> tuple[int | None, int]:
+    """The two arguments as integers, or an error that names the one that is unusable."""
     threads = None if num_threads is None else require_int("num_threads", num_threads, 1)
     return threads, require_bytes("read_ahead", read_ahead)
 
 
 def checked_skips(is_skipping: bool, max_skipped: float | None) -> Skips | None:
+    """The count of skipped records for a dataset that skips, and otherwise None."""
     if max_skipped is not None and not is_skipping:
         raise ArgumentError('max_skipped needs on_error="skip"')
     return Skips(max_skipped) if is_skipping else None

@@ -75,7 +75,7 @@ class Loader:
 
     @property
     def sampler(self) -> SimpleNamespace:
-        """Has `set_epoch` and nothing else, for Lightning and for scripts that call it there."""
+        """An object that has only `set_epoch`, for Lightning and for scripts that call it there."""
         return SimpleNamespace(set_epoch=self.set_epoch)
 
     def __len__(self) -> int:
@@ -115,7 +115,10 @@ class Loader:
         return self._batches()
 
     def _batches(self) -> Generator[Any, None, None]:
-        """The place is read at the first draw, because Lightning sets the epoch after `iter`."""
+        """Yield the rest of the epoch.
+
+        The place is read at the first draw, because Lightning sets the epoch after `iter`.
+        """
         yield from self._rest_of_epoch()
         while self._is_place_loaded:  # A state was loaded inside the loop, to roll back.
             yield from self._rest_of_epoch()
@@ -156,7 +159,7 @@ class Loader:
         return pipeline_of(self.dataset).schedule(epochs_of(self.dataset).topology(), start)
 
     def _follow_dataset(self) -> None:
-        """Scripts written for a DataLoader call `dataset.set_epoch`, which must not go unheard."""
+        """Take up any `dataset.set_epoch`, which scripts written for a DataLoader call."""
         epoch, revision, _ = epochs_of(self.dataset).now()
         if revision != self._revision:
             self._revision = revision

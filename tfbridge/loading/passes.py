@@ -80,7 +80,10 @@ class Pass(IterableDataset[Any]):
 
 
 def _end_with_owner(_: int) -> None:
-    """PyTorch's workers end with their parent, but a fork server outlives a job that is killed."""
+    """Make a worker exit when the process that started it does.
+
+    PyTorch's workers end with their parent, but a fork server outlives a job that is killed.
+    """
     owner = multiprocessing.parent_process()
     if owner is None or owner.pid == os.getppid():
         return

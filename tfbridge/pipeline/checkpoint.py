@@ -13,6 +13,7 @@ _VERSION = 1
 
 
 def make_state(pipeline: Pipeline, epoch: int, **place: Any) -> dict[str, Any]:
+    """A state: its version, the place in a run, and what identifies the order and the data."""
     return {"version": _VERSION, "epoch": epoch, **place, **_identity(pipeline)}
 
 
@@ -45,6 +46,7 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
 
 
 def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
+    """The `Divisions` of a streaming state, checked against its position."""
     stored = state.get("divisions")
     try:
         divisions = tuple((int(start), int(ranks)) for start, ranks in stored)  # type: ignore[union-attr]
@@ -60,6 +62,7 @@ def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
 
 
 def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str) -> None:
+    """Raise, naming each difference, unless the state has the `expected` values."""
     differences = [
         "other data (as many records, but the files differ in content or order)"
         if key == "data"

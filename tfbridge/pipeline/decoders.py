@@ -158,7 +158,7 @@ class _Measured:
         self._decode, self._guess, self._growth = decode, guess, 0.0
 
     def __call__(self, reader: Reader, slots: Slots) -> Job:
-        stored = max(int(slots.sizes.sum()), 1)
+        stored = max(slots.num_bytes, 1)
 
         def finish(results: list[_Tree]) -> _Tree:
             # Bytes are no more than were stored, and are not worth counting one by one.

@@ -30,12 +30,16 @@ upstream.allow_sharing(c_int64 * len(_INITIAL))
 
 
 class Moment(NamedTuple):
+    """The epoch and the rank as they stood when a pass began."""
+
     epoch: int
     revision: int  # Counts the calls of set_epoch.
     topology: Topology | None  # None: to be resolved by whoever needs it.
 
 
 class EpochState:
+    """A dataset's epoch and rank, which reach its workers."""
+
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._moment = Moment(0, 0, None)
@@ -51,6 +55,7 @@ class EpochState:
             self.publish()
 
     def now(self) -> Moment:
+        """The epoch and the rank that a pass started now would use."""
         if not self._is_in_worker():
             return self._moment._replace(topology=None)
         if self._is_moment_fresh or self._shared is None:

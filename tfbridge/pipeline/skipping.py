@@ -95,7 +95,7 @@ class Skipping:
         def job(reader: Reader, slots: Slots) -> Job:
             mending = _Mending(decode, _Remembering(reader), context, self.skips, is_eager)
             tasks, finish, size = mending.tolerant_job(slots)
-            size += int(slots.sizes.sum())
+            size += slots.num_bytes
             return Job(tasks, lambda results: mending.mended(slots, finish(results)), size)
 
         return job

@@ -14,12 +14,16 @@ from tfbridge.host.cores import share_of_cores
 
 
 class RankInfo(NamedTuple):
+    """A rank, the number of ranks, and where those were learned."""
+
     rank: int
     world_size: int
     source: str
 
 
 class Topology(NamedTuple):
+    """A `RankInfo` with the cores that the rank may use."""
+
     rank: int
     world_size: int
     cores: int
@@ -145,7 +149,10 @@ def _checked(rank_name: str, rank: int, size_name: str, size: int) -> tuple[int,
 
 
 def own_cores(world_size: int = 1) -> int:
-    """This rank's share. OMP_NUM_THREADS is ignored, as torchrun sets it to 1 on any host."""
+    """This rank's share of the host's cores.
+
+    OMP_NUM_THREADS is ignored, as torchrun sets it to 1 on any host.
+    """
     launcher = _launcher()
     local_size = os.environ.get(launcher.local_size, "") if launcher else ""
     if local_size.isdigit():

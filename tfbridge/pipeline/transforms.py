@@ -65,7 +65,7 @@ class RecipeDecoder:
     def _shares(self, slots: Slots, context: Context) -> tuple[list[list[range]], int]:
         """The chunks of rows that each task fills in turn, and the bytes the tasks work in."""
         samples, stored = slots.records, slots.sizes
-        size, total = len(samples), max(int(stored.sum()), 1)
+        size, total = len(samples), max(slots.num_bytes, 1)
         if not self.recipe._decodes_images:
             return [[range(size)]], 2 * total
         step = min(max(-(-size // context.tasks_a_job), _MIN_IMAGES_A_CHUNK), _MAX_IMAGES_A_CHUNK)

@@ -119,6 +119,12 @@ class Slots(NamedTuple):
     places: Ints
     sizes: Any = None  # About how many bytes each record has. A pipeline adds that for decoders.
 
+    @property
+    def num_bytes(self) -> int:
+        """The total of `sizes`. Summing lets go of the GIL, which small records cannot afford."""
+        is_uniform = self.sizes.strides == (0,)
+        return int(self.sizes[0] * len(self.sizes) if is_uniform else self.sizes.sum())
+
     def rows(self, index: Any) -> Slots:
         records, valid, seeds, places, sizes = self
         sizes = None if sizes is None else sizes[index]

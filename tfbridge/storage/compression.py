@@ -15,6 +15,7 @@ WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 
 
 def checked_compression(name: str | None) -> str | None:
+    """A `compression=` argument as None, "gzip" or "zlib"."""
     if isinstance(name, str):
         name = name.lower() or None  # TensorFlow's spellings: "GZIP" and "".
     require_choice("compression", name, (None, *WINDOW_BITS))

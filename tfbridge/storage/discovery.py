@@ -124,7 +124,7 @@ def _counted(path: Location, prefix: str, count: int, suffix: str) -> list[Locat
 
 def _directory(directory: Location, on_sidecar: Callable[[Location], Any]) -> list[Location]:
     files, subdirectories = [], []
-    for entry, is_dir in directory.glob("*").items():
+    for entry, is_dir in directory.entries().items():
         if is_dir:
             subdirectories.append(entry)
         elif entry.name.startswith("_") or _SIDECAR.fullmatch(entry.name):

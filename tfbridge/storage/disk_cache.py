@@ -23,10 +23,13 @@ _EMPTIED_TO = 0.9
 
 
 class DiskCache(NamedTuple):
+    """A directory that keeps up to `limit` bytes of downloads."""
+
     directory: Path
     limit: int
 
     def read(self, identity: bytes, size: int, download: Download, start: int, end: int) -> bytes:
+        """Bytes `start` to `end` of a file, from kept chunks or from `download`."""
         pieces = []
         for first in range(start - start % CHUNK_BYTES, min(end, size), CHUNK_BYTES):
             span = first, min(first + CHUNK_BYTES, size)

@@ -58,6 +58,10 @@ class LocalPath(Location):
     def glob(self, pattern: str) -> dict[Location, bool]:
         return (LocalPath(glob.escape(self)) / pattern).matches()
 
+    def entries(self) -> dict[Location, bool]:
+        with os.scandir(self) as listing:  # A glob would take an unreadable one for empty.
+            return {LocalPath(own.path): own.is_dir() for own in listing if own.name[0] != "."}
+
     def read_bytes(self) -> bytes:
         return pathlib.Path(self).read_bytes()
 

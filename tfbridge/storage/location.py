@@ -94,6 +94,10 @@ class Location(str, abc.ABC):
         """`matches` of a pattern below this directory."""
         return (self / pattern).matches()
 
+    def entries(self) -> dict[Location, bool]:
+        """What this directory holds that is not hidden, and whether each is a directory."""
+        return self.glob("*")
+
     def is_file(self) -> bool:
         return self.found() is not None
 

@@ -11,8 +11,9 @@ from tfbridge.storage.discovery import SHARD_COUNT, locate
 
 
 class Inputs:
+    """The files, directories, globs and "name@N" that a command reads, as the user named them."""
+
     def __init__(self, names: Sequence[str]) -> None:
-        """`names` are files, directories, globs and "name@N", as the user gave them."""
         self._files: dict[str, str] = {}
         self._patterns: list[tuple[str, list[str]]] = []
         for name in names:

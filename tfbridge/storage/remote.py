@@ -28,7 +28,10 @@ _clients: weakref.WeakValueDictionary[str, _Client] = weakref.WeakValueDictionar
 
 
 class _Client:
-    """One file system for each process: those that a fork inherits have lost their threads."""
+    """The fsspec file system of one origin, made anew in each process.
+
+    One that a fork inherits has lost its threads.
+    """
 
     def __init__(self, origin: str, options: dict[str, Any]) -> None:
         self._origin, self._options = origin, options

@@ -23,6 +23,7 @@ _jitter = random.SystemRandom()  # Not the shared generator, which transforms ar
 
 
 def retried(action: Callable[[], Result]) -> Result:
+    """The result of `action`, which is tried again, after growing waits, on transient errors."""
     for attempt in range(ATTEMPTS - 1):
         try:
             return action()
@@ -34,7 +35,10 @@ def retried(action: Callable[[], Result]) -> Result:
 
 
 def is_transient(error: BaseException) -> bool:
-    """The whole chain counts: fsspec reports a refused connection as a missing file."""
+    """Whether an error is worth another try.
+
+    Its whole chain counts: fsspec reports a refused connection as a missing file.
+    """
     chain = list(_chain(error))
     if any(isinstance(own, ssl.SSLCertVerificationError) for own in chain):
         return False

@@ -17,12 +17,15 @@ CRC_MASK_DELTA = 0xA282EAD8
 
 
 def masked_crc(data: Any) -> int:
-    """Take bytes or a NumPy array: older releases of google-crc32c accept no other buffer."""
+    """The CRC-32C of some bytes, masked as TFRecord stores it.
+
+    It takes bytes or a NumPy array: older releases of google-crc32c accept no other buffer.
+    """
     return int(masked(google_crc32c.value(data)))
 
 
 def masked(crc: Any) -> Any:
-    """Of one CRC, or of an int64 array of them."""
+    """TFRecord's masking of one CRC, or of an int64 array of them."""
     return ((crc >> 15 | crc << 17) + CRC_MASK_DELTA) & 0xFFFFFFFF
 
 
@@ -40,16 +43,19 @@ def starts_with_header(data: bytes) -> bool:
 
 @functools.lru_cache(4096)  # Small records have few lengths.
 def header_problem(header: bytes) -> str | None:
+    """What is wrong with a frame's header, in words, or None."""
     if len(header) < HEADER.size:
         return cut_short(HEADER.size, len(header), "header")
     return _crc_problem("length", header[:8], HEADER.unpack(header)[1])
 
 
 def payload_problem(payload: Any, footer: Any) -> str | None:
+    """What is wrong with a payload, given its footer, or None."""
     return _crc_problem("payload", payload, FOOTER.unpack(footer)[0])
 
 
 def cut_short(expected: int, found: int, part: str = "payload and CRC") -> str:
+    """The words for a file that ends inside a frame."""
     return (
         f"the file is truncated: expected {expected} bytes of {part}, found {found}. "
         f"Its download or its writer may not have finished. {RESTORE}"

@@ -37,6 +37,7 @@ def scan_damaged(shard: Shard) -> Ints:
 
 
 def serialize(shard: Shard, offsets: Ints) -> bytes:
+    """The stored form of a shard's offsets."""
     preamble = _PREAMBLE.pack(_MAGIC, _VERSION, shard.fingerprint, len(offsets) - 1)
     body = preamble + offsets.astype("<i8").tobytes()
     return body + _CHECKSUM.pack(zlib.crc32(body))
@@ -52,7 +53,7 @@ def count_in(shard: Shard, preamble: bytes, stored_bytes: int) -> int | None:
 
 
 def deserialize(shard: Shard, data: bytes) -> Ints | None:
-    """Return None for an index that is damaged, of another file or of an unknown version."""
+    """The offsets in a stored index, or None if it is damaged, or of another file or version."""
     if (count := count_in(shard, data, len(data))) is None:
         return None
     if _CHECKSUM.pack(zlib.crc32(memoryview(data)[: -_CHECKSUM.size])) != data[-_CHECKSUM.size :]:

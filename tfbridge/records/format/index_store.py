@@ -91,6 +91,7 @@ class IndexStore:
         return [found[shard] for shard in shards]
 
     def offsets(self, shard: Shard) -> Ints:
+        """A shard's offsets, from its index, which is built if it is missing or damaged."""
         offsets = self._load(shard)
         return self._build(shard, _PATIENCE_SECONDS) if offsets is None else offsets  # type: ignore[return-value]
 

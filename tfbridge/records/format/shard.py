@@ -73,6 +73,7 @@ class Shard:
 
 
 def shards_at(paths: Sequence[Location], disk_cache: DiskCache | None = None) -> list[Shard]:
+    """The `Shard` of each file. Remote ones are opened many at a time."""
     return each(lambda path: Shard.at(path, disk_cache), paths, any_remote(paths))
 
 

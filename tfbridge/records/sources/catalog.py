@@ -153,7 +153,7 @@ class Catalog:
             if len(missing) > _MAX_LOADED_FOR_SIZES or not self.is_indexed:
                 return self._mean_sizes[shards]
         elif largest.max() <= _SMALL_RECORD:
-            return np.full(len(records), self.num_bytes // self.num_records)
+            return np.broadcast_to(self.num_bytes // self.num_records, len(records))
         _, starts, ends = self.spans(records)
         return admitted(ends - starts)
 
