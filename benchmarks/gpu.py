@@ -43,6 +43,8 @@ def images_a_second(batches: Iterable[Any], use: Callable[[Any], Any], seconds: 
             torch.cuda.synchronize()
         return count / (time.perf_counter() - started)
 
+    if isinstance(batches, DataLoader):
+        batches.dataset.set_epoch(0)  # Every trial gets the same batches, as from a Loader.
     stream = iter(batches)
     use(next(stream))
     run_for(WARM_UP_SECONDS)

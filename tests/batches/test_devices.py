@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import threading
 from collections import namedtuple
 
@@ -70,3 +71,18 @@ def test_a_slow_consumer_on_its_own_stream_sees_each_batch_whole(tmp_path):
             torch.cuda._sleep(50_000_000)  # The loop runs far ahead of its kernels.
             bounds.append(torch.stack(batch.aminmax()))
         assert torch.stack(bounds).tolist() == [[number, number] for number in range(64)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_forked_worker_leaves_the_garbage_of_earlier_batches_alone(data, forking):
+    gc.disable()
+    try:
+        cycle = list(Loader(shards(data, batch_size=4), device="cuda"))
+        cycle.append(cycle)
+        del cycle
+        collecting = shards(
+            data, transform=lambda example: (gc.collect(), example)[1], batch_size=4
+        )
+        assert ids(Loader(collecting, 1)) == list(range(12))
+    finally:
+        gc.enable()

@@ -125,3 +125,17 @@ def test_a_missing_torchvision_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision.io", None)
     with pytest.raises(ValueError, match="pip install torchvision"):
         ImageNet(on_device="decode")
+
+
+@pytest.mark.parametrize("kind", ["4:2:0", "4:4:4", "grey", "progressive", "restart markers"])
+@pytest.mark.parametrize("kept", [0.3, 0.9])
+def test_truncation_is_noticed_though_the_devices_decoder_hides_it(
+    tmp_path, device, monkeypatch, kind, kept
+):
+    """nvJPEG gives a whole image, and no error, if the data ends with its usual marker."""
+    jpeg = jpeg_kinds(picture(300, 200))[kind]
+    images = [encoded(picture(9, 9), "PNG"), jpeg, jpeg[: int(kept * len(jpeg))] + b"\xff\xd9"]
+    made_up = torch.zeros(3, 300, 200, dtype=torch.uint8, device=device)
+    monkeypatch.setattr(torchvision.io, "decode_jpeg", lambda data, *_: [made_up] * len(data))
+    with pytest.raises(CorruptRecordError, match=r"record 2 .*truncated"):
+        whole(write(tmp_path / "f", image_records(images)), device, on_device="decode")

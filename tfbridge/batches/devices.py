@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import gc
+import os
 from collections.abc import Callable, Generator, Iterator, MutableMapping
 from concurrent.futures import Future
 from typing import Any
@@ -132,6 +134,9 @@ def _side_stream(index: int) -> Any:
 
     There is one for all passes, because PyTorch caches freed memory for each stream separately.
     """
+    # A forked worker that collected one of this process's batches as garbage would call CUDA to
+    # free it, and abort.
+    os.register_at_fork(after_in_child=gc.freeze)
     return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
 

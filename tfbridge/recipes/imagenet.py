@@ -11,7 +11,14 @@ import numpy as np
 
 from tfbridge.arrays import Array, Ints, UInts
 from tfbridge.backends.interface import PIXEL_DTYPES, PixelFormat, Pixels, View
-from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_choice, require_int
+from tfbridge.errors import (
+    ArgumentError,
+    CorruptRecordError,
+    RowError,
+    among,
+    require_choice,
+    require_int,
+)
 from tfbridge.example.specs import FixedLen
 from tfbridge.features.fields import Field, Form, Leaf, Parsed
 from tfbridge.features.leaves import Dense, InPlace, Variable
@@ -19,7 +26,7 @@ from tfbridge.recipes.annotations import BOX_SIDES, checked_boxes, checked_label
 from tfbridge.recipes.recipe import Output, Recipe
 from tfbridge.vision import views
 from tfbridge.vision.device_source import for_device, require_device_decoder
-from tfbridge.vision.rendering import ViewsOf, render_encoded
+from tfbridge.vision.rendering import ViewsOf, render_encoded, require_whole
 
 
 class _Preset(NamedTuple):
@@ -200,6 +207,9 @@ class ImageNet(Recipe):
                     pixels.render(image, view, form, out)
             elif self._on_device == "decode":
                 images[:] = sent = _each(for_device, stored)
+                jpegs = np.flatnonzero([isinstance(own.content, bytearray) for own in sent])
+                with among(jpegs):  # nvJPEG would make up the rest of one that is truncated.
+                    require_whole(stored.data, stored.values[jpegs], pixels)
                 outputs[1][:] = views_of(slice(None), np.array([(s.height, s.width) for s in sent]))
             else:
                 render_encoded(stored.data, stored.values, views_of, form, pixels, images)

@@ -14,8 +14,6 @@ from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.vision.decode import decode_image
 from tfbridge.vision.device_source import SentImage
 
-_GREY = 128
-
 
 def normalised(levels: Tensor, form: PixelFormat) -> Tensor:
     """Return a batch of pixel values from 0 to 255 normalised, and cast to `form.dtype`.
@@ -32,8 +30,8 @@ def normalised(levels: Tensor, form: PixelFormat) -> Tensor:
 def decoded(sources: Sequence[SentImage], device: torch.device) -> list[Tensor]:
     """Decode each source to a [3, H, W] tensor on `device`.
 
-    Whatever the device's decoder refuses or gets visibly wrong goes to ours, which has the last
-    word on whether it is damaged.
+    Whatever the device's decoder refuses goes to ours, which has the last word on whether it is
+    damaged.
     """
     jpegs = {row: s.content for row, s in enumerate(sources) if isinstance(s.content, bytearray)}
     images = {
@@ -41,11 +39,6 @@ def decoded(sources: Sequence[SentImage], device: torch.device) -> list[Tensor]:
         for row, image in zip(jpegs, _decode_jpegs(list(jpegs.values()), device))
         if image is not None and image.shape == (3, sources[row].height, sources[row].width)
     }
-    if images:
-        # A decoder that runs out of data fills the rest with grey.
-        corners = torch.stack([image[:, -1, -1] for image in images.values()])
-        ends_grey = (corners == _GREY).all(1).tolist()
-        images = {row: images[row] for row, is_grey in zip(images, ends_grey) if not is_grey}
     return [
         images[row] if row in images else _from_host(row, source).to(device).permute(2, 0, 1)
         for row, source in enumerate(sources)

@@ -15,7 +15,7 @@ from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.vision.decode import decode_with
 from tfbridge.vision.jpeg import decode_piece, decode_top
 from tfbridge.vision.jpeg_header import MAGIC, MAX_SAMPLES, read_jpeg
-from tfbridge.vision.views import areas_needed
+from tfbridge.vision.views import areas_needed, cropped
 
 ViewsOf = Callable[[slice, Ints], Ints]  # Of some rows, and their images' heights and widths.
 
@@ -57,6 +57,16 @@ def render_encoded(
             except CorruptRecordError as error:
                 raise RowError(row, error) from None
         pixels.render(rgba, views[row], form, images[row])
+
+
+def require_whole(data: memoryview, spans: Ints, pixels: Pixels) -> None:
+    """Raise `RowError` for an image whose data ends early, by rendering its last pixel."""
+
+    def last_pixel(_: slice, sizes: Ints) -> Ints:
+        return cropped(np.hstack([sizes - 1, np.ones_like(sizes)]), np.zeros(len(sizes), bool), 1)
+
+    form = PixelFormat(1, False, "uint8", np.zeros(3, "f4"), np.ones(3, "f4"))
+    render_encoded(data, spans, last_pixel, form, pixels, np.empty((len(spans), 1, 1, 3), "u1"))
 
 
 def _carefully(
