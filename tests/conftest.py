@@ -103,10 +103,10 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture(params=["python", "numba"])
 def tool_backend(request, monkeypatch):
     """The tools choose by the input's size. This makes them use one backend, in small blocks."""
+    from tfbridge.backends import selection
     from tfbridge.tools import blocks
     from tfbridge.tools.corpus import windows
 
-    for module, name in (blocks, "_SMALL_FILE"), (windows, "_SMALL_CORPUS"):
-        monkeypatch.setattr(module, name, 0 if request.param == "numba" else 2**62)
+    monkeypatch.setattr(selection, "_SMALL_JOB", 0 if request.param == "numba" else 2**62)
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 100)
     monkeypatch.setattr(windows, "_TOKENS_AT_ONCE", 300)

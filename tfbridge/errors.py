@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 RESTORE = "Copy or write the file again."
+CHANGED = "the input changed while it was read. Run the command again."
 
 
 class TFBridgeError(Exception):

@@ -1,4 +1,7 @@
+import shutil
+
 import pytest
+from support import ROOT, run_code
 
 from tfbridge.backends.numba.jit import kernel
 
@@ -7,3 +10,16 @@ def test_a_kernel_that_names_a_missing_module_is_refused():
     """Otherwise an edit to a module that has moved would leave a stale kernel in use."""
     with pytest.raises(FileNotFoundError, match="moved_away"):
         kernel("int64(int64)", uses=["bits", "moved_away"])(lambda number: number)
+
+
+def test_kernels_compile_from_a_zip_archive(tmp_path):
+    """Spark ships Python packages to its workers in that form."""
+    archive = shutil.make_archive(tmp_path / "code", "zip", ROOT, "tfbridge")
+    code = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        from tfbridge.backends.numba import jit
+        double = jit.kernel("int64(int64)", uses=["bits", "../jpeg_layout"])(lambda n: 2 * n)
+        print(jit.__file__.startswith(sys.argv[1]), double(21))
+    """
+    assert run_code(code, archive).stdout == "True 42\n"

@@ -17,7 +17,7 @@ def rank_steps(count, world_size, batch_size, remainder, rank, workers=1):
     plan = EpochPlan(Schedule(count, batch_size, remainder, rank, world_size), True, 5, 2)
     steps = [None] * plan.schedule.num_steps
     for worker in range(workers):
-        records, valid, _, _ = plan.slots(range(worker, len(steps), workers))
+        records, valid, *_ = plan.slots(range(worker, len(steps), workers))
         cuts = range(0, len(records), batch_size)
         steps[worker::workers] = [
             (records[cut : cut + batch_size].tolist(), valid[cut : cut + batch_size].tolist())

@@ -133,6 +133,3 @@ def sample_crops(sizes: Ints, boxes: Floats, cuts: Ints, seeds: NDArray[u64]) ->
         crop = _sample_crop(int(sizes[row, 0]), int(sizes[row, 1]), own, seeds[row], stream)
         crops[row, 0], crops[row, 1], crops[row, 2], crops[row, 3] = crop
     return crops
-
-
-HELPERS = _philox, _word, _below, _width_for, _attempt, _covers, _sample_crop

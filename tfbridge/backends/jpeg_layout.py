@@ -190,17 +190,3 @@ def cut_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes, pieces: Ints
     for row in range(len(layouts)):
         if layouts[row, HEIGHT] and not pieces[row, 1]:
             _cut(data, layouts[row], areas[row], edges, out, pieces[row])
-
-
-HELPERS = (
-    byte_at,
-    word_at,
-    _read_frame,
-    _read_layout,
-    tile_size,
-    _find_intervals,
-    _bottom,
-    tiles_needed,
-    finish_piece,
-    _cut,
-)

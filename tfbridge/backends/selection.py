@@ -13,6 +13,8 @@ from tfbridge.backends.interface import Framer, Parser, Pixels
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 
+_SMALL_JOB = 1 << 18
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -52,6 +54,11 @@ def resolve_backend(name: str) -> str:
     if name == "tensorflow":
         import_tensorflow()
     return name
+
+
+def backend_for(size: int) -> str:
+    """The backend for a job of so many bytes or tokens. Loading Numba pays only for large ones."""
+    return "python" if size < _SMALL_JOB else _best_available()
 
 
 def load_parser(backend: str, with_lists: bool = False) -> Parser:

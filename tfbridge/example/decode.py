@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Optional, Union
 
@@ -26,8 +27,7 @@ def decode_example(data: bytes) -> dict[str, Value]:
     """
     view = as_buffer(data)
     latest = dict(entries(view, (0, len(view))))
-    for key, feature in latest.items() if len(view) > limits.current["feature_values"] else ():
-        require_countable(view, key, [feature])
+    require_countable(view, latest.items(), FEATURES)
     return {key_text(key): _value(view, feature) for key, feature in latest.items()}
 
 
@@ -39,13 +39,17 @@ def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, li
     """
     view = as_buffer(data)
     latest = dict(entries(view, (0, len(view)), FEATURE_LISTS))
-    for key, steps in latest.items() if len(view) > limits.current["feature_values"] else ():
-        require_countable(view, key, (step for _, step in wire.submessages(view, steps, 1)))
+    require_countable(view, latest.items(), FEATURE_LISTS)
     feature_lists = {
         key_text(key): [_value(view, step) for _, step in wire.submessages(view, steps, 1)]
         for key, steps in latest.items()
     }
     return decode_example(data), feature_lists
+
+
+def dtype_of(values: Any) -> str:
+    """Return the name of the dtype of a feature's values, which are a list if they are bytes."""
+    return str(getattr(values, "dtype", "bytes"))
 
 
 def as_buffer(data: Any) -> Buffer:
@@ -105,18 +109,26 @@ def list_values(data: Buffer, dtype: str, lists: list[Span]) -> Array:
     return _floats(data, runs) if dtype == "float32" else _integers(data, runs)
 
 
-def require_countable(data: Buffer, key: bytes, features: Iterable[Span]) -> None:
-    """Raise if `features` hold more values than the limit allows, without decoding any."""
-    count, limit = 0, limits.current["feature_values"]
-    for feature in features:
-        dtype, lists = feature_lists(data, feature)
-        for _, _, (start, end) in (field for span in lists for field in wire.fields(data, span)):
-            if dtype == "int64":
-                count += int(np.count_nonzero(np.frombuffer(data[start:end], np.uint8) < 0x80))
-            else:
-                count += 1 if dtype == "bytes" else (end - start) // 4
-            if count > limit:
-                raise limits.refusal("feature_values", f"more in feature {key_text(key)!r}")
+def require_countable(data: Buffer, stored: Iterable[tuple[bytes, Span]], section: int) -> None:
+    """Raise if one of a section's `entries` holds too many values, without decoding any.
+
+    A value takes at least a byte, so few entries need a look.
+    """
+    limit = limits.current["feature_values"]
+    for key, value in stored if len(data) > limit else ():
+        steps = wire.submessages(data, value, 1) if section == FEATURE_LISTS else [(0, value)]
+        counts = (count for _, step in steps for count in _counts(data, step))
+        if any(total > limit for total in itertools.accumulate(counts)):
+            raise limits.refusal("feature_values", f"more in feature {key_text(key)!r}")
+
+
+def _counts(data: Buffer, feature: Span) -> Iterator[int]:
+    dtype, lists = feature_lists(data, feature)
+    for _, _, (start, end) in (field for span in lists for field in wire.fields(data, span)):
+        if dtype == "int64":
+            yield int(np.count_nonzero(np.frombuffer(data[start:end], np.uint8) < 0x80))
+        else:
+            yield 1 if dtype == "bytes" else (end - start) // 4
 
 
 def _floats(data: Buffer, runs: list[Span]) -> Floats:

@@ -41,6 +41,7 @@ class Cache:
         self._widths = [width for form in forms for width in packing.widths(form)]
         sizes = [_SPAN_BYTES if width is None else width for width in self._widths]
         *self._starts, self._head_bytes = bounds(np.array(sizes)).tolist()
+        self.record_bytes = np.inf if None in self._widths else self._head_bytes  # At most.
         # The pointers take at most a quarter. Later records are then never kept.
         self._capacity = min(num_records, limit // 32)
         self._first_byte = _POINTERS + 8 * self._capacity
@@ -54,11 +55,6 @@ class Cache:
     def holds(self, records: Ints) -> bool:
         """Whether all of `records` are cached."""
         return bool(self._pointers(records).all())
-
-    def bytes_if_held(self, records: Ints) -> int | None:
-        """The size of these records if all are here and of one fixed size."""
-        is_held = None not in self._widths and self.holds(records)
-        return self._head_bytes * len(records) if is_held else None
 
     def through(
         self, records: Ints, decode: Callable[[Ints], list[Field]], may_share: bool = False

@@ -81,7 +81,7 @@ def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
                 f"feature {key!r} is in none of the sampled records, which have {list(found)}. "
                 "Check its spelling, or give its type."
             )
-        return str(getattr(found[key][0], "dtype", "bytes"))
+        return decode.dtype_of(found[key][0])
 
     return stored_dtype
 

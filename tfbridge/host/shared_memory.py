@@ -133,10 +133,9 @@ def _markers() -> Iterator[Path | None]:
                 "directory that the ranks share.",
                 stacklevel=1,
             )
-            is_usable = False
+            yield None
         else:
-            is_usable = True
-        yield directory if is_usable else None
+            yield directory
 
 
 def _release(descriptor: int, marker: Path | None, owner: int) -> None:

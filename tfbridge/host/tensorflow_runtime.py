@@ -11,21 +11,15 @@ from typing import Any
 from tfbridge.errors import ArgumentError
 from tfbridge.host import upstream
 
-_was_running_at_fork = False
 _is_forked_while_running = False
-
-
-def _before_fork() -> None:
-    global _was_running_at_fork
-    _was_running_at_fork = upstream.is_tensorflow_running()
 
 
 def _after_fork_in_child() -> None:
     global _is_forked_while_running
-    _is_forked_while_running = _was_running_at_fork
+    _is_forked_while_running = upstream.is_tensorflow_running()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 def import_tensorflow() -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -38,15 +39,10 @@ class Pass(IterableDataset[Any]):
 
     def batches(self, num_workers: int, device: torch.device | None) -> Generator[Any, None, None]:
         with self._opened(num_workers) as batches:
-            if device is None and self._pipeline.device_step is None:
-                yield from batches
-                return
-            steps = itertools.count()
-            yield from delivered(
-                batches,
-                device or torch.device("cpu"),
-                lambda batch: self._finished(batch, next(steps)),
-            )
+            if device is not None or self._pipeline.device_step is not None:
+                finish = functools.partial(self._finished, itertools.count())
+                batches = delivered(batches, device or torch.device("cpu"), finish)
+            yield from batches
 
     @contextlib.contextmanager
     def _opened(self, num_workers: int) -> Iterator[Iterator[Any]]:
@@ -68,7 +64,8 @@ class Pass(IterableDataset[Any]):
         finally:
             upstream.end_workers(batches)
 
-    def _finished(self, batch: Any, step: int) -> Any:
+    def _finished(self, steps: Iterator[int], batch: Any) -> Any:
+        step = next(steps)
         if self._pipeline.device_step is None or type(batch) is Nothing:
             return batch
         slots = self._plan.slots(range(step, step + 1))

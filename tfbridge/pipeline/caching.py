@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,6 @@ from tfbridge.pipeline.parts import (
     Reader,
     ReaderWrapper,
     Source,
-    Traits,
     WrappedSource,
 )
 from tfbridge.pipeline.sources import RecordSource
@@ -69,8 +67,8 @@ def with_cache(
     cache = Cache(identity, forms, catalog.num_records, size, is_automatic)
     # A recipe only reads its fields, where users may write to a tree's.
     parsing = _CachedParsing(reading, source.backend, cache, decoder.traits.layout is not None)
-    cached = dataclasses.replace(decoder, parsing=parsing) if kept else _Cached(decoder, parsing)
-    return WrappedSource(source, functools.partial(_SparingReader, cache)), cached, (cache,)
+    cached = replace(decoder, parsing=parsing) if kept else _Cached(decoder, parsing)
+    return WrappedSource(source, partial(_sparing, cache)), cached, (cache,)
 
 
 @dataclass(frozen=True)
@@ -93,43 +91,32 @@ class _CachedParsing(Parsing):
         return self.cache.holds(samples)
 
     def is_quick(self, samples: Ints) -> bool:
-        size = self.cache.bytes_if_held(samples)
-        return size is not None and size <= _MAX_QUICK_BYTES
+        return self.cache.record_bytes * len(samples) <= _MAX_QUICK_BYTES and self.is_done(samples)
 
 
-@dataclass(frozen=True)
 class _Cached:
     """A `Decoder` whose payloads come through a cache."""
 
-    decoder: Decoder
-    payloads: Parsing
-
-    @property
-    def traits(self) -> Traits:
-        return self.decoder.traits
+    def __init__(self, decoder: Decoder, payloads: Parsing) -> None:
+        self._decoder, self._payloads, self.traits = decoder, payloads, decoder.traits
 
     def open(self, context: Context) -> Decode:
-        decode, fields_of = self.decoder.open(context), self.payloads.open()
-        return lambda reader, slots: decode(_CachedReader(fields_of, reader), slots)
+        decode, fields_of = self._decoder.open(context), self._payloads.open()
+
+        def read(reader: Reader, samples: Ints) -> Payloads:
+            return Payloads.joined(fields_of(reader, samples)[RAW.tree].values.tolist())
+
+        return lambda own, slots: decode(ReaderWrapper(own, read=partial(read, own)), slots)
 
 
-class _CachedReader(ReaderWrapper):
-    def __init__(self, fields_of: Callable[[Reader, Ints], Fields], reader: Reader) -> None:
-        self._fields_of, self.reader = fields_of, reader
-
-    def read(self, samples: Ints) -> Payloads:
-        return Payloads.joined(self._fields_of(self.reader, samples)[RAW.tree].values.tolist())
-
-
-class _SparingReader(ReaderWrapper):
+def _sparing(cache: Cache, reader: Reader) -> Reader:
     """A reader that preloads no window whose records are all in the cache."""
 
-    def __init__(self, cache: Cache, reader: Reader) -> None:
-        self._cache, self.reader = cache, reader
+    def preload(key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
+        is_cached = all(cache.holds(np.arange(at, at + count)) for _, at, count in runs)
+        return not is_cached and reader.preload(key, runs, is_wanted)
 
-    def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
-        is_cached = all(self._cache.holds(np.arange(at, at + count)) for _, at, count in runs)
-        return not is_cached and self.reader.preload(key, runs, is_wanted)
+    return ReaderWrapper(reader, preload=preload)
 
 
 def _automatic_limit(source: RecordSource, reading: Reading) -> int:

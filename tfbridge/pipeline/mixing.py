@@ -85,17 +85,13 @@ class _MixedReader:
             reader.close()
 
 
-class _Renumbered(ReaderWrapper):
+def _renumbered(reader: Reader, base: int) -> Reader:
     """The mixture's reader as one member's decoder sees it, with that member's own numbers."""
-
-    def __init__(self, reader: Reader, base: int) -> None:
-        self.reader, self._base = reader, base
-
-    def read(self, samples: Ints) -> Payloads:
-        return self.reader.read(samples + self._base)
-
-    def describe(self, sample: int) -> str:
-        return self.reader.describe(sample + self._base)
+    return ReaderWrapper(
+        reader,
+        read=lambda samples: reader.read(samples + base),
+        describe=lambda sample: reader.describe(sample + base),
+    )
 
 
 @dataclass(frozen=True)
@@ -129,7 +125,7 @@ class MixedDecoder:
             for member, rows in _divided(self.bases, slots.records):
                 base, own = int(self.bases[member]), slots.rows(rows)
                 own = own._replace(records=own.records - base)
-                parts.append((rows, decodes[member](_Renumbered(reader, base), own)))
+                parts.append((rows, decodes[member](_renumbered(reader, base), own)))
 
             def finish(results: list[Any]) -> Decoded:
                 shares = runs(results, np.array([len(own.tasks) for _, own in parts]))

@@ -81,7 +81,7 @@ class Traits(NamedTuple):
 class Context(NamedTuple):
     """What a decoder may know of the pass that opens it."""
 
-    plan: Any = None  # A `Plan`, except under random access.
+    plan: Any = None  # An `EpochPlan`, except under random access.
     num_threads: int = 1
     tasks_a_job: int = 1  # More where no other job is there to keep the threads busy.
     read_ahead: int = READ_AHEAD
@@ -118,10 +118,11 @@ class BatchStep(Protocol):
 
 
 class ReaderWrapper:
-    """A `Reader` that leaves to another whatever it does not define itself."""
+    """A `Reader` that leaves to another all but its `own` methods."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Any, **own: Callable[..., Any]) -> None:
+        self.reader: Reader = reader
+        vars(self).update(own)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.reader, name)

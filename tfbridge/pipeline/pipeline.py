@@ -32,7 +32,7 @@ from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.streaming import Preloader
 from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.orders import Order
-from tfbridge.plan.schedule import Plan, Schedule, Slots
+from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
 
 _RECORDS_PLANNED_AT_ONCE = 8192
 # Beyond these, more threads mostly hold more batches in memory.
@@ -75,7 +75,7 @@ class Pipeline:
         size, remainder = self.batching.size or 1, self.batching.remainder
         return Schedule(self.order.size, size, remainder, topology.rank, topology.world_size, start)
 
-    def run(self, plan: Plan, cores: int, done: int = 0) -> Generator[Any, None, None]:
+    def run(self, plan: EpochPlan, cores: int, done: int = 0) -> Generator[Any, None, None]:
         """Yield this process's items after its first `done`, without reading those.
 
         Worker w of W has the rank's items w, w + W, ... A DataLoader takes from its workers in
@@ -115,7 +115,9 @@ class Pipeline:
         is_waiting = self.source.contents.is_remote and self.order.shuffle != "stream"
         return self.num_threads or max(min(cores, limit), _MAX_THREADS if is_waiting else 1)
 
-    def _groups(self, plan: Plan, steps: range, reader: Reader, traits: Traits) -> Iterator[Slots]:
+    def _groups(
+        self, plan: EpochPlan, steps: range, reader: Reader, traits: Traits
+    ) -> Iterator[Slots]:
         """The steps' slots, cut into batches or into groups of single examples."""
         size = self.batching.size
         steps_at_once = max(_RECORDS_PLANNED_AT_ONCE // (size or 1), 1)

@@ -19,7 +19,7 @@ from tfbridge.host import shared_memory
 from tfbridge.host.prefetch import Job, run_now
 from tfbridge.pipeline.parts import Context, Decode, Decoder, Reader, ReaderWrapper, Traits, located
 from tfbridge.pipeline.transforms import Examples
-from tfbridge.plan.schedule import Plan, Slots
+from tfbridge.plan.schedule import EpochPlan, Slots
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
 
 _log = logging.getLogger("tfbridge")
@@ -51,7 +51,7 @@ class Skips:
             if self._header()[0] != epoch:
                 self._header()[:] = epoch, 0
 
-    def note(self, plan: Plan, record: int, problem: str) -> None:
+    def note(self, plan: EpochPlan, record: int, problem: str) -> None:
         """Count and log a damaged record, once an epoch. Raises if there are too many."""
         rank, share = plan.schedule.rank, plan.schedule.num_records / plan.schedule.world_size
         with self._memory.locked():

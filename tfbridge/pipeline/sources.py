@@ -6,7 +6,7 @@ import warnings
 
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
-from tfbridge.pipeline.parts import Contents, Reader
+from tfbridge.pipeline.parts import Contents, Reader, ReaderWrapper
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.held_windows import HeldWindows
@@ -29,16 +29,11 @@ class RecordSource:
                 "disk_cache= so that they share their downloads, or use num_workers=0.",
                 stacklevel=1,
             )
-        return _RecordReader(catalog, shuffle is not True, self.backend)
+        held = HeldWindows(catalog, shuffle is not True, self.backend.bulk_reads())
+        check = self.backend.parser().check
 
+        def read(samples: Ints) -> Payloads:
+            check(payloads := held.fetch(samples))
+            return payloads
 
-class _RecordReader(HeldWindows):
-    def __init__(self, catalog: Catalog, in_order: bool, backend: Backend) -> None:
-        super().__init__(catalog, in_order, backend.bulk_reads())
-        self._check = backend.parser().check
-        self.sizes, self.describe = catalog.sizes, catalog.describe
-
-    def read(self, samples: Ints) -> Payloads:
-        payloads = self.fetch(samples)
-        self._check(payloads)
-        return payloads
+        return ReaderWrapper(held, read=read, sizes=catalog.sizes, describe=catalog.describe)

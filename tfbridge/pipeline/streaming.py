@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from tfbridge.pipeline.parts import Reader
-from tfbridge.plan.schedule import Plan, Slots, Window
+from tfbridge.plan.schedule import EpochPlan, Slots, Window
 from tfbridge.plan.stream import LANES
 
 # A pass holds two windows, and briefly three, and its batches need room too.
@@ -20,7 +20,7 @@ class Preloader:
     batches in turn, so each needs just a part of it.
     """
 
-    def __init__(self, plan: Plan, reader: Reader, read_ahead: int, is_alone: bool) -> None:
+    def __init__(self, plan: EpochPlan, reader: Reader, read_ahead: int, is_alone: bool) -> None:
         self._plan, self._reader, self._read_ahead = plan, reader, read_ahead
         self._is_alone, self._has_warned = is_alone, False
         self._held: dict[int, int] = {}  # The bytes of each window, by its last place.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -63,10 +62,17 @@ class Clock:
         """The pipeline with each part timed. Build it with a `TimedBackend` for finer stages."""
         return dataclasses.replace(
             pipeline,
-            source=WrappedSource(pipeline.source, functools.partial(_TimedReader, self)),
+            source=WrappedSource(pipeline.source, self._reader),
             decoder=_TimedDecoder(self, pipeline.decoder),
             batching=_TimedBatching(**vars(pipeline.batching), clock=self),
         )
+
+    def _reader(self, reader: Reader) -> Reader:
+        def read(samples: Ints) -> Payloads:
+            self.samples += len(samples)
+            return reader.read(samples)
+
+        return ReaderWrapper(reader, read=self.timed(READ, read))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,15 +98,6 @@ class _TimedBatching(Batching):
 
     def steps(self, traits: Traits) -> tuple[BatchStep, ...]:
         return tuple(self.clock.timed(HAND_OVER, step) for step in super().steps(traits))
-
-
-class _TimedReader(ReaderWrapper):
-    def __init__(self, clock: Clock, reader: Reader) -> None:
-        self._clock, self.reader = clock, reader
-
-    def read(self, samples: Ints) -> Payloads:
-        self._clock.samples += len(samples)
-        return self._clock.timed(READ, self.reader.read)(samples)  # type: ignore[no-any-return]
 
 
 class _TimedDecoder:

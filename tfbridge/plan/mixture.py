@@ -18,7 +18,7 @@ import numpy as np
 from tfbridge.arrays import Ints, Mask
 from tfbridge.plan.hashing import ORDER, SOURCE, derive_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import EpochPlan, Schedule, Slots, draw_anew
+from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
 from tfbridge.plan.tape import Tape
 
 _MAX_TWINS = 1 << 18
@@ -92,14 +92,14 @@ class MixedOrder:
 
 
 class MixedPlan(EpochPlan):
-    """The `Plan` of a mixture that is read at random."""
+    """The plan of a mixture that is read at random."""
 
     def __init__(self, schedule: Schedule, order: MixedOrder) -> None:
         super().__init__(schedule, False, order.seed, order.epoch)
         self._order = self._mixture = order
 
     def at(self, places: Ints) -> Slots:
-        slots, mixture = super().at(places), self._mixture
-        if mixture.has_repeats:
-            draw_anew(slots.seeds, places, mixture.repeats(places), mixture.seed, self.epoch)
+        slots = super().at(places)
+        if self._mixture.has_repeats:
+            self._draw_anew(slots.seeds, places, self._mixture.repeats(places))
         return slots

@@ -1,6 +1,6 @@
 """The orders in which an epoch can hold its samples. A new order goes here.
 
-An order is integers only. It gives a `Plan` for any epoch and rank, and says what a saved state
+An order is integers only. It gives a plan for any epoch and rank, and says what a saved state
 must record to mean the same samples again.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol
 from tfbridge.arrays import Ints
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.mixture import MixedOrder, MixedPlan
-from tfbridge.plan.schedule import Divisions, EpochPlan, Plan, Schedule
+from tfbridge.plan.schedule import Divisions, EpochPlan, Schedule
 from tfbridge.plan.stream import StreamPlan
 from tfbridge.plan.tape import Tape
 
@@ -32,7 +32,7 @@ class Order(Protocol):
     def settings(self) -> dict[str, Any]:
         """What a saved state records of it."""
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> Plan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
         """One rank's share of one epoch. `divisions` are those of a resumed state."""
 
 
@@ -47,7 +47,7 @@ class FileOrder:
     def settings(self) -> dict[str, Any]:
         return {"seed": self.seed, "shuffle": self.shuffle, "num_records": self.size}
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> Plan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
         return EpochPlan(schedule, bool(self.shuffle), self.seed, epoch)
 
 
@@ -68,7 +68,7 @@ class Streamed(FileOrder):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "shuffle_window": self.window}
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> Plan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
         tape = Tape.between(self.shard_bounds).shuffled(derive_key(ORDER, self.seed, epoch))
         return StreamPlan(schedule, [tape], self.window, self.seed, epoch, divisions)
 
@@ -80,7 +80,7 @@ class Mixture(Shuffled):
     shard_bounds: Sequence[Ints]  # For each source.
     counts: Sequence[int]
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> Plan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
         return MixedPlan(schedule, MixedOrder(self.shard_bounds, self.counts, self.seed, epoch))
 
 
@@ -90,7 +90,7 @@ class StreamedMixture(Streamed):
 
     counts: Sequence[int]
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> Plan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
         order = MixedOrder(self.shard_bounds, self.counts, self.seed, epoch)
         tapes, may_repeat = order.tapes(), order.has_repeats
         return StreamPlan(schedule, tapes, self.window, self.seed, epoch, divisions, may_repeat)

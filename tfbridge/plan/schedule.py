@@ -18,7 +18,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -144,54 +144,40 @@ class Window(NamedTuple):
         return self.start + len(self.records)
 
 
-class Plan(Protocol):
-    """One rank's schedule, together with one epoch's order and seeds."""
-
-    schedule: Schedule
-    epoch: int
-    divisions: Divisions
-
-    def slots(self, steps: range) -> Slots:
-        """The slots of the given steps, end to end."""
-
-    def at(self, places: Ints) -> Slots:
-        """The slots of any places, which are in ascending order."""
-
-    def stand_ins(self, place: int) -> Iterator[int]:
-        """Every other place, in the order in which its record may stand in for this one's."""
-
-    def windows_ahead(self, places: Ints) -> list[Window]:
-        """The windows that hold these places, and the rank's next one. Most orders have none."""
-
-
 class EpochPlan:
-    """The `Plan` of all records, in file order or in one permutation."""
+    """One rank's schedule, together with one epoch's order and seeds.
+
+    It holds all records, in file order or in one permutation. Other orders' plans extend it.
+    """
 
     divisions: Divisions = ()  # The order is the same for any number of ranks.
 
     def __init__(self, schedule: Schedule, shuffle: bool, seed: int, epoch: int) -> None:
-        self.schedule, self.epoch = schedule, epoch
+        self.schedule, self.epoch, self._seed = schedule, epoch, seed
         self._order: Callable[[Ints], Ints] = np.asarray
         if shuffle:
             self._order = Permutation(schedule.num_records, derive_key(ORDER, seed, epoch))
         self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
 
     def slots(self, steps: range) -> Slots:
+        """The slots of the given steps, end to end."""
         places, valid = self.schedule.positions(steps)
         return self.at(places)._replace(valid=valid)
 
     def at(self, places: Ints) -> Slots:
+        """The slots of any places, which are in ascending order."""
         records = self._order(places)
         seeds = keyed(self._augmentation_key, records)
         return Slots(records, np.ones(len(places), bool), seeds, places)
 
     def stand_ins(self, place: int) -> Iterator[int]:
+        """Every other place, in the order in which its record may stand in for this one's."""
         return itertools.chain(range(place + 1, self.schedule.num_records), range(place))
 
     def windows_ahead(self, places: Ints) -> list[Window]:
+        """The windows that hold these places, and the rank's next one. Most orders have none."""
         return []
 
-
-def draw_anew(seeds: UInts, places: Ints, is_repeat: Mask, seed: int, epoch: int) -> None:
-    """Give records that have come before in this epoch the seeds of their places instead."""
-    seeds[is_repeat] = keyed(derive_key(REPEAT, seed, epoch), places[is_repeat])
+    def _draw_anew(self, seeds: UInts, places: Ints, is_repeat: Mask) -> None:
+        """Give records that have come before in this epoch the seeds of their places instead."""
+        seeds[is_repeat] = keyed(derive_key(REPEAT, self._seed, self.epoch), places[is_repeat])

@@ -22,9 +22,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tfbridge.arrays import Ints, owners, part_bounds
-from tfbridge.plan.hashing import AUGMENTATION, WINDOW, derive_key, keyed
+from tfbridge.plan.hashing import WINDOW, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import Divisions, Schedule, Slots, Window, draw_anew
+from tfbridge.plan.schedule import Divisions, EpochPlan, Schedule, Slots, Window
 from tfbridge.plan.tape import Tape
 
 LANES, _MIN_LANES_OF_SOURCE = 8, 2
@@ -36,8 +36,8 @@ def default_window(num_records: int, num_bytes: int) -> int:
     return min(max(_WINDOW_BYTES * num_records // max(num_bytes, 1), _MIN_WINDOW), _MAX_WINDOW)
 
 
-class StreamPlan:
-    """The `Plan` of a streaming shuffle over `tapes`, one for each source.
+class StreamPlan(EpochPlan):
+    """The plan of a streaming shuffle over `tapes`, one for each source.
 
     Every window draws on each in proportion to its size. `may_repeat` says that a tape may hold a
     record more than once.
@@ -53,15 +53,14 @@ class StreamPlan:
         divisions: Divisions = (),
         may_repeat: bool = False,
     ) -> None:
-        self.schedule, self.epoch, self._may_repeat = schedule, epoch, may_repeat
+        super().__init__(schedule, False, seed, epoch)
         earlier = tuple(own for own in divisions if own[0] < schedule.start)
         is_same = earlier and earlier[-1][1] == schedule.world_size
         self.divisions = earlier if is_same else (*earlier, (schedule.start, schedule.world_size))
-        self._tapes, self._window, self._seed = tapes, window, seed
+        self._tapes, self._window, self._may_repeat = tapes, window, may_repeat
         self._shares = part_bounds(schedule.num_records, self.divisions[0][1])
         self._own = _places_of(schedule.rank, schedule.num_records, self.divisions)
         self._done = (schedule.start - self.divisions[-1][0]) // schedule.world_size
-        self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
         self._latest: list[Window] = []
 
     def slots(self, steps: range) -> Slots:
@@ -128,7 +127,7 @@ class StreamPlan:
             is_repeat = np.ones(len(records), bool)
             is_repeat[np.unique(records, return_index=True)[1]] = False
             is_repeat |= Tape.joined(before).holds(records)
-            draw_anew(seeds, start + np.arange(len(records)), is_repeat, self._seed, self.epoch)
+            self._draw_anew(seeds, start + np.arange(len(records)), is_repeat)
         self._latest = [window := Window(start, runs, records, seeds), *self._latest[:15]]
         return window
 

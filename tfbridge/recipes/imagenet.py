@@ -231,6 +231,14 @@ class ImageNet(Recipe):
         return views_of
 
 
+class Unlabelled(ImageNet):
+    """`ImageNet` with one label for all, for tools: labels cost little, and may be anywhere."""
+
+    def _leaves(self) -> dict[str, Leaf]:
+        unused_key = f"{self._image_key}/"
+        return {**super()._leaves(), "label": Dense(unused_key, FixedLen((), "int64", 1))}
+
+
 class _WholeImage(InPlace):
     """An image as RGBA pixels, which is how a cache keeps it."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError
@@ -70,23 +71,12 @@ def _split(directory: Location, dataset: str, split: dict[str, Any]) -> Split:
     lengths = list(map(integer, listed))
     if not isinstance(listed, list) or min(lengths, default=0) < 0:
         raise ValueError(f"the shard lengths {listed!r}")
-    template, digits = (
-        field(split, "filepath_template") or _DEFAULT_TEMPLATE,
-        len(str(len(lengths))),
-    )
-    count, files = str(len(lengths)).zfill(5), []
-    for number in range(len(lengths)):
-        index, name = str(number).zfill(max(digits, 5)), template
-        for variable, value in (
-            ("DATASET", dataset),
-            ("SPLIT", split["name"]),
-            ("FILEFORMAT", "tfrecord"),
-            ("SHARD_X_OF_Y", f"{index}-of-{count}"),
-            ("SHARD_INDEX", index),
-            ("NUM_SHARDS", count),
-        ):
-            name = name.replace(f"{{{variable}}}", value)
-        files.append(directory / name)
+    template, files = field(split, "filepath_template") or _DEFAULT_TEMPLATE, []
+    count = str(len(lengths)).zfill(5)
+    known = {"DATASET": dataset, "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
+    for index in (str(number).zfill(len(count)) for number in range(len(lengths))):
+        known.update(SHARD_INDEX=index, NUM_SHARDS=count, SHARD_X_OF_Y=f"{index}-of-{count}")
+        files.append(directory / re.sub(r"{(\w+)}", lambda m: known.get(m[1], m[0]), template))
     if len(set(files)) < len(files):
         raise ValueError(f"the template {template!r} gives every shard the same name")
     return Split(files, lengths)

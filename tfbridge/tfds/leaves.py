@@ -95,7 +95,7 @@ class Listed(_Stored):
             return Field(values, lengths)
         if form.is_loose:
             shape = [size or -1 for size in form.shape]
-            return Field(objects([_shaped(row, shape) for row in runs(values, lengths[0])]))
+            return Field(objects([row.reshape(shape).copy() for row in runs(values, lengths[0])]))
         size = math.prod(form.shape)  # type: ignore[arg-type]
         is_absent = ~parsed.columns[source.key].present & self.item.is_optional
         self._require(lengths[0], size * ~is_absent, "value(s)")
@@ -256,10 +256,6 @@ def _inflated(data: Any) -> bytes:
     if not stream.eof:
         raise zlib.error("it is truncated")
     return raw
-
-
-def _shaped(values: Array, shape: list[int]) -> Array:
-    return values.reshape(shape).copy()
 
 
 def _stored_dtype(dtype: str) -> str:

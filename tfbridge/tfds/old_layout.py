@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tfbridge.example.decode import dtype_of
 from tfbridge.tfds.features import Item, Repeated
 from tfbridge.tfds.info import Info, shape_of
 from tfbridge.tfds.labels import label_file
@@ -21,7 +22,7 @@ def infer_features(info: Info, sample: Mapping[str, list[Any]]) -> dict[str, Any
 
 
 def _feature(info: Info, key: str, values: list[Any]) -> Any:
-    dtype, declared = str(getattr(values[0], "dtype", "bytes")), info.declared_shapes.get(key)
+    dtype, declared = dtype_of(values[0]), info.declared_shapes.get(key)
     # A stored key does not show which of its slashes came from nesting.
     paths = (key,), tuple(key.split("/"))
     has_names = dtype == "int64" and any(label_file(info.directory, p).is_file() for p in paths)

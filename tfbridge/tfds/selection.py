@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tfbridge.errors import ArgumentError
+from tfbridge.example.decode import dtype_of
 from tfbridge.features.fields import Episode
 from tfbridge.features.leaves import Variable
 from tfbridge.tfds.features import Item, Opaque, Repeated, items_of
@@ -93,7 +94,7 @@ class Selection:
         """Return a leaf of a feature's stored values, or a dict of them if it has several keys."""
         others = {"/".join(path) for path, _ in items_of(self._features)} - {key}
         found = {
-            name: Variable(name, str(getattr(values[0], "dtype", "bytes")))
+            name: Variable(name, dtype_of(values[0]))
             for name, values in self._sample().items()
             if (name == key or name.startswith(f"{key}/")) and name not in others
         }

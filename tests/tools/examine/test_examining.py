@@ -89,6 +89,15 @@ def test_contact_sheets(cli):
     assert "no feature that holds" in cli("inspect", "e", "--contact-sheet", "t.png", code=1)
 
 
+def test_a_contact_sheet_needs_images_and_nothing_else(cli):
+    write(Path("d/f"), [{"photo": encoded(picture(30, 40), "PNG")}])
+    cli("inspect", "d", "--contact-sheet", "s.png", "--recipe", "resnet")
+    assert Image.open("s.png").width > 224
+    write(Path("e/f"), [])
+    flags = "--contact-sheet", "t.png", "--image-key", "photo"
+    assert "no feature that holds" in cli("inspect", "e", *flags, code=1)
+
+
 def test_verify_finds_a_flip_anywhere_and_spares_the_other_records(tmp_path, tool_backend):
     path = numbered(tmp_path, 4) / "part-0"
     whole, size = path.read_bytes(), path.stat().st_size // 4

@@ -72,6 +72,12 @@ def test_a_class_list_keeps_the_splits_alike(cli, pets):
     assert "other classes" in cli("images", "val", "o/x", "--save-classes", "classes.txt", code=2)
 
 
+def test_the_class_list_can_be_saved_under_a_tilde(cli, pets, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    cli("images", "in", "out/x", "--save-classes", "~/classes.txt")
+    assert (tmp_path / "home" / "classes.txt").read_text().split("\n")[:2] == ["cat", "dog"]
+
+
 def test_class_lists_with_descriptions_gaps_or_repeats(cli, pets):
     Path("list").write_text("dog Canis, hound\némeu noir\ncat\tFelis\n")
     cli("images", "in", "out/x", "--classes", "list")

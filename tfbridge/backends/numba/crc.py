@@ -102,13 +102,7 @@ def _all_intact(buffer: Bytes, starts: Ints, ends: Ints) -> bool:
     return True
 
 
-all_intact = (
-    kernel("boolean(uint8[::1], int64[::1], int64[::1])", boundscheck=True)(_all_intact)
-    if _has_instruction()
-    else None
-)
-seal = (
-    kernel("void(uint8[::1], int64[::1], int64[::1])", boundscheck=True)(_seal)
-    if _has_instruction()
-    else None
-)
+all_intact = seal = None
+if _has_instruction():
+    _compiled = kernel("(uint8[::1], int64[::1], int64[::1])", boundscheck=True)
+    all_intact, seal = _compiled(_all_intact), _compiled(_seal)

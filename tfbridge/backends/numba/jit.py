@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+import pkgutil
+import posixpath
 import sys
 import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -32,7 +35,8 @@ def kernel(
 
     def compiled(function: Function) -> Function:
         if uses and __file__.endswith(".py"):  # Without sources, nothing is cached either.
-            sources = (Path(__file__).parent.joinpath(f"{name}.py").read_bytes() for name in uses)
+            files = (posixpath.normpath(f"numba/{name}.py") for name in uses)
+            sources = (pkgutil.get_data("tfbridge.backends", file) or b"" for file in files)
             function.__qualname__ += f"_{zlib.crc32(b''.join(sources)):08x}"
         options = {"nogil": True, "boundscheck": boundscheck, "error_model": "numpy"}
         with event.install_listener("numba:compile", _NOTICE):
@@ -69,3 +73,9 @@ def helper(boundscheck: bool | None = None, inline: bool = False) -> Callable[[F
         return function
 
     return registered
+
+
+def helpers_in(module: ModuleType, but: Collection[Any] = ()) -> None:
+    """Let kernels call the functions of a module that runs as plain Python too."""
+    for _, function in inspect.getmembers(module, lambda f: inspect.isfunction(f) and f not in but):
+        helper(boundscheck=True)(function)

@@ -11,7 +11,7 @@ from numba.extending import intrinsic, overload
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends import jpeg_layout
 from tfbridge.backends.numba.bits import trailing_zeros
-from tfbridge.backends.numba.jit import HELPER_OPTIONS, helper, kernel
+from tfbridge.backends.numba.jit import HELPER_OPTIONS, helpers_in, kernel
 from tfbridge.backends.numba.skimming import skim_pieces
 
 _LANES = 64
@@ -66,10 +66,10 @@ def _copy(data: Bytes, start: int, end: int, out: Bytes, at: int) -> None:
         target[index] = source[index]
 
 
-for _plain, _compiled in (jpeg_layout.find_markers, _find_markers), (jpeg_layout.copy, _copy):
+_REPLACED = {jpeg_layout.find_markers: _find_markers, jpeg_layout.copy: _copy}
+for _plain, _compiled in _REPLACED.items():
     overload(_plain, HELPER_OPTIONS, strict=False)(lambda *_, own=_compiled: own)
-for _function in jpeg_layout.HELPERS:
-    helper(boundscheck=True)(_function)
+helpers_in(jpeg_layout, but=_REPLACED)
 
 read_layouts = kernel("(uint8[::1], int64[:, ::1], int64)", True)(jpeg_layout.read_layouts)
 _CUTTING = "(uint8[::1], int64[:, ::1], int64[:, ::1], uint8[::1], int64[:, ::1])"

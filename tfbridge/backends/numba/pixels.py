@@ -17,7 +17,7 @@ from tfbridge.arrays import Array, Bytes, Floats, Ints
 from tfbridge.backends import crop_sampler
 from tfbridge.backends.interface import PixelFormat
 from tfbridge.backends.numba import jpeg
-from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.backends.numba.jit import helper, helpers_in, kernel
 
 Words = NDArray[np.uint32]
 
@@ -26,8 +26,7 @@ _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "
 
 cutter, decode = jpeg, None
 
-for _function in crop_sampler.HELPERS:
-    helper(boundscheck=True)(_function)
+helpers_in(crop_sampler)
 sample_crops = kernel("(int64[:, ::1], float32[:, ::1], int64[::1], uint64[:, ::1])", True)(
     crop_sampler.sample_crops
 )

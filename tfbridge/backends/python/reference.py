@@ -106,12 +106,7 @@ def refuse_long_lists(frames: Payloads) -> None:
         record = int(frames.starts[row]), int(frames.ends[row])
         try:
             for section in decode.FEATURES, decode.FEATURE_LISTS:
-                for key, span in decode.entries(data, record, section):
-                    is_list = section == decode.FEATURE_LISTS
-                    steps = (
-                        (own for _, own in wire.submessages(data, span, 1)) if is_list else [span]
-                    )
-                    decode.require_countable(data, key, steps)
+                decode.require_countable(data, decode.entries(data, record, section), section)
         except limits.Exceeded as error:
             raise RowError(row, CorruptRecordError(str(error))) from None
         except CorruptRecordError:

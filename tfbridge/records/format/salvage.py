@@ -44,12 +44,8 @@ def walk(shard: Shard) -> Iterator[Segment]:
 
 
 def _is_boundary(file: IO[bytes], offset: int, size: int) -> bool:
-    return offset <= size and (offset == size or _header_at(file, offset))
-
-
-def _header_at(file: IO[bytes], offset: int) -> bool:
-    file.seek(offset)
-    return framing.starts_with_header(file.read(HEADER.size))
+    file.seek(min(offset, size))
+    return offset == size or framing.starts_with_header(file.read(HEADER.size))
 
 
 def _next_header(file: IO[bytes], start: int, size: int) -> int:

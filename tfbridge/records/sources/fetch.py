@@ -6,7 +6,7 @@ import os
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,22 +29,13 @@ class BegunBatch(NamedTuple):
     used: Ints  # The shards that were read.
 
 
-class BulkReads(Protocol):
-    """Kernels that do a batch's reads and copies in one call: see `backends.numba.reads`."""
-
-    def read_frames(
-        self, table: Ints, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
-    ) -> BegunBatch | None: ...
-
-    def gather(self, runs: list[memoryview], places: Ints) -> Bytes | None: ...
-
-    def statuses(self, descriptors: Ints) -> list[bytes | None]: ...
-
-
 class Fetcher:
-    """A random reader of a catalog's records, which holds files open until `close`."""
+    """A random reader of a catalog's records, which holds files open until `close`.
 
-    def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
+    `bulk` is `backends.numba.reads`, whose kernels do a batch's reads in one call, or None.
+    """
+
+    def __init__(self, catalog: Catalog, in_order: bool, bulk: Any = None) -> None:
         self._catalog, self._bulk = catalog, bulk
         self._inflated = InflatedShards(catalog, keep_all=not in_order)
         # The first files seen stay open and the rest are opened for each read. Under a shuffle

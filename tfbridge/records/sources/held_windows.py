@@ -16,7 +16,7 @@ from tfbridge.plan.schedule import Run
 from tfbridge.records.format.framing import FOOTER, HEADER
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.records.sources.fetch import BulkReads, Fetcher
+from tfbridge.records.sources.fetch import Fetcher
 from tfbridge.records.sources.sequential import Cursor, HeldRun
 
 _THREADS = 9
@@ -38,7 +38,7 @@ class HeldWindows:
     One thread preloads and releases. Any may fetch.
     """
 
-    def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
+    def __init__(self, catalog: Catalog, in_order: bool, bulk: Any = None) -> None:
         self._catalog, self._bulk, self._fetcher = catalog, bulk, Fetcher(catalog, in_order, bulk)
         self._pool = ThreadPoolExecutor(_THREADS, "tfbridge-load-window")
         self._cursors: dict[int, Cursor] = collections.defaultdict(lambda: Cursor(catalog))

@@ -10,10 +10,8 @@ import numpy as np
 from PIL import Image
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.example.specs import FeatureList, FixedLen, VarLen
-from tfbridge.features.fields import Leaf
-from tfbridge.features.leaves import Dense
-from tfbridge.recipes.imagenet import ImageNet
+from tfbridge.example.specs import FeatureList, VarLen
+from tfbridge.recipes.imagenet import Unlabelled
 from tfbridge.recipes.tokens import Tokens
 from tfbridge.records.format.writer import RecordWriter
 from tfbridge.tools.common import Report
@@ -27,13 +25,6 @@ class Workload(NamedTuple):
 
     description: str
     options: dict[str, Any]  # For `TFRecordShards`.
-
-
-class _Unlabelled(ImageNet):
-    """`ImageNet` with one label for all: labels cost little, and their key cannot be guessed."""
-
-    def _leaves(self) -> dict[str, Leaf]:
-        return {**super()._leaves(), "label": Dense(self._label_key, FixedLen((), "int64", 1))}
 
 
 def workload_for(
@@ -67,7 +58,7 @@ def workload_for(
                 f"a recipe needs one image in every record, and {named} hold that. Features that "
                 f"do: {with_images or 'none'}. To decode nothing, pass --recipe none."
             )
-        transform = _Unlabelled(recipe or "resnet", train=train, image_key=key, label_key=f"{key}/")
+        transform = Unlabelled(recipe or "resnet", train=train, image_key=key)
         description = f"{recipe or 'resnet'} {'training' if train else 'evaluation'} on {key!r}"
         return Workload(description, {"transform": transform, "batch_size": _IMAGE_BATCH})
 

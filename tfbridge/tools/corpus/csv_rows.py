@@ -55,6 +55,11 @@ class Layout:
             yield rows
 
 
+def header_line(layout: Layout | None) -> bytes:
+    """Return the bytes that start each shard of a table: its header, if it has one."""
+    return f"{layout.header}\n".encode() if layout and layout.header else b""
+
+
 class _Sample(NamedTuple):
     """The start of a file: its first row as text, and the stripped fields of its first rows."""
 

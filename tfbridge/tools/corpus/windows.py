@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tfbridge.arrays import Array, Bytes, part_sizes
-from tfbridge.backends.selection import load_framer, resolve_backend
+from tfbridge.arrays import Array, part_sizes
+from tfbridge.backends.selection import backend_for, load_framer
 from tfbridge.errors import InputError, require_int
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
+from tfbridge.records.format.payloads import Payloads
 from tfbridge.storage.discovery import Path, Paths, find_sources, listed
-from tfbridge.storage.sink import Sink
-from tfbridge.storage.staging import OutputSet, output_set
+from tfbridge.storage.staging import output_set
+from tfbridge.tools.blocks import Block, deal, frames_block
 from tfbridge.tools.common import Report, in_order, progress
 from tfbridge.tools.corpus.inputs import Corpus
 
 _TOKENS_AT_ONCE = 1 << 19
-_SMALL_CORPUS = 1 << 18  # Below this, loading Numba takes longer than it saves.
 
 
 def write_windows(
@@ -83,7 +84,7 @@ def write_windows(
                 f"{', '.join(named)} holds {len(tokens)} tokens, and a window of {length} needs "
                 f"at least {length // 2 + 1}. Lower --seq-length."
             )
-        _write(_Windows(tokens, length, stride, Permutation(count, key)), count, parts, output)
+        deal(_blocks(tokens, length, stride, count, key), part_sizes(count, parts), output, None)
         return {"files": output.publish(names), "records": count, "tokens": len(tokens)}
 
 
@@ -94,34 +95,19 @@ def _count_windows(num_tokens: int, length: int, stride: int) -> int:
     return full + (full * stride < num_tokens - length // 2)
 
 
-class _Windows:
-    """A corpus's windows in shuffled order, which are encoded on demand."""
+def _blocks(tokens: Array, length: int, stride: int, count: int, key: np.uint64) -> Iterator[Block]:
+    """Yield a corpus's `count` windows in shuffled order, as blocks of framed Examples."""
+    framer = load_framer(backend_for(len(tokens) // stride * length))
+    order, length = Permutation(count, key), min(length, len(tokens))
+    step = max(_TOKENS_AT_ONCE // length, 1)
 
-    def __init__(self, tokens: Array, length: int, stride: int, order: Permutation) -> None:
-        self._tokens, self._stride, self._order = tokens, stride, order
-        self.length = min(length, len(tokens))
-        is_small = len(tokens) // stride * length < _SMALL_CORPUS
-        self._framer = load_framer("python" if is_small else resolve_backend("auto"))
-
-    def frames(self, places: range) -> Bytes:
-        """Return the windows at these places in the shuffled order, as framed Examples."""
-        tokens, length = self._tokens, self.length
-        starts = self._order(np.arange(places.start, places.stop)) * self._stride
+    def block(first: int) -> Block:
+        starts = order(np.arange(first, min(first + step, count))) * stride
         lengths = np.minimum(len(tokens) - starts, length)
         rows = sliding_window_view(tokens, length)[starts + lengths - length].astype(np.int64)
         for row in np.flatnonzero(lengths < length):
             rows[row, : lengths[row]] = tokens[starts[row] :]
-        return self._framer.integer_frames("input_ids", rows, lengths)
+        frames = framer.integer_frames("input_ids", rows, lengths)
+        return frames_block(Payloads.framed(frames, np.append(0, framer.frame_ends(frames))))
 
-
-def _write(windows: _Windows, count: int, parts: int, output: OutputSet) -> None:
-    step, first = max(_TOKENS_AT_ONCE // windows.length, 1), 0
-    with progress("Writing", count, " windows") as bar:
-        for number, size in enumerate(part_sizes(count, parts)):
-            places, first = range(first, first + size), first + size
-            batches = [places[start : start + step] for start in range(0, size, step)]
-            sink = Sink(output.staged(number))
-            for frames, batch in zip(in_order(windows.frames, batches), batches):
-                sink.write(frames.data)
-                bar.update(len(batch))
-            sink.close()
+    return in_order(block, range(0, count, step))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import math
-import os
 from collections.abc import Iterator
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, require_int
 from tfbridge.example.decode import Value
-from tfbridge.recipes.imagenet import ImageNet
+from tfbridge.recipes.imagenet import Unlabelled
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.tools.common import Report, picture_path
@@ -20,7 +19,6 @@ from tfbridge.vision.decode import decode_image
 
 _CELL, _CAPTION, _GAP = 224, 16, 4
 _LABEL_KEYS = "image/class/label", "label"
-_ANY_LABEL = {"label_offset": -(2**40), "num_classes": 2**41}
 
 
 def write_contact_sheet(
@@ -62,7 +60,7 @@ def write_contact_sheet(
     chosen = spread(catalog, require_int("count", count, 1))
     examples = [parsed(payload)[1] for payload in payloads_of(catalog, chosen)]
     key = image_key or next((key for example in examples for key in _image_keys(example)), None)
-    if key is None:
+    if key is None or not examples:
         raise FeatureError(f"{', '.join(named)}: found no feature that holds encoded images")
     label_key = next((k for k in _LABEL_KEYS if all(_is_label(e.get(k)) for e in examples)), None)
 
@@ -70,10 +68,7 @@ def write_contact_sheet(
     if recipe is None:
         images = [_stored(catalog, n, key, example) for n, example in zip(records, examples)]
     else:
-        # Any integer will do where there is no label, since only the image is shown.
-        stand_ins = (k for k in examples[0] if all(_is_label(e.get(k)) for e in examples))
-        keys = {"image_key": key, "label_key": label_key or next(stand_ins, _LABEL_KEYS[0])}
-        transform = ImageNet(recipe, train=train, layout="HWC", dtype="uint8", **keys, **_ANY_LABEL)  # type: ignore[arg-type]
+        transform = Unlabelled(recipe, train=train, layout="HWC", dtype="uint8", image_key=key)
         from tfbridge.loading.indexed import IndexedShards  # It loads torch.
 
         dataset = IndexedShards(named, transform=transform, seed=0, index_dir=index_dir)
@@ -82,10 +77,8 @@ def write_contact_sheet(
         f"record {n}" + (f", label {int(example[label_key][0])}" if label_key else "")  # type: ignore[index]
         for n, example in zip(records, examples)
     ]
-    encoded = io.BytesIO()
-    _sheet(images, captions).save(encoded, "PNG")
-    os.makedirs(path.parent, exist_ok=True)
-    path.write_bytes(encoded.getvalue())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _sheet(images, captions).save(path, "PNG")
     return {"path": str(path), "image_key": key, "records": records}
 
 
@@ -98,12 +91,7 @@ def _image_keys(example: dict[str, Value]) -> Iterator[str]:
 
 
 def _is_label(value: Value) -> bool:
-    return (
-        value is not None
-        and not isinstance(value, list)
-        and value.shape == (1,)
-        and value.dtype.kind == "i"
-    )
+    return isinstance(value, np.ndarray) and value.shape == (1,) and value.dtype.kind == "i"
 
 
 def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) -> Image.Image:

@@ -16,7 +16,7 @@ from tfbridge.arrays import Ints
 from tfbridge.backends.python import reference
 from tfbridge.errors import CorruptRecordError, RowError, require_int
 from tfbridge.example import wire
-from tfbridge.example.decode import Value, decode_sequence_example
+from tfbridge.example.decode import Value, decode_sequence_example, dtype_of
 from tfbridge.plan.permutation import Permutation
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.sources.catalog import Catalog
@@ -165,22 +165,14 @@ def image_format(value: bytes) -> str | None:
 
 def _note(summaries: dict[str, Report], key: str, values: list[Value]) -> None:
     """Add one record's feature, or the steps of its feature list, to the summary of `key`."""
-    blank: Report = {"dtypes": [], "present": 0, "min_length": None, "max_length": None}
-    summary = summaries.setdefault(key, {**blank, "images": []})
-    summary["present"] += any(value is not None for value in values)
-    for value in values:
-        if value is None:
-            continue
-        dtype = "bytes" if isinstance(value, list) else str(value.dtype)
-        summary["dtypes"] = sorted({*summary["dtypes"], dtype})
-        for name, choose in ("min_length", min), ("max_length", max):
-            summary[name] = (
-                len(value) if summary[name] is None else choose(summary[name], len(value))
-            )
-        if isinstance(value, list):
-            summary["images"] = sorted(
-                {*summary["images"], *filter(None, map(image_format, value))}
-            )
+    blank = {"dtypes": [], "present": 0, "min_length": None, "max_length": None, "images": []}
+    summary, found = summaries.setdefault(key, blank), [own for own in values if own is not None]
+    lengths = {*map(len, found), summary["min_length"], summary["max_length"]} - {None}
+    formats = (image_format(item) for own in found if isinstance(own, list) for item in own)
+    summary["present"] += bool(found)
+    summary["dtypes"] = sorted({*summary["dtypes"], *map(dtype_of, found)})
+    summary["images"] = sorted({*summary["images"], *filter(None, formats)})
+    summary.update(min_length=min(lengths, default=None), max_length=max(lengths, default=None))
 
 
 def _spec(features: dict[str, Report], sampled: int, is_raw: bool) -> str:

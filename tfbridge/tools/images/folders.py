@@ -91,8 +91,9 @@ def write_images(
     _refuse_inside(root, output_prefix)
     names = folders if classes is None else read_classes(os.fspath(classes), folders, encoding)
     class_list = "".join(f"{name}\n" for name in names).encode(errors="surrogateescape")
-    if save_classes is not None:
-        _check_class_file(pathlib.Path(save_classes), class_list, [classes, boxes], overwrite)
+    class_file = None if save_classes is None else pathlib.Path(save_classes).expanduser()
+    if class_file:
+        _check_class_file(class_file, class_list, [classes, boxes], overwrite)
     in_pixels = box_units == "pixels"
     boxes_of = {} if boxes is None else read_boxes(os.fspath(boxes), images, in_pixels, encoding)
     labels = {name: label for label, name in enumerate(names, 1)}
@@ -129,9 +130,9 @@ def write_images(
                 f"{len(unreadable)} of {len(images)} files are unreadable, so nothing was "
                 f"written. Mend them, or pass --skip-unreadable. {'; '.join(sorted(unreadable))}"
             )
-        if save_classes is not None:
-            pathlib.Path(save_classes).parent.mkdir(parents=True, exist_ok=True)
-            pathlib.Path(save_classes).write_bytes(class_list)
+        if class_file:
+            class_file.parent.mkdir(parents=True, exist_ok=True)
+            class_file.write_bytes(class_list)
     return {
         "files": writer.paths,
         "records": writer.num_records,
@@ -189,7 +190,7 @@ def _check_class_file(
 ) -> None:
     """Refuse to replace a differing file with the class list: an input, or without `overwrite`."""
     if path.exists() and path.read_bytes() != content:
-        if any(source is not None and path.samefile(source) for source in inputs):
+        if any(source and path.samefile(os.path.expanduser(source)) for source in inputs):
             raise ArgumentError(f"{path} is an input. Save the classes to another file.")
         if not overwrite:
             raise ArgumentError(

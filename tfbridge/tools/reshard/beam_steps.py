@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,14 +17,16 @@ from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 
 from tfbridge.arrays import part_sizes
-from tfbridge.errors import InputError
+from tfbridge.errors import CHANGED, InputError
 from tfbridge.records.format.reading import payloads
 from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.format.writer import framed
-from tfbridge.storage.compression import WINDOW_BITS
-from tfbridge.tools.corpus.csv_rows import Layout
+from tfbridge.tools.corpus.csv_rows import Layout, header_line
+
+Chunk = tuple[int, bytes]  # A number of items, and their bytes.
 
 _CHUNK_BYTES = 1 << 20
+_COMPRESSION_TYPES = {"gzip": CompressionTypes.GZIP, "zlib": CompressionTypes.DEFLATE}
 
 
 def open_any(path: str) -> Any:
@@ -52,23 +53,18 @@ class Steps:
         """Add the steps that rebalance these files to a Beam pipeline."""
         files = pipeline | "Files" >> beam.Create(list(enumerate(paths)))
         counts = beam.pvalue.AsDict(files | "Count" >> beam.MapTuple(self.count))
-        chunks = files | "Read" >> beam.FlatMap(
-            lambda file, n: self.chunks(file[0], file[1], n), counts
-        )
+        chunks = files | "Read" >> beam.FlatMap(self.chunks, counts)
         every_shard = pipeline | "Shards" >> beam.Create([(n, (0, b"")) for n in range(self.parts)])
         grouped = (chunks, every_shard) | beam.Flatten() | beam.GroupByKey()
-        _ = grouped | "Write" >> beam.Map(
-            lambda shard, n: self.write(shard[0], shard[1], n), counts
-        )
+        _ = grouped | "Write" >> beam.Map(self.write, counts)
 
     def count(self, number: int, path: str) -> tuple[int, int]:
         """Return a file's number, as given, and how many items it holds."""
         return number, sum(1 for _ in self._items(path))
 
-    def chunks(
-        self, number: int, path: str, counts: dict[int, int]
-    ) -> Iterator[tuple[int, tuple[int, bytes]]]:
-        """Yield (shard, (item count, bytes)) for runs of a file's items."""
+    def chunks(self, file: tuple[int, str], counts: dict[int, int]) -> Iterator[tuple[int, Chunk]]:
+        """Yield runs of the items of a numbered file, each with its shard."""
+        number, path = file
         ends = list(itertools.accumulate(part_sizes(sum(counts.values()), self.parts)))
         first = sum(count for other, count in counts.items() if other < number)
         placed = enumerate(self._items(path), first)
@@ -82,27 +78,23 @@ class Steps:
                     size, chunk = 0, bytearray()
             yield shard, (size, bytes(chunk))
 
-    def write(
-        self, shard: int, chunks: Iterable[tuple[int, bytes]], counts: dict[int, int]
-    ) -> None:
+    def write(self, group: tuple[int, Iterable[Chunk]], counts: dict[int, int]) -> None:
         """Write one shard from its chunks. With shard 0, also write the total number of items."""
+        shard, chunks = group
         total, written = sum(counts.values()), 0
-        header = f"{self.layout.header}\n".encode() if self.layout and self.layout.header else b""
-        compressor = self.compression and zlib.compressobj(wbits=WINDOW_BITS[self.compression])
-        with self._create(shard) as file:
-            for size, data in itertools.chain([(0, header)], chunks):
-                file.write(compressor.compress(data) if compressor else data)
+        with self._create(shard, self.compression) as file:
+            for size, data in itertools.chain([(0, header_line(self.layout))], chunks):
+                file.write(data)
                 written += size
-            file.write(compressor.flush() if compressor else b"")
         if shard >= self.parts or written != part_sizes(total, self.parts)[shard]:
-            raise InputError("the input changed while it was read. Run the command again.")
+            raise InputError(CHANGED)
         if shard == 0:
             with self._create("count") as file:
                 file.write(str(total).encode())
 
-    def _create(self, name: int | str) -> Any:
-        path = f"{self.stage}{name}"
-        return FileSystems.create(path, compression_type=CompressionTypes.UNCOMPRESSED)
+    def _create(self, name: int | str, compression: str | None = None) -> Any:
+        kind = _COMPRESSION_TYPES.get(compression or "", CompressionTypes.UNCOMPRESSED)
+        return FileSystems.create(f"{self.stage}{name}", compression_type=kind)
 
     def _items(self, path: str) -> Iterator[bytes]:
         if self.layout is not None:

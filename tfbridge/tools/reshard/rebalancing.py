@@ -12,9 +12,9 @@ from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.compression import checked_compression
 from tfbridge.storage.discovery import Path, Paths, find_sources, listed
 from tfbridge.storage.staging import ShardNames
+from tfbridge.tools.blocks import Block, count, deal, record_blocks, rows_block
 from tfbridge.tools.common import Report
-from tfbridge.tools.corpus.csv_rows import find_layout
-from tfbridge.tools.reshard.dealing import Block, RowBlock, count, deal, record_blocks
+from tfbridge.tools.corpus.csv_rows import find_layout, header_line
 
 _COMPRESSION_OF_ENDING = {".gz": "gzip", ".deflate": "zlib"}  # As Beam reads them.
 
@@ -90,13 +90,12 @@ def rebalance(
     def blocks() -> Iterator[Block]:
         if layout is None:
             return record_blocks(shards)
-        return (RowBlock(rows) for path in paths for rows in layout.rows(path))
+        return (rows_block(rows) for path in paths for rows in layout.rows(path))
 
     total = count(blocks())
     if total == 0:
         raise InputError(f"{', '.join(inputs)} holds no records")
-    first_row = f"{layout.header}\n".encode() if layout and layout.header else b""
     with output:
-        deal(blocks(), part_sizes(total, parts), output, compression, first_row)
+        deal(blocks(), part_sizes(total, parts), output, compression, header_line(layout))
         files = output.publish(names.of(parts), holds_records=not is_csv)
     return {"files": files, "records": total}

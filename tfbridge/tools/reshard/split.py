@@ -7,8 +7,8 @@ from tfbridge.errors import ArgumentError, MissingDataError, require_choice, req
 from tfbridge.records.format.shard import Shard
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import output_set
+from tfbridge.tools.blocks import count, deal, record_blocks
 from tfbridge.tools.common import Report
-from tfbridge.tools.reshard.dealing import count, deal, record_blocks
 
 
 def split_records(
