@@ -1,4 +1,4 @@
-"""Which files are TFRecords, and what the others are, judged by its first bytes."""
+"""Which files are TFRecords, and what the others are, judged by their first bytes."""
 
 from __future__ import annotations
 
