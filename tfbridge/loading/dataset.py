@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path, Paths
 
 
-class TFRecordShards(PlannedDataset):
+class TFRecordShards(PlannedDataset, ABC):  # Mix registers here; torch 2.1 has no ABC of its own.
     """TFRecord files as a dataset that shards itself, by record, over ranks and workers.
 
         dataset = TFRecordShards("train-*", transform=ImageNet(train=True), batch_size=64,
