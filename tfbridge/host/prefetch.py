@@ -85,7 +85,7 @@ def run_ahead(
         job, futures = pending.popleft()
         num_tasks -= len(futures) or 1
         top_up(1)
-        if futures:
+        if len(futures) > 1:
             wait(futures)  # Wakes this thread once, not once a task.
         result = job.finish([future.result() for future in futures])
         sizes.popleft()

@@ -34,7 +34,8 @@ from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.orders import Order
 from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
 
-_RECORDS_PLANNED_AT_ONCE = 8192
+# Planning lets go of the GIL many times, so many steps are planned at once, within these records.
+_STEPS_PLANNED, _MIN_PLANNED, _MAX_PLANNED = 32, 8192, 32768
 # Beyond these, more threads mostly hold more batches in memory.
 _MAX_THREADS, _MAX_IMAGE_THREADS = 8, 32
 
@@ -120,7 +121,8 @@ class Pipeline:
     ) -> Iterator[Slots]:
         """The steps' slots, cut into batches or into groups of single examples."""
         size = self.batching.size
-        steps_at_once = max(_RECORDS_PLANNED_AT_ONCE // (size or 1), 1)
+        planned = min(max(_STEPS_PLANNED * (size or 1), _MIN_PLANNED), _MAX_PLANNED)
+        steps_at_once = max(planned // (size or 1), 1)
         for first in range(0, len(steps), steps_at_once):
             slots = plan.slots(steps[first : first + steps_at_once])
             slots = slots._replace(sizes=reader.sizes(slots.records))
