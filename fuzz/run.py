@@ -15,15 +15,17 @@ import tempfile
 import warnings
 from pathlib import Path
 
-FINDINGS = Path(__file__).parents[1] / "tests" / "fixtures" / "fuzz"
+ROOT = Path(__file__).parents[1]
+FINDINGS = ROOT / "tests" / "fixtures" / "fuzz"
 NAMES = "framing", "example", "image", "tfds", "pickle"
 
 
 def fuzz(name: str, seconds: int, scratch: Path) -> None:
     import atheris
 
-    # Numba reads its kernels' bytecode, so those modules stay as they are.
-    excluded = [f"tfbridge.backends.{name}" for name in ("numba", "crop_sampler", "jpeg_layout")]
+    # Numba reads its kernels' bytecode, so those modules stay as they are. Atheris wants each name.
+    compiled = [f"numba.{path.stem}" for path in (ROOT / "tfbridge/backends/numba").glob("*.py")]
+    excluded = [f"tfbridge.backends.{own}" for own in (*compiled, "crop_sampler", "jpeg_layout")]
     with atheris.instrument_imports(include=["tfbridge"], exclude=excluded):
         from targets import TARGETS
 
