@@ -117,7 +117,7 @@ $(BIN)/pip:
 
 .horovod/.ready: pyproject.toml .horovod/.created
 	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable '.[charts]' 'numpy<2' hypothesis psutil pytest \
-		pytest-xdist tokenizers
+		pytest-xdist timm tokenizers
 	touch $@
 
 .newest/.created:
@@ -126,7 +126,7 @@ $(BIN)/pip:
 
 .newest/.ready: pyproject.toml .newest/.created
 	.newest/bin/python -m pip install --quiet --editable '.[charts]' hypothesis psutil pytest pytest-xdist \
-		tokenizers
+		timm tokenizers
 	touch $@
 
 .jpegtran/bin/jpegtran:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tfbridge.loading.mix import Mix
     from tfbridge.loading.tfds_dataset import TFDSDataset
     from tfbridge.recipes.imagenet import ImageNet
+    from tfbridge.recipes.images import Images
     from tfbridge.recipes.tokens import Tokens
     from tfbridge.tools.bench.report import bench_records
     from tfbridge.tools.corpus.windows import write_windows
@@ -52,6 +53,7 @@ __all__ = [
     "FixedLen",
     "FromTFData",
     "ImageNet",
+    "Images",
     "IndexedShards",
     "Loader",
     "Mix",
@@ -91,6 +93,7 @@ _DEFERRED = {
     "as_numpy": "tfbridge.loading.exports",
     "as_tf_dataset": "tfbridge.loading.exports",
     "ImageNet": "tfbridge.recipes.imagenet",
+    "Images": "tfbridge.recipes.images",
     "IndexedShards": "tfbridge.loading.indexed",
     "Loader": "tfbridge.loading.loader",
     "Mix": "tfbridge.loading.mix",

@@ -12,6 +12,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 RESTORE = "Copy or write the file again."
+# Advice for those who gave `features=`. Under a recipe it is replaced.
+READ_RAW = 'read them with features="raw" or read_records().'
+USE_STORED_DTYPE = "give `features` the dtype that is stored, or leave the key out."
 CHANGED = "the input changed while it was read. Run the command again."
 
 

@@ -12,6 +12,7 @@ from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Floats, Ints, UInts
+from tfbridge.backends.philox import HALF, LOW, words
 
 _MIN_COVERED = f32(0.1)
 _MIN_RATIO, _MAX_RATIO = f32(0.75), f32(1.33)  # Not 4/3.
@@ -19,27 +20,15 @@ _MIN_AREA = f32(0.05)
 _ATTEMPTS = 100
 _EPSILON = float(f32(1e-7))
 
-_LOW, _HALF = u64(0xFFFFFFFF), u64(32)
-_MULTIPLIER_0, _MULTIPLIER_2 = u64(0xD2511F53), u64(0xCD9E8D57)
-_KEY_STEP_0, _KEY_STEP_1 = u64(0x9E3779B9), u64(0xBB67AE85)
-
 # A stream is an array: the key, the counter's upper half, the words drawn, the current block.
 Philox = UInts
 _DRAWN, _BLOCK = 4, 5
 
 
-def _philox(c0: u64, c1: u64, c2: u64, c3: u64, k0: u64, k1: u64) -> tuple[u64, u64, u64, u64]:
-    for _ in range(10):
-        p, q = _MULTIPLIER_0 * c0, _MULTIPLIER_2 * c2
-        c0, c1, c2, c3 = (q >> _HALF) ^ c1 ^ k0, q & _LOW, (p >> _HALF) ^ c3 ^ k1, p & _LOW
-        k0, k1 = (k0 + _KEY_STEP_0) & _LOW, (k1 + _KEY_STEP_1) & _LOW
-    return c0, c1, c2, c3
-
-
 def _word(stream: Philox) -> int:
     drawn = int(stream[_DRAWN])
     if drawn % 4 == 0:
-        block = _philox(u64(drawn // 4), u64(0), stream[2], stream[3], stream[0], stream[1])
+        block = words(u64(drawn // 4), u64(0), stream[2], stream[3], stream[0], stream[1])
         for i in range(4):
             stream[_BLOCK + i] = block[i]
     stream[_DRAWN] = drawn + 1
@@ -102,9 +91,7 @@ def _sample_crop(
     """
     stream[_DRAWN] = 0
     s0, s1 = seeds[0], seeds[1]
-    scrambled = _philox(
-        s0 & _LOW, s0 >> _HALF, s1 & _LOW, s1 >> _HALF, u64(0x3EC8F720), u64(0x2461E29)
-    )
+    scrambled = words(s0 & LOW, s0 >> HALF, s1 & LOW, s1 >> HALF, u64(0x3EC8F720), u64(0x2461E29))
     for i in range(4):
         stream[i] = scrambled[i]
     rows, columns = f32(height), f32(width)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask, UInts
@@ -109,4 +109,35 @@ class Pixels(Protocol):
 
         `view` has the fields of `View`. Its crop may reach outside the image, as long as the
         pixels that the result depends on do not.
+        """
+
+
+class Augmenting(Protocol):
+    """The part of a backend that draws and runs the operations of `Images`."""
+
+    cutter: Any  # As for `Pixels`.
+    draw: Callable[..., int]  # `augment.drawing.draw`.
+
+    def prepare(self, kinds: Collection[int]) -> Any:
+        """Compile these kinds of operation, and return what `run` needs to find them."""
+
+    def run(
+        self,
+        source: Array,
+        places: Ints,
+        drawn: Array,
+        number: int,
+        work: Array,
+        prepared: Any,
+        tables: Array,
+        item_size: int,
+        planar: bool,
+        batch: Bytes,
+        slot: int,
+    ) -> None:
+        """Run the operations of image `number`, and write the result as that `slot` of `batch`.
+
+        `source` starts with the image's pixels, each an int32. Its row of `places` has their top,
+        left, height and width in the whole image. `work` is int32 memory to use. The three before
+        `batch` are an `Encoding`; uint8 output is neither looked up nor erased.
         """

@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, cast
 
-from tfbridge.backends.interface import Framer, Parser, Pixels
+from tfbridge.backends.interface import Augmenting, Framer, Parser, Pixels
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 
@@ -29,6 +29,11 @@ class Backend:
     def pixels(self) -> Pixels:
         """Return its functions for cropping and rendering images."""
         return load_pixels(self.name)
+
+    def augmenting(self) -> Augmenting:
+        """Return its functions for `Images`. TensorFlow has none of its own."""
+        module = "numba.augment.running" if self.name == "numba" else "python.augment"
+        return cast(Augmenting, _imported(f"tfbridge.backends.{module}"))
 
     def image_decoder(self) -> Pixels | None:
         """Its `pixels` if those decode images, which only TensorFlow's do."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Union
 
-from tfbridge.errors import CorruptRecordError
+from tfbridge.errors import READ_RAW, CorruptRecordError
 
 Buffer = Union[bytes, memoryview]
 Span = tuple[int, int]
@@ -24,7 +24,7 @@ def malformed(problem: str) -> CorruptRecordError:
     """Return the error for bytes that are not an Example. `problem` is what was found."""
     return CorruptRecordError(
         f"expected a serialized Example, found {problem}. "
-        'If the records hold something else, read them with features="raw" or read_records().'
+        f"If the records hold something else, {READ_RAW}"
     )
 
 

@@ -23,6 +23,9 @@ class Dense(Leaf):
     key: str
     spec: FixedLen
 
+    if_absent = "Check its spelling, or give FixedLen a default"
+    if_misshapen = "Correct the shape, or use VarLen if the length varies"
+
     @property
     def form(self) -> Form:
         return Form(self.spec.dtype, self.spec.shape)
@@ -50,9 +53,9 @@ class Dense(Leaf):
         if not misfits.any():
             return column
         row = int(misfits.argmax())
-        found = "none: the key is absent or unset. Check its spelling, or give FixedLen a default"
+        found = f"none: the key is absent or unset. {self.if_absent}"
         if column.present[row]:
-            found = f"{column.lengths[row]}. Correct the shape, or use VarLen if the length varies"
+            found = f"{column.lengths[row]}. {self.if_misshapen}"
         expected = f"{spec.size} {spec.dtype} value(s) for shape {spec.shape}"
         raise self.misfit(row, (), f"expected {expected}, found {found}.")
 

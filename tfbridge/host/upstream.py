@@ -13,6 +13,8 @@ from types import FrameType
 from typing import Any
 
 NUMBA_WITHOUT_REFERENCE_COUNTS = {"_nrt": False}
+# The class of what torchvision's `weights.transforms()` gives for a classifier, and its module.
+WEIGHTS_TRANSFORM = "ImageClassification", "torchvision.transforms._presets"
 
 
 def end_workers(batches: Any) -> None:
@@ -69,6 +71,13 @@ def allow_sharing(array_type: Any) -> None:
     from multiprocessing import reduction, sharedctypes
 
     reduction.ForkingPickler.register(array_type, sharedctypes.reduce_ctype)  # type: ignore[attr-defined]
+
+
+def is_altered(step: Any) -> bool:
+    """Whether an object has hooks, or hides a method or a table of its class with its own."""
+    own = getattr(step, "__dict__", {})
+    has_hooks = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
+    return bool(has_hooks) or any(getattr(type(step), name, None) is not None for name in own)
 
 
 def _callers() -> Iterator[FrameType]:

@@ -12,6 +12,7 @@ from tfbridge.backends.selection import Backend, resolve_backend
 from tfbridge.errors import ArgumentError, require_bytes, require_choice, require_int
 from tfbridge.features.cache import Cache
 from tfbridge.features.feature_trees import RAW, Reading, tree_of
+from tfbridge.features.keeping import kept_leaves
 from tfbridge.features.schema import dtype_learner, sample_schema
 from tfbridge.pipeline.caching import checked_limit, with_cache
 from tfbridge.pipeline.decoders import AllKeysDecoder, Parsing, TreeDecoder
@@ -64,8 +65,10 @@ def build_decoding(
     decoder: Decoder
     kept = None
     if isinstance(transform, Recipe):
-        decoder = RecipeDecoder(Parsing(Reading(transform._leaves()), backend), transform)
-        kept = Reading(leaves) if (leaves := transform._cached_leaves()) else None
+        passed_on = kept_leaves(transform._keep or [], dtype_learner(catalog))
+        reading = Reading((transform._leaves(), passed_on))
+        decoder = RecipeDecoder(Parsing(reading, backend), transform)
+        kept = Reading((leaves, passed_on)) if (leaves := transform._cached_leaves()) else None
     elif features is None:
         decoder = AllKeysDecoder(sample_schema(catalog()), backend)
     else:
@@ -78,8 +81,9 @@ def build_decoding(
     records.open(False).close()
     decoder.open(Context())
     source, decoder, caches = with_cache(records, decoder, kept, limit)
-    if not (transform is None or isinstance(transform, Recipe)):
-        decoder = Transformed(decoder, transform)
+    in_python = transform._in_python() if isinstance(transform, Recipe) else transform
+    if in_python is not None:
+        decoder = Transformed(decoder, in_python)
     return source, decoder, caches
 
 
@@ -141,12 +145,12 @@ def _check_transform(features: Any, transform: Any) -> None:
         if features is not None:
             raise ArgumentError(
                 f"{type(transform).__name__} brings its own features: leave `features` out, and "
-                "give other key names to the recipe"
+                "give other key names to the recipe. Image recipes pass on the features in keep=."
             )
         return
     is_recipe_class = isinstance(transform, type) and issubclass(transform, Recipe)
     if is_recipe_class or not (transform is None or callable(transform)):
         raise ArgumentError(
-            f"transform must be a function of one example or a recipe such as ImageNet(), "
+            f"transform must be a function of one example or a recipe such as Images(...), "
             f"not {transform!r}"
         )

@@ -9,12 +9,17 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.host.prefetch import READ_AHEAD
-from tfbridge.loading.construction import checked_resources, checked_skips, checked_window
+from tfbridge.loading.construction import (
+    checked_resources,
+    checked_skips,
+    checked_window,
+    device_step,
+)
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.planned import PlannedDataset, pipeline_of
 from tfbridge.pipeline.mixing import MixedDecoder, MixedSource
 from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.steps import Batching
+from tfbridge.pipeline.steps import Batching, Finishing
 from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.mixture import apportion
 from tfbridge.plan.orders import Mixture, Order, StreamedMixture
@@ -74,7 +79,8 @@ class Mix(PlannedDataset):
         skips = checked_skips(members[0].skips is not None, max_skipped)
         caches = tuple(cache for member in members for cache in member.caches)
         resources = checked_resources(num_threads, read_ahead)
-        pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches)
+        last = device_step(_recipe_on_device(members), batching, skips)
+        pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches, last)
         super().__init__(Placement(rank, world_size, group), pipeline)
 
     @property
@@ -93,13 +99,24 @@ def _checked_members(datasets: Sequence[TFRecordShards]) -> list[Pipeline]:
         members.append(member := pipeline_of(dataset))
         if member.batching.size is not None:
             raise ArgumentError(f"dataset {number} has batch_size set. Give that to the Mix.")
-        if member.device_step is not None:
-            raise ArgumentError(f"dataset {number} has a recipe with on_device; a Mix cannot")
         if not dataset.num_records:
             raise ArgumentError(f"dataset {number} holds no records")
     if len({member.skips is None for member in members}) > 1:
         raise ArgumentError("the datasets of a Mix need the same on_error")
     return members
+
+
+def _recipe_on_device(members: list[Pipeline]) -> Any:
+    """The recipe that finishes all members' batches on a device, if they leave anything to it."""
+    if all(member.device_step is None for member in members):
+        return None
+    step = members[0].device_step
+    if not isinstance(step, Finishing) or len({m.decoder.traits.layout for m in members}) > 1:
+        raise ArgumentError(
+            "with on_device, the datasets of a Mix need recipes that give the same shapes, and "
+            "that normalise and erase alike. Make them so, or drop on_device."
+        )
+    return step.recipe
 
 
 def _checked_weights(weights: Sequence[float], count: int) -> list[float]:

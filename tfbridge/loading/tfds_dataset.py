@@ -15,7 +15,7 @@ from tfbridge.loading.construction import build_decoding, lazy_catalog
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.pipeline.caching import checked_limit
 from tfbridge.pipeline.steps import Batching
-from tfbridge.recipes.imagenet import ImageNet
+from tfbridge.recipes.labelled import ImageRecipe
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path
 from tfbridge.tfds import labels, splits
@@ -91,8 +91,11 @@ class TFDSDataset(TFRecordShards):
         self._skipped = skip_decoding if isinstance(skip_decoding, bool) else _names(skip_decoding)
         transform = options.get("transform")
         self._is_supervised = False
-        if isinstance(transform, ImageNet):
-            options["transform"], self._is_supervised = self._adapted(transform), True
+        if isinstance(transform, ImageRecipe):
+            options["transform"], self._is_supervised = (
+                self._adapted(transform),
+                transform._gives_pairs,
+            )
         if not isinstance(transform, Recipe) and (features is None or _is_names(features)):
             self._is_supervised = bool(as_supervised)
             chosen = None if features is None else _names(features)
@@ -168,7 +171,7 @@ class TFDSDataset(TFRecordShards):
             raise ArgumentError(f"name one of the labels of {self._info.name}: {list(found)}")
         return found[names[0]]
 
-    def _adapted(self, recipe: ImageNet) -> ImageNet:
+    def _adapted(self, recipe: ImageRecipe) -> ImageRecipe:
         items = {"/".join(p): own for p, own in items_of(self._features) if isinstance(own, Item)}
         images = _preferred(
             self._info, [k for k, item in items.items() if item.encoding == "image"]

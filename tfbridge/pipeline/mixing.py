@@ -105,6 +105,8 @@ class MixedDecoder:
     def traits(self) -> Traits:
         members = [decoder.traits for decoder in self.decoders]
         is_alike = members[0].layout is not None and len({own.layout for own in members}) == 1
+        collate = members[0].collate if len({own.collate for own in members}) == 1 else None
+        is_alike &= all(own.has_batches for own in members)
         return Traits(
             decodes_images=any(own.decodes_images for own in members),
             max_group=min(own.max_group for own in members),
@@ -112,6 +114,7 @@ class MixedDecoder:
             has_batches=is_alike,
             has_fixed_shapes=is_alike,
             runs_user_code=any(own.runs_user_code for own in members),
+            collate=collate,
         )
 
     def open(self, context: Context) -> Decode:
@@ -160,7 +163,8 @@ def _interleaved(parts: list[tuple[Ints, Decoded]]) -> Iterator[Any]:
 def _merged(slots: Slots, parts: list[tuple[Ints, Any]], buffers: BufferPool) -> Decoded:
     """One `Rendered` of several that have the same layout."""
     first, size = parts[0][1], len(slots.records)
-    arrays = [buffers.empty((size, *own.shape[1:]), own.dtype.name) for own in first.arrays]
+    kinds = enumerate(first.arrays)
+    arrays = [buffers.empty((size, *own.shape[1:]), own.dtype.name, n) for n, own in kinds]
     for rows, rendered in parts:
         for whole, own in zip(arrays, rendered.arrays):
             whole[rows] = own

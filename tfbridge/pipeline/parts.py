@@ -76,6 +76,7 @@ class Traits(NamedTuple):
     has_fixed_shapes: bool = True
     runs_user_code: bool = False  # That draws from the global generators.
     layout: Hashable = None  # Batches of equal layouts can be merged, unless it is None.
+    collate: Callable[[list[Any]], Any] | None = None  # For its examples, if not PyTorch's default.
 
 
 class Context(NamedTuple):

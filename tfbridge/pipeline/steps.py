@@ -42,7 +42,7 @@ class Batching:
         elif traits.has_batches and self.collate_fn is None:
             first = _whole_batch
         else:
-            first = _Collation(self.collate_fn or default_collate)
+            first = _Collation(self.collate_fn or traits.collate or default_collate)
         if self.remainder != "mask":
             return (first,)
         return first, _masked_examples if self.size is None else _masked

@@ -87,6 +87,9 @@ class TimedBackend(Backend):
     def pixels(self) -> Any:
         return self._timed(super().pixels(), sample_crops=TRANSFORM, render=TRANSFORM)
 
+    def augmenting(self) -> Any:
+        return self._timed(super().augmenting(), draw=TRANSFORM, run=TRANSFORM)
+
     def _timed(self, module: Any, **stages: str) -> SimpleNamespace:
         timed = {name: self.clock.timed(own, getattr(module, name)) for name, own in stages.items()}
         return SimpleNamespace(**{**vars(module), **timed})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,11 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tfbridge.arrays import Array
+from tfbridge.arrays import Array, objects
 from tfbridge.backends.interface import storage_dtype
+from tfbridge.batches.assembly import batch_of, examples_of
 from tfbridge.batches.collation import OpenExample
 from tfbridge.batches.seeding import seed_generators
-from tfbridge.errors import CorruptRecordError, RowError, TFBridgeError, among
+from tfbridge.errors import (
+    READ_RAW,
+    USE_STORED_DTYPE,
+    CorruptRecordError,
+    RowError,
+    TFBridgeError,
+    among,
+)
+from tfbridge.features.fields import Leaf
+from tfbridge.features.keeping import joined, rows_of
 from tfbridge.host.buffers import BufferPool
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.decoders import Parsing
@@ -24,38 +35,50 @@ from tfbridge.recipes.recipe import IMAGE_INFLATION, Output, Recipe
 
 # Threads share a batch of images, in chunks large enough to make their fixed costs small.
 _MIN_IMAGES_A_CHUNK, _MAX_IMAGES_A_CHUNK, _MAX_CHUNK_BYTES = 16, 32, 8 << 20
+_FLOAT_INFLATION = 3 * IMAGE_INFLATION
 
 
 @dataclass(frozen=True)
 class RecipeDecoder:
-    """A `Decoder` that has a recipe fill a batch from the fields of its `parsing`."""
+    """A `Decoder` that has a recipe fill a batch from the fields of its `parsing`.
+
+    The tree of that is a pair: the recipe's leaves, and those that it keeps.
+    """
 
     parsing: Parsing
     recipe: Recipe
 
     @property
     def traits(self) -> Traits:
-        traits = Traits(self.recipe._decodes_images, layout=self.recipe._layout())
+        recipe, collate = self.recipe, self.recipe._collation()
+        kept = None if recipe._keep is None else tuple(self.parsing.reading.tree[1].items())
+        traits = Traits(recipe._decodes_images, layout=(recipe._layout(), kept), collate=collate)
+        is_whole = collate is None
+        traits = traits._replace(has_batches=is_whole, has_fixed_shapes=is_whole)
         return traits._replace(max_group=_MAX_IMAGES_A_CHUNK) if traits.decodes_images else traits
 
     def open(self, context: Context) -> Decode:
-        recipe, parsing, buffers = self.recipe, self.parsing, BufferPool()
+        recipe, parsing = self.recipe, self.parsing
         fields_of, kinds = parsing.open(), recipe._outputs()
-        pixels = parsing.backend.pixels() if recipe._decodes_images else None
+        pixels, (leaves, kept) = recipe._kernels(parsing.backend), parsing.reading.tree
+        kinds = [*kinds, *[Output((), "object")] * len(kept)]
+        buffers = BufferPool()
 
         def fill(reader: Reader, made: Rendered, chunks: list[range]) -> None:
             for chunk in chunks:
                 rows = slice(chunk.start, chunk.stop)
-                with among(chunk):
+                with among(chunk), _advising(recipe):
                     fields = fields_of(reader, made.slots.records[rows])
-                    named = {name: fields[leaf] for name, leaf in parsing.reading.tree.items()}
+                    named = {name: fields[leaf] for name, leaf in leaves.items()}
                     outputs = [array[rows] for array in made.arrays]
+                    for leaf in reversed(kept.values()):
+                        outputs.pop()[:] = objects(rows_of(fields[leaf]))
                     recipe._fill(outputs, named, made.slots.seeds[rows], pixels)
 
         def job(reader: Reader, slots: Slots) -> Job:
             size = len(slots.records)
-            shapes = (((size, *own.shape), storage_dtype(own.dtype)) for own in kinds)
-            made = Rendered(slots, recipe, [buffers.empty(*own) for own in shapes])
+            shapes = (((size, *k.shape), storage_dtype(k.dtype), n) for n, k in enumerate(kinds))
+            made = Rendered(slots, recipe, [buffers.empty(*own) for own in shapes], kept)
             shares, working = self._shares(slots, context)
             tasks = [functools.partial(fill, reader, made, chunks) for chunks in shares]
             return Job(tasks, lambda _: made, working + sum(own.nbytes for own in made.arrays))
@@ -75,28 +98,53 @@ class RecipeDecoder:
         is_kept = any(leaf.form.is_loose for leaf in self.parsing.reading.leaves)
         decoded = total if is_kept else int(np.maximum.reduceat(stored, range(0, size, step)).sum())
         working = 1 if self.parsing.is_done(samples) else 2 * total + IMAGE_INFLATION * decoded
+        whole = _FLOAT_INFLATION * total if self.recipe._is_loose else 0
         # Two jobs always run, so each may work in half of the budget.
         count = min(max(len(chunks) * context.read_ahead // (2 * working), 1), len(chunks))
         cuts = [len(chunks) * task // count for task in range(count + 1)]
-        return [chunks[a:b] for a, b in zip(cuts, cuts[1:])], working * count // len(chunks)
+        return [chunks[a:b] for a, b in zip(cuts, cuts[1:])], working * count // len(chunks) + whole
+
+
+@contextlib.contextmanager
+def _advising(recipe: Recipe) -> Iterator[None]:
+    """Replace the parser's advice about `features=`, which cannot stand beside a recipe."""
+    try:
+        yield
+    except RowError as failure:
+        message = str(failure.error).replace(USE_STORED_DTYPE, recipe._other_dtype)
+        failure.error.args = (message.replace(READ_RAW, "read them with read_records()."),)
+        raise
 
 
 class Rendered(NamedTuple):
-    """A `Decoded` of a recipe: one array for each of its outputs."""
+    """A `Decoded` of a recipe: an array for each of its outputs, and then for each kept leaf.
+
+    Those hold a field for each row, so that a mixture can merge them as it does the others.
+    """
 
     slots: Slots
     recipe: Recipe
     arrays: list[Array]
+    kept: dict[str, Leaf]
 
     def batch(self) -> Any:
-        return self._item(self.arrays)
+        item = self._item(self.arrays)
+        return item if self.recipe._keep is None else (*item, self._kept(batch_of))
 
     def examples(self) -> Iterable[Any]:
         rows = range(len(self.slots.records))
-        return [self._item([array[row, ...] for array in self.arrays]) for row in rows]
+        items = [self._item([array[row, ...] for array in self.arrays]) for row in rows]
+        if self.recipe._keep is None:
+            return items
+        return [(*item, kept) for item, kept in zip(items, self._kept(examples_of))]
 
     def _item(self, arrays: list[Array]) -> Any:
         return self.recipe._assemble(list(map(_converted, arrays, self.recipe._outputs())))
+
+    def _kept(self, assemble: Callable[..., Any]) -> Any:
+        columns = zip(reversed(self.kept.values()), reversed(self.arrays))
+        fields = {leaf: joined(rows.tolist()) for leaf, rows in columns}
+        return assemble(self.kept, fields, len(self.slots.records))
 
 
 def _converted(array: Array, output: Output) -> Any:

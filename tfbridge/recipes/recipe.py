@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfbridge.arrays import Array, UInts
+from tfbridge.backends.selection import Backend
 from tfbridge.features.fields import Field, Leaf
 
 IMAGE_INFLATION = 16  # About how much larger a photograph's RGBA pixels are than its JPEG.
@@ -28,6 +29,9 @@ class Recipe(ABC):
 
     _decodes_images = True  # Each record is much work, so threads share a batch.
     _finishes_on_device = False  # Its batches are of no use until `_finish` has run.
+    _keep: Any = None  # The features that the decoder adds to each item, as a last part.
+    _is_loose = False  # Its images have sizes of their own, and may be as large as the stored ones.
+    _other_dtype = "name another key in the recipe."  # The advice where a feature has one.
 
     @abstractmethod
     def _leaves(self) -> dict[str, Leaf]:
@@ -36,6 +40,10 @@ class Recipe(ABC):
     def _cached_leaves(self) -> dict[str, Leaf] | None:
         """Return the leaves that it reads when there is a cache, or None to cache payloads."""
         return None
+
+    def _kernels(self, backend: Backend) -> Any:
+        """Load the part of the backend that `_fill` gets as `pixels`."""
+        return backend.pixels() if self._decodes_images else None
 
     @abstractmethod
     def _outputs(self) -> Sequence[Output]:
@@ -53,14 +61,19 @@ class Recipe(ABC):
         seeds: UInts,
         pixels: Any,
     ) -> None:
-        """Write every element of some rows of the outputs, or raise `RowError`.
-
-        `pixels` is the backend's `Pixels`, if the recipe decodes images.
-        """
+        """Write every element of some rows of the outputs, or raise `RowError`."""
 
     @abstractmethod
     def _assemble(self, tensors: Sequence[Any]) -> Any:
         """The item that users see, from the outputs of a batch or of one example."""
+
+    def _in_python(self) -> Callable[[Any], Any] | None:
+        """Return the user's code that completes each item, if there is any."""
+        return None
+
+    def _collation(self) -> Callable[[list[Any]], Any] | None:
+        """Return how its items make a batch, or None if `_assemble` can make one at once."""
+        return None
 
     def _finish(self, batch: Any) -> Any:
         """Complete a batch on the device that its tensors are on, or raise `RowError`."""

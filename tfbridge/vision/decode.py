@@ -8,7 +8,7 @@ from tfbridge.errors import require_choice
 from tfbridge.example.decode import as_buffer
 from tfbridge.example.wire import Buffer
 from tfbridge.vision import pillow_formats, png
-from tfbridge.vision.jpeg import decode_jpeg
+from tfbridge.vision.jpeg import decode_accurately, decode_jpeg
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
 
@@ -36,6 +36,19 @@ def decode_with(data: Buffer, channels: int, dtype: str, pixels: Pixels | None =
         return image
     theirs = pixels.decode(memoryview(data), channels, dtype)
     return theirs if theirs is not None and theirs.shape == image.shape else image
+
+
+def decode_like_pillow(data: Buffer, scratch: Bytes | None = None) -> Bytes:
+    """Decode to [H, W, 4] with the colours of `Image.open(...).convert("RGB")`.
+
+    The result may be in `scratch`.
+    """
+    if data[:3] == MAGIC:
+        return decode_accurately(read_jpeg(data), scratch)
+    if (image := png.decode_plain(data)) is not None:
+        return pillow_formats.with_channels(image, 4)
+    formats = *pillow_formats.FORMATS, "TIFF", "PPM"  # As `ImageFolder` takes these too.
+    return pillow_formats.decode(data, formats, pillow_formats.as_rgba)
 
 
 def _decode(data: Buffer, channels: int, dtype: str) -> Array:

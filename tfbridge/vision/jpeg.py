@@ -1,4 +1,7 @@
-"""Decoding JPEG to TensorFlow's pixels: libjpeg-turbo with the fast DCT, and the GIL released."""
+"""Decoding JPEG with libjpeg-turbo, with the GIL released.
+
+Its fast DCT gives TensorFlow's pixels, and its accurate one gives Pillow's.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import warnings
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from tfbridge.arrays import Bytes
 from tfbridge.errors import CorruptRecordError
@@ -32,6 +36,15 @@ def decode_jpeg(jpeg: Jpeg, channels: int, scratch: Bytes | None = None) -> Byte
     return pillow_formats.with_channels(rgb, channels)
 
 
+def decode_accurately(jpeg: Jpeg, scratch: Bytes | None) -> Bytes:
+    """Decode all of the image as RGBA, with the colours of Pillow's `convert("RGB")`."""
+    if jpeg.components != 4:
+        return _samples(jpeg, "RGBA", 4, scratch, False)
+    inks = _samples(jpeg, "CMYK", 4, scratch, False).tobytes()
+    image = Image.frombytes("CMYK", (jpeg.width, jpeg.height), inks, "raw", "CMYK;I")
+    return pillow_formats.as_rgba(image)
+
+
 def decode_top(jpeg: Jpeg, rows: int, scratch: Bytes) -> Bytes:
     """Decode at least the first `rows` rows as RGBA. `jpeg.data` must be writable.
 
@@ -50,13 +63,15 @@ def decode_top(jpeg: Jpeg, rows: int, scratch: Bytes) -> Bytes:
     return decode_jpeg(jpeg, 4, scratch)
 
 
-def decode_piece(piece: memoryview, height: int, width: int, scratch: memoryview) -> Bytes | None:
+def decode_piece(
+    piece: memoryview, height: int, width: int, scratch: memoryview, is_fast: bool = True
+) -> Bytes | None:
     """Decode what `cut_pieces` made as RGBA, or give None at any sign of damage."""
     size = height * width * 4
     buffer = scratch if size <= len(scratch) else np.empty(size, np.uint8).data
     try:
         image: Bytes = simplejpeg.decode_jpeg(
-            piece, "RGBA", fastdct=True, buffer=buffer, strict=True
+            piece, "RGBA", fastdct=is_fast, buffer=buffer, strict=True
         )
     except ValueError as error:
         if not error.args[0].endswith(_UNUSED_ROWS):
@@ -65,7 +80,9 @@ def decode_piece(piece: memoryview, height: int, width: int, scratch: memoryview
     return image
 
 
-def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Bytes | None) -> Bytes:
+def _samples(
+    jpeg: Jpeg, colorspace: str, channels: int, scratch: Bytes | None, is_fast: bool = True
+) -> Bytes:
     size = jpeg.height * jpeg.width * channels
     buffer = (
         scratch[:size] if scratch is not None and size <= len(scratch) else np.empty(size, np.uint8)
@@ -75,10 +92,10 @@ def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Bytes | None) 
     image[-1, -1] = 128
     try:
         # Strict decoding runs to the end, and then raises the first warning that it met.
-        simplejpeg.decode_jpeg(jpeg.data, colorspace, fastdct=True, buffer=buffer, strict=True)
+        simplejpeg.decode_jpeg(jpeg.data, colorspace, fastdct=is_fast, buffer=buffer, strict=True)
     except ValueError as error:
         if _UNKNOWN_SAMPLING in str(error):
-            return _with_pillow(jpeg, colorspace, channels)
+            return _with_pillow(jpeg, colorspace, channels, is_fast)
         surplus = _SURPLUS.search(str(error))
         if surplus is None:
             raise undecodable(f"a truncated or damaged JPEG ({error})") from None
@@ -88,16 +105,17 @@ def _samples(jpeg: Jpeg, colorspace: str, channels: int, scratch: Bytes | None) 
     return image
 
 
-def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int) -> Bytes:
+def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int, is_fast: bool) -> Bytes:
     image = pillow_formats.decode(jpeg.data, ("JPEG",))
     if colorspace == "CMYK":
         image = 255 - image  # Pillow inverts the stored samples.
     _refuse_grey_end(image)
-    warnings.warn(
-        "a JPEG has unusual chroma subsampling, so Pillow decodes it: its pixels are close to "
-        "TensorFlow's, not equal",
-        stacklevel=1,
-    )
+    if is_fast:
+        warnings.warn(
+            "a JPEG has unusual chroma subsampling, so Pillow decodes it: its pixels are close to "
+            "TensorFlow's, not equal",
+            stacklevel=1,
+        )
     return image if colorspace == "CMYK" else pillow_formats.with_channels(image, channels)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -12,6 +13,7 @@ from tfbridge.arrays import Bytes
 from tfbridge.example.wire import Buffer
 from tfbridge.vision.jpeg_header import undecodable
 
+FORMATS = "PNG", "GIF", "BMP", "WEBP"
 _LUMA_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # libpng's, in 32768ths.
 
 
@@ -30,15 +32,19 @@ class _Source(io.BytesIO):
         return data
 
 
-def decode(data: Buffer, formats: tuple[str, ...] = ("PNG", "GIF", "BMP", "WEBP")) -> Bytes:
-    """Return the first frame as [H, W, C], with the channels that the file has."""
+def decode(
+    data: Buffer,
+    formats: tuple[str, ...] = FORMATS,
+    convert: Callable[[Image.Image], Bytes] | None = None,
+) -> Bytes:
+    """Return the first frame as [H, W, C], by default with the channels that the file has."""
     source = _Source(data)
     try:
         with Image.open(source, formats=formats) as image:
             limits.require_pixels(image.height, image.width)
             source.is_decoding = True
             image.load()
-            return np.atleast_3d(_samples(image))
+            return np.atleast_3d((convert or _samples)(image))
     except UnidentifiedImageError:
         raise undecodable(f"{len(data)} bytes starting {bytes(data[:12])!r}") from None
     except Image.DecompressionBombError as error:
@@ -48,6 +54,12 @@ def decode(data: Buffer, formats: tuple[str, ...] = ("PNG", "GIF", "BMP", "WEBP"
         ) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise undecodable(f"a truncated or damaged one ({error})") from None
+
+
+def as_rgba(image: Image.Image) -> Bytes:
+    """Return the colours of `convert("RGB")`, with a fourth channel that means nothing."""
+    image.info.pop("transparency", None)  # It is dropped in any case, at times with a warning.
+    return np.array(image.convert("RGB").convert("RGBX"))
 
 
 def _samples(image: Image.Image) -> Bytes:

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 
 import numpy as np
 
-from tfbridge import limits
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.interface import PixelFormat, Pixels, View
-from tfbridge.backends.jpeg_layout import HEIGHT, WIDTH
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.vision.decode import decode_with
 from tfbridge.vision.jpeg import decode_piece, decode_top
-from tfbridge.vision.jpeg_header import MAGIC, MAX_SAMPLES, read_jpeg
+from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
+from tfbridge.vision.pieces import Jpegs, scratch
 from tfbridge.vision.views import areas_needed, cropped
 
 ViewsOf = Callable[[slice, Ints], Ints]  # Of some rows, and their images' heights and widths.
-
-# Decoding into fresh memory would pay for a page fault every thousand pixels.
-_SCRATCH_BYTES = 16 << 20
-_per_thread = threading.local()
 
 
 def render_encoded(
@@ -37,18 +31,14 @@ def render_encoded(
     Ordinary JPEGs are planned together, so that each holds the GIL only for its two calls. A
     damaged image raises `RowError`.
     """
-    (scratch, cut), buffer = _scratch(), np.frombuffer(data, np.uint8)
-    cut = cut if len(buffer) <= len(cut) else np.empty_like(buffer)
-    pieces = np.zeros((len(spans), 6), np.int64)
-    views = np.empty((len(spans), len(View._fields)), np.int64)
+    jpegs, target = Jpegs(data, spans, pixels.cutter), scratch().pixels.data
+    views = np.zeros((len(spans), len(View._fields)), np.int64)
+    areas = views[:, :4]
     if pixels.cutter is not None:
-        max_pixels = min(limits.current["image_pixels"], (MAX_SAMPLES - 1) // 3)
-        layouts = pixels.cutter.read_layouts(buffer, spans, max_pixels)
-        sizes = layouts[:, HEIGHT : WIDTH + 1]
-        views = views_of(slice(None), np.where(sizes, sizes, form.side))
-        pixels.cutter.cut_pieces(buffer, layouts, areas_needed(views, form.side), cut, pieces)
-        views[:, :2] -= pieces[:, 2:4]
-    source, target = cut.data, scratch.data  # Quicker to slice and to lend than arrays.
+        views = views_of(slice(None), np.where(jpegs.sizes, jpegs.sizes, form.side))
+        areas = areas_needed(views, form.side)
+    source, pieces = jpegs.cut(areas)
+    views[:, :2] -= pieces[:, 2:4]
     for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
         rgba = decode_piece(source[start:end], height, width, target) if end else None
         if rgba is None:
@@ -81,14 +71,4 @@ def _carefully(
         return rgba, views_of(slice(row, row + 1), np.array([rgba.shape[:2]]))[0]
     jpeg = read_jpeg(encoded)
     views = views_of(slice(row, row + 1), np.array([[jpeg.height, jpeg.width]]))
-    return decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), _scratch()[0]), views[0]
-
-
-def _scratch() -> tuple[Bytes, Bytes]:
-    """This thread's memory for pixels, and for pieces."""
-    if not hasattr(_per_thread, "scratch"):
-        pixels, pieces = np.empty((2, _SCRATCH_BYTES), np.uint8)
-        # Misaligned on purpose. libjpeg-turbo writes aligned rows past the processor's cache, and
-        # we read them straight back.
-        _per_thread.scratch = pixels[4:], pieces
-    return _per_thread.scratch  # type: ignore[no-any-return]
+    return decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), scratch().pixels), views[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import pkgutil
 import posixpath
@@ -9,7 +10,7 @@ import sys
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numba
 from numba.core import event
@@ -19,7 +20,7 @@ from tfbridge.host import upstream
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Helpers allocate nothing, so counting references to their arrays would be pure cost.
+# Most helpers allocate nothing, so counting references to their arrays would be pure cost.
 HELPER_OPTIONS = {"error_model": "numpy", **upstream.NUMBA_WITHOUT_REFERENCE_COUNTS}
 
 
@@ -33,19 +34,28 @@ def kernel(
     its helpers, by their paths from this folder.
     """
 
-    def compiled(function: Function) -> Function:
-        if uses and __file__.endswith(".py"):  # Without sources, nothing is cached either.
-            files = (posixpath.normpath(f"numba/{name}.py") for name in uses)
-            sources = (pkgutil.get_data("tfbridge.backends", file) or b"" for file in files)
-            function.__qualname__ += f"_{zlib.crc32(b''.join(sources)):08x}"
-        options = {"nogil": True, "boundscheck": boundscheck, "error_model": "numpy"}
-        with event.install_listener("numba:compile", _NOTICE):
-            try:
-                return cast(Function, numba.njit(signature, cache=True, **options)(function))
-            except Exception:  # The cache is unwritable or damaged. Any other failure comes again.
-                return cast(Function, numba.njit(signature, **options)(function))
+    compiler = functools.partial(numba.njit, signature, nogil=True, boundscheck=boundscheck)
+    return lambda function: _compiled(compiler, function, uses)
 
-    return compiled
+
+def callback(signature: str, function: Callable[..., Any], uses: Sequence[str]) -> Any:
+    """Compile a function, as `kernel` does, for kernels to call by its `address`.
+
+    It cannot raise to its caller: it prints the error and returns 0.
+    """
+    return _compiled(functools.partial(numba.cfunc, signature), function, uses)
+
+
+def _compiled(compiler: Callable[..., Any], function: Any, uses: Sequence[str]) -> Any:
+    if uses and __file__.endswith(".py"):  # Without sources, nothing is cached either.
+        files = (posixpath.normpath(f"numba/{name}.py") for name in uses)
+        sources = (pkgutil.get_data("tfbridge.backends", file) or b"" for file in files)
+        function.__qualname__ += f"_{zlib.crc32(b''.join(sources)):08x}"
+    with event.install_listener("numba:compile", _NOTICE):
+        try:
+            return compiler(cache=True, error_model="numpy")(function)
+        except Exception:  # The cache is unwritable or damaged. Any other failure comes again.
+            return compiler(error_model="numpy")(function)
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
@@ -63,13 +73,17 @@ class _Notice(event.Listener):  # type: ignore[misc]
 
 
 _NOTICE = _Notice()
+_SHARED: set[Any] = set()  # Several kernels may ask for one module's functions.
 
 
-def helper(boundscheck: bool | None = None, inline: bool = False) -> Callable[[Function], Function]:
+def helper(
+    boundscheck: bool | None = None, inline: bool = False, allocates: bool = False
+) -> Callable[[Function], Function]:
     """A decorator that lets kernels call a function, which stays plain Python to other callers."""
+    options = {"error_model": "numpy"} if allocates else HELPER_OPTIONS
 
     def registered(function: Function) -> Function:
-        register_jitable(boundscheck=boundscheck, forceinline=inline, **HELPER_OPTIONS)(function)
+        register_jitable(boundscheck=boundscheck, forceinline=inline, **options)(function)
         return function
 
     return registered
@@ -77,5 +91,6 @@ def helper(boundscheck: bool | None = None, inline: bool = False) -> Callable[[F
 
 def helpers_in(module: ModuleType, but: Collection[Any] = ()) -> None:
     """Let kernels call the functions of a module that runs as plain Python too."""
-    for _, function in inspect.getmembers(module, lambda f: inspect.isfunction(f) and f not in but):
-        helper(boundscheck=True)(function)
+    for _, function in inspect.getmembers(module, inspect.isfunction):
+        if function not in but and function not in _SHARED:
+            _SHARED.add(helper(boundscheck=True)(function))

@@ -14,7 +14,7 @@ from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Floats, Ints
-from tfbridge.backends import crop_sampler
+from tfbridge.backends import crop_sampler, philox
 from tfbridge.backends.interface import PixelFormat
 from tfbridge.backends.numba import jpeg
 from tfbridge.backends.numba.jit import helper, helpers_in, kernel
@@ -26,10 +26,10 @@ _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "
 
 cutter, decode = jpeg, None
 
+helpers_in(philox)
 helpers_in(crop_sampler)
-sample_crops = kernel("(int64[:, ::1], float32[:, ::1], int64[::1], uint64[:, ::1])", True)(
-    crop_sampler.sample_crops
-)
+_SAMPLING = "(int64[:, ::1], float32[:, ::1], int64[::1], uint64[:, ::1])"
+sample_crops = kernel(_SAMPLING, True, ["../philox"])(crop_sampler.sample_crops)
 
 
 def render(rgba: Bytes, view: Ints, form: PixelFormat, out: Array) -> None:

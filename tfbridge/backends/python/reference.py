@@ -9,7 +9,13 @@ import numpy as np
 from tfbridge import limits
 from tfbridge.arrays import Array
 from tfbridge.backends.interface import Column, StepColumn
-from tfbridge.errors import CorruptRecordError, FeatureError, RowError, TFBridgeError
+from tfbridge.errors import (
+    USE_STORED_DTYPE,
+    CorruptRecordError,
+    FeatureError,
+    RowError,
+    TFBridgeError,
+)
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import FixedLen, Spec
 from tfbridge.example.wire import Span
@@ -121,7 +127,7 @@ def _values(data: memoryview, key: str, feature: Span, dtypes: dict[str, str]) -
         if dtypes.setdefault(key, dtype) != dtype:
             raise FeatureError(
                 f"feature {key!r}: expected {dtypes[key]}, found {dtype}. Nothing is converted: "
-                "give `features` the dtype that is stored, or leave the key out."
+                f"{USE_STORED_DTYPE}"
             )
         return decode.list_values(data, dtype, lists)
     except CorruptRecordError as error:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.example.specs import FeatureList, VarLen
-from tfbridge.recipes.imagenet import Unlabelled
+from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.recipes.tokens import Tokens
 from tfbridge.records.format.writer import RecordWriter
 from tfbridge.tools.common import Report
@@ -58,7 +58,7 @@ def workload_for(
                 f"a recipe needs one image in every record, and {named} hold that. Features that "
                 f"do: {with_images or 'none'}. To decode nothing, pass --recipe none."
             )
-        transform = Unlabelled(recipe or "resnet", train=train, image_key=key)
+        transform = ImageNet(recipe or "resnet", train=train, image_key=key, label_key=None)
         description = f"{recipe or 'resnet'} {'training' if train else 'evaluation'} on {key!r}"
         return Workload(description, {"transform": transform, "batch_size": _IMAGE_BATCH})
 

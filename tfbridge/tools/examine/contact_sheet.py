@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, require_int
 from tfbridge.example.decode import Value
-from tfbridge.recipes.imagenet import Unlabelled
+from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.tools.common import Report, picture_path
@@ -68,11 +68,13 @@ def write_contact_sheet(
     if recipe is None:
         images = [_stored(catalog, n, key, example) for n, example in zip(records, examples)]
     else:
-        transform = Unlabelled(recipe, train=train, layout="HWC", dtype="uint8", image_key=key)
+        transform = ImageNet(
+            recipe, train=train, layout="HWC", dtype="uint8", image_key=key, label_key=None
+        )
         from tfbridge.loading.indexed import IndexedShards  # It loads torch.
 
         dataset = IndexedShards(named, transform=transform, seed=0, index_dir=index_dir)
-        images = [Image.fromarray(image.numpy()) for image, _ in dataset.__getitems__(records)]
+        images = [Image.fromarray(image.numpy()) for (image,) in dataset.__getitems__(records)]
     captions = [
         f"record {n}" + (f", label {int(example[label_key][0])}" if label_key else "")  # type: ignore[index]
         for n, example in zip(records, examples)

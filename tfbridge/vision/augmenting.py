@@ -1,0 +1,141 @@
+"""Making the views of `Images`: draw each image's operations, decode what they need, run them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfbridge import limits
+from tfbridge.arrays import Array, Bytes, Ints, UInts
+from tfbridge.backends.augment import code
+from tfbridge.backends.augment import operations as op
+from tfbridge.backends.augment.operations import Encoding, Rows
+from tfbridge.backends.interface import Augmenting
+from tfbridge.errors import CorruptRecordError, FeatureError, RowError, among
+from tfbridge.vision.decode import decode_like_pillow
+from tfbridge.vision.jpeg import decode_piece
+from tfbridge.vision.pieces import Jpegs, scratch
+
+# A lowered limit is meant for stored images, and should not refuse an ordinary transform.
+_ALWAYS_ALLOWED_PIXELS = 1 << 26
+
+
+class Target(NamedTuple):
+    """Where one view of some images goes.
+
+    `images` has a row for each. If it holds objects, each becomes a new array of the bits of the
+    values. `erasures`, if given, gets the bytes of each image's `ERASE` rows.
+    """
+
+    images: Array
+    erasures: Array | None = None
+
+
+class _Drawn(NamedTuple):
+    rows: list[Rows]  # For each view.
+    areas: Ints
+
+
+class Augmenter:
+    """A backend's kernels, made ready for the code and the encoding of each view."""
+
+    def __init__(self, kernels: Augmenting, views: Sequence[tuple[code.Code, Encoding]]) -> None:
+        self._kernels, self._encodings = kernels, [encoding for _, encoding in views]
+        self._programs = [(code.assembled(own), code.most_operations(own)) for own, _ in views]
+        self._prepared = kernels.prepare({kind for own, _ in views for kind in code.kinds_in(own)})
+
+    def from_encoded(
+        self, data: memoryview, spans: Ints, seeds: UInts, targets: Sequence[Target]
+    ) -> None:
+        """Fill the targets from the image in each span of `data`, or raise `RowError`.
+
+        Ordinary JPEGs are drawn and cut together, so each holds the GIL only between its calls.
+        """
+        jpegs = Jpegs(data, spans, self._kernels.cutter)
+        drawn = self._drawn(jpegs.sizes, seeds)
+        source, pieces = jpegs.cut(drawn.areas)
+        write, memory = self._writer(drawn, pieces[:, 2:].copy(), targets), scratch().pixels
+        target, words = memory.data, memory.view(np.int32)
+        for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
+            rgba = decode_piece(source[start:end], height, width, target, False) if end else None
+            if rgba is not None:
+                write(words if height * width <= len(words) else _words(rgba), row)
+                continue
+            with among([row]):
+                try:
+                    rgba = decode_like_pillow(data[slice(*spans[row])], memory)
+                except CorruptRecordError as error:
+                    raise RowError(0, error) from None
+                one = slice(row, row + 1)
+                own = [Target(a[one], b if b is None else b[one]) for a, b in targets]
+                self.from_pixels([rgba], seeds[one], own)
+
+    def from_pixels(self, images: Sequence[Bytes], seeds: UInts, targets: Sequence[Target]) -> None:
+        """Fill the targets from whole RGBA images, or raise `RowError`."""
+        places = np.array([(0, 0, *image.shape[:2]) for image in images])
+        write = self._writer(self._drawn(places[:, 2:].copy(), seeds), places, targets)
+        for row, image in enumerate(images):
+            write(_words(image), row)
+
+    def _drawn(self, sizes: Ints, seeds: UInts) -> _Drawn:
+        drawn, seeds = _Drawn([], np.zeros((len(sizes), 4), np.int64)), np.array(seeds)
+        most_pixels = max(limits.current["image_pixels"], _ALWAYS_ALLOWED_PIXELS)
+        for view, (program, length) in enumerate(self._programs):
+            drawn.rows.append(rows := np.zeros((len(sizes), length, op.COLUMNS)))
+            unsuited = self._kernels.draw(
+                program, view, sizes, seeds, most_pixels, rows, drawn.areas
+            )
+            if unsuited >= 0:
+                raise RowError(unsuited, _unsuited(rows[unsuited], sizes[unsuited]))
+        return drawn
+
+    def _writer(self, drawn: _Drawn, places: Ints, targets: Sequence[Target]) -> Any:
+        """Return a function of an image's pixels and its row, which writes all its views."""
+        run, prepared, work = self._kernels.run, self._prepared, scratch().work.view(np.int32)
+        views = []
+        for rows, encoding, (images, erasures) in zip(drawn.rows, self._encodings, targets):
+            batch = None if images.dtype.hasobject else images.reshape(-1).view(np.uint8)
+            views.append((rows, *encoding, batch, images))
+            if erasures is not None:
+                erasures[:] = b""
+                for row in np.flatnonzero((rows[..., op.KIND] == op.ERASE).any(1)).tolist():
+                    erasures[row] = rows[row, rows[row, :, op.KIND] == op.ERASE].tobytes()
+
+        def write(words: Array, row: int) -> None:
+            for rows, tables, item_size, planar, batch, images in views:
+                out, slot = batch, row
+                if out is None:
+                    images[row] = _new_image(rows[row], Encoding(tables, item_size, planar))
+                    out, slot = images[row].reshape(-1).view(np.uint8), 0
+                run(words, places, rows, row, work, prepared, tables, item_size, planar, out, slot)
+
+        return write
+
+
+def _words(rgba: Bytes) -> Array:
+    return np.ascontiguousarray(rgba).reshape(-1).view(np.int32)
+
+
+def _new_image(rows: Rows, encoding: Encoding) -> Array:
+    end = rows[rows[:, op.KIND].argmin()]
+    size, channels = (int(end[op.HEIGHT]), int(end[op.WIDTH])), encoding.tables.shape[1]
+    shape = (channels, *size) if encoding.planar else (*size, channels)
+    return np.empty(shape, "u1" if encoding.item_size == 1 else f"i{encoding.item_size}")
+
+
+def _unsuited(rows: Rows, stored: Ints) -> Any:
+    """Return the error for an image whose operations end in a failure."""
+    failure = rows[rows[:, op.KIND].argmax()].astype(np.int64)
+    found, wanted = (" x ".join(map(str, failure[at : at + 2])) for at in (op.HEIGHT, op.INSET))
+    if failure[op.KIND] == op.TOO_LARGE:
+        return limits.refusal("image_pixels", f"more while resizing {found} to {wanted}")
+    if not failure[op.INSET]:
+        problem = "which a resize would leave with none. Give it a fixed height and width"
+    else:
+        problem = f"where it needs {wanted}. Resize or pad before it, as pad_if_needed=True does"
+    return FeatureError(
+        f"the image of {stored[0]} x {stored[1]} is too small for the transform: a step gets "
+        f"{found} pixels, {problem}."
+    )
