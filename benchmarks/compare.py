@@ -1,9 +1,9 @@
-"""Compare tfbridge with tf.data, DALI, tfrecord and bare JPEG decoding.
+"""Compare tfbridge with Pillow, timm, tf.data, DALI, FFCV, tfrecord and bare JPEG decoding.
 
     python benchmarks/compare.py FOLDER_OF_JPEGS
 
-First each loader must deliver what tf.data does. Then every round runs each once, in a fresh
-process and a rotating order. A ratio is taken within a round, so that drift in speed cancels.
+First each loader must deliver what Pillow or tf.data does. Then every round runs each once, in a
+fresh process and a rotating order. A ratio is taken within a round, so that drift cancels.
 """
 
 from __future__ import annotations
@@ -17,26 +17,42 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from contenders import text_index_dir
-from rounds import interleaved
+from own_transforms import write_ffcv_store
+from rounds import apart, interleaved, spread
 from same_data import difference
 from shards import write_shards
 from trial import in_new_process
-from workloads import WORKLOADS, cores, write_scalars, write_tokens
+from workloads import SHRUNK, WORKLOADS, cores, write_scalars, write_tokens
 
 import tfbridge
 from tfbridge.tools.bench.charts import Panel, write_chart
 
-TIMED_RECORDS = {"images": 8192, "tokens": 1 << 20, "scalars": 1 << 18}
+TIMED_RECORDS = {"images": 8192, "small images": 8192, "tokens": 1 << 20, "scalars": 1 << 18}
 Files = dict[str, list[str]]
 Rates = dict[str, list[float]]
 
 
-def write_data(data: str, count: int, directory: Path, folder: Path) -> Files:
-    """The files for "tfbridge, optimized", and under "" those for everyone else."""
-    if data == "images":
+def shrunk(files: list[str], directory: Path) -> list[str]:
+    return tfbridge.optimize_images(files, f"{directory}-small", short_side=256)["files"]
+
+
+def write_data(data: str, count: int, directory: Path, folder: Path, names: set[str]) -> Files:
+    """The files of contenders that have their own, and under "" those of everyone else."""
+    if data == "small images":
+        originals = write_shards(folder, directory / "train", count)
+        files = {"": shrunk(originals, directory)}
+        if "FFCV" in names:
+            apart(write_ffcv_store, files[""], store := directory / "store.beton")
+            files["FFCV"] = [str(store)]
+            sizes = (sum(map(os.path.getsize, own)) / count for own in files.values())
+            print("\nbytes an image: {:,.0f} in the shards, {:,.0f} in FFCV's store".format(*sizes))
+    elif data == "images":
         files = {"": write_shards(folder, directory / "train", count)}
-        optimized = tfbridge.optimize_images(files[""], f"{directory}-optimized")
-        files["tfbridge, optimized"] = optimized["files"]
+        if "tfbridge, optimized" in names:
+            optimized = tfbridge.optimize_images(files[""], f"{directory}-optimized")
+            files["tfbridge, optimized"] = optimized["files"]
+        if SHRUNK in names:
+            files[SHRUNK] = shrunk(files[""], directory)
     else:
         files = {"": (write_tokens if data == "tokens" else write_scalars)(str(directory), count)}
     tfbridge.build_indexes(files[""], to_text=text_index_dir(files[""]))
@@ -53,8 +69,8 @@ def check(workload: str, files: Files, count: int) -> None:
     with ThreadPoolExecutor(min(cores(), 4)) as pool:
         summaries = dict(zip(names, pool.map(summary, names)))
     for name, rows in summaries.items():
-        if problem := difference(work, name, rows, summaries["tf.data"]):
-            raise SystemExit(f"on {workload}, {name} does not match tf.data: {problem}")
+        if problem := difference(work, name, rows, summaries[work.reference]):
+            raise SystemExit(f"on {workload}, {name} does not match {work.reference}: {problem}")
     print(f"\n{workload}: the same data from {'; '.join(summaries)}", flush=True)
 
 
@@ -71,18 +87,21 @@ def show(workload: str, rates: Rates) -> None:
         fastest = map(max, zip(*(rates[peer] for peer in peers)))
         ratios = [own / theirs for own, theirs in zip(rates[name], fastest)]
         print(
-            f"  {name:<21}{statistics.median(rates[name]):>11,.0f} records/s  "
+            f"  {name:<25}{statistics.median(rates[name]):>11,.0f} records/s  "
             f"{statistics.median(ratios):5.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times "
             f"{'the faster of ' * (len(peers) > 1)}{' and '.join(peers)}",
             flush=True,
         )
+    for other in [name for name in rates if "Images" in rates][2:]:
+        ratios = [own / theirs for own, theirs in zip(rates["Images"], rates[other])]
+        print(f"  Images is {spread(ratios)} times {other}", flush=True)
 
 
 def panel(workload: str, rates: Rates) -> Panel:
     medians = {name: statistics.median(own) for name, own in rates.items()}
     bars = dict(sorted(medians.items(), key=lambda bar: -bar[1]))
     title = f"{workload.replace('-', ' ').capitalize()}: records a second on {cores()} cores"
-    return Panel(title, bars, [name for name in bars if name.startswith("tfbridge")])
+    return Panel(title, bars, [name for name in bars if name.startswith(("tfbridge", "Images"))])
 
 
 def main() -> None:
@@ -94,13 +113,14 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to write")
     args = parser.parse_args()
     panels, written = [], {}
+    names = {name for workload in args.only for name in WORKLOADS[workload].contenders}
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
         os.environ["TFBRIDGE_CACHE"] = scratch
 
         def files_of(data: str, count: int) -> Files:
             directory = Path(scratch, f"{data}-{count}")
             if directory not in written:
-                written[directory] = write_data(data, count, directory, args.folder)
+                written[directory] = write_data(data, count, directory, args.folder, names)
             return written[directory]
 
         for workload in args.only:

@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from workloads import FLOAT_KEYS, INTEGER_KEYS, TOKENS, Workload, cores
+import own_transforms
+from workloads import FLOAT_KEYS, INTEGER_KEYS, SHRUNK, TOKENS, Workload, cores
 
 Batches = Iterator[dict[str, Any]]
 
@@ -208,6 +209,14 @@ CONTENDERS = {
     "tfbridge, optimized": with_tfbridge,
     "tfbridge, familiar": functools.partial(with_tfbridge, is_familiar=True),
     "tfbridge, python": functools.partial(with_tfbridge, backend="python"),
+    SHRUNK: with_tfbridge,
+    "Images": own_transforms.with_images,
+    "Pillow": own_transforms.with_pillow,
+    "timm's loader": own_transforms.with_timm,
+    "DALI, antialiased": lambda work, files: own_transforms.with_antialiasing_dali(
+        work, files, text_indexes(files)
+    ),
+    "FFCV": own_transforms.with_ffcv,
     "tf.data": with_tf_data,
     "DALI": with_dali,
     "tfrecord": with_tfrecord,

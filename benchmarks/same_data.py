@@ -1,4 +1,4 @@
-"""Whether a loader delivers the data that tf.data does."""
+"""Whether a loader delivers the data that its workload's reference does."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ def difference(work: Workload, name: str, rows: Any, expected: Any) -> str | Non
     rows, expected = np.array(rows), np.array(expected)
     if rows.shape != expected.shape:
         return f"it gave {rows.shape} values, not {expected.shape}"
-    exact = slice(1) if work.data == "images" else slice(None)
+    exact = slice(1) if work.data.endswith("images") else slice(None)
     own, theirs = (sorted(map(tuple, table[:, exact])) for table in (rows, expected))
-    if name == "DALI" and work.shuffle:  # Its buffer mixes one epoch with the next.
+    if name.startswith("DALI") and work.shuffle:  # Its buffer mixes one epoch with the next.
         if not set(own) <= set(theirs) or len(set(own)) < len(set(theirs)) / 2:
             return "it gave other records"
     elif own != theirs:
         return "it gave other records"
-    if work.data != "images":
+    if not work.data.endswith("images"):
         return None
     labels = np.unique(rows[:, 0])
     own, theirs = (
@@ -38,6 +38,8 @@ def difference(work: Workload, name: str, rows: Any, expected: Any) -> str | Non
         return None if is_alike else f"its colours differ, with correlation {correlation:.2f}"
     errors = np.abs(own - theirs)
     error, limit = (
-        (errors.max(), _EXACT) if name.startswith("tfbridge") else (errors.mean(), _OTHER_RESIZING)
+        (errors.max(), _EXACT)
+        if name.startswith(("tfbridge", "Images"))
+        else (errors.mean(), _OTHER_RESIZING)
     )
     return None if error < limit else f"its pixels differ by {error:.2g}"

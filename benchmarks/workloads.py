@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from typing import NamedTuple
 
@@ -18,15 +19,39 @@ class Workload(NamedTuple):
     batch_size: int
     shuffle: bool  # For images, augmentation too.
     contenders: dict[str, tuple[str, ...]]  # Each is compared with the faster of its peers.
+    transform: str = ""  # One of transforms.py. Images otherwise get TensorFlow's preprocessing.
+    reference: str = "tf.data"  # The contender whose data the others must deliver.
 
 
 _NATIVE = "tf.data", "DALI"
 _IMAGES = dict.fromkeys(["tfbridge", "tfbridge, optimized", *_NATIVE, "tfrecord"], _NATIVE)
 _IMAGES["decoding alone"] = _NATIVE
 _SMALL = dict.fromkeys(["tfbridge", *_NATIVE], ("tf.data",))
+_FFCV = ("FFCV",) if importlib.util.find_spec("ffcv") else ()  # It has to be built by hand.
+SHRUNK = "tfbridge, short side 256"
+
+
+def _own(transform: str, shuffle: bool, *others: str) -> Workload:
+    contenders = dict.fromkeys(["Images", "Pillow", *others], ("Pillow",))
+    return Workload("images", 64, shuffle, contenders, transform, "Pillow")
+
 
 WORKLOADS = {
-    "training": Workload("images", 64, True, {**_IMAGES, "tfbridge, familiar": ("tfrecord",)}),
+    "crop-and-flip": _own("crop-and-flip", True, "timm's loader", "DALI, antialiased"),
+    "bicubic-evaluation": _own("bicubic-evaluation", False, "timm's loader", "DALI, antialiased"),
+    "rand-augment": _own("rand-augment", True, "timm's loader"),
+    "ten-views": _own("ten-views", True),
+    "small-store": Workload(
+        "small images",
+        64,
+        True,
+        dict.fromkeys(["Images", "Pillow", *_FFCV], _FFCV or ("Pillow",)),
+        "uint8",
+        "Pillow",
+    ),
+    "training": Workload(
+        "images", 64, True, {**_IMAGES, "tfbridge, familiar": ("tfrecord",), SHRUNK: ("tf.data",)}
+    ),
     "evaluation": Workload("images", 64, False, _IMAGES),
     "tokens": Workload(
         "tokens",

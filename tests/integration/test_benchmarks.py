@@ -8,16 +8,18 @@ from workloads import WORKLOADS
 
 
 @pytest.mark.usefixtures("jpegtran")
-def test_tf_data_dali_and_tfrecord_deliver_what_we_do(tmp_path):
+def test_the_peers_deliver_what_we_do(tmp_path):
     for number in range(16):
         image = picture(260, 300, number).point(lambda level, n=number: level // 3 + 10 * n)
         (tmp_path / f"{number}_a.jpg").write_bytes(encoded(image))
     printed = run(ROOT / "benchmarks" / "compare.py", tmp_path, "--rounds", 0).stdout
-    assert printed.count("the same data from tfbridge;") == printed.count("DALI") == len(WORKLOADS)
+    for name, work in WORKLOADS.items():
+        checked = [own for own in work.contenders if own != "decoding alone"]
+        assert f"{name}: the same data from {'; '.join(checked)}\n" in printed
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
-@pytest.mark.parametrize("name", ["tfbridge", "DALI"])
+@pytest.mark.parametrize("name", ["tfbridge", "Images", "DALI"])
 def test_other_data_is_noticed(workload, name):
     work, rng = WORKLOADS[workload], np.random.default_rng(0)
     rows = np.column_stack([np.arange(64), rng.normal(size=(64, 6))])

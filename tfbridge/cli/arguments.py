@@ -9,6 +9,7 @@ import tfbridge
 from tfbridge.errors import ArgumentError
 
 _PATHS = "files, directories, globs or name@N"
+_TRANSFORM = "your own transform, or a function that returns it, as Images runs it"
 _ENCODING = "of the text, such as cp1252; by default UTF-8, UTF-16 or UTF-32, as detected"
 
 
@@ -80,7 +81,9 @@ def _inspect(command: _Parser) -> None:
     command.flag("count", "images on the sheet", type=int, default=24)
     command.flag("recipe", "show them after this", choices=["resnet", "imagenet", "darknet"])
     command.switch("train", "with the recipe's augmentation")
+    command.flag("transform", f"show them after {_TRANSFORM}", metavar="MODULE:NAME")
     command.flag("image-key", "the feature that holds them, if not the first found")
+    command.flag("caption-key", "the feature to write under each; by default the label")
     command.flag("index-dir", "where indexes are kept")
 
 
@@ -136,6 +139,12 @@ def _images(command: _Parser) -> None:
     command.flag("seed", "of the shuffle", type=int, default=0)
     command.switch("skip-unreadable", "name unreadable files, and write the rest")
     command.switch("optimize", "add restart markers, as `tfbridge optimize` does")
+    _add_shrinking(command)
+
+
+def _add_shrinking(command: _Parser) -> None:
+    command.flag("short-side", "lossy: resize larger images to this", type=int, metavar="N")
+    command.flag("quality", "of the resized JPEGs, from 1 to 100; by default 90", type=int)
 
 
 def _optimize(command: _Parser) -> None:
@@ -143,6 +152,7 @@ def _optimize(command: _Parser) -> None:
     command.add_argument("paths", nargs="+", help=_PATHS)
     command.add_argument("output_dir", help="gets files of the same names")
     command.flag("image-key", "only this feature; may be repeated", action="append")
+    _add_shrinking(command)
 
 
 def _split(command: _Parser) -> None:
@@ -184,6 +194,7 @@ def _bench(command: _Parser) -> None:
     command.add_argument("paths", nargs="*", help=f"{_PATHS}; by default, JPEGs that it draws")
     recipes = ["resnet", "imagenet", "darknet", "none"]
     command.flag("recipe", "by default resnet, if the records hold images", choices=recipes)
+    command.flag("transform", f"time {_TRANSFORM}", metavar="MODULE:NAME")
     command.switch("evaluation", "no augmentation, and no shuffle")
     command.flag("image-key", "the feature that holds the images, if not the first found")
     command.flag("seq-length", "apply Tokens of this length", type=int)

@@ -90,8 +90,9 @@ def _inspect(
     **sheet: Any,
 ) -> tuple[dict[str, Any], Iterable[str]]:
     """Return the report of `inspect`, with any contact sheet's, and the lines to print."""
-    if contact_sheet is None and (sheet["recipe"] or sheet["train"] or sheet["image_key"]):
-        raise ArgumentError("--recipe, --train and --image-key need --contact-sheet")
+    if contact_sheet is None and any(sheet[name] for name in sheet.keys() - {"overwrite"}):
+        flags = "--transform, --caption-key, --recipe, --train and --image-key"
+        raise ArgumentError(f"{flags} need --contact-sheet")
     report = tfbridge.inspect_records(
         paths, sample=sample, records=records or 0, index_dir=index_dir
     )

@@ -22,7 +22,18 @@ def written(report: Report) -> Iterator[str]:
             f"converted to JPEG; {report['passed_over']:,} other files passed over"
         )
         yield from (f"Left out {problem}" for problem in report["unreadable"])
-    if outcomes := report.get("images"):
+    if lossy := report.get("lossy"):
+        counts = {
+            name.replace("_", " "): count for name, count in report["images"].items() if count
+        }
+        resized = counts.pop("resized", 0)
+        kept = f"{sum(counts.values()):,} kept" + (f" ({_tally(counts)})" if counts else "")
+        size = f"a short side of {lossy['short_side']:,} at quality {lossy['quality']}"
+        yield f"JPEGs: {resized:,} resized to {size}, {kept}"
+        yield "This is lossy: the detail cannot be restored, so keep the originals."
+        if report.get("metadata"):
+            yield f"Copied {len(report['metadata'])} file(s) of TFDS metadata"
+    elif outcomes := report.get("images"):
         counts = {name.replace("_", " "): count for name, count in outcomes.items() if count}
         kept = sum(outcomes.values()) - outcomes["rewritten"]
         counts.pop("rewritten", None)

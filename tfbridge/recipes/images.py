@@ -200,6 +200,10 @@ class Images(ImageRecipe):
     def _item(self, images: list[Any], others: Sequence[Any]) -> tuple[Any, ...]:
         return images if self._has_views else images[0], *others
 
+    def _levels(self) -> list[Any]:
+        """For each view, the value that the kernels give each level, as [channels, 256]."""
+        return [own.tables[0, :, :256] for own in self._images]
+
     def _in_python(self) -> Callable[[Any], Any] | None:
         return self._completed if self._python_steps else None
 

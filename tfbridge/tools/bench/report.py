@@ -24,6 +24,7 @@ from tfbridge.tools.bench.sweep import Setting, best, settings_to_try, sweep
 from tfbridge.tools.bench.workload import workload_for, write_photographs
 from tfbridge.tools.common import Report, picture_path
 from tfbridge.tools.examine.inspection import inspect_records
+from tfbridge.tools.named_transform import named_transform
 
 _SAMPLE = 200
 _SHUFFLES: dict[str, bool | str] = {"global": True, "stream": "stream", "none": False}
@@ -35,12 +36,16 @@ _ADVICE = {
     timing.CRC: "It runs at the speed of memory, so only more cores help.",
     timing.PARSE: "Name only the features that you need, and use the numba backend.",
     timing.DECODE: (
-        "Give each rank more cores, or store smaller images. JPEGs decode faster after "
-        "`tfbridge optimize`."
+        "Give each rank more cores. JPEGs decode faster after `tfbridge optimize`, and much "
+        "faster if its --short-side makes them smaller."
     ),
     timing.TRANSFORM: "Ask for smaller output, and use the numba backend.",
     timing.HAND_OVER: "Use larger batches, or fewer features.",
 }
+_IN_PYTHON = (
+    "It includes the transform's Python steps. Replace the first of them with one that Images "
+    "knows, move it later, or add workers."
+)
 
 
 def bench_records(
@@ -60,6 +65,7 @@ def bench_records(
     chart: Path | None = None,
     index_dir: Path | None = None,
     overwrite: bool = False,
+    transform: Any = None,
 ) -> Report:
     """Time each stage of loading on one thread, and then a `DataLoader` under several settings.
 
@@ -83,6 +89,7 @@ def bench_records(
         chart: an SVG or PNG file to draw the results in. It needs matplotlib.
         index_dir: where indexes are kept; by default the user's cache. Unused without `paths`.
         overwrite: replace an existing `chart`.
+        transform: time `Images` of this, in place of a `recipe`. As a str it is "module:name".
 
     Returns:
         A dict. MB are those of the stored records, uncompressed.
@@ -112,6 +119,7 @@ def bench_records(
         raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
     if chart is not None:
         picture_path(checked_chart_path(chart), [] if paths is None else listed(paths), overwrite)
+    own_transform = None if transform is None else named_transform(transform)
     rounds, cores = require_int("rounds", rounds, 1), own_cores()
     settings = settings_to_try(
         cores,
@@ -124,7 +132,7 @@ def bench_records(
             index_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
         files = find_shards(write_photographs(str(index_dir)) if paths is None else paths)
         found = inspect_records(files, sample=_SAMPLE, index_dir=index_dir)
-        workload = workload_for(found, recipe, not evaluation, image_key, seq_length)
+        workload = workload_for(found, recipe, not evaluation, image_key, seq_length, own_transform)
         is_slow = any_remote(files) or any(file["compression"] for file in found["files"])
         shuffle = shuffle or ("none" if evaluation else "stream" if is_slow else "global")
         options = {**workload.options, "shuffle": _SHUFFLES[shuffle], "index_dir": index_dir}
@@ -147,6 +155,7 @@ def bench_records(
         return {"records_per_second": rate, "mb_per_second": rate * record_bytes / 1e6}
 
     bottleneck = max(stages, key=stages.__getitem__)
+    is_pythons = bottleneck == timing.HAND_OVER and alone.decoder.traits.runs_user_code
     report: Report = {
         "generated": paths is None,
         "files": len(files),
@@ -162,7 +171,7 @@ def bench_records(
             for stage, own in stages.items()
         ],
         "bottleneck": bottleneck,
-        "advice": _ADVICE[bottleneck],
+        "advice": _IN_PYTHON if is_pythons else _ADVICE[bottleneck],
         "sweep": [
             {**setting._asdict(), **speeds(own.rate), "trials": own.rates, "error": own.error}
             for setting, own in outcomes.items()

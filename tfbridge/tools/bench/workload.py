@@ -15,6 +15,7 @@ from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.recipes.tokens import Tokens
 from tfbridge.records.format.writer import RecordWriter
 from tfbridge.tools.common import Report
+from tfbridge.tools.named_transform import NamedTransform
 
 _IMAGE_BATCH, _RECORD_BATCH, _MAX_BATCH_BYTES = 64, 1024, 32 << 20
 _DRAWN_IMAGES, _DRAWN_RECORDS, _TIMES_LISTED = 32, 256, 16
@@ -28,7 +29,12 @@ class Workload(NamedTuple):
 
 
 def workload_for(
-    found: Report, recipe: str | None, train: bool, image_key: str | None, seq_length: int | None
+    found: Report,
+    recipe: str | None,
+    train: bool,
+    image_key: str | None,
+    seq_length: int | None,
+    own: NamedTransform | None = None,
 ) -> Workload:
     """Return the workload that suits some records: tokens, images, features or raw payloads.
 
@@ -39,35 +45,44 @@ def workload_for(
         raise InputError(f"{found['files'][0]['path']} holds no records")
     if seq_length is not None and (recipe or image_key):
         raise ArgumentError("--seq-length is for tokens, and --recipe and --image-key for images")
+    if own and (recipe or seq_length is not None):
+        raise ArgumentError("--transform takes the place of --recipe and --seq-length")
     batch_size = max(min(_RECORD_BATCH, _MAX_BATCH_BYTES // (found["record_bytes"]["mean"] + 1)), 1)
     if seq_length is not None:
-        options = {"transform": Tokens(seq_length), "batch_size": batch_size}
+        options: dict[str, Any] = {"transform": Tokens(seq_length), "batch_size": batch_size}
         return Workload(f"Tokens({seq_length})", options)
 
     with_images = [
         key
-        for key, own in found["features"].items()
-        if own["images"] and own["present"] == found["sampled"]
-        if own["min_length"] == own["max_length"] == 1
+        for key, seen in found["features"].items()
+        if seen["images"] and seen["present"] == found["sampled"]
+        if seen["min_length"] == seen["max_length"] == 1
     ]
     key = image_key or min(with_images, key=lambda key: ("image" not in key, key), default=None)
-    if recipe != "none" and (recipe or key):
+    if recipe != "none" and (recipe or key or own):
         if key is None or key not in with_images:
             named = f"{key!r} does not" if key else "no feature does"
             raise ArgumentError(
                 f"a recipe needs one image in every record, and {named} hold that. Features that "
                 f"do: {with_images or 'none'}. To decode nothing, pass --recipe none."
             )
+        if own:
+            images = own.recipe(key)
+            slow = f", with {len(images.python_steps)} step(s) in Python" * bool(
+                images.python_steps
+            )
+            options = {"transform": images, "batch_size": _IMAGE_BATCH}
+            return Workload(f"{own.name} on {key!r}{slow}", options)
         transform = ImageNet(recipe or "resnet", train=train, image_key=key, label_key=None)
         description = f"{recipe or 'resnet'} {'training' if train else 'evaluation'} on {key!r}"
         return Workload(description, {"transform": transform, "batch_size": _IMAGE_BATCH})
 
     # Not FixedLen, which one record outside the sample could break.
     features: dict[str, Any] = {
-        key: spec(own["dtypes"][0])
+        key: spec(seen["dtypes"][0])
         for spec, section in ((VarLen, "features"), (FeatureList, "feature_lists"))
-        for key, own in found[section].items()
-        if len(own["dtypes"]) == 1
+        for key, seen in found[section].items()
+        if len(seen["dtypes"]) == 1
     }
     if not features or "other" in found["kinds"]:
         return Workload("raw payloads", {"features": "raw", "batch_size": batch_size})

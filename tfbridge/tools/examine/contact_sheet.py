@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -15,9 +16,11 @@ from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.tools.common import Report, picture_path
 from tfbridge.tools.examine.inspection import image_format, parsed, payloads_of, spread
+from tfbridge.tools.named_transform import named_transform
 from tfbridge.vision.decode import decode_image
 
 _CELL, _CAPTION, _GAP = 224, 16, 4
+_MIN_CELL, _MAX_VIEW_SIDE, _MAX_CAPTION = 128, 1024, 200
 _LABEL_KEYS = "image/class/label", "label"
 
 
@@ -31,6 +34,8 @@ def write_contact_sheet(
     image_key: str | None = None,
     index_dir: Path | None = None,
     overwrite: bool = False,
+    transform: Any = None,
+    caption_key: str | None = None,
 ) -> Report:
     """Write a PNG with a grid of images from all over the files, with record numbers and labels.
 
@@ -44,6 +49,9 @@ def write_contact_sheet(
         image_key: the feature that holds the images; by default it is detected.
         index_dir: where indexes are kept; by default the user's cache.
         overwrite: replace an existing `output`.
+        transform: show each view that `Images` of this gives, with any normalisation that it knows
+            undone. As a str it is "module:name".
+        caption_key: the feature to write under each image; by default the label.
 
     Returns:
         A dict.
@@ -54,6 +62,9 @@ def write_contact_sheet(
     """
     if train and recipe is None:
         raise ArgumentError("--train shows a recipe's augmentation, so it needs --recipe")
+    if transform is not None and recipe is not None:
+        raise ArgumentError("--transform takes the place of --recipe")
+    own = None if transform is None else named_transform(transform)
     named = listed(paths)
     path = picture_path(output, named, overwrite)
     catalog = Catalog(named, index_dir)
@@ -62,26 +73,52 @@ def write_contact_sheet(
     key = image_key or next((key for example in examples for key in _image_keys(example)), None)
     if key is None or not examples:
         raise FeatureError(f"{', '.join(named)}: found no feature that holds encoded images")
+    if caption_key is not None and not any(caption_key in example for example in examples):
+        raise FeatureError(
+            f"{', '.join(named)}: no record on the sheet has the feature {caption_key!r}. Give "
+            f"--caption-key one of {sorted(examples[0])}."
+        )
     label_key = next((k for k in _LABEL_KEYS if all(_is_label(e.get(k)) for e in examples)), None)
 
     records = chosen.tolist()
-    if recipe is None:
-        images = [_stored(catalog, n, key, example) for n, example in zip(records, examples)]
-    else:
-        transform = ImageNet(
-            recipe, train=train, layout="HWC", dtype="uint8", image_key=key, label_key=None
-        )
-        from tfbridge.loading.indexed import IndexedShards  # It loads torch.
+    if own:
+        from tfbridge.tools.examine.views import pictures_of  # It loads torch.
 
-        dataset = IndexedShards(named, transform=transform, seed=0, index_dir=index_dir)
-        images = [Image.fromarray(image.numpy()) for (image,) in dataset.__getitems__(records)]
-    captions = [
-        f"record {n}" + (f", label {int(example[label_key][0])}" if label_key else "")  # type: ignore[index]
-        for n, example in zip(records, examples)
-    ]
+        images_recipe = own.recipe(key)
+        views = pictures_of(images_recipe, _loaded(named, images_recipe, records, index_dir))
+    elif recipe:
+        options: Any = {"layout": "HWC", "dtype": "uint8", "image_key": key, "label_key": None}
+        made = _loaded(named, ImageNet(recipe, train=train, **options), records, index_dir)
+        views = [[Image.fromarray(image.numpy())] for image in made]
+    else:
+        views = [[_stored(catalog, n, key, example)] for n, example in zip(records, examples)]
+    images, captions = [], []
+    for number, example, pictures in zip(records, examples, views):
+        caption = f", label {_text(example[label_key])}" if label_key else ""
+        caption = caption if caption_key is None else f": {_text(example.get(caption_key))}"
+        images += [_fitted(p) if max(p.size) > _MAX_VIEW_SIDE else p for p in pictures]
+        captions += [f"record {number}{caption}"] * len(pictures)
     path.parent.mkdir(parents=True, exist_ok=True)
     _sheet(images, captions).save(path, "PNG")
     return {"path": str(path), "image_key": key, "records": records}
+
+
+def _loaded(paths: Paths, recipe: Any, records: list[int], index_dir: Path | None) -> list[Any]:
+    """Return the image, or the views, that a recipe gives for each record."""
+    from tfbridge.loading.indexed import IndexedShards  # It loads torch.
+
+    dataset = IndexedShards(paths, transform=recipe, seed=0, index_dir=index_dir)
+    return [image for (image,) in dataset.__getitems__(records)]
+
+
+def _text(values: Value) -> str:
+    """Return the start of a feature's values as one line."""
+    shown = [] if values is None else values[:_MAX_CAPTION]
+    words = (
+        v[:_MAX_CAPTION].decode(errors="replace") if isinstance(v, bytes) else str(v) for v in shown
+    )
+    line = " ".join(words)[:_MAX_CAPTION]
+    return "".join(letter if letter.isprintable() else " " for letter in line)
 
 
 def _image_keys(example: dict[str, Value]) -> Iterator[str]:
@@ -108,6 +145,10 @@ def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) 
         image = Image.fromarray(decode_image(values[0]))
     except CorruptRecordError as error:
         raise CorruptRecordError(f"{catalog.describe(record)}: feature {key!r}: {error}") from None
+    return _fitted(image)
+
+
+def _fitted(image: Image.Image) -> Image.Image:
     scale = _CELL / max(image.size)
     size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
@@ -115,12 +156,14 @@ def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) 
 
 def _sheet(images: list[Image.Image], captions: list[str]) -> Image.Image:
     """Return the images as one grid, each above its caption."""
-    side = max(max(image.size) for image in images)
+    side = max(_MIN_CELL, *(max(image.size) for image in images))
     columns = math.ceil(math.sqrt(len(images) * 1.5)) if len(images) > 1 else 1
     width, height = side + _GAP, side + _CAPTION + _GAP
     sheet = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "white")
     for number, (image, caption) in enumerate(zip(images, captions)):
         left, top = number % columns * width, number // columns * height
         sheet.paste(image, (left + (side - image.width) // 2, top + (side - image.height) // 2))
-        ImageDraw.Draw(sheet).text((left + 2, top + side + 2), caption, "black")
+        strip = Image.new("RGB", (side, _CAPTION), "white")  # It cuts off a long caption.
+        ImageDraw.Draw(strip).text((2, 2), caption, "black")
+        sheet.paste(strip, (left, top + side))
     return sheet

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import os
 import pathlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from tfbridge.errors import (
     ArgumentError,
-    CorruptRecordError,
     InputError,
     MissingDataError,
     require_choice,
@@ -25,15 +21,13 @@ from tfbridge.recipes.recipe import IMAGE_INFLATION
 from tfbridge.records.format.writer import ShardedWriter
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
-from tfbridge.tools.images.annotations import SIDES, Box, canonical, read_boxes, read_classes
+from tfbridge.tools.images.annotations import canonical, read_boxes, read_classes
+from tfbridge.tools.images.image_files import IMAGE_KEY, Outcome, read_record
 from tfbridge.tools.images.restart_markers import Rewriter
-from tfbridge.vision.decode import decode_image
-from tfbridge.vision.jpeg_header import MAGIC
+from tfbridge.tools.images.shrinking import RESIZED, SMALL, shrinker_for
 
-_IMAGE_KEY = "image/encoded"
 _SHARD_BYTES = 128 << 20
 _NOT_IMAGES = ".txt", ".xml", ".json", ".csv", ".tsv", ".md", ".db", ".ini"
-_MAX_JPEG_SIDE = 65500
 
 
 def write_images(
@@ -50,10 +44,13 @@ def write_images(
     skip_unreadable: bool = False,
     optimize: bool = False,
     overwrite: bool = False,
+    short_side: int | None = None,
+    quality: int | None = None,
 ) -> Report:
     """Write a folder of class folders as shuffled ImageNet-style shards.
 
-    JPEGs are stored untouched unless `optimize` is set, and other formats are converted to JPEG.
+    JPEGs are stored untouched unless `optimize` or `short_side` is set, and other formats are
+    converted to JPEG.
 
     Args:
         image_dir: a local directory that holds CLASS/IMAGE.
@@ -70,6 +67,9 @@ def write_images(
             nothing is written.
         optimize: give the JPEGs restart markers, as `optimize_images` does. It needs jpegtran.
         overwrite: replace existing shards, and a `save_classes` file that differs.
+        short_side: resize larger images, as `optimize_images` does. It is lossy, and takes the
+            place of `optimize`.
+        quality: of the resized JPEGs, from 1 to 100; by default 90.
 
     Returns:
         A dict.
@@ -82,9 +82,12 @@ def write_images(
         `passed_over`: the number of files not taken for images: hidden ones, .txt, .xml and such.
         `images`: present only with `optimize`. It counts the JPEGs that were `rewritten`, and
             those kept as `already_suitable`, `would_grow`, `unsupported` or `damaged`, which
-            `optimize_images` explains.
+            `optimize_images` explains. With `short_side` it is present too, and counts the images
+            that were `resized` and those `already_small`.
+        `lossy`: present only with `short_side`. It has the `short_side` and the `quality`.
     """
-    rewriter = Rewriter() if optimize else None
+    shrinker = shrinker_for(short_side, quality)
+    rewriter = Rewriter() if optimize and not shrinker else None
     require_choice("box_units", box_units, ("fractions", "pixels"))
     key, root = derive_key(ORDER, require_int("seed", seed)), os.path.expanduser(image_dir)
     folders, images, passed_over = _listing(root)
@@ -106,24 +109,24 @@ def write_images(
     def working_bytes(image: str) -> int:
         return IMAGE_INFLATION * _size(root, image)
 
-    def prepared(image: str) -> tuple[dict[str, Any] | str, bool]:
-        outcome, was_converted = _record(root, image, labels, boxes_of.get(image, []), in_pixels)
-        if rewriter and not isinstance(outcome, str):
-            outcome[_IMAGE_KEY] = rewriter.versions(outcome[_IMAGE_KEY])
-        return outcome, was_converted
+    def prepared(image: str) -> Outcome:
+        outcome = read_record(root, image, labels, boxes_of.get(image, []), in_pixels, shrinker)
+        if rewriter and not isinstance(outcome.record, str):
+            outcome.record[IMAGE_KEY] = rewriter.versions(outcome.record[IMAGE_KEY])
+        return outcome
 
-    unreadable, converted = [], 0
+    unreadable, converted, resized = [], 0, 0
     with ShardedWriter(output_prefix, num_shards=num_shards, overwrite=overwrite) as writer:
         with progress("Writing", len(images), " images") as bar:
             outcomes = in_order(prepared, shuffled, MAX_IMAGE_THREADS, working_bytes)
-            for (outcome, was_converted), image in zip(outcomes, shuffled):
+            for (outcome, was_converted, was_resized), image in zip(outcomes, shuffled):
                 if isinstance(outcome, str):
                     unreadable.append(f"{os.path.join(root, image)}: {outcome}")
                 elif skip_unreadable or not unreadable:
                     if rewriter:
-                        outcome[_IMAGE_KEY] = rewriter.chosen(outcome[_IMAGE_KEY])
+                        outcome[IMAGE_KEY] = rewriter.chosen(outcome[IMAGE_KEY])
                     writer.write(outcome)
-                converted += was_converted
+                converted, resized = converted + was_converted, resized + was_resized
                 bar.update()
         if unreadable and not (skip_unreadable and writer.num_records):
             raise InputError(
@@ -133,6 +136,7 @@ def write_images(
         if class_file:
             class_file.parent.mkdir(parents=True, exist_ok=True)
             class_file.write_bytes(class_list)
+    counts = {RESIZED: resized, SMALL: writer.num_records - resized}
     return {
         "files": writer.paths,
         "records": writer.num_records,
@@ -141,6 +145,7 @@ def write_images(
         "unreadable": sorted(unreadable),
         "passed_over": passed_over,
         **({"images": dict(rewriter.outcomes)} if rewriter else {}),
+        **({"images": counts, "lossy": shrinker._asdict()} if shrinker else {}),
     }
 
 
@@ -197,64 +202,3 @@ def _check_class_file(
                 f"{path} exists, with other classes. Use them with --classes, or replace them "
                 "with --overwrite."
             )
-
-
-def _record(
-    root: str, image: str, labels: dict[str, int], boxes: list[Box], in_pixels: bool
-) -> tuple[dict[str, Any] | str, bool]:
-    """Return the features, or why there are none, and whether the image was converted."""
-    if os.sep not in image:
-        return "it is in no class folder", False
-    try:
-        data = pathlib.Path(root, image).read_bytes()
-        pixels = _pixels(data)
-    except OSError as error:
-        return str(error.strerror or error), False
-    except CorruptRecordError as error:
-        return str(error).partition(". Replace")[0], False
-    height, width = pixels.shape[:2]
-    if max(height, width) > _MAX_JPEG_SIDE:
-        return f"{width} x {height} pixels is too large for JPEG", False
-    corners = np.array(boxes, np.float64).reshape(-1, 4)
-    if in_pixels:
-        # Annotations that count from 1 reach one pixel past the edge.
-        if (corners > np.array([width, height] * 2) + 1).any():
-            return f"a box lies outside its {width} x {height} pixels", False
-        corners = np.minimum(corners / ([width, height] * 2), 1)
-    is_jpeg, name = data.startswith(MAGIC), canonical(image.partition(os.sep)[0])
-    features = {
-        _IMAGE_KEY: data if is_jpeg else _as_jpeg(pixels),
-        "image/format": "JPEG",
-        "image/height": height,
-        "image/width": width,
-        "image/filename": os.fsencode(image),
-        "image/class/label": labels[name],
-        "image/class/text": name.encode(errors="surrogateescape"),
-        **{f"image/object/bbox/{side}": values for side, values in zip(SIDES, corners.T)},
-    }
-    return features, not is_jpeg
-
-
-def _pixels(data: bytes) -> Any:
-    """Return an image's 8-bit pixels. Pillow reads TIFF, AVIF and PPM; `decode_image` the rest."""
-    Image.init()
-    rarer: list[str] = [name for name in ("TIFF", "AVIF", "PPM") if name in Image.OPEN]
-    try:
-        image = Image.open(io.BytesIO(data), formats=rarer)
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return decode_image(data)
-    if image.mode in ("I", "F"):
-        raise OSError("it has 32-bit samples, whose range is unknown")
-    try:
-        if image.mode.startswith("I;16"):
-            return (np.array(image) >> 8).astype(np.uint8)
-        return np.array(image.convert("RGB"))
-    except (ValueError, SyntaxError, RuntimeError) as error:
-        raise OSError(str(error)) from None
-
-
-def _as_jpeg(pixels: Any) -> bytes:
-    """Return pixels as JPEG, the only format that TensorFlow's training pipeline decodes."""
-    encoded = io.BytesIO()
-    Image.fromarray(pixels).save(encoded, "JPEG", quality=95, subsampling=0)
-    return encoded.getvalue()

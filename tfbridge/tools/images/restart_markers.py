@@ -80,7 +80,7 @@ class Rewriter:
             layout = _layout(self._transcoded(image, 0))
         if not layout[HEIGHT]:
             return Versions(image, [], UNSUPPORTED)
-        intervals = _intervals(layout)
+        intervals = restart_intervals(int(layout[WIDTH]), int(layout[UNIT_WIDTH]))
         if layout[INTERVAL] and 0 < jpeg_layout.tile_size(layout)[1] <= max(
             intervals[0] * layout[UNIT_WIDTH], 2 * _BEST_TILE_WIDTH
         ):
@@ -156,13 +156,12 @@ def _layout(image: bytes) -> Ints:
     return layout
 
 
-def _intervals(layout: Ints) -> list[int]:
-    """Return the restart intervals to try, in MCUs, each of which divides a row of them.
+def restart_intervals(width: int, unit: int) -> list[int]:
+    """Return the intervals to try, in MCUs that are `unit` wide, each of which divides a row.
 
     The one nearest to `_BEST_TILE_WIDTH` pixels comes first, and then the wider ones.
     """
-    unit = int(layout[UNIT_WIDTH])
-    per_row = -(-int(layout[WIDTH]) // unit)
+    per_row = -(-width // unit)
     divisors = [n for n in range(1, per_row + 1) if per_row % n == 0]
     wide_enough = [n for n in divisors if n * unit >= _MIN_TILE_WIDTH] or divisors
     best = min(wide_enough, key=lambda n: abs(np.log(n * unit / _BEST_TILE_WIDTH)))

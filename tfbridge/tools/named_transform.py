@@ -1,0 +1,68 @@
+"""`--transform module:name`: finding the user's own transform from the command line."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import pkgutil
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tfbridge.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tfbridge.recipes.images import Images
+
+
+class NamedTransform(NamedTuple):
+    """A transform, a list of them or an `Images`, and what to call it in a report."""
+
+    name: str
+    transform: Any
+
+    def recipe(self, image_key: str) -> Images:
+        """Return the recipe whose items are `(image,)`, for the images under this key."""
+        from tfbridge.recipes.images import Images  # It loads torch.
+
+        is_recipe = isinstance(self.transform, Images)
+        transform = self.transform._transform if is_recipe else self.transform
+        return Images(transform, image_key=image_key, label_key=None)
+
+
+def named_transform(given: Any) -> NamedTransform:
+    """Return a tool's `transform` argument, which is the thing itself or "module:name".
+
+    The module is imported as by `python -m`, or is a path that ends in .py. If the name is a class,
+    or a function that can be called with no arguments, its result is taken.
+    """
+    if not isinstance(given, str):
+        return NamedTransform("the transform", given)
+    module, _, name = given.rpartition(":")
+    if not (module and name):
+        raise ArgumentError(
+            f"--transform must be MODULE:NAME, such as train:augment, not {given!r}"
+        )
+    is_file = module.endswith(".py")
+    folder = os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd()
+    if folder not in sys.path:  # It stays there for workers, which may import the module again.
+        sys.path.insert(0, folder)
+    try:
+        stem = os.path.basename(module).removesuffix(".py")
+        found = pkgutil.resolve_name(f"{stem if is_file else module}:{name}")
+        return NamedTransform(given, found() if _makes_transform(found) else found)
+    except (Exception, SystemExit) as error:
+        raise ArgumentError(
+            f"--transform {given} failed with {error!r}. Name a module that can be imported from "
+            f"{folder}, and a transform in it or a function that returns one."
+        ) from error
+
+
+def _makes_transform(found: Any) -> bool:
+    if not (inspect.isroutine(found) or isinstance(found, (type, functools.partial))):
+        return False
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        return False
+    return True
