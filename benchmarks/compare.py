@@ -36,10 +36,12 @@ def shrunk(files: list[str], directory: Path) -> list[str]:
     return tfbridge.optimize_images(files, f"{directory}-small", short_side=256)["files"]
 
 
-def write_data(data: str, count: int, directory: Path, folder: Path, names: set[str]) -> Files:
+def write_data(
+    data: str, count: int, directory: Path, folder: Path, names: set[str], distinct: int | None
+) -> Files:
     """The files of contenders that have their own, and under "" those of everyone else."""
     if data == "small images":
-        originals = write_shards(folder, directory / "train", count)
+        originals = write_shards(folder, directory / "train", count, distinct=distinct)
         files = {"": shrunk(originals, directory)}
         if "FFCV" in names:
             apart(write_ffcv_store, files[""], store := directory / "store.beton")
@@ -47,7 +49,7 @@ def write_data(data: str, count: int, directory: Path, folder: Path, names: set[
             sizes = (sum(map(os.path.getsize, own)) / count for own in files.values())
             print("\nbytes an image: {:,.0f} in the shards, {:,.0f} in FFCV's store".format(*sizes))
     elif data == "images":
-        files = {"": write_shards(folder, directory / "train", count)}
+        files = {"": write_shards(folder, directory / "train", count, distinct=distinct)}
         if "tfbridge, optimized" in names:
             optimized = tfbridge.optimize_images(files[""], f"{directory}-optimized")
             files["tfbridge, optimized"] = optimized["files"]
@@ -117,16 +119,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
         os.environ["TFBRIDGE_CACHE"] = scratch
 
-        def files_of(data: str, count: int) -> Files:
-            directory = Path(scratch, f"{data}-{count}")
+        def files_of(data: str, count: int, distinct: int | None = None) -> Files:
+            directory = Path(scratch, f"{data}-{count}-{distinct}")
             if directory not in written:
-                written[directory] = write_data(data, count, directory, args.folder, names)
+                written[directory] = write_data(
+                    data, count, directory, args.folder, names, distinct
+                )
             return written[directory]
 
         for workload in args.only:
             work = WORKLOADS[workload]
             count = 8 * work.batch_size
-            check(workload, files_of(work.data, count), count)
+            # Strong augmentation leaves an image's colour only in the mean of many draws.
+            distinct = 16 if work.transform and work.shuffle else None
+            check(workload, files_of(work.data, count, distinct), count)
             if args.rounds:
                 files = files_of(work.data, TIMED_RECORDS[work.data])
                 rates = measure(workload, files, args.rounds, args.seconds)

@@ -22,6 +22,7 @@ from shards import write_shards
 import tfbridge
 
 RECORDS, MEMORY_EPOCHS, PROFILED_SECONDS = 4096, 5, 10
+TRANSFORMS = "crop-and-flip", "bicubic-evaluation", "rand-augment", "ten-views"
 
 START_AND_MEMORY = """
 import json, sys, time, psutil, torch.utils.data
@@ -42,8 +43,12 @@ print(json.dumps([first, peaks, int(highest.split()[1]) * 1024 / 1e6 - before]))
 # One thread, which leaves a core to the profiler. Tasks are the same with any number.
 ENDLESS = """
 import sys, torch.utils.data
-from tfbridge import ImageNet, TFRecordShards
-recipe = ImageNet(train=sys.argv[1] == "training")
+from tfbridge import ImageNet, Images, TFRecordShards
+if sys.argv[1] in ("training", "evaluation"):
+    recipe = ImageNet(train=sys.argv[1] == "training")
+else:
+    from transforms import named
+    recipe = Images(named(sys.argv[1]))
 dataset = TFRecordShards(sys.argv[2:] * 8, transform=recipe, batch_size=64, num_threads=1)
 print(flush=True)
 while True:
@@ -62,7 +67,9 @@ def samples_with_the_gil(code: str, *arguments: str) -> float:
     """py-spy's count for each second of the process's processor time."""
     spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking"]
     spy += ["--rate=500", f"--duration={PROFILED_SECONDS}", "--format=raw"]
-    process = psutil.Popen([sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE)
+    process = psutil.Popen(
+        [sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE, cwd=Path(__file__).parent
+    )
     try:
         process.stdout.readline()
         time.sleep(1)
@@ -100,7 +107,7 @@ def main() -> None:
 
         always = samples_with_the_gil(CONTROL)
         for name, own in ("original", files), ("optimized", optimized["files"]):
-            for mode in "training", "evaluation":
+            for mode in ("training", "evaluation", *TRANSFORMS * (name == "original")):
                 rounds = range(args.rounds)
                 shares = [samples_with_the_gil(ENDLESS, mode, *own) / always for _ in rounds]
                 print(f"time that holds the GIL, {name}, {mode}: {spread(shares, '.1%')}")

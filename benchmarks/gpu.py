@@ -24,9 +24,10 @@ import torchvision
 from rounds import Figures, interleaved, spread
 from shards import write_shards
 from torch.utils.data import DataLoader
+from transforms import named
 from workloads import cores
 
-from tfbridge import ImageNet, Loader, TFRecordShards
+from tfbridge import ImageNet, Images, Loader, TFRecordShards
 
 RECORDS, REPEATS = 8192, 40  # The files are listed many times, so that no trial ends an epoch.
 BATCH = 256
@@ -56,7 +57,7 @@ def show(title: str, rates: Figures, figure: Callable[[float], float], style: st
     print(f"\n{title}")
     for name, own in rates.items():
         figures = [figure(mine / first) for mine, first in zip(own, next(iter(rates.values())))]
-        print(f"  {name:<32}{statistics.median(own):>8,.0f}  {spread(figures, style)}", flush=True)
+        print(f"  {name:<34}{statistics.median(own):>8,.0f}  {spread(figures, style)}", flush=True)
 
 
 def training_set(files: list[str], threads: int | None = None, **options: Any) -> TFRecordShards:
@@ -95,19 +96,28 @@ def resnet_step() -> Callable[[Any], None]:
 
 def measure_waiting(files: list[str], rounds: int, seconds: float) -> None:
     dataset = functools.partial(training_set, files, channels_last=True)
+
+    def augmented(part: str | None) -> TFRecordShards:
+        recipe = Images(named("rand-augment"), channels_last=True, on_device=part)
+        return TFRecordShards(files, transform=recipe, batch_size=BATCH, shuffle=True)
+
     loaders: dict[str, Iterable[Any]] = {
         "DataLoader, pin_memory": DataLoader(dataset(), batch_size=None, pin_memory=True),
         **{
             f"Loader, on_device={part}": Loader(dataset(on_device=part), device="cuda")
             for part in (None, "normalize", "decode")
         },
+        **{
+            f"RandAugment, on_device={part}": Loader(augmented(part), device="cuda")
+            for part in (None, "normalize")
+        },
     }
     with contextlib.closing(iter(loaders["Loader, on_device=None"])) as batches:
         resident = itertools.repeat(next(batches))
 
-    def timed(named: dict[str, Iterable[Any]], use: Callable[[Any], Any]) -> Figures:
+    def timed(sources: dict[str, Iterable[Any]], use: Callable[[Any], Any]) -> Figures:
         trial = functools.partial(images_a_second, use=use, seconds=seconds)
-        return interleaved({k: functools.partial(trial, own) for k, own in named.items()}, rounds)
+        return interleaved({k: functools.partial(trial, own) for k, own in sources.items()}, rounds)
 
     to_gpu = timed(loaders, lambda batch: batch[0].to("cuda", non_blocking=True))
     show("images/s onto an idle GPU, and times the first", to_gpu, float, ".2f")

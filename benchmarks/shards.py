@@ -15,14 +15,18 @@ from tfbridge import RecordWriter
 
 
 def write_shards(
-    folder: Path, prefix: Path, num_records: int | None = None, num_shards: int = 8
+    folder: Path,
+    prefix: Path,
+    num_records: int | None = None,
+    num_shards: int = 8,
+    distinct: int | None = None,
 ) -> list[str]:
-    """Repeat the folder's JPEGs up to `num_records`, and return the shards' paths."""
+    """Repeat the folder's first `distinct` JPEGs, or all, to `num_records`. Returns the paths."""
     images = sorted(
         path
         for path in folder.rglob("*")
         if path.suffix.lower() in (".jpg", ".jpeg") and not path.name.startswith(".")
-    )
+    )[:distinct]
     if not images:
         raise SystemExit(f"{folder} holds no .jpg or .jpeg files")
     names = [p.name.partition("_")[0] if p.parent == folder else p.parent.name for p in images]

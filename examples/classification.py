@@ -1,4 +1,4 @@
-"""The arguments, data and model that the two training examples have in common."""
+"""The arguments, data and model that the training examples have in common."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ import drawn_shapes
 from torch import nn
 
 
-def new_parser(description: str) -> argparse.ArgumentParser:
+def new_parser(
+    description: str, model_help: str = "a torchvision model (default: a small network)"
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--data", help="a directory of train-* and validation-* shards")
-    parser.add_argument("--model", help="a torchvision model (default: a small network)")
+    parser.add_argument("--model", help=model_help)
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=32, help="on each rank")
     parser.add_argument("--lr", type=float, default=0.005, help="the peak learning rate")

@@ -2,46 +2,70 @@
 
     torchrun --standalone --nproc-per-node 8 examples/evaluate.py 'DIR/validation-*'
 
-The shards are ImageNet-style. Models come from the Hugging Face Hub through timm, which
-`pip install timm` installs.
+The shards are ImageNet-style, and the images get the model's own preprocessing. Models come from
+the Hugging Face Hub through timm, which `pip install timm` installs. For a test set:
+
+    python examples/evaluate.py 'DIR/test-*' --no-labels --predictions predictions.csv
 """
 
 from __future__ import annotations
 
 import argparse
+import csv
+import os
 
 import torch
 import torch.distributed as dist
 from ranks import join_ranks, report
 from torch import nn
 
-from tfbridge import ImageNet, Loader, TFBridgeError, TFRecordShards
+from tfbridge import Images, Loader, TFBridgeError, TFRecordShards
+
+Prediction = tuple[str, int]
 
 
 @torch.no_grad()
-def evaluate(args: argparse.Namespace, device: torch.device) -> tuple[int, int]:
+def evaluate(args: argparse.Namespace, device: torch.device) -> tuple[list[int], list[Prediction]]:
+    """Return the counts of right and of all images, and this rank's predictions by name."""
     model = load_model(args.model, args.weights).to(device).eval()
-    config = model.pretrained_cfg
-    size = config["input_size"][-1]
-    recipe = ImageNet(
-        size=size,
-        short_side=max(int(size / config["crop_pct"]), size),
-        dtype="uint8",  # A quarter of the bytes to copy, and each model has its own normalisation.
-        num_classes=model.num_classes,
+    from timm.data import create_transform, resolve_model_data_config
+
+    recipe = Images(
+        create_transform(**resolve_model_data_config(model)),
+        label_key=None if args.no_labels else "image/class/label",
         label_offset=args.label_offset,
+        keep=[args.name_key] if args.predictions else [],
     )
-    mean, std = (torch.tensor(config[key], device=device)[:, None, None] for key in ("mean", "std"))
     dataset = TFRecordShards(
         args.paths, transform=recipe, batch_size=args.batch_size, remainder="mask"
     )
 
-    counts = torch.zeros(2, dtype=torch.int64, device=device)
-    for (images, labels), valid in Loader(dataset, device=device):
-        hits = model((images / 255 - mean) / std).argmax(1) == labels
-        counts += torch.stack([(hits & valid).sum(), valid.sum()])
+    counts, predictions = torch.zeros(2, dtype=torch.int64, device=device), []
+    for (images, *labels, kept), valid in Loader(dataset, device=device):
+        guesses = model(images).argmax(1)
+        if labels:
+            counts[0] += ((guesses == labels[0]) & valid).sum()
+            if (largest := int(labels[0].max())) >= model.num_classes:
+                raise SystemExit(f"error: the model has no class {largest}. Check --label-offset.")
+        counts[1] += valid.sum()
+        for name, guess, is_real in zip(
+            kept.get(args.name_key, ()), guesses.tolist(), valid.tolist()
+        ):
+            if is_real:  # The others only fill the last batch.
+                text = os.fsdecode(name) if isinstance(name, bytes) else str(name.item())
+                predictions.append((text, guess))
     dist.all_reduce(counts)
-    correct, seen = counts.tolist()
-    return correct, seen
+    return counts.tolist(), predictions
+
+
+def write_predictions(own: list[Prediction], path: str) -> None:
+    """Write all ranks' predictions in one file, sorted by name."""
+    gathered: list[list[Prediction]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(gathered, own)
+    if dist.get_rank() == 0:
+        with open(path, "w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+            rows = sorted(row for rank in gathered for row in rank)
+            csv.writer(file).writerows([("filename", "prediction"), *rows])
 
 
 def load_model(name: str, weights: str | None) -> nn.Module:
@@ -59,11 +83,20 @@ def main() -> None:
     parser.add_argument("--weights", help="a local file to load in place of the Hub's weights")
     parser.add_argument("--batch-size", type=int, default=32, help="on each rank")
     parser.add_argument("--label-offset", type=int, default=1, help="the first stored label")
+    parser.add_argument("--no-labels", action="store_true", help="the records have none")
+    parser.add_argument("--predictions", metavar="CSV", help="write each image's class, from 0")
+    parser.add_argument("--name-key", default="image/filename", help="names the images there")
     args = parser.parse_args()
+    if args.no_labels and not args.predictions:
+        parser.error("--no-labels leaves nothing to count, so it needs --predictions")
     device = join_ranks()
     try:
-        correct, seen = evaluate(args, device)
-        report(f"top-1 accuracy {correct / seen:.2%} ({correct} of {seen})")
+        (correct, seen), predictions = evaluate(args, device)
+        if args.predictions:
+            write_predictions(predictions, args.predictions)
+            report(f"wrote {seen} predictions to {args.predictions}")
+        if not args.no_labels:
+            report(f"top-1 accuracy {correct / seen:.2%} ({correct} of {seen})")
     except TFBridgeError as error:
         raise SystemExit(f"error: {error}") from None
     finally:

@@ -24,8 +24,10 @@ def fuzz(name: str, seconds: int, scratch: Path) -> None:
     import atheris
 
     # Numba reads its kernels' bytecode, so those modules stay as they are. Atheris wants each name.
-    compiled = [f"numba.{path.stem}" for path in (ROOT / "tfbridge/backends/numba").glob("*.py")]
-    excluded = [f"tfbridge.backends.{own}" for own in (*compiled, "crop_sampler", "jpeg_layout")]
+    backends = ROOT / "tfbridge" / "backends"
+    files = [*backends.glob("numba/**/*.py"), *backends.glob("augment/*.py")]
+    files += [backends / f"{own}.py" for own in ("crop_sampler", "jpeg_layout", "philox")]
+    excluded = [".".join(own.relative_to(ROOT).with_suffix("").parts) for own in files]
     with atheris.instrument_imports(include=["tfbridge"], exclude=excluded):
         from targets import TARGETS
 

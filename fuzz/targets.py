@@ -18,11 +18,13 @@ import numpy as np
 from PIL import Image
 
 import tfbridge
+from tfbridge.backends.augment import code, operations
 from tfbridge.backends.interface import Column, PixelFormat
 from tfbridge.backends.numba import framer as numba_framer
 from tfbridge.backends.numba import parser as numba_parser
 from tfbridge.backends.numba import pixels as numba_pixels
 from tfbridge.backends.numba import png as numba_png
+from tfbridge.backends.numba.augment import running
 from tfbridge.backends.python import parser as numpy_parser
 from tfbridge.backends.python import reference as python_parser
 from tfbridge.errors import RowError, TFBridgeError
@@ -35,13 +37,21 @@ from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
 from tfbridge.tools.corpus.pickles import read_pickle
 from tfbridge.vision import views
-from tfbridge.vision.decode import decode_with
+from tfbridge.vision.augmenting import Augmenter, Target
+from tfbridge.vision.decode import decode_like_pillow, decode_with
 from tfbridge.vision.rendering import render_encoded
 
 DTYPES = {"i": "int64", "f": "float32", "b": "bytes"}
 SPECS = {key: tfbridge.VarLen(dtype) for key, dtype in DTYPES.items()}
 EXAMPLE = tfbridge.encode_example({"i": [1, -2, 300], "f": [0.5], "b": [b"ab", b""], "x": 1})
 LISTS = tfbridge.encode_sequence_example({"i": 1}, {"i": [[1, 300], None], "b": [[b"a"]]})
+CROP = [
+    (code.RANDOM_BOX, 0.08, 1, 0.75, 1.33),
+    (code.SIZE, 4, 4),
+    (code.RESIZE, operations.BICUBIC, code.DOWN_FIRST_IF_CHEAPER),
+]
+LEVELS = np.tile(np.arange(256, dtype="f4").view("u4"), (1, 3, 1))
+AUGMENTER = Augmenter(running, [(CROP, operations.Encoding(LEVELS, 4, True))])
 
 
 def outcome(action: Callable[..., Any], *arguments: Any) -> Any:
@@ -120,6 +130,14 @@ def image_target(data: bytes, _: Path) -> None:
         if isinstance(whole, np.ndarray):
             view = views_of(slice(None), np.array([whole.shape[:2]]))[0]
             numba_pixels.render(whole, view, form, from_whole[0])
+            assert (from_piece == from_whole).all()
+
+    whole = outcome(decode_like_pillow, data)
+    with contextlib.suppress(RowError):
+        targets = [Target(from_piece)], [Target(from_whole)]
+        AUGMENTER.from_encoded(memoryview(bytearray(data)), spans, seeds[:, 0], targets[0])
+        if isinstance(whole, np.ndarray):
+            AUGMENTER.from_pixels([whole], seeds[:, 0], targets[1])
             assert (from_piece == from_whole).all()
 
 

@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch
 from support import ROOT, encoded, picture, write
+from torch.nn import Identity
 
 import tfbridge
-from tfbridge import FeatureList, FixedLen, ImageNet, TFRecordShards, Tokens, VarLen
+from tfbridge import FeatureList, FixedLen, ImageNet, Images, TFRecordShards, Tokens, VarLen
 from tfbridge.cli.arguments import build_parser
 
 FIXTURES = ROOT / "tests" / "fixtures" / "released"
@@ -88,7 +89,7 @@ def records(directory):
 
 
 def objects(path):
-    """What is pickled, by the name of its fixture."""
+    """What is pickled, by the name of its fixture. No transform is another library's to change."""
     features = {"ids": VarLen("int64"), "words": VarLen("bytes")}
     return {
         "batch": next(iter(TFRecordShards(path, features, batch_size=2))),
@@ -103,6 +104,15 @@ def objects(path):
             ImageNet(size=8),
             ImageNet("darknet", train=True, size=8, channels_last=True, one_hot=True),
             ImageNet(size=8, label_offset=0, num_classes=5, on_device="normalize"),
+        ],
+        "images": [
+            Images(Identity(), keep=["image/class/label"], label_offset=3, dtype="float16"),
+            Images(
+                [Identity(), Identity()],
+                label_key=None,
+                keep={"ids": VarLen("int64")},
+                channels_last=True,
+            ),
         ],
         "tokens": [Tokens(4, key="ids", pad_id=9)],
     }

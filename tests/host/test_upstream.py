@@ -74,6 +74,21 @@ def test_tensorflow_runs_from_its_first_operation(pytestconfig):
     assert run_code(code).stdout == "False 2 True\n"
 
 
+def test_the_transform_of_a_classifiers_weights_is_of_the_named_class():
+    from torchvision.models import ResNet18_Weights
+
+    own = type(ResNet18_Weights.DEFAULT.transforms())
+    assert (own.__name__, own.__module__) == upstream.WEIGHTS_TRANSFORM
+
+
+@pytest.mark.parametrize("kind", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_modules_hooks_are_seen(kind):
+    module = torch.nn.Identity().eval()
+    assert not upstream.is_altered(module)
+    getattr(module, kind)(print)
+    assert upstream.is_altered(module)
+
+
 def test_a_url_is_spelled_as_in_listings():
     system = fsspec.filesystem("memory")
     system.pipe_file("memory://upstream/a", b"")

@@ -1,3 +1,4 @@
+import csv
 import re
 import sys
 
@@ -5,34 +6,101 @@ import numpy as np
 import pytest
 import timm
 import torch
-from support import ROOT, encoded, image_records, last_score, picture, run, torchrun, write
+from support import ROOT, encoded, last_score, picture, run, torchrun, write
 
-from tfbridge import ImageNet, TFRecordShards
+from tfbridge import TFRecordShards
 
 EVALUATE, DETECTION = ROOT / "examples" / "evaluate.py", ROOT / "examples" / "detection.py"
+TRAIN_TIMM = ROOT / "examples" / "train_timm.py"
 
 
-def test_evaluate_counts_the_same_on_1_2_and_3_ranks(tmp_path, shared_data):
-    listed = np.load(shared_data / "imagenet" / "eval_expected.npz")
-    images = [(shared_data / "imagenet" / "images" / name).read_bytes() for name in listed["names"]]
-    records = zip(image_records(images), listed["classes"] + 1)
-    path = write(tmp_path / "f", ({**record, "image/class/label": n} for record, n in records))
-    scores = {last_score(torchrun(ranks, EVALUATE, path).stdout) for ranks in (1, 2, 3)}
-    ((correct, seen),) = scores
-    assert seen == 200
-    assert correct > 120
-
-
-def test_evaluate_counts_no_filler(tmp_path):
-    records = image_records([encoded(picture(250, 260, seed)) for seed in range(7)])
-    recipe = ImageNet(short_side=235)
-    ((images, _),) = TFRecordShards(write(tmp_path / "a", records), transform=recipe, batch_size=7)
+def timms_predictions(folder):
+    """What timm's own dataset and loader make of a folder of images, by file name."""
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    config, dataset = (
+        timm.data.resolve_model_data_config(model),
+        timm.data.ImageDataset(str(folder)),
+    )
+    options = {"num_workers": 0, "persistent_workers": False, "device": torch.device("cpu")}
     with torch.no_grad():
-        guesses = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()(images).argmax(1)
-    for number, (record, guess) in enumerate(zip(records, guesses.tolist())):
+        loader = timm.data.create_loader(dataset, batch_size=25, **options, **config)
+        guesses = torch.cat([model(images).argmax(1) for images, _ in loader])
+    return dict(zip(dataset.filenames(basename=True), guesses.tolist()))
+
+
+def predictions_in(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return [(row["filename"], int(row["prediction"])) for row in csv.DictReader(file)]
+
+
+def test_evaluate_predicts_what_timms_loader_does_on_1_2_and_3_ranks(tmp_path, shared_data):
+    listed, folder = (
+        np.load(shared_data / "imagenet" / "eval_expected.npz"),
+        shared_data / "imagenet" / "images",
+    )
+    classes, expected = (
+        dict(zip(listed["names"].tolist(), listed["classes"])),
+        timms_predictions(folder),
+    )
+    records = (
+        {
+            "image/encoded": (folder / name).read_bytes(),
+            "image/class/label": n + 1,
+            "image/filename": name,
+        }
+        for name, n in classes.items()
+    )
+    path, correct = write(tmp_path / "f", records), sum(expected[n] == classes[n] for n in classes)
+    assert correct > 120
+    for ranks in 1, 2, 3:
+        finished = torchrun(ranks, EVALUATE, path, "--predictions", tmp_path / f"{ranks}.csv")
+        assert last_score(finished.stdout) == (correct, 200)
+        assert predictions_in(tmp_path / f"{ranks}.csv") == sorted(expected.items())
+
+
+def test_evaluate_counts_no_filler_and_needs_no_labels(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    for number in range(7):
+        (folder / f'{number}, "é".jpg').write_bytes(encoded(picture(250, 260, number)))
+    expected = sorted(timms_predictions(folder).items())
+    records = [
+        {"image/encoded": (folder / n).read_bytes(), "image/filename": n} for n, _ in expected
+    ]
+    flags = "--batch-size", 3, "--no-labels", "--predictions", tmp_path / "p.csv"
+    torchrun(2, EVALUATE, write(tmp_path / "a", records), *flags)
+    assert predictions_in(tmp_path / "p.csv") == expected
+    for number, (record, (_, guess)) in enumerate(zip(records, expected)):
         record["image/class/label"] = (guess if number >= 2 else (guess + 500) % 1000) + 1
     finished = torchrun(2, EVALUATE, write(tmp_path / "b", records), "--batch-size", 3)
     assert last_score(finished.stdout) == (5, 7)
+
+
+STOPPING = """
+import sys
+sys.path.insert(0, {examples!r})
+import train_timm
+
+def save_and_stop(*arguments, save=train_timm.save):
+    save(*arguments)
+    sys.exit()
+
+train_timm.save = save_and_stop
+train_timm.main()
+"""
+
+
+def test_the_deit_recipe_learns_and_resumes_to_the_same_weights(tmp_path):
+    flags = "--epochs", 2, "--save-every", 40, "--checkpoint"
+    whole = torchrun(2, TRAIN_TIMM, *flags, tmp_path / "whole.pt").stdout
+    assert last_score(whole)[0] > 150 and last_score(whole)[1] == 601  # Chance is 100.
+    (stopping := tmp_path / "stopping.py").write_text(
+        STOPPING.format(examples=str(TRAIN_TIMM.parent))
+    )
+    torchrun(2, stopping, *flags, tmp_path / "resumed.pt")
+    resumed = torchrun(2, TRAIN_TIMM, *flags, tmp_path / "resumed.pt").stdout
+    assert "resuming at epoch 1, step 40" in resumed and last_score(resumed) == last_score(whole)
+    models = (torch.load(tmp_path / name)["model"] for name in ("whole.pt", "resumed.pt"))
+    torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
 def losses(output):

@@ -73,7 +73,7 @@ def test_specs(tmp_path):
     assert unpickled("specs") == released.objects(released.records(tmp_path))["specs"]
 
 
-@pytest.mark.parametrize("name", ["imagenet", "tokens"])
+@pytest.mark.parametrize("name", ["imagenet", "images", "tokens"])
 def test_recipes_give_what_new_ones_do(tmp_path, name):
     path = released.records(tmp_path)
     for pair in zip(unpickled(name), released.objects(path)[name]):

@@ -83,6 +83,7 @@ def fixed_geometry(library):
     ]
 
 
+@pytest.mark.parametrize("backend", ["python", "numba"])
 def test_fixed_geometry_is_exact_on_every_kind_of_image(variety, backend):
     images, path = variety
     transforms = [*fixed_geometry(v1), *fixed_geometry(v2)]

@@ -9,12 +9,23 @@ from typing import Any
 from tfbridge.errors import ArgumentError
 from tfbridge.storage.location import Location
 from tfbridge.tfds.features import FEATURES_FILE
-from tfbridge.tfds.info import INFO_FILE
+from tfbridge.tfds.info import INFO_FILE, read_info
 from tfbridge.tfds.protojson import field, reading
 
 Sizes = Mapping[str, Collection[Any]]  # By stored key: new heights and widths, or None for the old.
 
 _CLASS_KEYS = "pythonClassName", "python_class_name", "type"
+
+
+def with_all_splits(names: Sequence[Location]) -> list[Location]:
+    """Return the names, with each TFDS directory replaced by the shards of the splits in it."""
+    opened = []
+    for name in names:
+        is_tfds = not name.is_pattern and name.is_dir() and (name / INFO_FILE).is_file()
+        splits = [split.files for split in read_info(name).splits.values()] if is_tfds else []
+        present = (files for files in splits if any(path.is_file() for path in files))
+        opened += [path for files in present for path in files] or [name]
+    return opened
 
 
 def metadata_beside(shards: Sequence[Location]) -> list[Location]:

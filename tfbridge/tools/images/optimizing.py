@@ -14,10 +14,10 @@ from tfbridge.recipes.recipe import IMAGE_INFLATION
 from tfbridge.records.format.shard import shards_at
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.records.format.writer import framed
-from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.storage.discovery import Path, Paths, listed, locate
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import output_set
-from tfbridge.tfds.copying import metadata_beside, resized_copy
+from tfbridge.tfds.copying import metadata_beside, resized_copy, with_all_splits
 from tfbridge.tools.blocks import frame_blocks
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
 from tfbridge.tools.images.record_changes import Marking, Shrinking
@@ -68,7 +68,8 @@ def optimize_images(
     """
     shrinker = shrinker_for(short_side, quality)
     keys = [image_key] if isinstance(image_key, str) else list(image_key or ())
-    inputs, files = listed(paths), find_shards(paths)
+    inputs = listed(paths)
+    files = find_shards(with_all_splits(inputs) if shrinker else inputs)
     names = [path.name for path in files]
     ((name, count),) = Counter(names).most_common(1)
     if count > 1:
@@ -78,6 +79,10 @@ def optimize_images(
         )
     change: Any = Shrinking(keys, shrinker) if shrinker else Marking(keys)
     metadata = metadata_beside(files) if shrinker else []
+    # One split after another may go into the same directory.
+    metadata = [
+        own for own in metadata if overwrite or not (locate(output_dir) / own.name).is_file()
+    ]
     names += [path.name for path in metadata]
     output = output_set(output_dir, names[0], "|".join(map(re.escape, names)), overwrite, inputs)
     output.check(names)
