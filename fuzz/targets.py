@@ -36,8 +36,7 @@ from tfbridge.records.format.writer import framed
 from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
 from tfbridge.tools.corpus.pickles import read_pickle
-from tfbridge.vision import views
-from tfbridge.vision.augmenting import Augmenter, Target
+from tfbridge.vision import augmenting, views
 from tfbridge.vision.decode import decode_like_pillow, decode_with
 from tfbridge.vision.rendering import render_encoded
 
@@ -51,7 +50,7 @@ CROP = [
     (code.RESIZE, operations.BICUBIC, code.DOWN_FIRST_IF_CHEAPER),
 ]
 LEVELS = np.tile(np.arange(256, dtype="f4").view("u4"), (1, 3, 1))
-AUGMENTER = Augmenter(running, [(CROP, operations.Encoding(LEVELS, 4, True))])
+AUGMENTER = augmenting.Augmenter(running, [(CROP, operations.Encoding(LEVELS, 4, True))])
 
 
 def outcome(action: Callable[..., Any], *arguments: Any) -> Any:
@@ -134,10 +133,10 @@ def image_target(data: bytes, _: Path) -> None:
 
     whole = outcome(decode_like_pillow, data)
     with contextlib.suppress(RowError):
-        targets = [Target(from_piece)], [Target(from_whole)]
+        targets = [augmenting.Target(from_piece)], [augmenting.Target(from_whole)]
         AUGMENTER.from_encoded(memoryview(bytearray(data)), spans, seeds[:, 0], targets[0])
         if isinstance(whole, np.ndarray):
-            AUGMENTER.from_pixels([whole], seeds[:, 0], targets[1])
+            AUGMENTER.from_pixels({0: whole}, seeds[:, 0], targets[1])
             assert (from_piece == from_whole).all()
 
 

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from tfbridge import FeatureError, ImageNet, TFRecordShards, decode_image
 from tfbridge.backends.interface import PixelFormat, View
 from tfbridge.backends.selection import load_pixels
-from tfbridge.vision import rendering
+from tfbridge.vision import pieces, rendering
 
 IMAGES = [*jpeg_kinds(picture(90, 70)).values(), encoded(picture(50, 80), "PNG")]
 BOX = {f"image/object/bbox/{side}": [0.5] for side in ("ymin", "xmin", "ymax", "xmax")}
@@ -104,7 +104,7 @@ def test_stopping_the_decode_early_changes_no_pixel(tmp_path, monkeypatch):
 
 def test_an_image_larger_than_the_decoding_buffer(path, monkeypatch):
     expected, _ = whole(path)
-    monkeypatch.setattr(rendering, "_SCRATCH_BYTES", 100)
+    monkeypatch.setattr(pieces, "_SCRATCH_BYTES", 100)
     assert whole(path)[0].equal(expected)
 
 

@@ -5,6 +5,7 @@ import pytest
 import timm.data
 import torch
 import torchvision.transforms as v1
+from hypothesis import settings
 from PIL import Image
 from support import encoded, jpeg_kinds, picture
 from timm.data import auto_augment
@@ -19,6 +20,7 @@ from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.drawing import draw
 from tfbridge.recipes.reading.geometry import pass_order
 from tfbridge.recipes.reading.view import read_view
+from tfbridge.vision import pieces
 
 NEAREST, BILINEAR, BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
 SIZES = (1, 1), (1, 9), (9, 1), (2, 3), (7, 8), (33, 17), (64, 64), (40, 231), (350, 3), (300, 257)
@@ -94,6 +96,29 @@ def test_fixed_geometry_is_exact_on_every_kind_of_image(variety, backend):
         assert_close([own[number] for own in views], theirs(images, transform))
 
 
+def random_step(rng):
+    size = tuple(rng.integers(1, 70, 2).tolist())
+    steps = [
+        v1.Resize(size, (NEAREST, BILINEAR, BICUBIC)[rng.integers(3)]),
+        v1.CenterCrop(size),
+        v1.RandomHorizontalFlip(1),
+        v1.RandomVerticalFlip(1),
+        v1.Pad(tuple(rng.integers(0, 4, 4).tolist()), 50, rng.choice(["constant", "edge"])),
+        v1.RandomAdjustSharpness(1.6, 1),
+    ]
+    return steps[rng.choice(len(steps), p=[0.3, 0.3, 0.15, 0.1, 0.1, 0.05])]
+
+
+def test_any_chain_of_geometry_folds_to_the_same_pixels(tmp_path):
+    rng, kinds = np.random.default_rng(0), jpeg_kinds(picture(130, 171))
+    images = [kinds["4:2:0"], kinds["restart markers"], encoded(picture(300, 260), quality=98)]
+    path = stored(tmp_path, images := [*images, encoded(picture(5, 11), "PNG")])
+    for _ in range(settings().max_examples):
+        transform = v1.Compose([random_step(rng) for _ in range(rng.integers(1, 6))])
+        print(transform)
+        assert_close(ours(path, transform), theirs(images, transform))
+
+
 def test_evaluation_transforms_are_exact(any_images):
     images, path = any_images
     transforms = [
@@ -151,6 +176,13 @@ def test_with_the_same_draws_crop_resize_and_flip_equal_pillows(any_images, how)
     assert 0 < rows[:, op.FLIP + 1].sum() < len(rows)
     assert_close(ours(path, transform), list(map(as_tensor, expected)))
     assert_close(ours(path, v1.Compose([transform, after])), list(map(after, expected)))
+
+
+def test_images_larger_than_a_threads_memory(variety, monkeypatch):
+    transform = v1.Compose([v1.RandomResizedCrop(30), v1.ColorJitter(0.3)])
+    expected = ours(variety[1], transform)
+    monkeypatch.setattr(pieces, "_SCRATCH_BYTES", 100)
+    assert_close(ours(variety[1], transform), expected)
 
 
 def test_passes_come_in_the_order_of_the_installed_pillow(tmp_path):
@@ -233,11 +265,11 @@ def test_gaussian_blur_is_within_a_level(variety, library, size, sigma):
 @pytest.mark.parametrize("name", sorted(auto_augment.NAME_TO_OP.keys() - {"GaussianBlurRand"}))
 def test_each_of_timms_operations_is_exact_with_one_sign_or_the_other(variety, monkeypatch, name):
     images, path = variety
-    settings = [
+    choices = [
         (level, {"translate_const": 9, "img_mean": (124, 116, 104), "interpolation": how})
         for level, how in [(0, 3), (3.3, 0), (7.7, 2), (9.1, 3), (10, 3), (10, 0)]
     ]
-    steps = [auto_augment.AugmentOp(name, 1, *own) for own in settings]
+    steps = [auto_augment.AugmentOp(name, 1, *own) for own in choices]
     views = ours(path, steps)
     for number, step in enumerate(steps):
         signed = []
@@ -247,7 +279,7 @@ def test_each_of_timms_operations_is_exact_with_one_sign_or_the_other(variety, m
             )
             signed.append(theirs(images, step))
         for row, (own, *either) in enumerate(zip(views, *signed)):
-            assert any(torch.equal(own[number], other) for other in either), (settings[number], row)
+            assert any(torch.equal(own[number], other) for other in either), (choices[number], row)
 
 
 def policies():

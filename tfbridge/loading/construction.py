@@ -151,6 +151,6 @@ def _check_transform(features: Any, transform: Any) -> None:
     is_recipe_class = isinstance(transform, type) and issubclass(transform, Recipe)
     if is_recipe_class or not (transform is None or callable(transform)):
         raise ArgumentError(
-            f"transform must be a function of one example or a recipe such as Images(...), "
-            f"not {transform!r}"
+            f"transform must be a function of one example or a recipe such as ImageNet() or "
+            f"Images(...), not {transform!r}"
         )

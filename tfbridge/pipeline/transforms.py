@@ -54,7 +54,8 @@ class RecipeDecoder:
         kept = None if recipe._keep is None else tuple(self.parsing.reading.tree[1].items())
         traits = Traits(recipe._decodes_images, layout=(recipe._layout(), kept), collate=collate)
         is_whole = collate is None
-        traits = traits._replace(has_batches=is_whole, has_fixed_shapes=is_whole)
+        is_fixed = is_whole and all(leaf.form.batching == "ragged" for _, leaf in kept or ())
+        traits = traits._replace(has_batches=is_whole, has_fixed_shapes=is_fixed)
         return traits._replace(max_group=_MAX_IMAGES_A_CHUNK) if traits.decodes_images else traits
 
     def open(self, context: Context) -> Decode:

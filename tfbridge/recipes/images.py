@@ -168,7 +168,7 @@ class Images(ImageRecipe):
         targets = list(map(Target, outputs[:count], erasures))
         with naming(self._image_key):
             if stored.data is None:  # Whole images, from a cache.
-                pixels.from_pixels(list(stored.values), seeds, targets)
+                pixels.from_pixels(dict(enumerate(stored.values)), seeds, targets)
             else:
                 pixels.from_encoded(stored.data, stored.values, seeds, targets)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,14 @@ from tfbridge.backends.augment import code
 from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Encoding, Rows
 from tfbridge.backends.interface import Augmenting
-from tfbridge.errors import CorruptRecordError, FeatureError, RowError, among
+from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.vision.decode import decode_like_pillow
 from tfbridge.vision.jpeg import decode_piece
 from tfbridge.vision.pieces import Jpegs, scratch
 
 # A lowered limit is meant for stored images, and should not refuse an ordinary transform.
 _ALWAYS_ALLOWED_PIXELS = 1 << 26
+_MAX_HELD_BYTES = 1 << 17
 
 
 class Target(NamedTuple):
@@ -57,26 +58,34 @@ class Augmenter:
         drawn = self._drawn(jpegs.sizes, seeds)
         source, pieces = jpegs.cut(drawn.areas)
         write, memory = self._writer(drawn, pieces[:, 2:].copy(), targets), scratch().pixels
-        target, words = memory.data, memory.view(np.int32)
+        target, words, others = memory.data, memory.view(np.int32), []
         for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
             rgba = decode_piece(source[start:end], height, width, target, False) if end else None
-            if rgba is not None:
+            if rgba is None:
+                others.append(row)
+            else:
                 write(words if height * width <= len(words) else _words(rgba), row)
-                continue
-            with among([row]):
-                try:
-                    rgba = decode_like_pillow(data[slice(*spans[row])], memory)
-                except CorruptRecordError as error:
-                    raise RowError(0, error) from None
-                one = slice(row, row + 1)
-                own = [Target(a[one], b if b is None else b[one]) for a, b in targets]
-                self.from_pixels([rgba], seeds[one], own)
+        # Small images are drawn together too, as drawing for one costs more than its pixels.
+        held: dict[int, Bytes] = {}
+        for row in others:
+            try:
+                rgba = decode_like_pillow(data[slice(*spans[row])], memory)
+            except CorruptRecordError as error:
+                raise RowError(row, error) from None
+            is_small = rgba.nbytes <= _MAX_HELD_BYTES
+            held[row] = rgba.copy() if is_small else rgba
+            if not is_small or row == others[-1]:
+                self.from_pixels(held, seeds, targets)
+                held = {}
 
-    def from_pixels(self, images: Sequence[Bytes], seeds: UInts, targets: Sequence[Target]) -> None:
-        """Fill the targets from whole RGBA images, or raise `RowError`."""
-        places = np.array([(0, 0, *image.shape[:2]) for image in images])
+    def from_pixels(
+        self, images: Mapping[int, Bytes], seeds: UInts, targets: Sequence[Target]
+    ) -> None:
+        """Fill some rows of the targets from whole RGBA images, or raise `RowError`."""
+        places = np.zeros((len(seeds), 4), np.int64)
+        places[list(images), 2:] = [image.shape[:2] for image in images.values()]
         write = self._writer(self._drawn(places[:, 2:].copy(), seeds), places, targets)
-        for row, image in enumerate(images):
+        for row, image in images.items():
             write(_words(image), row)
 
     def _drawn(self, sizes: Ints, seeds: UInts) -> _Drawn:
@@ -99,7 +108,7 @@ class Augmenter:
             batch = None if images.dtype.hasobject else images.reshape(-1).view(np.uint8)
             views.append((rows, *encoding, batch, images))
             if erasures is not None:
-                erasures[:] = b""
+                erasures[rows[:, 0, op.KIND] != op.END] = b""
                 for row in np.flatnonzero((rows[..., op.KIND] == op.ERASE).any(1)).tolist():
                     erasures[row] = rows[row, rows[row, :, op.KIND] == op.ERASE].tobytes()
 

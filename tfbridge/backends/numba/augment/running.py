@@ -14,6 +14,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
+from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Ints
@@ -87,18 +88,18 @@ def _call(_: Any, address: Any, image: Any, row: Any, out: Any) -> Any:
 
 @helper()
 def _encode(image: Image, count: int, tables: Tables, planar: bool, out: Array) -> None:
-    channels = tables.shape[1]
-    if planar or channels == 1:
-        for channel in range(channels):
-            table, plane, shift = tables[0, channel], out[channel * count :], 8 * channel
-            for at in range(count):
-                plane[at] = table[image[at] >> shift & 0xFF]
-    else:
+    levels, red = image.view(np.uint8), tables[0, 0]
+    if tables.shape[1] == 1:
         for at in range(count):
-            for channel in range(3):
-                out[np.uint64(3 * at + channel)] = tables[
-                    0, channel, image[at] >> 8 * channel & 0xFF
-                ]
+            out[at] = red[levels[4 * at]]
+        return
+    green, blue = tables[0, 1], tables[0, 2]
+    step, apart = (u64(1), u64(count)) if planar else (u64(3), u64(1))
+    for at in range(count):
+        first, place = u64(4 * at), u64(at) * step
+        out[place] = red[levels[first]]
+        out[place + apart] = green[levels[first + u64(1)]]
+        out[place + apart + apart] = blue[levels[first + u64(2)]]
 
 
 @helper()
@@ -112,7 +113,7 @@ def _copy_levels(image: Image, count: int, channels: int, planar: bool, out: Byt
     else:
         for at in range(count):
             for channel in range(3):
-                out[np.uint64(3 * at + channel)] = image[at] >> 8 * channel
+                out[u64(3 * at + channel)] = image[at] >> 8 * channel
 
 
 @helper()
@@ -125,7 +126,7 @@ def _erase(row: Rows, tables: Tables, planar: bool, out: Array) -> None:
         for y in range(top, top + int(row[op.INSET])):
             for at in range(y * width + left, y * width + left + int(row[op.INSET + 1])):
                 place = op.noise_place(key, 3 * at * step + channel)
-                out[np.uint64(first + at * stride)] = table[place]
+                out[u64(first + at * stride)] = table[place]
 
 
 @helper()
