@@ -23,6 +23,7 @@ import torch.distributed as dist
 from classification import new_parser, parse, shard_patterns
 from ranks import join_ranks, report
 from timm.data import Mixup, create_transform
+from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -61,7 +62,7 @@ def train(args: argparse.Namespace, files: list[str], device: torch.device) -> N
     sizing = {"img_size": args.size} if name.startswith(("deit", "vit")) else {}
     network = timm.create_model(name, num_classes=args.classes, drop_path_rate=0.1, **sizing)
     model = DistributedDataParallel(network.to(device, memory_format=torch.channels_last))
-    optimizer = timm.optim.create_optimizer_v2(network, "adamw", args.lr, weight_decay=0.05)
+    optimizer = create_optimizer_v2(network, "adamw", args.lr, weight_decay=0.05)
     steps = args.epochs * len(training)
     schedule = CosineLRScheduler(optimizer, steps, warmup_t=steps // 20, warmup_lr_init=1e-6)
     mixup = Mixup(mixup_alpha=0.8, cutmix_alpha=1.0, label_smoothing=0.1, num_classes=args.classes)
