@@ -40,7 +40,7 @@ KEEP = {
     "words": VarLen("bytes"),
     "steps": FeatureList("int64"),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:Images runs")
+pytestmark = pytest.mark.filterwarnings("ignore:Images runs", "ignore:this pass repeats")
 
 
 def records(numbers):
