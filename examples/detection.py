@@ -17,9 +17,8 @@ from typing import Any
 
 import drawn_shapes
 import torch
-import torch.distributed as dist
 from PIL import Image, ImageDraw
-from ranks import join_ranks, report
+from ranks import among_ranks, report
 from torch.nn.parallel import DistributedDataParallel
 from torchvision import tv_tensors
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
@@ -30,7 +29,6 @@ from tfbridge import (
     FixedLen,
     Loader,
     RecordWriter,
-    TFBridgeError,
     TFRecordShards,
     VarLen,
     decode_image,
@@ -136,16 +134,10 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=1, help="on each rank")
     parser.add_argument("--lr", type=float, default=0.001)
     args = parser.parse_args()
-    device = join_ranks()
-    try:
-        with tempfile.TemporaryDirectory(prefix="tfbridge-demo-") as directory:
-            if not args.paths:
-                os.environ["TFBRIDGE_CACHE"] = directory  # Its index goes away with it.
-            train(args, args.paths or [write_drawn_records(directory)], device)
-    except TFBridgeError as error:
-        raise SystemExit(f"error: {error}") from None
-    finally:
-        dist.destroy_process_group()
+    with among_ranks() as device, tempfile.TemporaryDirectory(prefix="tfbridge-demo-") as directory:
+        if not args.paths:
+            os.environ["TFBRIDGE_CACHE"] = directory  # Its index goes away with it.
+        train(args, args.paths or [write_drawn_records(directory)], device)
 
 
 if __name__ == "__main__":

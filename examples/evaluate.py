@@ -16,10 +16,10 @@ import os
 
 import torch
 import torch.distributed as dist
-from ranks import join_ranks, report
+from ranks import among_ranks, report
 from torch import nn
 
-from tfbridge import Images, Loader, TFBridgeError, TFRecordShards
+from tfbridge import Images, Loader, TFRecordShards
 
 Prediction = tuple[str, int]
 
@@ -89,18 +89,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.no_labels and not args.predictions:
         parser.error("--no-labels leaves nothing to count, so it needs --predictions")
-    device = join_ranks()
-    try:
+    with among_ranks() as device:
         (correct, seen), predictions = evaluate(args, device)
         if args.predictions:
             write_predictions(predictions, args.predictions)
             report(f"wrote {seen} predictions to {args.predictions}")
         if not args.no_labels:
             report(f"top-1 accuracy {correct / seen:.2%} ({correct} of {seen})")
-    except TFBridgeError as error:
-        raise SystemExit(f"error: {error}") from None
-    finally:
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

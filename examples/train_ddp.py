@@ -15,12 +15,12 @@ import time
 import torch
 import torch.distributed as dist
 from classification import build_model, new_parser, parse, shard_patterns
-from ranks import join_ranks, report
+from ranks import among_ranks, report
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from tfbridge import ImageNet, TFBridgeError, TFRecordShards
+from tfbridge import ImageNet, TFRecordShards
 
 
 def train(
@@ -88,14 +88,8 @@ def evaluate(model: nn.Module, batches: DataLoader, device: torch.device) -> tup
 
 def main() -> None:
     args = parse(new_parser(__doc__))
-    device = join_ranks()
-    try:
-        with shard_patterns(args.data) as patterns:
-            train(args, *patterns, device)
-    except TFBridgeError as error:
-        raise SystemExit(f"error: {error}") from None
-    finally:
-        dist.destroy_process_group()
+    with among_ranks() as device, shard_patterns(args.data) as patterns:
+        train(args, *patterns, device)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ import tempfile
 import numpy as np
 import torch
 import torch.distributed as dist
-from ranks import join_ranks, report
+from ranks import among_ranks, report
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tfbridge import Loader, TFBridgeError, TFRecordShards, Tokens, write_windows
+from tfbridge import Loader, TFRecordShards, Tokens, write_windows
 
 DEMO_VOCABULARY, DEMO_LENGTH = 64, 32
 DEMO_TOKENS = {"train": 100_000, "validation": 5020}
@@ -95,17 +95,11 @@ def main() -> None:
     args = parser.parse_args()
     if len(args.directories) not in (0, 2):
         parser.error("name a training and a validation directory, or neither")
-    device = join_ranks()
-    try:
-        with tempfile.TemporaryDirectory(prefix="tfbridge-demo-") as scratch:
-            if not args.directories:
-                os.environ["TFBRIDGE_CACHE"] = scratch  # Its indexes go away with it.
-                args.vocab_size, args.seq_length = DEMO_VOCABULARY, DEMO_LENGTH
-            train(args, args.directories or write_demo_corpus(scratch), device)
-    except TFBridgeError as error:
-        raise SystemExit(f"error: {error}") from None
-    finally:
-        dist.destroy_process_group()
+    with among_ranks() as device, tempfile.TemporaryDirectory(prefix="tfbridge-demo-") as scratch:
+        if not args.directories:
+            os.environ["TFBRIDGE_CACHE"] = scratch  # Its indexes go away with it.
+            args.vocab_size, args.seq_length = DEMO_VOCABULARY, DEMO_LENGTH
+        train(args, args.directories or write_demo_corpus(scratch), device)
 
 
 if __name__ == "__main__":

@@ -21,14 +21,14 @@ import timm
 import torch
 import torch.distributed as dist
 from classification import new_parser, parse, shard_patterns
-from ranks import join_ranks, report
+from ranks import among_ranks, report
 from timm.data import Mixup, create_transform
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tfbridge import Images, Loader, TFBridgeError, TFRecordShards
+from tfbridge import Images, Loader, TFRecordShards
 
 
 def loaders(args: argparse.Namespace, files: list[str], device: torch.device) -> list[Loader]:
@@ -118,14 +118,8 @@ def main() -> None:
     args.lr = args.lr or (0.001 if args.data else 0.005)
     if args.batch_size % 2:
         parser.error("MixUp pairs the images of a batch, so --batch-size must be even")
-    device = join_ranks()
-    try:
-        with shard_patterns(args.data) as patterns:
-            train(args, patterns, device)
-    except TFBridgeError as error:
-        raise SystemExit(f"error: {error}") from None
-    finally:
-        dist.destroy_process_group()
+    with among_ranks() as device, shard_patterns(args.data) as patterns:
+        train(args, patterns, device)
 
 
 if __name__ == "__main__":

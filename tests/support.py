@@ -217,3 +217,7 @@ def end_process_group():
 def torchrun(ranks, script, *arguments, **options):
     launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
     return run("-m", "torch.distributed.run", *launch, script, *arguments, **options)
+
+
+def torchrun_example(ranks, script, *arguments, **options):
+    return torchrun(ranks, ROOT / "tests" / "example_script.py", script, *arguments, **options)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from support import ROOT, encoded, last_score, picture, run, torchrun, write
+from support import ROOT, encoded, last_score, picture, run, torchrun_example, write
 
 from tfbridge import TFRecordShards
 
@@ -53,7 +53,9 @@ def test_evaluate_predicts_what_timms_loader_does_on_1_2_and_3_ranks(tmp_path, s
     path, correct = write(tmp_path / "f", records), sum(expected[n] == classes[n] for n in classes)
     assert correct > 120
     for ranks in 1, 2, 3:
-        finished = torchrun(ranks, EVALUATE, path, "--predictions", tmp_path / f"{ranks}.csv")
+        finished = torchrun_example(
+            ranks, EVALUATE, path, "--predictions", tmp_path / f"{ranks}.csv"
+        )
         assert last_score(finished.stdout) == (correct, 200)
         assert predictions_in(tmp_path / f"{ranks}.csv") == sorted(expected.items())
 
@@ -67,11 +69,11 @@ def test_evaluate_counts_no_filler_and_needs_no_labels(tmp_path):
         {"image/encoded": (folder / n).read_bytes(), "image/filename": n} for n, _ in expected
     ]
     flags = "--batch-size", 3, "--no-labels", "--predictions", tmp_path / "p.csv"
-    torchrun(2, EVALUATE, write(tmp_path / "a", records), *flags)
+    torchrun_example(2, EVALUATE, write(tmp_path / "a", records), *flags)
     assert predictions_in(tmp_path / "p.csv") == expected
     for number, (record, (_, guess)) in enumerate(zip(records, expected)):
         record["image/class/label"] = (guess if number >= 2 else (guess + 500) % 1000) + 1
-    finished = torchrun(2, EVALUATE, write(tmp_path / "b", records), "--batch-size", 3)
+    finished = torchrun_example(2, EVALUATE, write(tmp_path / "b", records), "--batch-size", 3)
     assert last_score(finished.stdout) == (5, 7)
 
 
@@ -91,13 +93,13 @@ train_timm.main()
 
 def test_the_deit_recipe_learns_and_resumes_to_the_same_weights(tmp_path):
     flags = "--epochs", 2, "--save-every", 40, "--checkpoint"
-    whole = torchrun(2, TRAIN_TIMM, *flags, tmp_path / "whole.pt").stdout
+    whole = torchrun_example(2, TRAIN_TIMM, *flags, tmp_path / "whole.pt").stdout
     assert last_score(whole)[0] > 150 and last_score(whole)[1] == 601  # Chance is 100.
     (stopping := tmp_path / "stopping.py").write_text(
         STOPPING.format(examples=str(TRAIN_TIMM.parent))
     )
-    torchrun(2, stopping, *flags, tmp_path / "resumed.pt")
-    resumed = torchrun(2, TRAIN_TIMM, *flags, tmp_path / "resumed.pt").stdout
+    torchrun_example(2, stopping, *flags, tmp_path / "resumed.pt")
+    resumed = torchrun_example(2, TRAIN_TIMM, *flags, tmp_path / "resumed.pt").stdout
     assert "resuming at epoch 1, step 40" in resumed and last_score(resumed) == last_score(whole)
     models = (torch.load(tmp_path / name)["model"] for name in ("whole.pt", "resumed.pt"))
     torch.testing.assert_close(*models, rtol=0, atol=0)
@@ -108,7 +110,7 @@ def losses(output):
 
 
 def test_detection_learns_on_two_ranks():
-    first, *_, last = losses(torchrun(2, DETECTION, "--classes", 6).stdout)
+    first, *_, last = losses(torchrun_example(2, DETECTION, "--classes", 6).stdout)
     assert last < first
 
 

@@ -1,10 +1,10 @@
-from support import ROOT, encoded, image_records, last_score, picture, run, torchrun, write
+from support import ROOT, encoded, image_records, last_score, picture, run, torchrun_example, write
 
 SCRIPT = ROOT / "examples" / "train_ddp.py"
 
 
 def test_the_demo_learns_on_two_ranks():
-    correct, seen = last_score(torchrun(2, SCRIPT, "--epochs", 2).stdout)
+    correct, seen = last_score(torchrun_example(2, SCRIPT, "--epochs", 2).stdout)
     assert seen == 601  # An odd number, so that filler counted as an image would show.
     assert correct > seen / 2  # Chance is one in six.
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Before the group exists: examples/ranks.py says why.
+from support import end_process_group
 from torch import nn
 
 from tfbridge import ImageNet, Loader, TFRecordShards
@@ -43,7 +45,7 @@ def main(data, checkpoint, fatal_step):
                 kill_the_job()
             if dist.get_rank() == 0 and step % 3 == 0:
                 torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
-    dist.destroy_process_group()
+    end_process_group()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch.distributed as dist
-from support import ids, shards
+from support import end_process_group, ids, shards
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 
@@ -26,7 +26,7 @@ def main(data, output):
         steps.append(ids([batch]))
         dist.barrier()
     (output / f"rank-{dist.get_rank()}").write_text(json.dumps(steps))
-    dist.destroy_process_group()
+    end_process_group()
 
 
 if __name__ == "__main__":
