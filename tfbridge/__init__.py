@@ -20,12 +20,15 @@ from tfbridge.records.format.writer import RecordWriter, ShardedWriter
 
 if TYPE_CHECKING:
     from tfbridge.batches.ragged import Ragged
+    from tfbridge.episodes.normalizing import Normalizer
     from tfbridge.loading.dataset import TFRecordShards
     from tfbridge.loading.exports import as_numpy, as_tf_dataset
+    from tfbridge.loading.frames import Frames
     from tfbridge.loading.from_tf_data import FromTFData
     from tfbridge.loading.indexed import IndexedShards
     from tfbridge.loading.loader import Loader, create_dataset
     from tfbridge.loading.mix import Mix
+    from tfbridge.loading.statistics_files import read_statistics, write_statistics
     from tfbridge.loading.tfds_dataset import TFDSDataset
     from tfbridge.recipes.imagenet import ImageNet
     from tfbridge.recipes.images import Images
@@ -51,12 +54,14 @@ __all__ = [
     "FeatureError",
     "FeatureList",
     "FixedLen",
+    "Frames",
     "FromTFData",
     "ImageNet",
     "Images",
     "IndexedShards",
     "Loader",
     "Mix",
+    "Normalizer",
     "Ragged",
     "RecordWriter",
     "ShardedWriter",
@@ -78,17 +83,23 @@ __all__ = [
     "inspect_records",
     "optimize_images",
     "read_records",
+    "read_statistics",
     "rebalance",
     "set_limits",
     "split_records",
     "verify_records",
     "write_contact_sheet",
     "write_images",
+    "write_statistics",
     "write_windows",
 ]
 
 # Imported on first use, so that working with files does not wait for torch.
 _DEFERRED = {
+    "Frames": "tfbridge.loading.frames",
+    "Normalizer": "tfbridge.episodes.normalizing",
+    "read_statistics": "tfbridge.loading.statistics_files",
+    "write_statistics": "tfbridge.loading.statistics_files",
     "FromTFData": "tfbridge.loading.from_tf_data",
     "as_numpy": "tfbridge.loading.exports",
     "as_tf_dataset": "tfbridge.loading.exports",
@@ -126,5 +137,8 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if sys.modules.get("torch"):  # So that importing both is enough to load a saved batch.
+if sys.modules.get(
+    "torch"
+):  # So that importing both is enough to load a saved batch or checkpoint.
     __getattr__("Ragged")
+    __getattr__("Normalizer")

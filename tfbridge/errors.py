@@ -95,6 +95,14 @@ def place(path: str, record: int, offset: int, compressed: bool = False) -> str:
     return f"{path}: record {record} at {unit} offset {offset}"
 
 
+def add_place(error: Exception, place: str, doing: str) -> None:
+    """Name where a user's function failed, without changing the type that they may be catching."""
+    if isinstance(error, TFBridgeError):
+        error.args = (f"{place}: {error}",)
+    elif hasattr(error, "add_note"):  # Python 3.11 and later.
+        error.add_note(f"while {doing} {place}")
+
+
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raise `ArgumentError` unless the argument `name` equals one of `choices`."""
     if not any(value == choice for choice in choices):

@@ -19,6 +19,7 @@ LAYERS = [
     ["features", "vision"],
     ["tfds", "recipes"],
     ["batches"],
+    ["episodes"],
     ["pipeline"],
     ["loading"],
     ["tools"],

@@ -6,9 +6,11 @@ import functools
 import gc
 import importlib
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
+from tfbridge.arrays import Bytes
 from tfbridge.backends.interface import Augmenting, Framer, Parser, Pixels
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
@@ -34,6 +36,11 @@ class Backend:
         """Return its functions for `Images`. TensorFlow has none of its own."""
         module = "numba.augment.running" if self.name == "numba" else "python.augment"
         return cast(Augmenting, _imported(f"tfbridge.backends.{module}"))
+
+    def lanczos(self) -> Callable[[Bytes, Bytes], None]:
+        """Return its function that resizes a colour image. TensorFlow's is the reference."""
+        module = "numba" if self.name == "numba" else "python"
+        return _imported(f"tfbridge.backends.{module}.lanczos").resize  # type: ignore[no-any-return]
 
     def image_decoder(self) -> Pixels | None:
         """Its `pixels` if those decode images, which only TensorFlow's do."""

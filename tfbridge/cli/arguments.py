@@ -96,6 +96,7 @@ def _index(command: _Parser) -> None:
     """build indexes ahead of time, or exchange them with DALI and tfrecord"""
     command.add_argument("paths", nargs="+", help=_PATHS)
     command.flag("index-dir", "where to put them, for index_dir=; by default the user's cache")
+    command.switch("frames", "index the steps of an RLDS dataset, for Frames")
     command.flag("from-text", "convert the text indexes here, without scanning", metavar="DIR")
     command.flag("to-text", "also write NAME.idx here for each file", metavar="DIR")
 

@@ -60,6 +60,7 @@ def verified(report: Report) -> Iterator[str]:
 def indexed(report: Report) -> Iterator[str]:
     """Yield the lines for a report of `build_indexes`."""
     found = f"{report['records']:,} records of {report['files']:,} file(s)"
+    found = f"{report['steps']:,} steps in {found}" if "steps" in report else found
     yield f"Indexed {found} in {report['index_dir']}"
     if texts := report["text_indexes"]:
         yield f"Wrote {len(texts):,} text index(es), such as {texts[0]}"

@@ -18,6 +18,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 KEY_BYTES = 32  # The memory starts with its key.
 
@@ -58,6 +59,7 @@ class SharedMemory:
                 inode = os.fstat(self._descriptor).st_ino
                 marker = directory / f"{key.hex()}.{os.getpid()}.{self._descriptor}.{inode}"
                 marker.touch()
+        self.can_be_found = marker is not None and os.path.isdir("/proc/self/fd")
         weakref.finalize(self, _release, self._descriptor, marker, os.getpid())
         self.data = memoryview(mmap.mmap(self._descriptor, size))
 
@@ -78,12 +80,16 @@ class SharedMemory:
         """Bytes that were written, which may lie beyond the mapped `data`."""
         return os.pread(self._descriptor, size, offset)
 
-    def write(self, offset: int, content: bytes) -> None:
+    def mapped(self, size: int) -> memoryview:
+        """The first `size` bytes, read-only. They must exist, and may lie beyond `data`."""
+        return memoryview(mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ))
+
+    def write(self, offset: int, content: Any) -> None:
         """Store bytes. Where memory runs out this raises, while `data` would give a bus error."""
         _write(self._descriptor, offset, content)
 
 
-def _write(descriptor: int, offset: int, content: bytes) -> None:
+def _write(descriptor: int, offset: int, content: Any) -> None:
     rest = memoryview(content)
     while rest:
         count = os.pwrite(descriptor, rest, offset)

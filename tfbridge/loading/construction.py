@@ -23,7 +23,7 @@ from tfbridge.pipeline.steps import Batching, Finishing
 from tfbridge.pipeline.transforms import RecipeDecoder, Transformed
 from tfbridge.plan.stream import default_window
 from tfbridge.recipes.recipe import Recipe
-from tfbridge.records.format.index_store import user_cache
+from tfbridge.records.format.index_store import IndexStore, user_cache
 from tfbridge.records.sources.catalog import Catalog, Stretches
 from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.disk_cache import DiskCache
@@ -39,6 +39,7 @@ def lazy_catalog(
     disk_cache_dir: Path | None = None,
     on_error: str = "raise",
     shuffle: bool | str = True,
+    store: IndexStore | None = None,
 ) -> LazyCatalog:
     """A function that gives the files' catalog, and indexes them only when it is first called.
 
@@ -49,7 +50,8 @@ def lazy_catalog(
     require_choice("shuffle", shuffle, (False, True, "stream"))
     require_choice("on_error", on_error, ("raise", "skip"))
     access = storage_options, _disk_cache(disk_cache, disk_cache_dir), on_error == "skip"
-    return functools.cache(lambda: Catalog(paths, index_dir, *access, shuffle == "stream"))
+    is_sequential = shuffle == "stream" and store is None
+    return functools.cache(lambda: Catalog(paths, index_dir, *access, is_sequential, store))
 
 
 def build_decoding(

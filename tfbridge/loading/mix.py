@@ -17,6 +17,7 @@ from tfbridge.loading.construction import (
 )
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.planned import PlannedDataset, pipeline_of
+from tfbridge.pipeline.frames.layout import require_alike
 from tfbridge.pipeline.mixing import MixedDecoder, MixedSource
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching, Finishing
@@ -35,7 +36,8 @@ class Mix(PlannedDataset):
     and ranks are the mix's own.
 
     Args:
-        datasets: `TFRecordShards` or `TFDSDataset`s without `batch_size`, that yield alike.
+        datasets: `TFRecordShards`, `TFDSDataset`s or `Frames` that yield alike, without
+            `batch_size`.
         weights: each dataset's share of the records; they need not add up to 1.
         epoch_size: records in an epoch, over all ranks; by default as many as the datasets have.
         shuffle: True or "stream".
@@ -71,6 +73,9 @@ class Mix(PlannedDataset):
         for number, (weight, count) in enumerate(zip(weights, counts)):
             if weight and not count:
                 raise ArgumentError(f"dataset {number} would get no record. Raise epoch_size.")
+        traits = [member.decoder.traits for member in members]
+        if collate_fn is None and not any(own.runs_user_code for own in traits):
+            require_alike([own.layout for own in traits])
         source = MixedSource([member.source for member in members], counts)
         decoder = MixedDecoder([member.decoder for member in members], source.bases)
         order: Order = Mixture(size, seed, source.shard_bounds, counts)
@@ -95,7 +100,7 @@ def _checked_members(datasets: Sequence[TFRecordShards]) -> list[Pipeline]:
     members = []
     for number, dataset in enumerate(datasets):
         if not isinstance(dataset, PlannedDataset) or isinstance(dataset, Mix):
-            raise ArgumentError(f"dataset {number} must be a TFRecordShards or a TFDSDataset")
+            raise ArgumentError(f"dataset {number} must be a TFRecordShards, TFDSDataset or Frames")
         members.append(member := pipeline_of(dataset))
         if member.batching.size is not None:
             raise ArgumentError(f"dataset {number} has batch_size set. Give that to the Mix.")

@@ -4,44 +4,30 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfbridge.errors import ArgumentError
 from tfbridge.features.feature_trees import Reading
 from tfbridge.features.schema import sample_values
 from tfbridge.loading.construction import build_decoding, lazy_catalog
 from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.loading.tfds_metadata import Described, preferred, supervised_names
 from tfbridge.pipeline.caching import checked_limit
 from tfbridge.pipeline.steps import Batching
 from tfbridge.recipes.labelled import ImageRecipe
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path
-from tfbridge.tfds import labels, splits
+from tfbridge.tfds import splits
 from tfbridge.tfds.features import Item, items_of, read_features
-from tfbridge.tfds.info import Info, read_info
-from tfbridge.tfds.location import Missing, locate
 from tfbridge.tfds.old_layout import infer_features
-from tfbridge.tfds.preparing import prepare
 from tfbridge.tfds.selection import Sampler, Selection
 
 _ACCESS_OPTIONS = "index_dir", "storage_options", "disk_cache", "disk_cache_dir", "on_error"
 
 
-class DatasetInfo(NamedTuple):
-    """What TFDS's metadata says of a dataset. `splits` has the number of examples in each."""
-
-    name: str
-    config: str | None
-    version: str
-    directory: str
-    splits: dict[str, int]
-    features: list[str]
-    supervised_keys: Any
-
-
-class TFDSDataset(TFRecordShards):
+class TFDSDataset(Described, TFRecordShards):
     """A dataset that TFDS prepared, read without TensorFlow or TFDS. See docs/tfds.md.
 
         dataset = TFDSDataset("cifar10", "~/tensorflow_datasets", "train[:90%]", batch_size=128)
@@ -77,8 +63,7 @@ class TFDSDataset(TFRecordShards):
         **options: Any,
     ) -> None:
         self._decoding = options.get("backend", "auto"), checked_limit(cache)
-        found = locate(dataset_name, dataset_path, options.get("storage_options"))
-        self._info = info = read_info(prepare(found) if isinstance(found, Missing) else found)
+        info = self._find(dataset_name, dataset_path, options.get("storage_options"))
         access = {name: options[name] for name in _ACCESS_OPTIONS if name in options}
         catalog = lazy_catalog(splits.resolve(info, split), shuffle=shuffle, **access)
         self._features = read_features(info)
@@ -108,27 +93,6 @@ class TFDSDataset(TFRecordShards):
         self._warns_of_replays = "train" in split
         self._catalog = catalog()
 
-    @property
-    def info(self) -> DatasetInfo:
-        """The `name`, `config`, `version`, `directory`, `splits`, `features`, `supervised_keys`."""
-        info = self._info
-        counts = {name: sum(split.lengths) for name, split in info.splits.items()}
-        names = ["/".join(path) for path, _ in items_of(self._features)]
-        directory, keys = str(info.directory), info.supervised_keys
-        return DatasetInfo(info.name, info.config, info.version, directory, counts, names, keys)
-
-    def label_names(self, feature: str | None = None) -> list[str]:
-        """The name of each class of the label `feature`, by default the supervised or only one."""
-        path, item = self._label(feature)
-        names = labels.read_names(self._info.directory, path, item.num_classes)
-        if names is None and item.num_classes is None:
-            raise ArgumentError(f"{self._info.directory} does not list the classes of {path[-1]!r}")
-        return names or list(map(str, range(item.num_classes or 0)))
-
-    def num_classes(self, feature: str | None = None) -> int:
-        """The number of classes of the label `feature`, by default the supervised or only one."""
-        return self._label(feature)[1].num_classes or len(self.label_names(feature))
-
     def read_single_image(self) -> TFDSDataset:
         """This rank's `(image, label)` pairs, one at a time. The epoch is this dataset's."""
         single, pipeline = copy.copy(self), self._pipeline
@@ -144,7 +108,7 @@ class TFDSDataset(TFRecordShards):
     def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: Sampler) -> Any:
         selection, keys = (
             Selection(self._features, chosen, self._skipped, sample),
-            _keys(self._info),
+            supervised_names(self._info),
         )
         if not as_supervised:
             return selection.everything()
@@ -160,24 +124,11 @@ class TFDSDataset(TFRecordShards):
             )
         return selection.supervised(self._info.supervised_keys)
 
-    def _label(self, feature: str | None) -> tuple[tuple[str, ...], Item]:
-        found = {
-            "/".join(path): (path, item)
-            for path, item in items_of(self._features)
-            if isinstance(item, Item) and (item.is_label or item.num_classes)
-        }
-        names = _preferred(self._info, found) if feature is None else [feature]
-        if len(names) != 1 or names[0] not in found:
-            raise ArgumentError(f"name one of the labels of {self._info.name}: {list(found)}")
-        return found[names[0]]
-
     def _adapted(self, recipe: ImageRecipe) -> ImageRecipe:
         items = {"/".join(p): own for p, own in items_of(self._features) if isinstance(own, Item)}
-        images = _preferred(
-            self._info, [k for k, item in items.items() if item.encoding == "image"]
-        )
+        images = preferred(self._info, [k for k, item in items.items() if item.encoding == "image"])
         counts = {key: item.num_classes for key, item in items.items() if item.is_label}
-        return recipe._for_tfds(images, _preferred(self._info, counts), counts)
+        return recipe._for_tfds(images, preferred(self._info, counts), counts)
 
 
 def _is_names(features: Any) -> bool:
@@ -193,18 +144,3 @@ def _names(names: Any) -> list[str]:
     if not _is_names(names):
         raise ArgumentError(f"expected a list of the names of features, not {names!r}")
     return list(names)
-
-
-def _keys(info: Info) -> list[str]:
-    def flat(keys: Any) -> list[str]:
-        if isinstance(keys, str):
-            return [keys]
-        return [
-            k for own in (keys.values() if isinstance(keys, Mapping) else keys) for k in flat(own)
-        ]
-
-    return flat(info.supervised_keys or ())
-
-
-def _preferred(info: Info, names: Any) -> list[str]:
-    return [name for name in names if name in _keys(info)] or list(names)

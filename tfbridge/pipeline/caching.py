@@ -49,6 +49,11 @@ def checked_limit(cache: Any) -> int | str:
     return require_bytes("cache", cache)
 
 
+def automatic_share() -> int:
+    """The most bytes that "auto" takes."""
+    return total_memory() // _AUTO_SHARE
+
+
 def with_cache(
     source: RecordSource, decoder: Any, kept: Reading | None, limit: int | str
 ) -> tuple[Source, Decoder, tuple[Cache, ...]]:
@@ -121,7 +126,7 @@ def _sparing(cache: Cache, reader: Reader) -> Reader:
 
 def _automatic_limit(source: RecordSource, reading: Reading) -> int:
     """The limit for "auto". Unless a sample says that all fits, 0: a part would displace files."""
-    catalog, limit = source.catalog, total_memory() // _AUTO_SHARE
+    catalog, limit = source.catalog, automatic_share()
     if not 0 < catalog.num_bytes <= limit:
         return 0
     count = min(max(_SAMPLE_BYTES * catalog.num_records // catalog.num_bytes, 1), _SAMPLE_RECORDS)

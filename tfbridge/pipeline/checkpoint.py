@@ -31,7 +31,7 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
     }:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise ArgumentError(f"expected what this loader's state_dict() returned, found {found}")
-    if state["num_records"] != expected["num_records"]:
+    if any(state.get(key) != expected.get(key) for key in ("num_records", "frame_counts")):
         del expected["data"]  # It would say nothing more.
     require_same(
         state,
@@ -75,4 +75,8 @@ def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str
 
 
 def _identity(pipeline: Pipeline) -> dict[str, Any]:
-    return {**pipeline.order.settings(), "data": pipeline.source.contents.digest}
+    contents, is_streamed = pipeline.source.contents, pipeline.order.shuffle == "stream"
+    return {
+        **pipeline.order.settings(),
+        "data": contents.digest + contents.stream_mark * is_streamed,
+    }

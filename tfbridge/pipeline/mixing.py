@@ -44,6 +44,7 @@ class MixedSource:
             hashlib.sha256(digests.encode()).hexdigest()[:32],
             any(own.is_remote for own in members),
             next((own.slowness for own in members if own.slowness), None),
+            "".join(f"{own.stream_mark}{n}" for n, own in enumerate(members) if own.stream_mark),
         )
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:
@@ -58,6 +59,9 @@ class _MixedReader:
         """The payloads of samples that are all of one source, as each has its own decoder."""
         member = int(owners(self._bases, samples[0]))
         return self._readers[member].read(samples - self._bases[member])
+
+    def member(self, number: int) -> Reader:
+        return self._readers[number]
 
     def sizes(self, samples: Ints) -> Ints:
         sizes = np.empty_like(samples)
@@ -85,13 +89,9 @@ class _MixedReader:
             reader.close()
 
 
-def _renumbered(reader: Reader, base: int) -> Reader:
-    """The mixture's reader as one member's decoder sees it, with that member's own numbers."""
-    return ReaderWrapper(
-        reader,
-        read=lambda samples: reader.read(samples + base),
-        describe=lambda sample: reader.describe(sample + base),
-    )
+def _renumbered(reader: Any, member: int, base: int) -> Reader:
+    """A member's reader, whose reads still go through any wrappers of the mixture's."""
+    return ReaderWrapper(reader.member(member), read=lambda samples: reader.read(samples + base))
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class MixedDecoder:
             for member, rows in _divided(self.bases, slots.records):
                 base, own = int(self.bases[member]), slots.rows(rows)
                 own = own._replace(records=own.records - base)
-                parts.append((rows, decodes[member](_renumbered(reader, base), own)))
+                parts.append((rows, decodes[member](_renumbered(reader, member, base), own)))
 
             def finish(results: list[Any]) -> Decoded:
                 shares = runs(results, np.array([len(own.tasks) for _, own in parts]))
@@ -161,7 +161,7 @@ def _interleaved(parts: list[tuple[Ints, Decoded]]) -> Iterator[Any]:
 
 
 def _merged(slots: Slots, parts: list[tuple[Ints, Any]], buffers: BufferPool) -> Decoded:
-    """One `Rendered` of several that have the same layout."""
+    """One `Rendered` or `FrameArrays` of several that have the same layout."""
     first, size = parts[0][1], len(slots.records)
     kinds = enumerate(first.arrays)
     arrays = [buffers.empty((size, *own.shape[1:]), own.dtype.name, n) for n, own in kinds]

@@ -25,11 +25,12 @@ from tfbridge.records.format.payloads import Payloads
 class Contents(NamedTuple):
     """What is known of a source without reading it."""
 
-    shard_bounds: Ints  # The first sample of each shard, and the end.
+    shard_bounds: Ints  # The first sample of each stretch that is read in sequence, and the end.
     num_bytes: int  # Of an epoch, uncompressed.
     digest: str  # Stands for the data in saved states.
     is_remote: bool
     slowness: str | None  # Why a global shuffle of it would crawl.
+    stream_mark: str = ""  # Joins the digest under a streaming shuffle, if that depends on more.
 
 
 class Reader(Protocol):

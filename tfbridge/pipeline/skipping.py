@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,9 +59,7 @@ class Skips:
             if is_new := record not in known:
                 self._memory.write(_HEADER + 16 * header[1], np.array([rank, record]).tobytes())
                 header[1] += 1
-        count, limit = len(known) + is_new, self._limit
-        if limit is None or isinstance(limit, float):
-            limit = max(_USUAL_COUNT, _USUAL_FRACTION * share) if limit is None else limit * share
+        count, limit = len(known) + is_new, self._allowed(share)
         if count > limit:
             raise CorruptRecordError(
                 f"rank {rank} has met {count} damaged records in epoch {plan.epoch}, and may skip "
@@ -70,6 +68,22 @@ class Skips:
             )
         if is_new:
             _log.warning("tfbridge skipped a record (%d on rank %d): %s", count, rank, problem)
+
+    def leave_out(self, places: Sequence[str], total: int) -> None:
+        """Log those of `total` episodes that damage leaves without frames, or raise if too many."""
+        if len(places) > self._allowed(total):
+            raise CorruptRecordError(
+                f"{len(places)} episodes are damaged, and {int(self._allowed(total))} may be "
+                f"skipped. Find them with `tfbridge verify`, or raise max_skipped. The first: "
+                f"{places[0]}"
+            )
+        for place in places:
+            _log.warning("tfbridge left out a damaged episode: %s", place)
+
+    def _allowed(self, total: float) -> float:
+        if self._limit is None:
+            return max(_USUAL_COUNT, _USUAL_FRACTION * total)
+        return self._limit * total if isinstance(self._limit, float) else self._limit
 
     def _header(self) -> Ints:
         return np.frombuffer(self._memory.data, np.int64, 2, shared_memory.KEY_BYTES)

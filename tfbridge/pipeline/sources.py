@@ -18,17 +18,14 @@ class RecordSource:
 
     def __init__(self, catalog: Catalog, backend: Backend) -> None:
         self.catalog, self.backend = catalog, backend
-        facts = catalog.num_bytes, catalog.digest, catalog.is_remote, slowness(catalog)
-        self.contents = Contents(catalog.first_records, *facts)
+        facts = catalog.num_bytes, catalog.digest, catalog.is_remote
+        self.contents = Contents(
+            catalog.first_records, *facts, slowness(catalog, catalog.num_records)
+        )
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:
         catalog = self.catalog
-        if shuffle == "stream" and num_workers > 1 and catalog.is_remote and not catalog.disk_cache:
-            warnings.warn(
-                f"each of the {num_workers} workers downloads all of this rank's records. Pass "
-                "disk_cache= so that they share their downloads, or use num_workers=0.",
-                stacklevel=1,
-            )
+        warn_of_downloads(catalog, shuffle, num_workers)
         held = HeldWindows(catalog, shuffle is not True, self.backend.bulk_reads())
         check = self.backend.parser().check
 
@@ -37,3 +34,13 @@ class RecordSource:
             return payloads
 
         return ReaderWrapper(held, read=read, sizes=catalog.sizes, describe=catalog.describe)
+
+
+def warn_of_downloads(catalog: Catalog, shuffle: bool | str, num_workers: int) -> None:
+    """Warn if each worker is about to download the same windows."""
+    if shuffle == "stream" and num_workers > 1 and catalog.is_remote and not catalog.disk_cache:
+        warnings.warn(
+            f"each of the {num_workers} workers downloads all of this rank's records. Pass "
+            "disk_cache= so that they share their downloads, or use num_workers=0.",
+            stacklevel=1,
+        )

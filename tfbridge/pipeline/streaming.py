@@ -47,6 +47,7 @@ class Preloader:
     def _load(self, window: Window) -> None:
         sizes, limit = self._reader.sizes(window.records), self._read_ahead // _WINDOWS_IN_BUDGET
         size = int(sizes.sum())
+        self._held[window.stop - 1] = 0  # A reader may keep something on disk for it.
         if self._reader.preload(window.stop - 1, window.runs, self._is_alone and size <= limit):
             self._held[window.stop - 1] = size
             if size > limit and not self._has_warned:

@@ -21,7 +21,7 @@ from tfbridge.errors import (
     USE_STORED_DTYPE,
     CorruptRecordError,
     RowError,
-    TFBridgeError,
+    add_place,
     among,
 )
 from tfbridge.features.fields import Leaf
@@ -184,7 +184,7 @@ class Transformed:
             except CorruptRecordError as error:  # As from decode_image.
                 raise RowError(row, error) from None
             except Exception as error:
-                _add_place(error, reader.describe(int(decoded.slots.records[row])))
+                add_place(error, reader.describe(int(decoded.slots.records[row])), "transforming")
                 raise
             yield OpenExample(example) if is_open and type(example) is dict else example
 
@@ -200,11 +200,3 @@ class Examples(NamedTuple):
 
     def examples(self) -> Iterable[Any]:
         return self.items
-
-
-def _add_place(error: Exception, place: str) -> None:
-    """Name the record without changing the error's type, which the user may be catching."""
-    if isinstance(error, TFBridgeError):
-        error.args = (f"{place}: {error}",)
-    elif hasattr(error, "add_note"):  # Python 3.11 and later.
-        error.add_note(f"while transforming {place}")

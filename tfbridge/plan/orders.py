@@ -94,3 +94,25 @@ class StreamedMixture(Streamed):
         order = MixedOrder(self.shard_bounds, self.counts, self.seed, epoch)
         tapes, may_repeat = order.tapes(), order.has_repeats
         return StreamPlan(schedule, tapes, self.window, self.seed, epoch, divisions, may_repeat)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Another order, whose saved states also record what else decides its samples."""
+
+    order: Order
+    facts: dict[str, Any]
+
+    @property
+    def size(self) -> int:
+        return self.order.size
+
+    @property
+    def shuffle(self) -> bool | str:
+        return self.order.shuffle
+
+    def settings(self) -> dict[str, Any]:
+        return {**self.order.settings(), **self.facts}
+
+    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
+        return self.order.plan(schedule, epoch, divisions)

@@ -62,6 +62,7 @@ class StreamPlan(EpochPlan):
         self._own = _places_of(schedule.rank, schedule.num_records, self.divisions)
         self._done = (schedule.start - self.divisions[-1][0]) // schedule.world_size
         self._latest: list[Window] = []
+        self._latest_lanes: dict[int, list[Tape]] = {}  # By share.
 
     def slots(self, steps: range) -> Slots:
         valid, size = self.schedule.positions(steps)[1], self.schedule.batch_size
@@ -106,7 +107,9 @@ class StreamPlan(EpochPlan):
             if window.start <= place < window.stop:
                 return window
         share = int(owners(self._shares, place))
-        lanes, first = self._lanes(share), int(self._shares[share])
+        if share not in self._latest_lanes:  # Cutting them takes long on a tape of many runs.
+            self._latest_lanes = {share: self._lanes(share)}
+        lanes, first = self._latest_lanes[share], int(self._shares[share])
         count = -(-sum(lane.size for lane in lanes) // self._window)
         starts = _WindowStarts([lane.size for lane in lanes], count)
         number = bisect.bisect_right(starts, place - first) - 1

@@ -20,7 +20,7 @@ class ImageOutput:
     """A view under a recipe's options.
 
     The kernels fill an `output` by the `encoding`. `tables` has the values that come out, on the
-    host or on the device.
+    host or on the device. `form` is one image's dtype and shape, with None for a size that varies.
     """
 
     def __init__(
@@ -32,10 +32,10 @@ class ImageOutput:
         self.tables = view.tables(self._dtype if is_complete else None)
         on_host = self.tables[:1].to(torch.uint8) if on_device else self.tables
         self.encoding, self._host_dtype = encoding_of(on_host, planar), on_host.dtype
-        self.output = Output((), "object")
-        if size := picture.size:
-            shape = (picture.channels, *size) if planar else (*size, picture.channels)
-            self.output = Output(shape, dtype_name(on_host.dtype))
+        size, channels = picture.size or (None, None), picture.channels
+        shape: Any = (channels, *size) if planar else (*size, channels)
+        self.form = dtype_name(on_host.dtype), shape
+        self.output = Output(shape, self.form[0]) if picture.size else Output((), "object")
 
     def finishing_key(self) -> bytes:
         """Bytes that are equal for views which a device finishes alike."""

@@ -24,7 +24,7 @@ from tfbridge.recipes.labelled import (
     dtype_name,
     naming,
 )
-from tfbridge.recipes.reading.view import read_view
+from tfbridge.recipes.reading.view import View, read_view
 from tfbridge.recipes.recipe import Output
 from tfbridge.vision.augmenting import Augmenter, Target
 from tfbridge.vision.decode import decode_like_pillow
@@ -83,25 +83,16 @@ class Images(ImageRecipe):
         # What is read is copied, so that a pickle of this recipe reads the same.
         self._transform = copy.deepcopy(transform, {id(own): own for own in self.python_steps})
         if slow := next((own.view for own in self._images if own.view.python_steps), None):
-            step = slow.python_steps[0]
-            name = getattr(step, "__name__", type(step).__name__)
-            reason = f"because {slow.reason}"
             if on_device:
-                raise ArgumentError(f"on_device needs known steps, and {name} is not one, {reason}")
-            warnings.warn(
-                f"Images runs {name} and the steps after it in Python, {reason}. That is slower: "
-                "put such a step as late as you can, or add DataLoader workers.",
-                stacklevel=2,
-            )
+                name, reason = _first_in_python(slow), slow.reason
+                raise ArgumentError(
+                    f"on_device needs known steps, and {name} is not one, because {reason}"
+                )
+            warnings.warn(python_warning("Images", slow), stacklevel=2)
 
     def _read(self, transform: Any) -> None:
         self._has_views = isinstance(transform, (list, tuple))
-        transforms = list(transform) if self._has_views else [transform]
-        if not transforms or not all(callable(t) and not isinstance(t, type) for t in transforms):
-            raise ArgumentError(
-                "transform must be a function of an image, such as Compose([...]) or "
-                f"weights.transforms(), or a list of them for several views, not {transform!r}"
-            )
+        transforms = checked_transforms("transform", transform)
         unique = {id(own): own for own in transforms}
         images = {key: ImageOutput(read_view(own), **self._options) for key, own in unique.items()}
         self._images = [images[id(own)] for own in transforms]
@@ -214,6 +205,30 @@ class Images(ImageRecipe):
     def _collation(self) -> Callable[[list[Any]], Any] | None:
         is_one_by_one = self._is_loose or self._python_steps
         return Collation(bool(self._options["channels_last"])) if is_one_by_one else None
+
+
+def checked_transforms(argument: str, given: Any) -> list[Any]:
+    """The transform of each view, from an argument that is one transform or a list of them."""
+    transforms = list(given) if isinstance(given, (list, tuple)) else [given]
+    if not transforms or not all(callable(t) and not isinstance(t, type) for t in transforms):
+        raise ArgumentError(
+            f"{argument} must be a function of an image, such as Compose([...]) or "
+            f"weights.transforms(), or a list of them for several views, not {given!r}"
+        )
+    return transforms
+
+
+def python_warning(runner: str, view: View) -> str:
+    """The warning that a view has steps which are left to Python."""
+    return (
+        f"{runner} runs {_first_in_python(view)} and the steps after it in Python, because "
+        f"{view.reason}. That is slower: put such a step as late as you can, or add DataLoader "
+        "workers."
+    )
+
+
+def _first_in_python(view: View) -> str:
+    return getattr(view.python_steps[0], "__name__", type(view.python_steps[0]).__name__)
 
 
 class _PillowImage(WholeImage):

@@ -14,9 +14,9 @@ import numpy as np
 from tfbridge import limits
 from tfbridge.arrays import Array, Ints, Mask, objects, runs
 from tfbridge.backends.interface import storage_dtype
-from tfbridge.errors import CorruptRecordError, RowError
+from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.example.specs import Spec
-from tfbridge.features.fields import Field, Form, Leaf, Parsed, row_of
+from tfbridge.features.fields import Field, Form, ImageDecoder, Leaf, Parsed, row_of
 from tfbridge.features.leaves import Partition, Variable
 from tfbridge.tfds.features import Item
 from tfbridge.tfds.info import Shape
@@ -24,11 +24,7 @@ from tfbridge.tfds.info import Shape
 Level = tuple[str, "int | None"]  # The kind and length of a `Repeated`.
 
 _MAX_ALIKE_PIXELS = 1 << 20  # Memory for the batch is taken on the word of the metadata.
-_DISAGREES = "The shard disagrees with features.json: prepare the dataset anew."
-
-
-class _Misfit(Exception):
-    pass
+DISAGREES = "The shard disagrees with features.json: prepare the dataset anew."
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class _Stored(Leaf):
             row = int(wrong.argmax())
             wanted = np.broadcast_to(expected, counts.shape)[row]
             raise self.misfit(
-                row, (), f"expected {wanted} {unit}, found {counts[row]}. {_DISAGREES}"
+                row, (), f"expected {wanted} {unit}, found {counts[row]}. {DISAGREES}"
             )
 
     def _with_filler(self, values: Array, is_absent: Mask) -> Array:
@@ -116,7 +112,7 @@ class Listed(_Stored):
         form = self.form
         known = tuple(size for size in form.shape if size is not None)
         unit = known if form.depth or form.is_loose else ()
-        return [self._source(self.key, _stored_dtype(form.dtype), unit)]
+        return [self._source(self.key, stored_dtype(form.dtype), unit)]
 
 
 @dataclass(frozen=True)
@@ -155,9 +151,11 @@ class Encoded(_Stored):
         shapes = self._shapes(parsed) if len(self._sources) > 1 else [shape] * len(spans)
         for place, (start, end) in zip(left, spans[left].tolist()):
             try:
-                arrays[place] = self._decoded(parsed, parsed.data[start:end], shapes[place])
-            except _Misfit as error:
-                raise self.misfit(place, lengths, f"{error} {_DISAGREES}") from None
+                arrays[place] = decoded(
+                    item, parsed.data[start:end], shapes[place], parsed.decode_image
+                )
+            except FeatureError as error:
+                raise self.misfit(place, lengths, str(error)) from None
             except CorruptRecordError as error:
                 failure = CorruptRecordError(f"feature {self.key!r}: {error}")
                 raise RowError(row_of(place, lengths), failure) from None
@@ -196,19 +194,6 @@ class Encoded(_Stored):
         self._require(shapes, values * len(self.item.shape), "sizes under /shape")
         return self._sources[1].read(parsed).values.tolist()
 
-    def _decoded(self, parsed: Parsed, data: Any, shape: Sequence[int | None]) -> Array:
-        dtype, declared = self.item.dtype, self.item.shape
-        if self.item.encoding != "image":
-            array = _from_bytes(data, self.item, shape)
-        elif dtype == "float32":  # Each pixel's four channels are the bytes of a float.
-            array = np.ascontiguousarray(parsed.decode_image(data, 4, "uint8")).view("<f4")
-        else:
-            array = parsed.decode_image(data, declared[2] or 0, dtype)
-        is_equal = array.shape == declared
-        if not is_equal and any(d not in (None, n) for d, n in zip(declared, array.shape)):
-            raise _Misfit(f"expected the shape {declared}, found {array.shape}.")
-        return array
-
     def _field(self, arrays: list[Array], lengths: tuple[Ints, ...]) -> Field:
         if self._is_row:
             own = np.array(list(map(len, arrays)), np.int64)
@@ -232,6 +217,25 @@ class Encoded(_Stored):
         return np.empty((0, *(size or 0 for size in shape)), storage_dtype(self.item.dtype))
 
 
+def decoded(
+    item: Item, data: Any, shape: Sequence[int | None], decode_image: ImageDecoder
+) -> Array:
+    """One item from its bytes value. `shape` is the item's, or the one that is stored beside it."""
+    if item.encoding != "image":
+        array = _from_bytes(data, item, shape)
+    elif item.dtype == "float32":  # Each pixel's four channels are the bytes of a float.
+        array = np.ascontiguousarray(decode_image(data, 4, "uint8")).view("<f4")
+    else:
+        array = decode_image(data, item.shape[2] or 0, item.dtype)
+    require_shape(item.shape, array.shape)
+    return array
+
+
+def require_shape(declared: Shape, found: Shape) -> None:
+    if found != declared and any(d not in (None, n) for d, n in zip(declared, found)):
+        raise FeatureError(f"expected the shape {declared}, found {found}. {DISAGREES}")
+
+
 def _from_bytes(data: Any, item: Item, shape: Sequence[int | None]) -> Array:
     try:
         raw = bytearray(_inflated(data) if item.encoding == "zlib" else data)
@@ -244,7 +248,7 @@ def _from_bytes(data: Any, item: Item, shape: Sequence[int | None]) -> Array:
         array = array.reshape([-1 if size is None else size for size in shape])
     except ValueError:
         expected = f"{item.dtype} of the shape {tuple(shape)}"
-        raise _Misfit(f"expected {expected}, found {len(raw)} bytes.") from None
+        raise FeatureError(f"expected {expected}, found {len(raw)} bytes. {DISAGREES}") from None
     return np.asarray(array != 0) if item.dtype == "bool" else array
 
 
@@ -258,7 +262,7 @@ def _inflated(data: Any) -> bytes:
     return raw
 
 
-def _stored_dtype(dtype: str) -> str:
+def stored_dtype(dtype: str) -> str:
     return dtype if dtype == "bytes" else "float32" if "float" in dtype else "int64"
 
 

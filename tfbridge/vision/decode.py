@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from tfbridge.arrays import Array, Bytes
 from tfbridge.backends.interface import Pixels
 from tfbridge.errors import require_choice
@@ -36,6 +38,13 @@ def decode_with(data: Buffer, channels: int, dtype: str, pixels: Pixels | None =
         return image
     theirs = pixels.decode(memoryview(data), channels, dtype)
     return theirs if theirs is not None and theirs.shape == image.shape else image
+
+
+def decode_rgba(data: Buffer, scratch: Bytes) -> Bytes:
+    """Decode to a contiguous [H, W, 4] with TensorFlow's colours. It may be in `scratch`."""
+    if data[:3] == MAGIC:
+        return decode_jpeg(read_jpeg(data), 4, scratch)
+    return np.ascontiguousarray(_decode(data, 4, "uint8"))
 
 
 def decode_like_pillow(data: Buffer, scratch: Bytes | None = None) -> Bytes:

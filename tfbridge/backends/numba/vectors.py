@@ -202,6 +202,23 @@ def store(array: Any, at: Any, vector: Any) -> Any:
 
 
 @_built_in
+def store_colours(array: Any, at: Any, pixels: Any) -> Any:
+    """Write the three low bytes of each int32 lane into a flat array of bytes."""
+    lanes = [4 * pixel + channel for pixel in range(LANES) for channel in range(3)]
+
+    def build(context: Any, builder: Any, target: Any, place: Any, value: Any) -> Any:
+        value = builder.bitcast(value, ir.VectorType(ir.IntType(8), 4 * LANES))
+        for first in range(0, len(lanes), LANES):
+            address = _address(
+                context, builder, array, target, builder.add(place, place.type(first))
+            )
+            builder.store(_shuffled(builder, value, value, lanes[first:][:LANES]), address, align=1)
+        return context.get_dummy_value()
+
+    return types.void, build
+
+
+@_built_in
 def load_columns(array: Any, at: Any, stride: Any, last: Any) -> Any:
     """The 8 columns of the 8 rows that start at `at`, `stride` apart. Row `last` stands for any
     after it."""

@@ -11,7 +11,7 @@ import torch
 from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.code import Code
 from tfbridge.recipes.reading import colour, erasing, geometry, policies, timm_policies  # noqa: F401
-from tfbridge.recipes.reading.picture import Picture, Unknown
+from tfbridge.recipes.reading.picture import Picture, Size, Unknown
 from tfbridge.recipes.reading.steps import flattened, read_step
 
 
@@ -33,9 +33,10 @@ class View(NamedTuple):
         return tables.to(dtype or tables.dtype)
 
 
-def read_view(transform: Any) -> View:
+def read_view(transform: Any, size: Size | None = None) -> View:
+    """Read a transform of images that have this size, or any."""
     code: Code = []
-    picture, steps = Picture(), list(flattened(transform))
+    picture, steps = Picture(size), list(flattened(transform))
     for number, step in enumerate(steps):
         try:
             code += read_step(step, after := copy.copy(picture))

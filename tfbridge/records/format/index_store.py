@@ -50,7 +50,11 @@ class IndexStore:
     """The indexes in `index_dir` and in the user's cache, which are built when they are missing.
 
     With `salvages`, a damaged file gets an index too, under a name that only such stores use.
+    Here an index is a shard's offsets. A subclass for another kind replaces `_TAG`, `offsets` and
+    the five methods that follow it.
     """
+
+    _TAG = ""
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class IndexStore:
         self._kinds = ("", ".damaged") if salvages else ("",)
         self._max_kept = 0
         self._write_error: OSError | None = None
-        self._unsaved: dict[Shard, Ints] = {}
+        self._unsaved: dict[Shard, Any] = {}
 
     def extents(self, shards: Sequence[Shard]) -> list[Extent]:
         """The extent of each shard. Indexes that are missing are built and stored."""
@@ -90,68 +94,89 @@ class IndexStore:
             )
         return [found[shard] for shard in shards]
 
-    def offsets(self, shard: Shard) -> Ints:
-        """A shard's offsets, from its index, which is built if it is missing or damaged."""
-        offsets = self._load(shard)
-        return self._build(shard, _PATIENCE_SECONDS) if offsets is None else offsets  # type: ignore[return-value]
+    def whole(self, shard: Shard) -> Any:
+        """A shard's index, which is built if it is missing or damaged."""
+        found = self._load(shard)
+        return self._build(shard, _PATIENCE_SECONDS) if found is None else found
 
-    def save(self, shard: Shard, offsets: Ints) -> None:
+    def save(self, shard: Shard, whole: Any) -> None:
         """Store an index where datasets look first, or raise."""
-        (self.directories[0] / _name(shard, "")).write_bytes(index.serialize(shard, offsets))
+        (self.directories[0] / self._name(shard, "")).write_bytes(self._serialize(shard, whole))
+
+    def offsets(self, shard: Shard) -> Ints:
+        return self.whole(shard)  # type: ignore[no-any-return]
+
+    def _scan(self, shard: Shard, is_damaged: bool) -> Any:
+        return index.scan_damaged(shard) if is_damaged else index.scan(shard)
+
+    def _serialize(self, shard: Shard, whole: Any) -> bytes:
+        return index.serialize(shard, whole)
+
+    def _deserialize(self, shard: Shard, data: bytes) -> Any:
+        return index.deserialize(shard, data)
+
+    def _extent(self, shard: Shard, whole: Any) -> Extent:
+        return Extent(
+            len(whole) - 1, int(whole[-1]), whole if len(whole) <= self._max_kept else None
+        )
+
+    def _glance(self, shard: Shard, path: Location) -> Extent | None:
+        """The extent, from as little as will do of a pinned index, or None if that is unusable."""
+        if shard.compression:
+            return None if (whole := self._load(shard)) is None else self._extent(shard, whole)
+        with path.open(index.PREAMBLE_BYTES, is_checked=False) as file:
+            count = index.count_in(shard, file.read(index.PREAMBLE_BYTES), path.size)
+        return None if count is None else Extent(count, shard.size)
+
+    def _name(self, shard: Shard, kind: str) -> str:
+        stem = os.fsdecode(os.fsencode(os.path.basename(shard.path))[:150])
+        return f"{stem}.{shard.fingerprint.hex()}{self._TAG}{kind}{INDEX_SUFFIX}"
 
     def _places(self, shard: Shard) -> list[Location]:
-        return [own / _name(shard, kind) for kind in self._kinds for own in self._nearest_first]
+        names = [self._name(shard, kind) for kind in self._kinds]
+        return [own / name for name in names for own in self._nearest_first]
 
     def _stored_extent(self, shard: Shard) -> Extent | None:
-        if shard.compression:
-            return self._extent(self._load(shard))
         for path in self._places(shard):
             with _unless_unreadable():
-                path = path.pinned()
-                with path.open(index.PREAMBLE_BYTES, is_checked=False) as file:
-                    count = index.count_in(shard, file.read(index.PREAMBLE_BYTES), path.size)
-                if count is not None:
-                    return Extent(count, shard.size)
+                if (extent := self._glance(shard, path.pinned())) is not None:
+                    return extent
         return None
 
-    def _load(self, shard: Shard) -> Ints | None:
+    def _load(self, shard: Shard) -> Any:
         for path in self._places(shard):
             with _unless_unreadable():
-                if (offsets := index.deserialize(shard, data := path.read_bytes())) is not None:
+                if (whole := self._deserialize(shard, data := path.read_bytes())) is not None:
                     if (nearest := self._nearest_first[0] / path.name) != path:
                         with contextlib.suppress(OSError):
                             nearest.write_bytes(data)
-                    return offsets
+                    return whole
         return self._unsaved.get(shard)
 
-    def _extent(self, offsets: Ints | None) -> Extent | None:
-        if offsets is None:
-            return None
-        kept = offsets if len(offsets) <= self._max_kept else None
-        return Extent(len(offsets) - 1, int(offsets[-1]), kept)
-
     def _built_extent(self, shard: Shard, patience: float) -> Extent | None:
-        return self._extent(self._build(shard, patience))
+        whole = self._build(shard, patience)
+        return None if whole is None else self._extent(shard, whole)
 
-    def _build(self, shard: Shard, patience: float) -> Ints | None:
-        with _locked(self._nearest_first[0] / f".{_name(shard, '')}.lock", patience) as is_busy:
+    def _build(self, shard: Shard, patience: float) -> Any:
+        lock = self._nearest_first[0] / f".{self._name(shard, '')}.lock"
+        with _locked(lock, patience) as is_busy:
             if is_busy and not patience:
                 return None
-            if (offsets := self._load(shard)) is not None:
-                return offsets
+            if (whole := self._load(shard)) is not None:
+                return whole
             try:
-                offsets, kind = index.scan(shard), ""
+                whole, kind = self._scan(shard, False), ""
             except CorruptRecordError:
                 if len(self._kinds) == 1:
                     raise
-                offsets, kind = index.scan_damaged(shard), self._kinds[1]
+                whole, kind = self._scan(shard, True), self._kinds[1]
             for directory in self.directories:
                 try:
-                    (directory / _name(shard, kind)).write_bytes(index.serialize(shard, offsets))
-                    return offsets
+                    (directory / self._name(shard, kind)).write_bytes(self._serialize(shard, whole))
+                    return whole
                 except OSError as error:
                     self._write_error = self._write_error or error
-            return self._unsaved.setdefault(shard, offsets)
+            return self._unsaved.setdefault(shard, whole)
 
 
 def _each(work: Callable[[Shard], Any], shards: list[Shard], threads: int) -> dict[Shard, Any]:
@@ -170,11 +195,6 @@ def _warn_of_scanning(shards: list[Shard]) -> None:
             "no other host has to, keep the indexes in a shared directory or bucket: index_dir=.",
             stacklevel=3,
         )
-
-
-def _name(shard: Shard, kind: str) -> str:
-    stem = os.fsdecode(os.fsencode(os.path.basename(shard.path))[:150])
-    return f"{stem}.{shard.fingerprint.hex()}{kind}{INDEX_SUFFIX}"
 
 
 @contextlib.contextmanager

@@ -22,6 +22,11 @@ Segment = tuple[int, int, "str | None"]  # A start, an end, and what is wrong be
 
 def walk(shard: Shard) -> Iterator[Segment]:
     """Yield the records and the damaged stretches that together cover the uncompressed bytes."""
+    return (segment[:3] for segment in walk_with_payloads(shard))
+
+
+def walk_with_payloads(shard: Shard) -> Iterator[tuple[int, int, str | None, bytes | None]]:
+    """`walk`, with the payload of each record."""
     with tempfile.TemporaryFile(prefix="tfbridge-") if shard.compression else shard.open() as file:
         cut = shard.inflate_into(file, is_lenient=True) if shard.compression else None
         size, offset = file.seek(0, os.SEEK_END), 0
@@ -29,7 +34,7 @@ def walk(shard: Shard) -> Iterator[Segment]:
             try:
                 for payload in walking.walk(shard.path, file, checked_payload, offset=offset):
                     start, offset = offset, offset + len(payload) + OVERHEAD
-                    yield start, offset, None
+                    yield start, offset, None, payload
             except DamagedFile as damage:
                 end = offset + damage.length + OVERHEAD
                 if end > size and cut:
@@ -37,10 +42,10 @@ def walk(shard: Shard) -> Iterator[Segment]:
                 # Bytes may have been lost or added, so the length is not taken on trust.
                 if not (damage.length and _is_boundary(file, end, size)):
                     end = _next_header(file, offset + 1, size)
-                yield offset, end, damage.problem
+                yield offset, end, damage.problem, None
                 offset = end
         if cut:
-            yield offset, size, f"{cut}, and nothing after it is readable. {RESTORE}"
+            yield offset, size, f"{cut}, and nothing after it is readable. {RESTORE}", None
 
 
 def _is_boundary(file: IO[bytes], offset: int, size: int) -> bool:

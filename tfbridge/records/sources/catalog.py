@@ -52,7 +52,8 @@ class Catalog:
     into memory that the host's processes share.
 
     With `salvages`, each damaged place in a file counts as a record that cannot be read. With
-    `is_sequential`, nothing needs offsets where metadata gives the counts.
+    `is_sequential`, nothing needs offsets where metadata gives the counts. `store` replaces the
+    usual indexes.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Catalog:
         disk_cache: DiskCache | None = None,
         salvages: bool = False,
         is_sequential: bool = False,
+        store: IndexStore | None = None,
     ) -> None:
         listed = paths if isinstance(paths, Stretches) else ()
         files = [s.path for s in listed] or find_shards(cast(Paths, paths), storage_options)
@@ -70,7 +72,7 @@ class Catalog:
         self.salvages, self.disk_cache = salvages, disk_cache
         self.is_remote, is_compressed = any_remote(files), any(s.compression for s in shards)
         self.can_seek = not (self.is_remote or is_compressed)  # Cheaply, that is.
-        self._store = IndexStore(index_dir, salvages, storage_options)
+        self._store = store or IndexStore(index_dir, salvages, storage_options)
         # Metadata that gives the counts spares a download of everything.
         is_spared = listed and self.is_remote and is_sequential
         self.is_indexed = not is_spared or salvages or is_compressed

@@ -37,7 +37,7 @@ class Fetcher:
 
     def __init__(self, catalog: Catalog, in_order: bool, bulk: Any = None) -> None:
         self._catalog, self._bulk = catalog, bulk
-        self._inflated = InflatedShards(catalog, keep_all=not in_order)
+        self.inflated = InflatedShards(catalog, keep_all=not in_order)
         # The first files seen stay open and the rest are opened for each read. Under a shuffle
         # that hits as often as evicting would, and no thread closes what another is reading.
         self._descriptors = np.full(len(catalog.shards), -1)
@@ -56,18 +56,22 @@ class Fetcher:
                 catalog.table(), catalog.first_records, self._descriptors, records, limit
             )
         buffer, starts, ends, left, read_from = begun or self._nothing_read(records)
-        used = set(read_from.tolist())
+        self._check_unchanged(list(self.fill(buffer, left).union(read_from.tolist())))
+        return Payloads(buffer, starts, ends)
+
+    def fill(self, buffer: Bytes, runs: Ints) -> set[int]:
+        """Read runs that are given as in `BegunBatch`. Returns the shards that stay open."""
+        used: set[int] = set()
 
         def read(run: list[int]) -> None:
             self._read(run[0], run[1], buffer.data[run[2] : run[3]], used)
 
-        list((self._downloads.map if catalog.is_remote else map)(read, left.tolist()))
-        self._check_unchanged(list(used))
-        return Payloads(buffer, starts, ends)
+        list((self._downloads.map if self._catalog.is_remote else map)(read, runs.tolist()))
+        return used
 
     def close(self) -> None:
         self._downloads.shutdown(wait=False, cancel_futures=True)
-        self._inflated.close()
+        self.inflated.close()
         with self._opening:
             opened = self._descriptors[self._descriptors >= 0].tolist()
             self._descriptors[:], self._may_open = -1, 0
@@ -97,7 +101,7 @@ class Fetcher:
         """Read one run. A shard that stays open is added to `used`, for the caller to check."""
         shard = self._catalog.shards[number]
         if shard.compression:
-            return self._inflated.read_into(number, offset, into)
+            return self.inflated.read_into(number, offset, into)
         if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
             with self._opening:
                 if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:

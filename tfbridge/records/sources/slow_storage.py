@@ -14,8 +14,8 @@ _LARGE_SPOOL, _MANY_REQUESTS = 1 << 30, 1000
 _NETWORK_MOUNTS = "nfs", "cifs", "smb", "fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys"
 
 
-def slowness(catalog: Catalog) -> str | None:
-    """Why a global shuffle of these files would crawl, or None."""
+def slowness(catalog: Catalog, num_samples: int, sample: str = "record") -> str | None:
+    """Why a global shuffle of so many samples in these files would crawl, or None."""
     if catalog.inflated_bytes > _LARGE_SPOOL:
         return (
             "to shuffle compressed shards, each process decompresses them every epoch: "
@@ -23,13 +23,13 @@ def slowness(catalog: Catalog) -> str | None:
         )
     if remote := [shard for shard in catalog.shards if shard.path.is_remote]:
         size, cache = sum(shard.size for shard in remote), catalog.disk_cache
-        if catalog.num_records > _MANY_REQUESTS and (cache is None or cache.limit < size):
+        if num_samples > _MANY_REQUESTS and (cache is None or cache.limit < size):
             return (
-                "to shuffle remote shards, every record is requested by itself, unless disk_cache "
-                f"holds all {size} bytes"
+                f"to shuffle remote shards, every {sample} is requested by itself, unless "
+                f"disk_cache holds all {size} bytes"
             )
     elif catalog.num_bytes > total_memory() and (kind := _network_mount(catalog.shards[0].path)):
-        return f"the shards are on {kind} and exceed the memory, so every record is a round trip"
+        return f"the shards are on {kind} and exceed the memory, so every {sample} is a round trip"
     return None
 
 

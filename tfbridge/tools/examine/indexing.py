@@ -10,6 +10,9 @@ from collections import Counter
 import numpy as np
 
 from tfbridge.arrays import Ints
+from tfbridge.backends.selection import Backend, backend_for
+from tfbridge.episodes.index.columns import columns_of
+from tfbridge.episodes.index.store import FrameStore
 from tfbridge.errors import ArgumentError, InputError, MissingDataError
 from tfbridge.records.format import framing
 from tfbridge.records.format.framing import HEADER, OVERHEAD
@@ -18,6 +21,8 @@ from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.local import LocalPath
+from tfbridge.tfds.features import read_features
+from tfbridge.tfds.info import INFO_FILE, read_info
 from tfbridge.tools.common import Report
 from tfbridge.tools.corpus.decoding import numbered_lines
 
@@ -32,6 +37,7 @@ def build_indexes(
     from_text: Path | None = None,
     to_text: Path | None = None,
     overwrite: bool = False,
+    frames: bool = False,
 ) -> Report:
     """Build and store an index of the records' offsets for each file.
 
@@ -44,6 +50,8 @@ def build_indexes(
         from_text: a local directory of text indexes to convert, in place of scanning the files.
         to_text: a local directory in which to write the text index NAME.idx for each file.
         overwrite: replace text indexes that differ.
+        frames: build the frame indexes that `Frames` needs instead, which reads all of the files.
+            They must lie beside the metadata of their RLDS dataset.
 
     Returns:
         A dict.
@@ -52,10 +60,15 @@ def build_indexes(
         `records`: the number of records in them.
         `index_dir`: the directory that holds the indexes.
         `text_indexes`: the paths of the text indexes written, which is empty without `to_text`.
+        `steps`: with `frames`, the number of steps in all episodes.
     """
     shards = shards_at(list(dict.fromkeys(find_shards(paths))))
     if from_text is not None or to_text is not None:
+        if frames:
+            raise ArgumentError("text indexes are of records. Leave out --frames for them.")
         _check_fit_for_text(shards)
+    if frames:
+        return _build_frame_indexes(shards, index_dir)
     store = IndexStore(index_dir)
     if index_dir is not None and not store.directories[0].is_remote:
         os.makedirs(store.directories[0], exist_ok=True)
@@ -72,6 +85,30 @@ def build_indexes(
     written = [] if to_text is None else _write_texts(to_text, shards, store, overwrite)
     directory = str(store.directories[0])
     return {"files": len(shards), "records": count, "index_dir": directory, "text_indexes": written}
+
+
+def _build_frame_indexes(shards: list[Shard], index_dir: Path | None) -> Report:
+    counts = {"records": 0, "steps": 0}
+    for directory in dict.fromkeys(shard.path.parent for shard in shards):
+        if not (directory / INFO_FILE).is_file():
+            raise MissingDataError(
+                f"{directory / INFO_FILE} is missing, and --frames needs it. Name the directory "
+                "that TFDS prepared."
+            )
+        own, info = [s for s in shards if s.path.parent == directory], read_info(directory)
+        backend = Backend(backend_for(sum(shard.size for shard in own)))
+        store = FrameStore(columns_of(info.name, read_features(info))[0], backend, index_dir)
+        store.extents(own)
+        for shard in own:
+            store.save(shard, index := store.whole(shard))
+            counts["records"] += len(index.head.steps)
+            counts["steps"] += int(index.head.lengths.sum())
+    return {
+        "files": len(shards),
+        **counts,
+        "index_dir": str(store.directories[0]),
+        "text_indexes": [],
+    }
 
 
 def _check_fit_for_text(shards: list[Shard]) -> None:

@@ -1,0 +1,137 @@
+"""Running the user's `episode` function over the frame indexes, with no shard read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfbridge.arrays import Array, bounds, objects
+from tfbridge.batches.seeding import generators_restored, seed_generators
+from tfbridge.episodes.index import columns as kinds
+from tfbridge.episodes.index.columns import IN_HEAP, STEPS, Column
+from tfbridge.episodes.lazy import LazyColumn, Origin
+from tfbridge.episodes.pieces import Pieces, is_in_shard
+from tfbridge.episodes.readings import Reading
+from tfbridge.episodes.results import Results, ResultTable
+from tfbridge.episodes.tables import Episodes
+from tfbridge.errors import CorruptRecordError, FeatureError, RowError, add_place
+from tfbridge.plan.hashing import EPISODE, derive_key, keyed
+
+EpisodeFunction = Callable[[dict[str, Any]], "Mapping[str, Any] | None"]
+
+
+def standardised(
+    episodes: Episodes,
+    columns: Sequence[Column],
+    function: EpisodeFunction,
+    seed: int,
+    optional: Sequence[str],
+) -> ResultTable:
+    """The table of what `function` makes of each episode that has steps.
+
+    The global generators are seeded for each episode, so every rank gets the same.
+    """
+    catalog = episodes.catalog
+    seeds = keyed(derive_key(EPISODE, seed), np.arange(catalog.num_records)).tolist()
+    results = Results(repr((catalog.identity, seed)), catalog.num_records, optional)
+    with contextlib.closing(Pieces(catalog, True)) as pieces, generators_restored():
+        for number, origin, episode in _each(episodes, columns, _Reader(pieces)):
+            seed_generators(seeds[number])
+            try:
+                results.add(number, origin, function(episode))
+            except Exception as failure:
+                error = failure.error if isinstance(failure, RowError) else failure
+                add_place(error, f"{catalog.describe(number)}: episode {number}", "standardising")
+                raise error from error.__cause__
+    return results.table()
+
+
+def _each(
+    episodes: Episodes, columns: Sequence[Column], reader: _Reader
+) -> Iterator[tuple[int, Origin, dict[str, Any]]]:
+    firsts = episodes.catalog.first_records.tolist()
+    paths = [column.key.split("/") for column in columns]
+    for shard, (first, end) in enumerate(zip(firsts, firsts[1:])):
+        _, entries, heap = episodes.of_shard(shard)
+        rows = bounds(np.maximum(episodes.steps[first:end], 0)).tolist()
+        heaps = bounds(episodes.heap_sizes[first:end]).tolist()
+        # Numbers are copied, as the function may write to them.
+        whole = [
+            entries[own.key].astype(own.item.dtype)
+            if own.kind == kinds.NUMBERS
+            else entries[own.key]
+            for own in columns
+        ]
+        for within, (start, stop) in enumerate(zip(rows, rows[1:])):
+            if start == stop:
+                continue
+            own_heap = heap.data[heaps[within] : heaps[within + 1]]
+            origin = Origin(own_heap, functools.partial(reader.read, first + within, own_heap))
+            episode: dict[str, Any] = {STEPS: {}}
+            for column, path, own in zip(columns, paths, whole):
+                parent = episode
+                for name in path[:-1]:
+                    parent = parent.setdefault(name, {})
+                if column.is_of_steps:
+                    parent[path[-1]] = _column(column, own[start:stop], origin)
+                else:
+                    parent[path[-1]] = _single(column, own[within : within + 1], origin)
+            yield first + within, origin, episode
+
+
+def _column(column: Column, entries: Array, origin: Origin) -> Any:
+    if column.kind == kinds.NUMBERS:
+        return entries
+    if column.kind == kinds.TEXT:
+        cells = entries.tobytes()
+        is_constant = cells == cells[: entries.itemsize] * len(entries)
+        distinct = (entries[:1] if is_constant else entries).tolist()
+        if all(at >= IN_HEAP for at, _, _ in distinct):
+            texts = [bytes(origin.heap[at - IN_HEAP :][:size]) for at, size, _ in distinct]
+            return objects(texts).repeat(len(entries) // len(texts))
+    return LazyColumn(origin, Reading(column), entries)
+
+
+def _single(column: Column, entries: Array, origin: Origin) -> Any:
+    """The value of a feature of the whole episode. A large one stays a column, of one value."""
+    own = _column(column, entries, origin)
+    return own if isinstance(own, LazyColumn) and entries["at"][0] < IN_HEAP else own[0]
+
+
+class _Reader:
+    """What reads a lazy column, when the function needs its values."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces, self._warned = pieces, set[str]()
+
+    def read(self, record: int, heap: memoryview, reading: Reading, cells: Array) -> list[Any]:
+        key, rows = reading.column.key, np.flatnonzero(is_in_shard(cells))
+        if len(rows) > 1 and key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(
+                f"the episode function reads the values of {key!r} from the shards, each time the "
+                "dataset is created, and what it returns of them stays in memory. Only slice and "
+                "rename that column there, and do the rest in transform=.",
+                stacklevel=1,
+            )
+        stored = [heap[at & ~IN_HEAP :][:size] for at, size in cells[["at", "size"]].tolist()]
+        values, row = [], 0
+        try:
+            for row, data in zip(
+                rows.tolist(), self._pieces.read(np.full(len(rows), record), cells[rows])
+            ):
+                stored[row] = data.data
+            for row, own in enumerate(stored):  # noqa: B007
+                values.append(reading.value(own))
+        except RowError as failure:
+            raise CorruptRecordError(
+                f"step {rows[failure.row]} of {key!r}: {failure.error}"
+            ) from None
+        except (CorruptRecordError, FeatureError) as error:
+            raise type(error)(f"step {row} of {key!r}: {error}") from None
+        return values

@@ -1,0 +1,250 @@
+"""`Frames`: the steps of RLDS episodes as samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfbridge.arrays import Array, owners
+from tfbridge.backends.selection import Backend, resolve_backend
+from tfbridge.episodes.index.store import FrameStore
+from tfbridge.episodes.normalizing import Normalizer, with_statistics
+from tfbridge.episodes.opening import chosen_columns, table_of
+from tfbridge.episodes.statistics import require_numbers, statistics_of
+from tfbridge.episodes.tables import Episodes
+from tfbridge.errors import ArgumentError, require_choice, require_int
+from tfbridge.host.prefetch import READ_AHEAD
+from tfbridge.loading.construction import (
+    checked_resources,
+    checked_skips,
+    checked_window,
+    lazy_catalog,
+)
+from tfbridge.loading.dataset import TFRecordShards
+from tfbridge.loading.planned import PlannedDataset
+from tfbridge.loading.tfds_metadata import Described
+from tfbridge.pipeline.caching import checked_limit
+from tfbridge.pipeline.frames.decoder import FrameDecoder, image_caches
+from tfbridge.pipeline.frames.pictures import Pictures, PythonSteps
+from tfbridge.pipeline.frames.source import FrameSource
+from tfbridge.pipeline.frames.windows import Windows, names, require_keys
+from tfbridge.pipeline.parts import Context, Decoder
+from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.steps import Batching
+from tfbridge.pipeline.topology import Placement
+from tfbridge.pipeline.transforms import Transformed
+from tfbridge.plan.orders import FileOrder, Order, Recorded, Shuffled, Streamed
+from tfbridge.recipes.recipe import Recipe
+from tfbridge.storage.discovery import Path
+from tfbridge.tfds import splits
+from tfbridge.tfds.features import read_features
+
+# Compressed shards are spooled to disk, so their window costs no memory.
+_EPISODES_A_SPOOLED_WINDOW = 64
+
+
+@TFRecordShards.register  # It goes wherever one does.
+class Frames(Described, PlannedDataset):
+    """The steps of an RLDS dataset's episodes, shuffled as single frames. See docs/robots.md.
+
+        frames = Frames("bridge_dataset", data_dir, "train", episode=standardise, resize=224,
+                        windows={"image": [-1, 0], "action": range(8)}, batch_size=256)
+
+    A frame is a flat dict, which also has "episode_index" and "frame_index".
+
+    Args:
+        dataset_name, dataset_path, split: as for `TFDSDataset`.
+        episode: a function from an episode, as nested dicts of columns, to the columns of its
+            frames, or to None. It runs once for each, here. A bool column "keep" chooses the
+            frames that are sampled.
+        windows: for each key, the offsets of the steps that a frame shows. They are clamped to
+            the episode, and KEY_is_pad is true where they were.
+        goal: keys that are also given, as "goal/KEY", at a later step that is drawn anew for each
+            visit. "goal_index" is that step.
+        goal_distance: the fewest and the most steps to the goal; None for the episode's end.
+        resize: a side, a height and a width, or a dict of those by key.
+        augment: what `Images` takes, or a dict of those. A key's window and goal share the draws.
+        optional_images: keys of cameras that may be missing. They are black and KEY_is_pad then.
+        normalize: for each key, a `Normalizer` or the name of its method.
+        transform: a function of one frame, which is seeded for each.
+        features: the names of the stored features to read, such as "steps/action"; by default all.
+        skip_decoding: features to give as their stored bytes, or True for all.
+        cache: bytes of memory for decoded and resized images; or "auto", if they all fit in a
+            quarter of the memory.
+        shuffle, deterministic, seed: as for `TFDSDataset`.
+        as_supervised: must be False, as a frame is a dict.
+        batch_size, collate_fn, remainder, rank, world_size, group, index_dir, num_threads, backend,
+        on_error, max_skipped, shuffle_window, storage_options, disk_cache, disk_cache_dir,
+        read_ahead: as for `TFRecordShards`, with frames for records.
+    """
+
+    def __init__(
+        self,
+        dataset_name: Path | None,
+        dataset_path: Path | None = None,
+        split: str = "train",
+        shuffle: bool | str = True,
+        deterministic: bool = False,
+        seed: int | None = None,
+        *,
+        episode: Callable[[dict[str, Any]], Mapping[str, Any] | None] | None = None,
+        windows: Mapping[str, Any] | None = None,
+        goal: Sequence[str] | None = None,
+        goal_distance: tuple[int, int | None] = (1, None),
+        resize: Any = None,
+        augment: Any = None,
+        optional_images: Sequence[str] | None = None,
+        normalize: Mapping[str, Normalizer | str] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        features: Sequence[str] | None = None,
+        skip_decoding: Sequence[str] | bool = False,
+        as_supervised: bool = False,
+        batch_size: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        remainder: str = "repeat",
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        index_dir: Path | None = None,
+        cache: int | str | None = None,
+        num_threads: int | None = None,
+        backend: str = "auto",
+        on_error: str = "raise",
+        max_skipped: float | None = None,
+        shuffle_window: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        disk_cache: int | None = None,
+        disk_cache_dir: Path | None = None,
+        read_ahead: int = READ_AHEAD,
+    ) -> None:
+        # What is quick to check comes before the scan.
+        placement, seed = Placement(rank, world_size, group), require_int("seed", seed or 0)
+        batching, limit = Batching(batch_size, collate_fn, remainder), checked_limit(cache)
+        resources = checked_resources(num_threads, read_ahead)
+        skips = checked_skips(on_error == "skip", max_skipped)
+        offsets, pictures = (
+            Windows(windows, goal, goal_distance),
+            Pictures(resize, augment, optional_images),
+        )
+        wanted = _checked_normalizers(normalize)
+        _check_functions(episode, transform)
+        require_choice("as_supervised", as_supervised, (False,))
+        kernels = Backend(resolve_backend(backend))
+
+        info = self._find(dataset_name, dataset_path, storage_options)
+        self._features = read_features(info)
+        chosen = None if features is None else names("features", features)
+        skipped = (
+            skip_decoding
+            if isinstance(skip_decoding, bool)
+            else names("skip_decoding", skip_decoding)
+        )
+        indexed, columns = chosen_columns(info.name, self._features, chosen, skipped)
+        store = FrameStore(indexed, kernels, index_dir, on_error == "skip", storage_options)
+        access = index_dir, storage_options, disk_cache, disk_cache_dir, on_error, shuffle
+        catalog = lazy_catalog(splits.resolve(info, split), *access, store)()
+        episodes = Episodes(catalog, store)
+        if skips:
+            skips.leave_out(list(map(catalog.describe, episodes.damaged)), catalog.num_records)
+        self._table = table = table_of(episodes, columns, episode, seed, pictures.optional)
+
+        first = int(owners(table.bounds, 0))
+        where = f"{catalog.describe(first)}: episode {first}, step 0"
+        treatments = pictures.treatments(table.keys, where)
+        shown = offsets.shown(treatments, where)
+        require_keys("normalize", wanted, treatments, where)
+        self._statistics: dict[str, dict[str, Array]] = {}
+        self._normalizers = {
+            key: self._fitted(key, own, treatments[key]) for key, own in wanted.items()
+        }
+        source = FrameSource(episodes, table, offsets, shown)
+        caches = image_caches(source, treatments, kernels, limit)
+        decoder: Decoder = FrameDecoder(
+            table, offsets, shown, treatments, self._normalizers, caches, kernels
+        )
+        decoder.open(Context())  # This loads the kernels once, here, and not in every worker.
+        slow = {
+            k: own for k, own in treatments.items() if any(v.view.python_steps for v in own.views)
+        }
+        for function in PythonSteps(slow) if slow else None, transform:
+            decoder = decoder if function is None else Transformed(decoder, function)
+        order = _order(source, shuffle, shuffle_window, seed)
+        parts = order, source, decoder, batching
+        super().__init__(placement, Pipeline(*parts, *resources, skips, tuple(caches.values())))
+        self._warns_of_replays = "train" in split
+
+    @property
+    def num_episodes(self) -> int:
+        """The number of episodes that have steps, once `episode` has dropped any."""
+        return int(np.count_nonzero(np.diff(self._table.bounds)))
+
+    def statistics(self, key: str) -> dict[str, Array]:
+        """The "mean", "std", "min", "max", "q01" and "q99" of `key`, for each dimension.
+
+        They are over every step that `episode` gives, before "keep" and before normalising.
+        """
+        if key not in self._statistics:
+            self._statistics[key] = statistics_of(self._table, key)
+        return {name: own.copy() for name, own in self._statistics[key].items()}
+
+    def normalizer(self, key: str) -> Normalizer:
+        """The `Normalizer` of `key`, with its statistics: for inference, and for other splits."""
+        if key not in self._normalizers:
+            raise ArgumentError(
+                f"{key!r} is not normalised; normalize= has {list(self._normalizers)}"
+            )
+        return self._normalizers[key]
+
+    def _fitted(self, key: str, normalizer: Normalizer, treatment: Any) -> Normalizer:
+        require_numbers(self._table, key, "normalize")
+        if treatment.size or treatment.views:
+            raise ArgumentError(
+                f"normalize cannot take the key {key!r}, which is resized or augmented"
+            )
+        try:
+            if normalizer.statistics is None:
+                normalizer = with_statistics(normalizer, self.statistics(key))
+            normalizer(np.zeros((0, *treatment.key.shape)))
+        except ArgumentError as error:
+            raise ArgumentError(f"normalize[{key!r}], for {treatment.key}: {error}") from None
+        return normalizer
+
+
+def steps_of(frames: Frames) -> Any:
+    """A dataset's table and its normalizers, for what builds on it."""
+    return frames._table, frames._normalizers
+
+
+def _order(source: FrameSource, shuffle: bool | str, given_window: int | None, seed: int) -> Order:
+    size, contents = source.num_frames, source.contents
+    order: Order = (Shuffled if shuffle else FileOrder)(size, seed)
+    if window := checked_window(shuffle, given_window, size, contents):
+        if given_window is None and source.catalog.inflated_bytes:
+            episodes = np.count_nonzero(np.diff(source.table.frame_bounds))
+            window = max(window, _EPISODES_A_SPOOLED_WINDOW * size // int(episodes))
+        order = Streamed(size, seed, window, contents.shard_bounds)
+    return Recorded(order, {"frame_counts": source.counts_digest})
+
+
+def _checked_normalizers(normalize: Any) -> dict[str, Normalizer]:
+    given = {} if normalize is None else normalize
+    if not (
+        isinstance(given, Mapping) and all(isinstance(n, (str, Normalizer)) for n in given.values())
+    ):
+        raise ArgumentError(
+            'normalize must give each key a Normalizer or a method, as {"action": "quantiles"}, '
+            f"not {normalize!r}"
+        )
+    return {key: Normalizer(own) if isinstance(own, str) else own for key, own in given.items()}
+
+
+def _check_functions(episode: Any, transform: Any) -> None:
+    if not (episode is None or callable(episode)):
+        raise ArgumentError(f"episode must be a function of one episode, not {episode!r}")
+    if isinstance(transform, Recipe) or not (transform is None or callable(transform)):
+        raise ArgumentError(
+            f"transform must be a function of one frame, not {transform!r}. A transform of images "
+            "goes in augment=, as it would in Images()."
+        )

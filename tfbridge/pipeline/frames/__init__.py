@@ -1,0 +1,1 @@
+"""The source and the decoder whose samples are the frames of episodes."""

@@ -1,0 +1,128 @@
+"""The source whose samples are frames. It reads their large values, each by itself and checked."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfbridge.arrays import Array, Ints, bounds, owners
+from tfbridge.episodes.index.columns import CELL
+from tfbridge.episodes.pieces import Pieces, is_in_shard
+from tfbridge.episodes.tables import Episodes, Table
+from tfbridge.errors import among
+from tfbridge.pipeline.frames.windows import Shown, Windows
+from tfbridge.pipeline.parts import Contents
+from tfbridge.pipeline.sources import warn_of_downloads
+from tfbridge.plan.schedule import Run
+from tfbridge.records.format.payloads import Payloads
+from tfbridge.records.sources.slow_storage import slowness
+
+# A streaming shuffle takes at most this many frames of an episode together. States refer to it.
+_FRAMES_A_STRETCH = 16
+
+
+class FrameSource:
+    """A `Source` of the frames of a table. `counts_digest` stands for which steps those are."""
+
+    def __init__(
+        self, episodes: Episodes, table: Table, windows: Windows, shown: Sequence[Shown]
+    ) -> None:
+        catalog, stored_steps = episodes.catalog, int(episodes.steps.clip(0).sum())
+        self.catalog, self.table, self.windows = catalog, table, windows
+        # Goals are left out: they are drawn later, and read by themselves.
+        self.preloaded = [
+            own
+            for own in shown
+            if not own.is_goal and own.key in table.keys and table.keys[own.key].readings
+        ]
+        frames, kept = table.frame_bounds, table.kept
+        self.num_frames = int(frames[-1])
+        counts = hashlib.sha256(table.bounds.astype("<i8").tobytes())
+        counts.update(b"" if kept is None else kept.data)
+        self.counts_digest = counts.hexdigest()[:32]
+        digest = hashlib.sha256((catalog.digest + self.counts_digest).encode()).hexdigest()[:32]
+        # A compressed shard can only be read from its start, so it is streamed whole.
+        is_whole = catalog.inflated_bytes > 0
+        self.frame_bytes = self._frame_bytes(catalog.num_bytes // stored_steps)
+        self.contents = Contents(
+            frames[catalog.first_records] if is_whole else _stretches(frames),
+            self.frame_bytes * self.num_frames,
+            digest,
+            catalog.is_remote,
+            slowness(catalog, self.num_frames, "frame"),
+            "+shards" * is_whole,
+        )
+
+    def open(self, shuffle: bool | str, num_workers: int = 1) -> FrameReader:
+        if not self.catalog.inflated_bytes:
+            warn_of_downloads(self.catalog, shuffle, num_workers)
+        return FrameReader(self, Pieces(self.catalog, shuffle is not True))
+
+    def _frame_bytes(self, step_bytes: int) -> int:
+        """About the most that a frame adds to a stretch of them, with the steps in its windows."""
+        spread = np.arange(_FRAMES_A_STRETCH)[:, None]
+        reached = (len(np.unique(spread + own.offsets.ravel())) for own in self.preloaded)
+        return step_bytes * max(reached, default=_FRAMES_A_STRETCH) // _FRAMES_A_STRETCH
+
+
+class FrameReader:
+    """The `Reader` of a `FrameSource`. Its decoder asks for `values`, as a frame has no payload."""
+
+    def __init__(self, source: FrameSource, pieces: Pieces) -> None:
+        self._source, self._table, self._pieces = source, source.table, pieces
+
+    def values(self, episodes: Ints, cells: Array) -> list[memoryview]:
+        """The checked bytes of each cell, of episodes that are loaded. Raises `RowError`."""
+        is_large, small = is_in_shard(cells), self._table.small_value
+        large = np.flatnonzero(is_large)
+        with among(large):
+            read = iter(self._pieces.read(episodes[large], cells[large]) if len(large) else ())
+        places = zip(episodes.tolist(), cells["at"].tolist(), cells["size"].tolist())
+        return [
+            next(read).data if own else small(*at) for own, at in zip(is_large.tolist(), places)
+        ]
+
+    def read(self, samples: Ints) -> Payloads:
+        raise NotImplementedError("a frame is read value by value")
+
+    def sizes(self, samples: Ints) -> Ints:
+        return np.broadcast_to(np.int64(self._source.frame_bytes), len(samples))
+
+    def describe(self, sample: int) -> str:
+        (row,), (episode,) = self._table.rows(np.array([sample]))
+        step = row - self._table.bounds[episode]
+        return f"{self._source.catalog.describe(int(episode))}: episode {episode}, step {step}"
+
+    def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
+        frames = np.concatenate([np.arange(first, first + count) for _, first, count in runs])
+        steps = self._source.windows.steps(self._table, frames, np.zeros(len(frames), np.uint64))
+
+        def cells() -> tuple[Ints, Array]:
+            self._table.load(steps.episodes)
+            episodes, found = [np.empty(0, np.int64)], [np.empty(0, CELL)]
+            for shown in self._source.preloaded:
+                rows = np.unique(shown.rows(steps)[0])
+                own = self._table.column(shown.key)[["at", "size", "crc"]][rows].astype(CELL)
+                episodes.append(owners(self._table.bounds, rows[is_large := is_in_shard(own)]))
+                found.append(own[is_large])
+            return np.concatenate(episodes), np.concatenate(found)
+
+        return self._pieces.preload(key, np.unique(steps.episodes), cells)
+
+    def release_before(self, key: int) -> None:
+        self._pieces.release_before(key)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+
+def _stretches(frame_bounds: Ints) -> Ints:
+    """The bounds of each episode's frames, cut into stretches of equal length."""
+    lengths = np.diff(frame_bounds)
+    counts = -(-lengths // _FRAMES_A_STRETCH)
+    episodes = np.arange(len(counts)).repeat(counts)
+    within = np.arange(len(episodes)) - bounds(counts)[episodes]
+    starts = frame_bounds[episodes] + within * lengths[episodes] // counts[episodes]
+    return np.append(starts, frame_bounds[-1])
