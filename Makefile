@@ -21,8 +21,8 @@ PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
 .PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install lint fuzz \
-	benchmark benchmark-against benchmark-bounds benchmark-footprint benchmark-gpu \
-	benchmark-loader benchmark-scale benchmark-tfds benchmark-tools
+	benchmark benchmark-against benchmark-bounds benchmark-footprint benchmark-frames \
+	benchmark-gpu benchmark-loader benchmark-scale benchmark-tfds benchmark-tools
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -79,6 +79,10 @@ benchmark-bounds: .venv/.dev
 benchmark-gpu: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-gpu IMAGES=path))
 	$(BIN)/python benchmarks/gpu.py "$(IMAGES)" $(ARGS)
+
+benchmark-frames: .venv/.dev
+	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-frames IMAGES=path))
+	$(BIN)/python benchmarks/frames.py "$(IMAGES)" $(ARGS)
 
 benchmark-tfds: .venv/.dev
 	$(BIN)/python benchmarks/small_images.py $(ARGS)

@@ -52,3 +52,8 @@ def part_bounds(count: int, parts: int) -> Ints:
 
 def part_sizes(count: int, parts: int) -> list[int]:
     return list(map(int, np.diff(part_bounds(count, parts))))
+
+
+def without_repeats(column: Array) -> Array:
+    """A column's first row if all rows have the same bytes, or objects; otherwise all of it."""
+    return column[:1] if column.tobytes() == column[:1].tobytes() * len(column) else column

@@ -48,8 +48,7 @@ def table_of(
     optional: Sequence[str],
 ) -> Table:
     """The steps, as they are stored or as `function` gives them. At least one is a frame."""
-    first, count = episodes.catalog.describe(0), len(episodes.steps)
-    where = f"{first}: episode 0, like each of the {count} in the split,"
+    where = f"{episodes.describe(0)}, like each of the {len(episodes.steps)} in the split,"
     if episodes.steps.max() <= 0:
         raise ArgumentError(
             f"{where} has no steps under the key {STEPS!r}. Choose another split, or prepare the "

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, Ints
+from tfbridge.arrays import Array, Ints, without_repeats
 from tfbridge.episodes.index.columns import CELL, IN_HEAP, STEPS
 from tfbridge.episodes.index.scanning import Heap
 from tfbridge.episodes.lazy import LazyColumn, Origin
@@ -19,7 +19,8 @@ from tfbridge.errors import ArgumentError, FeatureError
 from tfbridge.host.shared_log import SharedLog
 
 KEEP = "keep"
-_CHOSEN_CELL = np.dtype([*CELL.descr, ("reading", "<u4")])
+_CHOSEN_CELL = np.dtype([("cell", CELL), ("reading", "<u4")])
+_RAW_CELL = np.dtype((np.void, CELL.itemsize))
 _FLUSHED_BYTES = 8 << 20
 
 
@@ -37,13 +38,19 @@ class ResultTable(Table):
     def kept(self) -> Ints | None:
         return None if self._is_all_kept else np.frombuffer(self._kept.data(), np.int64)
 
+    def choices(self, key: str, rows: Ints) -> Any:
+        return self._mapped[0][key, "reading"][rows]
+
     def identity(self) -> str:
         cells = self._rows.digest() + self._heap.digest() + self.bounds.tobytes()
         return repr((self.keys, hashlib.sha256(cells).hexdigest()))
 
-    def _map(self) -> tuple[dict[str, Array], memoryview]:
+    def _map(self) -> tuple[dict[Any, Array], memoryview]:
         rows = np.frombuffer(self._rows.data(), self._row)
-        return {name: rows[name] for name in self.keys}, self._heap.data()
+        columns: dict[Any, Array] = {name: rows[name] for name in self.keys}
+        for name in (name for name, key in self.keys.items() if key.readings):
+            columns[name], columns[name, "reading"] = rows[name]["cell"], rows[name]["reading"]
+        return columns, self._heap.data()
 
 
 class Results:
@@ -142,8 +149,9 @@ class Results:
             return
         readings = self._readings.setdefault(name, {})
         target["reading"] = readings.setdefault(reading, len(readings))
-        for field in "at", "size", "crc":
-            target[field] = cells[field]
+        target["cell"].view(_RAW_CELL)[...] = cells.view(
+            _RAW_CELL
+        )  # Field by field would be slower.
 
     def _reconciled(
         self, name: str, known: Any, form: Any, is_in_row: bool, has_numbers: bool
@@ -244,9 +252,8 @@ def _common_length(columns: dict[str, Any]) -> int:
 
 
 def _text_cells(name: str, column: Array, heap: Heap) -> tuple[Array, tuple[str, tuple[()]]]:
-    values = column.tolist()
-    kind = str if isinstance(values[0], str) else bytes
-    distinct = values[:1] if _is_constant(values) else values
+    distinct = without_repeats(column).tolist()
+    kind = str if isinstance(distinct[0], str) else bytes
     for step, value in enumerate(distinct):
         if not isinstance(value, kind):
             raise FeatureError(
@@ -255,7 +262,3 @@ def _text_cells(name: str, column: Array, heap: Heap) -> tuple[Array, tuple[str,
             )
     encoded = [own.encode() for own in distinct] if kind is str else distinct
     return heap.cells(encoded), (kind.__name__, ())
-
-
-def _is_constant(values: list[Any]) -> bool:
-    return isinstance(values[0], (bytes, str)) and set(map(id, values)) == {id(values[0])}

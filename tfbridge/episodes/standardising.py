@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, bounds, objects
+from tfbridge.arrays import Array, bounds, objects, without_repeats
 from tfbridge.batches.seeding import generators_restored, seed_generators
 from tfbridge.episodes.index import columns as kinds
 from tfbridge.episodes.index.columns import IN_HEAP, STEPS, Column
@@ -44,10 +44,11 @@ def standardised(
             seed_generators(seeds[number])
             try:
                 results.add(number, origin, function(episode))
-            except Exception as failure:
-                error = failure.error if isinstance(failure, RowError) else failure
-                add_place(error, f"{catalog.describe(number)}: episode {number}", "standardising")
-                raise error from error.__cause__
+            except RowError as failure:
+                raise failure.at(episodes.describe(number)) from None
+            except Exception as error:
+                add_place(error, episodes.describe(number), "standardising")
+                raise
     return results.table()
 
 
@@ -55,32 +56,30 @@ def _each(
     episodes: Episodes, columns: Sequence[Column], reader: _Reader
 ) -> Iterator[tuple[int, Origin, dict[str, Any]]]:
     firsts = episodes.catalog.first_records.tolist()
-    paths = [column.key.split("/") for column in columns]
+    branches: dict[tuple[str, ...], list[tuple[str, Column]]] = {}  # The columns in each dict.
+    for column in columns:
+        *path, name = column.key.split("/")
+        branches.setdefault(tuple(path), []).append((name, column))
     for shard, (first, end) in enumerate(zip(firsts, firsts[1:])):
         _, entries, heap = episodes.of_shard(shard)
         rows = bounds(np.maximum(episodes.steps[first:end], 0)).tolist()
         heaps = bounds(episodes.heap_sizes[first:end]).tolist()
-        # Numbers are copied, as the function may write to them.
-        whole = [
-            entries[own.key].astype(own.item.dtype)
-            if own.kind == kinds.NUMBERS
-            else entries[own.key]
-            for own in columns
-        ]
+        for column in columns:
+            if column.kind == kinds.NUMBERS:  # Copied, as the function may write to them.
+                entries[column.key] = entries[column.key].astype(column.item.dtype)
         for within, (start, stop) in enumerate(zip(rows, rows[1:])):
             if start == stop:
                 continue
             own_heap = heap.data[heaps[within] : heaps[within + 1]]
             origin = Origin(own_heap, functools.partial(reader.read, first + within, own_heap))
-            episode: dict[str, Any] = {STEPS: {}}
-            for column, path, own in zip(columns, paths, whole):
-                parent = episode
-                for name in path[:-1]:
-                    parent = parent.setdefault(name, {})
-                if column.is_of_steps:
-                    parent[path[-1]] = _column(column, own[start:stop], origin)
-                else:
-                    parent[path[-1]] = _single(column, own[within : within + 1], origin)
+            episode: dict[str, Any] = {}
+            for where, members in branches.items():
+                branch = functools.reduce(
+                    lambda own, name: own.setdefault(name, {}), where, episode
+                )
+                is_steps = where[:1] == (STEPS,)
+                make, part = (_column, slice(start, stop)) if is_steps else (_single, [within])
+                branch.update({k: make(c, entries[c.key][part], origin) for k, c in members})
             yield first + within, origin, episode
 
 
@@ -88,9 +87,7 @@ def _column(column: Column, entries: Array, origin: Origin) -> Any:
     if column.kind == kinds.NUMBERS:
         return entries
     if column.kind == kinds.TEXT:
-        cells = entries.tobytes()
-        is_constant = cells == cells[: entries.itemsize] * len(entries)
-        distinct = (entries[:1] if is_constant else entries).tolist()
+        distinct = without_repeats(entries).tolist()
         if all(at >= IN_HEAP for at, _, _ in distinct):
             texts = [bytes(origin.heap[at - IN_HEAP :][:size]) for at, size, _ in distinct]
             return objects(texts).repeat(len(entries) // len(texts))
@@ -119,7 +116,7 @@ class _Reader:
                 "rename that column there, and do the rest in transform=.",
                 stacklevel=1,
             )
-        stored = [heap[at & ~IN_HEAP :][:size] for at, size in cells[["at", "size"]].tolist()]
+        stored = [heap[at & ~IN_HEAP :][:size] for at, size, _ in cells.tolist()]
         values, row = [], 0
         try:
             for row, data in zip(

@@ -26,8 +26,8 @@ _ALIGNMENT = 64
 class Key(NamedTuple):
     """The type of one step's value under a key. `dtype` may also be "bytes" or "str".
 
-    With no `readings`, the table holds the numbers. Otherwise it holds cells, whose field
-    "reading", if they have one, says which of these applies. None is for a value that is missing.
+    With no `readings`, the table holds the numbers. Otherwise it holds cells, and its `choices`
+    say which of these applies to each. None is for a value that is missing.
     """
 
     dtype: str
@@ -69,6 +69,10 @@ class Table(ABC):
         """A key's entries, which are filled for the episodes that have been loaded."""
         return self._mapped[0][key]
 
+    def choices(self, key: str, rows: Ints) -> Any:
+        """The number, among the key's `readings`, of that of each row."""
+        return np.zeros(len(rows), int)
+
     def small_value(self, episode: int, at: int, size: int) -> memoryview:
         """The bytes of a cell that has the bit `IN_HEAP`."""
         start = self._heap_bounds.item(episode) + (at ^ IN_HEAP)
@@ -82,11 +86,11 @@ class Table(ABC):
         """A name that differs between tables of one catalog whose cells or readings differ."""
 
     @abstractmethod
-    def _map(self) -> tuple[dict[str, Array], memoryview]:
+    def _map(self) -> tuple[dict[Any, Array], memoryview]:
         """The columns and the heap."""
 
     @functools.cached_property
-    def _mapped(self) -> tuple[dict[str, Array], memoryview]:
+    def _mapped(self) -> tuple[dict[Any, Array], memoryview]:
         return self._map()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,6 +108,9 @@ class Episodes:
     @property
     def damaged(self) -> list[int]:
         return np.flatnonzero(self.steps == DAMAGED).tolist()
+
+    def describe(self, episode: int) -> str:
+        return f"{self.catalog.describe(episode)}: episode {episode}"
 
     def of_shard(self, number: int) -> FrameIndex:
         """The entries and the heap of the episodes that the split has from a shard."""
@@ -158,7 +165,7 @@ class StoredTable(Table):
             with self._memory.locked():  # Makes the entries visible before their flag.
                 flags[shard] = 1
 
-    def _map(self) -> tuple[dict[str, Array], memoryview]:
+    def _map(self) -> tuple[dict[Any, Array], memoryview]:
         data, count = self._memory.data, int(self.bounds[-1])
         columns = {
             name: np.ndarray((count, *column.held.shape), column.held.base, data, start)

@@ -147,11 +147,10 @@ class Frames(Described, PlannedDataset):
         catalog = lazy_catalog(splits.resolve(info, split), *access, store)()
         episodes = Episodes(catalog, store)
         if skips:
-            skips.leave_out(list(map(catalog.describe, episodes.damaged)), catalog.num_records)
+            skips.leave_out(list(map(episodes.describe, episodes.damaged)), catalog.num_records)
         self._table = table = table_of(episodes, columns, episode, seed, pictures.optional)
 
-        first = int(owners(table.bounds, 0))
-        where = f"{catalog.describe(first)}: episode {first}, step 0"
+        where = f"{episodes.describe(int(owners(table.bounds, 0)))}, step 0"
         treatments = pictures.treatments(table.keys, where)
         shown = offsets.shown(treatments, where)
         require_keys("normalize", wanted, treatments, where)

@@ -30,7 +30,7 @@ class FrameSource:
         self, episodes: Episodes, table: Table, windows: Windows, shown: Sequence[Shown]
     ) -> None:
         catalog, stored_steps = episodes.catalog, int(episodes.steps.clip(0).sum())
-        self.catalog, self.table, self.windows = catalog, table, windows
+        self.episodes, self.catalog, self.table, self.windows = episodes, catalog, table, windows
         # Goals are left out: they are drawn later, and read by themselves.
         self.preloaded = [
             own
@@ -93,7 +93,7 @@ class FrameReader:
     def describe(self, sample: int) -> str:
         (row,), (episode,) = self._table.rows(np.array([sample]))
         step = row - self._table.bounds[episode]
-        return f"{self._source.catalog.describe(int(episode))}: episode {episode}, step {step}"
+        return f"{self._source.episodes.describe(int(episode))}, step {step}"
 
     def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
         frames = np.concatenate([np.arange(first, first + count) for _, first, count in runs])
@@ -104,7 +104,7 @@ class FrameReader:
             episodes, found = [np.empty(0, np.int64)], [np.empty(0, CELL)]
             for shown in self._source.preloaded:
                 rows = np.unique(shown.rows(steps)[0])
-                own = self._table.column(shown.key)[["at", "size", "crc"]][rows].astype(CELL)
+                own = self._table.column(shown.key)[rows]
                 episodes.append(owners(self._table.bounds, rows[is_large := is_in_shard(own)]))
                 found.append(own[is_large])
             return np.concatenate(episodes), np.concatenate(found)

@@ -103,7 +103,7 @@ class Filler:
             for slot, value in zip(slots, entries):
                 self._put(self._sized(value.astype(self._key.dtype)), stage, slot)
             return
-        chosen = entries["reading"].tolist() if len(readings) > 1 else [0] * len(rows)
+        chosen = self._table.choices(self._name, rows).tolist()
         try:
             stored = reader.values(episodes, entries)
         except RowError as failure:
