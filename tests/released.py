@@ -114,6 +114,9 @@ def objects(path):
                 channels_last=True,
             ),
         ],
+        "normalizer": tfbridge.Normalizer(
+            "quantiles", {"q01": [0, 1], "q99": [2, 5]}, mask=[True, False], clip=False
+        ),
         "tokens": [Tokens(4, key="ids", pad_id=9)],
     }
 

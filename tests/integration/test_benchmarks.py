@@ -1,10 +1,14 @@
 """The comparison is fair only if every loader delivers the same data."""
 
+import frames
 import numpy as np
 import pytest
+import robot_data
 from same_data import difference
 from support import ROOT, encoded, picture, run
 from workloads import WORKLOADS
+
+from tfbridge import Frames
 
 
 @pytest.mark.usefixtures("jpegtran")
@@ -27,3 +31,15 @@ def test_other_data_is_noticed(workload, name):
     mismatched = np.column_stack([rows[:, 0], rows[::-1, 1:]])
     for wrong in rows[1:], rows[[0, 1] * 32], mismatched, rows * [1, 2, 2, 2, 2, 2, 2]:
         assert difference(work, name, wrong, rows)
+
+
+def test_the_peer_of_frames_gives_the_same_frames(tmp_path):
+    images = [encoded(picture(robot_data.SIDE, robot_data.SIDE, number)) for number in range(5)]
+    robot_data.write_episodes(tmp_path / "episodes", images, robot_data.EPISODES_A_SHARD)
+    assert frames.differing_share(tmp_path / "episodes") < 0.001
+
+
+def test_the_generated_frame_index_is_used(tmp_path):
+    robot_data.write_large_index(tmp_path / "large", tmp_path / "indexes", 2)
+    dataset = Frames(tmp_path / "large", episode=frames.standardise, index_dir=tmp_path / "indexes")
+    assert dataset.num_records == 2 * robot_data.DROID_EPISODES_A_SHARD * robot_data.DROID_STEPS

@@ -8,7 +8,7 @@ import timm
 import torch
 from support import ROOT, encoded, last_score, picture, run, torchrun_example, write
 
-from tfbridge import TFRecordShards
+from tfbridge import TFRecordShards, read_statistics
 
 EVALUATE, DETECTION = ROOT / "examples" / "evaluate.py", ROOT / "examples" / "detection.py"
 TRAIN_TIMM = ROOT / "examples" / "train_timm.py"
@@ -143,3 +143,18 @@ def test_jax_learns_from_numpy_batches():
     correct, seen = last_score(run(ROOT / "examples" / "train_jax.py").stdout)
     assert seen == 601
     assert correct > 300  # Chance is 100.
+
+
+def test_train_policy_learns_and_resumes_on_other_ranks(tmp_path):
+    def losses(ranks, output, steps):
+        script, flags = ROOT / "examples" / "train_policy.py", ["--save-every", 5, "--steps", steps]
+        printed = torchrun_example(ranks, script, "--output", tmp_path / output, *flags).stdout
+        return {int(n): float(loss) for n, loss in re.findall(r"step (\d+): loss (.*)", printed)}
+
+    whole = losses(2, "whole", 120)
+    assert whole[120] < whole[5] / 2
+    first, rest = losses(2, "parts", 10), losses(3, "parts", 25)  # An epoch has 18 steps.
+    assert (list(first), list(rest)) == ([5, 10], [15, 20, 25])
+    assert {**first, **rest} == pytest.approx({n: whole[n] for n in range(5, 30, 5)}, abs=2e-3)
+    saved = read_statistics(tmp_path / "parts" / "dataset_statistics.json", "bridge_dataset")
+    assert saved["action"]["mask"].tolist() == [True] * 6 + [False]

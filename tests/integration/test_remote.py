@@ -12,6 +12,7 @@ import pytest
 import s3fs
 from bucket import CREDENTIALS, Proxy, s3_server
 from prepared import prepare
+from robots import FRONT, WRIST, all_ids, columns, rlds, shards_of, stored_image
 from support import contents, ids, numbered, plain, run_code, shards, stored_ids, write
 from torch.utils.data import DataLoader
 
@@ -293,3 +294,40 @@ def test_the_tools_read_and_write_buckets(tmp_path, s3, upload, cli):
     with tfbridge.ShardedWriter(f"{url}/new/x", num_shards=2) as writer:
         writer.write({"id": 9})
     assert stored_ids(writer.paths) == [9]
+
+
+def requests(proxy):
+    return sum(m == "GET" and "tfrecord" in p and "index" not in p for m, p, _ in proxy.served)
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("shuffle", [False, True, "stream"])
+def test_frames_from_a_bucket_equal_local_ones(tmp_path, upload, proxy, shuffle, compression):
+    url = upload(rlds(tmp_path, [[4, 1, 0, 37], [3, 5]], compression=compression))
+    options = {"windows": {FRONT: [-1, 0]}, "goal": [WRIST], "shuffle": shuffle, "batch_size": 8}
+    options.update({"shuffle_window": 12} if shuffle == "stream" else {})
+    tfbridge.build_indexes(url, f"{url}/indexes", frames=True)
+    once = sum(
+        path.stat().st_size + 4500 for path in shards_of(tmp_path)
+    )  # And each one's opening.
+    assert downloaded(proxy, "tfrecord") < once
+    faults = itertools.cycle([None, None, None, 503, None, None, "cut"])
+    proxy.fault = lambda *_: next(faults)
+    remote = tfbridge.Frames(url, index_dir=f"{url}/indexes", **options)
+    assert plain(list(remote)) == plain(list(tfbridge.Frames(tmp_path, **options)))
+
+
+def test_neighbouring_images_are_one_request_and_a_stream_makes_few(tmp_path, upload, proxy):
+    url, options = upload(rlds(tmp_path, [[160, 160]])), {"features": ["id", FRONT]}
+    one = columns("front", keep=lambda steps: steps["id"] == 1100)
+    frames = tfbridge.Frames(url, episode=one, windows={"front": range(-3, 1)}, **options)
+    proxy.served.clear()
+    assert len(list(frames)) == requests(proxy) == 1
+
+    options.update(windows={FRONT: [-1, 0]}, batch_size=8)
+    frames = tfbridge.Frames(url, shuffle="stream", shuffle_window=64, **options)
+    proxy.served.clear()
+    assert sorted(ids(frames)) == all_ids([[160, 160]])
+    assert requests(proxy) <= 5 * 8 * 2  # Each of 5 windows has at most 2 stretches of 8 lanes.
+    images = sum(len(stored_image(FRONT, n)) for n in all_ids([[160, 160]]))
+    assert images < downloaded(proxy, "tfrecord") < 1.5 * images

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import s3fs
 from bucket import CREDENTIALS, s3_server
+from robots import rlds
 from support import PAGES, encoded, image_records, picture, write
 
 BLOCKS = {
@@ -41,6 +42,7 @@ def make_inputs(with_shards):
     for name in shards + ["shards/train-0"] * with_shards:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         write(name, image_records([image] * 256))
+    rlds(Path("tensorflow_datasets/robot/1.0.0"))
     Path("tables").mkdir()
     Path("tables/a.csv").write_text("name,size\n" + "thing,1\n" * 300)
 

@@ -2,6 +2,7 @@ import re
 
 import pytest
 from prepared import prepare
+from robots import rlds
 from support import PAGES, ROOT, encoded, image_records, picture, write
 
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -15,6 +16,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, pytestconfig, forking):
         pytest.skip("--without-tensorflow")
     monkeypatch.chdir(tmp_path)
     prepare(tmp_path / "tensorflow_datasets" / "toy" / "1.0.0")
+    rlds(tmp_path / "tensorflow_datasets" / "robot" / "1.0.0")
     write("train-0", image_records([encoded(picture(40, 50))] * 70))
     write("text-0", ({"label": n % 2, "tokens": list(range(n % 9 + 1))} for n in range(100)))
     exec(compile("\n".join(SNIPPET.findall(page.read_text())), str(page), "exec"), {})

@@ -81,6 +81,10 @@ def test_recipes_give_what_new_ones_do(tmp_path, name):
         assert old == new and len(old) == 1
 
 
+def test_a_normalizer():
+    assert unpickled("normalizer")([3.0, 9.0]).tolist() == pytest.approx([2, 9])
+
+
 def test_each_opens_in_a_process_that_has_imported_nothing():
     code = """
         import os, pickle, sys

@@ -63,7 +63,7 @@ class Normalizer:
         return {name: own.copy() for name, own in self._figures.items()} or None
 
     def __call__(self, values: Any) -> Any:
-        """The normalised values: float64 if they were, and otherwise float32."""
+        """The `values` normalised: float64 if they were, and otherwise float32."""
         values, (origin, width, mask, is_constant), library = self._beside(values)
         scaled = (values - origin) / width
         if self._method != "normal":
@@ -72,7 +72,7 @@ class Normalizer:
         return library.where(is_constant, library.zeros_like(scaled), scaled)
 
     def inverse(self, values: Any) -> Any:
-        """The values in their own units again. What was clipped stays at its bound."""
+        """Normalised `values` in their own units again. What was clipped stays at its bound."""
         values, (origin, width, mask, is_constant), library = self._beside(values)
         scaled = values if self._method == "normal" else (values + 1) / 2
         return library.where(

@@ -19,7 +19,7 @@ from tfbridge.records.sources.fetch import Fetcher
 
 _SHARD_BITS = 44  # A position is a shard's number, above an offset in it.
 # Values this near are one read. Neighbours are a few bytes apart, and a request is worth more.
-_LOCAL_GAP, _REMOTE_GAP = 64, 16 << 10
+_LOCAL_GAP, _REMOTE_GAP = 64, 4096
 _PRELOADING_THREADS = 4
 
 

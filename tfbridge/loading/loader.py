@@ -35,7 +35,7 @@ class Loader:
     It is no `DataLoader` subclass, so that frameworks which shard those again leave it alone.
 
     Args:
-        dataset: a `TFRecordShards`, `TFDSDataset` or `Mix` that has `batch_size` set.
+        dataset: a `TFRecordShards`, `TFDSDataset`, `Frames` or `Mix` that has `batch_size` set.
         num_workers: processes to read in. Recipes are fastest with 0, as they use threads.
         device: where to move the tensors of each batch, however they are nested, a batch ahead.
     """

@@ -56,8 +56,7 @@ class FrameSource:
         )
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> FrameReader:
-        if not self.catalog.inflated_bytes:
-            warn_of_downloads(self.catalog, shuffle, num_workers)
+        warn_of_downloads(self.catalog, shuffle, num_workers)
         return FrameReader(self, Pieces(self.catalog, shuffle is not True))
 
     def _frame_bytes(self, step_bytes: int) -> int:
