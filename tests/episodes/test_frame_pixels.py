@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from prepared import features_dict, image, node
 from robots import FRONT, STEP, WRIST, columns, flip_bit, in_order, one_batch, rlds, stored_image
-from support import encoded, picture, plain
+from support import encoded, jpeg_kinds, picture, plain
 from torchvision import transforms as t
 from torchvision.transforms import v2
 
-from tfbridge import CorruptRecordError, FeatureError, Frames, Images, Mix
+from tfbridge import CorruptRecordError, FeatureError, Frames, Images, Mix, decode_image
 from tfbridge.backends.selection import Backend
 
 
@@ -41,6 +41,14 @@ def test_resize_is_a_side_a_pair_or_a_dict(data, resize, front, wrist):
     batch = one_batch(data, resize=resize)
     assert (batch[FRONT].shape, batch[WRIST].shape) == ((20, *front, 3), (20, *wrist, 3))
     assert batch[FRONT].dtype == torch.uint8 and batch[FRONT].is_contiguous()
+
+
+def test_every_kind_of_image_has_tensorflows_pixels_twice_running(tmp_path):
+    kinds = [list(jpeg_kinds(picture(12, 16, seed)).values()) for seed in (0, 1)]
+    images = [own for pair in zip(*kinds) for own in pair]
+    images += [encoded(picture(12, 16).convert(mode), "PNG") for mode in ("RGB", "RGBA", "L", "P")]
+    rlds(tmp_path, [[len(images)]], change=lambda own, _: {**own, f"steps/{FRONT}": images})
+    assert plain(one_batch(tmp_path)[FRONT]) == [decode_image(own).tolist() for own in images]
 
 
 def test_maps_of_labels_are_not_resized(tmp_path):

@@ -11,7 +11,7 @@ from tfbridge.example.decode import as_buffer
 from tfbridge.example.wire import Buffer
 from tfbridge.vision import pillow_formats, png
 from tfbridge.vision.jpeg import decode_accurately, decode_jpeg
-from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
+from tfbridge.vision.jpeg_header import MAGIC, AlikeJpegs, read_jpeg
 
 
 def decode_image(data: bytes, channels: int = 3) -> Bytes:
@@ -40,10 +40,10 @@ def decode_with(data: Buffer, channels: int, dtype: str, pixels: Pixels | None =
     return theirs if theirs is not None and theirs.shape == image.shape else image
 
 
-def decode_rgba(data: Buffer, scratch: Bytes) -> Bytes:
+def decode_rgba(data: Buffer, scratch: Bytes, headers: AlikeJpegs) -> Bytes:
     """Decode to a contiguous [H, W, 4] with TensorFlow's colours. It may be in `scratch`."""
     if data[:3] == MAGIC:
-        return decode_jpeg(read_jpeg(data), 4, scratch)
+        return decode_jpeg(headers(data), 4, scratch)
     return np.ascontiguousarray(_decode(data, 4, "uint8"))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfbridge import limits
 from tfbridge.errors import CorruptRecordError
@@ -92,6 +92,25 @@ def read_jpeg(data: Buffer) -> Jpeg:
     return Jpeg(
         data, height, width, components, frame_at + 1, position, has_adobe_marker, is_single_scan
     )
+
+
+class AlikeJpegs:
+    """`read_jpeg` for images that mostly have one header, as a camera's do. Any thread may call it.
+
+    Comparing a header takes a tenth of the time that parsing does, and both hold the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[bytes, tuple[Any, ...]] = MAGIC, ()
+
+    def __call__(self, data: Buffer) -> Jpeg:
+        header, facts = self._latest
+        if facts and bytes(data[: len(header)]) == header and data[len(header) :][-2:] == END:
+            return Jpeg(data, *facts)
+        jpeg = read_jpeg(data)
+        if jpeg.data is data:  # Nothing was mended.
+            self._latest = bytes(data[: jpeg.scan_at]), jpeg[1:]
+        return jpeg
 
 
 def _mended(data: Buffer, mends: list[tuple[int, int, bytes]]) -> memoryview:

@@ -24,6 +24,7 @@ from tfbridge.plan.hashing import CAMERA, derive_key, keyed
 from tfbridge.tfds.leaves import require_shape
 from tfbridge.vision.augmenting import Augmenter, Target
 from tfbridge.vision.decode import decode_rgba, decode_with
+from tfbridge.vision.jpeg_header import AlikeJpegs
 from tfbridge.vision.pieces import scratch
 from tfbridge.vision.pillow_formats import with_channels
 
@@ -38,6 +39,7 @@ class Filler:
         self._key = key = treatment.key
         self._decode_image = functools.partial(decode_with, pixels=backend.image_decoder())
         self._is_quick = [own is not None and own.is_stored_colour for own in key.readings]
+        self._headers = AlikeJpegs()
         self._resize = backend.lanczos() if treatment.is_colour else None
         self._camera = derive_key(
             CAMERA, zlib.crc32(name.encode())
@@ -120,7 +122,7 @@ class Filler:
         if reading is None or (self._treatment.is_optional and not len(data)):
             stage[slot] = 0
         elif self._is_quick[number] and stage.ndim > 1:
-            rgba = decode_rgba(data, scratch().pixels)
+            rgba = decode_rgba(data, scratch().pixels, self._headers)
             require_shape(reading.column.item.shape, (*rgba.shape[:2], 3))
             self._resize(rgba, stage[slot])  # type: ignore[misc]
         else:
