@@ -181,6 +181,8 @@ def test_a_lazy_column_is_changed_as_an_array_is_and_reads_nothing(data, no_read
         lambda c: np.mean(c, axis=(1, 2)),
         lambda c: c[:, 0, :, [0, 1]].swapaxes(0, 1),
         lambda c: c - c[0],
+        lambda c: c.reshape(len(c), -1),
+        lambda c: [own.max() for own in c],
     ],
 )
 def test_anything_else_reads_the_values_with_a_warning(data, change):

@@ -84,9 +84,11 @@ def test_a_resume_on_other_ranks_gives_the_same_global_batches(data, is_mixed):
     assert global_batches(resumed) == expected[3:] != []
 
 
-def test_workers_give_the_same_batches(data):
-    frames = Frames(data, batch_size=8, **RANDOM)
-    assert plain(list(DataLoader(frames, None, num_workers=2))) == plain(list(Loader(frames)))
+@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+def test_workers_give_the_same_batches(data, start, workers):
+    frames = Frames(data, batch_size=8, normalize={"action": "bounds"}, cache=10**5, **RANDOM)
+    loader = DataLoader(frames, None, num_workers=workers, multiprocessing_context=start)
+    assert plain(list(loader)) == plain(list(Loader(frames)))
     assert isinstance(frames, TFRecordShards) and frames.info.splits == {"train": 9}
 
 
@@ -218,7 +220,7 @@ def test_a_mix_of_unlike_frames_is_refused_by_name(data):
     with pytest.raises(
         ValueError, match=r"'front' is uint8 .* in dataset 0, and absent in dataset 1"
     ):
-        Mix(members, [1, 1])
+        Mix(members, [1, 1], batch_size=2)
     assert set(next(iter(Mix(members, [1, 1], batch_size=50, collate_fn=ids)))) < set(
         all_ids(LENGTHS)
     )

@@ -9,7 +9,7 @@ from robots import FRONT, WRIST, all_ids, columns, in_order, one_batch, rlds, st
 from support import ids, plain
 from torch.utils.data import default_collate
 
-from tfbridge import Frames, TFBridgeError, decode_image
+from tfbridge import Frames, TFBridgeError, TFDSDataset, decode_image
 
 HISTORY = ["0* 0", "0 1", "1 2", "2 3"]
 
@@ -42,6 +42,17 @@ def test_a_frame_is_a_flat_dict_and_frames_come_in_order(data):
         assert (frame["episode_index"], frame["frame_index"]) == divmod(number, 1000)
         assert frame["words"] == b"task %d" % (number // 1000)
         assert np.array_equal(frame[FRONT], decode_image(stored_image(FRONT, number)))
+
+
+def test_frames_of_a_real_directory_are_the_steps_of_its_episodes(shared_data):
+    options = {"dataset_path": shared_data / "tfds", "split": "all", "shuffle": False}
+    episodes = TFDSDataset("episodes", as_supervised=False, **options)
+    steps = [step for episode in plain(episodes) for step in episode["steps"]]
+    frames = plain(Frames("episodes", **options))
+    assert len(frames) == len(steps) > 30
+    for frame, step in zip(frames, steps):
+        seen = {f"observation/{key}": own for key, own in step.pop("observation").items()}
+        assert frame.items() > {**step, **seen}.items()
 
 
 def test_a_batch_is_its_frames_collated(data):

@@ -307,9 +307,8 @@ def test_frames_from_a_bucket_equal_local_ones(tmp_path, upload, proxy, shuffle,
     options = {"windows": {FRONT: [-1, 0]}, "goal": [WRIST], "shuffle": shuffle, "batch_size": 8}
     options.update({"shuffle_window": 12} if shuffle == "stream" else {})
     tfbridge.build_indexes(url, f"{url}/indexes", frames=True)
-    once = sum(
-        path.stat().st_size + 4500 for path in shards_of(tmp_path)
-    )  # And each one's opening.
+    opening = 4500  # Each shard is first recognised by its start.
+    once = sum(path.stat().st_size + opening for path in shards_of(tmp_path))
     assert downloaded(proxy, "tfrecord") < once
     faults = itertools.cycle([None, None, None, 503, None, None, "cut"])
     proxy.fault = lambda *_: next(faults)

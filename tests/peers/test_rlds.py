@@ -163,9 +163,8 @@ def assert_near(pairs):
     ],
 )
 def test_lanczos3(backend, stored, size):
-    noise = np.random.default_rng(0).choice(
-        np.array([0, 255], "u1"), (*stored, 4)
-    )  # It overshoots.
+    # Sharp edges make it overshoot.
+    noise = np.random.default_rng(0).choice(np.array([0, 255], "u1"), (*stored, 4))
     for rgba in np.array(picture(*stored).convert("RGBA")), noise:
         Backend(backend).lanczos()(rgba, out := np.zeros((*size, 3), np.uint8))
         assert_near([(out, like_dlimp(rgba[..., :3], size))])

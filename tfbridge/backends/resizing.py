@@ -25,10 +25,8 @@ def taps(size: int, resized: int, method: str = "lanczos3") -> Taps:
     """The taps that take an axis of `size` to `resized`, in TensorFlow's float32 arithmetic."""
     step = f32(1) / (f32(resized) / f32(size))
     stretch = max(step, f32(1))
-    reach, centres = (
-        f32(_RADIUS[method]) * stretch,
-        (np.arange(resized, dtype=f32) + f32(0.5)) * step,
-    )
+    reach = f32(_RADIUS[method]) * stretch
+    centres = (np.arange(resized, dtype=f32) + f32(0.5)) * step
     firsts = np.ceil(centres - reach - f32(0.5)).clip(0, size - 1).astype(np.int64)
     lasts = np.floor(centres + reach - f32(0.5)).clip(0, size - 1).astype(np.int64)
     count = int((lasts - firsts).max()) + 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +68,14 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
         if not _leaves_steps_alone(steps, inner):
             return np.asarray(self)[index]
         return column._then(operator.getitem, (), (tuple(inner),))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a lazy column has no attribute {name!r}")
+        return getattr(np.asarray(self), name)
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return self._then(np.asarray, (), (np.dtype(dtype).name,))

@@ -20,7 +20,7 @@ from tfbridge.host.shared_log import SharedLog
 
 KEEP = "keep"
 _CHOSEN_CELL = np.dtype([("cell", CELL), ("reading", "<u4")])
-_RAW_CELL = np.dtype((np.void, CELL.itemsize))
+_RAW_CELL = np.dtype((np.void, CELL.itemsize))  # Quicker to copy than field by field.
 _FLUSHED_BYTES = 8 << 20
 
 
@@ -149,9 +149,7 @@ class Results:
             return
         readings = self._readings.setdefault(name, {})
         target["reading"] = readings.setdefault(reading, len(readings))
-        target["cell"].view(_RAW_CELL)[...] = cells.view(
-            _RAW_CELL
-        )  # Field by field would be slower.
+        target["cell"].view(_RAW_CELL)[...] = cells.view(_RAW_CELL)
 
     def _reconciled(
         self, name: str, known: Any, form: Any, is_in_row: bool, has_numbers: bool
@@ -219,10 +217,8 @@ def _array(name: str, value: Any) -> Array:
     is_text = isinstance(value, (bytes, str)) or (
         isinstance(value, (list, tuple)) and all(isinstance(own, (bytes, str)) for own in value)
     )
-    try:
-        array = np.asarray(
-            value, object if is_text else None
-        )  # NumPy's strings lose trailing NULs.
+    try:  # As objects, since NumPy's strings lose trailing NULs.
+        array = np.asarray(value, object if is_text else None)
     except ValueError:
         array = np.empty(0, "V1")
     if array.dtype.kind not in "biufOSU":

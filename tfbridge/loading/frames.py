@@ -26,7 +26,8 @@ from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.planned import PlannedDataset
 from tfbridge.loading.tfds_metadata import Described
 from tfbridge.pipeline.caching import checked_limit
-from tfbridge.pipeline.frames.decoder import FrameDecoder, image_caches
+from tfbridge.pipeline.frames.caching import image_caches
+from tfbridge.pipeline.frames.decoder import FrameDecoder
 from tfbridge.pipeline.frames.pictures import Pictures, PythonSteps
 from tfbridge.pipeline.frames.source import FrameSource
 from tfbridge.pipeline.frames.windows import Windows, names, require_keys
@@ -124,10 +125,8 @@ class Frames(Described, PlannedDataset):
         batching, limit = Batching(batch_size, collate_fn, remainder), checked_limit(cache)
         resources = checked_resources(num_threads, read_ahead)
         skips = checked_skips(on_error == "skip", max_skipped)
-        offsets, pictures = (
-            Windows(windows, goal, goal_distance),
-            Pictures(resize, augment, optional_images),
-        )
+        offsets = Windows(windows, goal, goal_distance)
+        pictures = Pictures(resize, augment, optional_images)
         wanted = _checked_normalizers(normalize)
         _check_functions(episode, transform)
         require_choice("as_supervised", as_supervised, (False,))

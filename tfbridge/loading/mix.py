@@ -74,7 +74,7 @@ class Mix(PlannedDataset):
             if weight and not count:
                 raise ArgumentError(f"dataset {number} would get no record. Raise epoch_size.")
         traits = [member.decoder.traits for member in members]
-        if collate_fn is None and not any(own.runs_user_code for own in traits):
+        if batch_size and collate_fn is None and not any(own.runs_user_code for own in traits):
             require_alike([own.layout for own in traits])
         source = MixedSource([member.source for member in members], counts)
         decoder = MixedDecoder([member.decoder for member in members], source.bases)

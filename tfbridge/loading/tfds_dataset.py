@@ -106,10 +106,8 @@ class TFDSDataset(Described, TFRecordShards):
         return single
 
     def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: Sampler) -> Any:
-        selection, keys = (
-            Selection(self._features, chosen, self._skipped, sample),
-            supervised_names(self._info),
-        )
+        selection = Selection(self._features, chosen, self._skipped, sample)
+        keys = supervised_names(self._info)
         if not as_supervised:
             return selection.everything()
         if not keys:

@@ -15,25 +15,20 @@ from tfbridge.backends.selection import Backend
 from tfbridge.episodes.normalizing import Normalizer
 from tfbridge.episodes.tables import Table
 from tfbridge.errors import among
-from tfbridge.features.cache import MIN_LIMIT, Cache
-from tfbridge.features.fields import Form
+from tfbridge.features.cache import Cache
 from tfbridge.host.buffers import BufferPool
-from tfbridge.host.memory import total_memory
 from tfbridge.host.prefetch import Job
-from tfbridge.pipeline.caching import automatic_share
 from tfbridge.pipeline.frames import layout as keys
 from tfbridge.pipeline.frames.layout import FrameArrays, Layout
 from tfbridge.pipeline.frames.pictures import Treatment
-from tfbridge.pipeline.frames.source import FrameReader, FrameSource
+from tfbridge.pipeline.frames.source import FrameReader
 from tfbridge.pipeline.frames.values import Filler
 from tfbridge.pipeline.frames.windows import Shown, Steps, Windows
 from tfbridge.pipeline.parts import Context, Decode, Traits
 from tfbridge.plan.schedule import Slots
-from tfbridge.version import VERSION
 
 # Threads share a batch, in tasks large enough to make their fixed costs small.
 _VALUES_A_TASK, _MAX_GROUP = 64, 32
-_CACHE_OVERHEAD = 128  # The most bytes that a cache adds to an image.
 
 
 @dataclass(frozen=True)
@@ -73,10 +68,8 @@ class FrameDecoder:
         places = {name: self.layout.places(name) for name in self.layout.names}
 
         def job(reader: Any, slots: Slots) -> Job:
-            size, steps = (
-                len(slots.records),
-                self.windows.steps(self.table, slots.records, slots.seeds),
-            )
+            size = len(slots.records)
+            steps = self.windows.steps(self.table, slots.records, slots.seeds)
             arrays = [buffers.empty((size, *own[0]), own[1], n) for n, own in enumerate(held)]
             named = {name: [arrays[n] for n in own] for name, own in places.items()}
             batch = _Batch(self, fillers, reader, slots, steps, named)
@@ -127,42 +120,11 @@ class _Batch:
                 is_missing = filler is not None and is_optional and filler.is_missing(rows)
                 self.arrays[own.name + keys.PAD][0][frames] = is_pad | is_missing
             if filler is None:
-                values, normalizer = (
-                    table.column(own.key)[rows],
-                    self.decoder.normalizers.get(own.key),
-                )
+                values = table.column(own.key)[rows]
+                normalizer = self.decoder.normalizers.get(own.key)
                 outs[0][...] = values if normalizer is None else normalizer(values)
                 continue
             flat = [out.reshape(rows.size, *out.shape[rows.ndim :]) for out in outs]
             episodes, seeds = steps.episodes.repeat(count), self.slots.seeds[frames].repeat(count)
             with among(np.arange(len(self.slots.records))[frames].repeat(count)):
                 filler.fill(self.reader, episodes, rows.ravel(), seeds, flat)
-
-
-def image_caches(
-    source: FrameSource, treatments: Mapping[str, Treatment], backend: Backend, limit: int | str
-) -> dict[str, Cache]:
-    """A cache for each key of uint8 images, which holds them resized, and not yet augmented."""
-    table, count = source.table, int(source.table.bounds[-1])
-    images = {
-        name: own.key
-        for name, own in treatments.items()
-        if name in table.keys
-        and own.key.readings
-        and own.key.dtype == "uint8"
-        and len(own.key.shape) == 3
-    }
-    sizes = {name: math.prod(side or 256 for side in key.shape) for name, key in images.items()}
-    total = sum(size + _CACHE_OVERHEAD for size in sizes.values())
-    if is_automatic := isinstance(limit, str):
-        is_known = not any(None in key.shape for key in images.values())
-        limit = automatic_share() if is_known and total * count <= automatic_share() else 0
-    if not (limit and images):
-        return {}
-    identity, caches = repr((VERSION, source.catalog.identity, table.identity(), backend.name)), {}
-    for name in images:
-        share = min(int(limit), total_memory()) * (sizes[name] + _CACHE_OVERHEAD) // total
-        if share >= MIN_LIMIT:
-            own = repr((identity, name, treatments[name].size, treatments[name].is_optional))
-            caches[name] = Cache(own, [Form("uint8", (None,) * 3)], count, share, is_automatic)
-    return caches

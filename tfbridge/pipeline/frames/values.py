@@ -41,9 +41,8 @@ class Filler:
         self._is_quick = [own is not None and own.is_stored_colour for own in key.readings]
         self._headers = AlikeJpegs()
         self._resize = backend.lanczos() if treatment.is_colour else None
-        self._camera = derive_key(
-            CAMERA, zlib.crc32(name.encode())
-        )  # Cameras differ in their draws.
+        # Cameras differ in their draws. Saved states refer to this.
+        self._camera = derive_key(CAMERA, zlib.crc32(name.encode()))
         self._augmenter = None
         if treatment.views:
             views = [(own.view.code, own.encoding) for own in treatment.views]
