@@ -24,7 +24,7 @@ def chosen_columns(
         if not any(_covers([own], key) for key in keys):
             raise ArgumentError(f"there is no feature {own!r}; {name} has {', '.join(keys)}")
     for key, what in left_out.items():
-        problem = f"feature {key!r} is {what}, and only TFDSDataset can give it"
+        problem = f"feature {key!r} is {what}, so frames cannot have it"
         if chosen is None:
             warnings.warn(f"{problem}. Name the others in features=.", stacklevel=3)
         elif _covers(chosen, key):

@@ -104,7 +104,8 @@ class FrameReader:
             for shown in self._source.preloaded:
                 rows = np.unique(shown.rows(steps)[0])
                 own = self._table.column(shown.key)[rows]
-                episodes.append(owners(self._table.bounds, rows[is_large := is_in_shard(own)]))
+                is_large = is_in_shard(own)
+                episodes.append(owners(self._table.bounds, rows[is_large]))
                 found.append(own[is_large])
             return np.concatenate(episodes), np.concatenate(found)
 
