@@ -85,7 +85,9 @@ def test_ctrl_c_or_a_kill_leaves_nothing(tmp_path, ending, method):
         "import multiprocessing, sys, time, support, tfbridge\n"
         f"multiprocessing.set_start_method({method!r})\n"
         "for _ in tfbridge.Loader(support.shards(sys.argv[1], batch_size=2), 2, 'cpu'):\n"
-        "    print('running', flush=True); time.sleep(100)"
+        "    print('running', flush=True)\n"
+        # In short naps: a signal that comes just before a sleep is not acted on until it ends.
+        "    for _ in range(1000): time.sleep(0.1)"
     )
     before = set(os.listdir("/dev/shm"))
     with subprocess.Popen(
