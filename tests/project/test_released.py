@@ -81,6 +81,11 @@ def test_recipes_give_what_new_ones_do(tmp_path, name):
         assert old == new and len(old) == 1
 
 
+def test_the_info_of_a_dataset_opens_under_its_first_name():
+    stored = b"ctfbridge.loading.tfds_dataset\nDatasetInfo\n(Vtoy\nNV1.0.0\nV.\n}]NtR."
+    assert pickle.loads(stored).version == "1.0.0"
+
+
 def test_a_normalizer():
     assert unpickled("normalizer")([3.0, 9.0]).tolist() == pytest.approx([2, 9])
 

@@ -13,7 +13,12 @@ from tfbridge.features.feature_trees import Reading
 from tfbridge.features.schema import sample_values
 from tfbridge.loading.construction import build_decoding, lazy_catalog
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.tfds_metadata import Described, preferred, supervised_names
+from tfbridge.loading.tfds_metadata import (
+    DatasetInfo,  # noqa: F401  # Stored pickles name it here.
+    Described,
+    preferred,
+    supervised_names,
+)
 from tfbridge.pipeline.caching import checked_limit
 from tfbridge.pipeline.steps import Batching
 from tfbridge.recipes.labelled import ImageRecipe
