@@ -148,6 +148,15 @@ def halved(column):
     return column
 
 
+def halved_by_another_name(column):
+    column = column.astype("f4")
+    alias, spare = column, column.copy()
+    alias /= 2
+    np.add(column, 1, out=column)
+    spare *= 0
+    return column
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -162,6 +171,7 @@ def halved(column):
         lambda c: 1 - c.astype(np.float32) / 255,
         lambda c: c > 128,
         halved,
+        halved_by_another_name,
     ],
 )
 def test_a_lazy_column_is_changed_as_an_array_is_and_reads_nothing(data, no_reads, change):
@@ -191,6 +201,15 @@ def test_anything_else_reads_the_values_with_a_warning(data, change):
     stored = one_batch(data)
     episodes = [stored[FRONT][stored["episode_index"] == n].numpy() for n in (0, 1, 3, 4, 5)]
     assert np.array_equal(found, np.concatenate(list(map(change, episodes))))
+
+
+def test_no_change_in_place_is_lost(data):
+    def darkened(steps):
+        np.subtract(steps["front"], np.ones(3, "u1"), out=steps["front"])
+        return steps["front"]
+
+    with pytest.raises(ValueError, match="in place only by a number"):
+        Frames(data, episode=columns(image=darkened))
 
 
 def test_text_and_single_values(data):

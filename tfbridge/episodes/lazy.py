@@ -85,10 +85,10 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
         return np.asarray(self).squeeze(0) if inner == -1 else self._then(np.squeeze, (), (inner,))
 
     def copy(self) -> LazyColumn:
-        return self
+        return LazyColumn(self.origin, self.reading, self.cells)
 
     def __deepcopy__(self, memo: Any) -> LazyColumn:
-        return self
+        return self.copy()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         values = self.origin.read(self.reading, self.cells)
@@ -101,13 +101,22 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
         return whole if dtype is None else whole.astype(dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(own is self for own in options.get("out", ())):  # As in `column /= 1000`.
-            del options["out"]
-        at = next(number for number, own in enumerate(inputs) if own is self)
-        before, after = inputs[:at], inputs[at + 1 :]
-        is_plain = method == "__call__" and ufunc.nout == 1 and not (options or ufunc.signature)
-        if is_plain and all(map(np.isscalar, before + after)):
-            return self._then(ufunc, before, after)
+        outs = options.get("out", ())
+        others = [own for own in inputs if own is not self]
+        is_plain = method == "__call__" and ufunc.nout == 1 and not ufunc.signature
+        is_plain = is_plain and len(others) == len(inputs) - 1 and all(map(np.isscalar, others))
+        if is_plain and options.keys() <= {"out"} and all(own is self for own in outs):
+            at = next(number for number, own in enumerate(inputs) if own is self)
+            changed = self._then(ufunc, inputs[:at], inputs[at + 1 :])
+            if not outs:
+                return changed
+            self.reading = changed.reading  # As in `column /= 1000`.
+            return self
+        if any(isinstance(own, LazyColumn) for own in outs):
+            raise ArgumentError(
+                f"{self!r} can be changed in place only by a number. Assign the result instead, "
+                "as in x = x - y."
+            )
         arrays = (np.asarray(own) if isinstance(own, LazyColumn) else own for own in inputs)
         return getattr(ufunc, method)(*arrays, **options)
 
