@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import psutil
 from PIL import Image
-from rounds import apart
+from rounds import apart, counter
 
 import tfbridge
 from tfbridge import FixedLen
@@ -35,10 +35,6 @@ def write(path: Path, records: Any, compression: str | None = None) -> str:
         for record in records:
             writer.write(record)
     return str(path)
-
-
-def counter(file: str, name: str) -> int:
-    return int(Path("/proc/self", file).read_text().partition(f"{name}:")[2].split()[0])
 
 
 def stalled_peak(files: list[str], options: dict[str, Any]) -> float:

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import robot_data
 from robot_data import CAMERAS, SIDE
-from rounds import apart, interleaved, spread
+from rounds import apart, counter, interleaved, spread
 
 import tfbridge
 
@@ -101,28 +101,23 @@ def rate(source: Any, directory: Path, batch_size: int, seconds: float) -> float
     return count / elapsed
 
 
-def _counter(file: str, name: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
-
-
 def footprint(source: Any, directory: Path, batch_size: int, count: int) -> float:
     """The peak of resident memory beyond importing torch, in MB, over so many frames."""
     import torch  # noqa: F401
 
-    before = _counter("status", "VmRSS")
+    before = counter("status", "VmRSS")
     for _batch in itertools.islice(source(directory, batch_size, True), count // batch_size):
         pass
-    return (_counter("status", "VmHWM") - before) * 1024 / 1e6
+    return (counter("status", "VmHWM") - before) * 1024 / 1e6
 
 
 def bytes_read(directory: Path, batch_size: int) -> int:
     """What a shuffled epoch asks the system for, the index included."""
     frames = frames_of(directory, batch_size, True)
-    before = _counter("io", "rchar")
+    before = counter("io", "rchar")
     for _batch in frames:
         pass
-    return _counter("io", "rchar") - before
+    return counter("io", "rchar") - before
 
 
 def indexing_seconds(directory: Path) -> float:

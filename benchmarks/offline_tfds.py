@@ -1,6 +1,7 @@
 """TFDS, told to contact nobody."""
 
 import os
+from typing import Any
 
 os.environ["NO_GCE_CHECK"] = "true"
 
@@ -9,4 +10,12 @@ from tensorflow_datasets.core.utils import gcs_utils
 
 gcs_utils._is_gcs_disabled = True
 
-__all__ = ["tfds"]
+__all__ = ["tfds", "written"]
+
+
+def written(builder_class: type, data_dir: os.PathLike[str], num_shards: int) -> Any:
+    """A builder whose dataset has been written as TFRecord."""
+    builder = builder_class(data_dir=data_dir, file_format="tfrecord")
+    config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=num_shards)
+    builder.download_and_prepare(download_config=config)
+    return builder

@@ -6,6 +6,7 @@ import multiprocessing
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 Figures = dict[str, list[float]]
@@ -26,6 +27,11 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """The function's result, from a fresh process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def counter(file: str, name: str) -> int:
+    """One of the numbers that Linux keeps of this process, such as "VmHWM" in "status"."""
+    return int(Path("/proc/self", file).read_text().partition(f"{name}:")[2].split()[0])
 
 
 def spread(values: Sequence[float], form: str = ".2f") -> str:

@@ -137,8 +137,7 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if sys.modules.get(
-    "torch"
-):  # So that importing both is enough to load a saved batch or checkpoint.
+# So that importing both is enough to load a saved batch or checkpoint.
+if sys.modules.get("torch"):
     __getattr__("Ragged")
     __getattr__("Normalizer")

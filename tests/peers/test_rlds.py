@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from offline_tfds import tfds
+from offline_tfds import tfds, written
 from PIL import Image
 from support import picture, run
 
@@ -100,10 +100,7 @@ class Robot(tfds.core.GeneratorBasedBuilder):
 
 @pytest.fixture(scope="module")
 def builder(tmp_path_factory):
-    builder = Robot(data_dir=tmp_path_factory.mktemp("tfds"), file_format="tfrecord")
-    config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3)
-    builder.download_and_prepare(download_config=config)
-    return builder
+    return written(Robot, tmp_path_factory.mktemp("tfds"), 3)
 
 
 def episodes(builder, split="train"):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from offline_tfds import tfds
+from offline_tfds import tfds, written
 from prepared import prepare, tensor
 from support import picture, plain
 
@@ -91,10 +91,7 @@ class Everything(tfds.core.GeneratorBasedBuilder):
 
 @pytest.fixture(scope="module")
 def builder(tmp_path_factory):
-    builder = Everything(data_dir=tmp_path_factory.mktemp("tfds"), file_format="tfrecord")
-    config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=1)
-    builder.download_and_prepare(download_config=config)
-    return builder
+    return written(Everything, tmp_path_factory.mktemp("tfds"), 1)
 
 
 def theirs(builder, **options):

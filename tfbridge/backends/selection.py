@@ -24,6 +24,10 @@ class Backend:
 
     name: str
 
+    def before_forking(self) -> Backend:
+        """The backend for work in a constructor. TensorFlow must not start before workers fork."""
+        return Backend("python") if self.name == "tensorflow" else self
+
     def parser(self, with_lists: bool = False) -> Parser:
         """Return its parser, as `load_parser` does."""
         return load_parser(self.name, with_lists)

@@ -48,8 +48,8 @@ def table_of(
     optional: Sequence[str],
 ) -> Table:
     """The steps, as they are stored or as `function` gives them. At least one is a frame."""
-    where = f"{episodes.describe(0)}, like each of the {len(episodes.steps)} in the split,"
-    if episodes.steps.max() <= 0:
+    where = f"{episodes.describe(0)}, like each of the {len(episodes.lengths)} in the split,"
+    if not episodes.lengths.any():
         raise ArgumentError(
             f"{where} has no steps under the key {STEPS!r}. Choose another split, or prepare the "
             "dataset anew."

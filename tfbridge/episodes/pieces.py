@@ -10,8 +10,8 @@ import google_crc32c
 import numpy as np
 
 from tfbridge.arrays import Array, Bytes, Ints, bounds, owners
-from tfbridge.episodes.index.columns import IN_HEAP
-from tfbridge.errors import RESTORE, CorruptRecordError, RowError
+from tfbridge.episodes.index.columns import IN_HEAP, in_heap
+from tfbridge.errors import RESTORE, CorruptRecordError, RowError, among
 from tfbridge.host.prefetch import shut_down
 from tfbridge.records.format.framing import HEADER
 from tfbridge.records.sources.catalog import Catalog
@@ -54,8 +54,21 @@ class Pieces:
         self._held: dict[int, tuple[set[int], Future[_Runs]]] = {}
         self._inflated: dict[int, list[int]] = {}
 
-    def read(self, records: Ints, cells: Array) -> list[Bytes]:
-        """The bytes of cells that are not in a heap. Raises `RowError` for one that is damaged."""
+    def read(
+        self, records: Ints, cells: Array, heap_of: Callable[[int], memoryview]
+    ) -> list[memoryview]:
+        """The bytes of each cell, given each record's heap. Raises `RowError` for a damaged one."""
+        is_large = is_in_shard(cells)
+        large = np.flatnonzero(is_large)
+        with among(large):
+            read = iter(self._checked(records[large], cells[large]) if len(large) else ())
+        places = zip(is_large.tolist(), records.tolist(), cells.tolist())
+        return [
+            next(read).data if is_read else in_heap(heap_of(record), at, size)
+            for is_read, record, (at, size, _) in places
+        ]
+
+    def _checked(self, records: Ints, cells: Array) -> list[Bytes]:
         starts, ends = self._positions(records, cells)
         found: list[Bytes | None] = [None] * len(cells)
         for episodes, window in self._held.values():

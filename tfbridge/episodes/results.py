@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfbridge.arrays import Array, Ints, without_repeats
-from tfbridge.episodes.index.columns import CELL, IN_HEAP, STEPS
+from tfbridge.episodes.index.columns import CELL, IN_HEAP, STEPS, in_heap
 from tfbridge.episodes.index.scanning import Heap
 from tfbridge.episodes.lazy import LazyColumn, Origin
 from tfbridge.episodes.readings import BYTES, Reading
@@ -134,7 +134,7 @@ class Results:
             if (is_small := cells["at"] >= IN_HEAP).any():
                 small = cells[is_small].tolist()
                 cells = cells.copy()
-                values = [bytes(column.origin.heap[at - IN_HEAP :][:size]) for at, size, _ in small]
+                values = [bytes(in_heap(column.origin.heap, at, size)) for at, size, _ in small]
                 cells[is_small] = heap.cells(values)
         elif column.dtype == object:
             reading, (cells, form) = BYTES, _text_cells(name, column, heap)

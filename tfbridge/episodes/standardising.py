@@ -13,7 +13,7 @@ import numpy as np
 from tfbridge.arrays import Array, bounds, objects, without_repeats
 from tfbridge.batches.seeding import generators_restored, seed_generators
 from tfbridge.episodes.index import columns as kinds
-from tfbridge.episodes.index.columns import IN_HEAP, STEPS, Column
+from tfbridge.episodes.index.columns import IN_HEAP, STEPS, Column, in_heap
 from tfbridge.episodes.lazy import LazyColumn, Origin
 from tfbridge.episodes.pieces import Pieces, is_in_shard
 from tfbridge.episodes.readings import Reading
@@ -62,7 +62,7 @@ def _each(
         branches.setdefault(tuple(path), []).append((name, column))
     for shard, (first, end) in enumerate(zip(firsts, firsts[1:])):
         _, entries, heap = episodes.of_shard(shard)
-        rows = bounds(np.maximum(episodes.steps[first:end], 0)).tolist()
+        rows = bounds(episodes.lengths[first:end]).tolist()
         heaps = bounds(episodes.heap_sizes[first:end]).tolist()
         for column in columns:
             if column.kind == kinds.NUMBERS:  # Copied, as the function may write to them.
@@ -89,7 +89,7 @@ def _column(column: Column, entries: Array, origin: Origin) -> Any:
     if column.kind == kinds.TEXT:
         distinct = without_repeats(entries).tolist()
         if all(at >= IN_HEAP for at, _, _ in distinct):
-            texts = [bytes(origin.heap[at - IN_HEAP :][:size]) for at, size, _ in distinct]
+            texts = [bytes(in_heap(origin.heap, at, size)) for at, size, _ in distinct]
             return objects(texts).repeat(len(entries) // len(texts))
     return LazyColumn(origin, Reading(column), entries)
 
@@ -107,8 +107,8 @@ class _Reader:
         self._pieces, self._warned = pieces, set[str]()
 
     def read(self, record: int, heap: memoryview, reading: Reading, cells: Array) -> list[Any]:
-        key, rows = reading.column.key, np.flatnonzero(is_in_shard(cells))
-        if len(rows) > 1 and key not in self._warned:
+        key = reading.column.key
+        if np.count_nonzero(is_in_shard(cells)) > 1 and key not in self._warned:
             self._warned.add(key)
             warnings.warn(
                 f"the episode function reads the values of {key!r} from the shards, each time the "
@@ -116,19 +116,12 @@ class _Reader:
                 "rename that column there, and do the rest in transform=.",
                 stacklevel=1,
             )
-        stored = [heap[at & ~IN_HEAP :][:size] for at, size, _ in cells.tolist()]
-        values, row = [], 0
+        values = []
         try:
-            for row, data in zip(
-                rows.tolist(), self._pieces.read(np.full(len(rows), record), cells[rows])
-            ):
-                stored[row] = data.data
-            for row, own in enumerate(stored):  # noqa: B007
-                values.append(reading.value(own))
+            for data in self._pieces.read(np.full(len(cells), record), cells, lambda _: heap):
+                values.append(reading.value(data))
         except RowError as failure:
-            raise CorruptRecordError(
-                f"step {rows[failure.row]} of {key!r}: {failure.error}"
-            ) from None
+            raise CorruptRecordError(f"step {failure.row} of {key!r}: {failure.error}") from None
         except (CorruptRecordError, FeatureError) as error:
-            raise type(error)(f"step {row} of {key!r}: {error}") from None
+            raise type(error)(f"step {len(values)} of {key!r}: {error}") from None
         return values

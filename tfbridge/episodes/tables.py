@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge.arrays import Array, Ints, bounds, owners
-from tfbridge.episodes.index.columns import IN_HEAP, NUMBERS, STEPS, Column
+from tfbridge.episodes.index.columns import NUMBERS, STEPS, Column
 from tfbridge.episodes.index.store import FrameStore
 from tfbridge.episodes.index.stored import DAMAGED, FrameIndex
 from tfbridge.episodes.readings import Reading
@@ -73,10 +73,11 @@ class Table(ABC):
         """The number, among the key's `readings`, of that of each row."""
         return np.zeros(len(rows), int)
 
-    def small_value(self, episode: int, at: int, size: int) -> memoryview:
-        """The bytes of a cell that has the bit `IN_HEAP`."""
-        start = self._heap_bounds.item(episode) + (at ^ IN_HEAP)
-        return self._mapped[1][start : start + size]
+    def heap(self, episode: int) -> memoryview:
+        """The small values that an episode's cells point to."""
+        return self._mapped[1][
+            self._heap_bounds.item(episode) : self._heap_bounds.item(episode + 1)
+        ]
 
     def load(self, episodes: Ints) -> None:  # noqa: B027
         """Make these episodes' entries present. Any thread may call it."""
@@ -102,12 +103,10 @@ class Episodes:
 
     def __init__(self, catalog: Catalog, store: FrameStore) -> None:
         self.catalog, self._store = catalog, store
-        self.steps = self._joined(store.heads[shard].steps for shard in catalog.shards)
+        steps = self._joined(store.heads[shard].steps for shard in catalog.shards)
+        self.lengths = np.maximum(steps, 0)
+        self.damaged: list[int] = np.flatnonzero(steps == DAMAGED).tolist()
         self.heap_sizes = self._joined(np.diff(store.heads[s].heap_bounds) for s in catalog.shards)
-
-    @property
-    def damaged(self) -> list[int]:
-        return np.flatnonzero(self.steps == DAMAGED).tolist()
 
     def describe(self, episode: int) -> str:
         return f"{self.catalog.describe(episode)}: episode {episode}"
@@ -138,7 +137,7 @@ class StoredTable(Table):
         self._episodes = episodes
         self._columns = {name_of(column): column for column in columns if column.is_of_steps}
         keys = {name: key_of(column) for name, column in self._columns.items()}
-        super().__init__(keys, np.maximum(episodes.steps, 0), episodes.heap_sizes)
+        super().__init__(keys, episodes.lengths, episodes.heap_sizes)
         # After its key, the memory has a flag for each shard, each column, and the heap.
         sizes = [self.bounds[-1] * column.held.itemsize for column in self._columns.values()]
         flags_end = shared_memory.KEY_BYTES + len(episodes.catalog.shards)

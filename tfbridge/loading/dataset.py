@@ -20,7 +20,7 @@ from tfbridge.loading.planned import PlannedDataset
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.topology import Placement
-from tfbridge.plan.orders import FileOrder, Order, Shuffled, Streamed
+from tfbridge.plan.orders import single_order
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path, Paths
 
@@ -95,8 +95,7 @@ class TFRecordShards(PlannedDataset, ABC):  # Mix registers here; torch 2.1 has 
         last = device_step(transform, batching, skips)
         source, decoder, caches = build_decoding(catalog, features, transform, backend, cache)
         size = catalog().num_records
-        order: Order = (Shuffled if shuffle else FileOrder)(size, seed)
-        if window := checked_window(shuffle, shuffle_window, size, source.contents):
-            order = Streamed(size, seed, window, source.contents.shard_bounds)
+        window = checked_window(shuffle, shuffle_window, size, source.contents)
+        order = single_order(size, seed, shuffle, window, source.contents.shard_bounds)
         pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches, last)
         super().__init__(placement, pipeline)

@@ -36,7 +36,7 @@ from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.topology import Placement
 from tfbridge.pipeline.transforms import Transformed
-from tfbridge.plan.orders import FileOrder, Order, Recorded, Shuffled, Streamed
+from tfbridge.plan.orders import Recorded, single_order
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path
 from tfbridge.tfds import splits
@@ -168,8 +168,13 @@ class Frames(Described, PlannedDataset):
         }
         for function in PythonSteps(slow) if slow else None, transform:
             decoder = decoder if function is None else Transformed(decoder, function)
-        order = _order(source, shuffle, shuffle_window, seed)
-        parts = order, source, decoder, batching
+        size, contents = source.num_frames, source.contents
+        window = checked_window(shuffle, shuffle_window, size, contents)
+        if window and shuffle_window is None and catalog.inflated_bytes:
+            sampled = int(np.count_nonzero(np.diff(table.frame_bounds)))
+            window = max(window, _EPISODES_A_SPOOLED_WINDOW * size // sampled)
+        order = single_order(size, seed, shuffle, window, contents.shard_bounds)
+        parts = Recorded(order, {"frame_counts": source.counts_digest}), source, decoder, batching
         super().__init__(placement, Pipeline(*parts, *resources, skips, tuple(caches.values())))
         self._warns_of_replays = "train" in split
 
@@ -213,17 +218,6 @@ class Frames(Described, PlannedDataset):
 def steps_of(frames: Frames) -> Any:
     """A dataset's table and its normalizers, for what builds on it."""
     return frames._table, frames._normalizers
-
-
-def _order(source: FrameSource, shuffle: bool | str, given_window: int | None, seed: int) -> Order:
-    size, contents = source.num_frames, source.contents
-    order: Order = (Shuffled if shuffle else FileOrder)(size, seed)
-    if window := checked_window(shuffle, given_window, size, contents):
-        if given_window is None and source.catalog.inflated_bytes:
-            episodes = np.count_nonzero(np.diff(source.table.frame_bounds))
-            window = max(window, _EPISODES_A_SPOOLED_WINDOW * size // int(episodes))
-        order = Streamed(size, seed, window, contents.shard_bounds)
-    return Recorded(order, {"frame_counts": source.counts_digest})
 
 
 def _checked_normalizers(normalize: Any) -> dict[str, Normalizer]:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from tfbridge.arrays import Ints
-from tfbridge.backends.selection import Backend
 from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require_bytes
 from tfbridge.features import packing
 from tfbridge.features.cache import MIN_LIMIT, Cache
@@ -133,8 +132,7 @@ def _automatic_limit(source: RecordSource, reading: Reading) -> int:
     records = np.linspace(0, catalog.num_records - 1, count).astype(np.int64)
     if not catalog.is_indexed or catalog.inflated_bytes:  # Only the first ones are cheap to reach.
         records = np.arange(count := min(count, catalog.num_records))
-    # TensorFlow must not start here, before workers are forked.
-    backend = Backend("python") if source.backend.name == "tensorflow" else source.backend
+    backend = source.backend.before_forking()
     with contextlib.closing(source.open("stream")) as reader:
         reader.preload(0, [(0, record, 1) for record in records.tolist()], True)
         try:

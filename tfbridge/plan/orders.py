@@ -116,3 +116,12 @@ class Recorded:
 
     def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
         return self.order.plan(schedule, epoch, divisions)
+
+
+def single_order(
+    size: int, seed: int, shuffle: bool | str, window: int, shard_bounds: Ints
+) -> Order:
+    """The order of one source. `window` is 0 unless it is streamed."""
+    if window:
+        return Streamed(size, seed, window, shard_bounds)
+    return (Shuffled if shuffle else FileOrder)(size, seed)

@@ -97,7 +97,7 @@ def read_jpeg(data: Buffer) -> Jpeg:
 class AlikeJpegs:
     """`read_jpeg` for images that mostly have one header, as a camera's do. Any thread may call it.
 
-    Comparing a header takes a tenth of the time that parsing does, and both hold the GIL.
+    Comparing a header is much quicker than parsing it, and both hold the GIL.
     """
 
     def __init__(self) -> None:

@@ -113,6 +113,11 @@ def _kind(item: Item, is_list: bool) -> str:
     return PACKED if item.encoding == "none" else ENCODED
 
 
+def in_heap(heap: memoryview, at: int, size: int) -> memoryview:
+    """The bytes of a cell that points into an episode's heap, or of an empty one."""
+    return heap[at & ~IN_HEAP :][:size]
+
+
 def size_of(shape: Shape) -> int:
     """The number of values in a shape that is known."""
     return math.prod(size or 0 for size in shape)

@@ -184,4 +184,4 @@ def _too_large(found: str) -> FeatureError:
 
 
 def _misfit(column: Column, problem: str) -> RowError:
-    return RowError(0, FeatureError(f"feature {column.key!r}: {problem}. {DISAGREES}"))
+    return column.leaf.misfit(0, (), f"{problem}. {DISAGREES}")

@@ -37,8 +37,7 @@ class FrameStore(IndexStore):
         super().__init__(index_dir, salvages, storage_options)
         self.layout = Layout(columns)
         self.heads: dict[Shard, Head] = {}
-        # TensorFlow must not start here, before workers are forked.
-        self._backend = Backend("python") if backend.name == "tensorflow" else backend
+        self._backend = backend.before_forking()
         self._backend.parser()  # Loaded before the threads that scan.
 
     def offsets(self, shard: Shard) -> Ints:
@@ -60,6 +59,9 @@ class FrameStore(IndexStore):
         with path.open(_HEAD_CHUNK, is_checked=False) as file:
             head = self.layout.read_head(shard.fingerprint, file, path.size)
         return None if head is None else self._noted(shard, head)
+
+    def _needs_whole(self, shard: Shard) -> bool:
+        return False
 
     def _noted(self, shard: Shard, head: Head) -> Extent:
         self.heads[shard] = head

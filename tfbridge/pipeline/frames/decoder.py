@@ -125,6 +125,6 @@ class _Batch:
                 outs[0][...] = values if normalizer is None else normalizer(values)
                 continue
             flat = [out.reshape(rows.size, *out.shape[rows.ndim :]) for out in outs]
-            episodes, seeds = steps.episodes.repeat(count), self.slots.seeds[frames].repeat(count)
+            seeds = self.slots.seeds[frames].repeat(count)
             with among(np.arange(len(self.slots.records))[frames].repeat(count)):
-                filler.fill(self.reader, episodes, rows.ravel(), seeds, flat)
+                filler.fill(self.reader, rows.ravel(), seeds, flat)

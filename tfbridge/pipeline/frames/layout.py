@@ -18,12 +18,8 @@ from tfbridge.pipeline.frames.windows import Shown
 from tfbridge.plan.schedule import Slots
 from tfbridge.tfds.info import Shape
 
-EPISODE_INDEX, FRAME_INDEX, GOAL_INDEX, PAD = (
-    "episode_index",
-    "frame_index",
-    "goal_index",
-    "_is_pad",
-)
+EPISODE_INDEX, FRAME_INDEX, GOAL_INDEX = "episode_index", "frame_index", "goal_index"
+PAD = "_is_pad"
 
 
 class Output(NamedTuple):
@@ -39,8 +35,12 @@ class Output(NamedTuple):
     shape: Shape
 
     @property
+    def is_text(self) -> bool:
+        return self.dtype in ("bytes", "str")
+
+    @property
     def holds_objects(self) -> bool:
-        return self.dtype in ("bytes", "str") or None in self.shape
+        return self.is_text or None in self.shape
 
     @property
     def held(self) -> tuple[tuple[Any, ...], str]:
@@ -137,7 +137,7 @@ def _views(shown: Shown, treatment: Treatment) -> list[Output]:
 def _batch(output: Output, array: Array) -> Any:
     if not output.holds_objects:
         return tensors_of(Form(output.dtype), [array])[0]
-    is_flat = output.dtype in ("bytes", "str") and not (output.window or output.shape)
+    is_flat = output.is_text and not (output.window or output.shape)
     return (list if is_flat else Whole)(_each(output, array))
 
 
@@ -146,7 +146,7 @@ def _each(output: Output, array: Array) -> list[Any]:
     frames = [array[row, ...] for row in range(len(array))]
     if not output.holds_objects:
         return tensors_of(Form(output.dtype), frames)
-    if output.dtype in ("bytes", "str"):
+    if output.is_text:
         texts = (_listed(own) for own in frames)
         return [Whole(own) if isinstance(own, list) else own for own in texts]
     stacked = [_stacked(output, row, own) for row, own in enumerate(frames)]
@@ -154,10 +154,10 @@ def _each(output: Output, array: Array) -> list[Any]:
 
 
 def _listed(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    if isinstance(value, (bytes, str)):
-        return value
-    return _listed(value) if isinstance(value, np.ndarray) else list(map(_listed, value))
+    """Texts in arrays, which may hold arrays, as nested lists."""
+    while isinstance(value, np.ndarray):
+        value = value.tolist()
+    return list(map(_listed, value)) if isinstance(value, list) else value
 
 
 def _stacked(output: Output, row: int, window: Array) -> Array:

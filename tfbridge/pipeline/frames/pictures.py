@@ -19,10 +19,9 @@ from tfbridge.errors import ArgumentError, require_int
 from tfbridge.pipeline.frames.windows import names, require_keys
 from tfbridge.recipes.image_outputs import ImageOutput
 from tfbridge.recipes.images import checked_transforms, python_warning
+from tfbridge.recipes.reading.picture import Size
 from tfbridge.recipes.reading.view import read_view
 from tfbridge.tfds.info import Shape
-
-Size = tuple[int, int]
 
 
 class Augmented(ImageOutput):

@@ -11,7 +11,6 @@ from tfbridge.arrays import Array, Ints, bounds, owners
 from tfbridge.episodes.index.columns import CELL
 from tfbridge.episodes.pieces import Pieces, is_in_shard
 from tfbridge.episodes.tables import Episodes, Table
-from tfbridge.errors import among
 from tfbridge.pipeline.frames.windows import Shown, Windows
 from tfbridge.pipeline.parts import Contents
 from tfbridge.pipeline.sources import warn_of_downloads
@@ -29,7 +28,7 @@ class FrameSource:
     def __init__(
         self, episodes: Episodes, table: Table, windows: Windows, shown: Sequence[Shown]
     ) -> None:
-        catalog, stored_steps = episodes.catalog, int(episodes.steps.clip(0).sum())
+        catalog, stored_steps = episodes.catalog, int(episodes.lengths.sum())
         self.episodes, self.catalog, self.table, self.windows = episodes, catalog, table, windows
         # Goals are left out: they are drawn later, and read by themselves.
         self.preloaded = [
@@ -74,14 +73,7 @@ class FrameReader:
 
     def values(self, episodes: Ints, cells: Array) -> list[memoryview]:
         """The checked bytes of each cell, of episodes that are loaded. Raises `RowError`."""
-        is_large, small = is_in_shard(cells), self._table.small_value
-        large = np.flatnonzero(is_large)
-        with among(large):
-            read = iter(self._pieces.read(episodes[large], cells[large]) if len(large) else ())
-        places = zip(episodes.tolist(), cells["at"].tolist(), cells["size"].tolist())
-        return [
-            next(read).data if own else small(*at) for own, at in zip(is_large.tolist(), places)
-        ]
+        return self._pieces.read(episodes, cells, self._table.heap)
 
     def read(self, samples: Ints) -> Payloads:
         raise NotImplementedError("a frame is read value by value")

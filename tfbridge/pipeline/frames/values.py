@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, Ints, UInts, objects
+from tfbridge.arrays import Array, Ints, UInts, objects, owners
 from tfbridge.backends.resizing import resized
 from tfbridge.backends.selection import Backend
 from tfbridge.episodes.readings import Reading
@@ -54,17 +54,15 @@ class Filler:
             return np.ones(rows.shape, bool)
         return self._table.column(self._name)["size"][rows] == 0
 
-    def fill(
-        self, reader: FrameReader, episodes: Ints, rows: Ints, seeds: UInts, outs: Sequence[Array]
-    ) -> None:
+    def fill(self, reader: FrameReader, rows: Ints, seeds: UInts, outs: Sequence[Array]) -> None:
         """Write each row's value to its place in each view's array, or raise `RowError`."""
         stage = outs[0] if self._augmenter is None else self._stage(len(rows))
         distinct, firsts, inverse = np.unique(rows, return_index=True, return_inverse=True)
         with among(firsts):
             if self._cache is None:
-                self._make(reader, episodes[firsts], distinct, stage, firsts.tolist())
+                self._make(reader, distinct, stage, firsts.tolist())
             else:
-                make = functools.partial(self._made, reader, dict(zip(rows.tolist(), episodes)))
+                make = functools.partial(self._made, reader)
                 (cached,) = self._cache.through(distinct, make, may_share=True)
                 for slot, value in zip(firsts.tolist(), cached.values):
                     self._put(value.copy() if stage.dtype == object else value, stage, slot)
@@ -83,19 +81,16 @@ class Filler:
         memory, size = scratch().pieces, math.prod(shape)
         return memory[:size].reshape(shape) if size <= len(memory) else np.empty(shape, np.uint8)
 
-    def _made(self, reader: FrameReader, episodes: dict[int, Any], rows: Ints) -> list[Field]:
+    def _made(self, reader: FrameReader, rows: Ints) -> list[Field]:
         """The values of some rows, as a cache keeps them."""
         shape: Any = self._key.shape
         stage = (
             np.empty(len(rows), object) if None in shape else np.empty((len(rows), *shape), "u1")
         )
-        own = np.array([episodes[row] for row in rows.tolist()])
-        self._make(reader, own, rows, stage, range(len(rows)))
+        self._make(reader, rows, stage, range(len(rows)))
         return [Field(objects([value[..., : shape[2]] for value in stage]))]
 
-    def _make(
-        self, reader: FrameReader, episodes: Ints, rows: Ints, stage: Array, slots: Sequence[int]
-    ) -> None:
+    def _make(self, reader: FrameReader, rows: Ints, stage: Array, slots: Sequence[int]) -> None:
         if self._name not in self._table.keys:
             stage[...] = 0
             return
@@ -104,6 +99,7 @@ class Filler:
             for slot, value in zip(slots, entries):
                 self._put(self._sized(value.astype(self._key.dtype)), stage, slot)
             return
+        episodes = owners(self._table.bounds, rows)
         chosen = self._table.choices(self._name, rows).tolist()
         try:
             stored = reader.values(episodes, entries)

@@ -50,8 +50,8 @@ class IndexStore:
     """The indexes in `index_dir` and in the user's cache, which are built when they are missing.
 
     With `salvages`, a damaged file gets an index too, under a name that only such stores use.
-    Here an index is a shard's offsets. A subclass for another kind replaces `_TAG`, `offsets` and
-    the five methods that follow it.
+    Here an index is a shard's offsets. A subclass for another kind replaces `_TAG`, and the
+    methods from `offsets` to `_needs_whole`.
     """
 
     _TAG = ""
@@ -122,11 +122,13 @@ class IndexStore:
 
     def _glance(self, shard: Shard, path: Location) -> Extent | None:
         """The extent, from as little as will do of a pinned index, or None if that is unusable."""
-        if shard.compression:
-            return None if (whole := self._load(shard)) is None else self._extent(shard, whole)
         with path.open(index.PREAMBLE_BYTES, is_checked=False) as file:
             count = index.count_in(shard, file.read(index.PREAMBLE_BYTES), path.size)
         return None if count is None else Extent(count, shard.size)
+
+    def _needs_whole(self, shard: Shard) -> bool:
+        """Whether a glance would not give the extent."""
+        return shard.compression is not None
 
     def _name(self, shard: Shard, kind: str) -> str:
         stem = os.fsdecode(os.fsencode(os.path.basename(shard.path))[:150])
@@ -137,6 +139,8 @@ class IndexStore:
         return [own / name for name in names for own in self._nearest_first]
 
     def _stored_extent(self, shard: Shard) -> Extent | None:
+        if self._needs_whole(shard):
+            return None if (whole := self._load(shard)) is None else self._extent(shard, whole)
         for path in self._places(shard):
             with _unless_unreadable():
                 if (extent := self._glance(shard, path.pinned())) is not None:
