@@ -22,7 +22,7 @@ suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
 .PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install lint fuzz \
 	benchmark benchmark-against benchmark-bounds benchmark-footprint benchmark-frames \
-	benchmark-gpu benchmark-loader benchmark-scale benchmark-tfds benchmark-tools
+	benchmark-gpu benchmark-loader benchmark-scale benchmark-tfds benchmark-tools benchmark-views
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -86,6 +86,10 @@ benchmark-frames: .venv/.dev
 
 benchmark-tfds: .venv/.dev
 	$(BIN)/python benchmarks/small_images.py $(ARGS)
+
+benchmark-views: .venv/.dev
+	$(BIN)/python benchmarks/views.py $(ARGS)
+	$(BIN)/python benchmarks/raw_arrays.py $(ARGS)
 
 benchmark-scale: .venv/.integration
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-scale IMAGES=path))

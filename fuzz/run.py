@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FINDINGS = ROOT / "tests" / "fixtures" / "fuzz"
-NAMES = "framing", "example", "image", "tfds", "pickle"
+NAMES = "framing", "example", "arrays", "image", "tfds", "pickle"
 
 
 def fuzz(name: str, seconds: int, scratch: Path) -> None:
@@ -34,6 +34,7 @@ def fuzz(name: str, seconds: int, scratch: Path) -> None:
         import tfbridge
 
     tfbridge.set_limits(image_pixels=1 << 20, record_bytes=1 << 24, decompressed_bytes=1 << 22)
+    tfbridge.set_limits(feature_values=1 << 20)
     warnings.simplefilter("ignore")
     (corpus := scratch / name).mkdir()
     for number, seed in enumerate(TARGETS[name].seeds()):

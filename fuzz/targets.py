@@ -6,6 +6,7 @@ import collections
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import pickle
 import zlib
@@ -21,14 +22,18 @@ import tfbridge
 from tfbridge.backends.augment import code, operations
 from tfbridge.backends.interface import Column, PixelFormat
 from tfbridge.backends.numba import framer as numba_framer
+from tfbridge.backends.numba import joining as numba_joining
 from tfbridge.backends.numba import parser as numba_parser
 from tfbridge.backends.numba import pixels as numba_pixels
 from tfbridge.backends.numba import png as numba_png
 from tfbridge.backends.numba.augment import running
+from tfbridge.backends.python import joining
 from tfbridge.backends.python import parser as numpy_parser
 from tfbridge.backends.python import reference as python_parser
 from tfbridge.errors import RowError, TFBridgeError
-from tfbridge.features.fields import Parsed, check_episodes, leaves_of
+from tfbridge.example.tensor_proto import usual_header
+from tfbridge.features import encoded
+from tfbridge.features.fields import Leaf, Parsed, check_episodes, leaves_of
 from tfbridge.records.format import framing, index, salvage
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
@@ -37,13 +42,20 @@ from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
 from tfbridge.tools.corpus.pickles import read_pickle
 from tfbridge.vision import augmenting, views
-from tfbridge.vision.decode import decode_like_pillow, decode_with
+from tfbridge.vision.decode import decode_as, decode_like_pillow, decode_with
 from tfbridge.vision.rendering import render_encoded
 
 DTYPES = {"i": "int64", "f": "float32", "b": "bytes"}
 SPECS = {key: tfbridge.VarLen(dtype) for key, dtype in DTYPES.items()}
 EXAMPLE = tfbridge.encode_example({"i": [1, -2, 300], "f": [0.5], "b": [b"ab", b""], "x": 1})
 LISTS = tfbridge.encode_sequence_example({"i": 1}, {"i": [[1, 300], None], "b": [[b"a"]]})
+ARRAYS = [
+    tfbridge.RawArray((-1, 3), "int16"),
+    tfbridge.RawArray(12, "bool"),
+    tfbridge.SerializedTensor((2, 3), "int16"),
+    tfbridge.SerializedTensor((-1, 3), "int16"),
+    tfbridge.SerializedTensor((-1, -1), "float32"),
+]
 CROP = [
     (code.RANDOM_BOX, 0.08, 1, 0.75, 1.33),
     (code.SIZE, 4, 4),
@@ -110,9 +122,30 @@ def example_target(data: bytes, _: Path) -> None:
         assert fast == [plain, plain]
 
 
+def arrays_target(data: bytes, _: Path) -> None:
+    """The bytes as a record, and as the value in one. Quick and plain readings must agree."""
+    as_value = tfbridge.encode_sequence_example({"b": data}, {"b": [data, data]})
+    for payload, spec, in_steps in itertools.product((data, as_value), ARRAYS, (False, True)):
+        leaf, frames = encoded.encoded_leaf("b", spec, in_steps), frames_of(payload)
+        quick = flat(outcome(field_of, leaf, frames, numba_parser, numba_joining.join))
+        with mock.patch.object(encoded, "_header_for", lambda *_: b""):
+            assert quick == flat(outcome(field_of, leaf, frames, python_parser, joining.join))
+
+
+def field_of(leaf: Leaf, frames: Payloads, parser: Any, join: Any) -> Any:
+    columns, lists = parser.parse(frames, leaf.specs, False), parser.parse_lists(frames, leaf.lists)
+    parsed = Parsed(frames.buffer.data, columns, lists, decode_with, None, frames, join)
+    values, lengths, _ = leaf.read(parsed)
+    return (tuple(values) if values.dtype == object else values), values.shape, lengths
+
+
 def image_target(data: bytes, _: Path) -> None:
     whole = outcome(decode_with, memoryview(bytearray(data)), 4, "uint8")
     outcome(decode_with, data, 0, "uint16")
+    for like, channels in itertools.product(
+        ("tensorflow", "pillow"), (0, (1, 3, 4)[len(data) % 3])
+    ):
+        outcome(decode_as, data, tfbridge.EncodedImage(channels, "uint16", like))
     out, spans = np.empty((1, 16, 24, 3), np.uint8), np.array([[0, len(data)]])
     if numba_png.decode_alike(memoryview(bytearray(data)), spans, out)[0]:
         assert (out[0] == whole[..., :3]).all()
@@ -166,6 +199,14 @@ def pickle_target(data: bytes, scratch: Path) -> None:
     (path := scratch / "pickle").write_bytes(data)
     with contextlib.suppress(TFBridgeError):
         assert all(isinstance(array, np.ndarray) for array in read_pickle(str(path)))
+
+
+def array_seeds() -> list[bytes]:
+    shapes = [("int16", (2, 3), 12), ("int16", (0, 3), 0), ("float32", (1, 2), 8)]
+    tensors = [usual_header(dtype, shape) + bytes(range(size)) for dtype, shape, size in shapes]
+    listed = [tensors[0][:-14] + b"\x3a\3\1\xff\1", tensors[2][:-10] + b"\x2d\0\0\x80?"]
+    pieces = [b"a", b"", b"bcdefghijkl"]
+    return [*tensors, *listed, tfbridge.encode_sequence_example({"b": pieces}, {"b": [pieces]})]
 
 
 def image_seeds() -> list[bytes]:
@@ -243,6 +284,7 @@ Target = collections.namedtuple("Target", "run seeds")
 TARGETS = {
     "framing": Target(framing_target, framing_seeds),
     "example": Target(example_target, lambda: [EXAMPLE, LISTS, EXAMPLE + LISTS]),
+    "arrays": Target(arrays_target, array_seeds),
     "image": Target(image_target, image_seeds),
     "tfds": Target(tfds_target, tfds_seeds),
     "pickle": Target(pickle_target, pickle_seeds),

@@ -100,6 +100,11 @@ def objects(path):
             VarLen("bytes"),
             FeatureList("int64", (3,), allow_missing=True),
         ],
+        "encoded-specs": [
+            tfbridge.RawArray((-1, 3), "int16"),
+            tfbridge.SerializedTensor((), "bfloat16"),
+            FeatureList(tfbridge.EncodedImage(0, "uint16", "pillow"), allow_missing=True),
+        ],
         "imagenet": [
             ImageNet(size=8),
             ImageNet("darknet", train=True, size=8, channels_last=True, one_hot=True),

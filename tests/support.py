@@ -18,6 +18,7 @@ from PIL import Image
 
 import tfbridge
 from tfbridge import FixedLen, RecordWriter
+from tfbridge.example.tensor_proto import usual_header
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -132,6 +133,11 @@ def encoded(image, format="JPEG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
+
+
+def serialized(array):
+    """The bytes of `tf.io.serialize_tensor`, as the tests against TensorFlow confirm."""
+    return usual_header(array.dtype.name, array.shape) + array.tobytes()
 
 
 def jpeg_kinds(image):

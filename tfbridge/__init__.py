@@ -13,6 +13,7 @@ from tfbridge import moved, version
 from tfbridge.errors import CorruptRecordError, FeatureError, TFBridgeError
 from tfbridge.example.decode import decode_example, decode_sequence_example
 from tfbridge.example.encode import encode_example, encode_sequence_example
+from tfbridge.example.encoded import EncodedImage, RawArray, SerializedTensor
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.limits import set_limits
 from tfbridge.records.format.reading import read_records
@@ -51,6 +52,7 @@ moved.install()
 
 __all__ = [
     "CorruptRecordError",
+    "EncodedImage",
     "FeatureError",
     "FeatureList",
     "FixedLen",
@@ -63,7 +65,9 @@ __all__ = [
     "Mix",
     "Normalizer",
     "Ragged",
+    "RawArray",
     "RecordWriter",
+    "SerializedTensor",
     "ShardedWriter",
     "TFBridgeError",
     "TFDSDataset",

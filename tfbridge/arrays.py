@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,46 @@ UInts = NDArray[np.uint64]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
+
+# The dtypes of torch that NumPy lacks, and those that hold their bits.
+_EIGHT_BITS = "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"
+STORED_AS = {"bfloat16": "int16", "complex32": "int32"}
+STORED_AS.update({f"float8_{kind}": "uint8" for kind in _EIGHT_BITS})
+
+_CHUNK = 1 << 16  # Work on this many stays in the processor's cache.
+
+
+class Held(Protocol):
+    """An array that never changes, wherever it is held."""
+
+    @property
+    def values(self) -> Array: ...
+
+
+Hold = Callable[[str, int, Iterable[Array]], Held]  # From a name, a size and the chunks.
+
+
+def storage_dtype(dtype: str) -> str:
+    """The NumPy dtype that holds `dtype`."""
+    return STORED_AS.get(dtype, dtype)
+
+
+def chunks(items: Any) -> Iterator[Any]:
+    """Consecutive slices of a long sequence, for work that should not copy all of it."""
+    return (items[at : at + _CHUNK] for at in range(0, len(items), _CHUNK))
+
+
+def digest_of(parts: Iterable[Array]) -> str:
+    """A hash of these integers, whatever their dtype. Saved states hold it."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.astype("<i8").tobytes())
+    return digest.hexdigest()[:32]
+
+
+def narrowest(largest: int) -> type[np.integer[Any]]:
+    """The dtype for numbers from 0 to `largest`."""
+    return np.uint32 if largest < 2**32 else np.int64
 
 
 def objects(items: Sequence[Any]) -> Array:

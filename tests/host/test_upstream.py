@@ -37,7 +37,7 @@ def test_workers_end_though_their_iterator_is_kept():
 def test_a_dataset_can_tell_that_it_is_being_batched(batch_size):
     class Asking(IterableDataset):
         def __iter__(self):
-            yield any(own is self for own in upstream.datasets_being_batched())
+            yield any(own is self for own, _ in upstream.datasets_being_batched())
 
     assert bool(next(iter(DataLoader(Asking(), batch_size)))) == (batch_size is not None)
 

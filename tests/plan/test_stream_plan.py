@@ -53,9 +53,10 @@ def test_a_window_is_bounded_draws_on_several_shards_and_reads_them_forwards():
     for window in plan.windows(plan.slots(range(plan.schedule.num_steps)).places):
         assert len(window.records) <= 208 and len(set(window.records // 500)) >= 8
         assert len(set(window.records[:20] // 500)) >= 4
-        for _, first, count in window.runs:
+        for _, (first, *rest) in window.runs:
             assert reached.get(first // 500, first) == first
-            reached[first // 500] = first + count
+            assert rest == list(range(first + 1, first + 1 + len(rest)))
+            reached[first // 500] = first + 1 + len(rest)
     assert len(reached) == 16
 
 

@@ -11,10 +11,8 @@ from tfbridge.records.format.payloads import Payloads
 
 PIXEL_DTYPES = ("float32", "float16", "bfloat16", "uint8")
 
-
-def storage_dtype(dtype: str) -> str:
-    """Return the NumPy dtype that holds `dtype`. NumPy has no bfloat16, so that is int16."""
-    return "int16" if dtype == "bfloat16" else dtype
+# From a buffer, spans of it and how many of those each row has, to their bytes and each row's size.
+Join = Callable[[Bytes, Ints, Ints], tuple[Bytes, Ints]]
 
 
 class Column(NamedTuple):

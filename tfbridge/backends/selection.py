@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from tfbridge.arrays import Bytes
-from tfbridge.backends.interface import Augmenting, Framer, Parser, Pixels
+from tfbridge.backends.interface import Augmenting, Framer, Join, Parser, Pixels
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 
@@ -31,6 +31,11 @@ class Backend:
     def parser(self, with_lists: bool = False) -> Parser:
         """Return its parser, as `load_parser` does."""
         return load_parser(self.name, with_lists)
+
+    def joiner(self) -> Join:
+        """Return its function that joins bytes values. TensorFlow has none of its own."""
+        module = "numba" if self.name == "numba" else "python"
+        return cast(Join, _imported(f"tfbridge.backends.{module}.joining").join)
 
     def pixels(self) -> Pixels:
         """Return its functions for cropping and rendering images."""

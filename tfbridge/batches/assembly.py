@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from tfbridge.arrays import Array, runs, sums
+from tfbridge.arrays import STORED_AS, Array, runs, sums
 from tfbridge.batches.collation import ListRow, Loose, Row, Whole
 from tfbridge.batches.ragged import Ragged
-from tfbridge.errors import FeatureError
+from tfbridge.errors import ArgumentError, FeatureError
 from tfbridge.features.fields import Episode, Field, Form, Leaf, leaves_of
 
 Fields = Mapping[Leaf, Field]
@@ -130,4 +130,8 @@ def tensors_of(form: Form, arrays: list[Array]) -> list[torch.Tensor]:
             )
         arrays = [array.astype(_WIDENED[form.dtype]) for array in arrays]
     tensors = list(map(torch.from_numpy, arrays))
-    return [t.view(torch.bfloat16) for t in tensors] if form.dtype == "bfloat16" else tensors
+    if form.dtype not in STORED_AS:
+        return tensors
+    if not hasattr(torch, form.dtype):
+        raise ArgumentError(f"torch {torch.__version__} has no {form.dtype}. Upgrade torch.")
+    return [tensor.view(getattr(torch, form.dtype)) for tensor in tensors]

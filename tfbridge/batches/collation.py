@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import default_collate
 
 from tfbridge.batches.devices import each_leaf
-from tfbridge.batches.ragged import Ragged
-from tfbridge.errors import FeatureError
+from tfbridge.batches.ragged import LACKED_BY_NUMPY, Ragged, as_bits
+from tfbridge.errors import ArgumentError, FeatureError
 from tfbridge.host import upstream
 
 
@@ -38,7 +38,7 @@ class _Marked(torch.Tensor):
         """Pickle by value. PyTorch would spend a file descriptor on each, and fails on uint16."""
         content: Any = self.as_subclass(torch.Tensor)
         if self.is_cpu and not self.requires_grad:
-            array = (content.view(torch.int16) if self.dtype == torch.bfloat16 else content).numpy()
+            array = as_bits(content).numpy()
             # Built-in types, which a default torch.load takes, though not if they are empty.
             content = array.shape, array.dtype.str, bytearray(array.tobytes() or b"\0")
         return _restored, (content, self.dtype, type(self), vars(self))
@@ -52,7 +52,7 @@ def _restored(content: Any, dtype: torch.dtype, kind: Any, attributes: dict[str,
     """The tensor of a pickle, whose `content` is a tensor, an array or an array's arguments."""
     if not isinstance(content, torch.Tensor):
         content = torch.from_numpy(np.ndarray(*content) if isinstance(content, tuple) else content)
-        content = content.view(dtype) if dtype == torch.bfloat16 else content
+        content = content.view(dtype) if dtype in LACKED_BY_NUMPY else content
     tensor = content if kind is _InTransit else content.as_subclass(kind)
     vars(tensor).update(attributes)
     return tensor
@@ -103,11 +103,28 @@ class OpenExample(dict[Any, Any]):
         return OpenExample, (dict(self),)
 
 
+def as_row(values: Any) -> Row | ListRow:
+    """A `Row` of numbers, or a `ListRow` of bytes or text."""
+    if isinstance(values, (list, tuple)) and values and isinstance(values[0], (bytes, str)):
+        return ListRow(values)
+    try:
+        tensor = torch.as_tensor(values)
+    except (TypeError, ValueError, RuntimeError):
+        tensor = torch.tensor(0)
+    if not tensor.ndim:
+        raise ArgumentError(f"Ragged.row needs a tensor, an array or a list, not {values!r}")
+    return tensor.as_subclass(Row)
+
+
 def _collate_rows(rows: Sequence[Any], **_: Any) -> Any:
-    if not all(type(row) is type(rows[0]) for row in rows) and isinstance(rows[0], Row):
+    if isinstance(rows[0], Row) and not all(isinstance(row, (Row, ListRow)) for row in rows):
         # The user padded the others.
         return default_collate([row.as_subclass(torch.Tensor) for row in rows])
-    ragged = Ragged(_joined(rows), torch.tensor([len(row) for row in rows]))
+    filled = [row for row in rows if len(row)] or rows  # An empty list does not know its dtype.
+    ragged = Ragged(
+        _joined(filled),
+        torch.tensor([len(row) for row in rows]),
+    )
     padding = getattr(rows[0], "padding", None)
     return ragged if padding is None else ragged.padded(value=padding)
 

@@ -10,10 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from tfbridge.arrays import STORED_AS
 from tfbridge.errors import ArgumentError, require_int
 
-# torch cannot index into its wider unsigned types.
-_SIGNED_TWINS = {f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (16, 32, 64)}
+# Each with the dtype that holds its bits.
+LACKED_BY_NUMPY = {
+    getattr(torch, name): getattr(torch, bits)
+    for name, bits in STORED_AS.items()
+    if hasattr(torch, name)
+}
+# torch cannot index into most of those either, or into its wider unsigned types.
+_TWINS = {f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (16, 32, 64)}
+_TWINS.update({str(own): bits for own, bits in LACKED_BY_NUMPY.items() if own != torch.bfloat16})
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a tensor in a dtype that NumPy has."""
+    return tensor.view(LACKED_BY_NUMPY[tensor.dtype]) if tensor.dtype in LACKED_BY_NUMPY else tensor
 
 
 class Ragged:
@@ -30,6 +43,17 @@ class Ragged:
     def __init__(self, values: Any, lengths: Any) -> None:
         self.values = values
         self.lengths = lengths
+
+    @staticmethod
+    def row(values: Any) -> Any:
+        """Mark one example's `values` as a row, so that a batch of such rows is a `Ragged`.
+
+        It is for a transform whose result varies in length. It takes a tensor, an array or a list
+        of numbers or bytes.
+        """
+        from tfbridge.batches.collation import as_row  # That module builds on this one.
+
+        return as_row(values)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -87,8 +111,8 @@ class Ragged:
         width = max(length, longest)
         filled = torch.arange(width, device=self.lengths.device) < self.lengths[:, None]
         padded = values.new_full((len(self), width, *values.shape[1:]), value)
-        if signed := _SIGNED_TWINS.get(str(values.dtype)):
-            padded.view(signed)[filled] = values.view(signed)
+        if twin := _TWINS.get(str(values.dtype)):
+            padded.view(twin)[filled] = values.view(twin)
         else:
             padded[filled] = values
         return padded[:, :length].contiguous()

@@ -76,6 +76,7 @@ def _inspect(command: _Parser) -> None:
     """show counts, sizes, the schema, records or images"""
     command.add_argument("paths", nargs="+", help=_PATHS)
     command.flag("sample", "records to learn the schema from; 0 for all", type=int, default=1000)
+    command.flag("sample-bytes", "about the most bytes to sample", type=int, default=128 << 20)
     command.flag("records", "print the first N records as JSON Lines", type=int, metavar="N")
     command.flag("contact-sheet", "write some of the images to this file", metavar="PNG")
     command.flag("count", "images on the sheet", type=int, default=24)

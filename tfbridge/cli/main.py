@@ -83,6 +83,7 @@ def _run(options: dict[str, Any]) -> int:
 def _inspect(
     paths: list[str],
     sample: int,
+    sample_bytes: int,
     records: int | None,
     contact_sheet: str | None,
     index_dir: str | None,
@@ -94,7 +95,7 @@ def _inspect(
         flags = "--transform, --caption-key, --recipe, --train and --image-key"
         raise ArgumentError(f"{flags} need --contact-sheet")
     report = tfbridge.inspect_records(
-        paths, sample=sample, records=records or 0, index_dir=index_dir
+        paths, sample=sample, records=records or 0, index_dir=index_dir, sample_bytes=sample_bytes
     )
     if contact_sheet is not None:
         report["contact_sheet"] = tfbridge.write_contact_sheet(

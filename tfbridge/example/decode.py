@@ -106,7 +106,7 @@ def list_values(data: Buffer, dtype: str, lists: list[Span]) -> Array:
             runs.append(content)
     if dtype == "bytes":
         return np.array(runs, np.int64).reshape(-1, 2)
-    return _floats(data, runs) if dtype == "float32" else _integers(data, runs)
+    return _floats(data, runs) if dtype == "float32" else integers_in(data, runs)
 
 
 def require_countable(data: Buffer, stored: Iterable[tuple[bytes, Span]], section: int) -> None:
@@ -138,7 +138,8 @@ def _floats(data: Buffer, runs: list[Span]) -> Floats:
     return np.frombuffer(joined, "<f4").astype(np.float32)
 
 
-def _integers(data: Buffer, runs: list[Span]) -> Ints:
+def integers_in(data: Buffer, runs: list[Span]) -> Ints:
+    """Return the values of the varints in these spans."""
     values = []
     for position, end in runs:
         while position < end:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.example.encode import flat_values
+from tfbridge.example.encoded import ENCODED, Encoded
 
 DTYPES = ("int64", "float32", "bytes")
 
@@ -74,22 +75,31 @@ class FeatureList:
     A batch of it is a `Ragged`, with a row of steps for each record.
 
     Args:
-        dtype: "int64", "float32" or "bytes".
+        dtype: "int64", "float32" or "bytes"; or the `RawArray`, `SerializedTensor` or
+            `EncodedImage` that each step holds, which has its own shape.
         shape: the shape of every step. With None, steps have any length, and an absent list is
             empty.
-        allow_missing: with a `shape`, read an absent list as empty. Otherwise it is an error.
+        allow_missing: with a shape, read an absent list as empty. Otherwise it is an error.
     """
 
-    dtype: str
+    dtype: Any
     shape: tuple[int, ...] | None
     allow_missing: bool
 
     def __init__(
-        self, dtype: str, shape: Iterable[int] | int | None = None, *, allow_missing: bool = False
+        self,
+        dtype: str | Encoded,
+        shape: Iterable[int] | int | None = None,
+        *,
+        allow_missing: bool = False,
     ) -> None:
-        require_choice("dtype", dtype, DTYPES)
+        if not isinstance(dtype, ENCODED):
+            require_choice("dtype", dtype, DTYPES)
+            shape = None if shape is None else FixedLen(shape, dtype).shape
+        elif shape is not None:
+            raise ArgumentError(f"the steps have the shape of {dtype}: leave shape={shape!r} out")
         object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "shape", None if shape is None else FixedLen(shape, dtype).shape)
+        object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "allow_missing", bool(allow_missing))
 
 

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from tfbridge.errors import ArgumentError, require_int
+from tfbridge.example.encoded import ENCODED
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
+from tfbridge.features.encoded import encoded_leaf
 from tfbridge.features.fields import Episode, Leaf, leaves_of
 from tfbridge.features.leaves import Dense, Partition, Steps, Variable, WholePayload
 
@@ -79,7 +81,9 @@ def _leaf(key: str, spec: Any) -> Leaf:
     if isinstance(spec, VarLen):
         return Variable(key, spec.dtype)
     if isinstance(spec, FeatureList):
-        return Steps(key, spec)
+        return _list_leaf(key, spec)
+    if isinstance(spec, ENCODED):
+        return encoded_leaf(key, spec)
     kind = type(spec).__name__
     if kind == "FixedLenFeature":
         return Dense(key, FixedLen(spec.shape, _dtype(spec), _default(spec)))
@@ -106,7 +110,9 @@ def _leaf(key: str, spec: Any) -> Leaf:
 def _list_leaf(key: str, spec: Any) -> Leaf:
     kind = type(spec).__name__
     if isinstance(spec, FeatureList):
-        return Steps(key, spec)
+        if isinstance(spec.dtype, str):
+            return Steps(key, spec)
+        return encoded_leaf(key, spec.dtype, in_steps=True, may_lack=spec.allow_missing)
     if kind == "FixedLenSequenceFeature" and spec.default_value is None:
         fixed = FeatureList(_dtype(spec), spec.shape, allow_missing=spec.allow_missing)
         return Steps(key, fixed, "padded")
@@ -146,5 +152,6 @@ def _not_a_spec(key: Any, spec: Any) -> ArgumentError:
         )
     return ArgumentError(
         "features must map each str key to FixedLen(shape, dtype) or VarLen(dtype), a FeatureList, "
-        f'a tf.io spec, or "byte", "float" or "int", not {key!r} to {spec!r}'
+        "RawArray, SerializedTensor or EncodedImage, a tf.io spec, or "
+        f'"byte", "float" or "int", not {key!r} to {spec!r}'
     )

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge.arrays import Array, Bytes, Ints, Mask, objects
-from tfbridge.backends.interface import Column, StepColumn
+from tfbridge.backends.interface import Column, Join, StepColumn
+from tfbridge.backends.python.joining import join
 from tfbridge.errors import FeatureError, RowError
 from tfbridge.example.specs import Spec
 
@@ -55,6 +56,8 @@ class Parsed(NamedTuple):
     decode_image: ImageDecoder
     decode_alike: Callable[[memoryview, Ints, Bytes], Mask] | None = None
     payloads: Any = None
+    join: Join = join
+    decode_as: Any = None  # From an image's data and its spec to an array.
 
     def values(self, column: Column) -> Array:
         """Return a column's values, with bytes copied out of `data` into an array of objects."""
@@ -70,7 +73,7 @@ class Leaf(ABC):
     """
 
     key: str
-    decodes_images = False
+    decodes_images = joins_bytes = False
 
     @property
     @abstractmethod

@@ -15,6 +15,8 @@ from tfbridge.backends.interface import Column
 from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
 from tfbridge.features.fields import Field, Form, Leaf, Parsed
 
+NO_LIST = "expected a feature list, found none. Check its spelling, or allow_missing."
+
 
 @dataclass(frozen=True)
 class Dense(Leaf):
@@ -186,8 +188,7 @@ class Steps(Leaf):
         (steps, counts, present), shape = parsed.lists[self.key], self.spec.shape
         is_required = self.batching == "stacked" or not (shape is None or self.spec.allow_missing)
         if is_required and not present.all():
-            problem = "expected a feature list, found none. Check its spelling, or allow_missing."
-            raise self.misfit(int(present.argmin()), (), problem)
+            raise self.misfit(int(present.argmin()), (), NO_LIST)
         if shape is None:
             return Field(parsed.values(steps), (counts, steps.lengths))
         if (wrong := steps.lengths != math.prod(shape)).any():

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, objects, runs, sums
-from tfbridge.backends.interface import storage_dtype
+from tfbridge.arrays import Array, Bytes, Ints, objects, runs, storage_dtype, sums
 from tfbridge.features.fields import Field, Form
 
 Part = Any

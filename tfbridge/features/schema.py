@@ -71,6 +71,17 @@ def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[An
     return {key: values for key, values in sorted(found.items()) if values}
 
 
+def sample_keys(catalog: Catalog) -> list[str]:
+    """The keys of the features and the feature lists in the sampled records."""
+    keys: set[str] = set()
+    for _, payload in _sample(catalog):
+        for section in decode.FEATURES, decode.FEATURE_LISTS:
+            with contextlib.suppress(CorruptRecordError):
+                entries = decode.entries(payload, (0, len(payload)), section)
+                keys.update(decode.key_text(key) for key, _ in entries)
+    return sorted(keys)
+
+
 def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
     """Return a function that gives a key's stored dtype. It samples records on first use."""
     sampled = functools.cache(lambda in_lists: sample_values(catalog(), in_lists))

@@ -29,12 +29,12 @@ def end_workers(batches: Any) -> None:
             os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{worker.pid}_{os.getuid()}")
 
 
-def datasets_being_batched() -> Iterator[Any]:
-    """The dataset of each DataLoader on the call stack that stacks the items it draws."""
+def datasets_being_batched() -> Iterator[tuple[Any, Any]]:
+    """The dataset and the collate_fn of each DataLoader on the call stack that makes batches."""
     for frame in _callers():
         fetcher: Any = frame.f_locals.get("self") if frame.f_code.co_name == "fetch" else None
         if getattr(fetcher, "auto_collation", False):
-            yield getattr(fetcher, "dataset", None)
+            yield getattr(fetcher, "dataset", None), getattr(fetcher, "collate_fn", None)
 
 
 def is_called_by_accelerate() -> bool:

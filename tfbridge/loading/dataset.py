@@ -16,7 +16,8 @@ from tfbridge.loading.construction import (
     device_step,
     lazy_catalog,
 )
-from tfbridge.loading.planned import PlannedDataset
+from tfbridge.loading.viewing.columns import RecordColumns
+from tfbridge.loading.viewing.dataset import ViewableDataset
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.topology import Placement
@@ -25,7 +26,7 @@ from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path, Paths
 
 
-class TFRecordShards(PlannedDataset, ABC):  # Mix registers here; torch 2.1 has no ABC of its own.
+class TFRecordShards(ViewableDataset, ABC):  # Mix registers here; torch 2.1 has no ABC of its own.
     """TFRecord files as a dataset that shards itself, by record, over ranks and workers.
 
         dataset = TFRecordShards("train-*", transform=ImageNet(train=True), batch_size=64,
@@ -98,4 +99,4 @@ class TFRecordShards(PlannedDataset, ABC):  # Mix registers here; torch 2.1 has 
         window = checked_window(shuffle, shuffle_window, size, source.contents)
         order = single_order(size, seed, shuffle, window, source.contents.shard_bounds)
         pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches, last)
-        super().__init__(placement, pipeline)
+        super().__init__(placement, pipeline, RecordColumns(catalog(), backend))

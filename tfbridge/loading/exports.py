@@ -11,19 +11,20 @@ import torch
 
 from tfbridge.batches.collation import ListRow, Loose, Row, Whole
 from tfbridge.batches.devices import each_leaf
-from tfbridge.batches.ragged import Ragged
+from tfbridge.batches.ragged import LACKED_BY_NUMPY, Ragged
 from tfbridge.errors import ArgumentError
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 from tfbridge.loading.loader import Loader
 from tfbridge.loading.planned import PlannedDataset, epochs_of, pipeline_of
-from tfbridge.pipeline.pipeline import Nothing, Pipeline
+from tfbridge.pipeline.parts import Nothing
+from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.topology import Topology
 
 
 def as_numpy(source: Iterable[Any]) -> Iterator[Any]:
     """One pass over `source`, a dataset or loader, with arrays that share the tensors' memory.
 
-    A `Ragged` holds arrays too. bfloat16, which NumPy lacks, becomes float32.
+    A `Ragged` holds arrays too. bfloat16 and float8, which NumPy lacks, become float32.
     """
     for item in source:
         yield each_leaf(_array, item)
@@ -57,7 +58,9 @@ def as_tf_dataset(source: PlannedDataset | Loader) -> Any:
 def _array(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
-    return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
+    if leaf.dtype in LACKED_BY_NUMPY:
+        leaf = leaf.to(torch.complex64 if leaf.is_complex() else torch.float32)
+    return leaf.numpy(force=True)
 
 
 def _is_strings(item: Any) -> bool:
@@ -96,8 +99,10 @@ def _signature(item: Any, pipeline: Pipeline) -> Any:
     if isinstance(item, (list, tuple)) and not _is_strings(item):
         return tuple(_signature(value, pipeline) for value in item)
     value = _for_tensorflow(item)
-    is_fixed = pipeline.decoder.traits.has_fixed_shapes and not pipeline.batching.collate_fn
-    is_known = is_fixed and not isinstance(item, Loose)
+    is_changed = pipeline.batching.collate_fn or pipeline.maps
+    is_known = (
+        pipeline.decoder.traits.has_fixed_shapes and not is_changed and not isinstance(item, Loose)
+    )
     shape = [size if is_known else None for size in value.shape]
     if isinstance(item, Ragged):
         inner = shape[value.ragged_rank + 1 :]

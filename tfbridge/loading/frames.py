@@ -23,8 +23,9 @@ from tfbridge.loading.construction import (
     lazy_catalog,
 )
 from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.planned import PlannedDataset
 from tfbridge.loading.tfds_metadata import Described
+from tfbridge.loading.viewing.dataset import ViewableDataset
+from tfbridge.loading.viewing.frame_columns import FrameColumns
 from tfbridge.pipeline.caching import checked_limit
 from tfbridge.pipeline.frames.caching import image_caches
 from tfbridge.pipeline.frames.decoder import FrameDecoder
@@ -47,7 +48,7 @@ _EPISODES_A_SPOOLED_WINDOW = 64
 
 
 @TFRecordShards.register  # It goes wherever one does.
-class Frames(Described, PlannedDataset):
+class Frames(Described, ViewableDataset):
     """The steps of an RLDS dataset's episodes, shuffled as single frames. See docs/robots.md.
 
         frames = Frames("bridge_dataset", data_dir, "train", episode=standardise, resize=224,
@@ -175,7 +176,8 @@ class Frames(Described, PlannedDataset):
             window = max(window, _EPISODES_A_SPOOLED_WINDOW * size // sampled)
         order = single_order(size, seed, shuffle, window, contents.shard_bounds)
         parts = Recorded(order, {"frame_counts": source.counts_digest}), source, decoder, batching
-        super().__init__(placement, Pipeline(*parts, *resources, skips, tuple(caches.values())))
+        pipeline = Pipeline(*parts, *resources, skips, tuple(caches.values()))
+        super().__init__(placement, pipeline, FrameColumns(episodes, table, indexed))
         self._warns_of_replays = "train" in split
 
     @property

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
+from tfbridge.arrays import Ints
 from tfbridge.errors import require_int
 from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.loading.construction import (
@@ -22,7 +25,7 @@ from tfbridge.loading.construction import (
     device_step,
     lazy_catalog,
 )
-from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.epoch_state import EpochState, Moment
 from tfbridge.pipeline.parts import Context
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
@@ -30,6 +33,7 @@ from tfbridge.pipeline.topology import Placement, own_cores
 from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
 from tfbridge.plan.orders import Shuffled
 from tfbridge.plan.schedule import Slots
+from tfbridge.plan.views import View
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path, Paths
 
@@ -62,28 +66,35 @@ class IndexedShards(Dataset[Any]):
         num_threads: int | None = None,
         backend: str = "auto",
     ) -> None:
-        self._seed = None if seed is None else require_int("seed", seed)
-        self._is_random = transform is not None and seed is None
+        seed = None if seed is None else require_int("seed", seed)
         catalog = lazy_catalog(paths, index_dir, storage_options, disk_cache, disk_cache_dir)
         last = device_step(transform, Batching(), None)
         resources = checked_resources(num_threads, READ_AHEAD)
         source, decoder, _ = build_decoding(catalog, features, transform, backend, cache)
-        order = Shuffled(catalog().num_records, 0)  # Samplers may ask in any order.
-        checked_window(True, None, order.size, source.contents)
-        self._pipeline = Pipeline(order, source, decoder, Batching(), *resources, device_step=last)
-        self._pipeline.refuse_device_step()
-        self._catalog, self._state = catalog(), EpochState(Placement(0, 1, None))
+        order = Shuffled(catalog().num_records, 0)
+        pipeline = Pipeline(order, source, decoder, Batching(), *resources, device_step=last)
+        self._assemble(pipeline, View(order.size), seed, is_seeded=seed is not None)
+
+    def _assemble(self, pipeline: Pipeline, view: View, seed: int | None, is_seeded: bool) -> None:
+        """Take a pipeline's source and decoder. Unless it `is_seeded`, `set_epoch` makes it so."""
+        pipeline.refuse_device_step()
+        order = Shuffled(view.num_stored, 0)  # Samplers may ask in any order.
+        checked_window(True, None, order.size, pipeline.source.contents)
+        self._pipeline = replace(pipeline, order=order, batching=Batching(), skips=None, maps=())
+        self._selection, self._size = view.selection, view.num_samples
+        self._seed, self._is_seeded = seed, is_seeded
+        self._state = EpochState(Placement(0, 1, None))
         self._opened: dict[int, Callable[[Slots], list[Any]]] = {}  # By process.
 
     def __len__(self) -> int:
-        return self._catalog.num_records
+        return self._size
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """The examples at `indices`, read at once. A DataLoader calls this for each batch."""
-        records = np.array([self._record(index) for index in indices], np.int64)
+        records = self._records(indices)
         if not len(records):
             return []
         slots = Slots(records, np.ones(len(records), bool), self._seeds(records), records)
@@ -95,9 +106,14 @@ class IndexedShards(Dataset[Any]):
 
     def describe(self, index: int) -> str:
         """Where record `index` is: its file, its number there, and its byte offset."""
-        return self._catalog.describe(self._record(index))
+        with contextlib.closing(self._pipeline.source.open(True)) as reader:
+            return reader.describe(int(self._records([index])[0]))
 
-    def _record(self, index: int) -> int:
+    def _records(self, indices: Sequence[int]) -> Ints:
+        samples = np.array([self._sample(index) for index in indices], np.int64)
+        return self._selection.stored(samples) if self._selection else samples
+
+    def _sample(self, index: int) -> int:
         try:
             number = operator.index(index)
         except TypeError:
@@ -109,8 +125,9 @@ class IndexedShards(Dataset[Any]):
         return number % len(self)
 
     def _seeds(self, records: Any) -> Any:
-        if not self._is_random:
-            epoch = self._state.begin_pass().epoch
+        (epoch, revision, _), traits = self._state.begin_pass(), self._pipeline.decoder.traits
+        is_seeded = self._is_seeded or (revision and self._seed is not None)
+        if is_seeded or not (traits.runs_user_code or traits.layout is not None):
             return keyed(derive_key(AUGMENTATION, self._seed or 0, epoch), records)
         # Ranks may share one torch seed, and a sampler may repeat a record within a batch.
         key = derive_key(int(torch.randint(2**62, (), device="cpu")))
@@ -130,3 +147,12 @@ class IndexedShards(Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": {}}
+
+
+def by_number(pipeline: Pipeline, view: View, seed: int, moment: Moment) -> IndexedShards:
+    """An iterable dataset's samples as a map-style one, which takes over an epoch that was set."""
+    indexed = IndexedShards.__new__(IndexedShards)
+    indexed._assemble(pipeline, view, seed, is_seeded=False)
+    if moment.revision:
+        indexed.set_epoch(moment.epoch)
+    return indexed

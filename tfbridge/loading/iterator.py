@@ -12,7 +12,8 @@ from tfbridge.errors import ArgumentError
 from tfbridge.host import upstream
 from tfbridge.pipeline.checkpoint import make_state, read_state, require_same
 from tfbridge.pipeline.epoch_state import EpochState
-from tfbridge.pipeline.pipeline import Nothing, Pipeline
+from tfbridge.pipeline.parts import Nothing
+from tfbridge.pipeline.pipeline import Pipeline
 
 
 class ShardsIterator(Iterator[Any]):
@@ -78,7 +79,8 @@ class ShardsIterator(Iterator[Any]):
             )
         worker = get_worker_info()
         is_first = worker is None or worker.id == 0
-        if pipeline.order.shuffle and self._warns_of_replays and is_first and self._is_replay():
+        is_shuffled = pipeline.order.settings()["shuffle"]
+        if is_shuffled and self._warns_of_replays and is_first and self._is_replay():
             warnings.warn(
                 f"this pass repeats the order of epoch {moment.epoch}. Call "
                 "dataset.set_epoch(epoch) before each epoch, on every rank. Under Lightning, "
@@ -97,7 +99,7 @@ def _refuse_batching_again(dataset: object) -> None:
 
     A marked batch type could not cover what a `collate_fn` returns, and would leak into user code.
     """
-    for source in upstream.datasets_being_batched():
+    for source, _ in upstream.datasets_being_batched():
         members = source.datasets if isinstance(source, ChainDataset) else [source]
         if any(member is dataset for member in members):
             raise ArgumentError(

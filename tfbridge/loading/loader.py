@@ -15,8 +15,9 @@ from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.passes import Pass
 from tfbridge.loading.planned import PlannedDataset, epochs_of, pipeline_of
 from tfbridge.pipeline.checkpoint import make_state, read_divisions, read_state
-from tfbridge.pipeline.pipeline import Nothing
+from tfbridge.pipeline.parts import Nothing
 from tfbridge.plan.schedule import Divisions, Schedule
+from tfbridge.plan.views import is_bucketed
 from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.storage.discovery import Paths
 
@@ -49,7 +50,8 @@ class Loader:
         if not isinstance(dataset, PlannedDataset) or pipeline_of(dataset).batching.size is None:
             raise ArgumentError("Loader needs a TFRecordShards that has batch_size set")
         self.dataset = dataset
-        self._is_streaming = pipeline_of(dataset).order.shuffle == "stream"
+        order = pipeline_of(dataset).order
+        self._has_divisions = order.shuffle == "stream" or is_bucketed(order)
         self._num_workers = require_int("num_workers", num_workers, 0)
         self._device = None if device is None else checked_device(device)
         epoch, self._revision, _ = epochs_of(dataset).now()
@@ -92,8 +94,8 @@ class Loader:
         self._follow_dataset()
         epoch, position, divisions = self._others_place or self._place
         pipeline = pipeline_of(self.dataset)
-        streaming = {"divisions": list(map(list, divisions))} if self._is_streaming else {}
-        return make_state(pipeline, epoch, position=position, **streaming)
+        more = {"divisions": list(map(list, divisions))} if self._has_divisions else {}
+        return make_state(pipeline, epoch, position=position, **more)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state`, under any world size, batch size and worker count."""
@@ -103,7 +105,7 @@ class Loader:
                 f"the state is damaged: its position is {place.position}, in an epoch of "
                 f"{self.dataset.num_records} records"
             )
-        if self._is_streaming:
+        if self._has_divisions:
             place = place._replace(divisions=read_divisions(state, place.position))
         self._follow_dataset()
         self._go_to(place)

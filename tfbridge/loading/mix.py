@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tfbridge.arrays import bounds
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.loading.construction import (
@@ -17,13 +18,16 @@ from tfbridge.loading.construction import (
 )
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.planned import PlannedDataset, pipeline_of
+from tfbridge.loading.viewing.dataset import ViewableDataset, view_of
 from tfbridge.pipeline.frames.layout import require_alike
+from tfbridge.pipeline.mapping import BatchMap
 from tfbridge.pipeline.mixing import MixedDecoder, MixedSource
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching, Finishing
 from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.mixture import apportion
 from tfbridge.plan.orders import Mixture, Order, StreamedMixture
+from tfbridge.plan.views import View, Viewed
 
 
 @TFRecordShards.register  # It goes wherever one does, and programs may ask with isinstance.
@@ -32,8 +36,8 @@ class Mix(PlannedDataset):
 
         dataset = Mix([web, code], [0.8, 0.2], batch_size=64)
 
-    The datasets bring their files, features, transforms, caches and `on_error`. Order, batching
-    and ranks are the mix's own.
+    The datasets bring their files, features, transforms, views, caches and `on_error`. Order,
+    batching and ranks are the mix's own.
 
     Args:
         datasets: `TFRecordShards`, `TFDSDataset`s or `Frames` that yield alike, without
@@ -78,14 +82,14 @@ class Mix(PlannedDataset):
             require_alike([own.layout for own in traits])
         source = MixedSource([member.source for member in members], counts)
         decoder = MixedDecoder([member.decoder for member in members], source.bases)
-        order: Order = Mixture(size, seed, source.shard_bounds, counts)
-        if window := checked_window(shuffle, shuffle_window, size, source.contents):
-            order = StreamedMixture(size, seed, window, source.shard_bounds, counts)
+        window = checked_window(shuffle, shuffle_window, size, source.contents)
+        order = _order(members, list(map(view_of, datasets)), counts, seed, window)
         skips = checked_skips(members[0].skips is not None, max_skipped)
         caches = tuple(cache for member in members for cache in member.caches)
         resources = checked_resources(num_threads, read_ahead)
         last = device_step(_recipe_on_device(members), batching, skips)
-        pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches, last)
+        maps = _common_maps(members)
+        pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches, last, maps)
         super().__init__(Placement(rank, world_size, group), pipeline)
 
     @property
@@ -94,12 +98,44 @@ class Mix(PlannedDataset):
         return list(self._counts)
 
 
+def _order(
+    members: list[Pipeline], views: list[View], counts: list[int], seed: int, window: int
+) -> Order:
+    for number, view in enumerate(views):
+        if window and view.needs_random_access:
+            raise ArgumentError(
+                f"dataset {number} has {view.needs_random_access}, which needs random access, and "
+                'shuffle="stream" reads in sequence. Give the Mix shuffle=True.'
+            )
+    # Weights hold for each epoch, so a weighted view is drawn from just as often as is needed.
+    views = [v._replace(epoch_size=n or 1) if v.weights else v for v, n in zip(views, counts)]
+    sizes = [view.num_draws for view in views]
+    shard_bounds = [
+        view.draw_bounds(member.source.contents.shard_bounds) + base
+        for view, member, base in zip(views, members, bounds(sizes))
+    ]
+    draws: Order = Mixture(sum(counts), seed, shard_bounds, counts)
+    if window:
+        draws = StreamedMixture(sum(counts), seed, window, shard_bounds, counts)
+    return draws if all(view.is_plain for view in views) else Viewed(draws, views)
+
+
+def _common_maps(members: list[Pipeline]) -> tuple[BatchMap, ...]:
+    for number, member in enumerate(members):
+        if member.maps != members[0].maps:
+            raise ArgumentError(
+                f"datasets 0 and {number} differ in map_batches, and a batch holds samples of both."
+                " Call map_batches on the Mix, or give a dataset's own work to its transform."
+            )
+    return members[0].maps
+
+
 def _checked_members(datasets: Sequence[TFRecordShards]) -> list[Pipeline]:
     if not isinstance(datasets, Sequence) or not datasets:
         raise ArgumentError("Mix needs a list of datasets")
     members = []
     for number, dataset in enumerate(datasets):
-        if not isinstance(dataset, PlannedDataset) or isinstance(dataset, Mix):
+        if not isinstance(dataset, ViewableDataset):
             raise ArgumentError(f"dataset {number} must be a TFRecordShards, TFDSDataset or Frames")
         members.append(member := pipeline_of(dataset))
         if member.batching.size is not None:

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from tfbridge.batches.devices import delivered
 from tfbridge.errors import RowError
 from tfbridge.host import upstream
-from tfbridge.pipeline.parts import located
-from tfbridge.pipeline.pipeline import Nothing, Pipeline
+from tfbridge.pipeline.parts import Nothing, located
+from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.schedule import Divisions
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
-from tfbridge.errors import require_int
+from tfbridge.errors import ArgumentError, require_int
 from tfbridge.host.upstream import is_called_by_accelerate
 from tfbridge.loading.iterator import ShardsIterator, refuse_sharding_again
 from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.mapping import BatchMap
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.topology import Placement, RankInfo
+
+Self = TypeVar("Self", bound="PlannedDataset")
 
 
 class ShardedDataset(IterableDataset[Any]):
@@ -63,12 +68,41 @@ class PlannedDataset(ShardedDataset):
         topology = self._state.topology()
         return RankInfo(topology.rank, topology.world_size, topology.source)
 
+    def map_batches(self: Self, fn: Callable[[Any], Any], on_threads: bool = False) -> Self:
+        """A dataset that yields `fn(batch)` in place of each batch. It needs `batch_size`.
+
+        Args:
+            fn: a function of one batch, such as MixUp. The generators of torch, NumPy and `random`
+                are seeded for each step and rank, and then restored. Under `remainder="mask"` it
+                gets the batch without `valid`.
+            on_threads: run it ahead of the loop, on threads. It must then draw nothing from those
+                generators.
+        """
+        pipeline = self._pipeline
+        if not callable(fn):
+            raise ArgumentError(f"map_batches needs a function of one batch, not {fn!r}")
+        if pipeline.device_step is not None:
+            raise ArgumentError(
+                "map_batches would get images that on_device has not finished yet. Drop on_device, "
+                "or apply the function to each batch in the training loop."
+            )
+        maps = *pipeline.maps, BatchMap(fn, bool(on_threads))
+        return self._with(dataclasses.replace(pipeline, maps=maps))
+
     def __len__(self) -> int:
         """The number of items, batches or examples, that this rank yields in an epoch."""
         return self._pipeline.schedule(self._state.topology()).num_steps
 
     def __iter__(self) -> Iterator[Any]:
         return ShardsIterator(self, self._pipeline, self._state, self._warns_of_replays)
+
+    def _with(self: Self, pipeline: Pipeline) -> Self:
+        """A copy that runs this pipeline, with an epoch and a count of skips of its own."""
+        other = copy.copy(self)
+        other._state = self._state.anew()
+        skips = pipeline.skips.anew() if pipeline.skips else None
+        other._pipeline = dataclasses.replace(pipeline, skips=skips)
+        return other
 
 
 def pipeline_of(dataset: PlannedDataset) -> Pipeline:

@@ -19,6 +19,7 @@ from tfbridge.loading.tfds_metadata import (
     preferred,
     supervised_names,
 )
+from tfbridge.loading.viewing.dataset import with_view
 from tfbridge.pipeline.caching import checked_limit
 from tfbridge.pipeline.steps import Batching
 from tfbridge.recipes.labelled import ImageRecipe
@@ -106,7 +107,11 @@ class TFDSDataset(Described, TFRecordShards):
             parts = build_decoding(lambda: self._catalog, pairs, None, *self._decoding)
             pipeline = replace(pipeline, source=parts[0], decoder=parts[1], caches=parts[2])
         batching = Batching(remainder=pipeline.batching.remainder)
-        single._pipeline = replace(pipeline, batching=batching)
+        if self._view.lengths:  # Like the maps, they are about batches.
+            unbucketed = with_view(self, self._view._replace(lengths=None))
+            single._view = unbucketed._view
+            pipeline = replace(pipeline, order=unbucketed._pipeline.order)
+        single._pipeline = replace(pipeline, batching=batching, maps=())
         single._is_supervised = True
         return single
 

@@ -117,7 +117,7 @@ def _sparing(cache: Cache, reader: Reader) -> Reader:
     """A reader that preloads no window whose records are all in the cache."""
 
     def preload(key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
-        is_cached = all(cache.holds(np.arange(at, at + count)) for _, at, count in runs)
+        is_cached = all(cache.holds(records) for _, records in runs)
         return not is_cached and reader.preload(key, runs, is_wanted)
 
     return ReaderWrapper(reader, preload=preload)
@@ -134,7 +134,7 @@ def _automatic_limit(source: RecordSource, reading: Reading) -> int:
         records = np.arange(count := min(count, catalog.num_records))
     backend = source.backend.before_forking()
     with contextlib.closing(source.open("stream")) as reader:
-        reader.preload(0, [(0, record, 1) for record in records.tolist()], True)
+        reader.preload(0, [(0, record) for record in records[:, None]], True)
         try:
             fields = Parsing(reading, backend).open()(reader, records)
         except (RowError, CorruptRecordError):

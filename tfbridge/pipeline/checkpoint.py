@@ -8,6 +8,7 @@ from typing import Any
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.plan.schedule import Divisions
+from tfbridge.plan.views import VIEW_KEYS
 
 _VERSION = 1
 
@@ -26,16 +27,15 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
             f"the state has version {version}, and this tfbridge reads up to {_VERSION}. "
             "Upgrade tfbridge."
         )
-    if version != _VERSION or not state.keys() >= {"epoch", counter, *expected} - {
-        "shuffle_window"
-    }:
+    required = {"epoch", counter, *expected} - {"shuffle_window", *VIEW_KEYS}
+    if version != _VERSION or not state.keys() >= required:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise ArgumentError(f"expected what this loader's state_dict() returned, found {found}")
     if any(state.get(key) != expected.get(key) for key in ("num_records", "frame_counts")):
         del expected["data"]  # It would say nothing more.
     require_same(
         state,
-        expected,
+        {**dict.fromkeys(VIEW_KEYS), **expected},
         "Its position means other records here. Build the dataset as it was, or start an epoch "
         "afresh with set_epoch instead of loading the state.",
     )
@@ -46,7 +46,7 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
 
 
 def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
-    """The `Divisions` of a streaming state, checked against its position."""
+    """The `Divisions` of a streamed or bucketed state, checked against its position."""
     stored = state.get("divisions")
     try:
         divisions = tuple((int(start), int(ranks)) for start, ranks in stored)  # type: ignore[union-attr]
@@ -64,14 +64,23 @@ def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
 def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str) -> None:
     """Raise, naming each difference, unless the state has the `expected` values."""
     differences = [
-        "other data (as many records, but the files differ in content or order)"
-        if key == "data"
-        else f"{key}={state.get(key)!r} (now {value!r})"
+        _difference(key, state.get(key), value)
         for key, value in expected.items()
         if state.get(key) != value
     ]
     if differences:
         raise ArgumentError(f"the state was saved with {' and '.join(differences)}. {advice}")
+
+
+def _difference(key: str, saved: Any, now: Any) -> str:
+    if key == "data":
+        return "other data (as many records, but the files differ in content or order)"
+    if key not in VIEW_KEYS:
+        return f"{key}={saved!r} (now {now!r})"
+    article, other = ("a ", "another") if key == "selection" else ("", "other")
+    if saved and now:
+        return f"{other} {key}"
+    return f"{article}{key} (now none)" if saved else f"no {key}"
 
 
 def _identity(pipeline: Pipeline) -> dict[str, Any]:

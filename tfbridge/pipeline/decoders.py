@@ -12,7 +12,8 @@ import numpy as np
 
 from tfbridge.arrays import Ints
 from tfbridge.backends.interface import Column
-from tfbridge.backends.python.reference import refuse_long_lists
+from tfbridge.backends.python import joining
+from tfbridge.backends.python.reference import refuse_long_lists, refuse_other_messages
 from tfbridge.backends.selection import Backend
 from tfbridge.batches.assembly import batch_of, examples_of
 from tfbridge.batches.collation import OpenExample
@@ -23,7 +24,7 @@ from tfbridge.features.schema import Schema
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.parts import Context, Decode, Reader, Traits
 from tfbridge.plan.schedule import Slots
-from tfbridge.vision.decode import decode_with
+from tfbridge.vision.decode import decode_as, decode_with
 
 Fields = dict[Leaf, Field]
 
@@ -45,18 +46,20 @@ class Parsing:
         reading, backend = self.reading, self.backend
         parser = backend.parser(bool(reading.lists))
         decode_image = functools.partial(decode_with, pixels=backend.image_decoder())
+        decode_spec = functools.partial(decode_as, pixels=backend.image_decoder())
         decode_alike = backend.png_kernel() if reading.decodes_images else None
+        join = backend.joiner() if any(own.joins_bytes for own in reading.leaves) else joining.join
         may_differ = sum(leaf.form.depth > 0 for leaf in reading.leaves) > 1  # In their steps.
 
         def fields_of(reader: Reader, samples: Ints) -> Fields:
-            payloads, columns = reader.read(samples), {}
+            payloads, columns, lists = reader.read(samples), {}, {}
             if reading.specs or reading.lists:  # Otherwise they need not be Examples.
                 refuse_long_lists(payloads)
                 columns = parser.parse(payloads, reading.specs, False)
-            lists = parser.parse_lists(payloads, reading.lists) if reading.lists else {}
-            parsed = Parsed(
-                payloads.buffer.data, columns, lists, decode_image, decode_alike, payloads
-            )
+                lists = parser.parse_lists(payloads, reading.lists) if reading.lists else {}
+                refuse_other_messages(payloads, columns, lists)
+            helpers = decode_image, decode_alike, payloads, join, decode_spec
+            parsed = Parsed(payloads.buffer.data, columns, lists, *helpers)
             fields = {leaf: leaf.read(parsed) for leaf in reading.leaves}
             if may_differ:
                 check_episodes(reading.tree, fields)
@@ -118,6 +121,7 @@ class AllKeysDecoder:
         def decode(reader: Reader, slots: Slots) -> _Tree:
             refuse_long_lists(payloads := reader.read(slots.records))
             columns = parser.parse(payloads, schema.specs, True)
+            refuse_other_messages(payloads, columns, {})
             for key in schema.unset_keys:
                 nothing = np.zeros(len(slots.records), np.int64)
                 columns.setdefault(key, Column("float32", np.empty(0, "f4"), nothing, nothing > 0))

@@ -54,6 +54,13 @@ class EpochState:
         if not self._is_in_worker():
             self.publish()
 
+    def anew(self) -> EpochState:
+        """Another dataset's state, which starts at this one's epoch and then goes its own way."""
+        other = EpochState(self._placement)
+        if (moment := self.now()).revision:
+            other.set_epoch(moment.epoch)
+        return other
+
     def now(self) -> Moment:
         """The epoch and the rank that a pass started now would use."""
         if not self._is_in_worker():

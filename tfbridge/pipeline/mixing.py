@@ -36,10 +36,10 @@ class MixedSource:
         self._sources, members = sources, [source.contents for source in sources]
         sizes = [int(own.shard_bounds[-1]) for own in members]
         self.bases = bounds(sizes)
-        self.shard_bounds = [own.shard_bounds + base for own, base in zip(members, self.bases)]
+        shard_bounds = [own.shard_bounds + base for own, base in zip(members, self.bases)]
         digests = ",".join(f"{own.digest}:{count}" for own, count in zip(members, counts))
         self.contents = Contents(
-            np.unique(np.concatenate(self.shard_bounds)),
+            np.unique(np.concatenate(shard_bounds)),
             sum(count * own.num_bytes // size for count, own, size in zip(counts, members, sizes)),
             hashlib.sha256(digests.encode()).hexdigest()[:32],
             any(own.is_remote for own in members),
@@ -76,7 +76,7 @@ class _MixedReader:
     def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
         is_held = False
         for reader, base, end in zip(self._readers, self._bases.tolist(), self._bases[1:]):
-            if own := [(lane, at - base, count) for lane, at, count in runs if base <= at < end]:
+            if own := [(lane, run - base) for lane, run in runs if base <= run[0] < end]:
                 is_held |= reader.preload(key, own, is_wanted)
         return is_held
 

@@ -119,6 +119,10 @@ class BatchStep(Protocol):
     def __call__(self, batch: Any, slots: Slots, /) -> Any: ...
 
 
+class Nothing:
+    """The item in place of one that skipping has left out, so that its step is still counted."""
+
+
 class ReaderWrapper:
     """A `Reader` that leaves to another all but its `own` methods."""
 

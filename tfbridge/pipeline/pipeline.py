@@ -16,12 +16,14 @@ from tfbridge.errors import ArgumentError, RowError
 from tfbridge.features.cache import Cache
 from tfbridge.host.prefetch import READ_AHEAD, run_ahead, run_now
 from tfbridge.limits import Carried
+from tfbridge.pipeline.mapping import BatchMap, mapped, reserved_for
 from tfbridge.pipeline.parts import (
     BatchStep,
     Context,
     Decode,
     Decoded,
     Decoder,
+    Nothing,
     Reader,
     Source,
     Traits,
@@ -33,15 +35,12 @@ from tfbridge.pipeline.streaming import Preloader
 from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.orders import Order
 from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
+from tfbridge.plan.views import is_bucketed
 
 # Planning lets go of the GIL many times, so many steps are planned at once, within these records.
 _STEPS_PLANNED, _MIN_PLANNED, _MAX_PLANNED = 32, 8192, 32768
 # Beyond these, more threads mostly hold more batches in memory.
 _MAX_THREADS, _MAX_IMAGE_THREADS = 8, 32
-
-
-class Nothing:
-    """The item in place of one that skipping has left out, so that its step is still counted."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class Pipeline:
     skips: Skips | None = None  # Wraps the decoder in each pass. A mixture brings its own.
     caches: tuple[Cache, ...] = ()  # Those that the parts are wrapped in.
     device_step: BatchStep | None = None  # Left to a `Loader`.
+    maps: tuple[BatchMap, ...] = ()  # The last batch steps.
     limits: Carried = Carried()  # noqa: RUF009
 
     @functools.cached_property
@@ -86,20 +86,16 @@ class Pipeline:
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
         steps = range(first, plan.schedule.num_steps, stride)[done:]
-        decoder = Skipping(self.decoder, self.skips) if self.skips else self.decoder
-        num_threads = self.threads(cores // stride)
-        decode = decoder.open(Context(plan, num_threads, 1, self.read_ahead))
-        with contextlib.closing(self.source.open(self.order.shuffle, stride)) as reader:
-            windows = Preloader(plan, reader, self.read_ahead, is_alone=stride == 1)
-            to_decode, to_yield = itertools.tee(self._groups(plan, steps, reader, decoder.traits))
-            jobs = (decode(reader, slots) for slots in windows.ahead_of(to_decode))
-            with contextlib.closing(run_ahead(jobs, num_threads, windows.room)) as results:
-                for slots in to_yield:
-                    windows.release_before(slots)
-                    try:
-                        yield from self._items(next(results), slots)
-                    except RowError as failure:
-                        raise located(failure, reader, slots) from None
+        if self.batching.size is None and (self.maps or is_bucketed(self.order)):
+            raise ArgumentError(
+                f"{'map_batches' if self.maps else 'bucketed'}() needs batches, and the dataset "
+                "has no batch_size. Give it one, and use DataLoader(dataset, batch_size=None)."
+            )
+        threads, reserved = self.threads(cores // stride), reserved_for(self.maps, self.read_ahead)
+        items = self._unmapped(plan, steps, threads, reserved)
+        stages = mapped(items, self.maps, plan, steps, threads, reserved)
+        with contextlib.closing(items), stages as results:
+            yield from results
 
     def fetch(self, reader: Reader, decode: Decode, num_threads: int, slots: Slots) -> list[Any]:
         """The items of any slots, now."""
@@ -115,6 +111,24 @@ class Pipeline:
         # Then each thread makes requests, and mostly waits.
         is_waiting = self.source.contents.is_remote and self.order.shuffle != "stream"
         return self.num_threads or max(min(cores, limit), _MAX_THREADS if is_waiting else 1)
+
+    def _unmapped(
+        self, plan: EpochPlan, steps: range, num_threads: int, reserved: int
+    ) -> Generator[Any, None, None]:
+        decoder = Skipping(self.decoder, self.skips) if self.skips else self.decoder
+        decode = decoder.open(Context(plan, num_threads, 1, self.read_ahead - reserved))
+        with contextlib.closing(self.source.open(self.order.shuffle, steps.step)) as reader:
+            windows = Preloader(plan, reader, self.read_ahead, is_alone=steps.step == 1)
+            to_decode, to_yield = itertools.tee(self._groups(plan, steps, reader, decoder.traits))
+            jobs = (decode(reader, slots) for slots in windows.ahead_of(to_decode))
+            results = run_ahead(jobs, num_threads, lambda: windows.room() - reserved)
+            with contextlib.closing(results):
+                for slots in to_yield:
+                    windows.release_before(slots)
+                    try:
+                        yield from self._items(next(results), slots)
+                    except RowError as failure:
+                        raise located(failure, reader, slots) from None
 
     def _groups(
         self, plan: EpochPlan, steps: range, reader: Reader, traits: Traits

@@ -41,6 +41,10 @@ class Skips:
         self._limit = max_skipped
         self._memory = shared_memory.attach(os.urandom(shared_memory.KEY_BYTES), _HEADER, _HEADER)
 
+    def anew(self) -> Skips:
+        """Another count, with the same limit."""
+        return Skips(self._limit)
+
     def records(self, rank: int) -> Ints:
         stored = self._memory.read(_HEADER, 16 * int(self._header()[1]))
         entries = np.frombuffer(stored, np.int64).reshape(-1, 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from tfbridge.batches.misfits import NONE_RETURNED, misfit_in
 from tfbridge.batches.seeding import generators_restored, seed_generators
-from tfbridge.errors import ArgumentError, require_choice, require_int
+from tfbridge.errors import ArgumentError, FeatureError, RowError, require_choice, require_int
+from tfbridge.host import upstream
 from tfbridge.pipeline.parts import BatchStep, Decoded, Traits
 from tfbridge.plan.schedule import REMAINDERS, Slots
 from tfbridge.recipes.recipe import Recipe
@@ -70,7 +73,12 @@ class _Collation:
             examples = list(decoded.examples())
             # A collate_fn may be random too, as MixUp is. It gets a stream that no record uses.
             seed_generators(int(~slots.seeds[0]))
-            return self.collate(examples)
+            try:
+                return self.collate(examples)
+            except (TypeError, RuntimeError):
+                if self.collate is default_collate and (misfit := misfit_in(examples)):
+                    raise misfit from None
+                raise
 
 
 def _whole_batch(decoded: Decoded, _: Slots) -> Any:
@@ -83,10 +91,21 @@ def _examples(decoded: Decoded, _: Slots) -> Iterable[Any]:
 
 def _seeded_examples(decoded: Decoded, slots: Slots) -> Iterator[Any]:
     examples = iter(decoded.examples())
-    for _ in slots.records:
+    for row in range(len(slots.records)):
         with generators_restored():
             example = next(examples)
+        if example is None:
+            _object_to_none(row)
         yield example
+
+
+def _object_to_none(row: int) -> None:
+    """Raise where PyTorch would. A collate_fn or the loop may be meant to leave it out."""
+    collations = [collate for _, collate in upstream.datasets_being_batched()]
+    if default_collate in collations:
+        raise RowError(row, FeatureError(NONE_RETURNED))
+    if not collations:
+        warnings.warn(NONE_RETURNED, stacklevel=1)
 
 
 def _masked(batch: Any, slots: Slots) -> Any:

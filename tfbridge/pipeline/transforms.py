@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tfbridge.arrays import Array, objects
-from tfbridge.backends.interface import storage_dtype
+from tfbridge.arrays import Array, objects, storage_dtype
 from tfbridge.batches.assembly import batch_of, examples_of
 from tfbridge.batches.collation import OpenExample
 from tfbridge.batches.seeding import seed_generators

@@ -11,6 +11,7 @@ _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 
 ORDER, AUGMENTATION, WINDOW, SOURCE, REPEAT, EPISODE, GOAL, CAMERA = range(1, 9)
+LINE, PHASE, BUCKET, BATCH = range(9, 13)
 
 
 def mix(values: UInts) -> UInts:

@@ -29,8 +29,16 @@ from tfbridge.plan.permutation import Permutation
 
 REMAINDERS = ("repeat", "drop", "mask", "uneven")
 
-Run = tuple[int, int, int]  # A lane, a first record and a count, within one shard.
-Divisions = tuple[tuple[int, int], ...]  # Each position from which some number of ranks went on.
+Run = tuple[int, Ints]  # A lane, and some records of one shard, in ascending order.
+# Each position from which an epoch went on in some way: for a stream with so many ranks, and for
+# buckets with so many samples a step.
+Divisions = tuple[tuple[int, int], ...]
+
+
+def continued(divisions: Divisions, start: int, way: int) -> Divisions:
+    """The divisions of an epoch that goes on from position `start` in this way."""
+    earlier = tuple(own for own in divisions if own[0] < start)
+    return earlier if earlier and earlier[-1][1] == way else (*earlier, (start, way))
 
 
 @dataclass(frozen=True)
@@ -47,9 +55,9 @@ class Schedule:
     def __post_init__(self) -> None:
         if self.num_records == 0:
             raise ArgumentError("the epoch would be empty: the files hold no records")
-        if self.remainder == "drop" and self.num_records < self._global_batch:
+        if self.remainder == "drop" and self.num_records < self.global_batch:
             raise ArgumentError(
-                f'the epoch would be empty: remainder="drop" needs {self._global_batch} records '
+                f'the epoch would be empty: remainder="drop" needs {self.global_batch} records '
                 f"for one step ({self.world_size} rank(s) x {self.batch_size}), and there are "
                 f'{self.num_records}. Lower batch_size, or use remainder="repeat" or "mask".'
             )
@@ -64,13 +72,13 @@ class Schedule:
         return self._full_steps + bool(self._left)
 
     def position_after(self, num_steps: int) -> int:
-        return self.start + num_steps * self._global_batch
+        return self.start + num_steps * self.global_batch
 
     def positions(self, steps: range) -> tuple[Ints, Mask]:
         """The places of the given steps, end to end, and which of them are not filler."""
         ends_short = bool(steps) and steps[-1] == self._full_steps
         full = steps[:-1] if ends_short else steps
-        firsts = self.start + np.arange(full.start, full.stop, full.step) * self._global_batch
+        firsts = self.start + np.arange(full.start, full.stop, full.step) * self.global_batch
         places = (
             firsts[:, None] + self.rank * self.batch_size + np.arange(self.batch_size)
         ).ravel()
@@ -82,19 +90,19 @@ class Schedule:
         return places, np.arange(len(places)) < num_valid
 
     @property
-    def _global_batch(self) -> int:
+    def global_batch(self) -> int:
         return self.batch_size * self.world_size
 
     @property
     def _full_steps(self) -> int:
-        return (self.num_records - self.start) // self._global_batch
+        return (self.num_records - self.start) // self.global_batch
 
     @property
     def _left(self) -> int:
         """The records for a last step that is not full."""
         if self.remainder == "drop":
             return 0
-        return (self.num_records - self.start) % self._global_batch
+        return (self.num_records - self.start) % self.global_batch
 
     def _last_step(self) -> tuple[Ints, int]:
         left = self._left
@@ -153,7 +161,7 @@ class EpochPlan:
     divisions: Divisions = ()  # The order is the same for any number of ranks.
 
     def __init__(self, schedule: Schedule, shuffle: bool, seed: int, epoch: int) -> None:
-        self.schedule, self.epoch, self._seed = schedule, epoch, seed
+        self.schedule, self.epoch, self.seed = schedule, epoch, seed
         self._order: Callable[[Ints], Ints] = np.asarray
         if shuffle:
             self._order = Permutation(schedule.num_records, derive_key(ORDER, seed, epoch))
@@ -180,4 +188,4 @@ class EpochPlan:
 
     def _draw_anew(self, seeds: UInts, places: Ints, is_repeat: Mask) -> None:
         """Give records that have come before in this epoch the seeds of their places instead."""
-        seeds[is_repeat] = keyed(derive_key(REPEAT, self._seed, self.epoch), places[is_repeat])
+        seeds[is_repeat] = keyed(derive_key(REPEAT, self.seed, self.epoch), places[is_repeat])

@@ -24,7 +24,7 @@ import numpy as np
 from tfbridge.arrays import Ints, owners, part_bounds
 from tfbridge.plan.hashing import WINDOW, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import Divisions, EpochPlan, Schedule, Slots, Window
+from tfbridge.plan.schedule import Divisions, EpochPlan, Schedule, Slots, Window, continued
 from tfbridge.plan.tape import Tape
 
 LANES, _MIN_LANES_OF_SOURCE = 8, 2
@@ -54,9 +54,7 @@ class StreamPlan(EpochPlan):
         may_repeat: bool = False,
     ) -> None:
         super().__init__(schedule, False, seed, epoch)
-        earlier = tuple(own for own in divisions if own[0] < schedule.start)
-        is_same = earlier and earlier[-1][1] == schedule.world_size
-        self.divisions = earlier if is_same else (*earlier, (schedule.start, schedule.world_size))
+        self.divisions = continued(divisions, schedule.start, schedule.world_size)
         self._tapes, self._window, self._may_repeat = tapes, window, may_repeat
         self._shares = part_bounds(schedule.num_records, self.divisions[0][1])
         self._own = _places_of(schedule.rank, schedule.num_records, self.divisions)
@@ -117,11 +115,11 @@ class StreamPlan(EpochPlan):
             own.cut(number * own.size // count, (number + 1) * own.size // count) for own in lanes
         ]
         runs = [
-            (lane, *run)
+            (lane, np.arange(at, at + length))
             for lane, part in enumerate(parts)
-            for run in zip(part.firsts.tolist(), part.lengths.tolist())
+            for at, length in zip(part.firsts.tolist(), part.lengths.tolist())
         ]
-        content, key = Tape.joined(parts), derive_key(WINDOW, self._seed, self.epoch, share, number)
+        content, key = Tape.joined(parts), derive_key(WINDOW, self.seed, self.epoch, share, number)
         records = content(Permutation(content.size, key)(np.arange(content.size)))
         start, seeds = first + starts[number], keyed(self._augmentation_key, records)
         if self._may_repeat:

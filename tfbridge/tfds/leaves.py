@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfbridge import limits
-from tfbridge.arrays import Array, Ints, Mask, objects, runs
-from tfbridge.backends.interface import storage_dtype
+from tfbridge.arrays import Array, Ints, Mask, objects, runs, storage_dtype
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.example.specs import Spec
 from tfbridge.features.fields import Field, Form, ImageDecoder, Leaf, Parsed, row_of

@@ -6,25 +6,43 @@ import numpy as np
 
 from tfbridge.arrays import Array, Bytes
 from tfbridge.backends.interface import Pixels
-from tfbridge.errors import require_choice
 from tfbridge.example.decode import as_buffer
+from tfbridge.example.encoded import EncodedImage
 from tfbridge.example.wire import Buffer
-from tfbridge.vision import pillow_formats, png
+from tfbridge.vision import pillow_formats, pillow_values, png
 from tfbridge.vision.jpeg import decode_accurately, decode_jpeg
 from tfbridge.vision.jpeg_header import MAGIC, AlikeJpegs, read_jpeg
 
 
-def decode_image(data: bytes, channels: int = 3) -> Bytes:
-    """Decode a JPEG, PNG, GIF, BMP or WebP to a uint8 array [H, W, C], with TensorFlow's pixels.
+def decode_image(
+    data: bytes, channels: int = 3, *, dtype: str = "uint8", like: str = "tensorflow"
+) -> Array:
+    """Decode a JPEG, PNG, GIF, BMP or WebP to an array [H, W, C].
 
-    As in TensorFlow, EXIF rotation is ignored. An animation gives its first frame.
+    EXIF rotation is ignored. An animation gives its first frame.
 
     Args:
         data: the bytes of the image file.
         channels: 1, 3, 4, or 0 for what the file has.
+        dtype: like TensorFlow, "uint8", "uint16" or "float32", to whose range the values are
+            scaled. Like Pillow, any real dtype that holds them as they are.
+        like: "tensorflow" or "pillow", for that library's values. Like Pillow, `channels=0` gives
+            a palette's indexes and all 16 bits, as a mask needs, and TIFF is read too.
     """
-    require_choice("channels", channels, (0, 1, 3, 4))
-    return decode_with(as_buffer(data), channels, "uint8")
+    return decode_as(as_buffer(data), EncodedImage(channels, dtype, like))
+
+
+def decode_as(data: Buffer, spec: EncodedImage, pixels: Pixels | None = None) -> Array:
+    """A contiguous image that fits a spec. `pixels` is as for `decode_with`."""
+    if spec.like == "pillow":
+        return pillow_values.decode(data, spec)
+    is_deep = spec.dtype != "uint8" and data[: len(png.MAGIC)] == png.MAGIC
+    image = decode_with(data, spec.channels, "uint16" if is_deep else "uint8", pixels)
+    if spec.dtype == "float32":
+        image = image * np.float32(1 / np.iinfo(image.dtype).max)
+    elif image.dtype != spec.dtype:
+        image = image.astype(np.uint16) << 8
+    return np.ascontiguousarray(image)
 
 
 def decode_with(data: Buffer, channels: int, dtype: str, pixels: Pixels | None = None) -> Array:
@@ -56,8 +74,7 @@ def decode_like_pillow(data: Buffer, scratch: Bytes | None = None) -> Bytes:
         return decode_accurately(read_jpeg(data), scratch)
     if (image := png.decode_plain(data)) is not None:
         return pillow_formats.with_channels(image, 4)
-    formats = *pillow_formats.FORMATS, "TIFF", "PPM"  # As `ImageFolder` takes these too.
-    return pillow_formats.decode(data, formats, pillow_formats.as_rgba)
+    return pillow_formats.decode(data, pillow_formats.ALL_FORMATS, pillow_formats.as_rgba)
 
 
 def _decode(data: Buffer, channels: int, dtype: str) -> Array:

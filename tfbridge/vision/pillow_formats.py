@@ -9,11 +9,12 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from tfbridge import limits
-from tfbridge.arrays import Bytes
+from tfbridge.arrays import Array, Bytes
 from tfbridge.example.wire import Buffer
 from tfbridge.vision.jpeg_header import undecodable
 
 FORMATS = "PNG", "GIF", "BMP", "WEBP"
+ALL_FORMATS = *FORMATS, "TIFF", "PPM"  # `ImageFolder` takes these too.
 _LUMA_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # libpng's, in 32768ths.
 
 
@@ -76,7 +77,7 @@ def _samples(image: Image.Image) -> Bytes:
     return samples
 
 
-def with_channels(image: Bytes, channels: int) -> Bytes:
+def with_channels(image: Array, channels: int) -> Array:
     """Convert a grey or RGB image, with or without alpha, to `channels` channels.
 
     0 leaves it as it is. Alpha is dropped without compositing.
@@ -86,9 +87,10 @@ def with_channels(image: Bytes, channels: int) -> Bytes:
         return image
     colour = image[..., : 1 if found < 3 else 3]
     if channels == 1 and found >= 3:
-        colour = (colour @ _LUMA_WEIGHTS >> 15).astype(np.uint8)[..., None]
-    converted = np.empty((*image.shape[:2], channels), np.uint8)
+        rounding = (image.itemsize > 1) << 14  # libpng rounds only 16-bit samples.
+        colour = (colour @ _LUMA_WEIGHTS + rounding >> 15)[..., None]
+    converted = np.empty((*image.shape[:2], channels), image.dtype)
     converted[..., :3] = colour
     if channels == 4:
-        converted[..., 3] = image[..., -1] if found == 2 else 255
+        converted[..., 3] = image[..., -1] if found == 2 else np.iinfo(image.dtype).max
     return converted

@@ -34,7 +34,7 @@ class _Png(NamedTuple):
     depth: int
     channels: int
     interlace: int
-    has_transparent_colour: bool
+    transparent: bytes | None  # The samples of the colour that is.
     stream: bytes
 
     def samples(self, mode: str, layout: str) -> Bytes:
@@ -46,7 +46,7 @@ class _Png(NamedTuple):
 def decode_plain(data: Buffer) -> Bytes | None:
     """Decode an 8-bit PNG with no palette or transparent colour. Anything else gives None."""
     png = _read(data)
-    if png is None or png.depth != 8 or png.has_transparent_colour:
+    if png is None or png.depth != 8 or png.transparent is not None:
         return None
     try:
         return png.samples(_MODES[png.channels], _MODES[png.channels])
@@ -69,13 +69,14 @@ def decode_deep(data: Buffer, channels: int) -> NDArray[np.uint16]:
     png = _read(data)
     if png is None:
         raise _not_deep("a truncated or damaged one")
-    if channels not in (0, png.channels) and (channels, png.channels) not in ((3, 1), (3, 4)):
-        raise _not_deep(f"{png.channels} channel(s) in place of {channels}")
     try:
         image = _deep_samples(png).view(">u2").astype(np.uint16)
     except ValueError as error:
         raise _not_deep(f"a truncated or damaged one ({error})") from None
-    return image.repeat(channels, 2) if png.channels < channels else image[..., : channels or None]
+    converted = pillow_formats.with_channels(image, channels)
+    if channels == 4 and len(png.transparent or b"") == 2 * png.channels and png.channels % 2:
+        converted[(image == np.frombuffer(png.transparent or b"", ">u2")).all(axis=2), 3] = 0
+    return converted
 
 
 def _deep_samples(png: _Png) -> Array:
@@ -99,15 +100,16 @@ def _read(data: Buffer) -> _Png | None:
         return None
     limits.require_pixels(height, width)
     pieces: list[Buffer] = []
-    has_transparent_colour = False
+    transparent = None
     while position + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, position)
         if kind == b"IEND":
             stream = b"".join(pieces)
-            return _Png(width, height, depth, channels, interlace, has_transparent_colour, stream)
+            return _Png(width, height, depth, channels, interlace, transparent, stream)
         if kind == b"IDAT":
             pieces.append(data[position + 8 : position + 8 + length])
-        has_transparent_colour |= kind == b"tRNS"
+        if kind == b"tRNS":
+            transparent = bytes(data[position + 8 : position + 8 + length])
         position += length + 12
     return None
 

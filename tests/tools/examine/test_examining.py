@@ -2,16 +2,39 @@
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import contents, encoded, ids, image_records, numbered, picture, shards, write
+from support import (
+    contents,
+    encoded,
+    ids,
+    image_records,
+    numbered,
+    picture,
+    serialized,
+    shards,
+    write,
+)
 
 import tfbridge
-from tfbridge import FixedLen, ImageNet, TFRecordShards, VarLen, inspect_records, verify_records
+from tfbridge import (
+    EncodedImage,
+    FeatureList,
+    FixedLen,
+    ImageNet,
+    SerializedTensor,
+    TFRecordShards,
+    VarLen,
+    inspect_records,
+    verify_records,
+)
 from tfbridge.records.format import index
+from tfbridge.records.sources.fetch import Fetcher
+from tfbridge.tools.examine import sampling
 
 
 def pasted(printed):
@@ -35,6 +58,75 @@ def test_inspect_gives_a_spec_that_reads_the_data(cli):
         "rare": VarLen("int64"),
     }
     assert len(list(TFRecordShards("d", pasted(printed)))) == 4
+
+
+def encoded_values(n):
+    mask = Image.fromarray(np.full((4, 4), n, np.uint8))
+    return {
+        "photo": encoded(picture(8 + n, 8), ["JPEG", "PNG"][n % 2]),
+        "grey": encoded(mask, "PNG"),
+        "mask": encoded(mask.convert("P"), "PNG"),
+        "depth": encoded(Image.fromarray(np.full((4, 4), 300 * n, np.uint16)), "PNG"),
+        "matrix": serialized(np.zeros((2, 3), np.float32)),
+        "points": serialized(np.zeros((n, 3), np.int16)),
+        "either": serialized(np.zeros(n, ["f4", "f8"][n % 2])),
+        "raw": bytes([n] * 48),
+        "pixels": [bytes([65 + n])] * 12,
+        "format": b"jpeg",
+        "empty or not": encoded(mask) * (n % 2),
+    }
+
+
+SPECS = {
+    "photo": EncodedImage(),
+    "grey": EncodedImage(1),
+    "mask": EncodedImage(0, like="pillow"),
+    "depth": EncodedImage(0, "uint16", like="pillow"),
+    "matrix": SerializedTensor((2, 3), "float32"),
+    "points": SerializedTensor((-1, 3), "int16"),
+}
+
+
+def test_inspect_recognises_encoded_values(cli, tool_backend):
+    printed = cli("inspect", write(Path("f"), map(encoded_values, range(4))))
+    plain = dict.fromkeys(encoded_values(0), FixedLen((), "bytes"))
+    assert pasted(printed) == {**plain, **SPECS, "pixels": FixedLen(12, "bytes")}
+    hints = re.findall(r'"(\w+)": .* may be a RawArray, such as (.*)\.', printed)
+    assert hints == [("pixels", 'RawArray((12,), "uint8")'), ("raw", 'RawArray((48,), "uint8")')]
+    assert len(list(TFRecordShards("f", pasted(printed)))) == 4
+
+
+@pytest.mark.parametrize("key", ["id", "matrix"])
+def test_inspect_writes_the_spec_of_sequence_examples(cli, tool_backend, key):
+    def record(n):
+        lists = {name: [encoded_values(step)[name] for step in range(n + 1)] for name in SPECS}
+        lists.update({"xy": [[1.5, 2]] * n, "words": [[b"a"] * s for s in range(n)]})
+        lists.update({"mixed": [1, 0.5], "gaps": [1, None], **({"rare": [[1]]} if n else {})})
+        return tfbridge.encode_sequence_example({key: n}, lists)
+
+    printed = cli("inspect", write(Path("f"), map(record, range(4))))
+    lists = {name: FeatureList(spec) for name, spec in SPECS.items()}
+    lists.update(
+        xy=FeatureList("float32", 2), words=FeatureList("bytes"), gaps=FeatureList("int64")
+    )
+    lists["rare"], context = (
+        FeatureList("int64", (), allow_missing=True),
+        {key: FixedLen((), "int64")},
+    )
+    assert pasted(printed) == ((context, lists) if key in lists else {**context, **lists})
+    assert '# "mixed" is float32 and int64' in printed
+    assert len(list(TFRecordShards("f", pasted(printed), batch_size=2))) == 2
+
+
+def test_the_sample_is_bounded_in_bytes(cli, monkeypatch):
+    fetched, fetch = [], Fetcher.fetch
+    monkeypatch.setattr(Fetcher, "fetch", lambda *own: fetched.append(len(own[1])) or fetch(*own))
+    monkeypatch.setattr(sampling, "_BYTES_AT_ONCE", 20_000)
+    path = write(Path("f"), [{"x": bytes(10_000)}] * 30)
+    assert "Sampled:  9 " in cli("inspect", path, "--sample-bytes", 100_000)
+    assert inspect_records(path, sample_bytes=0)["sampled"] == 4
+    assert inspect_records(path, sample=0, sample_bytes=0)["sampled"] == 30
+    assert max(fetched) == 2
 
 
 def test_the_sample_comes_from_all_over(tmp_path):

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tfbridge.arrays import Array, Bytes, Ints, Mask, bounds
 from tfbridge.backends.interface import Column
-from tfbridge.backends.python import reference
+from tfbridge.backends.python import joining, reference
 from tfbridge.backends.python.reference import parse_lists
 from tfbridge.example.specs import Spec
 from tfbridge.example.wire import DTYPE_OF_LIST
@@ -168,7 +168,7 @@ def _values(data: Bytes, runs: _Fields, dtype: str) -> tuple[Array, Ints]:
     sizes = runs.ends - runs.starts
     if dtype == "bytes":
         return np.stack([runs.starts, runs.ends], axis=1), np.ones(len(sizes), np.int64)
-    joined = _joined(data, runs.starts, sizes)
+    joined = joining.joined(data, runs.starts, sizes)
     if dtype == "float32":
         _require(not (sizes % 4).any())
         return joined.view("<f4"), sizes // 4
@@ -194,15 +194,6 @@ def _varints(joined: Bytes, goes_on: Mask, lasts: Ints) -> Ints:
         back += 1
         reaches = reaches[1:] & goes_on[:-back]
     return values.take(lasts).astype(np.int64)
-
-
-def _joined(data: Bytes, starts: Ints, sizes: Ints) -> Bytes:
-    if sizes.sum() > max(64 * len(sizes), len(data) // 64):
-        whole, spans = data.tobytes(), zip(starts.tolist(), (starts + sizes).tolist())
-        return np.frombuffer(bytearray().join([whole[start:end] for start, end in spans]), np.uint8)
-    cuts = bounds(sizes)
-    joined: Bytes = data[np.arange(cuts[-1]) + np.repeat(starts - cuts[:-1], sizes)]
-    return joined
 
 
 def _slices(data: Bytes, starts: Ints, size: int) -> Bytes:

@@ -10,6 +10,7 @@ from tfbridge import limits
 from tfbridge.arrays import Array
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.errors import (
+    READ_RAW,
     USE_STORED_DTYPE,
     CorruptRecordError,
     FeatureError,
@@ -23,6 +24,10 @@ from tfbridge.records.format import framing
 from tfbridge.records.format.framing import FOOTER, HEADER
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
 
+_SECTIONS = decode.FEATURES, decode.FEATURE_LISTS
+_EXAMPLE_TAGS = {(section, wire.DELIMITED) for section in _SECTIONS}
+_FEATURES_TAG = decode.FEATURES << 3 | wire.DELIMITED
+_SHOWN_FIELDS = 12
 _EMPTY: dict[str, Array] = {
     "int64": np.empty(0, np.int64),
     "float32": np.empty(0, np.float32),
@@ -58,7 +63,7 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
     for row, record in enumerate(frames.spans()):
         try:
             features = {}
-            for stored_key, feature in decode.entries(data, record):
+            for stored_key, feature in _entries(data, record, decode.FEATURES):
                 key = decode.key_text(stored_key) if all_keys else wanted.get(stored_key)
                 # The last duplicate wins, but TensorFlow lets FixedLen see past an unset one.
                 is_passed_over = feature[0] == feature[1] and key in features
@@ -81,7 +86,7 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
     counts, totals = {key: np.full(size, -1) for key in dtypes}, dict.fromkeys(dtypes, 0)
     for row, record in enumerate(frames.spans()):
         try:
-            latest = dict(decode.entries(data, record, decode.FEATURE_LISTS))
+            latest = dict(_entries(data, record, decode.FEATURE_LISTS))
             for key, dtype in dtypes.items():
                 if key.encode() in latest:
                     steps = list(wire.submessages(data, latest[key.encode()], 1))
@@ -99,6 +104,52 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
     }
 
 
+def refuse_other_messages(
+    frames: Payloads, columns: Mapping[str, Column], lists: Mapping[str, StepColumn]
+) -> None:
+    """Raise `RowError` for a record that gave nothing to a parser as it is another kind of message.
+
+    Parsers pass over unknown fields, as TensorFlow does, so its keys would only seem absent.
+    """
+    if any(column.common_length > 0 for column in columns.values()):
+        return
+    is_suspect = frames.starts + 1 < frames.ends
+    for own in (*columns.values(), *lists.values()):
+        is_suspect &= ~own.present
+    rows, data = np.flatnonzero(is_suspect), frames.buffer
+    if columns:  # Then the features have been parsed, so a record that starts with some is sound.
+        starts = frames.starts[rows]
+        rows = rows[(data[starts] != _FEATURES_TAG) | (data[starts + 1] == 0)]
+    for row in rows.tolist():
+        record = int(frames.starts[row]), int(frames.ends[row])
+        try:
+            found = [_entries(data.data, record, section) for section in _SECTIONS]
+            if not (any(found) or (tags := _tags(data.data, record)) <= _EXAMPLE_TAGS):
+                raise _other_message(tags)
+        except TFBridgeError as error:
+            raise RowError(row, error) from None
+
+
+def _entries(data: memoryview, record: Span, section: int) -> list[tuple[bytes, Span]]:
+    try:
+        return list(decode.entries(data, record, section))
+    except CorruptRecordError:
+        # Its CRC has shown it to be as it was written. So a whole message is no damage.
+        raise _other_message(_tags(data, record)) from None
+
+
+def _tags(data: memoryview, record: Span) -> set[tuple[int, int]]:
+    return {(number, wire_type) for number, wire_type, _ in wire.fields(data, record)}
+
+
+def _other_message(tags: set[tuple[int, int]]) -> FeatureError:
+    numbers = sorted({number for number, _ in tags})[:_SHOWN_FIELDS]
+    return FeatureError(
+        f"expected a serialized Example, found another protobuf message, with the fields {numbers}."
+        f" To parse the records with that message's own class, {READ_RAW}"
+    )
+
+
 def refuse_long_lists(frames: Payloads) -> None:
     """Raise `RowError` for a record with a feature that is over the `feature_values` limit.
 
@@ -111,7 +162,7 @@ def refuse_long_lists(frames: Payloads) -> None:
     for row in np.flatnonzero(frames.ends - frames.starts > limit).tolist():
         record = int(frames.starts[row]), int(frames.ends[row])
         try:
-            for section in decode.FEATURES, decode.FEATURE_LISTS:
+            for section in _SECTIONS:
                 decode.require_countable(data, decode.entries(data, record, section), section)
         except limits.Exceeded as error:
             raise RowError(row, CorruptRecordError(str(error))) from None

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array
-from tfbridge.backends.interface import storage_dtype
+from tfbridge.arrays import Array, storage_dtype
 from tfbridge.batches.assembly import tensors_of
 from tfbridge.batches.collation import Loose, Whole
 from tfbridge.errors import ArgumentError, FeatureError, RowError

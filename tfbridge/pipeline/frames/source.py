@@ -87,7 +87,7 @@ class FrameReader:
         return f"{self._source.episodes.describe(int(episode))}, step {step}"
 
     def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
-        frames = np.concatenate([np.arange(first, first + count) for _, first, count in runs])
+        frames = np.concatenate([own for _, own in runs])
         steps = self._source.windows.steps(self._table, frames, np.zeros(len(frames), np.uint64))
 
         def cells() -> tuple[Ints, Array]:

@@ -72,12 +72,12 @@ class Catalog:
         self.salvages, self.disk_cache = salvages, disk_cache
         self.is_remote, is_compressed = any_remote(files), any(s.compression for s in shards)
         self.can_seek = not (self.is_remote or is_compressed)  # Cheaply, that is.
-        self._store = store or IndexStore(index_dir, salvages, storage_options)
+        self.store = store or IndexStore(index_dir, salvages, storage_options)
         # Metadata that gives the counts spares a download of everything.
         is_spared = listed and self.is_remote and is_sequential
         self.is_indexed = not is_spared or salvages or is_compressed
         if self.is_indexed:
-            extents = self._store.extents(shards)
+            extents = self.store.extents(shards)
         else:
             extents = [Extent(own.num_records, s.size) for own, s in zip(listed, shards)]
         self.stretches = listed or [
@@ -159,6 +159,10 @@ class Catalog:
         _, starts, ends = self.spans(records)
         return admitted(ends - starts)
 
+    def mean_size(self, record: int) -> int:
+        """The mean bytes of the records in the same shard as this one."""
+        return int(self._mean_sizes[owners(self.first_records, record)])
+
     def describe(self, record: int) -> str:
         """Where a record is: its file, its number there and its byte offset."""
         (number,), (offset,), _ = self.spans(np.array([record]))
@@ -175,7 +179,7 @@ class Catalog:
 
     def _load(self, number: int, offsets: Ints | None = None) -> None:
         table, stretch = self.table(), self.stretches[number]
-        offsets = self._store.offsets(self.shards[number]) if offsets is None else offsets
+        offsets = self.store.offsets(self.shards[number]) if offsets is None else offsets
         if len(offsets) - 1 != stretch.num_records:
             raise stretch.miscounted(len(offsets) - 1)
         own = offsets[stretch.records.start : stretch.records.stop + 1]

@@ -17,7 +17,7 @@ from tfbridge.records.format.framing import FOOTER, HEADER
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.fetch import Fetcher
-from tfbridge.records.sources.sequential import Cursor, HeldRun
+from tfbridge.records.sources.sequential import Cursor, HeldRun, near_each_other
 
 _THREADS = 9
 
@@ -54,12 +54,12 @@ class HeldWindows:
             self._pool.submit(self._advise, runs)
             return False
         futures = []
-        for lane, first, count in runs:
+        for lane, own in runs:
             before, done = self._last_of_lane.get(lane), Future[None]()
             self._last_of_lane[lane] = done
-            futures.append(self._pool.submit(_read, self._cursors[lane], before, first, count))
+            futures.append(self._pool.submit(_read, self._cursors[lane], before, own))
             futures[-1].add_done_callback(lambda _, done=done: done.set_result(None))  # type: ignore[misc]
-        records = np.concatenate([np.arange(first, first + count) for _, first, count in runs])
+        records = np.concatenate([own for _, own in runs])
         order = np.argsort(records, kind="stable")
         held = _Held(records[order], self._pool.submit(_content, futures, order))
         self._held = {**self._held, key: held}
@@ -102,15 +102,15 @@ class HeldWindows:
         self._fetcher.close()
 
     def _advise(self, runs: Sequence[Run]) -> None:
-        for _, first, count in runs:
-            (number, _), starts, ends = self._catalog.spans(np.array([first, first + count - 1]))
+        for own in (own for _, records in runs for own in near_each_other(self._catalog, records)):
+            (number, _), starts, ends = self._catalog.spans(own[[0, -1]])
             self._catalog.shards[number].path.advise(starts[0], ends[1] - starts[0])
 
 
-def _read(cursor: Cursor, before: Future[Any] | None, first: int, count: int) -> HeldRun:
+def _read(cursor: Cursor, before: Future[Any] | None, records: Ints) -> HeldRun:
     if before is not None:
         wait([before])  # The pool takes tasks in order, so that one has begun.
-    return cursor.read(first, count)
+    return cursor.read(records)
 
 
 def _content(futures: list[Future[HeldRun]], order: Ints) -> _Content:

@@ -1,4 +1,4 @@
-"""Reading runs of consecutive records from a shard, going on from where the last run ended."""
+"""Reading runs of records from a shard, going on from where the last run ended."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from tfbridge.records.format.walking import walk, whole_frame
 from tfbridge.records.sources.catalog import Catalog
 
 _SKIP_BYTES = 1 << 20
+# Records that are not wanted are read along in gaps up to these sizes, so many bytes at a time.
+_LOCAL_GAP, _REMOTE_GAP, _SIFTED_BYTES = 1 << 17, 1 << 20, 8 << 20
 
 
 class HeldRun(NamedTuple):
@@ -24,6 +26,16 @@ class HeldRun(NamedTuple):
     data: memoryview
     starts: Ints
     sizes: Ints
+
+
+def near_each_other(catalog: Catalog, records: Ints) -> list[Ints]:
+    """Ascending records of one shard, in groups that are each worth a read from end to end."""
+    if records[-1] - records[0] < len(records):
+        return [records]
+    size = max(catalog.mean_size(int(records[0])), 1)
+    is_cut = (np.diff(records) - 1) * size > (_REMOTE_GAP if catalog.is_remote else _LOCAL_GAP)
+    is_cut |= np.diff((records - records[0]) * size // _SIFTED_BYTES) > 0
+    return np.split(records, np.flatnonzero(is_cut) + 1)
 
 
 class Cursor:
@@ -39,8 +51,32 @@ class Cursor:
         self._frames: Iterator[bytes] = iter(())
         self._position = 0  # In bytes, or with no index in records.
 
-    def read(self, first: int, count: int) -> HeldRun:
-        """Read `count` records of one shard, from the catalog's record `first` on."""
+    def read(self, records: Ints) -> HeldRun:
+        """Read ascending records of one shard. Those between them are not kept."""
+        parts = list(map(self._sifted, near_each_other(self._catalog, records)))
+        if len(parts) == 1:
+            return parts[0]
+        cuts = bounds([len(own.data) for own in parts])
+        starts = np.concatenate([own.starts + cut for own, cut in zip(parts, cuts)])
+        data = memoryview(b"".join(own.data for own in parts))
+        return HeldRun(data, starts, np.concatenate([own.sizes for own in parts]))
+
+    def close(self) -> None:
+        if self._shard is not None:
+            self._shard = None
+            self._file.close()
+
+    def _sifted(self, records: Ints) -> HeldRun:
+        rows = records - records[0]
+        run = self._consecutive(int(records[0]), int(rows[-1]) + 1)
+        if len(rows) == len(run.sizes):
+            return run
+        is_wanted, held = np.zeros(len(run.sizes), bool), np.diff(run.starts, append=len(run.data))
+        is_wanted[rows] = True
+        data = np.frombuffer(run.data, np.uint8)[is_wanted.repeat(held)]
+        return HeldRun(data.data, bounds(held[rows])[:-1], run.sizes[rows])
+
+    def _consecutive(self, first: int, count: int) -> HeldRun:
         catalog = self._catalog
         number = int(owners(catalog.first_records, first))
         shard, stretch = catalog.shards[number], catalog.stretches[number]
@@ -61,11 +97,6 @@ class Cursor:
         if within + count == stretch.records.stop:
             self.close()
         return run
-
-    def close(self) -> None:
-        if self._shard is not None:
-            self._shard = None
-            self._file.close()
 
     def _indexed(self, shard: Shard, records: Ints) -> HeldRun:
         _, starts, ends = self._catalog.spans(records)

@@ -15,7 +15,7 @@ from tfbridge.recipes.imagenet import ImageNet
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.tools.common import Report, picture_path
-from tfbridge.tools.examine.inspection import image_format, parsed, payloads_of, spread
+from tfbridge.tools.examine.sampling import image_format, parsed, payloads_of, spread
 from tfbridge.tools.named_transform import named_transform
 from tfbridge.vision.decode import decode_image
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from tfbridge.example.wire import Span
-from tfbridge.tools.examine.inspection import image_format
+from tfbridge.tools.examine.sampling import image_format
 from tfbridge.tools.images import shrinking
 from tfbridge.tools.images.record_editing import Stored, features_in, integers, jpegs_in, replaced
 from tfbridge.tools.images.restart_markers import DAMAGED, Rewriter, Versions

@@ -1,0 +1,1 @@
+"""One feature of every record of a shard: found by a scan, and kept beside the indexes."""
