@@ -133,7 +133,8 @@ def arrays_target(data: bytes, _: Path) -> None:
 
 
 def field_of(leaf: Leaf, frames: Payloads, parser: Any, join: Any) -> Any:
-    columns, lists = parser.parse(frames, leaf.specs, False), parser.parse_lists(frames, leaf.lists)
+    columns = parser.parse(frames, leaf.specs, False)
+    lists = parser.parse_lists(frames, leaf.lists) if leaf.lists else {}
     parsed = Parsed(frames.buffer.data, columns, lists, decode_with, None, frames, join)
     values, lengths, _ = leaf.read(parsed)
     return (tuple(values) if values.dtype == object else values), values.shape, lengths

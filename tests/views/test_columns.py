@@ -123,7 +123,10 @@ def test_the_stored_form():
     """The fixture was written by the release that introduced the format. Never regenerate it."""
     directory = ROOT / "tests" / "fixtures" / "column-v1"
     for name, expected in json.loads((directory / "expected.json").read_text()).items():
-        data, marks = (directory / name).read_bytes(), [bytes.fromhex(expected[k]) for k in "fn"]
+        data, marks = (
+            (directory / name).read_bytes(),
+            [bytes.fromhex(expected[k]) for k in ("fingerprint", "name")],
+        )
         column = stored.deserialize(*marks, data)
         assert [list(column.kind), *(own.tolist() for own in column[1:])] == expected["column"]
         assert stored.serialize(*marks, column) == data

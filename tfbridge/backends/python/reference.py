@@ -114,8 +114,8 @@ def refuse_other_messages(
     if any(column.common_length > 0 for column in columns.values()):
         return
     is_suspect = frames.starts + 1 < frames.ends
-    for own in (*columns.values(), *lists.values()):
-        is_suspect &= ~own.present
+    for present in [own.present for own in columns.values()] + [v.present for v in lists.values()]:
+        is_suspect &= ~present
     rows, data = np.flatnonzero(is_suspect), frames.buffer
     if columns:  # Then the features have been parsed, so a record that starts with some is sound.
         starts = frames.starts[rows]
