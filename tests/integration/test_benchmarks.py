@@ -3,6 +3,7 @@
 import frames
 import numpy as np
 import pytest
+import raw_arrays
 import robot_data
 from same_data import difference
 from support import ROOT, encoded, picture, run
@@ -43,3 +44,12 @@ def test_the_generated_frame_index_is_used(tmp_path):
     robot_data.write_large_index(tmp_path / "large", tmp_path / "indexes", 2)
     dataset = Frames(tmp_path / "large", episode=frames.standardise, index_dir=tmp_path / "indexes")
     assert dataset.num_records == 2 * robot_data.DROID_EPISODES_A_SHARD * robot_data.DROID_STEPS
+
+
+@pytest.mark.parametrize("title", raw_arrays.WORKLOADS)
+def test_the_peers_of_raw_arrays_give_the_same_arrays(tmp_path, title):
+    work = raw_arrays.WORKLOADS[title]._replace(batch_size=2)
+    files = raw_arrays.write(work, str(tmp_path / "part"), 0)
+    ours = raw_arrays.digest(raw_arrays.OURS, work, files)
+    assert {raw_arrays.digest(name, work, files) for name in raw_arrays.PEERS} == {ours}
+    assert raw_arrays.digest(raw_arrays.OURS, work, files[1:]) != ours

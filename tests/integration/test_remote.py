@@ -90,6 +90,18 @@ def test_an_epoch_under_faults_equals_the_local_one(
     assert {503, 500, "cut", "drop"} <= set(met)
 
 
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+def test_a_selection_by_a_column_that_is_downloaded_once(tmp_path, proxy, upload, shuffle):
+    url = upload(bulky(tmp_path, 3, 20, 10_000))
+    remote, local = (shards(path, shuffle=shuffle, batch_size=4) for path in (url, tmp_path))
+    assert remote.column("id").tolist() == list(range(60))
+    assert downloaded(proxy) >= 600_000
+    mask = shards(url, shuffle=shuffle).column("id") % 3 == 1
+    assert downloaded(proxy) < 60_000
+    assert plain(remote.select(mask)) == plain(local.select(mask))
+    assert sorted(n for batch in plain(remote.select(mask)) for n in batch) == list(range(1, 60, 3))
+
+
 def test_naming_remote_files(tmp_path, upload):
     for number in range(2):
         write(tmp_path / "set" / f"x-{number:05d}-of-00002", [{"id": number}])

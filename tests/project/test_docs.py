@@ -1,24 +1,40 @@
 import re
+import struct
 
+import numpy as np
 import pytest
+from PIL import Image
 from prepared import prepare
 from robots import rlds
 from support import PAGES, ROOT, encoded, image_records, picture, write
 
+from tfbridge.example.wire import delimited
+
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NEEDS_TENSORFLOW = re.compile("import tensorflow|google.protobuf")  # It brings protobuf.
+
+
+def write_what_the_recipes_read():
+    jpeg, classes = encoded(picture(40, 50)), np.resize(np.uint8([0, 1, 2, 255]), (50, 40))
+    (mask := Image.fromarray(classes)).putpalette(bytes(n * 37 % 256 for n in range(768)))
+    write("scenes-0", [{"image": encoded(mask.convert("RGB")), "mask": encoded(mask, "PNG")}] * 8)
+    write("test-0", ({"image/encoded": jpeg, "image/filename": f"{n}.jpg"} for n in range(11)))
+    write("scans-0", ({"volume": bytes(4096), "points": bytes(12 * n)} for n in range(4)))
+    write("messages-0", (delimited(1, b"\x11" + struct.pack("<d", 2)) * n for n in range(1, 5)))
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda p: p.name
 )
 def test_the_snippets_run(page, tmp_path, monkeypatch, pytestconfig, forking):
-    if "import tensorflow" in page.read_text() and pytestconfig.getoption("--without-tensorflow"):
+    if NEEDS_TENSORFLOW.search(page.read_text()) and pytestconfig.getoption("--without-tensorflow"):
         pytest.skip("--without-tensorflow")
     monkeypatch.chdir(tmp_path)
     prepare(tmp_path / "tensorflow_datasets" / "toy" / "1.0.0")
     rlds(tmp_path / "tensorflow_datasets" / "robot" / "1.0.0")
     write("train-0", image_records([encoded(picture(40, 50))] * 70))
     write("text-0", ({"label": n % 2, "tokens": list(range(n % 9 + 1))} for n in range(100)))
+    write_what_the_recipes_read()
     exec(compile("\n".join(SNIPPET.findall(page.read_text())), str(page), "exec"), {})
 
 

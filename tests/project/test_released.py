@@ -69,8 +69,9 @@ def test_examples_still_collate_to_ragged_rows(name):
     assert type(batch["ids"]) is type(batch["words"]) is Ragged
 
 
-def test_specs(tmp_path):
-    assert unpickled("specs") == released.objects(released.records(tmp_path))["specs"]
+@pytest.mark.parametrize("name", ["specs", "encoded-specs"])
+def test_specs(tmp_path, name):
+    assert unpickled(name) == released.objects(released.records(tmp_path))[name]
 
 
 @pytest.mark.parametrize("name", ["imagenet", "images", "tokens"])
