@@ -55,7 +55,12 @@ class Permutation:
     def _scramble(self, cells: UInts) -> UInts:
         row, column = np.divmod(cells, self._columns)
         for row_key, column_key in self._round_keys:
-            row = (row + (mix(column ^ row_key) >> _HALF_WORD)) % self._rows
-            column = (column + (mix(row ^ column_key) >> _HALF_WORD)) % self._columns
+            row = _remainder(row + (mix(column ^ row_key) >> _HALF_WORD), self._rows)
+            column = _remainder(column + (mix(row ^ column_key) >> _HALF_WORD), self._columns)
         scrambled: UInts = row * self._columns + column
         return scrambled
+
+
+def _remainder(numbers: UInts, divisor: np.uint64) -> Any:
+    """The same as `%`. NumPy multiplies to divide by one number, but not for a remainder."""
+    return numbers - numbers // divisor * divisor

@@ -17,7 +17,7 @@ from tfbridge.records.format.framing import FOOTER, HEADER
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.fetch import Fetcher
-from tfbridge.records.sources.sequential import Cursor, HeldRun, near_each_other
+from tfbridge.records.sources.sequential import Cursor, HeldRun, gathered, near_each_other
 
 _THREADS = 9
 
@@ -41,7 +41,7 @@ class HeldWindows:
     def __init__(self, catalog: Catalog, in_order: bool, bulk: Any = None) -> None:
         self._catalog, self._bulk, self._fetcher = catalog, bulk, Fetcher(catalog, in_order, bulk)
         self._pool = ThreadPoolExecutor(_THREADS, "tfbridge-load-window")
-        self._cursors: dict[int, Cursor] = collections.defaultdict(lambda: Cursor(catalog))
+        self._cursors: dict[int, Cursor] = collections.defaultdict(lambda: Cursor(catalog, bulk))
         self._last_of_lane: dict[int, Future[Any]] = {}
         self._held: dict[int, _Held] = {}
 
@@ -88,10 +88,7 @@ class HeldWindows:
             places[rows] = _places(len(runs), starts - HEADER.size, ends + FOOTER.size)
             runs.append(buffer.data)
         cuts = frame_bounds(places[:, 2] - places[:, 1])
-        joined = self._bulk.gather(runs, places) if self._bulk else None
-        if joined is None:
-            joined = Payloads.joined([runs[n][start:end] for n, start, end in places.tolist()])[0]
-        return Payloads.framed(joined, cuts)
+        return Payloads.framed(gathered(runs, places, self._bulk), cuts)
 
     def close(self) -> None:
         """Close every file. It waits for local reads, but a download may be sitting out retries."""

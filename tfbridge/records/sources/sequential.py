@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Ints, bounds, owners
+from tfbridge.arrays import Bytes, Ints, bounds, owners
 from tfbridge.errors import RESTORE, CorruptRecordError
-from tfbridge.records.format.payloads import admitted
+from tfbridge.records.format.payloads import Payloads, admitted
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.walking import walk, whole_frame
 from tfbridge.records.sources.catalog import Catalog
@@ -26,6 +26,14 @@ class HeldRun(NamedTuple):
     data: memoryview
     starts: Ints
     sizes: Ints
+
+
+def gathered(runs: list[memoryview], places: Ints, bulk: Any) -> Bytes:
+    """Spans of `runs` in one buffer. Each row of `places` is a run's number, a start and an end."""
+    joined = bulk.gather(runs, places) if bulk else None
+    if joined is None:
+        joined = Payloads.joined([runs[n][start:end] for n, start, end in places.tolist()]).buffer
+    return joined
 
 
 def near_each_other(catalog: Catalog, records: Ints) -> list[Ints]:
@@ -44,8 +52,8 @@ class Cursor:
     It keeps a file open only where it cannot seek: one that is compressed, or has no index.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, bulk: Any = None) -> None:
+        self._catalog, self._bulk = catalog, bulk
         self._shard: Shard | None = None
         self._file: Any = None
         self._frames: Iterator[bytes] = iter(())
@@ -71,10 +79,10 @@ class Cursor:
         run = self._consecutive(int(records[0]), int(rows[-1]) + 1)
         if len(rows) == len(run.sizes):
             return run
-        is_wanted, held = np.zeros(len(run.sizes), bool), np.diff(run.starts, append=len(run.data))
-        is_wanted[rows] = True
-        data = np.frombuffer(run.data, np.uint8)[is_wanted.repeat(held)]
-        return HeldRun(data.data, bounds(held[rows])[:-1], run.sizes[rows])
+        starts, held = run.starts[rows], np.diff(run.starts, append=len(run.data))[rows]
+        places = np.stack([np.zeros_like(rows), starts, starts + held], axis=1)
+        data = gathered([run.data], places, self._bulk).data
+        return HeldRun(data, bounds(held)[:-1], run.sizes[rows])
 
     def _consecutive(self, first: int, count: int) -> HeldRun:
         catalog = self._catalog
