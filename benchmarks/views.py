@@ -147,8 +147,8 @@ def padding(directory: Path, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--copies", type=int, default=10, help=f"of {RECORDS_A_COPY:,} records")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -92,11 +92,14 @@ def test_a_stream_refuses_what_needs_random_access(ten):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_a_stream_holds_only_what_is_selected(tmp_path, compression, monkeypatch):
+@pytest.mark.parametrize(("share", "most_held"), [(0.1, 1), (0.9, 4 / 3)])
+def test_a_stream_holds_little_that_is_not_selected(
+    tmp_path, compression, share, most_held, monkeypatch
+):
     monkeypatch.setattr(sequential, "_LOCAL_GAP", 500)
     monkeypatch.setattr(sequential, "_SIFTED_BYTES", 2000)
     numbered(tmp_path, 300, 200, compression=compression)
-    mask = np.random.default_rng(0).random(500) < 0.1
+    mask = np.random.default_rng(0).random(500) < share
     chosen = np.flatnonzero(mask)
     dataset = shards(tmp_path, shuffle="stream", shuffle_window=16, batch_size=4).select(mask)
     assert ids(dataset) != sorted(ids(dataset.select(range(len(chosen))))) == chosen.tolist()
@@ -104,7 +107,7 @@ def test_a_stream_holds_only_what_is_selected(tmp_path, compression, monkeypatch
     run = (cursor := sequential.Cursor(catalog)).read(own)
     cursor.close()
     _, starts, ends = catalog.spans(own)
-    assert len(run.data) == (ends - starts).sum()
+    assert 1 <= len(run.data) / (ends - starts).sum() <= most_held
     assert len(sequential.near_each_other(catalog, own)) > 3
 
 

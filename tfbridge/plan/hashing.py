@@ -16,11 +16,12 @@ LINE, PHASE, BUCKET, BATCH = range(9, 13)
 
 def mix(values: UInts) -> UInts:
     """One step of SplitMix64: a bijection in which each input bit affects every output bit."""
-    mixed = values + _GOLDEN_RATIO
-    mixed = (mixed ^ (mixed >> _SHIFTS[0])) * _MULTIPLIERS[0]
-    mixed = (mixed ^ (mixed >> _SHIFTS[1])) * _MULTIPLIERS[1]
-    result: UInts = mixed ^ (mixed >> _SHIFTS[2])
-    return result
+    mixed: UInts = values + _GOLDEN_RATIO
+    for shift, multiplier in zip(_SHIFTS, _MULTIPLIERS):
+        mixed ^= mixed >> shift
+        mixed *= multiplier
+    mixed ^= mixed >> _SHIFTS[2]
+    return mixed
 
 
 def derive_key(*parts: int) -> np.uint64:

@@ -145,7 +145,7 @@ class Window(NamedTuple):
     start: int
     runs: list[Run]
     records: Ints
-    seeds: UInts
+    seeds: UInts = np.empty(0, np.uint64)  # Only for the plan that drew the window.
 
     @property
     def stop(self) -> int:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array, Held, Ints, Mask, UInts, bounds, owners
+from tfbridge.arrays import Array, Held, Ints, Mask, bounds, owners
 from tfbridge.plan.buckets import BucketPlan
 from tfbridge.plan.hashing import derive_key, keyed
-from tfbridge.plan.orders import Order
+from tfbridge.plan.orders import Mixture, Order, StreamedMixture
 from tfbridge.plan.schedule import Divisions, EpochPlan, Schedule, Slots, Window
 from tfbridge.plan.selection import Selection
 from tfbridge.plan.weights import Weights
@@ -100,7 +100,7 @@ class Viewed:
         lookup = _Lookup(self.views, plan.seed, epoch)
         if is_bucketed(self):
             plan = BucketPlan(plan, lookup.lengths, bool(self.draws.shuffle), divisions)
-        return _ViewPlan(plan, lookup.stored)
+        return _ViewPlan(plan, lookup.stored, isinstance(self.draws, (Mixture, StreamedMixture)))
 
 
 def is_bucketed(order: Order) -> bool:
@@ -150,10 +150,13 @@ class _Lookup:
 class _ViewPlan(EpochPlan):
     """A plan of draws, with each replaced by its stored sample and the seed of that."""
 
-    def __init__(self, inner: EpochPlan, stored: Callable[[Ints], tuple[Ints, Mask]]) -> None:
+    def __init__(
+        self, inner: EpochPlan, stored: Callable[[Ints], tuple[Ints, Mask]], is_mixture: bool
+    ) -> None:
         super().__init__(inner.schedule, False, inner.seed, inner.epoch)
         self._inner, self._stored, self.divisions = inner, stored, inner.divisions
         self._usual_seeds = functools.partial(keyed, self._augmentation_key)
+        self._is_mixture = is_mixture
         self._latest: dict[int, Window] = {}
 
     def slots(self, steps: range) -> Slots:
@@ -172,16 +175,12 @@ class _ViewPlan(EpochPlan):
         return [self._latest[own.start] for own in windows]
 
     def _window(self, window: Window) -> Window:
-        places = np.arange(window.start, window.stop)
         runs = [(lane, self._stored(draws)[0]) for lane, draws in window.runs]
-        return Window(window.start, runs, *self._seeded(window.records, window.seeds, places))
+        return Window(window.start, runs, np.concatenate([records for _, records in runs]))
 
     def _replaced(self, slots: Slots) -> Slots:
-        records, seeds = self._seeded(slots.records, slots.seeds, slots.places)
+        records, is_repeat = self._stored(slots.records)
+        if self._is_mixture:  # It has given its own repeats other seeds.
+            is_repeat |= slots.seeds != self._usual_seeds(slots.records)
+        self._draw_anew(seeds := self._usual_seeds(records), slots.places, is_repeat)
         return slots._replace(records=records, seeds=seeds)
-
-    def _seeded(self, draws: Ints, draw_seeds: UInts, places: Ints) -> tuple[Ints, UInts]:
-        records, is_repeat = self._stored(draws)
-        is_repeat |= draw_seeds != self._usual_seeds(draws)  # As a mixture marks its own repeats.
-        self._draw_anew(seeds := self._usual_seeds(records), places, is_repeat)
-        return records, seeds

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from tfbridge.arrays import Array, Hold, Ints, Mask, chunks, digest_of, narrowest, owners
 from tfbridge.plan.hashing import LINE, PHASE, derive_key
@@ -21,7 +20,7 @@ from tfbridge.plan.permutation import Permutation
 
 _LINE_BITS = 62  # Lengths are integers, which add up alike on every host.
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
-_NEAR = 8  # The bounds after a mark that are fetched together.
+_STRIDES = 4, 2, 1
 
 
 class Weights:
@@ -39,7 +38,6 @@ class Weights:
             yield (reached := np.zeros(1, np.int64))
             for samples in chunks(self._samples.values):
                 yield (reached := np.cumsum(lengths(weights[samples])) + reached[-1])
-            yield reached[-1].repeat(_NEAR)
 
         self.digest, index = digest_of(map(lengths, chunks(weights))), narrowest(size)
         order = Permutation(size, derive_key(LINE))
@@ -52,13 +50,13 @@ class Weights:
         self._shift = max(int(bounds[-1]).bit_length() - max(size.bit_length() - 2, 0), 0)
         marks = range((int(bounds[-1]) >> self._shift) + 1)
         points = (np.arange(own.start, own.stop) << self._shift for own in chunks(marks))
-        found = (owners(bounds, own).clip(max=size).astype(index) for own in points)
+        found = (owners(bounds, own).astype(index) for own in points)
         self._marks = hold(f"marks {self.digest}", len(marks), found)
 
     def of(self, samples: Ints) -> Ints:
         """Numbers in proportion to the weights of these samples."""
         lengths = np.empty(len(self._samples.values), np.int64)
-        lengths[self._samples.values] = np.diff(self._bounds.values[:-_NEAR])
+        lengths[self._samples.values] = np.diff(self._bounds.values)
         return lengths[samples]
 
     def drawn(self, draws: Ints, count: int, key: np.uint64, epoch: int) -> tuple[Ints, Mask]:
@@ -67,19 +65,12 @@ class Weights:
         phase = (int(derive_key(PHASE, int(key))) + epoch * _GOLDEN_STEP) % 2**64 / 2**64
         spacing = int(bounds[-1]) / count
         points = np.minimum(((draws + phase) * spacing).astype(np.int64), bounds[-1] - 1)
-        at, starts = self._places(points)
-        is_repeat = (((draws - 1 + phase) * spacing).astype(np.int64) >= starts) & (draws > 0)
-        return self._samples.values.take(at).astype(np.int64), is_repeat
-
-    def _places(self, points: Ints) -> tuple[Ints, Ints]:
-        """The place on the line of the sample at each point, and where that sample starts."""
-        bounds, marks = self._bounds.values, self._marks.values.take(points >> self._shift)
-        near = sliding_window_view(bounds, _NEAR)[marks].ravel()
-        within = np.arange(0, len(near), _NEAR)
-        for stride in _NEAR // 2, _NEAR // 4, _NEAR // 8:
-            within += stride * (near.take(within + stride) <= points)
-        at, starts = marks + (within & _NEAR - 1), near.take(within)
-        far = np.flatnonzero(at - marks == _NEAR - 1)
+        marks = self._marks.values.take(points >> self._shift)
+        at = marks.astype(np.int64)
+        for stride in _STRIDES:
+            at += stride * (bounds.take(at + stride, mode="clip") <= points)
+        far = np.flatnonzero(at - marks == sum(_STRIDES))
         at[far] = owners(bounds, points[far])
-        starts[far] = bounds[at[far]]
-        return at, starts
+        before = ((draws - 1 + phase) * spacing).astype(np.int64)
+        is_repeat = (before >= bounds.take(at)) & (draws > 0)
+        return self._samples.values.take(at).astype(np.int64), is_repeat

@@ -18,6 +18,8 @@ from tfbridge.records.sources.catalog import Catalog
 _SKIP_BYTES = 1 << 20
 # Records that are not wanted are read along in gaps up to these sizes, so many bytes at a time.
 _LOCAL_GAP, _REMOTE_GAP, _SIFTED_BYTES = 1 << 17, 1 << 20, 8 << 20
+# Unwanted bytes stay in a run if they are this few, as copying the rest out would cost more.
+_KEPT_SHARE, _KEPT_BYTES = 4, 1 << 20
 
 
 class HeldRun(NamedTuple):
@@ -41,8 +43,9 @@ def near_each_other(catalog: Catalog, records: Ints) -> list[Ints]:
     if records[-1] - records[0] < len(records):
         return [records]
     size = max(catalog.mean_size(int(records[0])), 1)
-    is_cut = (np.diff(records) - 1) * size > (_REMOTE_GAP if catalog.is_remote else _LOCAL_GAP)
-    is_cut |= np.diff((records - records[0]) * size // _SIFTED_BYTES) > 0
+    is_cut = np.diff(records) > (_REMOTE_GAP if catalog.is_remote else _LOCAL_GAP) // size + 1
+    if int(records[-1] - records[0]) * size >= _SIFTED_BYTES:
+        is_cut |= np.diff((records - records[0]) * size // _SIFTED_BYTES) > 0
     return np.split(records, np.flatnonzero(is_cut) + 1)
 
 
@@ -60,7 +63,7 @@ class Cursor:
         self._position = 0  # In bytes, or with no index in records.
 
     def read(self, records: Ints) -> HeldRun:
-        """Read ascending records of one shard. Those between them are not kept."""
+        """Read ascending records of one shard. Few of those between them are kept."""
         parts = list(map(self._sifted, near_each_other(self._catalog, records)))
         if len(parts) == 1:
             return parts[0]
@@ -79,10 +82,14 @@ class Cursor:
         run = self._consecutive(int(records[0]), int(rows[-1]) + 1)
         if len(rows) == len(run.sizes):
             return run
-        starts, held = run.starts[rows], np.diff(run.starts, append=len(run.data))[rows]
+        starts, sizes = run.starts[rows], run.sizes[rows]
+        unwanted = int(run.sizes.sum() - sizes.sum())
+        if unwanted <= min(len(run.data) // _KEPT_SHARE, _KEPT_BYTES):
+            return HeldRun(run.data, starts, sizes)
+        held = np.diff(run.starts, append=len(run.data))[rows]
         places = np.stack([np.zeros_like(rows), starts, starts + held], axis=1)
         data = gathered([run.data], places, self._bulk).data
-        return HeldRun(data, bounds(held)[:-1], run.sizes[rows])
+        return HeldRun(data, bounds(held)[:-1], sizes)
 
     def _consecutive(self, first: int, count: int) -> HeldRun:
         catalog = self._catalog
