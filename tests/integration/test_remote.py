@@ -99,7 +99,7 @@ def test_a_selection_by_a_column_that_is_downloaded_once(tmp_path, proxy, upload
     mask = shards(url, shuffle=shuffle).column("id") % 3 == 1
     assert downloaded(proxy) < 60_000
     assert plain(remote.select(mask)) == plain(local.select(mask))
-    assert sorted(n for batch in plain(remote.select(mask)) for n in batch) == list(range(1, 60, 3))
+    assert sorted(ids(remote.select(mask))) == list(range(1, 60, 3))
 
 
 def test_naming_remote_files(tmp_path, upload):
