@@ -78,7 +78,8 @@ class _Encoded(Leaf):
 
     def _require_one_each(self, column: Column, levels: Levels, what: str) -> None:
         if column.common_length != 1 and (wrong := column.lengths != 1).any():
-            found = f'{column.lengths[row := int(wrong.argmax())]} values. Use VarLen("bytes")'
+            row = int(wrong.argmax())
+            found = f'{column.lengths[row]} values. Use VarLen("bytes")'
             found = found if column.present[row] else _ABSENT
             raise self.misfit(row, levels, f"expected one {what}, found {found}.")
 
