@@ -81,12 +81,18 @@ def test_features_and_steps_in_both_forms(tmp_path, backend, cache):
 def test_every_dtype_of_torch(tmp_path, dtype):
     data = bytes([1, 0] * 16)
     path = write(tmp_path / "f", [{"x": data}, {"x": data[:16]}])
-    dataset = TFRecordShards(path, {"x": RawArray(-1, getattr(torch, dtype))})
+    features = {"x": RawArray(-1, getattr(torch, dtype))}
+    (own,) = TFRecordShards(path, features, batch_size=2)
+    assert own["x"].values.dtype == getattr(torch, dtype)
+    assert bytes(own["x"].values.view(torch.uint8).tolist()) == data + data[:16]
+    dataset = TFRecordShards(path, features)
+    array = next(tfbridge.as_numpy(dataset))["x"]
+    assert array.dtype.name == dtype or dtype in STORED_AS
+    if dtype.startswith("float8") and torch.__version__.startswith("2.1."):
+        pytest.skip("torch 2.1 can neither join nor fill tensors of float8")
     (batch,) = DataLoader(pickle.loads(pickle.dumps(list(dataset))), 2)
     assert batch["x"].values.dtype == getattr(torch, dtype)
     assert batch["x"].padded().view(torch.uint8)[:, :16].tolist() == [list(data[:16])] * 2
-    array = next(tfbridge.as_numpy(dataset))["x"]
-    assert array.dtype.name == dtype or dtype in STORED_AS
 
 
 def test_any_byte_but_zero_is_true(tmp_path):

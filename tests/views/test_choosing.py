@@ -147,7 +147,8 @@ def test_ranks_hold_one_copy_of_a_large_view():
 
         def files():
             links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
-            shared = [own for own in links if "memfd" in os.path.realpath(own)]
+            kinds = "/memfd:", "/dev/shm/"  # Some builds of Python have no memfd_create.
+            shared = [own for own in links if os.path.realpath(own).startswith(kinds)]
             return sorted({os.stat(own).st_ino for own in shared})
 
         weights = Weights(np.arange(200_000) % 7, hold)
@@ -277,6 +278,7 @@ def test_views_of_a_tfds_dataset(tmp_path):
     view = dataset.select(labels != 1).bucketed(labels[labels != 1]).map_batches(lambda own: own[1])
     assert isinstance(view, TFDSDataset) and view.num_classes() == 3
     assert sorted(own.tolist() for own in view) == [[0] * 4, [2] * 4]
+    view.set_epoch(1)
     assert sorted(int(label) for _, label in view.read_single_image()) == [0] * 4 + [2] * 4
     assert [int(label) for _, label in dataset.select([4, 0]).indexed()] == [0, 2]
 
