@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.decode import FEATURE_LISTS, FEATURES
+from tfbridge.example.losses import warn_of_rounding
+
+# Is told a key, its dtype, its stored values, and the float64 ones that those were rounded from.
+Watch = Callable[[str, Optional[str], Any, Optional[Array]], None]
 
 _TEXT = (bytes, str, bytearray, memoryview)
 _INT64 = np.iinfo(np.int64)
@@ -21,9 +26,15 @@ def encode_example(mapping: Mapping[str, Any]) -> bytes:
 
     A value is an int, float, bool, str or bytes, or a list, array or tensor of them. Arrays are
     flattened in row-major order. None and an empty list have no type, so they are stored with no
-    kind set, which every spec reads as missing.
+    kind set, which every spec reads as missing. Floats become float32, with a warning if one does
+    not survive that.
     """
-    return wire.delimited(FEATURES, _map(mapping, _feature))
+    return watched_example(mapping, warn_of_rounding)
+
+
+def watched_example(mapping: Mapping[str, Any], watch: Watch) -> bytes:
+    """Return the serialized Example of `mapping`, and show each of its features to `watch`."""
+    return wire.delimited(FEATURES, _map(mapping, functools.partial(_feature, watch)))
 
 
 def encode_sequence_example(
@@ -41,9 +52,16 @@ def encode_sequence_example(
 
 def flat_values(value: Any) -> tuple[str | None, Array | list[bytes]]:
     """Return the dtype that stores `value` (None if nothing tells), and its flattened values."""
+    dtype, values = _exact_values(value)
+    return dtype, _narrowed(values) if dtype == "float32" else values
+
+
+def _exact_values(value: Any) -> tuple[str | None, Any]:
+    """As `flat_values`, with floats in their own precision."""
     if hasattr(value, "detach"):  # A tensor, recognised without importing torch.
         tensor = value.detach().cpu()
-        value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+        is_small = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks some.
+        value = (tensor.float() if is_small else tensor).numpy()
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         return _numbers(np.asarray(value))
     leaves = [] if value is None else list(_leaves(value))
@@ -90,9 +108,13 @@ def _numbers(array: Array) -> tuple[str, Array]:
         if array.dtype == np.uint64 and array.size:
             _check_int64(0, int(array.max()))
         return "int64", array.astype(np.int64).ravel()
+    return "float32", array.ravel()
+
+
+def _narrowed(floats: Array) -> Array:
     try:
         with np.errstate(over="raise"):
-            return "float32", array.astype(np.float32).ravel()
+            return floats.astype(np.float32)
     except FloatingPointError:
         raise ArgumentError("a value is too large for float32; store it as bytes") from None
 
@@ -103,7 +125,7 @@ def _check_int64(low: int, high: int) -> None:
         raise ArgumentError(f"{outside} does not fit in int64; store it as bytes")
 
 
-def _map(mapping: Mapping[str, Any], encode: Callable[[Any], bytes]) -> bytes:
+def _map(mapping: Mapping[str, Any], encode: Callable[[str, Any], bytes]) -> bytes:
     if not isinstance(mapping, Mapping):
         raise ArgumentError(f"expected a mapping of features, not {type(mapping).__name__}")
     entries = []
@@ -111,15 +133,17 @@ def _map(mapping: Mapping[str, Any], encode: Callable[[Any], bytes]) -> bytes:
         if not isinstance(key, str):
             raise ArgumentError(f"feature keys must be str, not {key!r}")
         try:
-            entry = wire.delimited(1, key.encode()) + wire.delimited(2, encode(value))
+            entry = wire.delimited(1, key.encode()) + wire.delimited(2, encode(key, value))
         except (ArgumentError, UnicodeEncodeError) as error:
             raise ArgumentError(f"cannot encode feature {key!r}: {error}") from None
         entries.append(wire.delimited(1, entry))
     return b"".join(entries)
 
 
-def _feature(value: Any) -> bytes:
-    dtype, values = flat_values(value)
+def _feature(watch: Watch, key: str, value: Any) -> bytes:
+    dtype, exact = _exact_values(value)
+    values = _narrowed(exact) if dtype == "float32" else exact
+    watch(key, dtype, values, exact if dtype == "float32" and exact.itemsize > 4 else None)
     if dtype is None:
         return b""
     if isinstance(values, list):
@@ -131,8 +155,8 @@ def _feature(value: Any) -> bytes:
     return wire.delimited(number, wire.delimited(1, packed) if packed else b"")
 
 
-def _feature_list(steps: Any) -> bytes:
+def _feature_list(key: str, steps: Any) -> bytes:
     is_scalar = getattr(steps, "ndim", None) == 0 or not hasattr(steps, "__iter__")
     if is_scalar or isinstance(steps, (*_TEXT, Mapping)):
         raise ArgumentError(f"expected a sequence of steps, not {type(steps).__name__}")
-    return b"".join(wire.delimited(1, _feature(step)) for step in steps)
+    return b"".join(wire.delimited(1, _feature(warn_of_rounding, key, step)) for step in steps)

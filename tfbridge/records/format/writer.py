@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.example.encode import encode_example
+from tfbridge.example.encode import Watch, watched_example
+from tfbridge.example.losses import LossWatch, warn_of_rounding
 from tfbridge.records.format import framing
 from tfbridge.storage.compression import checked_compression
 from tfbridge.storage.discovery import Path, locate
@@ -23,10 +24,10 @@ Self = TypeVar("Self", bound="_Writer")
 _BUFFER_BYTES, _MAX_SHARD_BUFFER = 32 << 20, 1 << 20
 
 
-def framed(record: bytes | Mapping[str, Any]) -> bytes:
+def framed(record: bytes | Mapping[str, Any], watch: Watch = warn_of_rounding) -> bytes:
     """The frame of a payload, or of a mapping encoded as an Example."""
     if isinstance(record, Mapping):
-        payload = encode_example(record)
+        payload = watched_example(record, watch)
     elif isinstance(record, (bytes, bytearray, memoryview)):
         payload = bytes(record)
     else:
@@ -41,15 +42,20 @@ class _Writer:
 
     def __init__(self, name: str, clear: Callable[[], Any]) -> None:
         self._name, self._clear, self._is_published = name, clear, False
+        self._losses = LossWatch(name)
         self._unclosed = weakref.finalize(
             self, _abandon, clear, name, type(self).__name__, os.getpid()
         )
 
     def write(self, record: bytes | Mapping[str, Any]) -> None:
-        """Append `record`: a payload, or a mapping to encode as an Example."""
+        """Append `record`: a payload, or a mapping to encode as an Example.
+
+        It warns, once for a key, if the key changes type or a float does not survive as float32.
+        """
         if not self._unclosed.alive:
             raise ArgumentError(f"cannot write to {self._name}: the writer is closed")
-        frame = framed(record)
+        frame = framed(record, self._losses.see)
+        self._losses.record += 1
         try:
             self._append(frame)
         except BaseException:
