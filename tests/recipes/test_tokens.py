@@ -1,10 +1,12 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
-from support import write
-from torch.utils.data import DataLoader
+from support import plain, write
+from torch.utils.data import DataLoader, default_collate
 
-from tfbridge import FeatureError, TFRecordShards, Tokens
+from tfbridge import FeatureError, Mix, TFRecordShards, Tokens
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -32,3 +34,84 @@ def test_a_record_that_does_not_fit(tmp_path, record, message):
     path = write(tmp_path / "f", [{"input_ids": [1, 2]}, record])
     with pytest.raises(FeatureError, match=f"record 1 .*{message}"):
         list(TFRecordShards(path, transform=Tokens(3), batch_size=2))
+
+
+def by_hand(record, length, eos_id, pad_id):
+    ids, labels = record["input_ids"][:length], record["labels"][:length]
+    padding, positions = length - len(ids), []
+    if eos_id is None:
+        marks = {"attention_mask": [1] * len(ids) + [0] * padding}
+    else:
+        for before in [eos_id, *ids][: len(ids)]:
+            positions.append(0 if before == eos_id else positions[-1] + 1)
+        labels = [label if position else -100 for label, position in zip(labels, positions)]
+        marks = {"position_ids": positions + [0] * padding}
+    return {"input_ids": ids + [pad_id] * padding, "labels": labels + [-100] * padding, **marks}
+
+
+@pytest.mark.parametrize("eos_id", [None, 2])
+@pytest.mark.parametrize("length", [None, 1, 4, 9])
+def test_every_way_to_a_batch_gives_rows_made_by_hand(tmp_path, backend, length, eos_id):
+    rng = np.random.default_rng(0)
+    sizes = [4, 4, 4, 9, 0, 1, 0, 0, 0, 7, 5, 6]
+    rows = [{key: rng.integers(1, 4, size) for key in ("input_ids", "labels")} for size in sizes]
+    path, expected = write(tmp_path / "f", rows), []
+    for batch in (rows[first : first + 3] for first in range(0, 12, 3)):
+        longest = length or max(len(row["labels"]) for row in batch)
+        made = [by_hand(plain(row), longest, eos_id, 2) for row in batch]
+        expected.append({key: [row[key] for row in made] for key in made[0]})
+    recipe = Tokens(length, pad_id=2, labels_key="labels", eos_id=eos_id, truncate=bool(length))
+    options = {"transform": pickle.loads(pickle.dumps(recipe)), "backend": backend}
+    batched = TFRecordShards(path, batch_size=3, **options)
+    assert plain(batched) == plain(DataLoader(TFRecordShards(path, **options), 3)) == expected
+    assert plain(DataLoader(batched.indexed(), 3)) == expected
+    assert {values.dtype for batch in batched for values in batch.values()} == {torch.int64}
+
+
+def test_the_longest_of_a_mixed_batch_and_in_workers(tmp_path):
+    paths = [write(tmp_path / str(n), [{"input_ids": [n] * n}] * 2) for n in (1, 3)]
+    sources = [TFRecordShards(path, transform=Tokens(None), cache=1 << 24) for path in paths]
+    (batch,) = Mix(sources, [1, 1], batch_size=4)
+    assert sorted(batch["labels"].tolist()) == [[1, -100, -100]] * 2 + [[3, 3, 3]] * 2
+    rows = list(DataLoader(TFRecordShards(paths, transform=Tokens(None)), None, num_workers=1))
+    assert default_collate(rows[1:3])["attention_mask"].tolist() == [[1, 0, 0], [1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"), [([1], "a label for each of 2 tokens, found 1"), (None, "labels_key=")]
+)
+def test_labels_that_do_not_fit(tmp_path, labels, message):
+    records = [{"input_ids": [1, 2], "y": own} for own in ([1, 2], labels)]
+    recipe = Tokens(1, labels_key="y", truncate=True)
+    with pytest.raises(FeatureError, match=f"record 1 .*'y'.*{message}"):
+        list(TFRecordShards(write(tmp_path / "f", records), transform=recipe, batch_size=2))
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "warning"),
+    [
+        ({"labels": [-100, 2]}, {}, 'labels_key="labels"'),
+        ({"labels": [-100, 2]}, {"labels_key": "labels"}, None),
+        ({"labels": [-100, 2]}, {"labels_key": "input_ids"}, None),
+        ({"labels": [1, 2]}, {"key": "labels"}, None),
+        ({"attention_mask": [1, 0]}, {}, "'attention_mask' that hides tokens"),
+        ({"attention_mask": [0.0, 1.0]}, {"labels_key": "input_ids"}, "attention_mask"),
+        ({"attention_mask": [1, 1]}, {}, None),
+    ],
+)
+def test_what_would_be_ignored_warns(tmp_path, recwarn, stored, options, warning):
+    write(tmp_path / "a", [{"input_ids": [1, 2]}])
+    write(tmp_path / "b", [{"input_ids": [1, 2], **stored}])
+    TFRecordShards(tmp_path, transform=Tokens(2, **options))
+    found = [own for own in recwarn if "Tokens" in str(own.message)]
+    assert [(warning in str(own.message), own.filename) for own in found] == [
+        (True, __file__)
+    ] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    "options", [{"truncate": True}, {"labels_key": 1}, {"eos_id": "</s>"}, {"eos_id": True}]
+)
+def test_unusable_arguments(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Tokens(None, **options)

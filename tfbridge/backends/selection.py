@@ -37,6 +37,11 @@ class Backend:
         module = "numba" if self.name == "numba" else "python"
         return cast(Join, _imported(f"tfbridge.backends.{module}.joining").join)
 
+    def positions(self) -> Callable[..., None]:
+        """Return its function that numbers packed tokens. TensorFlow has none of its own."""
+        module = "numba" if self.name == "numba" else "python"
+        return _imported(f"tfbridge.backends.{module}.positions").number  # type: ignore[no-any-return]
+
     def pixels(self) -> Pixels:
         """Return its functions for cropping and rendering images."""
         return load_pixels(self.name)

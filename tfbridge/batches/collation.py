@@ -116,6 +116,13 @@ def as_row(values: Any) -> Row | ListRow:
     return tensor.as_subclass(Row)
 
 
+def padded_row(values: Any, padding: int) -> Row:
+    """A `Row` of a copy of an array, which is padded with this value in a batch."""
+    row = torch.tensor(values).as_subclass(Row)
+    row.padding = padding
+    return row
+
+
 def _collate_rows(rows: Sequence[Any], **_: Any) -> Any:
     if isinstance(rows[0], Row) and not all(isinstance(row, (Row, ListRow)) for row in rows):
         # The user padded the others.

@@ -28,7 +28,7 @@ def decode_example(data: bytes) -> dict[str, Value]:
     view = as_buffer(data)
     latest = dict(entries(view, (0, len(view))))
     require_countable(view, latest.items(), FEATURES)
-    return {key_text(key): _value(view, feature) for key, feature in latest.items()}
+    return {key_text(key): value_of(view, feature) for key, feature in latest.items()}
 
 
 def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, list[Value]]]:
@@ -41,7 +41,7 @@ def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, li
     latest = dict(entries(view, (0, len(view)), FEATURE_LISTS))
     require_countable(view, latest.items(), FEATURE_LISTS)
     feature_lists = {
-        key_text(key): [_value(view, step) for _, step in wire.submessages(view, steps, 1)]
+        key_text(key): [value_of(view, step) for _, step in wire.submessages(view, steps, 1)]
         for key, steps in latest.items()
     }
     return decode_example(data), feature_lists
@@ -148,7 +148,8 @@ def integers_in(data: Buffer, runs: list[Span]) -> Ints:
     return np.array(values, np.uint64).view(np.int64)
 
 
-def _value(data: Buffer, feature: Span) -> Value:
+def value_of(data: Buffer, feature: Span) -> Value:
+    """Return a Feature's values, as `decode_example` gives them."""
     dtype, lists = feature_lists(data, feature)
     if dtype is None:
         return None

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from tfbridge.records.sources.catalog import Catalog
 
 _MAX_SHARDS, _MAX_RECORDS, _MAX_BYTES = 64, 1024, 32 << 20
 _CHUNK_BYTES = 1 << 17
+_GLANCE = 8, 128, 1 << 19  # The same three limits, for a look that every dataset pays for.
 
 
 class Schema(NamedTuple):
@@ -71,6 +72,19 @@ def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[An
     return {key: values for key, values in sorted(found.items()) if values}
 
 
+def first_values(catalog: Catalog, keys: Sequence[str]) -> dict[str, list[Any]]:
+    """For those of the keys that a small sample holds, their values there."""
+    found: dict[str, list[Any]] = {}
+    for _, payload in _sample(catalog, *_GLANCE):
+        with contextlib.suppress(CorruptRecordError):
+            for key, feature in decode.entries(payload, (0, len(payload))):
+                if (name := decode.key_text(key)) in keys:
+                    decode.require_countable(payload, [(key, feature)], decode.FEATURES)
+                    if (values := decode.value_of(payload, feature)) is not None:
+                        found.setdefault(name, []).append(values)
+    return found
+
+
 def sample_keys(catalog: Catalog) -> list[str]:
     """The keys of the features and the feature lists in the sampled records."""
     keys: set[str] = set()
@@ -97,15 +111,15 @@ def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
     return stored_dtype
 
 
-def _sample(catalog: Catalog) -> Iterator[tuple[str, bytes]]:
+def _sample(
+    catalog: Catalog, shards: int = _MAX_SHARDS, records: int = _MAX_RECORDS, size: int = _MAX_BYTES
+) -> Iterator[tuple[str, bytes]]:
     filled = np.flatnonzero(np.diff(catalog.first_records))
-    chosen = filled[:: len(filled) // _MAX_SHARDS + 1]
+    chosen = filled[:: len(filled) // shards + 1]
     for number in chosen:
-        path, budget = catalog.shards[number].path, _MAX_BYTES // len(chosen)
+        path, budget = catalog.shards[number].path, size // len(chosen)
         with contextlib.suppress(CorruptRecordError):
-            for payload in itertools.islice(
-                read_file(path, _CHUNK_BYTES), _MAX_RECORDS // len(chosen)
-            ):
+            for payload in itertools.islice(read_file(path, _CHUNK_BYTES), records // len(chosen)):
                 yield path, payload
                 budget -= len(payload)
                 if budget < 0:

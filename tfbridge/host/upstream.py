@@ -42,6 +42,11 @@ def is_called_by_accelerate() -> bool:
     return any(frame.f_globals.get("__name__") == "accelerate.data_loader" for frame in _callers())
 
 
+def is_called_by_trainer() -> bool:
+    """Whether Hugging Face's Trainer is on the call stack."""
+    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in _callers())
+
+
 def plain_torch_function() -> Any:
     """The `__torch_function__` with which operations on a subclass give plain tensors."""
     return sys.modules["torch"]._C._disabled_torch_function_impl

@@ -13,7 +13,7 @@ from tfbridge.errors import ArgumentError, require_bytes, require_choice, requir
 from tfbridge.features.cache import Cache
 from tfbridge.features.feature_trees import RAW, Reading, tree_of
 from tfbridge.features.keeping import kept_leaves
-from tfbridge.features.schema import dtype_learner, sample_schema
+from tfbridge.features.schema import dtype_learner, first_values, sample_schema
 from tfbridge.pipeline.caching import checked_limit, with_cache
 from tfbridge.pipeline.decoders import AllKeysDecoder, Parsing, TreeDecoder
 from tfbridge.pipeline.parts import Contents, Context, Decoder, Source
@@ -68,6 +68,7 @@ def build_decoding(
     kept = None
     if isinstance(transform, Recipe):
         passed_on = kept_leaves(transform._keep or [], dtype_learner(catalog))
+        transform._warn_of_ignored(lambda keys: first_values(catalog(), keys))
         reading = Reading((transform._leaves(), passed_on))
         decoder = RecipeDecoder(Parsing(reading, backend), transform)
         kept = Reading((leaves, passed_on)) if (leaves := transform._cached_leaves()) else None

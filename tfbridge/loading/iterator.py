@@ -15,6 +15,12 @@ from tfbridge.pipeline.epoch_state import EpochState
 from tfbridge.pipeline.parts import Nothing
 from tfbridge.pipeline.pipeline import Pipeline
 
+_UNDER_TRAINER = (
+    "Hugging Face's Trainer batches and shards its data itself, and this dataset already does. "
+    "Give it dataset.indexed(). Create a Mix or a stream, which cannot be indexed, with rank=0, "
+    "world_size=1 and no batch_size."
+)
+
 
 class ShardsIterator(Iterator[Any]):
     """The iterator of a `PlannedDataset`.
@@ -102,6 +108,7 @@ def _refuse_batching_again(dataset: object) -> None:
     for source, _ in upstream.datasets_being_batched():
         members = source.datasets if isinstance(source, ChainDataset) else [source]
         if any(member is dataset for member in members):
+            _refuse_trainer()
             raise ArgumentError(
                 "this TFRecordShards has batch_size set and yields whole batches, which the "
                 "DataLoader would batch again. Use DataLoader(dataset, batch_size=None)."
@@ -111,8 +118,15 @@ def _refuse_batching_again(dataset: object) -> None:
 def refuse_sharding_again(world_size: int) -> None:
     """Raise if the caller is accelerate, which would divide this rank's share once more."""
     if world_size > 1 and upstream.is_called_by_accelerate():
+        _refuse_trainer()
         raise ArgumentError(
             f"accelerate's prepare() would divide this rank's share among the {world_size} ranks "
             "again, and lose the rest of the data. In place of the DataLoader, use "
             "tfbridge.Loader(dataset, device=accelerator.device), with batch_size on the dataset."
         )
+
+
+def _refuse_trainer() -> None:
+    """Raise if the caller is Trainer, which takes neither a DataLoader nor a `Loader`."""
+    if upstream.is_called_by_trainer():
+        raise ArgumentError(_UNDER_TRAINER)

@@ -28,7 +28,7 @@ from tfbridge.vision.decode import decode_as, decode_with
 
 Fields = dict[Leaf, Field]
 
-_NUMBER_INFLATION = 8  # An int64 may be stored in one byte.
+NUMBER_INFLATION = 8  # An int64 may be stored in one byte.
 _IMAGE_GROUP_BYTES = 1 << 20
 
 
@@ -97,7 +97,7 @@ class TreeDecoder:
             return _Tree(slots, reading.tree, fields_of(reader, slots.records))
 
         # Nothing bounds how much an image grows, so few are decoded until one has been seen.
-        on_thread = _Measured(decode, math.inf if reading.decodes_images else _NUMBER_INFLATION)
+        on_thread = _Measured(decode, math.inf if reading.decodes_images else NUMBER_INFLATION)
 
         def job(reader: Reader, slots: Slots) -> Job:
             if self.parsing.is_quick(slots.records):
@@ -133,7 +133,7 @@ class AllKeysDecoder:
             absent = {key: np.flatnonzero(~columns[key].present).tolist() for key in rare}
             return _Tree(slots, tree, {leaf: leaf.read(parsed) for leaf in tree.values()}, absent)
 
-        return _Measured(decode, _NUMBER_INFLATION)
+        return _Measured(decode, NUMBER_INFLATION)
 
 
 class _Tree(NamedTuple):

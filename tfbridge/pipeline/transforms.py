@@ -13,7 +13,8 @@ import torch
 
 from tfbridge.arrays import Array, objects, storage_dtype
 from tfbridge.batches.assembly import batch_of, examples_of
-from tfbridge.batches.collation import OpenExample
+from tfbridge.batches.collation import OpenExample, padded_row
+from tfbridge.batches.ragged import padded_to_longest
 from tfbridge.batches.seeding import seed_generators
 from tfbridge.errors import (
     READ_RAW,
@@ -27,7 +28,7 @@ from tfbridge.features.fields import Leaf
 from tfbridge.features.keeping import joined, rows_of
 from tfbridge.host.buffers import BufferPool
 from tfbridge.host.prefetch import Job
-from tfbridge.pipeline.decoders import Parsing
+from tfbridge.pipeline.decoders import NUMBER_INFLATION, Parsing
 from tfbridge.pipeline.parts import Context, Decode, Decoded, Decoder, Reader, Traits
 from tfbridge.plan.schedule import Slots
 from tfbridge.recipes.recipe import IMAGE_INFLATION, Output, Recipe
@@ -54,6 +55,7 @@ class RecipeDecoder:
         traits = Traits(recipe._decodes_images, layout=(recipe._layout(), kept), collate=collate)
         is_whole = collate is None
         is_fixed = is_whole and all(leaf.form.batching == "ragged" for _, leaf in kept or ())
+        is_fixed &= all(output.padding is None for output in recipe._outputs())
         traits = traits._replace(has_batches=is_whole, has_fixed_shapes=is_fixed)
         return traits._replace(max_group=_MAX_IMAGES_A_CHUNK) if traits.decodes_images else traits
 
@@ -90,7 +92,8 @@ class RecipeDecoder:
         samples, stored = slots.records, slots.sizes
         size, total = len(samples), max(slots.num_bytes, 1)
         if not self.recipe._decodes_images:
-            return [[range(size)]], 2 * total
+            ragged = sum(output.padding is not None for output in self.recipe._outputs())
+            return [[range(size)]], (2 + NUMBER_INFLATION * ragged) * total
         step = min(max(-(-size // context.tasks_a_job), _MIN_IMAGES_A_CHUNK), _MAX_IMAGES_A_CHUNK)
         step = max(min(step, _MAX_CHUNK_BYTES * size // total), 1)
         chunks = [range(size)[first : first + step] for first in range(0, size, step)]
@@ -148,6 +151,9 @@ class Rendered(NamedTuple):
 
 
 def _converted(array: Array, output: Output) -> Any:
+    if output.padding is not None:
+        convert = padded_to_longest if array.ndim else padded_row
+        return convert(array.tolist(), output.padding)
     if output.dtype == "object":
         return array.tolist()
     tensor = torch.from_numpy(array)

@@ -14,10 +14,14 @@ IMAGE_INFLATION = 16  # About how much larger a photograph's RGBA pixels are tha
 
 
 class Output(NamedTuple):
-    """One tensor of one example. With dtype "object", a batch of it is a list instead."""
+    """One tensor of one example. With dtype "object", a batch of it is a list instead.
+
+    With a `padding` too, the objects are flat int64 arrays, and a batch is padded to its longest.
+    """
 
     shape: tuple[int, ...]
     dtype: str
+    padding: int | None = None
 
 
 class Recipe(ABC):
@@ -39,6 +43,10 @@ class Recipe(ABC):
 
     def _cached_leaves(self) -> dict[str, Leaf] | None:
         """Return the leaves that it reads when there is a cache, or None to cache payloads."""
+        return None
+
+    def _warn_of_ignored(self, sampled: Callable[[Sequence[str]], Mapping[str, list[Any]]]) -> None:
+        """Warn of stored features that it should not pass over. `sampled` gives some of each."""
         return None
 
     def _kernels(self, backend: Backend) -> Any:
