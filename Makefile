@@ -36,6 +36,8 @@ test-integration: test-frameworks test-horovod
 test-frameworks: .venv/.integration $(JPEGTRAN)
 	$(BIN)/python -c 'import timm; timm.create_model("resnet18.a1_in1k", pretrained=True)'
 	$(BIN)/python -c 'import tokenizers; tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")'
+	$(BIN)/python -c 'import transformers as t; name = "distilbert/distilgpt2"; \
+		t.AutoTokenizer.from_pretrained(name); t.AutoModelForCausalLM.from_pretrained(name)'
 	HF_HUB_OFFLINE=1 scripts/loopback-only $(BIN)/python -m pytest tests/integration $(ARGS)
 
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.
@@ -124,8 +126,8 @@ $(BIN)/pip:
 	touch $@
 
 .horovod/.ready: pyproject.toml .horovod/.created
-	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable '.[charts]' 'numpy<2' hypothesis psutil pytest \
-		pytest-xdist timm tokenizers
+	"$(HOROVOD_BIN)/python" -m pip install --quiet --editable '.[charts,tables]' 'numpy<2' hypothesis pandas \
+		psutil pytest pytest-xdist timm tokenizers
 	touch $@
 
 .newest/.created:
@@ -133,8 +135,8 @@ $(BIN)/pip:
 	touch $@
 
 .newest/.ready: pyproject.toml .newest/.created
-	.newest/bin/python -m pip install --quiet --editable '.[charts]' hypothesis psutil pytest pytest-xdist \
-		timm tokenizers
+	.newest/bin/python -m pip install --quiet --editable '.[charts,tables]' hypothesis pandas psutil pytest \
+		pytest-xdist timm tokenizers
 	touch $@
 
 .jpegtran/bin/jpegtran:

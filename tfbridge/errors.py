@@ -103,6 +103,10 @@ def add_place(error: Exception, place: str, doing: str) -> None:
         error.add_note(f"while {doing} {place}")
 
 
+class Unasked(int):
+    """A default that can be told from the same number given on purpose."""
+
+
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raise `ArgumentError` unless the argument `name` equals one of `choices`."""
     if not any(value == choice for choice in choices):

@@ -32,10 +32,10 @@ def test_records_on_two_processes(cli):
 
 def test_csv_gives_the_shards_of_the_local_run(cli):
     Path("a.csv").write_text('n;text\n1;"two\nlines"\n2;b\n', "utf-16")
-    Path("b.csv").write_text("n;text\n3;c")
+    Path("b.csv").write_text("n;text\nn;text\n3;c")
     flags = "--input_path", "*.csv", "--filetype", "csv", "--suffix", ".gz"
     assert "Pass --header" in cli(*DIRECT, *flags, "--output_path", "beam/x", code=1)
-    cli(*DIRECT, *flags, "--header", "--output_path", "beam/x")
+    assert "Left out 1 row(s)" in cli(*DIRECT, *flags, "--header", "--output_path", "beam/x")
     cli("rebalance", *flags, "--header", "--output_path", "local/x", "--num_output_files", 5)
     assert contents(Path("beam")) == contents(Path("local"))
 

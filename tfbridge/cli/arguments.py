@@ -6,7 +6,9 @@ import argparse
 from typing import Any, NoReturn
 
 import tfbridge
-from tfbridge.errors import ArgumentError
+from tfbridge.errors import ArgumentError, Unasked
+
+CORPUS, WINDOWS = "./wikicorpus_en_one_article_per_line2.pkl", "./tfrecords_50264_128/"
 
 _PATHS = "files, directories, globs or name@N"
 _TRANSFORM = "your own transform, or a function that returns it, as Images runs it"
@@ -104,27 +106,33 @@ def _index(command: _Parser) -> None:
 
 def _windows(command: _Parser) -> None:
     """cut token ids or text into shuffled windows"""
+    command.add_argument(
+        "positions",
+        nargs="*",
+        metavar="PATH",
+        help="the inputs, with - for standard input, and then the output directory",
+    )
     command.flag(
         "input-file-path",
-        "pickles, .npy, raw ids, text or JSON Lines, joined in order "
-        "(default: ./wikicorpus_en_one_article_per_line2.pkl)",
+        f"pickles, .npy, raw ids, text, JSON Lines or Parquet, joined in order (default: {CORPUS})",
         dest="inputs",
         nargs="+",
         action="extend",
         metavar="PATH",
     )
-    output = "./tfrecords_50264_128/"
-    command.flag("output-file-path", "a directory", dest="output_dir", default=output)
+    command.flag("output-file-path", "a directory", dest="output_dir", default=WINDOWS)
     command.flag("seq-length", "tokens in a window", type=int, default=128)
-    command.flag("stride", "tokens from one window's start to the next", type=int, default=128)
+    stride = "tokens from one window's start to the next; --seq-length writes each token once"
+    command.flag("stride", stride, type=int, default=Unasked(128))
     command.flag("num-output", "files to write", type=int, default=4)
     command.flag("seed", "of the shuffle", type=int, default=0)
-    formats = ["pickle", "npy", "raw", "text", "jsonl"]
-    command.flag("input-format", "where the names do not tell", choices=formats)
+    formats = ["pickle", "npy", "raw", "text", "jsonl", "parquet", "document"]
+    command.flag("input-format", "where names do not tell; a document is a file", choices=formats)
     command.flag("dtype", "of raw ids, little-endian", choices=["uint16", "uint32", "int32"])
     command.flag("tokenizer", "for text: a Hugging Face name or a tokenizer.json")
     command.flag("eos-token", 'ends each document; by default the usual one, and "" for none')
-    command.flag("text-key", "in JSON Lines", default="text")
+    command.flag("bos-token", "starts each document; auto for the tokenizer's own")
+    command.flag("text-key", "in JSON Lines and Parquet", default="text")
     command.flag("encoding", _ENCODING)
 
 

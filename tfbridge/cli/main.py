@@ -12,13 +12,14 @@ from typing import Any
 
 import tfbridge
 from tfbridge.cli import reports
-from tfbridge.cli.arguments import build_parser
+from tfbridge.cli.arguments import CORPUS, WINDOWS, build_parser
 from tfbridge.errors import ArgumentError, TFBridgeError
+from tfbridge.storage.discovery import locate
 
 _COMMANDS = {
     "verify": ("verify_records", reports.verified),
     "index": ("build_indexes", reports.indexed),
-    "windows": ("write_windows", reports.written),
+    "windows": ("write_windows", reports.windowed),
     "images": ("write_images", reports.written),
     "optimize": ("optimize_images", reports.optimized),
     "split": ("split_records", reports.written),
@@ -27,7 +28,6 @@ _COMMANDS = {
 }
 # Not argparse's own check, which would not count a flag's other spelling.
 _REQUIRED = "data_dir", "input_path", "output_path"
-_DEFAULT_CORPUS = "./wikicorpus_en_one_article_per_line2.pkl"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -72,12 +72,25 @@ def _run(options: dict[str, Any]) -> int:
     else:
         function, describe = _COMMANDS[command]
         given = {name: value for name, value in options.items() if value not in (None, [])}
-        given = {"inputs": _DEFAULT_CORPUS, **given} if command == "windows" else given
+        given = _with_positions(**given) if command == "windows" else given
         report = getattr(tfbridge, function)(**given)
         lines = describe(report)
     for line in [json.dumps(report)] if as_json else lines:
         print(_printable(line, sys.stdout), flush=True)
     return int(bool(report.get("damage")))
+
+
+def _with_positions(
+    output_dir: str, inputs: Sequence[str] = (), positions: Sequence[str] = (), **others: Any
+) -> dict[str, Any]:
+    """Return the arguments of `windows`, with the paths that were given by position in place."""
+    if output_dir is WINDOWS and positions and len(inputs) + len(positions) > 1:
+        *positions, output_dir = positions
+        if output_dir == "-" or os.path.isfile(output_dir) or locate(output_dir).is_pattern:
+            raise ArgumentError(
+                f"the last path is the output directory, and {output_dir} is not one. Add one."
+            )
+    return {"inputs": [*inputs, *positions] or CORPUS, "output_dir": output_dir, **others}
 
 
 def _inspect(

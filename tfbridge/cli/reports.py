@@ -16,6 +16,8 @@ def written(report: Report) -> Iterator[str]:
     yield f"Wrote {report['records']:,} records to {names}"
     if report.get("dropped"):
         yield f"Left out the last {report['dropped']:,}"
+    if repeats := report.get("repeated_headers"):
+        yield f"Left out {repeats:,} row(s) that equal the header"
     if "classes" in report:
         yield (
             f"{len(report['classes']):,} classes, labelled from 1; {report['converted']:,} images "
@@ -39,6 +41,21 @@ def written(report: Report) -> Iterator[str]:
         counts.pop("rewritten", None)
         reasons = f" ({_tally(counts)})" if kept else ""
         yield f"JPEGs: {outcomes['rewritten']:,} given restart markers, {kept:,} kept{reasons}"
+
+
+def windowed(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of `write_windows`."""
+    yield from written(report)
+    shares = (
+        f"{_share(report['dropped_share'])} dropped, {_share(report['repeated_share'])} repeated"
+    )
+    yield f"Tokens: {report['tokens']:,} read, {report['tokens_written']:,} written; {shares}"
+    if report["eos_id"] is not None:
+        yield f"Documents end with eos_id={report['eos_id']}"
+
+
+def _share(share: float) -> str:
+    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def optimized(report: Report) -> Iterator[str]:

@@ -73,13 +73,16 @@ def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> li
     return names
 
 
-def find_sources(paths: Paths) -> list[Location]:
-    """Like `find_files`, for files of any kind: a directory gives all that is not hidden."""
-    files = []
+def find_sources(paths: Paths, with_markers: bool = False) -> list[Location]:
+    """Like `find_files`, for files of any kind: a directory gives all that is not hidden.
+
+    Names that start with an underscore, such as _SUCCESS, are left out unless `with_markers`.
+    """
+    files, pattern = [], "*" if with_markers else "[!_]*"
     for path in listed(paths):
         if path.is_pattern or not path.is_dir():
             files += find_files(path)
-        elif inside := [file for file, is_dir in path.glob("[!_]*").items() if not is_dir]:
+        elif inside := [file for file, is_dir in path.glob(pattern).items() if not is_dir]:
             files += [file.absolute() for file in _sorted_naturally(inside)]
         else:
             raise MissingDataError(f"{path} holds no files; subdirectories are not searched")

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import contents, saved_as_people_do
 
+from tfbridge import rebalance
 from tfbridge.tools.corpus import csv_rows, decoding
 from tfbridge.tools.corpus.csv_rows import Layout, find_layout
 
@@ -50,6 +51,29 @@ def test_headers_of_other_and_joined_files_stay_out_of_the_data(reshard):
     quoted = '"city","note","size"\n'
     files = {"a": HEADER + ROWS[0] + HEADER + ROWS[1], "b": "", "c": HEADER, "d": quoted + ROWS[2]}
     assert reshard(files, "--header") == [HEADER + row for row in ROWS]
+
+
+def test_rows_that_equal_the_header_are_counted(cli):
+    Path("a.csv").write_text(HEADER + ROWS[0] + HEADER + ROWS[1] + HEADER)
+    Path("b.csv").write_text(TABLE)
+    flags = "--input-path", "*.csv", "--filetype", "csv", "--header", "--output-path"
+    assert "Left out 2 row(s) that equal the header" in cli("rebalance", *flags, "o/x")
+    assert rebalance("b.csv", "p/x", 1, filetype="csv", header=True)["repeated_headers"] == 0
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,,body\na1,x,some text\na2,y,more text\n",
+        "key,,body\na1,x,some text\na2,y,more text\n",
+        "id,,body\na1,x,some text\na2,y,words\n",
+        "key,,size\na1,x,1\na2,y,2\n",
+        "key,body,\na1,first name,x\na2,last name,y\n",
+    ],
+)
+def test_a_header_may_have_an_empty_name(reshard, table):
+    header, *rows = table.splitlines(keepends=True)
+    assert reshard({"a": table}, "--header") == [header + row for row in [*rows, ""]]
 
 
 def test_data_without_a_header(reshard):

@@ -1,18 +1,16 @@
-import bz2
 import errno
-import gzip
 import io
-import lzma
 import random
 import subprocess
 
 import pytest
+from corpora import COMPRESSORS, zstd
 
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.tools.corpus import decoding
 
 TEXT = "café\nthé\n"
-compressors = pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+compressors = pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
 
 
 @pytest.fixture
@@ -53,7 +51,8 @@ def test_utf_16_that_cannot_be_recognised_is_not_misread(read, text, encoding):
         (TEXT.encode("utf-16")[:-1], None, "--encoding"),
         (TEXT.encode("utf-16-le"), "utf-16", "utf-16-le"),
         (TEXT.encode("utf-16"), "utf-8", "line 1: expected utf-8 text"),
-        (b"\x28\xb5\x2f\xfd...", None, "unzstd"),
+        (b"\x28\xb5\x2f\xfd...", None, "stream is damaged"),
+        (b"PAR1\x15...", None, "a Parquet file. Give it to `tfbridge convert`"),
     ],
 )
 def test_what_is_not_such_text_names_its_cause(read, monkeypatch, data, encoding, message):
@@ -83,6 +82,13 @@ def test_a_cut_or_damaged_stream_is_an_error(read, compress):
     for data in whole[:7], whole[:-1], whole[:30_000], flipped, whole + b"?" + whole[1:]:
         with pytest.raises(InputError, match=r"shard: .* stream is damaged"):
             read(data, name="shard")
+
+
+def test_zstandard_as_pzstd_and_the_largest_dumps_write_it(read):
+    skippable = b"\x50\x2a\x4d\x18\4\0\0\0size"
+    assert read((skippable + zstd.compress(TEXT.encode())) * 2) == TEXT * 2
+    long = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    assert read(long.compress(TEXT.encode()) + long.flush()) == TEXT
 
 
 def test_a_failing_disk_is_not_taken_for_damage():

@@ -1,25 +1,21 @@
 import gzip
-import json
 import lzma
 import os
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from corpora import DOCUMENTS, JSON_LINES, TEXT, save_tokenizer, windows_in, word_ids
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from support import contents, original_windows, saved_as_people_do
 
-from tfbridge import decode_example, read_records
+from tfbridge import write_windows
 from tfbridge.tools.corpus import decoding, documents
 
 TOKENS = list(range(65000, 65100))
-DOCUMENTS = ["the cat sat on the mat", "un café, s'il vous plaît", "dogs  bark\u2028loudly 🐕"]
-TEXT = "".join(f"{document}\n" for document in DOCUMENTS)
-JSON_LINES = "".join(json.dumps({"text": d}, ensure_ascii=False) + "\n" for d in DOCUMENTS)
-
-
-def windows_in(directory="out"):
-    return [decode_example(data)["input_ids"].tolist() for data in read_records(directory)]
 
 
 @pytest.fixture
@@ -38,6 +34,61 @@ def test_the_defaults_are_the_originals(cli):
     files = sorted(Path("tfrecords_50264_128").iterdir())
     assert [file.name for file in files] == [f"data_{n}.tfrecord" for n in range(4)]
     assert [len(windows_in(file)) for file in files] == [3, 3, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("length", "effect"), [(64, "leaves out 50% of the tokens"), (1024, "about 8 times")]
+)
+def test_a_stride_that_was_not_asked_for_warns(cli, length, effect):
+    np.save("a.npy", np.arange(12_800))
+    with pytest.warns(UserWarning, match=f"stride is 128 by default.*{effect}.*--stride {length}"):
+        unasked = write_windows("a.npy", "x", length)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert write_windows("a.npy", "x", length, 128, overwrite=True) == unasked
+        write_windows("a.npy", "y")
+        once = cli("windows", "a.npy", "z", "--seq-length", length, "--stride", length)
+        assert "0.0% repeated" in once
+        cli("windows", "a.npy", "w", "--seq-length", length, "--stride", 128)
+    printed = cli("windows", "a.npy", "v", "--seq-length", length)
+    assert effect in printed and ("50.0% dropped" in printed) == (length == 64)
+
+
+@given(st.integers(1, 60), st.integers(1, 12), st.integers(1, 14))
+@settings(max_examples=100)
+def test_the_report_counts_what_is_dropped_and_repeated(tmp_path, size, length, stride):
+    assume(size > length // 2)
+    np.save(tmp_path / "a.npy", np.arange(size))
+    report = write_windows(tmp_path / "a.npy", tmp_path / "o", length, stride, 1, overwrite=True)
+    times = np.bincount(np.concatenate(windows_in(tmp_path / "o")), minlength=size)
+    assert (report["tokens"], report["tokens_written"]) == (size, times.sum())
+    assert report["dropped_share"] == pytest.approx((times == 0).mean())
+    assert report["repeated_share"] == pytest.approx((times > 1).mean())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "a.npy b.npy out",
+        "--seed 0 a.npy b.npy out",
+        "a.npy b.npy --output-file-path out",
+        "--input-file-path a.npy b.npy -- out",
+        "out --input-file-path a.npy b.npy",
+    ],
+)
+def test_paths_by_position(cli, arguments):
+    np.save("a.npy", np.arange(100))
+    np.save("b.npy", np.arange(100, 128))
+    cli("windows", *arguments.split())
+    assert windows_in() == [list(range(128))]
+
+
+def test_an_input_is_not_taken_for_the_output(cli):
+    for name in "ab":
+        np.save(f"{name}.npy", np.arange(128))
+    for last in "b.npy", "b*", "-":
+        assert "the last path is the output directory" in cli("windows", "a.npy", last, code=2)
+    assert "tfrecords_50264_128" in cli("windows", "a.npy")
 
 
 def test_the_shuffle_follows_the_seed(cli):
@@ -124,32 +175,9 @@ def test_bad_token_files(convert, name, data, flags, code, message):
     assert message in convert(name, *flags, code=code)
 
 
-WORDS = ["<|endoftext|>", "?", "!", *sorted(set(" ".join([*DOCUMENTS, "café"]).split()))]
-
-
-def word_ids(text):
-    return [WORDS.index(word) for word in text.split()]
-
-
 @pytest.fixture
 def tokenizer(cli):
-    """One id for each word, saved with the truncation and padding that models come with."""
-    vocabulary = {word: number for number, word in enumerate(WORDS)}
-    padding = {"strategy": {"Fixed": 50}, "direction": "Right", "pad_to_multiple_of": None}
-    saved = {
-        "version": "1.0",
-        "added_tokens": [],
-        "truncation": {
-            "max_length": 3,
-            "strategy": "LongestFirst",
-            "stride": 0,
-            "direction": "Right",
-        },
-        "padding": {**padding, "pad_id": 1, "pad_type_id": 0, "pad_token": "?"},
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
-    }
-    Path("tokenizer.json").write_text(json.dumps(saved))
+    save_tokenizer("tokenizer.json")
 
 
 @pytest.fixture

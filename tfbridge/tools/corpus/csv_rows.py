@@ -10,14 +10,14 @@ import itertools
 import re
 import statistics
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.storage.discovery import open_file
 from tfbridge.tools.corpus.decoding import Opener, text_chunks
+from tfbridge.tools.corpus.pipes import open_input
 
 _DELIMITERS = "\t;|,"  # In a tie the rarer wins: commas also turn up inside fields.
 _SAMPLE_ROWS, _SAMPLE_LINES = 50, 1000
@@ -45,13 +45,21 @@ class Layout:
         with _reader([row], self.delimiter) as reader:
             return list(next(reader))
 
-    def rows(self, path: str, opener: Opener = open_file) -> Iterator[list[str]]:
-        """Yield batches of the rows' text, without line ends, blank lines and headers."""
+    def rows(
+        self, path: str, opener: Opener = open_input, on_repeats: Callable[[int], Any] = int
+    ) -> Iterator[list[str]]:
+        """Yield batches of the rows' text, without line ends, blank lines and headers.
+
+        Joined files repeat their header. `on_repeats` is told the numbers of such rows.
+        """
         header = None
         for rows in _batches(path, self.delimiter, self.encoding, opener):
             if self.header and rows:
-                header = header or rows[0]  # Each file may quote it in its own way.
-                rows = [row for row in rows if row != header]  # Joined files repeat it.
+                if header is None:
+                    header = rows.pop(0)  # Each file may quote it in its own way.
+                if repeats := rows.count(header):
+                    on_repeats(repeats)
+                    rows = [row for row in rows if row != header]
             yield rows
 
 
@@ -74,7 +82,7 @@ def find_layout(
     header: bool | None,
     delimiter: str | None = None,
     encoding: str | None = None,
-    opener: Opener = open_file,
+    opener: Opener = open_input,
 ) -> Layout:
     """Return the layout that the files share, judging by their first rows.
 
@@ -153,10 +161,17 @@ def _starts_with_title(table: list[list[str]]) -> bool:
     is_titled = filled <= 1 < width and (len(names) == 1 or width > 2)
     # Merged cells over groups of columns leave gaps, which the names below them do not have.
     if count > 1 and "" in names[1:] and all(table[1]):
-        is_titled = is_titled or not any(map(_NUMBER_OR_DATE.fullmatch, names))
+        is_titled = is_titled or _names_groups(table)
         depth = depth if filled <= 1 else 1
     below = (table[n:] for n in range(1, depth + 1))
     return is_titled and count > 1 and any(_starts_with_header(rest, False) for rest in below)
+
+
+def _names_groups(table: list[list[str]]) -> bool:
+    """Return whether a first row with gaps is over the header, and is not the header itself."""
+    if any(_NUMBER_OR_DATE.fullmatch(name) or _COLUMN_WORDS.fullmatch(name) for name in table[0]):
+        return False
+    return not _starts_with_header(table[2:], False)  # Else the second row is like the rest.
 
 
 def _starts_with_header(table: list[list[str]], is_shared: bool) -> bool:

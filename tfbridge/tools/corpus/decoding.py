@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from xopen import xopen
 
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
-from tfbridge.storage.discovery import open_file
+from tfbridge.tools.corpus import parquet
+from tfbridge.tools.corpus.pipes import open_input
 
 Opener = Callable[[str], IO[bytes]]
 
+ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _CHUNK_BYTES = 1 << 20  # Also the number of characters that are read at once.
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet or a document. Save it as text",
-    b"PAR1\x15": "a Parquet file. Export it as text",
-    # Before 2.1, which Python 3.9 cannot install, xopen takes a cut one for whole.
-    b"\x28\xb5\x2f\xfd": "Zstandard data. Decompress it with unzstd",
+    parquet.MAGIC: "a Parquet file. Give it to `tfbridge convert` or `tfbridge windows`",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
+# A frame, or the skippable one that pzstd starts with.
+_ZSTANDARD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 _NUL_OR_UNDECODED = re.compile(r"[\0\ud800-\udfff]")
 _ADVICE = "Name the file's encoding with --encoding, such as cp1252 or utf-16-le"
 
@@ -40,15 +44,17 @@ class _Nameless(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def decompressed(path: str, opener: Opener = open_file) -> Iterator[io.BufferedReader]:
-    """Open a file, decompressed if it is gzip, bzip2 or xz, for a block that reads to its end."""
+def decompressed(path: str, opener: Opener = open_input) -> Iterator[io.BufferedReader]:
+    """Open a file, which may be gzip, bzip2, xz or Zstandard, for a block that reads to its end."""
     with opener(path) as file:
         head = file.read(32)
         if seeming := [what for magic, what in _NOT_TEXT.items() if head.startswith(magic)]:
             raise InputError(f"{path}: expected text, found what seems to be {seeming[0]}.")
         file.seek(0)
         try:
-            data: Any = xopen(io.BufferedReader(_Nameless(file)), "rb", threads=0)  # No subprocess.
+            data: Any = io.BufferedReader(_Nameless(file))
+            # With no threads, xopen starts no subprocess.
+            data = _zstandard(data) if _ZSTANDARD.match(head) else xopen(data, "rb", threads=0)
             yield io.BufferedReader(data, _CHUNK_BYTES)
             if file.read(1):  # bz2 and lzma stop silently at a later stream that starts badly.
                 raise EOFError("it stops before the file's end")
@@ -56,14 +62,34 @@ def decompressed(path: str, opener: Opener = open_file) -> Iterator[io.BufferedR
             if isinstance(error, (TFBridgeError, MemoryError)) or getattr(error, "errno", None):
                 raise
             raise InputError(
-                f"{path}: the bzip2, xz or gzip stream is damaged ({error}). Copy it again."
+                f"{path}: the Zstandard, bzip2, xz or gzip stream is damaged ({error}). "
+                "Copy it again."
             ) from None
 
 
+def _zstandard(file: IO[bytes]) -> Any:
+    """Not through xopen, whose last release for Python 3.9 takes a cut stream for whole."""
+    zstd = importlib.import_module(ZSTD_MODULE)
+    window = zstd.DecompressionParameter.window_log_max  # Large dumps are made with --long=31.
+    return zstd.open(file, options={window: window.bounds()[1]})
+
+
 def text_chunks(
-    path: str, encoding: str | None, opener: Opener = open_file, longest_line: int = 0
+    path: str, encoding: str | None, opener: Opener = open_input, longest_line: int = 0
 ) -> Iterator[str]:
-    """Yield a file's text in chunks of bounded size. Every line ends in LF, the last one too.
+    """Yield the `decoded_chunks` of a file, and a line end if its last line has none."""
+    last = "\n"
+    for chunk in decoded_chunks(path, encoding, opener, longest_line):
+        yield chunk
+        last = chunk[-1:] or last
+    if last != "\n":
+        yield "\n"
+
+
+def decoded_chunks(
+    path: str, encoding: str | None, opener: Opener = open_input, longest_line: int = 0
+) -> Iterator[str]:
+    """Yield a file's text in chunks of bounded size, with LF for every kind of line end.
 
     No chunk ends inside a line of up to `longest_line` characters, or inside any line if it is -1.
     """
@@ -83,8 +109,6 @@ def text_chunks(
             raise ArgumentError(f"{encoding!r} is not an encoding; try utf-8 or cp1252") from None
         except UnicodeError as error:
             raise InputError(f"{path}: line {line} or later: {error}. {_ADVICE}.") from None
-    if last != "\n":
-        yield "\n"
 
 
 def numbered_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
-import shutil
-import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,16 @@ import numpy as np
 
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, InputError, require_choice
-from tfbridge.storage.discovery import locate, open_file
+from tfbridge.storage.discovery import locate
 from tfbridge.storage.sink import Sink
-from tfbridge.tools.corpus import documents
+from tfbridge.tools.corpus import documents, parquet
 from tfbridge.tools.corpus.decoding import text_chunks
 from tfbridge.tools.corpus.pickles import read_pickle
+from tfbridge.tools.corpus.pipes import Pipe, copied, open_input
+from tfbridge.tools.corpus.tokenizing import Tokenizer
 
-FORMATS = "pickle", "npy", "raw", "text", "jsonl"
+_TEXT_FORMATS = "text", "document", "jsonl", "parquet"
+FORMATS = "pickle", "npy", "raw", *_TEXT_FORMATS
 RAW_DTYPES = "uint16", "uint32", "int32"
 
 _FORMAT_OF_ENDING = {
@@ -30,9 +33,11 @@ _FORMAT_OF_ENDING = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md"), "prose"),
     **dict.fromkeys((".csv", ".tsv"), "a table"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
-_COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz|zst)$")
-_JSON_OBJECT_START = re.compile(r'\s*\{[ \t]*["}]')
+_COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz|zstd?)$")
+_SOURCE_CODE = re.compile(r"\.(py|[ch](pp)?|cc|cs|go|java|[jt]sx?|php|rb|rs|sh|sql)")
+JSON_OBJECT_START = re.compile(r'\s*\{[ \t]*["}]')
 _COPIED_AT_ONCE = 1 << 22
 
 
@@ -46,6 +51,7 @@ class Corpus:
     eos_token: str | None
     text_key: str
     encoding: str | None
+    bos_token: str | None
 
     def __post_init__(self) -> None:
         require_choice("input_format", self.input_format, (None, *FORMATS))
@@ -57,42 +63,72 @@ class Corpus:
         A lone token file is mapped as it is. Anything else is joined in the file `spool` first.
         """
         formats = [self._format(path) for path in paths]
+        self._warn_of_lost_line_breaks(paths, formats)
         if formats in (["npy"], ["raw"]):
             return self._mapped(paths[0], formats[0])
         is_wide = not {"npy", "pickle"}.isdisjoint(formats) or self.dtype == "uint32"
         dtype, sink = np.dtype(np.int64 if is_wide else np.int32), Sink(spool)
-        for path, kind in zip(paths, formats):
-            for array in self._arrays(path, kind):
-                for first in range(0, len(array), _COPIED_AT_ONCE):
-                    part = array[first : first + _COPIED_AT_ONCE].astype(dtype)
-                    sink.write(part.view(np.uint8).data)
-                    tick(len(part))
+        for array in self._arrays(paths, formats):
+            for first in range(0, len(array), _COPIED_AT_ONCE):
+                part = array[first : first + _COPIED_AT_ONCE].astype(dtype, copy=False)
+                sink.write(part.view(np.uint8).data)
+                tick(len(part))
         sink.close()
         return _map(spool, dtype)
 
-    def _arrays(self, path: str, kind: str) -> Iterator[Array]:
-        """Yield the ids in one file, as arrays in order."""
-        if kind == "pickle":
-            yield from (_checked(path, array) for array in read_pickle(path))
-        elif kind == "text":
-            yield from self._tokenizer.encode(documents.text_pieces(path, self.encoding))
+    @property
+    def eos_id(self) -> int | None:
+        """The id that follows each document of text."""
+        return self._tokenizer.eos_id if "_tokenizer" in vars(self) else None
+
+    def _arrays(self, paths: Sequence[str], formats: list[str]) -> Iterator[Array]:
+        """Yield the ids in the files, as arrays in order."""
+        for is_text, files in itertools.groupby(
+            zip(paths, formats), lambda f: f[1] in _TEXT_FORMATS
+        ):
+            if is_text:  # Together, so that small files too make batches for all cores.
+                pieces = itertools.starmap(self._pieces, files)
+                yield from self._tokenizer.encode(itertools.chain.from_iterable(pieces))
+                continue
+            for path, kind in files:
+                if kind == "pickle":
+                    yield from (_checked(path, array) for array in read_pickle(path))
+                else:
+                    yield self._mapped(path, kind)
+
+    def _pieces(self, path: str, kind: str) -> Iterator[documents.Piece]:
+        if kind == "text":
+            yield from documents.text_pieces(path, self.encoding)
+        elif kind == "document":
+            yield from documents.file_pieces(path, self.encoding)
         elif kind == "jsonl":
-            pieces = documents.json_pieces(path, self.text_key, self.encoding)
-            yield from self._tokenizer.encode(pieces)
+            yield from documents.json_pieces(path, self.text_key, self.encoding)
         else:
-            yield self._mapped(path, kind)
+            with copied(path, isinstance(path, Pipe)) as file:  # Parquet is read from its end.
+                yield from documents.parquet_pieces(file, path, self.text_key)
 
     @functools.cached_property
-    def _tokenizer(self) -> documents.Tokenizer:
-        return documents.Tokenizer(str(self.tokenizer), self.eos_token)
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(str(self.tokenizer), self.eos_token, self.bos_token)
+
+    def _warn_of_lost_line_breaks(self, paths: Sequence[str], formats: list[str]) -> None:
+        lined = (path for path, kind in zip(paths, formats) if kind == "text")
+        code = next((path for path in lined if _SOURCE_CODE.fullmatch(ending_of(path))), None)
+        if code and not self.input_format:
+            warnings.warn(
+                f"{code} seems to be source code, and each of its lines is being taken as a "
+                "document, without its line break. Pass --input-format document to take whole "
+                "files, or --input-format text if lines are meant.",
+                stacklevel=4,
+            )
 
     def _format(self, path: str) -> str:
         """Return which of `FORMATS` a file has, by the options, its name and its start."""
-        with open_file(path) as file:
+        with open_input(path) as file:
             head = file.read(16)
         name = path.lower()
-        ending = os.path.splitext(_COMPRESSED_ENDING.sub("", name))[1]
-        kind = self.input_format or _FORMAT_OF_ENDING.get(ending)
+        kind = self.input_format or _FORMAT_OF_ENDING.get(ending_of(path))
+        kind = "parquet" if head.startswith(parquet.MAGIC) and not self.dtype else kind
         if head.startswith(b"\x93NUMPY") or (kind is None and name.endswith(".npy")):
             return "npy"
         if kind is None and (self.dtype or head.startswith(b"\x80")) and not self.tokenizer:
@@ -101,13 +137,14 @@ class Corpus:
         is_raw_text = kind == "raw" and self.tokenizer and not (self.input_format or self.dtype)
         if kind in (None, "prose") or is_raw_text:
             start = next(text_chunks(path, self.encoding), "") if self.tokenizer else ""
-            kind = "JSON Lines" if _JSON_OBJECT_START.match(start) else "text"
+            as_json = "jsonl" if isinstance(path, Pipe) else "JSON Lines"  # No name says otherwise.
+            kind = as_json if JSON_OBJECT_START.match(start) else "text"
         if kind not in FORMATS:
             raise InputError(
                 f"{path} seems to be {kind}. Pass --input-format jsonl to read one key of each "
                 "line, or --input-format text to tokenize whole lines."
             )
-        if kind in ("text", "jsonl") and self.tokenizer is None:
+        if kind in _TEXT_FORMATS and self.tokenizer is None:
             raise ArgumentError(
                 f"{path} is no pickle or .npy file. For text, pass --tokenizer; for raw token "
                 "ids, pass --dtype."
@@ -126,27 +163,34 @@ class Corpus:
 
     def _mapped(self, path: str, kind: str) -> Array:
         """Return the ids in a raw or .npy file as a flat, memory-mapped array."""
-        if (url := locate(path)).is_remote:
-            with tempfile.NamedTemporaryFile(suffix=f"-{url.name[-99:]}") as copy:
-                with open_file(path) as source:
-                    shutil.copyfileobj(source, copy, 1 << 20)
-                copy.flush()
-                return self._mapped(copy.name, kind)  # A map outlives its file's name.
-        if kind == "raw":
-            dtype = np.dtype(self.dtype).newbyteorder("<")
-            if (size := os.path.getsize(path)) % dtype.itemsize:
-                raise InputError(
-                    f"{path}: expected whole {self.dtype} values, found {size} bytes. Check "
-                    "--dtype, and that the file is complete."
-                )
-            return _map(path, dtype)
-        try:
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
-        except (ValueError, EOFError) as error:
-            raise InputError(f"{path}: expected a whole .npy of integers ({error})") from None
-        if not (isinstance(array, np.ndarray) and array.flags.c_contiguous):
-            raise InputError(f"{path}: expected one array in C order. Save array.ravel() instead.")
-        return _checked(path, np.asarray(array).reshape(-1))
+        # A map outlives its file's name.
+        with copied(path, isinstance(path, Pipe) or locate(path).is_remote) as file:
+            return _npy(file, path) if kind == "npy" else _raw(file, path, str(self.dtype))
+
+
+def ending_of(path: str) -> str:
+    """The ending of a file's name in lower case, before that of any compression."""
+    return os.path.splitext(_COMPRESSED_ENDING.sub("", path.lower()))[1]
+
+
+def _raw(path: str, name: str, width: str) -> Array:
+    dtype = np.dtype(width).newbyteorder("<")
+    if (size := os.path.getsize(path)) % dtype.itemsize:
+        raise InputError(
+            f"{name}: expected whole {width} values, found {size} bytes. Check --dtype, and that "
+            "the file is complete."
+        )
+    return _map(path, dtype)
+
+
+def _npy(path: str, name: str) -> Array:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{name}: expected a whole .npy of integers ({error})") from None
+    if not (isinstance(array, np.ndarray) and array.flags.c_contiguous):
+        raise InputError(f"{name}: expected one array in C order. Save array.ravel() instead.")
+    return _checked(name, np.asarray(array).reshape(-1))
 
 
 def _map(path: str, dtype: np.dtype[Any]) -> Array:

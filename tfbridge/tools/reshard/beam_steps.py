@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from tfbridge.records.format.writer import framed
 from tfbridge.tools.corpus.csv_rows import Layout, header_line
 
 Chunk = tuple[int, bytes]  # A number of items, and their bytes.
+Counts = dict[int, tuple[int, int]]  # For each file, its items and the repeats of its header.
 
 _CHUNK_BYTES = 1 << 20
 _COMPRESSION_TYPES = {"gzip": CompressionTypes.GZIP, "zlib": CompressionTypes.DEFLATE}
@@ -44,7 +45,7 @@ class Steps:
     An item is a framed record, or a CSV row if there is a `layout`.
     """
 
-    stage: str  # Shard n is written to stage + n, and the record count to stage + "count".
+    stage: str  # Shard n is written to stage + n, and the totals to stage + "count".
     parts: int
     compression: str | None
     layout: Layout | None
@@ -58,15 +59,17 @@ class Steps:
         grouped = (chunks, every_shard) | beam.Flatten() | beam.GroupByKey()
         _ = grouped | "Write" >> beam.Map(self.write, counts)
 
-    def count(self, number: int, path: str) -> tuple[int, int]:
-        """Return a file's number, as given, and how many items it holds."""
-        return number, sum(1 for _ in self._items(path))
+    def count(self, number: int, path: str) -> tuple[int, tuple[int, int]]:
+        """Return a file's number, as given, and its entry in the `Counts`."""
+        repeats: list[int] = []
+        return number, (sum(1 for _ in self._items(path, repeats.append)), sum(repeats))
 
-    def chunks(self, file: tuple[int, str], counts: dict[int, int]) -> Iterator[tuple[int, Chunk]]:
+    def chunks(self, file: tuple[int, str], counts: Counts) -> Iterator[tuple[int, Chunk]]:
         """Yield runs of the items of a numbered file, each with its shard."""
         number, path = file
-        ends = list(itertools.accumulate(part_sizes(sum(counts.values()), self.parts)))
-        first = sum(count for other, count in counts.items() if other < number)
+        total = sum(count for count, _ in counts.values())
+        ends = list(itertools.accumulate(part_sizes(total, self.parts)))
+        first = sum(count for other, (count, _) in counts.items() if other < number)
         placed = enumerate(self._items(path), first)
         for shard, run in itertools.groupby(placed, lambda item: bisect.bisect(ends, item[0])):
             size, chunk = 0, bytearray()
@@ -78,10 +81,10 @@ class Steps:
                     size, chunk = 0, bytearray()
             yield shard, (size, bytes(chunk))
 
-    def write(self, group: tuple[int, Iterable[Chunk]], counts: dict[int, int]) -> None:
-        """Write one shard from its chunks. With shard 0, also write the total number of items."""
+    def write(self, group: tuple[int, Iterable[Chunk]], counts: Counts) -> None:
+        """Write one shard from its chunks. With shard 0, also write the totals of the counts."""
         shard, chunks = group
-        total, written = sum(counts.values()), 0
+        (total, repeats), written = map(sum, zip(*counts.values())), 0
         with self._create(shard, self.compression) as file:
             for size, data in itertools.chain([(0, header_line(self.layout))], chunks):
                 file.write(data)
@@ -90,15 +93,15 @@ class Steps:
             raise InputError(CHANGED)
         if shard == 0:
             with self._create("count") as file:
-                file.write(str(total).encode())
+                file.write(f"{total} {repeats}".encode())
 
     def _create(self, name: int | str, compression: str | None = None) -> Any:
         kind = _COMPRESSION_TYPES.get(compression or "", CompressionTypes.UNCOMPRESSED)
         return FileSystems.create(f"{self.stage}{name}", compression_type=kind)
 
-    def _items(self, path: str) -> Iterator[bytes]:
+    def _items(self, path: str, on_repeats: Callable[[int], Any] = int) -> Iterator[bytes]:
         if self.layout is not None:
-            batches = self.layout.rows(path, open_any)
+            batches = self.layout.rows(path, open_any, on_repeats)
             yield from (f"{row}\n".encode() for rows in batches for row in rows)
             return
         with open_any(path) as file:

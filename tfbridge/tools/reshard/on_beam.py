@@ -63,7 +63,7 @@ def rebalance(
     options: list[str],
     overwrite: bool,
 ) -> Report:
-    """Rewrite the inputs into `parts` equal shards on Beam, and return `files` and `records`.
+    """Rewrite the inputs into `parts` equal shards on Beam, and return the report.
 
     `table` is the header, delimiter and encoding that `find_layout` takes, or None for TFRecords.
     `options` are Beam's pipeline options.
@@ -83,11 +83,12 @@ def rebalance(
         with _errors_unwrapped(), beam.Pipeline(options=PipelineOptions(options)) as pipeline:
             Steps(output.staged(""), parts, compression, layout).add_to(pipeline, paths)
         with open_any(output.staged("count")) as file:
-            total = int(file.read())
+            total, repeats = map(int, file.read().split())
         if total == 0:
             raise InputError(f"{', '.join(inputs)} holds no records")
         files = output.publish(names.of(parts), holds_records=table is None and not is_url)
-        return {"files": list(map(str, files)), "records": total}
+        report = {"files": list(map(str, files)), "records": total}
+        return {**report, "repeated_headers": repeats} if table else report
 
 
 def worker_wheel(directory: str) -> str:
@@ -103,7 +104,8 @@ def worker_wheel(directory: str) -> str:
         wheel.writestr(
             f"{info}/METADATA",
             "Metadata-Version: 2.1\nName: tfbridge\nVersion: 0\n"
-            "Requires-Dist: google-crc32c\nRequires-Dist: xopen>=2.0.2\n",
+            "Requires-Dist: google-crc32c\nRequires-Dist: xopen>=2.0.2\n"
+            'Requires-Dist: backports.zstd; python_version < "3.14"\n',
         )
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr(f"{info}/RECORD", "")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tfbridge.arrays import part_sizes
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
@@ -60,6 +61,7 @@ def rebalance(
 
         `files`: the paths of the shards.
         `records`: the number of records or rows written, without headers.
+        `repeated_headers`: only for CSV, the rows that were left out for equalling the header.
     """
     require_choice("filetype", filetype, ("tfrecord", "csv"))
     require_choice("runner", runner, (None, "DirectRunner", "DataflowRunner"))
@@ -87,15 +89,19 @@ def rebalance(
     layout = find_layout(paths, header, delimiter, encoding) if is_csv else None
     shards = [] if is_csv else shards_at(paths)
 
-    def blocks() -> Iterator[Block]:
+    repeats: list[int] = []
+
+    def blocks(on_repeats: Callable[[int], Any] = int) -> Iterator[Block]:
         if layout is None:
             return record_blocks(shards)
-        return (rows_block(rows) for path in paths for rows in layout.rows(path))
+        batches = (rows for path in paths for rows in layout.rows(path, on_repeats=on_repeats))
+        return map(rows_block, batches)
 
-    total = count(blocks())
+    total = count(blocks(repeats.append))
     if total == 0:
         raise InputError(f"{', '.join(inputs)} holds no records")
     with output:
         deal(blocks(), part_sizes(total, parts), output, compression, header_line(layout))
         files = output.publish(names.of(parts), holds_records=not is_csv)
-    return {"files": files, "records": total}
+    report = {"files": files, "records": total}
+    return {**report, "repeated_headers": sum(repeats)} if is_csv else report

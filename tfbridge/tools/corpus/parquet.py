@@ -1,0 +1,76 @@
+"""Reading Parquet files a few rows at a time, with pyarrow."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from tfbridge.errors import ArgumentError, InputError, TFBridgeError
+from tfbridge.storage.discovery import locate
+
+MAGIC = b"PAR1\x15"
+
+_BATCH_BYTES, _FIRST_ROWS, _MAX_ROWS = 2 << 20, 16, 8192
+
+
+def arrow(module: str = "") -> Any:
+    """Import pyarrow, or one of its modules, or say how to install it."""
+    try:
+        return importlib.import_module(f"pyarrow.{module}".rstrip("."))
+    except ImportError:
+        raise ArgumentError("tables and Parquet need a package: pip install pyarrow") from None
+
+
+def rows_at_once(num_rows: int, num_bytes: int) -> int:
+    """How many rows make a batch, in a table of this size."""
+    return min(max(_BATCH_BYTES * num_rows // max(num_bytes, 1), 1), _MAX_ROWS)
+
+
+def count_rows(path: str, name: str) -> int:
+    """The number of rows in a file, from its footer."""
+    with _opened(path, name) as file:
+        return int(file.metadata.num_rows)
+
+
+def batches(path: str, name: str, choose: Callable[[list[str]], list[str]]) -> Iterator[Any]:
+    """Yield a file's rows as checked record batches. Messages call the file `name`.
+
+    `choose` is given the names of its columns, and returns those to read.
+    """
+    with _opened(path, name) as file:
+        columns, footer = choose(file.schema_arrow.names), file.metadata
+        for number in range(footer.num_row_groups):
+            group, count = footer.row_group(number), 0
+            options = {"row_groups": [number], "columns": columns, "use_threads": False}
+            size = rows_at_once(group.num_rows, group.total_byte_size)
+            # The footer counts a repeated value once, so the first rows are measured too.
+            if number == 0:
+                first = next(file.iter_batches(min(size, _FIRST_ROWS), **options), None)
+                most = rows_at_once(first.num_rows, first.nbytes) if first else _MAX_ROWS
+            for batch in file.iter_batches(min(size, most), **options):
+                batch.validate(full=True)
+                count += batch.num_rows
+                yield batch
+            if columns and count != group.num_rows:
+                raise EOFError(f"a group of {group.num_rows} rows holds {count}")
+
+
+@contextlib.contextmanager
+def _opened(path: str, name: str) -> Iterator[Any]:
+    parquet, place = arrow("parquet"), locate(path)
+    # A buffer would make a remote file's many columns compete for its few chunks.
+    source: IO[bytes] = place.open() if place.is_remote else arrow().OSFile(str(place))
+    options = {"buffer_size": 0 if place.is_remote else 1 << 18, "pre_buffer": False}
+    try:
+        with source:
+            yield parquet.ParquetFile(source, page_checksum_verification=True, **options)
+    except (arrow().ArrowException, OSError, EOFError, UnicodeError) as error:
+        if isinstance(error, (TFBridgeError, MemoryError)) or getattr(error, "errno", None):
+            raise
+        problem = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{name}: expected a whole Parquet file, found one that is cut or damaged ({problem}). "
+            "Copy it again."
+        ) from None

@@ -1,0 +1,100 @@
+"""Standard input and named pipes, as inputs whose start can be read more than once."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from tfbridge.errors import ArgumentError, InputError
+from tfbridge.storage.discovery import Paths, find_sources, listed, open_file
+
+_STANDARD_INPUT = "standard input"
+_KEPT_BYTES = 16 << 20  # Telling a file's format reads less than half of this.
+
+
+class Pipe(str):
+    """The name of an input that cannot be read again, which keeps its start so that it can."""
+
+    _file: IO[bytes] | None = None
+    _start: bytearray
+    _taken: int
+
+    def open(self) -> IO[bytes]:
+        """A file that reads from the start, and can go back until it has passed what is kept."""
+        if self._file is None:
+            self._file = sys.stdin.buffer if self == _STANDARD_INPUT else open_file(self)
+            self._start, self._taken = bytearray(), 0
+        return io.BufferedReader(_Reader(self))
+
+    def read_at(self, position: int, size: int) -> bytes:
+        """Return up to `size` bytes, from the start that is kept or from where the pipe is."""
+        if position < len(self._start):
+            return bytes(self._start[position : position + size])
+        if position != self._taken or self._file is None:
+            raise InputError(f"{self} would have to be read twice. Save it as a file first.")
+        data = self._file.read(size)
+        self._taken += len(data)
+        if self._taken <= _KEPT_BYTES:
+            self._start += data
+        else:
+            self._start.clear()
+        return data
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe, self._position = pipe, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._pipe.read_at(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def open_input(path: str) -> IO[bytes]:
+    """Open a local file, a URL or a `Pipe` for reading."""
+    return path.open() if isinstance(path, Pipe) else open_file(path)
+
+
+@contextlib.contextmanager
+def copied(path: str, is_needed: bool) -> Iterator[str]:
+    """Give the path of a temporary copy of an input if one `is_needed`, and otherwise its own."""
+    if not is_needed:
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(prefix="tfbridge-") as copy:
+        with open_input(path) as source:
+            shutil.copyfileobj(source, copy, 1 << 20)
+        copy.flush()
+        yield copy.name
+
+
+def find_inputs(inputs: Paths, with_markers: bool = False) -> list[str]:
+    """The files of `find_sources`, with a `Pipe` for "-" and for each named pipe."""
+    names, found = listed(inputs), list[str]()
+    if names.count("-") > 1:  # type: ignore[arg-type]
+        raise ArgumentError('standard input can be read once only: give "-" once')
+    for name in names:
+        if name == "-":
+            found.append(Pipe(_STANDARD_INPUT))
+        else:
+            files = find_sources(name, with_markers)
+            found += [own if own.is_remote or os.path.isfile(own) else Pipe(own) for own in files]
+    return found
