@@ -105,8 +105,11 @@ def tool_backend(request, monkeypatch):
     """The tools choose by the input's size. This makes them use one backend, in small blocks."""
     from tfbridge.backends import selection
     from tfbridge.tools import blocks
-    from tfbridge.tools.corpus import windows
+    from tfbridge.tools.corpus import parquet, windows
+    from tfbridge.tools.tables import json_lines
 
     monkeypatch.setattr(selection, "_SMALL_JOB", 0 if request.param == "numba" else 2**62)
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(parquet, "_MAX_ROWS", 3)
+    monkeypatch.setattr(json_lines, "_GROWTH", 1)
     monkeypatch.setattr(windows, "_TOKENS_AT_ONCE", 300)

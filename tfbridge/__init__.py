@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from tfbridge.tools.images.optimizing import optimize_images
     from tfbridge.tools.reshard.rebalancing import rebalance
     from tfbridge.tools.reshard.split import split_records
+    from tfbridge.tools.tables.converting import write_records
     from tfbridge.vision.decode import decode_image
 
 __version__ = version.VERSION
@@ -94,6 +95,7 @@ __all__ = [
     "verify_records",
     "write_contact_sheet",
     "write_images",
+    "write_records",
     "write_statistics",
     "write_windows",
 ]
@@ -127,6 +129,7 @@ _DEFERRED = {
     "verify_records": "tfbridge.tools.examine.verification",
     "write_contact_sheet": "tfbridge.tools.examine.contact_sheet",
     "write_images": "tfbridge.tools.images.folders",
+    "write_records": "tfbridge.tools.tables.converting",
     "write_windows": "tfbridge.tools.corpus.windows",
 }
 

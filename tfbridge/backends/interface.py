@@ -33,6 +33,21 @@ class StepColumn(NamedTuple):
     present: Mask
 
 
+class OutColumn(NamedTuple):
+    """One key's values in some `rows` of a batch that is to be written, with a count for each.
+
+    Integers are in `numbers`, and floats in `data`. Bytes are in `data`, with their bounds in
+    `numbers`. A dtype of None is a feature with no kind set.
+    """
+
+    key: str
+    dtype: str | None
+    rows: Ints
+    counts: Ints
+    numbers: Ints
+    data: Bytes
+
+
 class Parser(Protocol):
     """The part of a backend that checks and parses records. All functions raise `RowError`."""
 

@@ -6,14 +6,15 @@ import functools
 import gc
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from tfbridge.arrays import Bytes
-from tfbridge.backends.interface import Augmenting, Framer, Join, Parser, Pixels
+from tfbridge.backends.interface import Augmenting, Framer, Join, OutColumn, Parser, Pixels
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
+from tfbridge.records.format.payloads import Payloads
 
 _SMALL_JOB = 1 << 18
 
@@ -36,6 +37,11 @@ class Backend:
         """Return its function that joins bytes values. TensorFlow has none of its own."""
         module = "numba" if self.name == "numba" else "python"
         return cast(Join, _imported(f"tfbridge.backends.{module}.joining").join)
+
+    def encoder(self) -> Callable[[Sequence[OutColumn], int], Payloads]:
+        """Return its function that makes framed Examples of the columns of so many rows."""
+        module = "numba" if self.name == "numba" else "python"
+        return _imported(f"tfbridge.backends.{module}.encoder").encode  # type: ignore[no-any-return]
 
     def positions(self) -> Callable[..., None]:
         """Return its function that numbers packed tokens. TensorFlow has none of its own."""

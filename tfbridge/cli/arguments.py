@@ -53,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
         _verify,
         _index,
         _windows,
+        _convert,
         _images,
         _optimize,
         _split,
@@ -134,6 +135,35 @@ def _windows(command: _Parser) -> None:
     command.flag("bos-token", "starts each document; auto for the tokenizer's own")
     command.flag("text-key", "in JSON Lines and Parquet", default="text")
     command.flag("encoding", _ENCODING)
+
+
+def _convert(command: _Parser) -> None:
+    """write the rows of Parquet, CSV or JSON Lines as shards"""
+    command.add_argument("source", nargs="+", help="files, directories, globs, URLs or -")
+    command.add_argument("prefix", help="such as shards/train")
+    command.flag("num-shards", "by default, one for every 128 MiB", type=int)
+    command.flag("max-shard-bytes", "instead, the most bytes in a shard", type=int)
+    command.flag("num-workers", "threads; by default one for each core", type=int)
+    command.switch("shuffle", "write the rows in a random order")
+    command.flag("seed", "of the shuffle", type=int, default=0)
+    command.flag("columns", "those to write; by default all", nargs="+", metavar="NAME")
+    command.flag(
+        "type",
+        "store a key as int64, float32, text, json, float64 or uint64; may be repeated",
+        dest="types",
+        action="append",
+        metavar="KEY=TYPE",
+    )
+    formats = ["parquet", "csv", "jsonl"]
+    command.flag("input-format", "where the names do not tell", choices=formats)
+    command.flag("header", "the CSV starts with one", action="store_const", const=True)
+    command.flag("no-header", "every row is data", dest="header", action="store_const", const=False)
+    command.flag("names", "of the CSV's columns", nargs="+", metavar="NAME")
+    command.flag("delimiter", "one character, or tab; by default detected")
+    command.flag("decimal", "the CSV's decimal mark", choices=[".", ","], metavar="MARK")
+    command.flag("encoding", _ENCODING)
+    command.flag("suffix", "ends the shards' names")
+    command.flag("compression", "of the shards", choices=["gzip", "zlib"])
 
 
 def _images(command: _Parser) -> None:

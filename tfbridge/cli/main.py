@@ -20,6 +20,7 @@ _COMMANDS = {
     "verify": ("verify_records", reports.verified),
     "index": ("build_indexes", reports.indexed),
     "windows": ("write_windows", reports.windowed),
+    "convert": ("write_records", reports.converted),
     "images": ("write_images", reports.written),
     "optimize": ("optimize_images", reports.optimized),
     "split": ("split_records", reports.written),
@@ -73,9 +74,11 @@ def _run(options: dict[str, Any]) -> int:
         function, describe = _COMMANDS[command]
         given = {name: value for name, value in options.items() if value not in (None, [])}
         given = _with_positions(**given) if command == "windows" else given
+        if "types" in given:
+            given["types"] = dict(own.rpartition("=")[::2] for own in given["types"])
         report = getattr(tfbridge, function)(**given)
         lines = describe(report)
-    for line in [json.dumps(report)] if as_json else lines:
+    for line in [json.dumps(report, default=repr)] if as_json else lines:
         print(_printable(line, sys.stdout), flush=True)
     return int(bool(report.get("damage")))
 

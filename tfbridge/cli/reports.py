@@ -54,6 +54,15 @@ def windowed(report: Report) -> Iterator[str]:
         yield f"Documents end with eos_id={report['eos_id']}"
 
 
+def converted(report: Report) -> Iterator[str]:
+    """Yield the lines for a report of `write_records`."""
+    yield from written(report)
+    if empty := report.get("empty_rows"):
+        yield f"Left out {empty:,} row(s) that hold nothing but delimiters"
+    yield ""
+    yield from f"features = {report['spec']}".split("\n")
+
+
 def _share(share: float) -> str:
     return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import pathlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -31,7 +31,7 @@ def in_order(
     items: Iterable[Any],
     max_threads: int = _MAX_THREADS,
     size: Callable[[Any], int] = lambda _: 0,
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """Yield `work(item)` for each item, in order, computed ahead on threads.
 
     `size` estimates the bytes of memory that the work on an item takes.

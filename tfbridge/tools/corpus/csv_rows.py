@@ -137,6 +137,11 @@ def _sample(path: str, given: str | None, encoding: str | None, opener: Opener) 
     return best if _fit(best)[0] else samples[-1]
 
 
+def is_figure(cell: str) -> bool:
+    """Return whether a cell looks like a number or a date, as a column's name seldom does."""
+    return bool(_NUMBER_OR_DATE.fullmatch(cell))
+
+
 def _usual_width(table: list[list[str]]) -> tuple[int, int]:
     """Return the commonest number of fields, and how many rows have it."""
     widths = list(map(len, table))

@@ -83,22 +83,22 @@ def parsed_line(path: str, number: int, line: str) -> Any:
         ) from None
 
 
-def parquet_pieces(path: str, name: str, key: str) -> Iterator[Piece]:
-    """Yield each string in the column `key` as a document. Messages call the file `name`."""
+def parquet_pieces(path: str, key: str) -> Iterator[Piece]:
+    """Yield each string in the column `key` as a document."""
 
     def choose(columns: list[str]) -> list[str]:
         if key not in columns:
             raise InputError(
-                f"{name}: expected a column {key!r}, found {columns[:20]}. Name the one that holds "
+                f"{path}: expected a column {key!r}, found {columns[:20]}. Name the one that holds "
                 "the text with --text-key."
             )
         return [key]
 
-    texts = (text for batch in parquet.batches(path, name, choose) for text in batch[0].to_pylist())
+    texts = (text for batch in parquet.batches(path, choose) for text in batch[0].to_pylist())
     for number, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputError(
-                f"{name}: row {number}: expected a string in the column {key!r}, found "
+                f"{path}: row {number}: expected a string in the column {key!r}, found "
                 f"{text!r:.40}. Remove such rows, or name another column with --text-key."
             )
         if text and not text.isspace():

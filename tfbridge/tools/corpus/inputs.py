@@ -15,12 +15,11 @@ import numpy as np
 
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, InputError, require_choice
-from tfbridge.storage.discovery import locate
 from tfbridge.storage.sink import Sink
 from tfbridge.tools.corpus import documents, parquet
 from tfbridge.tools.corpus.decoding import text_chunks
 from tfbridge.tools.corpus.pickles import read_pickle
-from tfbridge.tools.corpus.pipes import Pipe, copied, open_input
+from tfbridge.tools.corpus.pipes import Pipe, as_file, open_input, stored_at
 from tfbridge.tools.corpus.tokenizing import Tokenizer
 
 _TEXT_FORMATS = "text", "document", "jsonl", "parquet"
@@ -104,8 +103,8 @@ class Corpus:
         elif kind == "jsonl":
             yield from documents.json_pieces(path, self.text_key, self.encoding)
         else:
-            with copied(path, isinstance(path, Pipe)) as file:  # Parquet is read from its end.
-                yield from documents.parquet_pieces(file, path, self.text_key)
+            with as_file(path) as file:  # Parquet is read from its end.
+                yield from documents.parquet_pieces(file, self.text_key)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -164,7 +163,8 @@ class Corpus:
     def _mapped(self, path: str, kind: str) -> Array:
         """Return the ids in a raw or .npy file as a flat, memory-mapped array."""
         # A map outlives its file's name.
-        with copied(path, isinstance(path, Pipe) or locate(path).is_remote) as file:
+        with as_file(path, must_be_local=True) as copy:
+            file = stored_at(copy)
             return _npy(file, path) if kind == "npy" else _raw(file, path, str(self.dtype))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
-from tfbridge.storage.discovery import locate
+from tfbridge.tools.corpus.pipes import stored_at
 
 MAGIC = b"PAR1\x15"
 
@@ -28,28 +28,30 @@ def rows_at_once(num_rows: int, num_bytes: int) -> int:
     return min(max(_BATCH_BYTES * num_rows // max(num_bytes, 1), 1), _MAX_ROWS)
 
 
-def count_rows(path: str, name: str) -> int:
+def count_rows(path: str) -> int:
     """The number of rows in a file, from its footer."""
-    with _opened(path, name) as file:
+    with _opened(path) as file:
         return int(file.metadata.num_rows)
 
 
-def batches(path: str, name: str, choose: Callable[[list[str]], list[str]]) -> Iterator[Any]:
-    """Yield a file's rows as checked record batches. Messages call the file `name`.
+def batches(
+    path: str, choose: Callable[[list[str]], list[str]], on_threads: bool = False
+) -> Iterator[Any]:
+    """Yield a file's rows as checked record batches.
 
     `choose` is given the names of its columns, and returns those to read.
     """
-    with _opened(path, name) as file:
-        columns, footer = choose(file.schema_arrow.names), file.metadata
+    with _opened(path) as file:
+        columns, footer, most = choose(file.schema_arrow.names), file.metadata, _MAX_ROWS
+        is_local = not stored_at(path).is_remote
+        options = {"columns": columns, "use_threads": on_threads and is_local}
+        # The footer counts a repeated value once, so the first rows are measured where it is cheap.
+        if is_local and (first := next(file.iter_batches(_FIRST_ROWS, **options), None)):
+            most = rows_at_once(first.num_rows, first.nbytes)
         for number in range(footer.num_row_groups):
             group, count = footer.row_group(number), 0
-            options = {"row_groups": [number], "columns": columns, "use_threads": False}
-            size = rows_at_once(group.num_rows, group.total_byte_size)
-            # The footer counts a repeated value once, so the first rows are measured too.
-            if number == 0:
-                first = next(file.iter_batches(min(size, _FIRST_ROWS), **options), None)
-                most = rows_at_once(first.num_rows, first.nbytes) if first else _MAX_ROWS
-            for batch in file.iter_batches(min(size, most), **options):
+            size = min(rows_at_once(group.num_rows, group.total_byte_size), most)
+            for batch in file.iter_batches(size, row_groups=[number], **options):
                 batch.validate(full=True)
                 count += batch.num_rows
                 yield batch
@@ -58,8 +60,8 @@ def batches(path: str, name: str, choose: Callable[[list[str]], list[str]]) -> I
 
 
 @contextlib.contextmanager
-def _opened(path: str, name: str) -> Iterator[Any]:
-    parquet, place = arrow("parquet"), locate(path)
+def _opened(path: str) -> Iterator[Any]:
+    parquet, place = arrow("parquet"), stored_at(path)
     # A buffer would make a remote file's many columns compete for its few chunks.
     source: IO[bytes] = place.open() if place.is_remote else arrow().OSFile(str(place))
     options = {"buffer_size": 0 if place.is_remote else 1 << 18, "pre_buffer": False}
@@ -71,6 +73,6 @@ def _opened(path: str, name: str) -> Iterator[Any]:
             raise
         problem = " ".join(str(error).split())[:300]
         raise InputError(
-            f"{name}: expected a whole Parquet file, found one that is cut or damaged ({problem}). "
+            f"{path}: expected a whole Parquet file, found one that is cut or damaged ({problem}). "
             "Copy it again."
         ) from None

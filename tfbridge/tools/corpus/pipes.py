@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.storage.discovery import Paths, find_sources, listed, open_file
+from tfbridge.storage.discovery import Paths, find_sources, listed, locate, open_file
+from tfbridge.storage.location import Location
 
 _STANDARD_INPUT = "standard input"
 _KEPT_BYTES = 16 << 20  # Telling a file's format reads less than half of this.
@@ -68,22 +69,35 @@ class _Reader(io.RawIOBase):
         return len(data)
 
 
-def open_input(path: str) -> IO[bytes]:
+class _Copy(str):
+    """The name of an input, which is read from the local file at `path`."""
+
+    path: str
+
+
+def stored_at(name: str) -> Location:
+    """Where an input that is no `Pipe` is read from."""
+    return locate(name.path if isinstance(name, _Copy) else name)
+
+
+def open_input(name: str) -> IO[bytes]:
     """Open a local file, a URL or a `Pipe` for reading."""
-    return path.open() if isinstance(path, Pipe) else open_file(path)
+    return (name if isinstance(name, Pipe) else stored_at(name)).open()
 
 
 @contextlib.contextmanager
-def copied(path: str, is_needed: bool) -> Iterator[str]:
-    """Give the path of a temporary copy of an input if one `is_needed`, and otherwise its own."""
-    if not is_needed:
-        yield path
+def as_file(name: str, must_be_local: bool = False) -> Iterator[str]:
+    """Give an input that can be read in any order, from a temporary copy if it needs one."""
+    if not (isinstance(name, Pipe) or (must_be_local and locate(name).is_remote)):
+        yield name
         return
-    with tempfile.NamedTemporaryFile(prefix="tfbridge-") as copy:
-        with open_input(path) as source:
-            shutil.copyfileobj(source, copy, 1 << 20)
-        copy.flush()
-        yield copy.name
+    with tempfile.NamedTemporaryFile(prefix="tfbridge-") as file:
+        with open_input(name) as source:
+            shutil.copyfileobj(source, file, 1 << 20)
+        file.flush()
+        copy = _Copy(name)
+        copy.path = file.name
+        yield copy
 
 
 def find_inputs(inputs: Paths, with_markers: bool = False) -> list[str]:

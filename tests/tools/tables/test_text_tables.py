@@ -1,0 +1,199 @@
+"""`convert` on CSV and JSON Lines, as people save them."""
+
+import json
+from pathlib import Path
+
+import pytest
+from converted import convert, read_back, stored
+from corpora import COMPRESSORS, as_parquet, piped
+from support import contents, saved_as_people_do
+
+from tfbridge import FixedLen, VarLen
+from tfbridge.tools.corpus import decoding
+
+pytestmark = pytest.mark.usefixtures("cli")
+CSV = 'city,size,share,open,day\n"Köln\nam ""Rhein""",1,0.5,True,2024-01-02\nNA,NA,-2,false,\n'
+ROWS = [
+    {
+        "city": ['Köln\nam "Rhein"'.encode()],
+        "size": [1],
+        "share": [0.5],
+        "open": [1],
+        "day": [b"2024-01-02"],
+    },
+    {"city": [b"NA"], "share": [-2], "open": [0]},
+]
+JSON_LINES = (
+    '{"city": "Köln\\nam \\"Rhein\\"", "size": 1, "share": 0.5, "open": true, '
+    '"day": "2024-01-02"}\n'
+    '{"open": false, "share": -2, "city": "NA", "size": null}\n'
+)
+
+
+@pytest.fixture(params=[16, 1 << 20], ids=["small batches", "one batch"])
+def read(request, monkeypatch):
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", request.param)
+
+    def run(data, name="a.csv", **options):
+        Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return stored(convert(name, **options))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("A.CSV", CSV),
+        ("a.tsv", CSV.replace(",", "\t")),
+        ("a.csv", CSV.replace(",", "|")),
+        ("a.jsonl", JSON_LINES),
+        ("nameless", JSON_LINES),
+    ],
+    ids=["csv", "tsv", "bars", "jsonl", "nameless"],
+)
+def test_however_it_is_saved(read, name, text):
+    packed = {ending: pack(text.encode()) for ending, pack in COMPRESSORS.items()}
+    for way, data in {"clean": text, **saved_as_people_do(text), **packed}.items():
+        assert read(data, name) == ROWS, way
+
+
+@pytest.mark.parametrize(
+    ("cells", "values", "warns"),
+    [
+        (["1", " -2 ", "+3", str(2**63 - 1)], [1, -2, 3, 2**63 - 1], None),
+        (
+            ["1"] * 9 + ["2.5", "1e3", "-inf", ".5"],
+            [1.0] * 9 + [2.5, 1e3, -float("inf"), 0.5],
+            None,
+        ),
+        (["NA"] * 9 + ["1", "null"], [None] * 9 + [1, None], None),
+        (["NA"] * 9 + [" DE", ""], [b"NA"] * 9 + [b" DE", None], None),
+        (["true"] * 9 + ["maybe"], [b"true"] * 9 + [b"maybe"], None),
+        (["1.0"] * 9 + ["Total"], [b"1.0"] * 9 + [b"Total"], "data row 10 has 'Total'"),
+        (["10115"] * 9 + ["01067"], [b"10115"] * 9 + [b"01067"], "data row 10 has '01067'"),
+        (["1", "9" * 25], [b"1", b"9" * 25], "kept as text"),
+        (["1.2.3", "10.0.0.1"], [b"1.2.3", b"10.0.0.1"], None),
+    ],
+)
+def test_a_column_has_the_type_that_fits_all_its_cells(read, cells, values, warns):
+    found = read("n,x\n" + "".join(f"0,{cell}\n" for cell in cells), warns=warns)
+    assert repr([own.get("x", [None])[0] for own in found]) == repr(values)
+
+
+def test_types_that_are_asked_for(read):
+    types = {"a": "int64", "b": "text", "c": "float32", "d": "int64"}
+    expected = {"a": [7], "b": [b"1.50"], "c": [2.0], "d": [3]}
+    assert repr(read("a,b,c,d\n007,1.50,2,3.0\n", types=types)) == repr([expected])
+    assert read('{"a": 1.0}\n{"a": "x"}\n', "a.jsonl", types={"a": "text"}) == [
+        {"a": [b"1.0"]},
+        {"a": [b"x"]},
+    ]
+    read("a\n1\n", types={"b": "text"}, warns="no row has a value for the column 'b'")
+
+
+def test_decimal_commas():
+    Path("a.csv").write_text("x;y\n1,5;1,234\n2;-0,25\n")
+    assert read_back(convert("a.csv"))[0] == {"x": 1.5, "y": pytest.approx(1.234)}
+    Path("a.csv").write_text('x,y\n"1,250",a\n')
+    assert read_back(convert("a.csv", decimal=",")) == [{"x": 1.25, "y": b"a"}]
+
+
+@pytest.mark.parametrize(
+    "cell", ["1,234", "1.234,50", "1 234", "1'234.5", "$5", "5 €", "12%", "(3)"]
+)
+def test_formatted_numbers_are_not_guessed_at(cli, cell):
+    Path("a.csv").write_text(f'name,x\na,1\nb,"{cell}"\n', "utf-8")
+    message = cli("convert", "a.csv", "out/x", code=1)
+    assert f"a.csv: data row 2 has {cell!r} in the column 'x'" in message
+    assert "--type x=text" in message and contents(Path("out")) == {}
+    assert '"x": FixedLen((), "bytes")' in cli("convert", "a.csv", "out/x", "--type", "x=text")
+
+
+def test_headers(read):
+    assert read("sep=:\na:b\nx,y:1\n") == [{"a": [b"x,y"], "b": [1]}]
+    assert read(",a , b\n0,x,1\n") == [{"0": [0], "a": [b"x"], "b": [1]}]
+    assert read("x,1\ny,2\n", header=False)[0] == {"0": [b"x"], "1": [1]}
+    assert read("x,1\ny,2\n", names=["a", "b"], columns=["b"]) == [{"b": [1]}, {"b": [2]}]
+    assert read("x,2020\ny,2\n", header=True) == [{"x": [b"y"], "2020": [2]}]
+    assert read("x,y\n1,2\n", header=True, names=["a", "b"]) == [{"a": [1], "b": [2]}]
+
+
+def test_rows_that_are_left_out_are_counted(cli):
+    Path("a.csv").write_text("a,b\n1,\n,\n\na,b\n0.5,x\n,\n")
+    report = json.loads(cli("convert", "a.csv", "out/x", "--json"))
+    assert (report["records"], report["repeated_headers"], report["empty_rows"]) == (2, 1, 2)
+    printed = cli("convert", "a.csv", "out/x", "--overwrite")
+    assert "1 row(s) that equal the header" in printed and "2 row(s) that hold nothing" in printed
+    assert printed.endswith(f"features = {report['spec']}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "flags", "message"),
+    [
+        ("a.csv", "a,b\n1,2\n3,4\n1,2,3\n", "", "a.csv: data row 3: expected 2 fields, found 3"),
+        ("a.csv", 'a,b\n1,"2\n', "", "a quote that is not closed"),
+        ("a.csv", "a,a\n1,2\n", "", "two columns named 'a'"),
+        ("a.csv", "x,1\ny,2\n", "", "which may be data. Pass --header"),
+        ("a.csv", "id,n\ny,2\n", "--names a b", "seems to start with a header"),
+        ("a.csv", "Report\nid,n\nx,1\ny,2\n", "", "a title or comment above its header"),
+        ("a.csv", "a,b\n", "", "a.csv holds no rows"),
+        ("a.csv", "a\n1\nx\n", "--type a=int64", "data row 2: column 'a': expected a number"),
+        ("a.csv", "a\ncafé\n".encode("cp1252"), "", "line 2: expected utf-8"),
+        ("a.txt", "a,b\n1,2\n", "", "--input-format"),
+        ("a.jsonl", '{"a": 1}\n\n{"a": "x"}\n', "", "a.jsonl: line 3: column 'a' holds text"),
+        ("a.jsonl", '{"a": 1}\n{"a": 2', "", "a.jsonl: line 2: expected one JSON object"),
+        ("a.jsonl", '{"a": 1}{"a": 2}\n', "", "line 1: expected one JSON object"),
+        ("a.jsonl", "null\n", "", "line 1: expected one JSON object"),
+        ("a.json", '[\n{"a": 1}\n]', "", "line 1: expected one JSON object"),
+        ("a.jsonl", '{"a": "\\ud83d"}', "", "half of a surrogate pair"),
+        ("a.jsonl", f'{{"a": {2**70}}}', "", "does not fit in 64 bits"),
+        ("a.jsonl", '{"a":' + "[" * 10**5 + "]" * 10**5 + "}", "", "line 1: expected"),
+        (
+            "a.jsonl",
+            "".join(f'{{"m": {{"{n}": 1}}}}\n' for n in range(12_000)),
+            "",
+            "--type m=json",
+        ),
+        ("a.jsonl.gz", COMPRESSORS["gz"](b'{"a": 1}\n')[:-2], "", "a.jsonl.gz: the Zstandard"),
+        ("a.parquet", as_parquet({"a": [1]})[:-2], "", "a.parquet: expected a whole Parquet file"),
+    ],
+    ids=lambda own: own[:20] if isinstance(own, str) else "",
+)
+def test_what_cannot_be_read_names_its_cause(cli, name, data, flags, message):
+    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+    assert message in cli("convert", name, "out/x", *flags.split(), code=1)
+    assert contents(Path("out")) == {}
+
+
+def test_json_that_pyarrow_would_change(read):
+    lines = '{"at": ["2024-01-02T03:04:05"], "o": {"at": "2024-01-02"}, "n": [null, 1]}\n'
+    assert read(lines, "a.jsonl", warns="nulls inside its lists") == [
+        {"at": [b"2024-01-02T03:04:05"], "o/at": [b"2024-01-02"], "n": [1], "n/nulls": [0]}
+    ]
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
+def test_standard_input(cli, monkeypatch, kind):
+    data = {
+        "csv": b"a\n1\n0.5\n",
+        "jsonl": b'{"a":1}\n{"a":0.5}',
+        "parquet": as_parquet({"a": [1, 0.5]}),
+    }
+    with piped(monkeypatch, data[kind]):
+        cli("convert", "-", "out/x", *["--input-format", "csv"] * (kind == "csv"))
+    assert stored({"files": "out"}) == [{"a": [1]}, {"a": [0.5]}]
+
+
+def test_the_columns_in_folders_names_are_kept():
+    for folder in "year=2023/land=A%2FB", "year=2024/land=__HIVE_DEFAULT_PARTITION__":
+        Path("run=1", folder).mkdir(parents=True)
+        Path("run=1", folder, "part.parquet").write_bytes(as_parquet({"x": [5]}))
+    report = convert("run=1/**/*.parquet")
+    assert stored(report) == [
+        {"x": [5], "year": [2023], "land": [b"A/B"]},
+        {"x": [5], "year": [2024]},
+    ]
+    assert report["features"]["land"] == VarLen("bytes")
+    report = convert("run=1/**/*.parquet", columns=["year"])
+    assert (report["records"], report["features"]) == (2, {"year": FixedLen((), "int64")})
