@@ -21,8 +21,9 @@ PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
 .PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install lint fuzz \
-	benchmark benchmark-against benchmark-bounds benchmark-footprint benchmark-frames \
-	benchmark-gpu benchmark-loader benchmark-scale benchmark-tfds benchmark-tools benchmark-views
+	benchmark benchmark-against benchmark-bounds benchmark-converting benchmark-footprint \
+	benchmark-frames benchmark-gpu benchmark-loader benchmark-scale benchmark-tfds benchmark-tools \
+	benchmark-views
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -35,9 +36,9 @@ test-integration: test-frameworks test-horovod
 # The models are fetched first, because tests reach only loopback.
 test-frameworks: .venv/.integration $(JPEGTRAN)
 	$(BIN)/python -c 'import timm; timm.create_model("resnet18.a1_in1k", pretrained=True)'
-	$(BIN)/python -c 'import tokenizers; tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")'
-	$(BIN)/python -c 'import transformers as t; name = "distilbert/distilgpt2"; \
-		t.AutoTokenizer.from_pretrained(name); t.AutoModelForCausalLM.from_pretrained(name)'
+	$(BIN)/python -c 'import sys, tokenizers; list(map(tokenizers.Tokenizer.from_pretrained, sys.argv[1:]))' \
+		openai-community/gpt2 distilbert/distilgpt2 FacebookAI/roberta-base
+	$(BIN)/python -c 'import transformers as t; t.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")'
 	HF_HUB_OFFLINE=1 scripts/loopback-only $(BIN)/python -m pytest tests/integration $(ARGS)
 
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.
@@ -103,6 +104,9 @@ fuzz: .venv/.dev
 
 benchmark-tools: .venv/.integration
 	$(BIN)/python benchmarks/tools.py $(ARGS)
+
+benchmark-converting: .venv/.dev
+	$(BIN)/python benchmarks/converting.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

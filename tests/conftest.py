@@ -14,6 +14,8 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 # S3 clients otherwise look for credentials on a cloud host.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Hugging Face's datasets otherwise counts each load at its own host.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 
 settings.register_profile(

@@ -1,6 +1,6 @@
 """Each use of another library's private parts, against that library. A failure means it changed.
 
-accelerate's is in tests/integration/test_accelerate.py.
+accelerate's and Trainer's are in tests/integration/test_accelerate.py and test_trainer.py.
 """
 
 import ast

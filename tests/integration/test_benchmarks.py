@@ -1,15 +1,16 @@
 """The comparison is fair only if every loader delivers the same data."""
 
+import converting
 import frames
 import numpy as np
 import pytest
 import raw_arrays
 import robot_data
 from same_data import difference
-from support import ROOT, encoded, picture, run
+from support import ROOT, encoded, picture, plain, run
 from workloads import WORKLOADS
 
-from tfbridge import Frames
+from tfbridge import Frames, decode_example, read_records, write_records
 
 
 @pytest.mark.usefixtures("jpegtran")
@@ -53,3 +54,11 @@ def test_the_peers_of_raw_arrays_give_the_same_arrays(tmp_path, title):
     ours = raw_arrays.digest(raw_arrays.OURS, work, files)
     assert {raw_arrays.digest(name, work, files) for name in raw_arrays.PEERS} == {ours}
     assert raw_arrays.digest(raw_arrays.OURS, work, files[1:]) != ours
+
+
+def test_the_example_loop_writes_the_records_that_convert_does(tmp_path):
+    converting.write_table(table := tmp_path / "t.parquet", 300)
+    converting.example_loop_rate(table, loop := str(tmp_path / "loop"))
+    files = write_records(table, tmp_path / "x")["files"]
+    ours, theirs = (plain(map(decode_example, read_records(own))) for own in (files, loop))
+    assert ours == theirs and (len(ours), max(map(len, ours))) == (300, 20)

@@ -1,5 +1,8 @@
 from pathlib import Path
 
+import tokenizers
+from corpora import windows_in
+
 from tfbridge import decode_example, read_records
 from tfbridge.tools.corpus import documents
 
@@ -31,3 +34,14 @@ def test_cutting_a_long_document_changes_no_token(cli, monkeypatch):
     whole = tokens()
     monkeypatch.setattr(documents, "_MAX_PIECE", 37)
     assert tokens() == whole
+
+
+def test_the_start_token_of_a_real_tokenizer(cli):
+    Path("a.txt").write_text("Hello world\n")
+    name, flags = "FacebookAI/roberta-base", ["--seq-length", 4, "--stride", 4, "--overwrite"]
+    flags += ["--eos-token", "</s>"]
+    assert "starts each text with '<s>'" in cli(
+        "windows", "a.txt", "out", "--tokenizer", name, *flags
+    )
+    cli("windows", "a.txt", "out", "--tokenizer", name, *flags, "--bos-token", "auto")
+    assert windows_in() == [tokenizers.Tokenizer.from_pretrained(name).encode("Hello world").ids]

@@ -7,10 +7,12 @@ import random
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import s3fs
 from bucket import CREDENTIALS, Proxy, s3_server
+from corpora import COMPRESSORS, DOCUMENTS, JSON_LINES, as_parquet, save_tokenizer
 from prepared import prepare
 from robots import FRONT, WRIST, all_ids, columns, rlds, shards_of, stored_image
 from support import contents, ids, numbered, plain, run_code, shards, stored_ids, write
@@ -342,3 +344,19 @@ def test_neighbouring_images_are_one_request_and_a_stream_makes_few(tmp_path, up
     assert requests(proxy) <= 5 * 8 * 2  # Each of 5 windows has at most 2 stretches of 8 lanes.
     images = sum(len(stored_image(FRONT, n)) for n in all_ids([[160, 160]]))
     assert images < downloaded(proxy, "tfrecord") < 1.5 * images
+
+
+@pytest.mark.parametrize("protocol", ["s3", "http"])
+def test_corpora_and_tables_by_url(cli, upload, proxy, protocol):
+    Path("in").mkdir()
+    Path("in/a.jsonl.zst").write_bytes(COMPRESSORS["zst"](JSON_LINES.encode()))
+    Path("in/b.parquet").write_bytes(as_parquet({"text": DOCUMENTS * 9}, row_group_size=4))
+    save_tokenizer("tokenizer.json")
+    bucket = upload(Path("in"))
+    url = bucket if protocol == "s3" else bucket.replace("s3:/", proxy.url)
+    for place, output in ("in", "local"), (url, "remote"):
+        inputs = f"{place}/a.jsonl.zst", f"{place}/b.parquet"
+        cli("windows", *inputs, output, "--tokenizer", "tokenizer.json")
+        cli("convert", *inputs, f"{output}/rows")
+    assert contents(Path("remote")) == contents(Path("local"))
+    assert len(list(tfbridge.read_records("remote/rows*"))) == 30

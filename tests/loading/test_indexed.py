@@ -5,8 +5,9 @@ import pytest
 import torch
 from support import ID, encoded, ids, image_records, numbered, picture, write
 from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torchvision import transforms as T
 
-from tfbridge import CorruptRecordError, ImageNet, IndexedShards, TFRecordShards
+from tfbridge import CorruptRecordError, ImageNet, Images, IndexedShards, TFRecordShards, Tokens
 from tfbridge.records.sources.fetch import Fetcher
 
 
@@ -89,3 +90,20 @@ def test_damage_names_its_record_and_spares_the_others(tmp_path):
     with pytest.raises(CorruptRecordError, match="part-0: record 2 "):
         dataset.__getitems__([2, 0])
     assert ids([dataset[1]]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "draws"),
+    [
+        (lambda: Tokens(1, key="image/class/label"), False),
+        (lambda: ImageNet(size=8), False),
+        (lambda: Images(T.Compose([T.Resize(9), T.CenterCrop(8), T.ToTensor()])), False),
+        (lambda: ImageNet(train=True, size=8), True),
+        (lambda: Images([T.Resize(9), T.RandomCrop(8)]), True),
+    ],
+)
+def test_only_a_random_recipe_draws_from_torchs_generator(images, recipe, draws):
+    """Trainer reads a batch ahead, so a needless draw would change dropout after a resume."""
+    dataset, before = IndexedShards(images, transform=recipe()), torch.get_rng_state()
+    dataset[0]
+    assert torch.equal(torch.get_rng_state(), before) != draws

@@ -139,3 +139,38 @@ def test_tensorflow_decodes_the_same_pixels_after_optimize(tmp_path, request, so
             assert np.array_equal(
                 *(tf.io.decode_jpeg(own, 3, dct_method=method) for own in (before, after))
             )
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_tensorflow_reads_what_convert_writes(tmp_path, tool_backend, compression):
+    image, grid = picture(5, 6), np.arange(6, dtype=np.float16).reshape(2, 3)
+    rows = [
+        {
+            "n": -n,
+            "x": n / 4,
+            "name": "é" * n or None,
+            "ids": [300] * n,
+            "image": image,
+            "grid": grid,
+        }
+        for n in range(70)
+    ]
+    rows = [{**row, "tensor": np.ones((1, n % 3), np.int16)} for n, row in enumerate(rows)]
+    report = tfbridge.write_records(rows, tmp_path / "x", num_shards=2, compression=compression)
+    features = {
+        "n": tf.io.FixedLenFeature((), tf.int64),
+        "x": tf.io.FixedLenFeature((), tf.float32),
+        "name": tf.io.FixedLenFeature((), tf.string, "none"),
+        "ids": tf.io.RaggedFeature(tf.int64),
+        **dict.fromkeys(["image", "grid", "tensor"], tf.io.FixedLenFeature((), tf.string)),
+    }
+    payloads = read(report["files"], (compression or "").upper())
+    found = tf.io.parse_example(payloads, features)
+    assert found["n"].numpy().tolist() == [row["n"] for row in rows]
+    assert found["x"].numpy().tolist() == [row["x"] for row in rows]
+    assert found["name"].numpy().tolist() == [(row["name"] or "none").encode() for row in rows]
+    assert found["ids"].to_list() == [row["ids"] for row in rows]
+    assert np.array_equal(tf.io.decode_png(found["image"][69]), image)
+    assert np.array_equal(tf.io.decode_raw(found["grid"], tf.float16), [grid.ravel()] * 70)
+    assert tf.io.parse_tensor(found["tensor"][2], tf.int16).numpy().tolist() == [[1, 1]]
+    assert tf.train.Example.FromString(payloads[1]).features.feature.keys() == rows[1].keys()

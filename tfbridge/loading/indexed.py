@@ -127,7 +127,8 @@ class IndexedShards(Dataset[Any]):
     def _seeds(self, records: Any) -> Any:
         (epoch, revision, _), traits = self._state.begin_pass(), self._pipeline.decoder.traits
         is_seeded = self._is_seeded or (revision and self._seed is not None)
-        if is_seeded or not (traits.runs_user_code or traits.layout is not None):
+        if is_seeded or not (traits.runs_user_code or traits.is_random):
+            # Nothing is drawn needlessly: a loop that reads ahead would then resume differently.
             return keyed(derive_key(AUGMENTATION, self._seed or 0, epoch), records)
         # Ranks may share one torch seed, and a sampler may repeat a record within a batch.
         key = derive_key(int(torch.randint(2**62, (), device="cpu")))

@@ -76,6 +76,7 @@ class Traits(NamedTuple):
     has_batches: bool = True  # Otherwise its examples must be collated.
     has_fixed_shapes: bool = True
     runs_user_code: bool = False  # That draws from the global generators.
+    is_random: bool = False  # Whether its own work depends on the seeds.
     layout: Hashable = None  # Batches of equal layouts can be merged, unless it is None.
     collate: Callable[[list[Any]], Any] | None = None  # For its examples, if not PyTorch's default.
 

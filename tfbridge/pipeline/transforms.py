@@ -57,6 +57,7 @@ class RecipeDecoder:
         is_fixed = is_whole and all(leaf.form.batching == "ragged" for _, leaf in kept or ())
         is_fixed &= all(output.padding is None for output in recipe._outputs())
         traits = traits._replace(has_batches=is_whole, has_fixed_shapes=is_fixed)
+        traits = traits._replace(is_random=recipe._is_random())
         return traits._replace(max_group=_MAX_IMAGES_A_CHUNK) if traits.decodes_images else traits
 
     def open(self, context: Context) -> Decode:

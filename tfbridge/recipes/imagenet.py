@@ -180,6 +180,9 @@ class ImageNet(ImageRecipe):
         whole = WholeImage(self._image_key, ONE_IMAGE)
         return None if self._on_device == "decode" else {**self._leaves(), "image": whole}
 
+    def _is_random(self) -> bool:
+        return self._train
+
     def _layout(self) -> Hashable:
         finishing = self._on_device and (self._on_device, self._form, self.mean, self.std)
         return super()._layout(), self._channels_last, finishing

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfbridge.arrays import Array, Ints, UInts
+from tfbridge.backends.augment.code import may_draw
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import ArgumentError, FeatureError, RowError, require_choice, require_int
 from tfbridge.features.fields import Field, Leaf, Parsed
@@ -139,6 +140,9 @@ class Images(ImageRecipe):
         erasures = [Output((), "object")] * (len(self._images) * self._finishes_on_device)
         label = [Output((), "int64")] * (self._label_key is not None)
         return [*(own.output for own in self._images), *erasures, *label]
+
+    def _is_random(self) -> bool:
+        return any(may_draw(own.view.code) for own in self._images)
 
     def _layout(self) -> Hashable:
         tables = b"".join(own.finishing_key() for own in self._images if self._finishes_on_device)

@@ -49,6 +49,10 @@ class Recipe(ABC):
         """Warn of stored features that it should not pass over. `sampled` gives some of each."""
         return None
 
+    def _is_random(self) -> bool:
+        """Return whether `_fill` may depend on the seeds."""
+        return True
+
     def _kernels(self, backend: Backend) -> Any:
         """Load the part of the backend that `_fill` gets as `pixels`."""
         return backend.pixels() if self._decodes_images else None

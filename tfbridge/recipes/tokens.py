@@ -106,6 +106,9 @@ class Tokens(Recipe):
                 stacklevel=4,
             )
 
+    def _is_random(self) -> bool:
+        return False
+
     def _kernels(self, backend: Backend) -> Any:
         return None if self._eos_id is None else backend.positions()
 

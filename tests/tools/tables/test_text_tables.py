@@ -92,6 +92,16 @@ def test_types_that_are_asked_for(read):
     read("a\n1\n", types={"b": "text"}, warns="no row has a value for the column 'b'")
 
 
+def test_a_space_after_each_delimiter(read):
+    assert read('a, b, c\n1, "x, ""y""", z \n') == [{"a": [1], "b": [b'x, "y"'], "c": [b"z "]}]
+    assert read("a,b\n1, x\n") == [{"a": [1], "b": [b" x"]}]
+
+
+def test_points_that_group_beside_decimal_commas_are_named(cli):
+    Path("a.csv").write_text("x;y\n0,25;12.000\n")
+    assert "has '12.000' in the column 'y'" in cli("convert", "a.csv", "out/x", code=1)
+
+
 def test_decimal_commas():
     Path("a.csv").write_text("x;y\n1,5;1,234\n2;-0,25\n")
     assert read_back(convert("a.csv"))[0] == {"x": 1.5, "y": pytest.approx(1.234)}

@@ -111,6 +111,11 @@ def most_operations(code: Code) -> int:
     return after[0]
 
 
+def may_draw(code: Code) -> bool:
+    """Return whether the code does more than resize and crop the centre."""
+    return not {row[0] for row in code} <= {SIZE, SHORT_SIDE, RESIZE, CENTRE_CROP}
+
+
 def kinds_in(code: Code) -> frozenset[int]:
     """Return the kinds of operation that the code may give, beyond `RESAMPLE`."""
     places = {APPLY: 1, WARP: 1, ERASE: 7}

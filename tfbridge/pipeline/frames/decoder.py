@@ -51,7 +51,9 @@ class FrameDecoder:
     def traits(self) -> Traits:
         outputs, is_heavy = self.layout.outputs, any(map(self._is_large, self.shown))
         is_fixed = not any(None in own.shape for own in outputs)
-        traits = Traits(is_heavy, has_fixed_shapes=is_fixed, layout=frozenset(outputs))
+        traits = Traits(
+            is_heavy, has_fixed_shapes=is_fixed, is_random=True, layout=frozenset(outputs)
+        )
         return traits._replace(max_group=_MAX_GROUP) if is_heavy else traits
 
     def open(self, context: Context) -> Decode:

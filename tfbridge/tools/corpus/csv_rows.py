@@ -39,10 +39,11 @@ class Layout:
     delimiter: str
     header: str | None = None
     encoding: str | None = None
+    is_spaced: bool = False  # Whether spaces after a delimiter are no part of the `fields`.
 
     def fields(self, row: str) -> list[str]:
         """Return the values in a row's text."""
-        with _reader([row], self.delimiter) as reader:
+        with _reader([row], self.delimiter, self.is_spaced) as reader:
             return list(next(reader))
 
     def rows(
@@ -227,7 +228,7 @@ def _cut(text: str, delimiter: str) -> list[str]:
 
 
 @contextmanager
-def _reader(lines: list[str], delimiter: str) -> Iterator[Any]:
+def _reader(lines: list[str], delimiter: str, is_spaced: bool = False) -> Iterator[Any]:
     """Give a `csv.reader` that takes fields of any row's length.
 
     The limit on fields belongs to the whole process, so it is put back, by one thread at a time.
@@ -235,6 +236,6 @@ def _reader(lines: list[str], delimiter: str) -> Iterator[Any]:
     with _FIELD_LIMIT_LOCK:
         limit = csv.field_size_limit(3 * _MAX_ROW)
         try:
-            yield csv.reader(lines, delimiter=delimiter)
+            yield csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced)
         finally:
             csv.field_size_limit(limit)

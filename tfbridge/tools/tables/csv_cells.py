@@ -29,7 +29,7 @@ _FORMATTED = (
     f"({_SPACE}?(%|{_MONEY}))?[-)]?$"
 )
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)")  # Not 1,234.
-_DECIMAL_POINT = re.compile(r"[-+]?\d*\.\d+")
+_DECIMAL_POINT = re.compile(r"[-+]?(\d*\.(\d{1,2}|\d{4,})|(0?|\d{4,})\.\d+)")  # Not 1.234.
 
 
 def decimal_mark(delimiter: str, cells: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -30,8 +31,11 @@ class CsvFiles:
         has_header = options.names is None if options.header is None else options.header
         # With names and no word on a header, one that is plain to see is refused.
         header = None if options.header is None and options.names else has_header
-        self._layout = layout = find_layout(paths, header, options.delimiter, options.encoding)
+        layout = find_layout(paths, header, options.delimiter, options.encoding)
         rows = next((rows for path in paths for rows in layout.rows(path) if rows), [""])
+        others = layout.fields(layout.header or rows[0])[1:]
+        is_spaced = bool(others) and all(cell.startswith(" ") for cell in others)
+        self._layout = layout = dataclasses.replace(layout, is_spaced=is_spaced)
         top = [name.strip() for name in layout.fields(layout.header or rows[0])]
         if options.header is None and has_header and any(map(is_figure, top)):
             raise InputError(
@@ -63,25 +67,37 @@ class CsvFiles:
                 yield functools.partial(self._read, batch, kept, wanted)
 
     def _read(self, batch: Batch, rows: list[str], wanted: list[str]) -> Batch:
-        data, layout = "\n".join([*rows, ""]).encode(), self._layout
-        places = list(map(str, range(len(self._names))))
+        layout, width = self._layout, len(self._names)
         try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    column_names=places, use_threads=False, block_size=len(data) + 1
-                ),
-                pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
-            )
-            if table.num_rows != len(rows):
-                raise pa.ArrowInvalid("its quotes can be read in two ways")
-        except pa.ArrowInvalid as error:
-            raise _uneven(batch, layout, rows, len(places), error) from None
-        for name, column in zip(self._names, table.columns):
+            columns = (_spaced_columns if layout.is_spaced else _columns)(layout, rows, width)
+        except ValueError as error:
+            raise _uneven(batch, layout, rows, width, error) from None
+        for name, column in zip(self._names, columns):
             if name in wanted:
-                csv_cells.add_cells(batch, name, column.combine_chunks(), self._point)
+                csv_cells.add_cells(batch, name, column, self._point)
         return batch
+
+
+def _columns(layout: Layout, rows: list[str], width: int) -> list[Any]:
+    """The rows' cells, as an array of text for each column."""
+    data, places = "\n".join([*rows, ""]).encode(), list(map(str, range(width)))
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(column_names=places, use_threads=False, block_size=len(data) + 1),
+        pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
+    )
+    if table.num_rows != len(rows):
+        raise ValueError("quotes that can be read in two ways")
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _spaced_columns(layout: Layout, rows: list[str], width: int) -> list[Any]:
+    """The same, where a space follows each delimiter. pyarrow keeps it, and quotes after it."""
+    table = list(map(layout.fields, rows))
+    if set(map(len, table)) != {width}:
+        raise ValueError("uneven rows")
+    return [pa.array(cells, pa.string()) for cells in zip(*table)]
 
 
 def _uneven(batch: Batch, layout: Layout, rows: list[str], width: int, error: Any) -> InputError:
