@@ -112,8 +112,9 @@ def most_operations(code: Code) -> int:
 
 
 def may_draw(code: Code) -> bool:
-    """Return whether the code does more than resize and crop the centre."""
-    return not {row[0] for row in code} <= {SIZE, SHORT_SIDE, RESIZE, CENTRE_CROP}
+    """Return whether the code does more than resize, pad evenly and crop the centre."""
+    names = {row[0] for row in code if row[0] != PAD or row[7] == AT_RANDOM}
+    return not names <= {SIZE, SHORT_SIDE, RESIZE, CENTRE_CROP}
 
 
 def kinds_in(code: Code) -> frozenset[int]:
