@@ -28,6 +28,10 @@ class Sink:
         else:
             self._append(data)
 
+    def flush(self) -> None:
+        """Write what is pending, which is all that a temporary file needs."""
+        self._append(b"")
+
     def close(self) -> None:
         """Write what is left, and wait until it is on the disk."""
         self._append(self._compressor.flush() if self._compressor else b"", sync=True)

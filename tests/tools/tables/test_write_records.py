@@ -96,6 +96,8 @@ def test_nothing_is_lost(sources):
         convert([*ROWS, {"id": "x"}], shuffle=True)
     with pytest.raises(ValueError, match="matched by the input"):
         convert("t*", "train")
+    with pytest.raises(ValueError, match=r"t\.jsonl is a file"):
+        convert("t.parquet", "t.jsonl")
     assert contents(Path("out")) == before
     assert list(map(os.path.basename, convert(ROWS)["files"])) == list(contents(Path("out")))
 

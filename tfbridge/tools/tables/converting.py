@@ -111,6 +111,10 @@ def write_records(
     choices = Choices(_checked_names("columns", columns), _checked_types(types))
     text = TextOptions(header, _checked_names("names", names), delimiter, decimal, encoding)
     inputs = listed(source) if _is_paths(source) else []
+    if inputs and os.path.isfile(prefix):  # As when a shell's glob is given, and no prefix.
+        raise ArgumentError(
+            f"the last path starts the shards' names, and {prefix} is a file. Add one."
+        )
     shards = ShardNames(prefix, suffix)
     output = shards.output_set(overwrite, inputs)
     output.check(shards.of(sharding.num_shards or 1))
