@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import s3fs
 from bucket import CREDENTIALS, s3_server
+from corpora import as_parquet
 from robots import rlds
 from support import PAGES, encoded, image_records, picture, write
 
@@ -45,6 +46,7 @@ def make_inputs(with_shards):
     rlds(Path("tensorflow_datasets/robot/1.0.0"))
     Path("tables").mkdir()
     Path("tables/a.csv").write_text("name,size\n" + "thing,1\n" * 300)
+    Path("tables/a.parquet").write_bytes(as_parquet({"size": range(300)}))
 
 
 @pytest.fixture(scope="module")
