@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import enum
 import json
 from pathlib import Path
 
@@ -246,6 +247,7 @@ def test_pythons_other_values():
         "rows": [np.array([1, 2]), np.array([3, 4])],
         5: bytearray(b"\0"),
         "none": pd.NA,
+        "enum": enum.Enum("Colour", {"RED": "red"}, type=str).RED,
     }
     assert read_back(convert([row])) == [
         {
@@ -257,6 +259,7 @@ def test_pythons_other_values():
             "price": 1.5,
             "rows": [[1, 2], [3, 4]],
             "5": b"\0",
+            "enum": b"red",
         }
     ]
 

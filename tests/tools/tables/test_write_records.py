@@ -15,7 +15,7 @@ import pytest
 import torch
 from converted import convert, read_back, stored
 from corpora import as_parquet
-from support import contents, numbered, run_code, shards, stored_ids
+from support import contents, numbered, picture, run_code, shards, stored_ids
 from torch.utils.data import TensorDataset
 
 from tfbridge import IndexedShards, TFBridgeError, read_records, write_records
@@ -154,6 +154,21 @@ def test_a_datasets_own_error_arrives_and_nothing_is_published(forking, workers)
     with pytest.raises(TFBridgeError, match=r"^the dataset: item 70: expected a dict or a tuple"):
         convert([*ROWS[:70], 5], num_workers=workers)
     assert contents(Path("out")) == {} and multiprocessing.active_children() == []
+
+
+def test_images_that_hold_their_files_open_are_few_at_once():
+    picture(4, 4).save("a.png")
+    code = """
+        import resource, tfbridge
+        from PIL import Image
+
+        class Photos:
+            __len__, __getitem__ = lambda _: 900, lambda _, n: (Image.open("a.png"), n)
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+        print(tfbridge.write_records(Photos(), "out/x", num_workers=0)["records"])
+    """
+    assert run_code(code).stdout == "900\n"
 
 
 def test_tuples_and_other_datasets():

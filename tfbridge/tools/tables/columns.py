@@ -110,9 +110,7 @@ class Batch:
         self.columns: list[OutColumn] = []
         self.facts: list[tuple[str, Facts]] = []
         self.notes: dict[tuple[str, str], str] = {}  # Warnings, by key and subject.
-        self.has_open_keys = (
-            False  # Whether each row brings its own, so that they may be countless.
-        )
+        self.has_open_keys = False  # Each row brings its own, so they may be countless.
 
     def all_rows(self) -> Nesting:
         return Nesting(np.arange(self.size))
@@ -137,9 +135,8 @@ class Batch:
             with np.errstate(over="ignore"):
                 narrow = values.astype(np.float32)
             is_narrow = is_float and values.itemsize <= 4
-            if not is_narrow and (
-                change := spoiling(values.astype(np.float64, copy=False), narrow)
-            ):
+            change = None if is_narrow else spoiling(values.astype(np.float64, copy=False), narrow)
+            if change:
                 advice = f"Keep them with {option(key, 'float64')}, or pass {kind} there to agree."
                 self._note(key, "rounding", f"is stored as float32, so {change}. {advice}")
             self._add(key, nesting, kind, kind, _NO_NUMBERS, narrow.view(np.uint8), **facts)

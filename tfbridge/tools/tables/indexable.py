@@ -19,6 +19,7 @@ from tfbridge.tools.tables.sources import Source, Tasks
 _NAME = "the dataset"
 _BATCH_BYTES, _MAX_ROWS = 4 << 20, 1024
 _MIN_ROWS_A_WORKER = 32
+_MAX_IMAGES = 32  # Each may hold a file open, and far more memory than its PNG.
 
 
 def indexable_source(
@@ -62,6 +63,8 @@ class _Ranges:
     def note(self, batch: Batch) -> None:
         size = sum(own.numbers.nbytes + own.data.nbytes for own in batch.columns)
         fitting = _BATCH_BYTES * batch.size // max(size, 1)
+        if any(facts.modes - {""} for _, facts in batch.facts):
+            self._most = min(self._most, _MAX_IMAGES)
         self._step = max(min(2 * self._step, fitting, self._most), 1)
 
 

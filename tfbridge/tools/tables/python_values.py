@@ -86,16 +86,14 @@ def _add_items(
     batch: Batch, key: str, nesting: Nesting, values: Sequence[Any], sorts: set[str]
 ) -> None:
     """Add the items of lists, which must be alike, as their order would be lost otherwise."""
-    if sorts <= {"int", "float"} or sorts <= {"text", "bytes", "spelled"}:
-        sorts = (
-            {min(sorts, key=["spelled", "float", "int", "text", "bytes"].index)} if sorts else sorts
-        )
+    if sorts == {"int", "float"}:
+        sorts = {"float"}
+    elif sorts and sorts <= {"text", "bytes", "spelled"}:
+        sorts = {"text"}
     if len(sorts) > 1:
         place = next(n for n, own in enumerate(values) if _sort_of(own) == max(sorts))
-        advice = f"Make them alike, or pass {option(key, 'json')}."
-        raise batch.error(
-            key, nesting, place, f"its lists mix {' and '.join(sorted(sorts))}. {advice}"
-        )
+        problem = f"its lists mix {' and '.join(sorted(sorts))}. Make them alike, or pass"
+        raise batch.error(key, nesting, place, f"{problem} {option(key, 'json')}.")
     if sorts not in ({"list"}, {"dict"}):
         nesting = nesting.without(np.array([own is None for own in values], bool))
         values = [own for own in values if own is not None]
@@ -157,14 +155,18 @@ def _numbers(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any], so
 def _encoded(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any]) -> list[bytes]:
     encoded: list[bytes] = []
     try:
-        encoded.extend(
-            bytes(own) if isinstance(own, _BYTES) else str(own).encode() for own in values
-        )
+        encoded.extend(map(_bytes_of, values))
     except UnicodeEncodeError as error:
         found = f"half of a surrogate pair, {error.object[error.start]!a}"
         problem = f"expected Unicode text, found {found}. Remove it."
         raise batch.error(key, nesting, len(encoded), problem) from None
     return encoded
+
+
+def _bytes_of(value: Any) -> bytes:
+    if isinstance(value, str):  # Not through str(), which gives the name of an enum's member.
+        return value.encode()
+    return bytes(value) if isinstance(value, _BYTES) else str(value).encode()
 
 
 def _as_json(batch: Batch, key: str, nesting: Nesting, place: int, value: Any) -> str:
