@@ -156,6 +156,15 @@ def test_a_datasets_own_error_arrives_and_nothing_is_published(forking, workers)
     assert contents(Path("out")) == {} and multiprocessing.active_children() == []
 
 
+def test_workers_that_are_spawned(forking):
+    multiprocessing.set_start_method("spawn", force=True)  # The fixture puts it back.
+    assert stored_ids(convert(ROWS, num_workers=1)["files"]) == IDS
+    unpicklable = [{"id": 1, "left out": lambda: 0}]
+    with pytest.raises(ValueError, match=r"cannot be sent to worker.*num_workers=0"):
+        convert(unpicklable, columns=["id"], num_workers=1)
+    assert stored(convert(unpicklable, columns=["id"], num_workers=0)) == [{"id": [1]}]
+
+
 def test_images_that_hold_their_files_open_are_few_at_once():
     picture(4, 4).save("a.png")
     code = """

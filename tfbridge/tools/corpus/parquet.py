@@ -28,6 +28,14 @@ def rows_at_once(num_rows: int, num_bytes: int) -> int:
     return min(max(_BATCH_BYTES * num_rows // max(num_bytes, 1), 1), _MAX_ROWS)
 
 
+def bytes_of(table: Any) -> int:
+    """The size of a table's values."""
+    try:
+        return int(table.nbytes)
+    except arrow().ArrowTypeError:  # Older releases cannot measure views, which polars gives.
+        return int(table.get_total_buffer_size())
+
+
 def count_rows(path: str) -> int:
     """The number of rows in a file, from its footer."""
     with _opened(path) as file:
@@ -47,7 +55,7 @@ def batches(
         options = {"columns": columns, "use_threads": on_threads and is_local}
         # The footer counts a repeated value once, so the first rows are measured where it is cheap.
         if is_local and (first := next(file.iter_batches(_FIRST_ROWS, **options), None)):
-            most = rows_at_once(first.num_rows, first.nbytes)
+            most = rows_at_once(first.num_rows, bytes_of(first))
         for number in range(footer.num_row_groups):
             group, count = footer.row_group(number), 0
             size = min(rows_at_once(group.num_rows, group.total_byte_size), most)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from tfbridge.tools.corpus.parquet import arrow, rows_at_once
+from tfbridge.tools.corpus.parquet import arrow, bytes_of, rows_at_once
 from tfbridge.tools.tables import python_values
 from tfbridge.tools.tables.columns import Batch, Choices
 
@@ -60,7 +60,7 @@ def _sliced(
 ) -> Source:
     from tfbridge.tools.tables import arrow_values
 
-    step = rows_at_once(stored.num_rows, stored.nbytes)
+    step = rows_at_once(stored.num_rows, bytes_of(stored))
     if any(map(arrow_values.holds_files, stored.schema.types)):
         step = min(step, _FILES_AT_ONCE)
 
