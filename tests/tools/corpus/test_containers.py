@@ -125,6 +125,9 @@ def test_a_cut_or_damaged_file_is_named_and_nothing_is_published(cli, monkeypatc
         with piped(monkeypatch, data):
             assert "standard input: " in cli("windows", "-", "out", *FLAGS, code=1)
         assert contents(Path("out")) == {}
+    for size in 0, 1, 5:
+        Path(name).write_bytes(whole[:size])
+        assert f"{name}: " in cli("windows", "good.txt", name, "out", *FLAGS, code=1)
 
 
 @pytest.mark.parametrize(

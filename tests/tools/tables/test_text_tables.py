@@ -102,6 +102,11 @@ def test_points_that_group_beside_decimal_commas_are_named(cli):
     assert "has '12.000' in the column 'y'" in cli("convert", "a.csv", "out/x", code=1)
 
 
+def test_a_comma_between_tabs_is_not_taken_for_a_decimal_mark(cli):
+    Path("a.tsv").write_text("text\tlabels\nso sad\t8,20\nfine\t27\n")
+    assert "has '8,20' in the column 'labels'" in cli("convert", "a.tsv", "out/x", code=1)
+
+
 def test_decimal_commas():
     Path("a.csv").write_text("x;y\n1,5;1,234\n2;-0,25\n")
     assert read_back(convert("a.csv"))[0] == {"x": 1.5, "y": pytest.approx(1.234)}

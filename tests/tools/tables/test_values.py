@@ -174,6 +174,15 @@ def test_arrows_types(tool_backend, array, expected):
     assert [own.get("x") for own in stored(convert(pa.table({"x": array})))] == expected
 
 
+def test_a_decimal_as_an_integer_is_exact():
+    table = pa.table({"x": [decimal.Decimal(f"{2**60 + 1}.00")]})
+    assert stored(convert(table, types={"x": "int64"})) == [{"x": [2**60 + 1]}]
+
+
+def test_a_key_may_be_empty():
+    assert read_back(convert([{"": 1, "a": 2}])) == [{"": 1, "a": 2}]
+
+
 def test_maps_tensors_and_times():
     tensors = np.arange(12, dtype=np.int16).reshape(2, 2, 3)
     columns = {
@@ -387,9 +396,10 @@ def test_what_cannot_be_stored_names_its_row_and_advice_that_works(values, messa
         ([{"a/b": 1, "a": {"b": 2}}], {}, "column 'a/b': two values have this key"),
         ([{"a": [[1]]}, {"a/lengths": [1]}], {}, "also the name of what describes"),
         ([{"x": "\ud83d"}], {}, "half of a surrogate pair"),
-        ([{"x": 1}, {"x": 0.5}], {"types": {"x": "int64"}}, "item 1: .* int64 cannot hold 0.5"),
-        ([{"x": -1}], {"types": {"x": "uint64"}}, "uint64 cannot hold -1"),
-        ([{"x": 2**53 + 1}], {"types": {"x": "float64"}}, "float64 cannot hold 9007199254740993"),
+        ([{"x": 1}, {"x": 0.5}], {"types": {"x": "int64"}}, "item 1: .* 0.5 is no exact int64"),
+        ([{"x": [2**60 + 1, 1.0]}], {"types": {"x": "int64"}}, "is no exact int64"),
+        ([{"x": -1}], {"types": {"x": "uint64"}}, "-1 is no exact uint64"),
+        ([{"x": 2**53 + 1}], {"types": {"x": "float64"}}, "9007199254740993 is no exact float64"),
         (pa.table({"x": ["a"]}), {"types": {"x": "int64"}}, "row 0: .*--type x=text"),
         (pa.table([[1], [2]], names=["x", "x"]), {}, "two columns named 'x'"),
     ],

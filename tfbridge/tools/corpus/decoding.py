@@ -20,6 +20,9 @@ from tfbridge.tools.corpus.pipes import open_input
 Opener = Callable[[str], IO[bytes]]
 
 ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz|zstd?)$")
+
+_LONGEST_MAGIC, _AGAIN = 6, "Copy it again."
 _CHUNK_BYTES = 1 << 20  # Also the number of characters that are read at once.
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
@@ -50,6 +53,8 @@ def decompressed(path: str, opener: Opener = open_input) -> Iterator[io.Buffered
         head = file.read(32)
         if seeming := [what for magic, what in _NOT_TEXT.items() if head.startswith(magic)]:
             raise InputError(f"{path}: expected text, found what seems to be {seeming[0]}.")
+        if len(head) < _LONGEST_MAGIC and COMPRESSED_ENDING.search(path.lower()):
+            raise InputError(f"{path}: expected compressed data, found {len(head)} bytes. {_AGAIN}")
         file.seek(0)
         try:
             data: Any = io.BufferedReader(_Nameless(file))
@@ -62,8 +67,7 @@ def decompressed(path: str, opener: Opener = open_input) -> Iterator[io.Buffered
             if isinstance(error, (TFBridgeError, MemoryError)) or getattr(error, "errno", None):
                 raise
             raise InputError(
-                f"{path}: the Zstandard, bzip2, xz or gzip stream is damaged ({error}). "
-                "Copy it again."
+                f"{path}: the Zstandard, bzip2, xz or gzip stream is damaged ({error}). {_AGAIN}"
             ) from None
 
 

@@ -17,7 +17,7 @@ from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, InputError, require_choice
 from tfbridge.storage.sink import Sink
 from tfbridge.tools.corpus import documents, parquet
-from tfbridge.tools.corpus.decoding import text_chunks
+from tfbridge.tools.corpus.decoding import COMPRESSED_ENDING, text_chunks
 from tfbridge.tools.corpus.pickles import read_pickle
 from tfbridge.tools.corpus.pipes import Pipe, as_file, open_input, stored_at
 from tfbridge.tools.corpus.tokenizing import Tokenizer
@@ -34,7 +34,6 @@ _FORMAT_OF_ENDING = {
     **dict.fromkeys((".csv", ".tsv"), "a table"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
-_COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz|zstd?)$")
 _SOURCE_CODE = re.compile(r"\.(py|[ch](pp)?|cc|cs|go|java|[jt]sx?|php|rb|rs|sh|sql)")
 JSON_OBJECT_START = re.compile(r'\s*\{[ \t]*["}]')
 _COPIED_AT_ONCE = 1 << 22
@@ -82,9 +81,8 @@ class Corpus:
 
     def _arrays(self, paths: Sequence[str], formats: list[str]) -> Iterator[Array]:
         """Yield the ids in the files, as arrays in order."""
-        for is_text, files in itertools.groupby(
-            zip(paths, formats), lambda f: f[1] in _TEXT_FORMATS
-        ):
+        runs = itertools.groupby(zip(paths, formats), lambda file: file[1] in _TEXT_FORMATS)
+        for is_text, files in runs:
             if is_text:  # Together, so that small files too make batches for all cores.
                 pieces = itertools.starmap(self._pieces, files)
                 yield from self._tokenizer.encode(itertools.chain.from_iterable(pieces))
@@ -148,7 +146,7 @@ class Corpus:
                 f"{path} is no pickle or .npy file. For text, pass --tokenizer; for raw token "
                 "ids, pass --dtype."
             )
-        if kind == "raw" and _COMPRESSED_ENDING.search(name):
+        if kind == "raw" and COMPRESSED_ENDING.search(name):
             raise InputError(
                 f"{path}: raw token ids cannot be read compressed. Run gunzip, bunzip2, unxz or "
                 "unzstd first."
@@ -170,7 +168,7 @@ class Corpus:
 
 def ending_of(path: str) -> str:
     """The ending of a file's name in lower case, before that of any compression."""
-    return os.path.splitext(_COMPRESSED_ENDING.sub("", path.lower()))[1]
+    return os.path.splitext(COMPRESSED_ENDING.sub("", path.lower()))[1]
 
 
 def _raw(path: str, name: str, width: str) -> Array:

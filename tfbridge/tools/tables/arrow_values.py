@@ -96,9 +96,10 @@ class _Reading:
             elif kind in _BYTES or wanted == "text":
                 text = array if kind in _BYTES else array.cast(pa.large_string())
                 return batch.add_bytes(key, nesting, *bytes_in(text))
+            elif types.is_decimal(kind) and "int" in (wanted or ("" if kind.scale else "int64")):
+                array = array.cast(wanted or "int64")
             elif types.is_decimal(kind):  # Through text, which gives the nearest float.
-                is_whole = kind.scale == 0 and wanted is None
-                array = array.cast(pa.string()).cast("int64" if is_whole else "float64")
+                array = array.cast(pa.string()).cast("float64")
             elif types.is_temporal(kind) and not types.is_interval(kind):
                 array, unit = array.view(f"int{kind.bit_width}"), str(kind)
             elif not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
@@ -135,7 +136,8 @@ class _Reading:
         for place, path in enumerate(paths):
             if files[place] is None and path is not None:
                 files[place] = self._file_at(key, nesting, place, path)
-        self.add(f"{key}/path", nesting, fields["path"])
+        if any(paths):
+            self.add(f"{key}/path", nesting, fields["path"])
         nesting = nesting.without(np.array([file is None for file in files], bool))
         files = [file for file in files if file is not None]
         modes = frozenset(map(encoded_values.mode_of, files))

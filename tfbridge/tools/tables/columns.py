@@ -217,9 +217,11 @@ class Batch:
         with np.errstate(invalid="ignore"):
             cast = values.astype(dtype)
             differs = (cast != values) | (cast.astype(values.dtype) != values)
+        if values.dtype.kind == "f" and "int" in dtype:
+            differs |= np.abs(values.astype(np.float64)) >= 2**53  # It may be a rounded integer.
         if (differs := differs & (cast == cast)).any():  # NaN differs from itself.
             item = int(differs.argmax())
-            problem = f"{dtype} cannot hold {values[item]}. Ask for another type, such as text."
+            problem = f"{values[item]} is no exact {dtype}. Ask for another type, such as text."
             raise self.error(key, nesting, item, problem)
         return cast
 

@@ -33,8 +33,11 @@ _DECIMAL_POINT = re.compile(r"[-+]?(\d*\.(\d{1,2}|\d{4,})|(0?|\d{4,})\.\d+)")  #
 
 
 def decimal_mark(delimiter: str, cells: list[str]) -> str:
-    """The decimal mark of a file that starts with these cells. A comma has to be plain to see."""
-    has_commas = delimiter != "," and any(map(_DECIMAL_COMMA.fullmatch, cells))
+    """The decimal mark of a file that starts with these cells. A comma has to be plain to see.
+
+    Only spreadsheets' semicolons go with it for sure. Between tabs, 8,20 is as often two labels.
+    """
+    has_commas = delimiter == ";" and any(map(_DECIMAL_COMMA.fullmatch, cells))
     return "," if has_commas and not any(map(_DECIMAL_POINT.fullmatch, cells)) else "."
 
 

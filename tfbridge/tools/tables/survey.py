@@ -78,7 +78,7 @@ class Survey:
 
         def is_needed(parent: str | None) -> bool:
             """Whether a column that describes the lists of `parent` says more than its spec."""
-            spec = specs.get(parent or "")
+            spec = None if parent is None else specs.get(parent)
             return not isinstance(spec, (FixedLen, RawArray)) or -1 in spec.shape
 
         return {key: spec for key, spec in specs.items() if is_needed(found[key].part_of)}
