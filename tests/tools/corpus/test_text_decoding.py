@@ -79,9 +79,14 @@ def test_compression_is_found_from_content_in_this_process(read, monkeypatch, co
 def test_a_cut_or_damaged_stream_is_an_error(read, compress):
     whole = compress(random.Random(0).randbytes(50_000).hex().encode())
     flipped = whole[:-6] + bytes([whole[-6] ^ 1]) + whole[-5:]
-    for data in whole[:7], whole[:-1], whole[:30_000], flipped, whole + b"?" + whole[1:]:
+    later = [whole + b"?" + own[1:] for own in (whole, compress(b"the last line"))]
+    for data in whole[:7], whole[:-1], whole[:30_000], flipped, *later:
         with pytest.raises(InputError, match=r"shard: .* stream is damaged"):
             read(data, name="shard")
+
+
+def test_padded_xz_streams(read):
+    assert read((COMPRESSORS["xz"](TEXT.encode()) + bytes(1 << 17)) * 2) == TEXT * 2
 
 
 def test_zstandard_as_pzstd_and_the_largest_dumps_write_it(read):

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import json
 import re
-import sys
 from collections.abc import Callable, Iterator
-from typing import IO, Any
-
-from xopen import xopen
+from typing import IO
 
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
 from tfbridge.tools.corpus import parquet
+from tfbridge.tools.corpus.decompressing import decompressing
 from tfbridge.tools.corpus.pipes import open_input
 
 Opener = Callable[[str], IO[bytes]]
 
-ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz|zstd?)$")
 
 _LONGEST_MAGIC, _AGAIN = 6, "Copy it again."
@@ -30,25 +26,13 @@ _NOT_TEXT = {
     parquet.MAGIC: "a Parquet file. Give it to `tfbridge convert` or `tfbridge windows`",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
-# A frame, or the skippable one that pzstd starts with.
-_ZSTANDARD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 _NUL_OR_UNDECODED = re.compile(r"[\0\ud800-\udfff]")
 _ADVICE = "Name the file's encoding with --encoding, such as cp1252 or utf-16-le"
 
 
-class _Nameless(io.RawIOBase):
-    """A view of an open file without its name, which xopen would trust over its content."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.readinto = file.readinto  # type: ignore[attr-defined, method-assign]
-
-    def readable(self) -> bool:
-        return True
-
-
 @contextlib.contextmanager
 def decompressed(path: str, opener: Opener = open_input) -> Iterator[io.BufferedReader]:
-    """Open a file, which may be gzip, bzip2, xz or Zstandard, for a block that reads to its end."""
+    """Open a file, which may be gzip, bzip2, xz or Zstandard, as its decompressed bytes."""
     with opener(path) as file:
         head = file.read(32)
         if seeming := [what for magic, what in _NOT_TEXT.items() if head.startswith(magic)]:
@@ -57,25 +41,13 @@ def decompressed(path: str, opener: Opener = open_input) -> Iterator[io.Buffered
             raise InputError(f"{path}: expected compressed data, found {len(head)} bytes. {_AGAIN}")
         file.seek(0)
         try:
-            data: Any = io.BufferedReader(_Nameless(file))
-            # With no threads, xopen starts no subprocess.
-            data = _zstandard(data) if _ZSTANDARD.match(head) else xopen(data, "rb", threads=0)
-            yield io.BufferedReader(data, _CHUNK_BYTES)
-            if file.read(1):  # bz2 and lzma stop silently at a later stream that starts badly.
-                raise EOFError("it stops before the file's end")
+            yield io.BufferedReader(decompressing(file, head), _CHUNK_BYTES)
         except Exception as error:  # Each decompressor has errors of its own.
             if isinstance(error, (TFBridgeError, MemoryError)) or getattr(error, "errno", None):
                 raise
             raise InputError(
                 f"{path}: the Zstandard, bzip2, xz or gzip stream is damaged ({error}). {_AGAIN}"
             ) from None
-
-
-def _zstandard(file: IO[bytes]) -> Any:
-    """Not through xopen, whose last release for Python 3.9 takes a cut stream for whole."""
-    zstd = importlib.import_module(ZSTD_MODULE)
-    window = zstd.DecompressionParameter.window_log_max  # Large dumps are made with --long=31.
-    return zstd.open(file, options={window: window.bounds()[1]})
 
 
 def text_chunks(
