@@ -35,18 +35,15 @@ class Backend:
 
     def joiner(self) -> Join:
         """Return its function that joins bytes values. TensorFlow has none of its own."""
-        module = "numba" if self.name == "numba" else "python"
-        return cast(Join, _imported(f"tfbridge.backends.{module}.joining").join)
+        return cast(Join, self._part("joining").join)
 
     def encoder(self) -> Callable[[Sequence[OutColumn], int], Payloads]:
         """Return its function that makes framed Examples of the columns of so many rows."""
-        module = "numba" if self.name == "numba" else "python"
-        return _imported(f"tfbridge.backends.{module}.encoder").encode  # type: ignore[no-any-return]
+        return self._part("encoder").encode  # type: ignore[no-any-return]
 
     def positions(self) -> Callable[..., None]:
         """Return its function that numbers packed tokens. TensorFlow has none of its own."""
-        module = "numba" if self.name == "numba" else "python"
-        return _imported(f"tfbridge.backends.{module}.positions").number  # type: ignore[no-any-return]
+        return self._part("positions").number  # type: ignore[no-any-return]
 
     def pixels(self) -> Pixels:
         """Return its functions for cropping and rendering images."""
@@ -59,8 +56,7 @@ class Backend:
 
     def lanczos(self) -> Callable[[Bytes, Bytes], None]:
         """Return its function that resizes a colour image. TensorFlow's is the reference."""
-        module = "numba" if self.name == "numba" else "python"
-        return _imported(f"tfbridge.backends.{module}.lanczos").resize  # type: ignore[no-any-return]
+        return self._part("lanczos").resize  # type: ignore[no-any-return]
 
     def image_decoder(self) -> Pixels | None:
         """Its `pixels` if those decode images, which only TensorFlow's do."""
@@ -74,6 +70,11 @@ class Backend:
         """Return its function that decodes a batch of PNGs, or None. Only Numba has one."""
         is_numba = self.name == "numba"
         return _imported("tfbridge.backends.numba.png").decode_alike if is_numba else None
+
+    def _part(self, module: str) -> Any:
+        """Import a module that Numba and the reference have, and TensorFlow lacks."""
+        folder = "numba" if self.name == "numba" else "python"
+        return _imported(f"tfbridge.backends.{folder}.{module}")
 
 
 def resolve_backend(name: str) -> str:

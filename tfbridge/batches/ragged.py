@@ -149,11 +149,3 @@ def _filled_like(item: Any, value: bytes) -> Any:
     if hasattr(item, "shape"):
         raise ArgumentError("these rows hold tensors of different shapes; resize them first")
     return [_filled_like(part, value) for part in item] if isinstance(item, list) else value
-
-
-def padded_to_longest(rows: list[Any], padding: int) -> torch.Tensor:
-    """A batch of flat int64 arrays, each padded on the right."""
-    batch = np.full((len(rows), max(map(len, rows))), padding, np.int64)
-    for place, row in zip(batch, rows):
-        place[: len(row)] = row
-    return torch.from_numpy(batch)

@@ -123,7 +123,7 @@ def _windows(command: _Parser) -> None:
     )
     command.flag("output-file-path", "a directory", dest="output_dir", default=WINDOWS)
     command.flag("seq-length", "tokens in a window", type=int, default=128)
-    stride = "tokens from one window's start to the next; --seq-length writes each token once"
+    stride = "tokens from one window's start to the next; equal to --seq-length, none repeats"
     command.flag("stride", stride, type=int, default=Unasked(128))
     command.flag("num-output", "files to write", type=int, default=4)
     command.flag("seed", "of the shuffle", type=int, default=0)

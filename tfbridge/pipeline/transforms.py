@@ -14,7 +14,7 @@ import torch
 from tfbridge.arrays import Array, objects, storage_dtype
 from tfbridge.batches.assembly import batch_of, examples_of
 from tfbridge.batches.collation import OpenExample, padded_row
-from tfbridge.batches.ragged import padded_to_longest
+from tfbridge.batches.ragged import Ragged
 from tfbridge.batches.seeding import seed_generators
 from tfbridge.errors import (
     READ_RAW,
@@ -153,8 +153,10 @@ class Rendered(NamedTuple):
 
 def _converted(array: Array, output: Output) -> Any:
     if output.padding is not None:
-        convert = padded_to_longest if array.ndim else padded_row
-        return convert(array.tolist(), output.padding)
+        if not array.ndim:
+            return padded_row(array.item(), output.padding)
+        values, lengths = np.concatenate(array.tolist()), list(map(len, array))
+        return Ragged(torch.from_numpy(values), torch.tensor(lengths)).padded(value=output.padding)
     if output.dtype == "object":
         return array.tolist()
     tensor = torch.from_numpy(array)

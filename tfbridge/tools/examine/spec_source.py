@@ -23,11 +23,16 @@ def spec_source(survey: Survey) -> str:
     return "\n".join([opening, *context, *between, *lists, closing])
 
 
+def key_source(key: str) -> str:
+    """A key as a string literal."""
+    # Python reads JSON's escapes too, except for its surrogate pairs.
+    return json.dumps(key) if key.isascii() else ascii(key)
+
+
 def _lines(summaries: Mapping[str, Summary], spec: Callable[[Summary], str]) -> list[str]:
     lines = []
     for key, own in sorted(summaries.items()):
-        # Python reads JSON's escapes too, except for its surrogate pairs.
-        name = json.dumps(key) if key.isascii() else ascii(key)
+        name = key_source(key)
         if len(own.dtypes) == 1:
             lines.append(f"    {name}: {spec(own)},{_remark(own)}")
         else:

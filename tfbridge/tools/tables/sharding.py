@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Bytes, Ints, UInts, bounds, part_sizes
+from tfbridge.arrays import Bytes, Ints, UInts, bounds, owners, part_sizes
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.plan.hashing import keyed
 from tfbridge.records.format.framing import OVERHEAD
@@ -49,10 +49,7 @@ class Sharding(NamedTuple):
         for frames in batches:
             cuts, first = bounds(frames.ends - frames.starts + OVERHEAD), 0
             while first < len(frames.starts):
-                stop = (
-                    int(np.searchsorted(cuts, cuts[first] + self.max_bytes - sink.size, "right"))
-                    - 1
-                )
+                stop = int(owners(cuts, cuts[first] + self.max_bytes - sink.size))
                 if stop <= first and sink.size:
                     sink.close()
                     count, sink = count + 1, Sink(output.staged(count), self.compression)

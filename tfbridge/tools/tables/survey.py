@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import re
 from collections import Counter, defaultdict
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from tfbridge.errors import InputError
 from tfbridge.example.encoded import EncodedImage, RawArray, SerializedTensor
 from tfbridge.example.specs import FixedLen, VarLen
+from tfbridge.tools.examine.spec_source import key_source
 from tfbridge.tools.tables.columns import (
     MAX_DEPTH,
     MAX_KEYS,
@@ -89,11 +89,8 @@ class Survey:
         for key, spec in self.specs().items():
             facts = self.facts.get(key)
             unit = facts.unit if facts and facts.kind not in ("array", "tensor") else ""
-            # Python reads JSON's escapes too, except for its surrogate pairs.
-            name = json.dumps(key) if key.isascii() else ascii(key)
-            lines.append(
-                f"    {name}: {source_of(spec)}," + f"  # {ascii(unit)[1:-1]}" * bool(unit)
-            )
+            remark = f"  # {ascii(unit)[1:-1]}" if unit else ""
+            lines.append(f"    {key_source(key)}: {source_of(spec)},{remark}")
         return "\n".join(["{", *lines, "}"])
 
     def _revise(self, key: str) -> None:
