@@ -40,6 +40,10 @@ class DamagedFile(CorruptRecordError):
         return error
 
 
+class ForeignFile(CorruptRecordError):
+    """A file that is recognisably of another kind, and for all we know intact."""
+
+
 class FeatureError(TFBridgeError):
     """A well-formed record does not fit the features asked of it."""
 

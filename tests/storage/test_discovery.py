@@ -37,10 +37,13 @@ def test_a_name_that_exists_is_no_pattern(tmp_path, name):
 
 def test_markers_sidecars_and_subdirectories_are_passed_over(tmp_path):
     make(tmp_path, "shard")
-    make(tmp_path / "nested", "deeper")
+    (tmp_path / "nested").mkdir()
     for name in ".DS_Store _SUCCESS info.json label_map.pbtxt shard.idx labels.txt".split():  # noqa: SIM905
         (tmp_path / name).write_text("something else entirely")
     assert found(tmp_path) == ["shard"]
+    make(tmp_path / "nested", "deeper")
+    with pytest.warns(UserWarning, match="nested holds records but is not searched"):
+        assert found(tmp_path) == ["shard"]
 
 
 def test_records_that_are_passed_over_get_a_warning(tmp_path):

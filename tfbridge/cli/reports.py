@@ -8,6 +8,8 @@ from typing import Any
 
 Report = dict[str, Any]
 
+_MAX_NAMES = 8
+
 
 def written(report: Report) -> Iterator[str]:
     """Yield the lines for a report of a tool that writes shards."""
@@ -78,9 +80,24 @@ def optimized(report: Report) -> Iterator[str]:
 
 def verified(report: Report) -> Iterator[str]:
     """Yield the lines for a report of `verify_records`."""
-    yield from (damage["message"] for damage in report["damage"])
-    damage = f"{len(report['damage']):,} damaged place(s)" if report["damage"] else "no damage"
-    yield f"{report['files']:,} file(s), {report['records']:,} intact records, {damage}"
+    unchecked = report.get("unchecked", [])
+    yield from (problem["message"] for problem in report["damage"] + unchecked)
+    yield from _passed_over(report)
+    found = [f"{len(report['damage']):,} damaged place(s)"] * bool(report["damage"])
+    found += [f"{len(unchecked):,} file(s) not checked"] * bool(unchecked)
+    outcome = ", ".join(found) or "no damage"
+    yield f"{report['files']:,} file(s), {report['records']:,} intact records, {outcome}"
+
+
+def _passed_over(report: Report) -> Iterator[str]:
+    """Yield a line with the names of what was passed over, the rarest kinds first."""
+    if not (paths := report.get("passed_over")):
+        return
+    names = [path.rstrip("/").rpartition("/")[2] for path in paths]
+    counts = Counter(name.rpartition(".")[2] for name in names)
+    names = sorted(dict.fromkeys(names), key=lambda name: counts[name.rpartition(".")[2]])
+    more = " and others, which --json lists" if len(names) > _MAX_NAMES else ""
+    yield f"Passed over {len(paths):,}: {', '.join(names[:_MAX_NAMES])}{more}"
 
 
 def indexed(report: Report) -> Iterator[str]:
@@ -101,6 +118,7 @@ def inspected(report: Report) -> Iterator[str]:
     yield f"Records:  {report['records']:,}, {_range(min(counts), max(counts))} in a file"
     yield f"Payloads: {_range(sizes['min'], sizes['max'])} bytes, {sizes['mean']:,} on average"
     yield f"Sampled:  {sampled:,} ({_tally(report['kinds'])})"
+    yield from _passed_over(report)
     for title, key in ("Feature", "features"), ("Feature list", "feature_lists"):
         if report[key]:
             rows = [_feature_row(name, summary) for name, summary in report[key].items()]

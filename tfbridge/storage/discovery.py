@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, Union
 
 from tfbridge.errors import ArgumentError, MissingDataError
+from tfbridge.storage import sidecars
+from tfbridge.storage.listing import Listing
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, any_remote, each
 from tfbridge.storage.remote import URL, Url
 
 INDEX_SUFFIX = ".tfbindex"
 
-_SIDECAR = re.compile(
-    r".*\.(json|pbtxt|idx|index|tfindex|tfbindex|crc|md5|sha256)"
-    r"|(.*[._-])?(labels?|label_?map|classes|synsets?)\.txt|license(\.txt|\.md)?|.*_\$folder\$",
-    re.IGNORECASE,
-)
-_SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)(?P<tail>-of-(?P<count>\d+).*)")
 SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)?")
 
 
@@ -45,17 +40,18 @@ def open_file(path: Path) -> BinaryIO:
 
 
 def find_files(
-    paths: Paths,
-    storage_options: Mapping[str, Any] | None = None,
-    on_sidecar: Callable[[Location], Any] = str,
+    paths: Paths, listing: Listing, storage_options: Mapping[str, Any] | None = None
 ) -> list[Location]:
     """The files that files, directories, globs and "name@N" stand for. A list keeps its order.
 
-    `on_sidecar` is told of each marker or sidecar in a directory, which is passed over.
+    A file that is named outright is always among them. `listing` learns what was passed over.
     """
     names = listed(paths, storage_options)
-    found = each(lambda name: _expand(name, on_sidecar), names, any_remote(names))
-    return [file.absolute() for files in found for file in files]
+    found = each(lambda name: _expand(name, listing), names, any_remote(names))
+    files = [file for own in found for file in own]
+    if len(names) > 1:
+        listing.forget(files)
+    return files
 
 
 def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
@@ -74,18 +70,21 @@ def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> li
 
 
 def find_sources(paths: Paths, with_markers: bool = False) -> list[Location]:
-    """Like `find_files`, for files of any kind: a directory gives all that is not hidden.
+    """`find_files` for files of any kind, with a warning if data may have been passed over.
 
-    Names that start with an underscore, such as _SUCCESS, are left out unless `with_markers`.
+    `with_markers` takes every name that starts with an underscore, except those that jobs leave.
     """
-    files, pattern = [], "*" if with_markers else "[!_]*"
-    for path in listed(paths):
-        if path.is_pattern or not path.is_dir():
-            files += find_files(path)
-        elif inside := [file for file, is_dir in path.glob(pattern).items() if not is_dir]:
-            files += [file.absolute() for file in _sorted_naturally(inside)]
-        else:
-            raise MissingDataError(f"{path} holds no files; subdirectories are not searched")
+    files = find_files(paths, listing := Listing("documents" if with_markers else "sources"))
+    missed = [own for own in listing.passed_files if not sidecars.is_marker(own.name)]
+    missed += [own for own in listing.passed_directories if not sidecars.is_aside(own.name)]
+    if missed:
+        more = f", with {len(missed) - 1:,} more" if len(missed) > 1 else ""
+        listing.remarks.append(
+            f"{min(missed)} is passed over{more}. To read it, name it as well. To leave it out "
+            "on purpose, choose the files with a glob that does not match it."
+        )
+    for remark in listing.remarks:
+        warnings.warn(remark, stacklevel=2)
     return files
 
 
@@ -94,23 +93,21 @@ def shard_names(prefix: str, count: int, suffix: str) -> Iterator[str]:
     return (f"{prefix}-{number:05d}-of-{count:05d}{suffix}" for number in range(count))
 
 
-def _expand(path: Location, on_sidecar: Callable[[Location], Any]) -> list[Location]:
-    if not path.is_pattern:
+def _expand(path: Location, listing: Listing) -> list[Location]:
+    if not (is_pattern := path.is_pattern):
         if found := path.found():
-            return [found]
+            return [found.absolute()]
         if path.is_dir():
-            return _directory(path, on_sidecar)
+            return listing.in_directory(path)
     if counted := SHARD_COUNT.fullmatch(path.name):
-        return _counted(path, counted["prefix"], int(counted["count"]), counted["suffix"] or "")
-    if not (matches := path.matches() if path.is_pattern else {}):
+        prefix, count, suffix = counted.groups("")
+        return _counted(path.absolute(), prefix, int(count), suffix)
+    if not (matches := path.matches() if is_pattern else {}):
         hint = "" if path.is_remote else f" (the working directory is {os.getcwd()})"
         if getattr(path, "is_web", False):
             hint = '. A web server lists nothing: give each file, or "name@N".'
         raise MissingDataError(f"{path} matches no file or directory{hint}")
-    # `**` matches directories as well as their files, which must not be read twice.
-    ordered = _sorted_naturally(matches)
-    files = [match for match in ordered if not matches[match]]
-    return files or [file for match in ordered for file in _directory(match, on_sidecar)]
+    return listing.among(path, matches)
 
 
 def _counted(path: Location, prefix: str, count: int, suffix: str) -> list[Location]:
@@ -123,51 +120,3 @@ def _counted(path: Location, prefix: str, count: int, suffix: str) -> list[Locat
         )
 
     return each(existing, shard_names(prefix, count, suffix), path.is_remote)
-
-
-def _directory(directory: Location, on_sidecar: Callable[[Location], Any]) -> list[Location]:
-    files, subdirectories = [], []
-    for entry, is_dir in directory.entries().items():
-        if is_dir:
-            subdirectories.append(entry)
-        elif entry.name.startswith("_") or _SIDECAR.fullmatch(entry.name):
-            on_sidecar(entry)
-        else:
-            files.append(entry)
-    if not files:
-        advice = ""
-        if subdirectories:
-            advice = f" Subdirectories are not searched: name one, such as {min(subdirectories)}"
-        raise MissingDataError(f"{directory} holds no TFRecord files.{advice}")
-    _check_one_complete_set(directory, [file.name for file in files])
-    return _sorted_naturally(files)
-
-
-def _check_one_complete_set(directory: str, names: list[str]) -> None:
-    sets: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
-    for name in names:
-        if shard := _SHARD.fullmatch(name):
-            pattern = f"{glob.escape(shard['prefix'])}*{glob.escape(shard['tail'])}"
-            sets[pattern, int(shard["count"])].add(int(shard["number"]))
-    patterns = [os.path.join(glob.escape(directory), pattern) for pattern, _ in sorted(sets)]
-    if len(sets) > 1:
-        raise ArgumentError(
-            f"{directory} holds {len(sets)} sets of shards. Choose one with a glob: "
-            + " or ".join(f'"{pattern}"' for pattern in patterns[:4])
-        )
-    for (_, count), numbers in sets.items():
-        first = int(count in numbers and 0 not in numbers)  # Some tools count from 1.
-        missing = next((n for n in range(first, first + count) if n not in numbers), None)
-        if missing is not None:
-            raise MissingDataError(
-                f"{directory} holds {len(numbers)} of {count} shards: number {missing} is missing. "
-                f'Restore it, or read the rest on purpose with the glob "{patterns[0]}"'
-            )
-
-
-def _sorted_naturally(names: Iterable[Location]) -> list[Location]:
-    def key(name: str) -> tuple[list[str | int], str]:
-        parts = re.split(r"([0-9]+)", name)
-        return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
-
-    return sorted(names, key=key)

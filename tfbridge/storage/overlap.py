@@ -7,6 +7,7 @@ import glob
 import os
 from collections.abc import Sequence
 
+from tfbridge.storage import sidecars
 from tfbridge.storage.discovery import SHARD_COUNT, locate
 
 
@@ -22,13 +23,17 @@ class Inputs:
                     self._patterns.append((name, pattern.split("/")))
                 continue
             pattern = _as_glob(name)
+            found, patterns = glob.glob(pattern, recursive=True), [pattern]
+            files, inside = [own for own in found if not os.path.isdir(own)], f"{pattern}/*"
+            if os.path.isdir(name):
+                patterns = [inside] if found and not files else patterns  # Folders of classes.
+            elif len(files) < len(found) and not sidecars.sift(files, True)[0]:
+                patterns.append(inside)  # With no data among its files, a glob reads directories.
+                found += glob.glob(inside, recursive=True)
             # An input may be a link to a file that is about to be replaced.
-            found = glob.glob(pattern, recursive=True)
             self._files.update(dict.fromkeys(map(os.path.realpath, found), name))
             if not os.path.isfile(name):
-                if found and all(map(os.path.isdir, found)):
-                    pattern = os.path.join(pattern, "*")
-                self._patterns.append((name, _resolved_parts(pattern)))
+                self._patterns += [(name, _resolved_parts(own)) for own in patterns]
 
     def covering(self, path: str) -> str | None:
         """The name that stands for `path`, which need not exist yet."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ def walk(shard: Shard) -> Iterator[Segment]:
 
 def walk_with_payloads(shard: Shard) -> Iterator[tuple[int, int, str | None, bytes | None]]:
     """`walk`, with the payload of each record."""
-    with tempfile.TemporaryFile(prefix="tfbridge-") if shard.compression else shard.open() as file:
+    with _spool() if shard.compression else shard.open() as file:
         cut = shard.inflate_into(file, is_lenient=True) if shard.compression else None
         size, offset = file.seek(0, os.SEEK_END), 0
         while offset < size:
@@ -46,6 +47,16 @@ def walk_with_payloads(shard: Shard) -> Iterator[tuple[int, int, str | None, byt
                 offset = end
         if cut:
             yield offset, size, f"{cut}, and nothing after it is readable. {RESTORE}", None
+
+
+@contextlib.contextmanager
+def _spool() -> Iterator[IO[bytes]]:
+    file = tempfile.TemporaryFile(prefix="tfbridge-")  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with contextlib.suppress(OSError):  # On a full disk it would hide the error that says so.
+            file.close()
 
 
 def _is_boundary(file: IO[bytes], offset: int, size: int) -> bool:

@@ -1,48 +1,40 @@
-"""Which files are TFRecords, and what the others are, judged by their first bytes."""
+"""Which files are TFRecords, and how they are compressed, judged by their first bytes."""
 
 from __future__ import annotations
 
 import contextlib
+import glob
+import itertools
 import os
 import warnings
-from collections.abc import Mapping
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfbridge.errors import CorruptRecordError, place
-from tfbridge.records.format import framing
+from tfbridge.errors import TFBridgeError
+from tfbridge.records.format import foreign, framing
+from tfbridge.storage import sidecars
 from tfbridge.storage.discovery import Paths, find_files
-from tfbridge.storage.location import Location
+from tfbridge.storage.listing import Listing
+from tfbridge.storage.local import LocalPath
+from tfbridge.storage.location import Location, any_remote, each
 
-SNIFF_SIZE = 256
+SNIFF_SIZE = 512
 
-_FOREIGN = (
-    (b"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"),
-    (b"\x83\xafp\xd1\r\x88J?", "an ArrayRecord or Riegeli file. Convert it to TFRecord"),
-    (b"PAR1", "a Parquet file. Convert it to TFRecord"),
-    (b"PK\x03\x04", "a zip archive. Unpack it"),
-    (b"BZh", "bzip2 data. Decompress it"),
-    (b"\xfd7zXZ\x00", "xz data. Decompress it"),
-    (b"\x28\xb5\x2f\xfd", "Zstandard data. Decompress it"),
-    (b"\xff\xd8\xff", "a JPEG image. Store images in records with RecordWriter"),
-    (b"\x89PNG", "a PNG image. Store images in records with RecordWriter"),
-)
+# Each shard may have a sidecar, so only some of what is passed over is opened.
+_MAX_OPENED, _MAX_OPENED_ALIKE = 32, 2
+_EITHER_WRAPPER = 32 + zlib.MAX_WBITS
 
 
-def find_shards(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
-    """`find_files`, with a warning where a directory's marker or sidecar holds records."""
-    return find_files(paths, storage_options, _warn_if_records)
-
-
-def _warn_if_records(path: Location) -> None:
-    if not os.path.isfile(path):  # Remote sidecars are not worth a request each.
-        return
-    with contextlib.suppress(OSError), path.open(framing.HEADER.size) as file:
-        if framing.starts_with_header(file.read(framing.HEADER.size)):
-            warnings.warn(
-                f"{path} holds records but is named like a marker or sidecar, so it is "
-                "passed over. To read it, name the files with a glob or a list.",
-                stacklevel=2,
-            )
+def find_shards(
+    paths: Paths, storage_options: Mapping[str, Any] | None = None, listing: Listing | None = None
+) -> list[Location]:
+    """`find_files`, with a warning where records are passed over or splits are joined."""
+    files = find_files(paths, listing := listing or Listing(), storage_options)
+    for remark in *listing.remarks, *_of_files(listing), *_of_directories(listing):
+        warnings.warn(remark, stacklevel=2)
+    return files
 
 
 def detect_compression(path: str, head: bytes) -> str | None:
@@ -54,27 +46,73 @@ def detect_compression(path: str, head: bytes) -> str | None:
         return "gzip"
     if len(head) >= 2 and head[0] & 0x8F == 8 and (head[0] << 8 | head[1]) % 31 == 0:
         if head[:2].isascii():  # Some text starts like zlib.
-            refuse_foreign(path, head)
+            foreign.refuse(path, head)
         return "zlib"
-    refuse_foreign(path, head)
+    foreign.refuse(path, head)
     return None
 
 
-def refuse_foreign(path: str, head: bytes) -> None:
-    """Raise if the bytes, which are no record header, are recognisably something else."""
-    seeming = next((what for magic, what in _FOREIGN if head.startswith(magic)), None)
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if seeming is None and text.startswith((b"<!doctype", b"<html", b"<?xml")):
-        seeming = "an HTML or XML page, perhaps from a failed download. Download it again"
-    if seeming is None and len(head) > 8 and _is_text(head):
-        seeming = f"text, starting {head[:24]!r}. Remove it"
-    if seeming is not None:
-        raise CorruptRecordError(
-            f"{place(path, 0, 0)}: expected a TFRecord file, found what seems to be {seeming}, "
-            "or name only the shards with a glob."
+def _of_files(listing: Listing) -> Iterator[str]:
+    """The warning, if files that are passed over hold records."""
+    alike = defaultdict(list)
+    for path in listing.passed_files:
+        name = path.rpartition("/")[2]
+        if name[0] != "_":
+            alike[name[-4:]].append(path)  # Sidecars differ in their ends, markers in their starts.
+        else:
+            alike[name[:4] if sidecars.is_marker(name) else name].append(path)
+    some = [path for own in alike.values() for path in own[:_MAX_OPENED_ALIKE]][:_MAX_OPENED]
+    if found := list(itertools.compress(some, each(_holds_records, some, any_remote(some)))):
+        others = ", as do others" if len(found) > 1 else ""
+        yield (
+            f"{min(found)} holds records{others}, but it is passed over as a marker, a sidecar or "
+            "a job's unfinished output. To read it, name it as well."
         )
 
 
-def _is_text(head: bytes) -> bool:
-    has_utf16_mark = head.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return has_utf16_mark or all(byte >= 0x20 or byte in b"\t\r\n" for byte in head)
+def _of_directories(listing: Listing) -> Iterator[str]:
+    """The warning, if directories that are not searched may hold records."""
+    for directory in sorted(listing.passed_directories):
+        if sidecars.is_aside(directory.name):
+            continue
+        # To look into a remote one would be to list all of it.
+        if directory.is_remote or any(map(_holds_records, _some_files(directory))):
+            holds = "may hold" if directory.is_remote else "holds"
+            if sidecars.is_work_directory(directory.name):
+                holds = f"{holds} the unfinished output of a job, whose data may be incomplete,"
+            else:
+                holds = f"{holds} records"
+            yield (
+                f"{directory} {holds} but is not searched. To read it, add the glob "
+                f'"{os.path.join(glob.escape(directory), "**")}". To leave it out on purpose, '
+                "choose the shards with a glob that does not match it."
+            )
+            return
+
+
+def _some_files(directory: str) -> Iterator[Location]:
+    """A few files from a local directory and from those below it, however much they hold."""
+    pending = [directory]
+    for own in itertools.islice(pending, _MAX_OPENED):
+        with contextlib.suppress(OSError), os.scandir(own) as entries:
+            shown = (entry for entry in entries if entry.name[0] != ".")
+            first = {entry.path: entry.is_dir() for entry in itertools.islice(shown, _MAX_OPENED)}
+            pending += [path for path in first if first[path]]
+            files = sidecars.sift([path for path in first if not first[path]], True)[0]
+            yield from map(LocalPath, files[: 2 * _MAX_OPENED_ALIKE])
+
+
+def _holds_records(path: Location) -> bool:
+    """Whether a file starts with a record, other than the single one of a spec."""
+    with contextlib.suppress(OSError, TFBridgeError, zlib.error):
+        if (path := path.pinned()).size < framing.HEADER.size:
+            return False
+        with path.open(SNIFF_SIZE, is_checked=False) as file:
+            head = file.read(SNIFF_SIZE)
+        if not framing.starts_with_header(head):
+            return framing.starts_with_header(
+                zlib.decompressobj(_EITHER_WRAPPER).decompress(head, framing.HEADER.size)
+            )
+        is_single = framing.HEADER.unpack_from(head)[0] + framing.OVERHEAD == path.size
+        return not (is_single and path.endswith(sidecars.SPEC_SUFFIX))
+    return False

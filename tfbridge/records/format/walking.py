@@ -12,9 +12,9 @@ from typing import IO, TypeVar
 
 from tfbridge import limits
 from tfbridge.errors import DamagedFile, place
-from tfbridge.records.format import framing
+from tfbridge.records.format import foreign, framing
 from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
-from tfbridge.records.format.sniffing import SNIFF_SIZE, refuse_foreign
+from tfbridge.records.format.sniffing import SNIFF_SIZE
 
 Taken = TypeVar("Taken")
 
@@ -42,7 +42,8 @@ def walk(
         while header := file.read(HEADER.size):
             if problem := framing.header_problem(header):
                 if offset == 0:
-                    refuse_foreign(path, header + file.read(SNIFF_SIZE))
+                    foreign.refuse(path, header + file.read(SNIFF_SIZE))
+                    problem = foreign.unknown_start(header) or problem
                 raise _Problem(problem)
             length = HEADER.unpack(header)[0]
             if size is not None and offset + length + OVERHEAD > size:

@@ -13,7 +13,8 @@ from tfbridge.errors import require_bytes, require_int
 from tfbridge.example.decode import Value
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.storage.discovery import Path, Paths
+from tfbridge.storage.discovery import Path, Paths, find_files, listed
+from tfbridge.storage.listing import Listing
 from tfbridge.tools.common import Report, progress
 from tfbridge.tools.examine.sampling import parsed, payloads_of, spread
 from tfbridge.tools.examine.spec_source import spec_source
@@ -62,9 +63,13 @@ def inspect_records(
             SequenceExample has such a dict as `context`, and its steps as `feature_lists`. Bytes
             are text if they are UTF-8. Other bytes, and `other` records, are a dict with the one
             key `base64`. NaN and infinities are strings.
+        `passed_over`: only if there are any, the markers, sidecars and subdirectories that a
+            directory holds or a glob matches beside the files.
     """
     sample, records = require_int("sample", sample, 0), require_int("records", records, 0)
-    budget, catalog = require_bytes("sample_bytes", sample_bytes), Catalog(paths, index_dir)
+    budget, names = require_bytes("sample_bytes", sample_bytes), listed(paths)
+    find_files(names, listing := Listing())
+    catalog, passed_over = Catalog(names, index_dir), listing.passed_over
     mean = catalog.num_bytes // max(catalog.num_records, 1) + 1
     chosen = spread(catalog, min(sample, max(budget // mean, _MIN_SAMPLE)) or catalog.num_records)
     survey = Survey(Backend(backend_for(mean * len(chosen) // _SAMPLE_OVER_JOB)))
@@ -94,6 +99,7 @@ def inspect_records(
         "feature_lists": {key: own.report() for key, own in sorted(survey.lists.items())},
         "spec": spec_source(survey),
         "examples": [_for_json(payload) for payload in first],
+        **({"passed_over": passed_over} if passed_over else {}),
     }
 
 
