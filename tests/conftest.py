@@ -1,10 +1,11 @@
+import importlib.util
 import multiprocessing
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from check_gpu import holds_cuda_tests
 from support import require_backend
 
 from tfbridge import set_limits
@@ -18,15 +19,18 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", "200")),
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=int(os.environ.get("PROPERTY_EXAMPLES", "200")),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +42,26 @@ def cache(tmp_path_factory, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--without-tensorflow", action="store_true", help="where it is not installed")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is part of `make test-gpu`")
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
+
+
+def pytest_collection_finish(session):
+    files = {item.path for item in session.items if item.get_closest_marker("cuda")}
+    if missed := sorted(str(path) for path in files if not holds_cuda_tests(path)):
+        raise pytest.UsageError(
+            f"`make test-gpu` would miss the CUDA tests in {', '.join(missed)}. Use "
+            "pytest.mark.cuda there, or add their fixture to CUDA_FIXTURES in tests/check_gpu.py."
+        )
 
 
 @pytest.fixture(params=["python", "numba", "tensorflow"])
@@ -78,13 +102,17 @@ def jpegtran():
         pytest.skip("jpegtran is not installed")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    import torch
-
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
     return request.param
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.cuda)])
+def gpu(request, monkeypatch):
+    """Makes "cuda" usable. It is a `SimulatedGpu`, or None where the GPU is real."""
+    from simulated_gpu import SimulatedGpu
+
+    return SimulatedGpu(monkeypatch) if request.param == "simulated" else None
 
 
 @pytest.fixture

@@ -182,7 +182,8 @@ def image_records(images):
 
 def run(*command, env=None, check=True, launcher=()):
     """Run Python with these arguments. A hang fails the test, and leaves no process behind."""
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *inherited])
     process = subprocess.Popen(
         [*launcher, sys.executable, *map(str, command)],
         env={**os.environ, "PYTHONPATH": paths, **(env or {})},
@@ -202,6 +203,13 @@ def run(*command, env=None, check=True, launcher=()):
         raise
     assert not check or process.returncode == 0, stderr
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def without_packages(directory, *names):
+    """The `env` in which Python, and any Python that it starts, cannot import these."""
+    code = f"import sys\nsys.modules.update(dict.fromkeys({names!r}))"
+    (directory / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": str(directory)}
 
 
 def run_code(code, *arguments, **options):

@@ -145,7 +145,7 @@ class TestRagged:
         assert self.numbers.to("meta").values.is_meta
         assert self.words.to("meta").lengths.is_meta
 
-    @pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning needs a GPU")
+    @pytest.mark.cuda
     def test_pin_memory(self):
         pinned = self.numbers.pin_memory()
         assert pinned.values.is_pinned()

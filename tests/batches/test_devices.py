@@ -59,7 +59,7 @@ def test_one_batch_is_ahead_but_not_counted(data, device):
     assert set(drawn) == {threading.get_ident()}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.cuda
 def test_a_slow_consumer_on_its_own_stream_sees_each_batch_whole(tmp_path):
     def large(example):
         return example["id"].float().expand(1 << 22)
@@ -73,7 +73,7 @@ def test_a_slow_consumer_on_its_own_stream_sees_each_batch_whole(tmp_path):
         assert torch.stack(bounds).tolist() == [[number, number] for number in range(64)]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.cuda
 def test_a_forked_worker_leaves_the_garbage_of_earlier_batches_alone(data, forking):
     gc.disable()
     try:
@@ -86,3 +86,34 @@ def test_a_forked_worker_leaves_the_garbage_of_earlier_batches_alone(data, forki
         assert ids(Loader(collecting, 1)) == list(range(12))
     finally:
         gc.enable()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_inside_loop", [False, True], ids=["before the loop", "inside it"])
+def test_a_cuda_graph_is_captured_as_the_manual_says(tmp_path, is_inside_loop):
+    def growing(example):  # So that the helper thread has new memory to allocate for each batch.
+        return example["id"].float().expand((1 + int(example["id"])) << 20)
+
+    loader = Loader(shards(numbered(tmp_path, 8), transform=growing, batch_size=1), device="cuda")
+    static = next(iter(loader))[:, :4].clone()
+    static.mul(2)  # The warm-up that PyTorch asks for.
+    graph, found = torch.cuda.CUDAGraph(), []
+    if not is_inside_loop:
+        with torch.cuda.graph(graph):
+            doubled = static.mul(2)
+    for step, batch in enumerate(loader):
+        if is_inside_loop and step == 2:
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                doubled = static.mul(2)
+        if step >= 2:
+            static.copy_(batch[:, :4])
+            graph.replay()
+            found.append(doubled.mean().item())
+    assert found == [2 * number for number in range(2, 8)]
+
+
+def test_a_peek_leaves_no_thread_that_could_disturb_a_capture(data, gpu):
+    loader, before = Loader(shards(data, batch_size=2), device="cuda"), set(threading.enumerate())
+    assert ids([next(iter(loader))]) == [0, 1]
+    assert set(threading.enumerate()) <= before
+    assert ids(loader) == list(range(12))

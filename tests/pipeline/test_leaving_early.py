@@ -49,12 +49,12 @@ def failing_at_nine(example):
     return 1 / (int(example["id"]) - 9)
 
 
-@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("target", [None, "cpu"])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("way", ["break", KeyboardInterrupt, ZeroDivisionError])
-def test_nothing_stays(tmp_path, no_collector, way, workers, device):
+def test_nothing_stays(tmp_path, no_collector, way, workers, target):
     dataset = shards(numbered(tmp_path, 100), batch_size=2, transform=failing_at_nine)
-    loader, before, kept = Loader(dataset, workers, device), resources(), []
+    loader, before, kept = Loader(dataset, workers, target), resources(), []
     mapped_before = mapped_batches()
     try:
         for batch in loader:

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-import timm.data
 import torch
 import torchvision.transforms as v1
 from prepared import prepare
@@ -184,7 +183,15 @@ def test_the_label_offset(path, options, expected):
     assert next(iter(dataset))[1].tolist() == expected
 
 
-AUGMENT = timm.data.create_transform(20, True, re_prob=0.7, re_mode="pixel", re_count=3)
+@pytest.fixture(params=["timm", "torchvision"])
+def augment(request):
+    if request.param == "torchvision":
+        erasers = v1.RandomErasing(0.7, value="random"), v1.RandomErasing(0.7)
+        return v1.Compose([*CROP.transforms, *erasers])
+    timm = pytest.importorskip("timm")  # `make test-gpu` does without it.
+    return timm.data.create_transform(20, True, re_prob=0.7, re_mode="pixel", re_count=3)
+
+
 FORMATS = [
     {},
     {"channels_last": True},
@@ -194,9 +201,9 @@ FORMATS = [
 
 
 @pytest.mark.parametrize("options", FORMATS)
-def test_formats_hold_the_same_values(path, options):
+def test_formats_hold_the_same_values(path, augment, options):
     plainly, found = (
-        next(iter(TFRecordShards(path, transform=Images(AUGMENT, **own), batch_size=40)))[0]
+        next(iter(TFRecordShards(path, transform=Images(augment, **own), batch_size=40)))[0]
         for own in ({}, options)
     )
     assert str(options.get("dtype", "float32")) in str(found.dtype)
@@ -205,9 +212,9 @@ def test_formats_hold_the_same_values(path, options):
 
 
 @pytest.mark.parametrize("options", FORMATS)
-def test_normalising_and_erasing_on_the_device_give_the_same_values(path, device, options):
+def test_normalising_and_erasing_on_the_device_give_the_same_values(path, device, augment, options):
     grey = v1.Compose([v1.CenterCrop(9), v1.Grayscale(), v1.ToTensor(), v1.RandomErasing(value=2)])
-    views = [AUGMENT, grey, v1.CenterCrop(7)]
+    views = [augment, grey, v1.CenterCrop(7)]
 
     def loaded(workers=0, **own):
         recipe = Images(views, keep=KEEP, **options, **own)

@@ -122,7 +122,7 @@ def test_unfinished_images_reach_nobody(path):
 
 
 def test_a_missing_torchvision_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchvision.io", None)
+    monkeypatch.setitem(sys.modules, "torchvision", None)
     with pytest.raises(ValueError, match="pip install torchvision"):
         ImageNet(on_device="decode")
 

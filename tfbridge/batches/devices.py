@@ -7,12 +7,14 @@ import dataclasses
 import functools
 import gc
 import os
+import threading
 from collections.abc import Callable, Generator, Iterator, MutableMapping
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 
+from tfbridge.batches.pinning import pinned
 from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError
 from tfbridge.host.prefetch import thread_pool
@@ -96,13 +98,15 @@ class _CudaLane(_Lane):
         # Each thread has its own current GPU, so a bare "cuda" is settled in the caller's.
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
-        self._stream = _side_stream(index)
+        self._stream, self._turn = _side_stream(index)
 
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         torch.cuda.set_device(self.device)  # Or pinning would open a context on GPU 0.
-        # nvJPEG writes on a stream of its own, into memory that the last batch may have freed.
-        self._stream.synchronize()
-        with torch.cuda.stream(self._stream):
+        batch = each_leaf(lambda own: pinned(own) if _is_dense(own) and own.is_cpu else own, batch)
+        # nvJPEG takes memory that was freed on this stream, and writes it without waiting for the
+        # kernels that still read it. So the stream is emptied, and no other loader adds to it.
+        with self._turn, torch.cuda.stream(self._stream):
+            self._stream.synchronize()
             return super().send(batch, finish)[0], self._stream.record_event()
 
     def receive(self, batch: Any, arrival: Any) -> Any:
@@ -113,10 +117,7 @@ class _CudaLane(_Lane):
         if not tensor.is_cpu:  # A transform made it there, with kernels that may still be running.
             torch.cuda.synchronize(tensor.device)
             return tensor.to(self.device)
-        pinned = tensor.pin_memory()
-        # Older torchvision loses the class of a bounding box when pinning it.
-        source = pinned if type(pinned) is type(tensor) else tensor
-        return source.to(self.device, non_blocking=True)
+        return tensor.to(self.device, non_blocking=True)
 
     def _claimed(self, tensor: torch.Tensor) -> torch.Tensor:
         # Or the side stream could reuse this memory while the caller's kernels still read it.
@@ -129,15 +130,15 @@ def _is_dense(leaf: Any) -> bool:
 
 
 @functools.cache
-def _side_stream(index: int) -> Any:
-    """Return the CUDA stream on which batches are copied to a GPU.
+def _side_stream(index: int) -> tuple[Any, threading.Lock]:
+    """Return the CUDA stream on which batches are copied to a GPU, and the lock for using it.
 
     There is one for all passes, because PyTorch caches freed memory for each stream separately.
     """
     # A forked worker that collected one of this process's batches as garbage would call CUDA to
     # free it, and abort.
     os.register_at_fork(after_in_child=gc.freeze)
-    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(index), threading.Lock()  # type: ignore[no-untyped-call]
 
 
 def each_leaf(change: Callable[[Any], Any], item: Any) -> Any:

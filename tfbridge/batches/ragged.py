@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tfbridge.arrays import STORED_AS
+from tfbridge.batches.pinning import pinned
 from tfbridge.errors import ArgumentError, require_int
 
 # Each with the dtype that holds its bits.
@@ -129,7 +130,9 @@ class Ragged:
 
     def pin_memory(self) -> Ragged:
         """Return a `Ragged` with its tensors in pinned memory."""
-        return Ragged(self._changed(lambda part: part.pin_memory()), self.lengths.pin_memory())
+        is_nested = isinstance(self.values, Ragged)
+        values = self.values.pin_memory() if is_nested else self._changed(pinned)
+        return Ragged(values, pinned(self.lengths))
 
     def _changed(self, change: Callable[[Any], Any]) -> Any:
         if _holds_tensors(self.values):

@@ -16,6 +16,7 @@ from tfbridge.loading.passes import Pass
 from tfbridge.loading.planned import PlannedDataset, epochs_of, pipeline_of
 from tfbridge.pipeline.checkpoint import make_state, read_divisions, read_state
 from tfbridge.pipeline.parts import Nothing
+from tfbridge.pipeline.steps import Finishing
 from tfbridge.plan.schedule import Divisions, Schedule
 from tfbridge.plan.views import is_bucketed
 from tfbridge.recipes.imagenet import ImageNet
@@ -54,6 +55,9 @@ class Loader:
         self._has_divisions = order.shuffle == "stream" or is_bucketed(order)
         self._num_workers = require_int("num_workers", num_workers, 0)
         self._device = None if device is None else checked_device(device)
+        last = pipeline_of(dataset).device_step
+        if self._device and isinstance(last, Finishing) and isinstance(last.recipe, ImageNet):
+            last.recipe._require_device(self._device.type)
         epoch, self._revision, _ = epochs_of(dataset).now()
         self._place = _Place(epoch)
         self._is_place_loaded = False

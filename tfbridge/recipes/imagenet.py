@@ -198,6 +198,11 @@ class ImageNet(ImageRecipe):
     def _assemble(self, tensors: Sequence[Any]) -> Any:
         return tuple(tensors) if self._on_device else self._item(*tensors)
 
+    def _require_device(self, device_type: str) -> None:
+        """Raise unless a device of this kind can do the work that is left to it."""
+        if self._on_device == "decode":
+            require_device_decoder(device_type)
+
     def _finish(self, batch: Any) -> Any:
         from tfbridge.vision import on_device  # It loads torch.
 

@@ -9,6 +9,8 @@ from tfbridge.errors import ArgumentError
 from tfbridge.vision.decode import decode_image
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
+_SIGNS_OF_NO_DECODER = "not compiled with", "load the image extension", "No such operator"
+
 
 @dataclass
 class SentImage:
@@ -27,12 +29,40 @@ def for_device(encoded: memoryview) -> SentImage:
     return SentImage(pixels, pixels.shape[0], pixels.shape[1])
 
 
-def require_device_decoder() -> None:
-    """Raise `ArgumentError` unless torchvision's JPEG decoder can be imported."""
+def require_device_decoder(device_type: str = "cpu") -> None:
+    """Raise `ArgumentError` unless torchvision has a JPEG decoder for this kind of device.
+
+    It does not start CUDA, so the process can still fork, or choose its GPU.
+    """
     try:
-        from torchvision.io import decode_jpeg  # noqa: F401
+        import torchvision
     except ImportError as error:
         raise ArgumentError(
-            f'on_device="decode" needs torchvision\'s JPEG decoder ({error}). '
-            "Run `pip install torchvision`."
+            f'on_device="decode" needs torchvision ({error}). Run `pip install torchvision`, or '
+            'use on_device="normalize", which does without it.'
         ) from None
+    if problem := _lack_of_decoder(device_type):
+        raise ArgumentError(
+            f'on_device="decode" needs a decode_jpeg for {device_type}, and torchvision '
+            f'{torchvision.__version__} has none ({problem}). Use on_device="normalize", which '
+            "decodes on the host and needs no torchvision."
+        )
+
+
+def _lack_of_decoder(device_type: str) -> str | None:
+    """The error that shows the decoder to be missing, if it is.
+
+    A decoder that is there refuses empty data before it touches the device.
+    """
+    import torch
+
+    try:
+        from torchvision.io import ImageReadMode, decode_jpeg
+
+        decode_jpeg(torch.empty(0, dtype=torch.uint8, device="cpu"), ImageReadMode.RGB, device_type)
+    except (ImportError, AttributeError) as error:
+        return str(error)
+    except (RuntimeError, ValueError) as error:
+        if any(sign in str(error) for sign in _SIGNS_OF_NO_DECODER):
+            return str(error)
+    return None

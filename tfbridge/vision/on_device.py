@@ -57,6 +57,8 @@ def _decode_jpegs(jpegs: list[bytearray], device: torch.device) -> Sequence[Tens
         try:
             images.append(decode_jpeg(data, ImageReadMode.RGB, device))
         except RuntimeError as error:
+            if device.type == "cuda":  # nvJPEG may still be writing to memory that is now free.
+                torch.cuda.synchronize(device)
             images.append(None)
             message = f"decoding a JPEG on the host, which is slow, as {device} refused it: {error}"
             warnings.warn(message, stacklevel=1)
