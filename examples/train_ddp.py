@@ -18,9 +18,8 @@ from classification import build_model, new_parser, parse, shard_patterns
 from ranks import among_ranks, report
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
-from tfbridge import ImageNet, TFRecordShards
+from tfbridge import ImageNet, Loader, TFRecordShards
 
 
 def train(
@@ -41,9 +40,9 @@ def train(
         remainder="mask",  # Equal steps on every rank, with each image counted once.
     )
     # The datasets batch, shard and prefetch by themselves: no sampler and no workers.
-    on_gpu = device.type == "cuda"
-    training_batches = DataLoader(training, batch_size=None, pin_memory=on_gpu)
-    validation_batches = DataLoader(validation, batch_size=None, pin_memory=on_gpu)
+    # A Loader pins and moves each batch on a thread of its own, while the model works on the last.
+    training_batches = Loader(training, device=device)
+    validation_batches = Loader(validation, device=device)
 
     torch.manual_seed(0)
     model = DistributedDataParallel(build_model(args.model, args.classes).to(device))
@@ -56,12 +55,11 @@ def train(
 
     for epoch in range(args.epochs):
         started = time.perf_counter()
-        training.set_epoch(epoch)
+        training_batches.set_epoch(epoch)
         model.train()
         total_loss = torch.zeros((), device=device)
         for images, labels in training_batches:
-            logits = model(images.to(device, non_blocking=True))
-            loss = nn.functional.cross_entropy(logits, labels.to(device, non_blocking=True))
+            loss = nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -75,12 +73,12 @@ def train(
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, batches: DataLoader, device: torch.device) -> tuple[int, int]:
+def evaluate(model: nn.Module, batches: Loader, device: torch.device) -> tuple[int, int]:
     model.eval()
     counts = torch.zeros(2, dtype=torch.int64, device=device)
     for (images, labels), valid in batches:
-        hits = model(images.to(device, non_blocking=True)).argmax(1).cpu() == labels
-        counts += torch.stack([hits[valid].sum(), valid.sum()]).to(device)
+        hits = model(images).argmax(1) == labels
+        counts += torch.stack([(hits & valid).sum(), valid.sum()])
     dist.all_reduce(counts)
     correct, seen = counts.tolist()
     return correct, seen

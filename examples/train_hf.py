@@ -39,6 +39,7 @@ def train(args: argparse.Namespace, directory: str, output: str) -> None:
         save_steps=args.save_steps,
         save_total_limit=2,
         use_cpu=torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        dataloader_pin_memory=False,  # With no workers, the training thread would do the pinning.
         ddp_find_unused_parameters=False,
         prediction_loss_only=True,
         disable_tqdm=True,

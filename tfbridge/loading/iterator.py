@@ -90,7 +90,8 @@ class ShardsIterator(Iterator[Any]):
             warnings.warn(
                 f"this pass repeats the order of epoch {moment.epoch}. Call "
                 "dataset.set_epoch(epoch) before each epoch, on every rank. Under Lightning, "
-                "which does not, use tfbridge.Loader.",
+                "which does not, use tfbridge.Loader(dataset, device=trainer.strategy.root_device) "
+                "in train_dataloader().",
                 stacklevel=3,
             )
         plan = pipeline.order.plan(pipeline.schedule(topology), self._epoch)

@@ -29,7 +29,22 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def fit(data, output, checkpoint=None):
+class WithDevice(Recorder):
+    """Makes its loaders as the manual says to."""
+
+    def __init__(self, data):
+        super().__init__()
+        self.data = data
+
+    def train_dataloader(self):
+        dataset = shards(self.data, batch_size=4, shuffle=True)
+        return Loader(dataset, device=self.trainer.strategy.root_device)
+
+    def val_dataloader(self):
+        return Loader(shards(self.data, batch_size=4), device=self.trainer.strategy.root_device)
+
+
+def fit(data, output, checkpoint=None, with_device=False):
     savers = [
         ModelCheckpoint(output, "step-{step}", every_n_train_steps=1, save_top_k=-1),
         ModelCheckpoint(output, "end-{step}", save_top_k=-1),
@@ -45,18 +60,22 @@ def fit(data, output, checkpoint=None):
         enable_model_summary=False,
         logger=False,
     )
-    model = Recorder()
-    # Built before the process group exists, where only WORLD_SIZE is set.
-    loaders = Loader(shards(data, batch_size=4, shuffle=True)), Loader(shards(data, batch_size=4))
+    if with_device:
+        model, loaders = WithDevice(data), ()
+    else:  # Built before the process group exists, where only WORLD_SIZE is set.
+        datasets = shards(data, batch_size=4, shuffle=True), shards(data, batch_size=4)
+        model, loaders = Recorder(), map(Loader, datasets)
     trainer.fit(model, *loaders, ckpt_path=checkpoint)
     return trainer.global_rank, model.steps
 
 
 if __name__ == "__main__":
     data, output = map(Path, sys.argv[1:])
-    rank, steps = fit(data, output)
-    runs = {"unbroken": steps}
-    for path in sorted(output.glob("*.ckpt")):
-        runs[path.stem] = fit(data, output, path)[1]
+    runs = {}
+    for way in "plain", "with device":
+        rank, steps = fit(data, output / way, None, way == "with device")
+        runs[way] = {"unbroken": steps}
+        for path in sorted((output / way).glob("*.ckpt")):
+            runs[way][path.stem] = fit(data, output / way, path, way == "with device")[1]
     (output / f"rank-{rank}").write_text(json.dumps(runs))
     torch.distributed.barrier()
