@@ -20,10 +20,10 @@ ALONE := tests/pipeline/test_leaving_early.py
 PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
-.PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install lint fuzz \
-	benchmark benchmark-against benchmark-bounds benchmark-converting benchmark-footprint \
-	benchmark-frames benchmark-gpu benchmark-loader benchmark-scale benchmark-tfds benchmark-tools \
-	benchmark-views
+.PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install test-gpu \
+	lint fuzz benchmark benchmark-against benchmark-bounds benchmark-converting \
+	benchmark-footprint benchmark-frames benchmark-gpu benchmark-loader benchmark-scale \
+	benchmark-tfds benchmark-tools benchmark-views
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -54,6 +54,10 @@ test-newest: .newest/.ready $(JPEGTRAN)
 test-install:
 	PYTHON="$(PYTHON)" scripts/check-installs
 
+# It makes no environment, because a GPU machine has its own torch, and often no network.
+test-gpu:
+	scripts/loopback-only "$(PYTHON)" tests/check_gpu.py $(if $(IMAGES),--images "$(IMAGES)") $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -80,8 +84,7 @@ benchmark-bounds: .venv/.dev
 	$(BIN)/python benchmarks/bounds.py "$(IMAGES)"
 
 benchmark-gpu: .venv/.dev
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-gpu IMAGES=path))
-	$(BIN)/python benchmarks/gpu.py "$(IMAGES)" $(ARGS)
+	$(BIN)/python benchmarks/gpu.py $(if $(IMAGES),"$(IMAGES)") $(ARGS)
 
 benchmark-frames: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-frames IMAGES=path))

@@ -1,13 +1,19 @@
 """The comparison is fair only if every loader delivers the same data."""
 
+import os
+import re
+import subprocess
+import sys
+
 import converting
 import frames
 import numpy as np
 import pytest
 import raw_arrays
 import robot_data
+from photographs import write_photographs
 from same_data import difference
-from support import ROOT, encoded, picture, plain, run
+from support import ROOT, encoded, picture, plain, run, without_packages
 from workloads import WORKLOADS
 
 from tfbridge import Frames, decode_example, read_records, write_records
@@ -62,3 +68,26 @@ def test_the_example_loop_writes_the_records_that_convert_does(tmp_path):
     files = write_records(table, tmp_path / "x")["files"]
     ours, theirs = (plain(map(decode_example, read_records(own))) for own in (files, loop))
     assert ours == theirs and (len(ours), max(map(len, ours))) == (300, 20)
+
+
+def test_make_test_gpu_is_rehearsed_with_only_the_packages_that_it_names(tmp_path):
+    optional = "tensorflow hypothesis xdist timm psutil pandas pyarrow lightning fsspec xopen"
+    tiny = "--rehearse --rounds 1 --seconds 0.01 --batch-size 2 --size 32 --records 64"
+    printed = subprocess.run(
+        ["make", "-C", ROOT, "test-gpu", f"PYTHON={sys.executable}", f"ARGS={tiny}"],
+        env=os.environ | without_packages(tmp_path, *optional.split()),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout
+    assert int(re.search(r"(\d+) skipped, \d+ deselected", printed)[1]) > 100
+    assert re.search(r"1 thread\(s\) +[\d,]+  1\.00", printed)
+    waits = printed.partition("waits for data\n")[2].partition("\n\n")[0].splitlines()
+    assert len(waits) == 7 and all(re.search(r"\d  -?[\d.]+% \(", line) for line in waits)
+    assert "nothing ran on a GPU.\nCUDA tests: ok\nBenchmark: ok\n" in printed
+
+
+def test_the_generated_photographs_are_as_large_as_imagenets(tmp_path):
+    contents = {path.read_bytes() for path in write_photographs(tmp_path / "made", 12).iterdir()}
+    assert len(contents) == 12
+    assert 90_000 < np.mean(list(map(len, contents))) < 135_000

@@ -1,0 +1,33 @@
+"""JPEGs that stand in for ImageNet's: about as many pixels and bytes, and detail at every scale."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+SIZES = (500, 375), (500, 333), (375, 500), (640, 480), (400, 300), (500, 500)
+OCTAVES = 8
+
+
+def photograph(number: int) -> Image.Image:
+    """Layers of noise, each twice as fine as the last and a little fainter, mostly in grey."""
+    rng, (width, height) = np.random.default_rng(number), SIZES[number % len(SIZES)]
+    fading, pixels = rng.uniform(0.68, 0.88), np.full((height, width, 3), 128, np.float32)
+    for octave in range(OCTAVES):
+        shape = [max(side >> (OCTAVES - 1 - octave), 2) for side in (height, width)]
+        noise = rng.integers(0, 192, (*shape, 1)) + rng.integers(0, 64, (*shape, 3))
+        layer = Image.fromarray(noise.astype(np.uint8)).resize((width, height), Image.BILINEAR)
+        pixels += (np.asarray(layer, np.float32) - 128) * (0.7 * fading**octave)
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def write_photographs(folder: Path, count: int) -> Path:
+    """Write `count` JPEGs, the same each time, named for ten classes. Returns the folder."""
+    folder.mkdir()
+    for number in range(count):
+        subsampling = "4:2:0" if number % 5 == 0 else "4:4:4"
+        path = folder / f"{number % 10}_{number}.jpg"
+        photograph(number).save(path, quality=93, subsampling=subsampling)
+    return folder
