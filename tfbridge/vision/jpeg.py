@@ -16,12 +16,13 @@ from PIL import Image
 from tfbridge.arrays import Bytes
 from tfbridge.errors import CorruptRecordError
 from tfbridge.vision import pillow_formats
-from tfbridge.vision.jpeg_header import Jpeg, undecodable
+from tfbridge.vision.jpeg_header import Jpeg, undecodable, with_noise_at_end
 
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 _SURPLUS = re.compile(r"extraneous bytes before marker 0x(..)")
 _UNUSED_ROWS = "extraneous bytes before marker 0xd9"
 _UNKNOWN_SAMPLING = "subsampling level"
+_DCT_DIFFERENCE = 4  # In levels, between the fast and the accurate one.
 
 
 def decode_jpeg(jpeg: Jpeg, channels: int, scratch: Bytes | None = None) -> Bytes:
@@ -100,16 +101,15 @@ def _samples(
         if surplus is None:
             raise undecodable(f"a truncated or damaged JPEG ({error})") from None
         # Bytes left over are harmless, but before any marker but the last they may hide more.
-        if surplus[1] != "d9":
-            _refuse_grey_end(image)
+        # Where data runs out, libjpeg fills the rest with 128.
+        is_suspect = surplus[1] != "d9" and _ends_grey(image, 0)
+        if is_suspect and not _ends_grey(_whole_by_pillow(jpeg), _DCT_DIFFERENCE):
+            raise undecodable("a truncated or damaged JPEG") from None
     return image
 
 
 def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int, is_fast: bool) -> Bytes:
-    image = pillow_formats.decode(jpeg.data, ("JPEG",))
-    if colorspace == "CMYK":
-        image = 255 - image  # Pillow inverts the stored samples.
-    _refuse_grey_end(image)
+    image = _whole_by_pillow(jpeg)
     if is_fast:
         warnings.warn(
             "a JPEG has unusual chroma subsampling, so Pillow decodes it: its pixels are close to "
@@ -119,7 +119,14 @@ def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int, is_fast: bool) -> B
     return image if colorspace == "CMYK" else pillow_formats.with_channels(image, channels)
 
 
-def _refuse_grey_end(image: Bytes) -> None:
-    """Raise if the last pixel is grey: where data runs out, libjpeg fills the rest with 128."""
-    if image[-1, -1, :3].tobytes().count(128) == min(image.shape[2], 3):
+def _whole_by_pillow(jpeg: Jpeg) -> Bytes:
+    """The stored samples. Pillow does not say if a scan ends early, so it decodes them twice."""
+    image = pillow_formats.decode(jpeg.data, ("JPEG",))
+    longer = with_noise_at_end(jpeg)
+    if longer and not np.array_equal(image, pillow_formats.decode(longer, ("JPEG",))):
         raise undecodable("a truncated JPEG")
+    return 255 - image if jpeg.components == 4 else image  # Pillow inverts inks.
+
+
+def _ends_grey(image: Bytes, tolerance: int) -> bool:
+    return all(abs(level - 128) <= tolerance for level in image[-1, -1, :3].tolist())

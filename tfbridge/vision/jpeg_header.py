@@ -19,6 +19,10 @@ _SCAN, _JFIF, _ADOBE = 0xDA, 0xE0, 0xEE
 # Any marker that starts a segment. Restart markers and 01 stand alone, and FF 00 is data.
 _SEGMENT = re.compile(rb"\xff([\x02-\xcf\xd8-\xfe])(..)", re.DOTALL)
 _END = re.compile(END)
+_SEGMENT_START = re.compile(rb"\xff[\x02-\xcf\xd8-\xfe]")
+_RESTART = re.compile(rb"\xff[\xd0-\xd7]")
+_ARITHMETIC_FRAMES = range(0xC9, 0xD0)
+_NOISE = bytes(n * 167 % 255 for n in range(1, 256))  # It has no FF, and so no marker.
 _WHOLE_SPECTRUM = b"\x00\x3f\x00"
 MAX_SAMPLES = 2**29  # TensorFlow's limit.
 
@@ -92,6 +96,24 @@ def read_jpeg(data: Buffer) -> Jpeg:
     return Jpeg(
         data, height, width, components, frame_at + 1, position, has_adobe_marker, is_single_scan
     )
+
+
+def with_noise_at_end(jpeg: Jpeg) -> bytes | None:
+    """A copy with more data after the last scan's, which only a scan that was cut would use.
+
+    It is None under arithmetic coding, whose whole scans read past their end too.
+    """
+    data, start = bytes(jpeg.data), jpeg.scan_at
+    if data[jpeg.height_at - 4] in _ARITHMETIC_FRAMES:
+        return None
+    while (marker := _SEGMENT_START.search(data, start)) and marker[0] != END:
+        start = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
+    if marker is None:
+        raise undecodable("a truncated JPEG")
+    scan = data[start : marker.start()].rstrip(b"\xff")
+    # A scan that was cut just before a restart marker takes nothing until it gets that marker.
+    restart = bytes((0xFF, 0xD0 + len(_RESTART.findall(scan)) % 8))
+    return b"".join((data[:start], scan, _NOISE, restart, _NOISE, END))
 
 
 class AlikeJpegs:
