@@ -32,6 +32,10 @@ FEATURES = {
     "strings": F.Tensor(shape=(2, 2), dtype=np.str_),
     "deepest": F.Sequence(F.Sequence(F.Sequence(F.Tensor(shape=(2,), dtype=np.float32)))),
     "maybe": F.Tensor(shape=(), dtype=np.float16, optional=True),
+    "maybe_double": F.Scalar(np.float64, optional=True),
+    "maybe_pair": F.Tensor(shape=(2,), dtype=np.int32, optional=True),
+    "maybe_strings": F.Tensor(shape=(2,), dtype=np.str_, optional=True),
+    "maybe_text": F.Text(optional=True),
     "steps": F.Dataset(
         {
             "words": F.Sequence(F.Text()),
@@ -72,6 +76,10 @@ def example(n):
         "strings": np.array([["a", ""], [str(n), "é"]], object),
         "deepest": [[list(numbers("f4", k, 2)) for k in range(1, j + 2)] for j in range(count + 1)],
         "maybe": None if n % 2 else np.float16(n),
+        "maybe_double": float(n) if count else None,
+        "maybe_pair": numbers("i4", 2) if count else None,
+        "maybe_strings": np.array(["a", str(n)], object) if count else None,
+        "maybe_text": [None, "", "é"][count],
         "steps": [step] * count,
     }
 
@@ -131,7 +139,7 @@ def test_batches_hold_the_same(builder, expected):
 
 
 def test_skipping_decoding(builder):
-    names = ["grey", "video", "packed"]
+    names = ["grey", "video", "packed", "maybe_text"]
     found = plain(ours(builder, features=names, skip_decoding=True))
     decoders = {name: tfds.decode.SkipDecoding() for name in names}
     assert found == [

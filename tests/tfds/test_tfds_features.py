@@ -152,6 +152,18 @@ def test_a_record_that_disagrees_with_its_features_is_placed(one, feature, good,
         list(one({"x": feature}, [good, good, bad, good]))
 
 
+def test_a_text_may_be_absent_except_from_a_list(one):
+    text = node("Text", "text")
+    declared = {"x": text, "about": features_dict(note=text)}
+    (batch,) = one(declared, [{"x": "a"}, {"about/note": "b"}, {"x": None}], batch_size=3)
+    assert batch == {"x": [b"a", b"", b""], "about": {"note": [b"", b"b", b""]}}
+    for feature in tensor("string"), node("Sequence", "sequence", feature=text, length="1"):
+        with pytest.raises(FeatureError, match="expected 1 value"):
+            list(one({"x": feature}, [{}]))
+    with pytest.raises(FeatureError, match="expected 1 value"):
+        list(one({"x": text}, [{"x": ["a", "b"]}]))
+
+
 def test_types_in_a_batch_follow_the_declared_shapes(one):
     png = encoded(picture(6, 8), "PNG")
     declared = {"any": image(-1, -1, 3), "same": image(6, 8, 3), "row": tensor("float16", -1)}

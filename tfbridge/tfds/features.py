@@ -24,7 +24,8 @@ _CONTENT_KEYS = (
 class Item(NamedTuple):
     """A feature that is one tensor, such as a number, a text, a label or an image.
 
-    `encoding` is "none", "bytes", "zlib" or "image".
+    `encoding` is "none", "bytes", "zlib" or "image". `is_text` marks a `Text`, of which TFDS does
+    not record whether it is optional.
     """
 
     dtype: str
@@ -33,6 +34,7 @@ class Item(NamedTuple):
     is_optional: bool = False
     is_label: bool = False
     num_classes: int | None = None
+    is_text: bool = False
 
 
 class Repeated(NamedTuple):
@@ -101,7 +103,7 @@ def _of_class(kind: str, content: dict[str, Any], is_proto: bool) -> Any:
     if "use_encoder" in content:
         return Opaque("text that an encoder of TFDS turned into numbers")
     if kind == "Text":
-        return Item("bytes")
+        return Item("bytes", is_text=True)
     if kind == "Translation":
         return {text(language): Item("bytes") for language in content["languages"]}
     if kind == "TranslationVariableLanguages":

@@ -56,9 +56,9 @@ class _Stored(Leaf):
             )
 
     def _with_filler(self, values: Array, is_absent: Mask) -> Array:
-        filled = np.full(
-            (len(is_absent), *values.shape[1:]), _filler(self.item.dtype), values.dtype
-        )
+        # TFDS passes a float64's minimum through the float32 that it stores.
+        filler = -np.inf if self.item.dtype == "float64" else _filler(self.item.dtype)
+        filled = np.full((len(is_absent), *values.shape[1:]), filler, values.dtype)
         filled[~is_absent] = values
         return filled
 
@@ -92,7 +92,9 @@ class Listed(_Stored):
             shape = [size or -1 for size in form.shape]
             return Field(objects([row.reshape(shape).copy() for row in runs(values, lengths[0])]))
         size = math.prod(form.shape)  # type: ignore[arg-type]
-        is_absent = ~parsed.columns[source.key].present & self.item.is_optional
+        # TFDS leaves out only a text that is optional, and cannot leave one out of a list.
+        is_optional = self.item.is_optional or (self.item.is_text and not self.levels)
+        is_absent = ~parsed.columns[source.key].present & is_optional
         self._require(lengths[0], size * ~is_absent, "value(s)")
         values = values.reshape(int((~is_absent).sum()), *form.shape)
         return Field(self._with_filler(values, is_absent) if is_absent.any() else values)

@@ -111,7 +111,7 @@ class Selection:
 
 def _undecoded(item: Item, key: str, levels: tuple[Level, ...]) -> Any:
     levels = tuple(("Sequence" if kind == "Video" else kind, length) for kind, length in levels)
-    stored = Item("bytes", is_optional=item.is_optional)
+    stored = Item("bytes", is_optional=item.is_optional, is_text=item.is_text)
     if item.encoding == "image" or item.shape.count(None) < 2:
         return Listed(key, stored, levels)
     return {
