@@ -1,13 +1,12 @@
 """Where the rank comes from."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
+from simulated_host import Host
 from support import ids, numbered, shards, torchrun
 
-from tfbridge.host import cores as host_cores
 from tfbridge.pipeline import topology
 
 FAMILIES = [
@@ -16,8 +15,14 @@ FAMILIES = [
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 ]
+DEEPSPEED = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE"
+EXPORTED = {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1}
+
+
+def srun(*values):
+    return dict(zip((*FAMILIES[-1], "SLURM_NODEID"), values))
 
 
 @pytest.fixture
@@ -49,10 +54,38 @@ def test_the_first_launcher_family_wins(data, launch, family):
     assert dataset.rank_info == (3, 4, " and ".join(FAMILIES[family][:2]))
 
 
-@pytest.mark.parametrize("names", FAMILIES[:-1])
+@pytest.mark.parametrize("names", [*FAMILIES, DEEPSPEED])
 def test_sharding_within_a_host(data, launch, names):
     launch(**dict(zip(names, (5, 8, 1, 2))))
     assert ids(shards(data, group="local")) == share(data, 1, 2)
+
+
+@pytest.mark.parametrize(("node", "size"), [(0, 8), (1, 8), (2, 4), (3, 2), (5, 2)])
+def test_slurms_nodes_may_differ(data, launch, node, size):
+    launch(**srun(9, 26, 1, "8(x2),4,2(x3)", node))
+    assert shards(data, group="local").rank_info[:2] == (1, size)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        pytest.param({"LOCAL_WORLD_SIZE": 4, **srun(1, 2, 0, "1(x2)", 1)}, id="torchrun in srun"),
+        pytest.param({"LOCAL_SIZE": 4, **srun(1, 2, 0, "1(x2)", 1)}, id="DeepSpeed in srun"),
+        pytest.param(srun(5, 8, 1, "4(x2)", 1), id="exported from srun"),
+        pytest.param(dict(zip(FAMILIES[2], (5, 8, 1, 4))), id="exported from mpirun"),
+        pytest.param({"LOCAL_WORLD_SIZE": 16, **srun(5, 8, 1, "4(x2)", 1)}, id="impossible size"),
+        pytest.param(
+            {"LOCAL_SIZE": 4, "CROSS_SIZE": 2, "LOCAL_WORLD_SIZE": 2}, id="stale torchrun"
+        ),
+        pytest.param(
+            {"LOCAL_SIZE": 2, "CROSS_SIZE": 2, "LOCAL_WORLD_SIZE": 4, "TORCHELASTIC_RUN_ID": "job"},
+            id="stale DeepSpeed",
+        ),
+    ],
+)
+def test_the_local_size_is_from_the_launcher_of_these_ranks(data, launch, variables):
+    launch(**EXPORTED, **variables)
+    assert ids(shards(data, group="local")) == share(data, 1, 4)
 
 
 def test_sbatch_without_srun_is_one_process(data, launch):
@@ -75,6 +108,12 @@ def test_arguments_come_before_the_launcher(data, launch):
         ({"WORLD_SIZE": 2, "RANK": 2}, {}, "RANK is 2, but must be below WORLD_SIZE"),
         ({"WORLD_SIZE": "two", "RANK": 0}, {}, "WORLD_SIZE must be an integer"),
         ({"WORLD_SIZE": 2, "RANK": 0}, {"group": "local"}, "how many ranks this host has"),
+        ({**EXPORTED, **srun(1, 2, 0, "1(x2)", 1)}, {"group": "local"}, "how many ranks this host"),
+        ({**EXPORTED, **srun(2, 8, 0, "1(x8)", 2)}, {"group": "local"}, "how many ranks this host"),
+        (srun(5, 8, 1, "6,2", 2), {"group": "local"}, "no number of tasks for SLURM_NODEID 2"),
+        (srun(5, 8, 1, "6,2"), {"group": "local"}, "no number of tasks for SLURM_NODEID None"),
+        (srun(5, 8, 1, "4,4x", 0), {"group": "local"}, "TASKS_PER_NODE is '4,4x'"),
+        (srun(5, 8, 2, "6,2", 1), {"group": "local"}, "SLURM_LOCALID is 2, but must be below"),
     ],
 )
 def test_a_rank_is_never_guessed(data, launch, variables, options, message):
@@ -90,14 +129,13 @@ def test_a_rank_is_never_guessed(data, launch, variables, options, message):
         ({}, 64, 6.5, 7),
         ({"RANK": 0, "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": 8, "OMP_NUM_THREADS": 1}, 64, 99, 8),
         ({"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}, 8, 99, 2),
-        ({"PMI_RANK": 0, "PMI_SIZE": 8, "MPI_LOCALNRANKS": 8}, 8, 99, 8),
     ],
 )
-def test_ranks_share_the_hosts_cores(launch, monkeypatch, variables, allowed, quota, cores):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
-    monkeypatch.setattr(host_cores, "_container_quota", lambda: quota)
-    launch(**variables)
+def test_ranks_share_a_containers_cores(tmp_path, monkeypatch, variables, allowed, quota, cores):
+    host = Host(tmp_path / "host", monkeypatch)
+    host.join("/", {"cpu.max": f"{quota * 1000:.0f} 1000", "cpuset.cpus": f"0-{allowed - 1}"})
+    host.bind(range(allowed))
+    host.launch(**variables)
     assert topology.Placement(None, None, None).resolve().cores == cores
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+from tfbridge.host.cgroups import groups_of, text_of
 
 
 def total_memory() -> int:
@@ -24,26 +24,16 @@ def free_memory() -> int:
 def _cgroups() -> list[tuple[int, int]]:
     """The limit and use of each control group above this process, as Docker and Slurm set them."""
     found = []
-    for line in _text(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        for part in Path(group.lstrip("/")), *Path(group.lstrip("/")).parents:
-            directory = _CGROUP / controllers / part
-            limit = _text(directory / ("memory.limit_in_bytes" if controllers else "memory.max"))
-            if limit.strip().isdigit():
-                use = _table(directory / "memory.stat")
-                names = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")
-                found.append((int(limit), sum(use.get(name, 0) for name in names)))
+    for group in groups_of("memory"):
+        limit = text_of(group / "memory.max") or text_of(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            stat = _table(group / "memory.stat")
+            # Version 1 also tells of the groups above a container, which cannot be seen from it.
+            lowest = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
+            names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+            found.append((lowest, sum(stat.get(name, 0) for name in names)))
     return found
 
 
 def _table(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _text(path).splitlines())}
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    return {name: int(value) for name, value, *_ in map(str.split, text_of(path).splitlines())}

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from tfbridge.arrays import Ints
 from tfbridge.errors import require_int
@@ -29,7 +29,7 @@ from tfbridge.pipeline.epoch_state import EpochState, Moment
 from tfbridge.pipeline.parts import Context
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
-from tfbridge.pipeline.topology import Placement, own_cores
+from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
 from tfbridge.plan.orders import Shuffled
 from tfbridge.plan.schedule import Slots
@@ -136,8 +136,8 @@ class IndexedShards(Dataset[Any]):
 
     def _fetcher(self) -> Callable[[Slots], list[Any]]:
         if os.getpid() not in self._opened:
-            pipeline, worker = self._pipeline, get_worker_info()
-            threads = pipeline.threads(own_cores() // (worker.num_workers if worker else 1))
+            pipeline = self._pipeline
+            threads = pipeline.threads(self._state.topology().cores)
             decode = pipeline.decoder.open(Context(None, threads, threads))
             reader = pipeline.source.open(True)
             fetch = self._opened[os.getpid()] = functools.partial(

@@ -64,9 +64,12 @@ class PlannedDataset(ShardedDataset):
 
     @property
     def rank_info(self) -> RankInfo:
-        """The `rank` and `world_size` that a pass started now would use, and their `source`."""
-        topology = self._state.topology()
-        return RankInfo(topology.rank, topology.world_size, topology.source)
+        """The `rank` and `world_size` that a pass started now would use, and their `source`.
+
+        Its `threads` are those of a pass in this process. Workers divide the rank's cores.
+        """
+        rank, world_size, cores, source = self._state.topology()
+        return RankInfo(rank, world_size, source, self._pipeline.threads(cores))
 
     def map_batches(self: Self, fn: Callable[[Any], Any], on_threads: bool = False) -> Self:
         """A dataset that yields `fn(batch)` in place of each batch. It needs `batch_size`.

@@ -91,7 +91,7 @@ class Pipeline:
                 f"{'map_batches' if self.maps else 'bucketed'}() needs batches, and the dataset "
                 "has no batch_size. Give it one, and use DataLoader(dataset, batch_size=None)."
             )
-        threads, reserved = self.threads(cores // stride), reserved_for(self.maps, self.read_ahead)
+        threads, reserved = self.threads(cores), reserved_for(self.maps, self.read_ahead)
         items = self._unmapped(plan, steps, threads, reserved)
         stages = mapped(items, self.maps, plan, steps, threads, reserved)
         with contextlib.closing(items), stages as results:
@@ -106,7 +106,9 @@ class Pipeline:
             raise located(failure, reader, slots) from None
 
     def threads(self, cores: int) -> int:
-        """The number of threads for a process that has these cores."""
+        """The number of threads for this process, in a rank that has these cores."""
+        if worker := get_worker_info():
+            cores //= worker.num_workers
         limit = _MAX_IMAGE_THREADS if self.decoder.traits.decodes_images else _MAX_THREADS
         # Then each thread makes requests, and mostly waits.
         is_waiting = self.source.contents.is_remote and self.order.shuffle != "stream"
