@@ -229,6 +229,7 @@ def sources(tree, name, **options):
 @pytest.mark.parametrize("name", ["out/day=1", "out/*", "out/*/*", "out/**"])
 def test_sources_follow_the_same_rule(tree, name):
     tree.add("out/day=1/_0.json", "out/day=1/a0.json")
+    tree.put("out/_delta_log/0.json", b"{}")
     for marker in "out/_SUCCESS", "out/day=1/_committed_1", "out/day=1_$folder$":
         tree.put(marker, b"")
     assert sources(tree, name) == sources(tree, name, with_markers=True) == ["_0.json", "a0.json"]
@@ -250,6 +251,15 @@ def test_output_may_not_go_where_a_glob_over_partitions_would_find_it(tree):
     for output in "out/day=1/new", "out/day=4/new", "out/new":
         assert inputs.covering(f"{tree.root}/{output}") == name
     assert inputs.covering(f"{tree.root}/other/new") is None
+
+
+def test_a_local_subdirectory_is_judged_by_what_it_holds(tmp_path):
+    (tree := Tree(tmp_path)).add("d/shard")
+    tree.put("d/notes/a.txt", b"nothing like a record")
+    assert tree.read("d") == ["d/shard"]
+    tree.add("d/search_index/shard")
+    with pytest.warns(UserWarning, match="search_index holds records"):
+        assert tree.read("d") == ["d/shard"]
 
 
 def test_a_link_in_a_partition_guards_its_target(tmp_path):

@@ -50,7 +50,7 @@ def find_files(
     found = each(lambda name: _expand(name, listing), names, any_remote(names))
     files = [file for own in found for file in own]
     if len(names) > 1:
-        listing.forget(files)
+        listing.take_back(files)
     return files
 
 
@@ -76,6 +76,7 @@ def find_sources(paths: Paths, with_markers: bool = False) -> list[Location]:
     """
     files = find_files(paths, listing := Listing("documents" if with_markers else "sources"))
     missed = [own for own in listing.passed_files if not sidecars.is_marker(own.name)]
+    missed = [own for own in missed if not sidecars.is_aside(own.parent.name)]
     missed += [own for own in listing.passed_directories if not sidecars.is_aside(own.name)]
     if missed:
         more = f", with {len(missed) - 1:,} more" if len(missed) > 1 else ""

@@ -72,7 +72,7 @@ class Listing:
             )
         return _absolute(data)
 
-    def forget(self, files: list[Location]) -> None:
+    def take_back(self, files: list[Location]) -> None:
         """Take back what was passed over if it is, or holds, one of these files that are read."""
         if self.passed_files or self.passed_directories:
             read = {*map(str, files), *_ancestors(files)}

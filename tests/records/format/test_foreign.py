@@ -8,9 +8,9 @@ import pickle
 import sqlite3
 import struct
 import tarfile
-import tempfile
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,9 +19,10 @@ from support import shards, write
 from tfbridge import CorruptRecordError, read_records, verify_records
 from tfbridge.cli import reports
 from tfbridge.errors import ForeignFile, StorageError
-from tfbridge.records.format import foreign
+from tfbridge.records.format import foreign, salvage
 from tfbridge.records.format.framing import footer_for, header_for
 from tfbridge.records.format.shard import Shard
+from tfbridge.records.sources import spool
 
 RECORDS = (header_for(50) + b"hello" * 10 + footer_for(b"hello" * 10)) * 30
 
@@ -140,7 +141,9 @@ def test_a_flipped_bit_in_the_first_header_is_no_other_kind(length):
 def full_tmpdir(monkeypatch):
     if not os.path.exists("/dev/full"):
         pytest.skip("there is no /dev/full")
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "w+b"))  # noqa: SIM115
+    full = SimpleNamespace(TemporaryFile=lambda **_: open("/dev/full", "w+b"))  # noqa: SIM115
+    for module in salvage, spool:
+        monkeypatch.setattr(module, "tempfile", full)
 
 
 def test_a_full_tmpdir_is_not_damage(tmp_path, full_tmpdir):
@@ -155,7 +158,7 @@ def test_a_full_tmpdir_is_not_damage(tmp_path, full_tmpdir):
     assert "TMPDIR" in unchecked["message"]
     for path in sound, cut:
         with pytest.raises(OSError, match=r"No space left.*TMPDIR"):
-            list(shards(path, "raw", on_error="skip", shuffle=True))
+            list(shards(path, "raw", on_error="skip"))
 
 
 @pytest.mark.parametrize(

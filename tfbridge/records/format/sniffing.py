@@ -73,7 +73,7 @@ def _of_files(listing: Listing) -> Iterator[str]:
 def _of_directories(listing: Listing) -> Iterator[str]:
     """The warning, if directories that are not searched may hold records."""
     for directory in sorted(listing.passed_directories):
-        if sidecars.is_aside(directory.name):
+        if directory.is_remote and sidecars.is_aside(directory.name):
             continue
         # To look into a remote one would be to list all of it.
         if directory.is_remote or any(map(_holds_records, _some_files(directory))):
