@@ -104,7 +104,7 @@ def write_large_index(directory: Path, index_dir: Path, num_shards: int) -> None
     for path in paths:
         path.write_bytes(header_for(int(index.head.offsets[1]) - OVERHEAD))
         os.truncate(path, int(index.head.offsets[-1]))
-        store.save(Shard.at(str(path)), index)
+        store.save([Shard.at(str(path))], lambda _: index)
 
 
 def _shard_index(columns: Any) -> FrameIndex:

@@ -1,12 +1,15 @@
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, SetupOptions
+from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult
 from support import contents, numbered, run, stored_ids, write
 
+import tfbridge
 from tfbridge import read_records
 from tfbridge.tools.reshard import on_beam
 
@@ -64,6 +67,7 @@ class Bucket(LocalFileSystem):
 
 def test_urls_go_through_beams_file_systems(cli):
     numbered(Path("bucket:/in"), 7, 5)
+    write(Path("bucket:/in/part-0.spec"), [{"id": 99}])
     flags = "--input_path", "bucket://in/*", "--output_path", "bucket://out/x"
     cli(*DIRECT, *flags)
     assert "--overwrite" in cli(*DIRECT, *flags, code=2)
@@ -96,6 +100,24 @@ def test_dataflow_gets_the_originals_options(cli, monkeypatch):
     assert options.view_as(SetupOptions).extra_packages[0].endswith(".whl")
     every = options.get_all_options()
     assert (every["runner"], every["max_num_workers"]) == ("DataflowRunner", 3)
+
+
+@pytest.mark.parametrize("is_accepted", [True, False])
+def test_ctrl_c_cancels_a_dataflow_job(monkeypatch, is_accepted, recwarn):
+    """Beam's own result object, on a stand-in for the service."""
+    service = mock.Mock(**{"modify_job_state.return_value": is_accepted})
+    runner = mock.Mock(dataflow_client=service)
+    job = DataflowPipelineResult(mock.Mock(id="job-7"), runner, PipelineOptions([]))
+    monkeypatch.setattr(job, "_update_job", lambda: None)
+    monkeypatch.setattr(job, "_get_job_state", lambda: "RUNNING")
+    monkeypatch.setattr(job, "wait_until_finish", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(on_beam.beam.Pipeline, "run", lambda _: job)
+    monkeypatch.setattr(on_beam, "_match", lambda pattern: ["gs://b/in"] * (pattern == "gs://b/i*"))
+    with pytest.raises(KeyboardInterrupt):
+        tfbridge.rebalance("gs://b/i*", "gs://b/o", 2, runner="DirectRunner")
+    service.modify_job_state.assert_called_once_with("job-7", "JOB_STATE_CANCELLED")
+    warned = [str(own.message) for own in recwarn]
+    assert any("job-7 is still running" in own for own in warned) != is_accepted
 
 
 def test_the_workers_wheel_installs_and_needs_no_more_than_beam_has(tmp_path, monkeypatch):

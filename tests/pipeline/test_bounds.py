@@ -165,4 +165,5 @@ def test_a_pass_closes_its_files_however_it_ends(
         del batches
         assert psutil.Process().num_fds() == before
     assert len(kept) == (4 if ending in ("error", "damage") else 2)
-    assert most > before or (shuffle, compression) == ("stream", None)
+    # These hold nothing open between reads, but for a spool that belongs to the dataset.
+    assert most > before or (shuffle, compression) in (("stream", None), (True, "gzip"))

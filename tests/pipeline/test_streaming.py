@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from tfbridge import CorruptRecordError, Loader
 from tfbridge.records.sources import slow_storage
 from tfbridge.records.sources.sequential import Cursor
+from tfbridge.storage import mounts
 from tfbridge.storage.compression import Inflater
 
 SIZES = 13, 0, 30, 7, 21, 9
@@ -131,6 +132,6 @@ def test_a_shard_that_changes_mid_epoch_is_an_error(tmp_path, shuffle, change):
 
 def test_the_global_shuffle_warns_of_a_network_mount_that_exceeds_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(slow_storage, "total_memory", lambda: 10)
-    monkeypatch.setattr(slow_storage, "_NETWORK_MOUNTS", ("",))
+    monkeypatch.setattr(mounts, "_NETWORKS", ("",))
     with pytest.warns(UserWarning, match=r'round trip\. shuffle="stream"'):
         shards(numbered(tmp_path, 5), shuffle=True)

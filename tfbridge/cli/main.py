@@ -80,7 +80,7 @@ def _run(options: dict[str, Any]) -> int:
         lines = describe(report)
     for line in [json.dumps(report, default=repr)] if as_json else lines:
         print(_printable(line, sys.stdout), flush=True)
-    return int(bool(report.get("damage")))
+    return int(bool(report.get("damage") or report.get("unchecked")))
 
 
 def _with_positions(

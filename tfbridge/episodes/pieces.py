@@ -82,6 +82,7 @@ class Pieces:
                 problem = (
                     f"it is damaged: expected CRC {stored:#010x}, found {crc:#010x}. {RESTORE}"
                 )
+                self._catalog.evict(records[row : row + 1])
                 raise RowError(row, CorruptRecordError(problem))
         return found  # type: ignore[return-value]
 

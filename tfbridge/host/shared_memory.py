@@ -14,13 +14,17 @@ import socket
 import stat
 import tempfile
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Shared = TypeVar("Shared", bound="SharedMemory")
 
 KEY_BYTES = 32  # The memory starts with its key.
+_POLL_SECONDS = 0.005
 
 # File locks are held by a process, so it needs one object for each file, and a lock for threads.
 _attached: weakref.WeakValueDictionary[bytes, SharedMemory] = weakref.WeakValueDictionary()
@@ -40,10 +44,7 @@ def attach(key: bytes, size: int, reserved: int) -> SharedMemory:
 
     Its first `reserved` bytes exist; `write` any others before reading.
     """
-    with _thread_lock:
-        memory = _attached.get(key) or SharedMemory(key, size, reserved)
-        _attached[key] = memory
-        return memory
+    return SharedMemory.attach(key, size, reserved)
 
 
 class SharedMemory:
@@ -53,7 +54,7 @@ class SharedMemory:
         self._recipe = key, size, reserved
         with _markers() as directory:
             found = None if directory is None else _find(directory, key)
-            self._descriptor = _create(key, size, reserved) if found is None else found
+            self._descriptor = self._create(key, size, reserved) if found is None else found
             marker = None
             if directory is not None:
                 inode = os.fstat(self._descriptor).st_ino
@@ -63,8 +64,15 @@ class SharedMemory:
         weakref.finalize(self, _release, self._descriptor, marker, os.getpid())
         self.data = memoryview(mmap.mmap(self._descriptor, size))
 
+    @classmethod
+    def attach(cls: type[Shared], key: bytes, size: int, reserved: int) -> Shared:
+        with _thread_lock:
+            memory: Any = _attached.get(key) or cls(key, size, reserved)
+            _attached[key] = memory
+            return memory  # type: ignore[no-any-return]
+
     def __reduce__(self) -> tuple[object, ...]:
-        return attach, self._recipe
+        return self.attach, self._recipe
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -88,23 +96,57 @@ class SharedMemory:
         """Store bytes. Where memory runs out this raises, while `data` would give a bus error."""
         _write(self._descriptor, offset, content)
 
+    def _create(self, key: bytes, size: int, reserved: int) -> int:
+        descriptor = self._new_file()
+        try:
+            os.ftruncate(descriptor, size)
+            _write(descriptor, 0, key.ljust(reserved, b"\0"))
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def _new_file(self) -> int:
+        if hasattr(os, "memfd_create"):
+            return os.memfd_create("tfbridge-cache")
+        return _nameless("/dev/shm" if os.path.isdir("/dev/shm") else None)
+
+
+class SharedFile(SharedMemory):
+    """The same in the temporary directory, for what may not fit in memory."""
+
+    @property
+    def descriptor(self) -> int:
+        return self._descriptor
+
+    @contextlib.contextmanager
+    def claimed(self, offset: int) -> Iterator[None]:
+        """A block that no other process is in for the same `offset`. It excludes no thread."""
+        while True:
+            # Not a waiting lock, which takes the threads of two processes for a deadlock.
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+                break
+            time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, offset)
+
+    def _new_file(self) -> int:
+        return _nameless(None)
+
+
+def _nameless(directory: str | None) -> int:
+    with tempfile.TemporaryFile(dir=directory, prefix="tfbridge-") as file:
+        return os.dup(file.fileno())
+
 
 def _write(descriptor: int, offset: int, content: Any) -> None:
     rest = memoryview(content)
     while rest:
         count = os.pwrite(descriptor, rest, offset)
         rest, offset = rest[count:], offset + count
-
-
-def _create(key: bytes, size: int, reserved: int) -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("tfbridge-cache")
-    else:
-        with tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    _write(descriptor, 0, key.ljust(reserved, b"\0"))
-    return descriptor
 
 
 def _find(directory: Path, key: bytes) -> int | None:

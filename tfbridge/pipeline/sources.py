@@ -7,9 +7,10 @@ import warnings
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
 from tfbridge.pipeline.parts import Contents, Reader, ReaderWrapper
-from tfbridge.records.format.payloads import Payloads
+from tfbridge.records.format.payloads import DamagedFrames, Payloads
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.held_windows import HeldWindows
+from tfbridge.records.sources.shared_spool import hold_spool
 from tfbridge.records.sources.slow_storage import slowness
 
 
@@ -18,6 +19,7 @@ class RecordSource:
 
     def __init__(self, catalog: Catalog, backend: Backend) -> None:
         self.catalog, self.backend = catalog, backend
+        hold_spool(catalog)
         facts = catalog.num_bytes, catalog.digest, catalog.is_remote
         self.contents = Contents(
             catalog.first_records, *facts, slowness(catalog, catalog.num_records)
@@ -30,7 +32,12 @@ class RecordSource:
         check = self.backend.parser().check
 
         def read(samples: Ints) -> Payloads:
-            check(payloads := held.fetch(samples))
+            try:
+                check(payloads := held.fetch(samples))
+            except DamagedFrames as damage:  # It may have been damaged on its way to the cache.
+                if not catalog.evict(samples[list(damage.errors)]):
+                    raise
+                check(payloads := held.fetch_again(samples))
             return payloads
 
         return ReaderWrapper(held, read=read, sizes=catalog.sizes, describe=catalog.describe)

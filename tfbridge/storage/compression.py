@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from tfbridge import limits
 from tfbridge.errors import RESTORE, DamagedFile, require_choice
-from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES
+from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Location
 
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 
@@ -84,6 +84,8 @@ class Inflater(io.RawIOBase):
                     raise zlib.error("it is truncated")
             except zlib.error as error:
                 problem = f"the {self._compression} stream is damaged ({error})"
+                if isinstance(self._path, Location):
+                    self._path.evict(0, self._path.size)
                 if before is None:
                     raise DamagedFile.at(self._path, f"{problem}. {RESTORE}") from None
                 self.failure = problem

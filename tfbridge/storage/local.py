@@ -7,11 +7,11 @@ import io
 import os
 import pathlib
 import stat
-import uuid
 from typing import Any, BinaryIO
 
 from tfbridge.errors import ArgumentError, CorruptRecordError
 from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Location
+from tfbridge.storage.mounts import Replacement
 
 
 class LocalPath(Location):
@@ -63,16 +63,16 @@ class LocalPath(Location):
             return {LocalPath(own.path): own.is_dir() for own in listing if own.name[0] != "."}
 
     def read_bytes(self) -> bytes:
-        return pathlib.Path(self).read_bytes()
+        with open(self, "rb", buffering=0) as file:
+            return file.readall()
 
     def write_bytes(self, data: bytes) -> None:
-        temporary = pathlib.Path(temporary_name(self))
-        temporary.parent.mkdir(parents=True, exist_ok=True)
+        replacement = Replacement(self)
         try:
-            temporary.write_bytes(data)
-            temporary.replace(self)
+            pathlib.Path(replacement.temporary).write_bytes(data)
+            replacement.publish()
         finally:
-            temporary.unlink(missing_ok=True)
+            replacement.clear()
 
     def open(self, chunk_bytes: int = CHUNK_BYTES, is_checked: bool = True) -> BinaryIO:
         is_checked = is_checked and self.version is not None
@@ -84,10 +84,17 @@ class LocalPath(Location):
             read_exactly(self, file.fileno(), offset, into)
             self.check(file.fileno())
 
-    def stamp(self, count: int) -> tuple[int, bytes]:
-        tail = bytearray(min(count, self.size))
-        self.read_into(self.size - len(tail), memoryview(tail))
-        return self.version, bytes(tail)
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> tuple[bytes, int, bytes]:
+        descriptor = self.descriptor()  # Unchecked: a change would fail every later read.
+        try:
+            tail = head = os.pread(descriptor, head_bytes, 0)
+            if self.size > head_bytes:
+                tail = os.pread(descriptor, tail_bytes, max(self.size - tail_bytes, 0))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self)) from None
+        finally:
+            os.close(descriptor)
+        return head, self.version, tail[-tail_bytes:]
 
     def descriptor(self) -> int:
         try:
@@ -136,9 +143,3 @@ def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> N
                 f"offset {offset}. Restore the file, and create the dataset again."
             )
         into, offset = into[count:], offset + count
-
-
-def temporary_name(path: str) -> str:
-    """A new hidden name beside `path`: globs pass over it, and a rename from it is atomic."""
-    directory, name = os.path.split(path)
-    return os.path.join(directory, f".{name[:48]}.{uuid.uuid4().hex}.tmp")

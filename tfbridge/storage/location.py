@@ -69,8 +69,8 @@ class Location(str, abc.ABC):
         """Fill `into` from a pinned file. Any thread may call it."""
 
     @abc.abstractmethod
-    def stamp(self, count: int) -> tuple[int, bytes]:
-        """A time, and up to `count` bytes, that tell a pinned file from its other versions."""
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> tuple[bytes, int, bytes]:
+        """A pinned file's first bytes, then a time and bytes that tell it from other versions."""
 
     @abc.abstractmethod
     def descriptor(self) -> int:
@@ -86,6 +86,13 @@ class Location(str, abc.ABC):
     def cached(self, cache: Any, identity: bytes) -> Location:
         """The same file, keeping any downloads in a `DiskCache`."""
         return self
+
+    def evict(self, start: int, end: int) -> bool:
+        """Drop any kept download of these bytes, which seem damaged. Say whether there was one."""
+        return False
+
+    def forget(self) -> None:
+        """Drop what is remembered of where and what this is, so that a change is noticed."""
 
     def absolute(self) -> Location:
         return self

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import errno
 import random
+import re
 import ssl
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 ATTEMPTS, _FIRST_WAIT, _LONGEST_WAIT = 8, 0.1, 10.0
+_LONGEST_ASKED_WAIT = 300  # The Hugging Face Hub rations requests in periods of this length.
 _TRANSIENT_ERRNOS = errno.EBUSY, errno.EAGAIN, errno.EHOSTUNREACH, errno.ENETUNREACH
 # By name, as each store brings its own HTTP client.
 _TRANSIENT_CLASSES = {
     *("ConnectionError", "TimeoutError", "IncompleteRead", "IncompleteReadError"),
     *("ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ContentLengthError"),
+    *("TimeoutException", "NetworkError", "RemoteProtocolError", "ChunkedEncodingError"),
+    *("Timeout", "ProxyError", "ServiceRequestError", "ServiceResponseError"),
 }
 _TRANSIENT_CODES = "RequestTimeout", "SlowDown", "Throttling"
 _jitter = random.SystemRandom()  # Not the shared generator, which transforms are seeded in.
@@ -30,7 +34,8 @@ def retried(action: Callable[[], Result]) -> Result:
         except Exception as error:
             if not is_transient(error):
                 raise
-        time.sleep(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT) * _jitter.uniform(0.5, 1))
+            asked = _asked_wait(error)
+        time.sleep(asked + min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT) * _jitter.uniform(0.5, 1))
     return action()
 
 
@@ -52,15 +57,24 @@ def is_transient(error: BaseException) -> bool:
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status, where aiohttp, botocore, gcsfs or Azure's client has put it."""
+    """The HTTP status, wherever the store's client has put it."""
     for own in _chain(error):
         response = getattr(own, "response", None)
         metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        found = (getattr(own, name, None) for name in ("status", "status_code", "code"))
+        places = (own, "status"), (own, "status_code"), (own, "code"), (response, "status_code")
+        found = (getattr(*place, None) for place in places)
         status = metadata.get("HTTPStatusCode") or next(filter(None, found), None)
         if isinstance(status, int) and status >= 400:
             return status
     return None
+
+
+def _asked_wait(error: BaseException) -> int:
+    """The seconds for which the server asked to be left alone."""
+    headers: Any = getattr(getattr(error, "response", error), "headers", None) or {}
+    ration = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    seconds = ration[1] if ration else headers.get("Retry-After", "")
+    return min(int(seconds), _LONGEST_ASKED_WAIT) if seconds.isdecimal() else 0
 
 
 def root_cause(error: BaseException) -> BaseException:

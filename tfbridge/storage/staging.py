@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import shutil
@@ -12,11 +13,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tfbridge.errors import ArgumentError
+from tfbridge.errors import ArgumentError, StorageError
 from tfbridge.storage.discovery import Path, locate, shard_names
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location
+from tfbridge.storage.mounts import Abilities, abilities, copy_into_place, temporary_name
 from tfbridge.storage.overlap import Inputs
+from tfbridge.storage.sink import Sink
 
 _UPLOADS = 4
 _PLACEHOLDER = b"INCOMPLETE: tfbridge was stopped while naming this set. Run it again."
@@ -25,7 +28,8 @@ _PLACEHOLDER = b"INCOMPLETE: tfbridge was stopped while naming this set. Run it 
 class OutputSet:
     """Local files that are written in a hidden directory, and get their names in `publish`.
 
-    Subclasses for other stores replace the stage, `_existing`, `_remove` and `_place`.
+    Where nothing can be renamed, they are written in the temporary directory, and copied.
+    Subclasses for other stores replace `_try_writing`, `_existing`, `_remove` and `_place`.
 
     Args:
         directory: where the set goes.
@@ -49,6 +53,7 @@ class OutputSet:
         self._overwrite, self._inputs = overwrite, Inputs(inputs)
         self._stage: str = directory / f".{name[:100]}.tfbridge-unfinished"
         self._held = contextlib.ExitStack()
+        self._abilities = Abilities(can_append=True, can_rename=True, can_remove=True)
         self._stale()
 
     def check(self, names: Sequence[str]) -> None:
@@ -61,6 +66,12 @@ class OutputSet:
                 )
 
     def __enter__(self) -> OutputSet:
+        self._abilities = self._try_writing()
+        if not self._abilities.can_remove and (stale := self._stale()):
+            self._abilities.require_removal(self.directory / stale[0])
+        if not self._abilities.can_rename:
+            self._stage = self._temporary_directory
+            return self
         os.makedirs(self._stage, exist_ok=True)
         self._held.callback(os.close, lock := os.open(self._stage, os.O_RDONLY))
         try:
@@ -84,6 +95,17 @@ class OutputSet:
         """Where to write a file until it is published."""
         return os.path.join(self._stage, str(number))
 
+    def sink(self, number: int, compression: str | None, buffer: int = 1 << 20) -> Sink:
+        """A writer of `staged(number)`, which holds the file no longer than this set is open."""
+        sink = Sink(self.staged(number), compression, buffer)
+        self._held.callback(sink.abandon)
+        return sink
+
+    def scratch(self, name: str) -> str:
+        """Where to keep a working file, which is appended to and read, and never published."""
+        is_beside = self._abilities.can_append
+        return os.path.join(self._stage if is_beside else self._temporary_directory, name)
+
     def publish(self, names: Sequence[str], holds_records: bool = True) -> list[str]:
         """Give `staged(0)`, `staged(1)`, ... these names, and remove what is stale.
 
@@ -93,7 +115,7 @@ class OutputSet:
         self.check(names)
         stale = self._stale()
         moves = [(self.staged(number), self.directory / name) for number, name in enumerate(names)]
-        if holds_records:
+        if holds_records and self._abilities.can_remove:
             with open(self.staged("placeholder"), "wb") as placeholder:
                 placeholder.write(_PLACEHOLDER)
             self._place([(placeholder.name, moves[0][1])])
@@ -102,6 +124,17 @@ class OutputSet:
         self._place(moves[1:])
         self._place(moves[:1])
         return [path.reported for _, path in moves]
+
+    @functools.cached_property
+    def _temporary_directory(self) -> str:
+        directory = tempfile.mkdtemp(prefix="tfbridge-")
+        self._held.callback(shutil.rmtree, directory, ignore_errors=True)
+        return directory
+
+    def _try_writing(self) -> Abilities:
+        """Find out before the work what the destination refuses."""
+        os.makedirs(self.directory, exist_ok=True)
+        return abilities(self.directory)
 
     def _stale(self) -> list[str]:
         found = ("/".join(path.split("/")[-1 - self._depth :]) for path in self._existing())
@@ -128,16 +161,22 @@ class OutputSet:
     def _place(self, moves: Sequence[tuple[str, Any]]) -> None:
         for staged, path in moves:
             os.makedirs(path.parent, exist_ok=True)
-            os.replace(staged, path)
+            (os.replace if self._abilities.can_rename else copy_into_place)(staged, path)
 
 
 class _UploadedSet(OutputSet):
     """Files that are written in the temporary directory, and uploaded in `publish`."""
 
-    def __enter__(self) -> OutputSet:
-        self._stage = tempfile.mkdtemp(prefix="tfbridge-")
-        self._held.callback(shutil.rmtree, self._stage, ignore_errors=True)
-        return self
+    def _try_writing(self) -> Abilities:
+        trial = self.directory / temporary_name("trial")
+        trial.write_bytes(b"")
+        try:
+            self._remove([trial])
+        except StorageError as error:
+            if error.is_transient:
+                raise
+            return Abilities(can_append=False, can_rename=False, can_remove=False)
+        return Abilities(can_append=False, can_rename=False, can_remove=True)
 
     def _remove(self, paths: Sequence[Any]) -> None:
         for url in paths:

@@ -16,7 +16,6 @@ from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.format.reading import read_file
 from tfbridge.records.format.shard import Shard
-from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.common import progress
 
@@ -113,7 +112,7 @@ def deal(
     block, used = rows_block([]), 0
     with progress("Writing", sum(sizes), " records") as bar:
         for number, wanted in enumerate(sizes):
-            sink = Sink(output.staged(number), compression)
+            sink = output.sink(number, compression)
             sink.write(header)
             while wanted:
                 while used == block.size:

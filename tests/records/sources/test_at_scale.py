@@ -26,10 +26,10 @@ def test_5000_shards_with_256_descriptors(tmp_path, compression):
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
-@pytest.mark.parametrize("moment", ["index.scan", "pathlib.Path.replace"])
+@pytest.mark.parametrize("moment", ["index.scan", "os.replace"])
 def test_a_kill_during_indexing(tmp_path, moment):
     code = f"""
-        import itertools, os, pathlib, sys
+        import itertools, os, sys
         from tfbridge.records.format import index
         from tfbridge.records.sources import catalog
         calls, real = itertools.count(), {moment}

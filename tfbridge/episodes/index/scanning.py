@@ -124,6 +124,8 @@ class _Record:
             return self._cells(self._stretches(column))
         if column.kind in (kinds.ENCODED, kinds.TEXT):
             spans = self._parsed.columns[column.key].values
+            if column.item.is_text and not (column.is_of_steps or len(spans)):
+                return self.heap.cells([b""])  # As TFDS gives for an optional one that is absent.
             is_small = (spans[:, 1] - spans[:, 0] <= SMALL_BYTES) & (column.kind == kinds.TEXT)
             cells, texts = np.empty(len(spans), CELL), spans[is_small].tolist()
             cells[is_small] = self.heap.cells([self._payload[start:end] for start, end in texts])

@@ -16,6 +16,7 @@ from tfbridge.pipeline.parts import Contents
 from tfbridge.pipeline.sources import warn_of_downloads
 from tfbridge.plan.schedule import Run
 from tfbridge.records.format.payloads import Payloads
+from tfbridge.records.sources.shared_spool import hold_spool
 from tfbridge.records.sources.slow_storage import slowness
 
 # A streaming shuffle takes at most this many frames of an episode together. States refer to it.
@@ -36,6 +37,7 @@ class FrameSource:
             for own in shown
             if not own.is_goal and own.key in table.keys and table.keys[own.key].readings
         ]
+        hold_spool(catalog)
         frames, kept = table.frame_bounds, table.kept
         self.num_frames = int(frames[-1])
         counts = hashlib.sha256(table.bounds.astype("<i8").tobytes())

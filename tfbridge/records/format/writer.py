@@ -15,7 +15,7 @@ from tfbridge.example.losses import LossWatch, warn_of_rounding
 from tfbridge.records.format import framing
 from tfbridge.storage.compression import checked_compression
 from tfbridge.storage.discovery import Path, locate
-from tfbridge.storage.local import temporary_name
+from tfbridge.storage.mounts import Replacement
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import ShardNames
 
@@ -109,17 +109,16 @@ class RecordWriter(_Writer):
         name = os.path.realpath(given)
         if given.is_remote or (os.path.exists(name) and not os.path.isfile(name)):
             raise ArgumentError(f"cannot write to {given}: name a regular local file")
-        os.makedirs(os.path.dirname(name), exist_ok=True)
-        self._temporary = temporary = temporary_name(name)
-        self._sink = Sink(temporary, compression, 1 << 18)
-        super().__init__(name, lambda: _remove(temporary))
+        self._file = file = Replacement(name)
+        self._sink = sink = Sink(file.temporary, compression, 1 << 18)
+        super().__init__(name, lambda: _clear(sink, file))
 
     def _append(self, frame: bytes) -> None:
         self._sink.write(frame)
 
     def _publish(self) -> None:
         self._sink.close()
-        os.replace(self._temporary, self._name)
+        self._file.publish()
 
 
 class ShardedWriter(_Writer):
@@ -176,12 +175,13 @@ class ShardedWriter(_Writer):
         self.paths = self._output.publish(self._names.of(len(self._sinks)))
 
     def _new_sink(self, number: int) -> Sink:
-        return Sink(self._output.staged(number), self._compression, self._buffer)
+        return self._output.sink(number, self._compression, self._buffer)
 
 
-def _remove(path: str) -> None:
+def _clear(sink: Sink, file: Replacement) -> None:
     with contextlib.suppress(OSError):
-        os.unlink(path)
+        sink.abandon()
+    file.clear()
 
 
 def _abandon(clear: Callable[[], Any], name: str, kind: str, owner: int) -> None:

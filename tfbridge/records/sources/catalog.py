@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections.abc import Mapping
@@ -100,7 +101,10 @@ class Catalog:
         entries = 2 * len(shards) + self.num_records
         self._private: Ints | None = None
         self._shared: shared_memory.SharedMemory | None = None
-        if self.num_records <= _MAX_PRIVATE_RECORDS and not self.is_remote:
+        if all(own.num_records == len(own.records) == 1 for own in self.stretches):
+            self._private = np.zeros(entries, self._dtype)
+            self._private[: len(shards)] = self._private[len(shards) + 1 :: 2] = self._file_bytes
+        elif self.num_records <= _MAX_PRIVATE_RECORDS and not self.is_remote:
             self._private = np.zeros(entries, self._dtype)
             for number, extent in enumerate(extents):
                 self._load(number, extent.offsets)
@@ -115,10 +119,22 @@ class Catalog:
         files = [(s.fingerprint, own.records) for s, own in zip(self.shards, self.stretches)]
         return repr((files, self.salvages))
 
+    @functools.cached_property
+    def inflated_bounds(self) -> Ints:
+        """The `bounds` of the shards once decompressed, in which plain ones take no room."""
+        return bounds([n if s.compression else 0 for s, n in zip(self.shards, self._file_bytes)])
+
     @property
     def inflated_bytes(self) -> int:
         """The size of the compressed shards once decompressed."""
-        return sum(size for shard, size in zip(self.shards, self._file_bytes) if shard.compression)
+        return int(self.inflated_bounds[-1])
+
+    @functools.cached_property
+    def spool(self) -> shared_memory.SharedFile:
+        """The temporary file in which the host's processes keep the decompressed shards."""
+        key = hashlib.sha256(b"spool" + self.identity.encode()).digest()
+        size = shared_memory.KEY_BYTES + len(self.shards)
+        return shared_memory.SharedFile.attach(key, size, size)
 
     @property
     def digest(self) -> str:
@@ -162,6 +178,12 @@ class Catalog:
     def mean_size(self, record: int) -> int:
         """The mean bytes of the records in the same shard as this one."""
         return int(self._mean_sizes[owners(self.first_records, record)])
+
+    def evict(self, records: Ints) -> bool:
+        """Drop the kept downloads of records that seem damaged, and say whether there were any."""
+        spans = zip(*(own.tolist() for own in self.spans(records))) if self.disk_cache else ()
+        plain = ((self.shards[n], span) for n, *span in spans if not self.shards[n].compression)
+        return sum(shard.path.evict(*span) for shard, span in plain) > 0
 
     def describe(self, record: int) -> str:
         """Where a record is: its file, its number there and its byte offset."""

@@ -14,6 +14,7 @@ from tfbridge import limits
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
+from tfbridge.records.sources.shared_spool import SharedSpool
 from tfbridge.records.sources.spool import InflatedShards
 from tfbridge.storage.local import read_exactly
 from tfbridge.storage.location import CONNECTIONS
@@ -37,7 +38,9 @@ class Fetcher:
 
     def __init__(self, catalog: Catalog, in_order: bool, bulk: Any = None) -> None:
         self._catalog, self._bulk = catalog, bulk
-        self.inflated = InflatedShards(catalog, keep_all=not in_order)
+        self.inflated = InflatedShards(catalog) if in_order else SharedSpool(catalog)
+        for shard in catalog.shards if catalog.is_remote else ():
+            shard.path.forget()
         # The first files seen stay open and the rest are opened for each read. Under a shuffle
         # that hits as often as evicting would, and no thread closes what another is reading.
         self._descriptors = np.full(len(catalog.shards), -1)

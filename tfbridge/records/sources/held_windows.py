@@ -90,6 +90,10 @@ class HeldWindows:
         cuts = frame_bounds(places[:, 2] - places[:, 1])
         return Payloads.framed(gathered(runs, places, self._bulk), cuts)
 
+    def fetch_again(self, records: Ints) -> Payloads:
+        """`fetch` from the files, whatever the windows hold."""
+        return self._fetcher.fetch(records)
+
     def close(self) -> None:
         """Close every file. It waits for local reads, but a download may be sitting out retries."""
         self._held = {}

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import tempfile
-from pathlib import Path
 
 from tfbridge.host.memory import total_memory
 from tfbridge.records.sources.catalog import Catalog
+from tfbridge.storage.mounts import network_mount
 
 _LARGE_SPOOL, _MANY_REQUESTS = 1 << 30, 1000
-_NETWORK_MOUNTS = "nfs", "cifs", "smb", "fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys"
 
 
 def slowness(catalog: Catalog, num_samples: int, sample: str = "record") -> str | None:
     """Why a global shuffle of so many samples in these files would crawl, or None."""
     if catalog.inflated_bytes > _LARGE_SPOOL:
         return (
-            "to shuffle compressed shards, each process decompresses them every epoch: "
+            "to shuffle compressed shards, each host decompresses all of them: "
             f"{catalog.inflated_bytes / 2**30:.1f} GiB in {tempfile.gettempdir()}"
         )
     if remote := [shard for shard in catalog.shards if shard.path.is_remote]:
@@ -28,15 +25,6 @@ def slowness(catalog: Catalog, num_samples: int, sample: str = "record") -> str 
                 f"to shuffle remote shards, every {sample} is requested by itself, unless "
                 f"disk_cache holds all {size} bytes"
             )
-    elif catalog.num_bytes > total_memory() and (kind := _network_mount(catalog.shards[0].path)):
+    elif catalog.num_bytes > total_memory() and (kind := network_mount(catalog.shards[0].path)):
         return f"the shards are on {kind} and exceed the memory, so every {sample} is a round trip"
-    return None
-
-
-def _network_mount(path: str) -> str | None:
-    with contextlib.suppress(OSError, ValueError):
-        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
-        real = Path(os.path.realpath(path))
-        _, kind = max((len(point), kind) for point, kind in mounts if real.is_relative_to(point))
-        return kind if kind.startswith(_NETWORK_MOUNTS) else None
     return None

@@ -71,7 +71,7 @@ class Corpus:
                 part = array[first : first + _COPIED_AT_ONCE].astype(dtype, copy=False)
                 sink.write(part.view(np.uint8).data)
                 tick(len(part))
-        sink.flush()
+        sink.close(is_durable=False)
         return _map(spool, dtype)
 
     @property

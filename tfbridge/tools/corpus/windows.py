@@ -94,7 +94,7 @@ def write_windows(
         _warn_of_stride(length, stride)
     with output:
         with progress("Reading", None, " tokens") as bar:
-            tokens = corpus.tokens(paths, output.staged("tokens"), bar.update)
+            tokens = corpus.tokens(paths, output.scratch("tokens"), bar.update)
         count = _count_windows(len(tokens), length, stride)
         if count == 0:
             raise InputError(

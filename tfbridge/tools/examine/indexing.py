@@ -74,14 +74,19 @@ def build_indexes(
         os.makedirs(store.directories[0], exist_ok=True)
     if from_text is None:
         store.extents(shards)
-    count = 0
-    for shard in shards:
-        if from_text is None:
-            own = store.offsets(shard)
-        else:
-            own = _read_text(_text_path(from_text, shard), shard)
-        store.save(shard, own)  # Loading only warns where it cannot store. Here that is the job.
-        count += len(own) - 1
+    counts = []
+
+    def offsets(shard: Shard) -> Ints:
+        own = (
+            store.offsets(shard)
+            if from_text is None
+            else _read_text(_text_path(from_text, shard), shard)
+        )
+        counts.append(len(own) - 1)
+        return own
+
+    store.save(shards, offsets)  # Loading only warns where it cannot store. Here that is the job.
+    count = sum(counts)
     written = [] if to_text is None else _write_texts(to_text, shards, store, overwrite)
     directory = str(store.directories[0])
     return {"files": len(shards), "records": count, "index_dir": directory, "text_indexes": written}
@@ -99,10 +104,9 @@ def _build_frame_indexes(shards: list[Shard], index_dir: Path | None) -> Report:
         backend = Backend(backend_for(sum(shard.size for shard in own)))
         store = FrameStore(columns_of(info.name, read_features(info))[0], backend, index_dir)
         store.extents(own)
-        for shard in own:
-            store.save(shard, index := store.whole(shard))
-            counts["records"] += len(index.head.steps)
-            counts["steps"] += int(index.head.lengths.sum())
+        store.save(own, store.whole)
+        counts["records"] += sum(len(head.steps) for head in store.heads.values())
+        counts["steps"] += sum(int(head.lengths.sum()) for head in store.heads.values())
     return {
         "files": len(shards),
         **counts,

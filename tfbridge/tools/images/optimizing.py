@@ -15,7 +15,6 @@ from tfbridge.records.format.shard import shards_at
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.records.format.writer import framed
 from tfbridge.storage.discovery import Path, Paths, listed, locate
-from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import output_set
 from tfbridge.tfds.copying import metadata_beside, resized_copy, with_all_splits
 from tfbridge.tools.blocks import frame_blocks
@@ -90,7 +89,7 @@ def optimize_images(
     report: Report = {"records": 0, "bytes_before": 0, "bytes_after": 0, "damaged_images": []}
     with output, progress("Optimizing", None, " records") as bar:
         for number, shard in enumerate(shards):
-            sink = Sink(output.staged(number), shard.compression)
+            sink = output.sink(number, shard.compression)
             change.begin_file()
             payloads = (own for frames in frame_blocks(shard) for own in frames.copies())
             done = in_order(

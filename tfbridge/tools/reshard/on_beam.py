@@ -9,6 +9,7 @@ import os
 import re
 import tempfile
 import uuid
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, InputError, MissingDataError, TFBridgeError
 from tfbridge.records.format.sniffing import find_shards
+from tfbridge.storage import sidecars
 from tfbridge.storage.discovery import find_sources
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
@@ -80,8 +82,10 @@ def rebalance(
     with output, tempfile.TemporaryDirectory(prefix="tfbridge-") as scratch:
         if is_remote:
             options = [*options, f"--extra_package={worker_wheel(scratch)}"]
-        with _errors_unwrapped(), beam.Pipeline(options=PipelineOptions(options)) as pipeline:
+        with _errors_unwrapped():
+            pipeline = beam.Pipeline(options=PipelineOptions(options))
             Steps(output.staged(""), parts, compression, layout).add_to(pipeline, paths)
+            _wait_for(pipeline.run())
         with open_any(output.staged("count")) as file:
             total, repeats = map(int, file.read().split())
         if total == 0:
@@ -110,6 +114,23 @@ def worker_wheel(directory: str) -> str:
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr(f"{info}/RECORD", "")
     return path
+
+
+def _wait_for(job: Any) -> None:
+    """Wait for a job's end. Ctrl-C cancels it: nobody would name its output, and it is billed."""
+    try:
+        job.wait_until_finish()
+    except KeyboardInterrupt:
+        if hasattr(job, "job_id"):  # A local job ends with this process.
+            try:
+                job.cancel()
+            except Exception as error:
+                warnings.warn(
+                    f"the job {job.job_id()} is still running, as cancelling it failed ({error}). "
+                    "Cancel it in Dataflow's console.",
+                    stacklevel=1,
+                )
+        raise
 
 
 @contextlib.contextmanager
@@ -141,7 +162,11 @@ def _expanded(name: str, is_csv: bool) -> list[str]:
     """Return the files that an input names. Beam lists remote ones."""
     if not locate(name).is_remote:
         return list(map(str, find_sources(name) if is_csv else find_shards(name)))
-    if not (paths := _match(name)):
+    paths = _match(name)
+    if paths != [name]:  # A file that is named outright is read, whatever it is called.
+        data, doubtful, _ = sidecars.sift(paths, not is_csv)
+        paths = sorted(data + doubtful)
+    if not paths:
         raise MissingDataError(f"{name} matches no file. For a directory, end it with /*.")
     return paths
 

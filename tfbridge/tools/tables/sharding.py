@@ -33,7 +33,7 @@ class Sharding(NamedTuple):
         """Stage the shards, and return their number. `total` counts the records, if it is known."""
         if self.shuffle_key is not None or (self.num_shards and total is None):
             lots = _numbered(batches, self.shuffle_key or np.uint64(0))
-            pile = output.staged("pile")
+            pile = output.scratch("pile")
             store = _Pile(pile) if self.shuffle_key is None else _Sorter(pile, 64)
             total = sum(map(store.add, lots))
             batches = (Payloads.framed(own.data, bounds(own.sizes)) for own in store.taken())
@@ -45,14 +45,14 @@ class Sharding(NamedTuple):
         return self.num_shards
 
     def _fill(self, batches: Iterator[Payloads], output: OutputSet) -> int:
-        count, sink = 1, Sink(output.staged(0), self.compression)
+        count, sink = 1, output.sink(0, self.compression)
         for frames in batches:
             cuts, first = bounds(frames.ends - frames.starts + OVERHEAD), 0
             while first < len(frames.starts):
                 stop = int(owners(cuts, cuts[first] + self.max_bytes - sink.size))
                 if stop <= first and sink.size:
                     sink.close()
-                    count, sink = count + 1, Sink(output.staged(count), self.compression)
+                    count, sink = count + 1, output.sink(count, self.compression)
                     continue
                 stop = max(stop, first + 1)  # A larger record gets a shard of its own.
                 sink.write(frames.buffer.data[cuts[first] : cuts[stop]])
@@ -91,6 +91,7 @@ class _Pile:
         return len(lot.keys)
 
     def taken(self) -> Iterator[_Lot]:
+        self._sink.close(is_durable=False)
         with open(self._path, "rb") as file:
             while len(header := np.fromfile(file, np.int64, 2)):
                 keys, sizes = (np.fromfile(file, dtype, header[0]) for dtype in ("u8", "i8"))
