@@ -22,8 +22,8 @@ suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
 .PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install test-gpu \
 	lint fuzz benchmark benchmark-against benchmark-bounds benchmark-converting \
-	benchmark-footprint benchmark-frames benchmark-gpu benchmark-loader benchmark-scale \
-	benchmark-tfds benchmark-tools benchmark-views
+	benchmark-files benchmark-footprint benchmark-frames benchmark-gpu benchmark-loader \
+	benchmark-scale benchmark-tfds benchmark-tools benchmark-views
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -100,6 +100,9 @@ benchmark-views: .venv/.dev
 benchmark-scale: .venv/.integration
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-scale IMAGES=path))
 	scripts/loopback-only $(BIN)/python benchmarks/scale.py "$(IMAGES)" $(ARGS)
+
+benchmark-files: .venv/.dev
+	$(BIN)/python benchmarks/many_files.py $(ARGS)
 
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris

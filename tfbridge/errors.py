@@ -52,6 +52,7 @@ class StorageError(TFBridgeError, OSError):
     """A remote store failed or refused."""
 
     is_transient = False
+    is_denied = False
 
 
 class InputError(TFBridgeError):

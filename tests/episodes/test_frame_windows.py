@@ -197,3 +197,15 @@ def test_a_bad_argument_is_refused_before_any_scan(data, cache, options, message
     with pytest.raises(ValueError, match=message):
         Frames(data, **options)
     assert not list(cache.rglob("*.tfbindex"))
+
+
+def test_an_episodes_text_that_is_absent_is_empty(tmp_path):
+    def without_name(record, number):
+        return {key: own for key, own in record.items() if key != "about/name" or number}
+
+    def named(episode):
+        ids = episode["steps"]["id"]
+        return {"id": ids, "name": np.array([len(episode["about"]["name"])] * len(ids))}
+
+    data = rlds(tmp_path, [[1, 1]], change=without_name)
+    assert [int(frame["name"]) for frame in Frames(data, episode=named)] == [0, len("episode 1")]

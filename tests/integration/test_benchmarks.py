@@ -7,6 +7,7 @@ import sys
 
 import converting
 import frames
+import many_files
 import numpy as np
 import pytest
 import raw_arrays
@@ -68,6 +69,13 @@ def test_the_example_loop_writes_the_records_that_convert_does(tmp_path):
     files = write_records(table, tmp_path / "x")["files"]
     ours, theirs = (plain(map(decode_example, read_records(own))) for own in (files, loop))
     assert ours == theirs and (len(ours), max(map(len, ours))) == (300, 20)
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_many_files_are_all_read_and_all_opened(tmp_path, is_compressed):
+    many_files.write_files(directory := tmp_path / "files", 30, 100, is_compressed)
+    ways = many_files.read_bytes, many_files.read_records, many_files.open_dataset
+    assert [way(directory) for way in ways] == [30] * 3
 
 
 def test_make_test_gpu_is_rehearsed_with_only_the_packages_that_it_names(tmp_path):

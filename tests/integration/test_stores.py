@@ -29,6 +29,12 @@ SHARDS, RECORDS = 2, 60
 
 
 @pytest.fixture(autouse=True)
+def new_clients(monkeypatch):
+    """The same URL leads to another server in each test."""
+    monkeypatch.setattr("tfbridge.storage.remote._origins", {})
+
+
+@pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_WAIT", 0.001)
     monkeypatch.setattr(
@@ -158,6 +164,7 @@ def test_a_mirror_of_the_hub_that_drops_the_hashes(cloud, monkeypatch):
     monkeypatch.setattr(cloud.RequestHandlerClass, "hub_resolve", served)
     dataset = remote(cloud, "hf", shuffle=True)
     assert_frugal(dataset, cloud.served, lambda: (own.size for own in cloud.served), 0, True)
+    assert sum("/tree/" in own.path for own in cloud.served) == 1
     cloud.put("d/part-1", cloud.objects["d/part-0"].data)
     with pytest.raises(CorruptRecordError, match="part-1 has changed"):
         list(dataset)
@@ -220,7 +227,8 @@ def test_an_epoch_under_faults(cloud, store):
 def test_tries_do_not_multiply(cloud, store, tries):
     root, access = cloud.access(store)
     dataset, asked = shards(f"{root}/d/part-0", storage_options=access, batch_size=RECORDS), []
-    cloud.fault = lambda _, path: (asked.append(path) or 503) if "part-0" in path else None
+    list(dataset)  # So that any link is known.
+    cloud.fault = lambda _, path: None if "/api/" in path else asked.append(path) or 503
     with pytest.raises(OSError, match=r"part-0: .*tried several times"):
         list(dataset)
     assert len(asked) == tries
@@ -278,6 +286,27 @@ def test_credentials_do_not_follow_a_link_to_another_server(cloud, options):
     assert sent == {(True, SECRET["Authorization"]), (False, None)}
 
 
+def test_naming_google_objects_lists_nothing(cloud):
+    root, access = cloud.access("gs")
+    assert (
+        shards([f"{root}/d/part-0", f"{root}/d/part-1"], storage_options=access).num_records == 120
+    )
+    assert not [own for own in cloud.served if own.path.rstrip("/").endswith("/o")]
+
+
+def test_an_index_that_another_host_replaces_while_it_is_opened(google, monkeypatch):
+    tfbridge.build_indexes("gs://bucket/d", "gs://bucket/indexes")
+    monkeypatch.setenv("TFBRIDGE_CACHE", "another host")
+
+    def replace(_, path):
+        if "/download/" in path and "indexes/part-" in path:
+            name = path.partition("/o/")[2]
+            google.put(name, google.objects[name].data)
+
+    google.fault = replace
+    assert ids(shards("gs://bucket/d", index_dir="gs://bucket/indexes")) == list(range(120))
+
+
 def test_a_server_that_ignores_ranges(cloud):
     with pytest.raises(OSError, match="ignores Range requests; download"):
         remote(cloud, "whole")
@@ -329,7 +358,7 @@ def test_a_bucket_that_refuses_writes_says_so_before_the_work(google):
     with tfbridge.ShardedWriter("gs://bucket/out/x", num_shards=2) as writer:
         writer.write({"id": 7})
     assert stored_ids("gs://bucket/out") == [7]
-    with pytest.raises(ValueError, match="cannot be removed"):
+    with pytest.raises(TFBridgeError, match="cannot be removed"):
         tfbridge.ShardedWriter("gs://bucket/out/x", num_shards=2, overwrite=True)
 
 

@@ -39,6 +39,15 @@ def test_weights_hold_exactly_with_equal_steps(mixed):
     assert all(min(ids(own)) < 100 <= max(ids(own)) for own in batches)
 
 
+def test_records_have_come_equally_often_at_the_end_of_each_epoch(mixed):
+    mix, seen = mixed(epoch_size=41, remainder="uneven"), collections.Counter()
+    for epoch in range(7):
+        mix.set_epoch(epoch)
+        seen.update(ids(mix))
+        for own in range(60), range(100, 110):
+            assert max(seen[n] for n in own) - min(seen[n] for n in own) <= 1
+
+
 def test_the_seed_and_epoch_alone_decide(mixed):
     expected = ids(mixed())
     assert ids(DataLoader(mixed(), None, num_workers=2)) == ids(mixed(batch_size=None)) == expected

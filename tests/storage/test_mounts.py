@@ -74,7 +74,7 @@ def test_what_cannot_be_replaced_is_refused_before_the_work(tmp_path):
             writer.write({"id": 7})
         try:
             start()
-        except ValueError as error:
+        except tfbridge.TFBridgeError as error:
             print(error)
     """
     printed = run_code(MOUNT + code, tmp_path, "append,os.rename,os.remove").stdout

@@ -74,9 +74,8 @@ class LocalPath(Location):
         finally:
             replacement.clear()
 
-    def open(self, chunk_bytes: int = CHUNK_BYTES, is_checked: bool = True) -> BinaryIO:
-        is_checked = is_checked and self.version is not None
-        raw = _CheckedFile(self) if is_checked else io.FileIO(str(self))
+    def open(self, chunk_bytes: int = CHUNK_BYTES) -> BinaryIO:
+        raw = io.FileIO(str(self)) if self.version is None else _CheckedFile(self)
         return io.BufferedReader(raw, min(chunk_bytes, BUFFER_BYTES))
 
     def read_into(self, offset: int, into: memoryview) -> None:

@@ -61,7 +61,7 @@ class Location(str, abc.ABC):
         """Replace the file's content, so that it appears whole or not at all."""
 
     @abc.abstractmethod
-    def open(self, chunk_bytes: int = CHUNK_BYTES, is_checked: bool = True) -> BinaryIO:
+    def open(self, chunk_bytes: int = CHUNK_BYTES) -> BinaryIO:
         """A buffered file for reading mostly in order, at most `chunk_bytes` at a time."""
 
     @abc.abstractmethod

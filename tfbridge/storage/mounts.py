@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tfbridge.errors import ArgumentError
+from tfbridge.errors import StorageError
 
 _BUCKETS = "gcsfuse", "s3fs", "rclone", "goofys", "geesefs", "blobfuse", "mountpoint-s3"
 _NETWORKS = "nfs", "cifs", "smb", *_BUCKETS
@@ -28,7 +28,7 @@ class Abilities(NamedTuple):
     def require_removal(self, path: str) -> None:
         """Raise if `path` could not be replaced."""
         if not self.can_remove:
-            raise ArgumentError(
+            raise StorageError(
                 f"{path} exists, and files there cannot be removed. Allow that, or write elsewhere."
             )
 
@@ -46,10 +46,14 @@ def abilities(directory: str) -> Abilities:
         with first.open("r+b") as file:
             file.write(b"\0")
 
-    is_bucket = (network_mount(directory) or "").startswith(_BUCKETS)
-    can_append = not is_bucket and _succeeds(append)
+    can_append = not is_bucket(directory) and _succeeds(append)
     can_rename = _succeeds(lambda: os.replace(first, second))
     return Abilities(can_append, can_rename, _succeeds((second if can_rename else first).unlink))
+
+
+def is_bucket(path: str) -> bool:
+    """Whether a path is on a mounted bucket."""
+    return (network_mount(path) or "").startswith(_BUCKETS)
 
 
 def network_mount(path: str) -> str | None:

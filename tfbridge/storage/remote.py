@@ -154,7 +154,7 @@ class Url(Location):
     def write_bytes(self, data: bytes) -> None:
         self.call(lambda fs, key: fs.pipe_file(key, data))
 
-    def open(self, chunk_bytes: int = CHUNK_BYTES, is_checked: bool = True) -> BinaryIO:
+    def open(self, chunk_bytes: int = CHUNK_BYTES) -> BinaryIO:
         url = self.pinned()
         return ranged_file(url._read, url.size, chunk_bytes)
 
@@ -207,11 +207,13 @@ class Url(Location):
         try:
             return self._ask(lambda store: store.read(self.full, pin, start, end))
         except (MissingDataError, StorageError) as error:
+            if isinstance(error, StorageError) and (error.is_transient or error.is_denied):
+                raise
             failure = error
         # Stores have many ways to refuse a version that is gone.
         with contextlib.suppress(StorageError):
             self.forget()
-            now = self if getattr(failure, "is_transient", False) else self._current()
+            now = self._current()
             if now is None or (now.size, now.version) != (self.size, self.version):
                 raise self.changed(None if now is None else now.size)
         raise failure
@@ -252,7 +254,7 @@ class Url(Location):
             advice = "It was tried several times. Check the network and the server."
         problem = " ".join(self._scrubbed(f"{type(cause).__name__}: {cause}").split())
         failure = StorageError(f"{self}: {problem.rstrip('.')}. {advice}")
-        failure.is_transient = is_transient
+        failure.is_transient, failure.is_denied = is_transient, status in (401, 403)
         return failure
 
     def _scrubbed(self, message: str) -> str:

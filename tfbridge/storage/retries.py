@@ -62,7 +62,7 @@ def status_of(error: BaseException) -> int | None:
         response = getattr(own, "response", None)
         metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
         places = (own, "status"), (own, "status_code"), (own, "code"), (response, "status_code")
-        found = (getattr(*place, None) for place in places)
+        found = (getattr(holder, name, None) for holder, name in places)
         status = metadata.get("HTTPStatusCode") or next(filter(None, found), None)
         if isinstance(status, int) and status >= 400:
             return status

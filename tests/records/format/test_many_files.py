@@ -14,7 +14,7 @@ from support import ids, shards
 
 import tfbridge
 from tfbridge import CorruptRecordError
-from tfbridge.records.format import index, index_store
+from tfbridge.records.format import index, index_shelf, index_store
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.writer import framed
 
@@ -24,7 +24,7 @@ MANY = 20
 
 @pytest.fixture(autouse=True)
 def few_are_many(monkeypatch):
-    monkeypatch.setattr(index_store, "_MANY", MANY)
+    monkeypatch.setattr(index_shelf, "_MANY", MANY)
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ class FrameStore(IndexStore):
         return self._noted(shard, whole.head)
 
     def _glance(self, shard: Shard, path: Location) -> Extent | None:
-        with path.open(_HEAD_CHUNK, is_checked=False) as file:
+        with path.open(_HEAD_CHUNK) as file:
             head = self.layout.read_head(shard.fingerprint, file, path.size)
         return None if head is None else self._noted(shard, head)
 

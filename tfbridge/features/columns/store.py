@@ -40,12 +40,12 @@ class ColumnStore(IndexStore):
         backend: Backend,
         before_scan: Callable[[], None],
     ) -> None:
-        super().__init__(catalog.store.directories[0], catalog.salvages)
         self._catalog, self._key = catalog, key
         self._stretches = dict(zip(catalog.shards, catalog.stretches))
         what = "column" if with_values else "lengths"
         self._mark = hashlib.sha256(f"{what} {key}".encode()).digest()[:16]
         self._TAG = f".{what}-{self._mark[:8].hex()}"
+        super().__init__(catalog.store.directories[0], catalog.salvages)
         self._parser, self._bulk = backend.parser(), backend.bulk_reads()
         self._join = backend.joiner() if with_values else None
         self._before_scan = before_scan

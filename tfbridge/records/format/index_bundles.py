@@ -40,21 +40,14 @@ class Bundles:
         return self._directory / f"bundle-{number:02x}{self._tag}{INDEX_SUFFIX}"
 
     def find(self, number: int, name: str) -> bytes | None:
-        return (self._read.get(number) or self.reread(number)).find(_key(name))
+        return (self._read.get(number) or self._load(number)).find(_key(name))
 
-    def reread(self, number: int) -> _Bundle:
-        try:
-            data = self.path(number).read_bytes()
-        except StorageError:  # A store that fails is no reason to scan everything.
-            raise
-        except OSError:
-            data = b""
-        self._read[number] = bundle = _Bundle(data)
-        return bundle
+    def forget(self, number: int) -> None:
+        self._read.pop(number, None)
 
     def add(self, number: int, indexes: Mapping[str, bytes]) -> None:
         """Store indexes, by their names, beside those that a bundle has."""
-        entries = {**self.reread(number).entries(), **{_key(n): own for n, own in indexes.items()}}
+        entries = {**self._load(number).entries(), **{_key(n): own for n, own in indexes.items()}}
         keys = sorted(entries)
         stored = [entries[key] for key in keys]
         cuts = bounds(list(map(len, stored)))
@@ -62,6 +55,16 @@ class Bundles:
         body = b"".join([_PREAMBLE.pack(_MAGIC, _VERSION, len(keys)), *columns, *stored])
         self.path(number).write_bytes(data := body + _CHECKSUM.pack(zlib.crc32(body)))
         self._read[number] = _Bundle(data)
+
+    def _load(self, number: int) -> _Bundle:
+        try:
+            data = self.path(number).read_bytes()
+        except StorageError:
+            raise
+        except OSError:
+            data = b""
+        self._read[number] = bundle = _Bundle(data)
+        return bundle
 
 
 def bundle_of(shard: Shard) -> int:

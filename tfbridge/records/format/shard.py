@@ -115,6 +115,6 @@ def _inflated_head(path: Location, start: bytes, compression: str) -> bytes:
         if len(head) == _END_SIZE or is_all:
             return head
     # Scanning reports any damage, with its place.
-    with contextlib.suppress(CorruptRecordError), path.open(len(start), is_checked=False) as file:
+    with contextlib.suppress(CorruptRecordError), path.open(len(start)) as file:
         return inflated(path, file, compression, False, _STEP, _END_SIZE).read(_END_SIZE)
     return b""

@@ -107,7 +107,7 @@ def _holds_records(path: Location) -> bool:
     with contextlib.suppress(OSError, TFBridgeError, zlib.error):
         if (path := path.pinned()).size < framing.HEADER.size:
             return False
-        with path.open(SNIFF_SIZE, is_checked=False) as file:
+        with path.open(SNIFF_SIZE) as file:
             head = file.read(SNIFF_SIZE)
         if not framing.starts_with_header(head):
             return framing.starts_with_header(

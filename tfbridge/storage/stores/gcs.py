@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from tfbridge.errors import ArgumentError
+from tfbridge.storage import retries
 from tfbridge.storage.stores.store import OtherVersion, Stat, Store, byte_range, complete
 
 GRPC_SWITCH = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"
@@ -22,6 +23,19 @@ class Gcs(Store):
 
     PACKAGE, CLIENT_RETRIES = "gcsfs", True
     ADVICE = f"{Store.ADVICE} For a zonal bucket, set {GRPC_SWITCH}=true."
+
+    def stat(self, url: str) -> Stat:
+        system = self._system()
+        bucket, name, generation = system.split_path(url)
+        if name and not name.endswith("/") and generation is None:
+            # The client would also list the name as a folder, which is billed far above a read.
+            try:
+                found = system.call("GET", "b/{}/o/{}", bucket, name, json_out=True)
+                return self._stat_of({**found, "type": "file"})
+            except OSError as error:
+                if retries.is_transient(error):
+                    raise
+        return super().stat(url)
 
     def read(self, url: str, stat: Stat, start: int, end: int) -> bytes:
         # An object with Content-Encoding: gzip has ranges only while nobody decompresses it.

@@ -84,7 +84,9 @@ class Hub(Store):
         ]
         is_named = any(stat.version in own for own in hashes)
         if not (is_named or (len(replies) == 1 and last in file.hashes)):
-            self._is_stale = True
+            # Some mirrors give no hashes. There, the listing that each pass starts with must do.
+            if last:
+                self._is_stale = True
             if (now := self.stat(url)) != stat:
                 raise OtherVersion(stat.version, now.version)
         file.hashes.add(last)

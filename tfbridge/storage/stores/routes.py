@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
+
+from tfbridge.storage import retries
 
 _CREDENTIALS = "authorization", "cookie", "proxy-authorization"
 
@@ -29,8 +30,12 @@ class Route:
                     self._is_known = True
                     return data
         if link := self.link:
-            with contextlib.suppress(Exception):  # Links expire. The address has the last word.
+            try:
                 return ask(link)[0]
+            except Exception as error:  # Links expire. The address has the last word.
+                self.link = None
+                if retries.is_transient(error):
+                    raise
         data, self.link = ask(None)
         return data
 
