@@ -80,7 +80,7 @@ def measure(directory: Path, count: int, rounds: int) -> None:
         ratios = [opening / reading for opening, reading in zip(figures["first"], figures[name])]
         print(f"  first, times {name}: {spread(ratios)}")
     stored = sum(path.stat().st_blocks * 512 for path in cache.rglob("*"))
-    print(f"  indexes on the disk: {stored / count:.0f} bytes a file", flush=True)
+    print(f"  the cache on the disk: {stored / count:.0f} bytes a file", flush=True)
 
 
 def main() -> None:

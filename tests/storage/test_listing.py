@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from tfbridge import inspect_records, read_records, verify_records
 from tfbridge.records.format.framing import footer_for, header_for
-from tfbridge.storage import listing
 from tfbridge.storage.discovery import find_sources
 from tfbridge.storage.local import LocalPath
+from tfbridge.storage.naming import listing
 from tfbridge.storage.overlap import Inputs
 from tfbridge.storage.remote import Url
 

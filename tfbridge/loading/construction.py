@@ -23,7 +23,7 @@ from tfbridge.pipeline.steps import Batching, Finishing
 from tfbridge.pipeline.transforms import RecipeDecoder, Transformed
 from tfbridge.plan.stream import default_window
 from tfbridge.recipes.recipe import Recipe
-from tfbridge.records.format.index_store import IndexStore, user_cache
+from tfbridge.records.format.indexes.store import IndexStore, user_cache
 from tfbridge.records.sources.catalog import Catalog, Stretches
 from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.disk_cache import DiskCache

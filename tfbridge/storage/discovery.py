@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, Union
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.storage import sidecars
-from tfbridge.storage.listing import Listing
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, any_remote, each
+from tfbridge.storage.naming import sidecars
+from tfbridge.storage.naming.listing import Listing
 from tfbridge.storage.remote import URL, Url
 
 INDEX_SUFFIX = ".tfbindex"

@@ -18,6 +18,7 @@ class LocalPath(Location):
     """A local `Location`. Its version is its modification time, in nanoseconds."""
 
     is_remote = False
+    touched = 0  # When its status last changed, which unlike the version cannot be set.
 
     def __truediv__(self, name: str) -> Location:
         return LocalPath(os.path.join(self, name))
@@ -49,7 +50,11 @@ class LocalPath(Location):
             raise ArgumentError(
                 f"{self} is not a regular file, so it cannot be indexed; use read_records()"
             )
-        path.size, path.version = status.st_size, status.st_mtime_ns
+        path.size, path.version, path.touched = (
+            status.st_size,
+            status.st_mtime_ns,
+            status.st_ctime_ns,
+        )
         return path
 
     def matches(self) -> dict[Location, bool]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import resource
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, ClassVar, TypeVar
@@ -13,6 +15,8 @@ Result = TypeVar("Result")
 
 CONNECTIONS = 32
 CHUNK_BYTES, BUFFER_BYTES = 4 << 20, 1 << 16
+# Threads only slow the opening of cached files. So a few are always opened in turn, and timed.
+_LOT, _SLOW_LOT, _SLOW_SECONDS = 64, 4096, 2e-4
 
 
 class Location(str, abc.ABC):
@@ -136,6 +140,26 @@ def each(work: Callable[[Any], Result], items: Iterable[Any], at_once: bool) -> 
         return list(map(work, items))
     with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
         return list(pool.map(work, items))
+
+
+def each_as_suits(work: Callable[[Location], Result], paths: Sequence[Location]) -> list[Result]:
+    """`work` of each path, on many threads for as long as their storage keeps us waiting."""
+    if any_remote(paths):
+        return each(work, paths, True)
+    results: list[Result] = []
+    is_slow = False
+    while len(results) < len(paths):
+        some = paths[len(results) : len(results) + (_SLOW_LOT if is_slow else _LOT)]
+        begun, waits = time.monotonic(), _waits()
+        results += each(work, some, is_slow)
+        # A busy processor is slow too, but threads would not help.
+        has_waited = time.monotonic() - begun > _SLOW_SECONDS * _LOT and _waits() - waits > _LOT / 2
+        is_slow = has_waited and not is_slow
+    return results
+
+
+def _waits() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def any_remote(paths: Sequence[Location]) -> bool:

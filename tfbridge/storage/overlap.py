@@ -7,8 +7,8 @@ import glob
 import os
 from collections.abc import Sequence
 
-from tfbridge.storage import sidecars
 from tfbridge.storage.discovery import SHARD_COUNT, locate
+from tfbridge.storage.naming import sidecars
 
 
 class Inputs:

@@ -13,8 +13,9 @@ import pytest
 from support import ids, shards
 
 import tfbridge
-from tfbridge import CorruptRecordError
-from tfbridge.records.format import index, index_shelf, index_store
+from tfbridge import CorruptRecordError, Loader
+from tfbridge.records.format import index
+from tfbridge.records.format.indexes import roster, shelf, store
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.writer import framed
 
@@ -24,7 +25,7 @@ MANY = 20
 
 @pytest.fixture(autouse=True)
 def few_are_many(monkeypatch):
-    monkeypatch.setattr(index_shelf, "_MANY", MANY)
+    monkeypatch.setattr(shelf, "MANY", MANY)
 
 
 @pytest.fixture
@@ -133,7 +134,7 @@ def test_prepared_bundles_serve_another_host(tmp_path, scans, monkeypatch):
 def test_with_nowhere_to_write(tmp_path, scans, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TFBRIDGE_CACHE", str(tmp_path / "file"))
-    monkeypatch.setattr(index_store, "_KEPT_OFFSETS", 0)
+    monkeypatch.setattr(store, "_KEPT_OFFSETS", 0)
     with pytest.warns(UserWarning, match="cannot store indexes"):
         assert ids(shards(files(tmp_path / "data", [2] * MANY))) == list(range(2 * MANY))
     assert len(scans) == MANY
@@ -152,6 +153,27 @@ def test_a_stored_bundle_of_version_1(tmp_path, scans):
     os.utime(tmp_path / "copy/shard", ns=(10**18, 10**18))
     assert ids(shards(tmp_path / "copy/shard", index_dir=tmp_path / "copy")) == [0, 1, 2]
     assert not scans
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_only_files_that_were_touched_are_opened_again(tmp_path, cache, monkeypatch, pack):
+    monkeypatch.setattr(roster, "MANY", MANY)
+    data, opened, at = files(tmp_path / "data", [1, 2] * 10, pack), [], Shard.at
+    state = Loader(shards(data, batch_size=2)).state_dict()
+    monkeypatch.setattr(Shard, "at", lambda path, *a: opened.append(path.name) or at(path, *a))
+    assert Loader(shards(data, batch_size=2)).state_dict() == state
+    assert ids(shards(data)) == list(range(30)) and not opened
+
+    before, newer = (data / "s-0").stat(), pack(framed({"id": 9, "x": b""}))
+    while (data / "s-0").stat().st_ctime_ns == before.st_ctime_ns:  # The clock has coarse ticks.
+        (data / "s-0").write_bytes(newer)
+        os.utime(data / "s-0", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert Loader(shards(data, batch_size=2)).state_dict() != state
+    assert ids(shards(data))[:2] == [9, 1] and opened == ["s-0"]
+
+    (stored_roster,) = (cache / "rosters/v1").iterdir()
+    stored_roster.write_bytes(stored_roster.read_bytes()[:-1] + b"?")
+    assert ids(shards(data))[:2] == [9, 1] and len(opened) == 1 + MANY
 
 
 def test_storage_that_keeps_us_waiting_is_opened_on_threads(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from tfbridge.backends.selection import Backend
 from tfbridge.episodes.index import scanning
 from tfbridge.episodes.index.columns import Column
 from tfbridge.episodes.index.stored import FrameIndex, Head, Layout
-from tfbridge.records.format.index_store import Extent, IndexStore
+from tfbridge.records.format.indexes.store import Extent, IndexStore
 from tfbridge.records.format.shard import Shard
 from tfbridge.storage.discovery import Path
 from tfbridge.storage.location import Location

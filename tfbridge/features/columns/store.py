@@ -16,7 +16,7 @@ from tfbridge.errors import USE_STORED_DTYPE, CorruptRecordError, FeatureError, 
 from tfbridge.example.specs import VarLen
 from tfbridge.features.columns import stored
 from tfbridge.features.columns.stored import DAMAGED, KINDS, Kind, ShardColumn
-from tfbridge.records.format.index_store import Extent, IndexStore
+from tfbridge.records.format.indexes.store import Extent, IndexStore
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources.catalog import Catalog, Stretches

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import resource
 import shutil
 import struct
 import tempfile
-import time
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, NamedTuple
 
 from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format import framing
@@ -21,17 +18,14 @@ from tfbridge.storage.compression import WINDOW_BITS, inflated
 from tfbridge.storage.discovery import locate
 from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.local import LocalPath
-from tfbridge.storage.location import CHUNK_BYTES, Location, any_remote, each
+from tfbridge.storage.location import CHUNK_BYTES, Location, each_as_suits
 
 _END_SIZE = 4096
 _STEP = 256  # Every rank opens every shard, so it reads as little of each as it can.
 _STAMP = struct.Struct("<Qq")
-# Threads only slow the opening of cached files. So a few are always opened in turn, and timed.
-_LOT, _SLOW_LOT, _SLOW_SECONDS = 64, 4096, 2e-4
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(NamedTuple):
     """A pinned file, with its compression and the digests by which it is recognised."""
 
     path: Location
@@ -45,11 +39,13 @@ class Shard:
         path = (name if type(name) is LocalPath else locate(name)).pinned()
         start, modified, tail = path.glimpse(_END_SIZE + _STEP, _END_SIZE)
         opening = head = start[:_END_SIZE]
-        length = framing.HEADER.unpack_from(head)[0] if framing.starts_with_header(head) else None
-        if compression := detect_compression(path, head[:SNIFF_SIZE]) if length is None else None:
+        compression, is_one = None, False
+        if framing.starts_with_header(head):
+            is_one = framing.HEADER.unpack_from(head)[0] + framing.OVERHEAD == path.size
+        elif compression := detect_compression(path, head[:SNIFF_SIZE]):
             opening = _inflated_head(path, start, compression)
         fingerprint = hashlib.sha256(_STAMP.pack(path.size, modified) + head + tail).digest()[:16]
-        digest, is_one = hashlib.sha256(opening).digest(), length == path.size - framing.OVERHEAD
+        digest = hashlib.sha256(opening).digest()
         return cls(path.cached(disk_cache, fingerprint), compression, fingerprint, digest, is_one)
 
     def __hash__(self) -> int:
@@ -89,31 +85,21 @@ def spooling(path: str) -> Iterator[None]:
 
 
 def shards_at(paths: Sequence[Location], disk_cache: DiskCache | None = None) -> list[Shard]:
-    """The `Shard` of each file. They are opened many at a time once storage keeps us waiting."""
-    shards: list[Shard] = []
-    is_slow = is_remote = any_remote(paths)
-    while len(shards) < len(paths):
-        some = paths[len(shards) : len(shards) + (_SLOW_LOT if is_slow else _LOT)]
-        begun, waits = time.monotonic(), _waits()
-        shards += each(lambda path: Shard.at(path, disk_cache), some, is_slow)
-        # A busy processor is slow too, but threads would not help.
-        has_waited = time.monotonic() - begun > _SLOW_SECONDS * _LOT and _waits() - waits > _LOT / 2
-        is_slow = is_remote if is_slow else has_waited
-    return shards
-
-
-def _waits() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    """The `Shard` of each file."""
+    return each_as_suits(lambda path: Shard.at(path, disk_cache), paths)
 
 
 def _inflated_head(path: Location, start: bytes, compression: str) -> bytes:
     """The first uncompressed bytes of a file, for which its `start` is usually enough."""
-    with contextlib.suppress(zlib.error):
-        member = zlib.decompressobj(WINDOW_BITS[compression])
+    member = zlib.decompressobj(WINDOW_BITS[compression])
+    try:
         head = member.decompress(start, _END_SIZE)
-        is_all = member.eof and not member.unused_data and len(start) == path.size
-        if len(head) == _END_SIZE or is_all:
-            return head
+    except zlib.error:
+        head = b""
+    if len(head) == _END_SIZE or (
+        member.eof and not member.unused_data and len(start) == path.size
+    ):
+        return head
     # Scanning reports any damage, with its place.
     with contextlib.suppress(CorruptRecordError), path.open(len(start)) as file:
         return inflated(path, file, compression, False, _STEP, _END_SIZE).read(_END_SIZE)

@@ -14,11 +14,11 @@ from typing import Any
 
 from tfbridge.errors import TFBridgeError
 from tfbridge.records.format import foreign, framing
-from tfbridge.storage import sidecars
 from tfbridge.storage.discovery import Paths, find_files
-from tfbridge.storage.listing import Listing
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, any_remote, each
+from tfbridge.storage.naming import sidecars
+from tfbridge.storage.naming.listing import Listing
 
 SNIFF_SIZE = 512
 

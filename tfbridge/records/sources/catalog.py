@@ -13,9 +13,9 @@ import numpy as np
 from tfbridge.arrays import Ints, bounds, owners
 from tfbridge.errors import CorruptRecordError, place
 from tfbridge.host import shared_memory
-from tfbridge.records.format.index_store import Extent, IndexStore
+from tfbridge.records.format.indexes.roster import remembered_shards
+from tfbridge.records.format.indexes.store import Extent, IndexStore
 from tfbridge.records.format.payloads import admitted
-from tfbridge.records.format.shard import shards_at
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.disk_cache import DiskCache
@@ -69,7 +69,7 @@ class Catalog:
     ) -> None:
         listed = paths if isinstance(paths, Stretches) else ()
         files = [s.path for s in listed] or find_shards(cast(Paths, paths), storage_options)
-        self.shards = shards = shards_at(files, disk_cache)
+        self.shards = shards = remembered_shards(files, disk_cache)
         self.salvages, self.disk_cache = salvages, disk_cache
         self.is_remote, is_compressed = any_remote(files), any(s.compression for s in shards)
         self.can_seek = not (self.is_remote or is_compressed)  # Cheaply, that is.

@@ -16,7 +16,7 @@ from tfbridge.episodes.index.store import FrameStore
 from tfbridge.errors import ArgumentError, InputError, MissingDataError
 from tfbridge.records.format import framing
 from tfbridge.records.format.framing import HEADER, OVERHEAD
-from tfbridge.records.format.index_store import IndexStore
+from tfbridge.records.format.indexes.store import IndexStore
 from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths

@@ -14,7 +14,7 @@ from tfbridge.example.decode import Value
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, find_files, listed
-from tfbridge.storage.listing import Listing
+from tfbridge.storage.naming.listing import Listing
 from tfbridge.tools.common import Report, progress
 from tfbridge.tools.examine.sampling import parsed, payloads_of, spread
 from tfbridge.tools.examine.spec_source import spec_source

@@ -12,8 +12,8 @@ from tfbridge.records.format.reading import read_file
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Paths
-from tfbridge.storage.listing import Listing
 from tfbridge.storage.location import Location
+from tfbridge.storage.naming.listing import Listing
 from tfbridge.tools.blocks import frame_blocks
 from tfbridge.tools.common import Report, progress
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, InputError, MissingDataError, TFBridgeError
 from tfbridge.records.format.sniffing import find_shards
-from tfbridge.storage import sidecars
 from tfbridge.storage.discovery import find_sources
+from tfbridge.storage.naming import sidecars
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
 from tfbridge.tools.corpus.csv_rows import find_layout

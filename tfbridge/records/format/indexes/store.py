@@ -17,7 +17,7 @@ from tqdm import tqdm
 from tfbridge.arrays import Ints
 from tfbridge.errors import CorruptRecordError
 from tfbridge.records.format import index
-from tfbridge.records.format.index_shelf import DAMAGED, Shelf
+from tfbridge.records.format.indexes.shelf import DAMAGED, Shelf
 from tfbridge.records.format.shard import Shard
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.local import LocalPath

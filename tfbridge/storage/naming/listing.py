@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterable
 
 from tfbridge.errors import MissingDataError
-from tfbridge.storage import shard_sets, sidecars
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, each
+from tfbridge.storage.naming import shard_sets, sidecars
 
 _NUMBER = re.compile(r"[0-9]+")
 _WITHOUT_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)

@@ -7,12 +7,12 @@ import functools
 import os
 import pathlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Optional
 
 import filelock
 
 from tfbridge.errors import CorruptRecordError, StorageError
-from tfbridge.records.format.index_bundles import Bundles, bundle_of
+from tfbridge.records.format.indexes.bundles import Bundles, bundle_of
 from tfbridge.records.format.shard import Shard
 from tfbridge.storage.discovery import INDEX_SUFFIX
 from tfbridge.storage.location import Location
@@ -21,8 +21,10 @@ from tfbridge.storage.mounts import is_bucket
 DAMAGED = ".damaged"  # The kind of index that only datasets which skip damage use.
 
 # From so many shards on, a lock and a file for each index would cost more than the scans.
-_MANY, _SMALL_SHARD, _SMALL_INDEX = 1000, 32 << 20, 2048
+MANY, _SMALL_SHARD, _SMALL_INDEX = 1000, 32 << 20, 2048
 
+Opened = Callable[[bytes], Any]
+Glanced = Optional[Callable[[Location], Any]]
 Put = Callable[[Shard, str, bytes], None]  # Takes a shard, the kind of its index, and the index.
 
 
@@ -44,22 +46,17 @@ class Shelf:
 
     def expect(self, shards: Sequence[Shard]) -> None:
         """Say which shards a dataset has, which decides whether their indexes are bundled."""
-        self.has_many |= len(shards) >= _MANY
+        self.has_many |= len(shards) >= MANY
 
-    def find(
-        self,
-        shard: Shard,
-        opened: Callable[[bytes], Any],
-        glanced: Callable[[Location], Any] | None = None,
-    ) -> Any:
+    def find(self, shard: Shard, opened: Opened, glanced: Glanced = None) -> Any:
         """The first result of `opened` on a stored index that is not None.
 
         `glanced` gives the same from a pinned file, without reading all of it.
         """
         # A few of very many shards may be opened by themselves, and the other way round.
-        ways = self._in_bundles(shard, opened), self._in_files(shard, opened, glanced)
+        ways = self._in_bundles, self._in_files
         for way in ways if self.has_many else reversed(ways):
-            if (found := next((own for own in way if own is not None), None)) is not None:
+            if (found := way(shard, opened, glanced)) is not None:
                 return found
         unsaved = (self._unsaved.get(self._name(shard, kind)) for kind in self._kinds)
         return next(map(opened, filter(None, unsaved)), None) if self._unsaved else None
@@ -133,17 +130,14 @@ class Shelf:
         stem = os.fsdecode(os.fsencode(shard.path.rpartition("/")[2])[:150])
         return f"{stem}.{shard.fingerprint.hex()}{self._tag}{kind}{INDEX_SUFFIX}"
 
-    def _in_bundles(self, shard: Shard, opened: Callable[[bytes], Any]) -> Iterator[Any]:
+    def _in_bundles(self, shard: Shard, opened: Opened, _: Glanced) -> Any:
         for bundles in self._bundles.values() if shard.size <= _SMALL_SHARD else ():
-            if data := bundles.find(bundle_of(shard), self._name(shard, "")):
-                yield opened(data)
+            data = bundles.find(bundle_of(shard), self._name(shard, ""))
+            if data and (found := opened(data)) is not None:
+                return found
+        return None
 
-    def _in_files(
-        self,
-        shard: Shard,
-        opened: Callable[[bytes], Any],
-        glanced: Callable[[Location], Any] | None,
-    ) -> Iterator[Any]:
+    def _in_files(self, shard: Shard, opened: Opened, glanced: Glanced) -> Any:
         names = [self._name(shard, kind) for kind in self._kinds]
         for path in (own / name for name in names for own in self._nearest_first):
             try:
@@ -152,9 +146,11 @@ class Shelf:
                 raise
             except (OSError, CorruptRecordError):  # It is missing, or is just being replaced.
                 continue
-            yield found
+            if found is not None:
+                return found
+        return None
 
-    def _opened_file(self, path: Location, opened: Callable[[bytes], Any]) -> Any:
+    def _opened_file(self, path: Location, opened: Opened) -> Any:
         found = opened(data := path.read_bytes())
         if found is not None and (nearest := self._nearest_first[0] / path.name) != path:
             with contextlib.suppress(OSError):

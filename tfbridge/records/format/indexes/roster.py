@@ -1,0 +1,70 @@
+"""What opening very many local files found, so that next time a look at their status will do.
+
+A roster is disposable: a CRC-32, then a `_ROW` for each file, in a directory named for its version.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from tfbridge.records.format.indexes.shelf import MANY
+from tfbridge.records.format.indexes.store import user_cache
+from tfbridge.records.format.shard import Shard, shards_at
+from tfbridge.storage.disk_cache import DiskCache
+from tfbridge.storage.location import Location, any_remote, each_as_suits
+
+# The size and both times of a file, then the rest of its `Shard`.
+_ROW = struct.Struct("<qqqB16s32s?")
+_COMPRESSIONS = None, "gzip", "zlib"
+
+
+def remembered_shards(paths: Sequence[Location], disk_cache: DiskCache | None) -> list[Shard]:
+    """`shards_at`, which of very many local files opens only those that have been touched."""
+    if len(paths) < MANY or any_remote(paths):
+        return shards_at(paths, disk_cache)
+    name = hashlib.sha256("\0".join(paths).encode(errors="surrogatepass")).hexdigest()[:32]
+    roster = user_cache() / "rosters" / "v1" / name
+    shards = _untouched(paths, _rows_in(roster, len(paths)))
+    if touched := [number for number, shard in enumerate(shards) if shard is None]:
+        for number, shard in zip(touched, shards_at([paths[number] for number in touched])):
+            shards[number] = shard
+        rows = b"".join(map(_row, shards))
+        with contextlib.suppress(OSError):  # It only saves time.
+            roster.write_bytes(_checksum(rows) + rows)
+    return shards
+
+
+def _rows_in(roster: Location, count: int) -> bytes:
+    with contextlib.suppress(OSError):
+        data = roster.read_bytes()
+        if len(rows := data[4:]) == count * _ROW.size and data[:4] == _checksum(rows):
+            return rows
+    return b""
+
+
+def _untouched(paths: Sequence[Location], rows: bytes) -> list[Any]:
+    """The `Shard` of each file whose status is that of its row, and None for the others."""
+    if not rows:
+        return [None] * len(paths)
+    pinned = each_as_suits(lambda path: path.pinned(), paths)
+    return [
+        Shard(path, _COMPRESSIONS[row[3]], *row[4:]) if row[:3] == _status(path) else None
+        for path, row in zip(pinned, _ROW.iter_unpack(rows))
+    ]
+
+
+def _row(shard: Shard) -> bytes:
+    return _ROW.pack(*_status(shard.path), _COMPRESSIONS.index(shard.compression), *shard[2:])
+
+
+def _status(path: Any) -> tuple[int, int, int]:
+    return path.size, path.version, path.touched
+
+
+def _checksum(rows: bytes) -> bytes:
+    return zlib.crc32(rows).to_bytes(4, "little")

@@ -1,0 +1,1 @@
+"""Telling from names alone which files of a listing are the data."""
