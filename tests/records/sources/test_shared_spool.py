@@ -68,10 +68,22 @@ def test_ranks_share_it_and_one_that_is_killed_half_way_does_no_harm(tmp_path):
 def test_a_shard_that_is_replaced_between_epochs_is_still_an_error(tmp_path):
     dataset = shards(numbered(tmp_path, 5, 5, compression="gzip"), shuffle=True)
     list(dataset)
+    dataset.set_epoch(1)
     write(tmp_path / "part-1", ({"id": n} for n in range(20, 25)), "gzip")
     with pytest.raises(CorruptRecordError, match="part-1 has changed"):
         list(dataset)
     assert sorted(ids(shards(tmp_path, shuffle=True))) == [*range(5), *range(20, 25)]
+
+
+@on_linux
+def test_spawned_workers_fill_it_for_the_main_process(tmp_path, monkeypatch):
+    data = numbered(tmp_path, 6, 6, compression="gzip")
+    dataset = shards(data, shuffle=True, batch_size=4, backend="python")
+    loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")
+    assert sorted(ids(loader)) == list(range(12))
+    monkeypatch.delattr(Shard, "inflate_into")
+    dataset.set_epoch(1)
+    assert sorted(ids(dataset)) == list(range(12))
 
 
 @on_linux
