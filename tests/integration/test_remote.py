@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import s3fs
-from bucket import CREDENTIALS, Proxy, s3_server
 from corpora import COMPRESSORS, DOCUMENTS, JSON_LINES, as_parquet, save_tokenizer
 from prepared import prepare
 from robots import FRONT, WRIST, all_ids, columns, rlds, shards_of, stored_image
@@ -21,22 +20,6 @@ from torch.utils.data import DataLoader
 import tfbridge
 from tfbridge import CorruptRecordError, Loader, TFBridgeError, TFDSDataset
 from tfbridge.storage import retries
-
-
-@pytest.fixture(scope="module")
-def port():
-    with s3_server() as port:
-        yield port
-
-
-@pytest.fixture
-def proxy(port, monkeypatch):
-    for name, value in CREDENTIALS.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(retries, "_FIRST_WAIT", 0.001)
-    with Proxy(port) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        yield proxy
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from pathlib import Path
 import gcsfs.retry
 import pytest
 import s3fs
-from bucket import CREDENTIALS, Proxy, s3_server
 from cloud import Cloud, Reply
 from support import contents, ids, plain, run_code, shards, stored_ids, write
 from torch.utils.data import DataLoader
@@ -59,20 +58,10 @@ def cloud(tmp_path, monkeypatch):
         yield cloud
 
 
-@pytest.fixture(scope="module")
-def s3_port():
-    with s3_server() as port:
-        yield port
-
-
 @pytest.fixture
-def s3(s3_port, monkeypatch):
-    for name, value in CREDENTIALS.items():
-        monkeypatch.setenv(name, value)
-    with Proxy(s3_port) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        s3fs.S3FileSystem(skip_instance_cache=True).mkdirs("stores", exist_ok=True)
-        yield proxy
+def s3(proxy):
+    s3fs.S3FileSystem(skip_instance_cache=True).mkdirs("stores", exist_ok=True)
+    return proxy
 
 
 def remote(cloud, store, *features, **options):

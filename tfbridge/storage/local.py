@@ -6,12 +6,15 @@ import glob
 import io
 import os
 import pathlib
+import resource
 import stat
 from typing import Any, BinaryIO
 
 from tfbridge.errors import ArgumentError, CorruptRecordError
 from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Location
 from tfbridge.storage.mounts import Replacement
+
+_MAX_OPEN = 1024
 
 
 class LocalPath(Location):
@@ -132,6 +135,12 @@ class _CheckedFile(io.FileIO):
         count = super().readinto(buffer)
         self._path.check(self.fileno())
         return count
+
+
+def share_of_descriptors(parts: int) -> int:
+    """How many files to keep open: one of so many `parts` of the limit, and at most 1,024."""
+    soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MAX_OPEN if soft_limit < 0 else min(soft_limit // parts, _MAX_OPEN)
 
 
 def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> None:

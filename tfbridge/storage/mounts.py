@@ -25,6 +25,10 @@ class Abilities(NamedTuple):
     can_rename: bool
     can_remove: bool
 
+    def place(self, source: str, path: str) -> None:
+        """Give a finished file the name `path`."""
+        (os.replace if self.can_rename else copy_into_place)(source, path)
+
     def require_removal(self, path: str) -> None:
         """Raise if `path` could not be replaced."""
         if not self.can_remove:
@@ -99,7 +103,7 @@ class Replacement:
         self.temporary = temporary_name(os.path.join(directory, name))
 
     def publish(self) -> None:
-        (os.replace if self._abilities.can_rename else copy_into_place)(self.temporary, self._path)
+        self._abilities.place(self.temporary, self._path)
 
     def clear(self) -> None:
         _succeeds(Path(self.temporary).unlink)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import resource
 import tempfile
 import weakref
 import zlib
@@ -12,9 +11,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfbridge.storage.compression import WINDOW_BITS
+from tfbridge.storage.local import share_of_descriptors
 from tfbridge.storage.mounts import abilities, copy_into_place
 
-_MAX_OPEN = 1024
 _open: weakref.WeakSet[_OpenFile] = weakref.WeakSet()
 
 
@@ -29,10 +28,7 @@ class Sink:
         self._compressor = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
         self._pending = bytearray()
         self.size = 0
-        soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        may_stay_open = len(_open) < (
-            _MAX_OPEN if soft_limit < 0 else min(soft_limit // 4, _MAX_OPEN)
-        )
+        may_stay_open = len(_open) < share_of_descriptors(4)
         self._file = _OpenFile(path) if may_stay_open else _ClosedFile(path)
 
     def write(self, data: Any) -> None:

@@ -17,7 +17,7 @@ from tfbridge.errors import ArgumentError, StorageError
 from tfbridge.storage.discovery import Path, locate, shard_names
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location
-from tfbridge.storage.mounts import Abilities, abilities, copy_into_place, temporary_name
+from tfbridge.storage.mounts import Abilities, abilities, temporary_name
 from tfbridge.storage.overlap import Inputs
 from tfbridge.storage.sink import Sink
 
@@ -161,7 +161,7 @@ class OutputSet:
     def _place(self, moves: Sequence[tuple[str, Any]]) -> None:
         for staged, path in moves:
             os.makedirs(path.parent, exist_ok=True)
-            (os.replace if self._abilities.can_rename else copy_into_place)(staged, path)
+            self._abilities.place(staged, path)
 
 
 class _UploadedSet(OutputSet):

@@ -37,6 +37,11 @@ def footer_for(payload: bytes) -> bytes:
     return FOOTER.pack(masked_crc(payload))
 
 
+def is_only_frame(head: bytes, file_size: int) -> bool:
+    """Whether the frame whose sound header starts `head` is all of a file."""
+    return bool(HEADER.unpack_from(head)[0] + OVERHEAD == file_size)
+
+
 def starts_with_header(data: bytes) -> bool:
     return len(data) >= HEADER.size and header_problem(data[: HEADER.size]) is None
 

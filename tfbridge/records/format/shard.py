@@ -41,7 +41,7 @@ class Shard(NamedTuple):
         opening = head = start[:_END_SIZE]
         compression, is_one = None, False
         if framing.starts_with_header(head):
-            is_one = framing.HEADER.unpack_from(head)[0] + framing.OVERHEAD == path.size
+            is_one = framing.is_only_frame(head, path.size)
         elif compression := detect_compression(path, head[:SNIFF_SIZE]):
             opening = _inflated_head(path, start, compression)
         fingerprint = hashlib.sha256(_STAMP.pack(path.size, modified) + head + tail).digest()[:16]

@@ -113,6 +113,6 @@ def _holds_records(path: Location) -> bool:
             return framing.starts_with_header(
                 zlib.decompressobj(_EITHER_WRAPPER).decompress(head, framing.HEADER.size)
             )
-        is_single = framing.HEADER.unpack_from(head)[0] + framing.OVERHEAD == path.size
+        is_single = framing.is_only_frame(head, path.size)
         return not (is_single and path.endswith(sidecars.SPEC_SUFFIX))
     return False

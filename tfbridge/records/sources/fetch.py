@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.shared_spool import SharedSpool
 from tfbridge.records.sources.spool import InflatedShards
-from tfbridge.storage.local import read_exactly
+from tfbridge.storage.local import read_exactly, share_of_descriptors
 from tfbridge.storage.location import CONNECTIONS
 
 
@@ -44,8 +43,7 @@ class Fetcher:
         # The first files seen stay open and the rest are opened for each read. Under a shuffle
         # that hits as often as evicting would, and no thread closes what another is reading.
         self._descriptors = np.full(len(catalog.shards), -1)
-        soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._may_open = 1024 if soft_limit < 0 else min(soft_limit // 8, 1024)
+        self._may_open = share_of_descriptors(8)
         self._opening = threading.Lock()
         self._checked: dict[int, bytes | None] = {}  # The status at each one's last check.
         self._downloads = ThreadPoolExecutor(CONNECTIONS, "tfbridge-read")

@@ -8,7 +8,7 @@ from tfbridge.storage import retries
 from tfbridge.storage.location import CONNECTIONS
 from tfbridge.storage.stores.store import OtherVersion, Stat, Store, bare, byte_range, complete
 
-_READING = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+_READING = {"retries": {"total_max_attempts": 1}}
 
 
 class S3(Store):
