@@ -23,7 +23,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = {
-    "filelock": "filelock",
     "google_crc32c": "google-crc32c",
     "numba": "numba",
     "numpy": "numpy",

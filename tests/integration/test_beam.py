@@ -127,7 +127,7 @@ def test_the_workers_wheel_installs_and_needs_no_more_than_beam_has(tmp_path, mo
         "import sys; sys.modules.update(dict.fromkeys(sys.argv[1:]))\n"
         "import tfbridge.tools.reshard.beam_steps as steps; print(steps.__file__)"
     )
-    absent = ["torch", "numba", "PIL", "simplejpeg", "filelock", "platformdirs", "tqdm"]
+    absent = ["torch", "numba", "PIL", "simplejpeg", "platformdirs", "tqdm"]
     monkeypatch.chdir(tmp_path / "site")
     assert str(tmp_path / "site") in run("-c", code, *absent).stdout
 

@@ -8,7 +8,6 @@ its blocks, so that one which a crash or the disk has damaged is downloaded agai
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import warnings
@@ -18,6 +17,7 @@ from typing import IO, NamedTuple
 
 import google_crc32c
 
+from tfbridge.storage import locks
 from tfbridge.storage.location import CHUNK_BYTES
 
 Download = Callable[[int, int], bytes]
@@ -142,9 +142,5 @@ def _checksums(data: bytes) -> bytes:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[IO[bytes]]:
-    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield file
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # A fork may hold a copy of the descriptor.
+    with locks.locked(locks.open_file(path)) as held, open(held, "r+b", 0, closefd=False) as file:
+        yield file

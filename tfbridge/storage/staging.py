@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import os
 import re
@@ -14,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfbridge.errors import ArgumentError, StorageError
+from tfbridge.storage import locks
 from tfbridge.storage.discovery import Path, locate, shard_names
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location
@@ -72,17 +72,14 @@ class OutputSet:
         if not self._abilities.can_rename:
             self._stage = self._temporary_directory
             return self
-        os.makedirs(self._stage, exist_ok=True)
-        self._held.callback(os.close, lock := os.open(self._stage, os.O_RDONLY))
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._held.enter_context(locks.claim(self._stage, locks.open_directory))
         except BlockingIOError:
-            self._held.close()
             raise ArgumentError(
                 f"another process is writing the same files in {self.directory}; wait for it"
             ) from None
         except OSError:  # A file system without locks.
-            pass
+            os.makedirs(self._stage, exist_ok=True)
         self._held.callback(shutil.rmtree, self._stage, ignore_errors=True)
         for abandoned in os.scandir(self._stage):
             os.unlink(abandoned)

@@ -9,11 +9,10 @@ import pathlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Optional
 
-import filelock
-
 from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format.indexes.bundles import Bundles, bundle_of
 from tfbridge.records.format.shard import Shard
+from tfbridge.storage import locks
 from tfbridge.storage.discovery import INDEX_SUFFIX
 from tfbridge.storage.location import Location
 from tfbridge.storage.mounts import is_bucket
@@ -79,12 +78,14 @@ class Shelf:
         with contextlib.ExitStack() as held:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(path, timeout=patience))
-                held.callback(path.unlink, missing_ok=True)
-            except filelock.Timeout:
+                held.enter_context(locks.claim(str(path), locks.open_file, patience))
+                held.callback(_remove, path)
+            except BlockingIOError:
                 is_busy = True
-            except (OSError, NotImplementedError):
+            except PermissionError:  # Another user's lock, or directory.
                 pass
+            except OSError:  # A file system without locks.
+                held.callback(_remove, path)
             for bundles in self._bundles.values() if is_bundled else ():
                 bundles.forget(number)  # The last holder may have added to it.
             yield is_busy
@@ -156,3 +157,8 @@ class Shelf:
             with contextlib.suppress(OSError):
                 nearest.write_bytes(data)
         return found
+
+
+def _remove(lock: pathlib.Path) -> None:
+    with contextlib.suppress(OSError):
+        lock.unlink()
