@@ -172,7 +172,8 @@ def test_only_files_that_were_touched_are_opened_again(tmp_path, cache, monkeypa
     assert ids(shards(data))[:2] == [9, 1] and opened == ["s-0"]
 
     (stored_roster,) = (cache / "rosters/v1").iterdir()
-    stored_roster.write_bytes(stored_roster.read_bytes()[:-1] + b"?")
+    kept = stored_roster.read_bytes()
+    stored_roster.write_bytes(kept[:-5] + b"?" + kept[-4:])  # The last row's flag.
     assert ids(shards(data))[:2] == [9, 1] and len(opened) == 1 + MANY
 
 

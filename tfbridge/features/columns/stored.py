@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from tfbridge.arrays import Array, Bytes, bounds, objects, runs
 from tfbridge.features.fields import Field
+from tfbridge.records.format.sealing import sealed, unsealed
 
 DAMAGED = -1  # In place of a record's count.
 # What a key is stored as: a dtype, and whether that is of a feature list.
@@ -19,7 +19,6 @@ KINDS = [(dtype, is_list) for is_list in (False, True) for dtype in ("int64", "f
 
 _MAGIC, _VERSION = b"TFBCOLMN", 1
 _PREAMBLE = struct.Struct("<8sI16s16sI5Q")
-_CHECKSUM = struct.Struct("<I")
 _DTYPES = "<i4", "<i4", "<i4", "<i4", "u1"
 
 
@@ -59,14 +58,12 @@ def serialize(fingerprint: bytes, name: bytes, column: ShardColumn) -> bytes:
     kind = KINDS.index(column.kind) + 1 if column.kind else 0
     parts = [array.astype(dtype).tobytes() for array, dtype in zip(column[1:], _DTYPES)]
     preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, name, kind, *map(len, parts))
-    body = b"".join([preamble, *parts])
-    return body + _CHECKSUM.pack(zlib.crc32(body))
+    return sealed(b"".join([preamble, *parts]))
 
 
 def deserialize(fingerprint: bytes, name: bytes, data: bytes) -> ShardColumn | None:
     """A stored column, or None if it is damaged, or of another file, key or version."""
-    body = memoryview(data)[: -_CHECKSUM.size]
-    if len(body) < _PREAMBLE.size or _CHECKSUM.pack(zlib.crc32(body)) != data[len(body) :]:
+    if len(body := unsealed(data)) < _PREAMBLE.size:
         return None
     magic, version, *marks = _PREAMBLE.unpack_from(body)
     if (magic, version, *marks[:2]) != (_MAGIC, _VERSION, fingerprint, name):

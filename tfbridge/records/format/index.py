@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import struct
-import zlib
 
 import numpy as np
 
 from tfbridge.arrays import Ints, bounds
 from tfbridge.records.format import salvage
 from tfbridge.records.format.framing import OVERHEAD
+from tfbridge.records.format.sealing import SEAL_BYTES, sealed, unsealed
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.walking import checked_payload, frame_size, walk
 from tfbridge.storage.location import CHUNK_BYTES
 
 _MAGIC, _VERSION = b"TFBINDEX", 1
 _PREAMBLE = struct.Struct("<8sI16sQ")
-_CHECKSUM = struct.Struct("<I")
 
 PREAMBLE_BYTES = _PREAMBLE.size
 
@@ -39,13 +38,12 @@ def scan_damaged(shard: Shard) -> Ints:
 def serialize(shard: Shard, offsets: Ints) -> bytes:
     """The stored form of a shard's offsets."""
     preamble = _PREAMBLE.pack(_MAGIC, _VERSION, shard.fingerprint, len(offsets) - 1)
-    body = preamble + offsets.astype("<i8").tobytes()
-    return body + _CHECKSUM.pack(zlib.crc32(body))
+    return sealed(preamble + offsets.astype("<i8").tobytes())
 
 
 def count_in(shard: Shard, preamble: bytes, stored_bytes: int) -> int | None:
     """The record count, from an index's first bytes and its size. Offsets are not checked."""
-    count, surplus = divmod(stored_bytes - _PREAMBLE.size - _CHECKSUM.size, 8)
+    count, surplus = divmod(stored_bytes - _PREAMBLE.size - SEAL_BYTES, 8)
     if count < 1 or surplus or len(preamble) < _PREAMBLE.size:
         return None
     is_own = _PREAMBLE.unpack_from(preamble) == (_MAGIC, _VERSION, shard.fingerprint, count - 1)
@@ -54,8 +52,6 @@ def count_in(shard: Shard, preamble: bytes, stored_bytes: int) -> int | None:
 
 def deserialize(shard: Shard, data: bytes) -> Ints | None:
     """The offsets in a stored index, or None if it is damaged, or of another file or version."""
-    if (count := count_in(shard, data, len(data))) is None:
-        return None
-    if _CHECKSUM.pack(zlib.crc32(memoryview(data)[: -_CHECKSUM.size])) != data[-_CHECKSUM.size :]:
+    if (count := count_in(shard, data, len(data))) is None or not unsealed(data):
         return None
     return np.frombuffer(data, "<i8", count + 1, _PREAMBLE.size)

@@ -6,7 +6,6 @@ import bisect
 import hashlib
 import os
 import struct
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,13 +13,13 @@ import numpy as np
 
 from tfbridge.arrays import bounds
 from tfbridge.errors import StorageError
+from tfbridge.records.format.sealing import sealed, unsealed
 from tfbridge.records.format.shard import Shard
 from tfbridge.storage.discovery import INDEX_SUFFIX
 from tfbridge.storage.location import Location
 
 _MAGIC, _VERSION = b"TFBUNDLE", 1
 _PREAMBLE = struct.Struct("<8sII")
-_CHECKSUM = struct.Struct("<I")
 
 
 class Bundles:
@@ -53,7 +52,7 @@ class Bundles:
         cuts = bounds(list(map(len, stored)))
         columns = np.array(keys, "<u8").tobytes(), cuts.astype("<u8").tobytes()
         body = b"".join([_PREAMBLE.pack(_MAGIC, _VERSION, len(keys)), *columns, *stored])
-        self.path(number).write_bytes(data := body + _CHECKSUM.pack(zlib.crc32(body)))
+        self.path(number).write_bytes(data := sealed(body))
         self._read[number] = _Bundle(data)
 
     def _load(self, number: int) -> _Bundle:
@@ -76,8 +75,8 @@ class _Bundle:
     """A stored bundle. One that is damaged, or of another version, is empty."""
 
     def __init__(self, data: bytes) -> None:
-        body, count = data[: -_CHECKSUM.size], 0
-        if len(body) > _PREAMBLE.size and data.endswith(_CHECKSUM.pack(zlib.crc32(body))):
+        body, count = bytes(unsealed(data)), 0
+        if len(body) > _PREAMBLE.size:
             magic, version, claimed = _PREAMBLE.unpack_from(body)
             if (magic, version) == (_MAGIC, _VERSION) and 16 * claimed + 24 <= len(body):
                 count = claimed

@@ -1,6 +1,6 @@
 """What opening very many local files found, so that next time a look at their status will do.
 
-A roster is disposable: a CRC-32, then a `_ROW` for each file, in a directory named for its version.
+A roster is disposable: a `_ROW` for each file, then a CRC-32, in a directory named for its version.
 """
 
 from __future__ import annotations
@@ -8,12 +8,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import struct
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from tfbridge.records.format.indexes.shelf import MANY
 from tfbridge.records.format.indexes.store import user_cache
+from tfbridge.records.format.sealing import sealed, unsealed
 from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.location import Location, any_remote, each_as_suits
@@ -35,15 +35,14 @@ def remembered_shards(paths: Sequence[Location], disk_cache: DiskCache | None) -
             shards[number] = shard
         rows = b"".join(map(_row, shards))
         with contextlib.suppress(OSError):  # It only saves time.
-            roster.write_bytes(_checksum(rows) + rows)
+            roster.write_bytes(sealed(rows))
     return shards
 
 
 def _rows_in(roster: Location, count: int) -> bytes:
     with contextlib.suppress(OSError):
-        data = roster.read_bytes()
-        if len(rows := data[4:]) == count * _ROW.size and data[:4] == _checksum(rows):
-            return rows
+        if len(rows := unsealed(roster.read_bytes())) == count * _ROW.size:
+            return bytes(rows)
     return b""
 
 
@@ -64,7 +63,3 @@ def _row(shard: Shard) -> bytes:
 
 def _status(path: Any) -> tuple[int, int, int]:
     return path.size, path.version, path.touched
-
-
-def _checksum(rows: bytes) -> bytes:
-    return zlib.crc32(rows).to_bytes(4, "little")
