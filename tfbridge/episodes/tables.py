@@ -144,7 +144,7 @@ class StoredTable(Table):
         padded = -(-np.array([flags_end, *sizes, self._heap_bounds[-1]]) // _ALIGNMENT) * _ALIGNMENT
         *self._starts, size = bounds(padded)[1:].tolist()
         digest = hashlib.sha256(self.identity().encode() + self.bounds.tobytes()).digest()
-        self._memory = shared_memory.attach(digest, size, flags_end)
+        self._memory = shared_memory.SharedMemory.attach(digest, size, flags_end)
 
     def identity(self) -> str:
         return repr((self._episodes.catalog.identity, self._columns))

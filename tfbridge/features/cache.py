@@ -46,7 +46,7 @@ class Cache:
         self._capacity = min(num_records, limit // 32)
         self._first_byte = _POINTERS + 8 * self._capacity
         key = hashlib.sha256(repr((identity, forms, limit)).encode()).digest()
-        self._memory = shared_memory.attach(key, limit, self._first_byte)
+        self._memory = shared_memory.SharedMemory.attach(key, limit, self._first_byte)
 
     @property
     def used_bytes(self) -> int:

@@ -54,7 +54,7 @@ class SharedLog:
 
     def _attached(self, mark: bytes) -> shared_memory.SharedMemory:
         key = hashlib.sha256(f"log {self._name}".encode() + mark).digest()
-        return shared_memory.attach(key, _HEADER, _HEADER)
+        return shared_memory.SharedMemory.attach(key, _HEADER, _HEADER)
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a process that is being started is sure to find the memory still there.

@@ -39,14 +39,6 @@ def _renew_thread_lock() -> None:
 os.register_at_fork(after_in_child=_renew_thread_lock)
 
 
-def attach(key: bytes, size: int, reserved: int) -> SharedMemory:
-    """The memory of this key, which is made, and zero, if no process holds it.
-
-    Its first `reserved` bytes exist; `write` any others before reading.
-    """
-    return SharedMemory.attach(key, size, reserved)
-
-
 class SharedMemory:
     """One process's hold on the memory of a key, which is mapped as `data`."""
 
@@ -66,6 +58,10 @@ class SharedMemory:
 
     @classmethod
     def attach(cls: type[Shared], key: bytes, size: int, reserved: int) -> Shared:
+        """The memory of this key, which is made, and zero, if no process holds it.
+
+        Its first `reserved` bytes exist; `write` any others before reading.
+        """
         with _thread_lock:
             memory: Any = _attached.get(key) or cls(key, size, reserved)
             _attached[key] = memory

@@ -39,7 +39,9 @@ class Skips:
                 f"max_skipped must be a count or a fraction from 0.0 to 1.0, not {max_skipped!r}"
             )
         self._limit = max_skipped
-        self._memory = shared_memory.attach(os.urandom(shared_memory.KEY_BYTES), _HEADER, _HEADER)
+        self._memory = shared_memory.SharedMemory.attach(
+            os.urandom(shared_memory.KEY_BYTES), _HEADER, _HEADER
+        )
 
     def anew(self) -> Skips:
         """Another count, with the same limit."""

@@ -111,7 +111,7 @@ class Catalog:
         else:
             key, start = hashlib.sha256(self.identity.encode()).digest(), shared_memory.KEY_BYTES
             size, flags = (start + n * self._dtype.itemsize for n in (entries, len(shards)))
-            self._shared = shared_memory.attach(key, size, flags)
+            self._shared = shared_memory.SharedMemory.attach(key, size, flags)
 
     @property
     def identity(self) -> str:
