@@ -1,5 +1,6 @@
 """A host decompresses a globally shuffled dataset once."""
 
+import errno
 import gc
 import os
 import sys
@@ -11,6 +12,7 @@ from support import ids, numbered, plain, run_code, shards, write
 from torch.utils.data import DataLoader
 
 from tfbridge import CorruptRecordError
+from tfbridge.host.shared_memory import SharedFile
 from tfbridge.records.format.shard import Shard
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="other processes are found in /proc")
@@ -73,6 +75,21 @@ def test_a_shard_that_is_replaced_between_epochs_is_still_an_error(tmp_path):
     with pytest.raises(CorruptRecordError, match="part-1 has changed"):
         list(dataset)
     assert sorted(ids(shards(tmp_path, shuffle=True))) == [*range(5), *range(20, 25)]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("step", ["_new_file", "write"])
+def test_a_full_tmpdir_is_not_damage(tmp_path, monkeypatch, on_error, step):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SharedFile, step, full)
+        dataset = shards(numbered(tmp_path, 5, compression="gzip"), shuffle=True, on_error=on_error)
+        with pytest.raises(OSError, match=r"No space left.*TMPDIR"):
+            list(dataset)
+    dataset.set_epoch(1)
+    assert sorted(ids(dataset)) == list(range(5))
 
 
 @on_linux
