@@ -22,7 +22,7 @@ from rounds import apart, spread
 from shards import write_shards
 
 import tfbridge
-from tfbridge.backends.numba.calls import address_of, pread
+from tfbridge.backends.numba.primitives.calls import address_of, pread
 from tfbridge.plan.schedule import EpochPlan, Schedule
 from tfbridge.plan.stream import StreamPlan
 from tfbridge.plan.tape import Tape

@@ -97,7 +97,7 @@ def backend_for(size: int) -> str:
 def load_parser(backend: str, with_lists: bool = False) -> Parser:
     """Import a backend's parser. `with_lists` also loads Numba's kernel for feature lists."""
     if with_lists and backend == "numba":
-        _imported("tfbridge.backends.numba.lists")
+        _imported("tfbridge.backends.numba.protobuf.lists")
     return cast(Parser, _imported(f"tfbridge.backends.{backend}.parser"))
 
 

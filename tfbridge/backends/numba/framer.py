@@ -8,7 +8,7 @@ from numpy import uint64 as u64
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba import crc
 from tfbridge.backends.numba.jit import kernel
-from tfbridge.backends.numba.writing import field_size, open_field, put_values, varint_size
+from tfbridge.backends.numba.protobuf.writing import field_size, open_field, put_values, varint_size
 from tfbridge.backends.python import framer as python_framer
 from tfbridge.example import wire
 
@@ -38,7 +38,7 @@ def integer_frames(key: str, rows: Ints, lengths: Ints) -> Bytes:
     return buffer
 
 
-@kernel("(uint8[::1], int64[:, ::1], int64[::1])", uses=["writing"])
+@kernel("(uint8[::1], int64[:, ::1], int64[::1])", uses=["protobuf/writing"])
 def _unsealed_frames(key_field: Bytes, rows: Ints, lengths: Ints) -> tuple[Bytes, Ints, Ints]:
     if len(lengths) != len(rows) or lengths.min() < 1 or lengths.max() > rows.shape[1]:
         raise IndexError("the lengths do not fit the rows")

@@ -6,8 +6,8 @@ import numpy as np
 from numpy import uint64 as u64
 
 from tfbridge.arrays import Bytes, Ints
-from tfbridge.backends.numba.calls import address_of, memcpy
 from tfbridge.backends.numba.jit import kernel
+from tfbridge.backends.numba.primitives.calls import address_of, memcpy
 
 _MEMCPY = address_of("memcpy", None)
 _SHORT = 8
@@ -17,7 +17,7 @@ def join(data: Bytes, spans: Ints, counts: Ints) -> tuple[Bytes, Ints]:
     return _join(_MEMCPY, data, np.ascontiguousarray(spans), np.ascontiguousarray(counts))
 
 
-@kernel("(uint64, uint8[::1], int64[:, ::1], int64[::1])", uses=["calls"])
+@kernel("(uint64, uint8[::1], int64[:, ::1], int64[::1])", uses=["primitives/calls"])
 def _join(address: int, data: Bytes, spans: Ints, counts: Ints) -> tuple[Bytes, Ints]:
     sizes, first, total = np.empty(len(counts), np.int64), 0, 0
     for row in range(len(counts)):

@@ -13,7 +13,7 @@ import numpy as np
 from tfbridge.arrays import Bytes, Floats, Ints
 from tfbridge.backends.numba.augment.channels import Image, clamped, split_floats
 from tfbridge.backends.numba.jit import helper, kernel
-from tfbridge.backends.numba.vectors import (
+from tfbridge.backends.numba.primitives.vectors import (
     LANES,
     cast,
     load,
@@ -114,7 +114,7 @@ def _write(row: Image, out: Bytes) -> None:
             out[3 * x + channel] = row[x] >> 8 * channel
 
 
-_USES = ["vectors", "augment/channels"]
+_USES = ["primitives/vectors", "augment/channels"]
 
 
 @kernel("(int32[:, ::1], uint8[:, ::1])", uses=_USES)

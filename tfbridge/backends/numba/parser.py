@@ -10,7 +10,7 @@ import numpy as np
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.backends.numba import crc
-from tfbridge.backends.numba.wire import parse_batch
+from tfbridge.backends.numba.protobuf.wire import parse_batch
 from tfbridge.backends.python import reference
 from tfbridge.example.specs import Spec
 from tfbridge.example.wire import DTYPE_OF_LIST
@@ -39,7 +39,7 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
 
 
 def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
-    from tfbridge.backends.numba.lists import parse_list
+    from tfbridge.backends.numba.protobuf.lists import parse_list
 
     columns = {}
     for key, dtype in dtypes.items():

@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from tfbridge.arrays import Array, Bytes, Floats, Ints
 from tfbridge.backends import crop_sampler, philox
 from tfbridge.backends.interface import PixelFormat
-from tfbridge.backends.numba import jpeg
 from tfbridge.backends.numba.jit import helper, helpers_in, kernel
+from tfbridge.backends.numba.jpeg import layout
 
 Words = NDArray[np.uint32]
 
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
 
-cutter, decode = jpeg, None
+cutter, decode = layout, None
 
 helpers_in(philox)
 helpers_in(crop_sampler)

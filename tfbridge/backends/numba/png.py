@@ -11,8 +11,8 @@ import zlib
 import numpy as np
 
 from tfbridge.arrays import Bytes, Ints, Mask
-from tfbridge.backends.numba.calls import address_of, uncompress
 from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.backends.numba.primitives.calls import address_of, uncompress
 
 _COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _IDAT, _IEND, _TRNS = (int.from_bytes(name, "big") for name in (b"IDAT", b"IEND", b"tRNS"))
@@ -96,7 +96,7 @@ def _unfilter(kind: int, row: Bytes, above: Bytes, out: Bytes, step: int) -> Non
 @kernel(
     "(uint8[::1], int64[:, ::1], uint8[::1], int64, uint64, uint8[:, :, ::1])",
     True,
-    ["calls"],
+    ["primitives/calls"],
 )
 def _decode(data: Bytes, spans: Ints, opening: Bytes, step: int, address: int, out: Bytes) -> Mask:
     count, height, row_bytes = out.shape

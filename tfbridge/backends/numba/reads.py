@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Ints
-from tfbridge.backends.numba.calls import address_of, fstat, memcpy, pread
 from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.backends.numba.primitives.calls import address_of, fstat, memcpy, pread
 from tfbridge.records.format.framing import HEADER, OVERHEAD
 from tfbridge.records.sources.fetch import BegunBatch
 
@@ -67,7 +67,11 @@ def _shard_of(first_records: Ints, record: int) -> int:
     return shard
 
 
-@kernel("(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64)", True, ["calls"])
+@kernel(
+    "(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64)",
+    True,
+    ["primitives/calls"],
+)
 def _read_frames(
     address: int,
     words: NDArray[np.uint32],
@@ -108,7 +112,7 @@ def _read_frames(
     return True, buffer, starts, ends, runs[:num_left], used[:num_used]
 
 
-@kernel("(uint64, int64[::1])", True, ["calls"])
+@kernel("(uint64, int64[::1])", True, ["primitives/calls"])
 def _statuses(address: int, descriptors: Ints) -> Ints:
     rows = np.zeros((len(descriptors), _STATUS_BYTES // 8), np.int64)
     for number in range(len(descriptors)):
@@ -117,7 +121,7 @@ def _statuses(address: int, descriptors: Ints) -> Ints:
     return rows
 
 
-@kernel("(uint64, int64[:, ::1], int64[:, ::1])", True, ["calls"])
+@kernel("(uint64, int64[:, ::1], int64[:, ::1])", True, ["primitives/calls"])
 def _gather(address: int, extents: Ints, places: Ints) -> Bytes:
     total = 0
     for row in range(len(places)):

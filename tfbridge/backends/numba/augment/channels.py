@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Rows
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.vectors import cast, least, most
+from tfbridge.backends.numba.primitives.vectors import cast, least, most
 
 Image = NDArray[np.int32]
 

@@ -19,7 +19,7 @@ from tfbridge.backends.numba.augment.channels import (
     split_floats,
 )
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.vectors import LANES, cast, least, load, most, store, where
+from tfbridge.backends.numba.primitives.vectors import LANES, cast, least, load, most, store, where
 
 
 @helper(inline=True)

@@ -22,7 +22,7 @@ from tfbridge.backends.numba.augment.channels import (
 )
 from tfbridge.backends.numba.augment.colour import blended
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.vectors import LANES, cast, load, repeated, store
+from tfbridge.backends.numba.primitives.vectors import LANES, cast, load, repeated, store
 
 _RED_AND_BLUE, _GREEN = 0xFF00FF, 0xFF00  # Masked so, pixels add up without spilling over.
 _NEGLIGIBLE_WEIGHT = 1e-8

@@ -10,7 +10,7 @@ from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Rows
 from tfbridge.backends.numba.augment.channels import Image, joined, size_of, split
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.vectors import LANES, load, store, where
+from tfbridge.backends.numba.primitives.vectors import LANES, load, store, where
 
 
 def threshold(image: Image, row: Rows, out: Image) -> bool:

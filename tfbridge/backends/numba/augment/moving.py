@@ -13,7 +13,7 @@ from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Rows
 from tfbridge.backends.numba.augment.channels import Image, clamped, mirrored, size_of
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.vectors import bytes_of, cast, word_of
+from tfbridge.backends.numba.primitives.vectors import bytes_of, cast, word_of
 
 _MAX_FIXED = 32768.0  # Pillow finds nearest pixels in 16.16 fixed point while that is enough.
 

@@ -17,7 +17,7 @@ from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Rows
 from tfbridge.backends.numba.augment.channels import Image, joined, size_of, split
 from tfbridge.backends.numba.jit import helper, helpers_in
-from tfbridge.backends.numba.vectors import LANES, load, load_columns, repeated, store
+from tfbridge.backends.numba.primitives.vectors import LANES, load, load_columns, repeated, store
 
 # A row of taps is one output's first source, its number of sources, and then their weights.
 Taps = Image

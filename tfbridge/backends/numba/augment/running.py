@@ -22,12 +22,12 @@ from tfbridge.backends import philox
 from tfbridge.backends.augment import drawing, geometry, sampling
 from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Rows
-from tfbridge.backends.numba import jpeg
 from tfbridge.backends.numba.augment import colour, filters, levels, moving
 from tfbridge.backends.numba.augment.channels import Image, size_of
 from tfbridge.backends.numba.augment.resampling import resample
 from tfbridge.backends.numba.jit import callback, helper, helpers_in, kernel
-from tfbridge.backends.numba.vectors import LANES
+from tfbridge.backends.numba.jpeg import layout
+from tfbridge.backends.numba.primitives.vectors import LANES
 
 Tables = NDArray[np.uint32]
 
@@ -47,9 +47,9 @@ _FUNCTIONS = {
     op.BOX_BLUR: filters.box_blur,
 }
 _ROWS = "../augment/operations"
-_VECTORS = [_ROWS, "vectors", "augment/channels"]
+_VECTORS = [_ROWS, "primitives/vectors", "augment/channels"]
 
-cutter = jpeg
+cutter = layout
 
 for _module in philox, geometry, sampling, drawing:
     helpers_in(_module, but=[drawing.draw])

@@ -13,8 +13,8 @@ from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Bytes, Ints
-from tfbridge.backends.numba.bits import SLACK, load
 from tfbridge.backends.numba.jit import helper
+from tfbridge.backends.numba.primitives.bits import SLACK, load
 
 Words = NDArray[np.uint32]
 

@@ -31,10 +31,10 @@ from tfbridge.backends.jpeg_layout import (
     tiles_needed,
     word_at,
 )
-from tfbridge.backends.numba import huffman
-from tfbridge.backends.numba.bits import copy_bits, peek, put, stuff, unstuff
-from tfbridge.backends.numba.huffman import AC_TABLE, COMPONENT, DC_TABLE, Words
 from tfbridge.backends.numba.jit import helper
+from tfbridge.backends.numba.jpeg import huffman
+from tfbridge.backends.numba.jpeg.huffman import AC_TABLE, COMPONENT, DC_TABLE, Words
+from tfbridge.backends.numba.primitives.bits import copy_bits, peek, put, stuff, unstuff
 
 _checked = helper(boundscheck=True)
 

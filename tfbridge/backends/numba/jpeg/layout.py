@@ -10,9 +10,9 @@ from numba.extending import intrinsic, overload
 
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends import jpeg_layout
-from tfbridge.backends.numba.bits import trailing_zeros
 from tfbridge.backends.numba.jit import HELPER_OPTIONS, helpers_in, kernel
-from tfbridge.backends.numba.skimming import skim_pieces
+from tfbridge.backends.numba.jpeg.skimming import skim_pieces
+from tfbridge.backends.numba.primitives.bits import trailing_zeros
 
 _LANES = 64
 
@@ -73,8 +73,10 @@ helpers_in(jpeg_layout, but=_REPLACED)
 
 read_layouts = kernel("(uint8[::1], int64[:, ::1], int64)", True)(jpeg_layout.read_layouts)
 _CUTTING = "(uint8[::1], int64[:, ::1], int64[:, ::1], uint8[::1], int64[:, ::1])"
-_cut = kernel(_CUTTING, True, ["jpeg", "bits"])(jpeg_layout.cut_pieces)
-_skim = kernel(_CUTTING, True, ["../jpeg_layout", "bits", "huffman", "jpeg"])(skim_pieces)
+_cut = kernel(_CUTTING, True, ["jpeg/layout", "primitives/bits"])(jpeg_layout.cut_pieces)
+_skim = kernel(
+    _CUTTING, True, ["../jpeg_layout", "primitives/bits", "jpeg/huffman", "jpeg/layout"]
+)(skim_pieces)
 
 
 def cut_pieces(data: Bytes, layouts: Ints, areas: Ints, out: Bytes, pieces: Ints) -> None:

@@ -13,8 +13,8 @@ import numpy as np
 from numpy import uint64 as u64
 
 from tfbridge.arrays import Bytes, Ints, Mask
-from tfbridge.backends.numba.bits import load
 from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.backends.numba.primitives.bits import load
 from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
 
 FIELD_1, FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
@@ -187,7 +187,7 @@ def copy_values(
 @kernel(
     "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1], boolean)",
     True,
-    ["bits"],
+    ["primitives/bits"],
 )
 def parse_batch(
     data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba.jit import helper, kernel
-from tfbridge.backends.numba.wire import (
+from tfbridge.backends.numba.protobuf.wire import (
     DECLINED,
     FIELD_1,
     FIELD_2,
@@ -72,7 +72,11 @@ def _measure_list(data: Bytes, position: int, end: int, kind: int) -> tuple[int,
     return num_steps, num_values
 
 
-@kernel("(uint8[::1], int64[::1], int64[::1], uint8[::1], int64)", True, ["wire", "bits"])
+@kernel(
+    "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64)",
+    True,
+    ["protobuf/wire", "primitives/bits"],
+)
 def parse_list(
     data: Bytes, starts: Ints, ends: Ints, key: Bytes, kind: int
 ) -> tuple[bool, Ints, Ints, Ints, Bytes]:

@@ -1,0 +1,1 @@
+"""Finding a JPEG's parts, and cutting out what a crop needs."""

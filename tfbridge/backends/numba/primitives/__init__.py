@@ -1,0 +1,1 @@
+"""What kernels need and Numba lacks: streams of bits, short vectors and calls to C."""
