@@ -107,10 +107,24 @@ class PixelFormat(NamedTuple):
     std: Floats
 
 
+class JpegDecoder(Protocol):
+    """The part of a backend that decodes just an area of an ordinary JPEG. Only Numba has one."""
+
+    def read_sizes(self, data: Bytes, spans: Ints, max_pixels: int) -> Ints:
+        """Return the height and width of the JPEG in each span, or 0 and 0 where it declines."""
+
+    def memory(self) -> Any:
+        """Return this thread's memory for decoding."""
+
+    def decode_area(self, data: Bytes, area: Ints, is_fast: bool, memory: Any) -> Array:
+        """Return int32 memory that starts with the area's pixels, or is empty if it declines."""
+
+
 class Pixels(Protocol):
     """The part of a backend that samples crops and renders images."""
 
-    cutter: Any  # `jpeg_layout` or its kernels. None where `decode` needs whole files.
+    jpegs: JpegDecoder | None
+    render_jpegs: Callable[..., Mask] | None  # Decodes and renders many images in one call.
     # Of data, channels and dtype. It gives None where it cannot decode. Most backends have none.
     decode: Callable[[memoryview, int, str], Array | None] | None
 
@@ -128,7 +142,8 @@ class Pixels(Protocol):
 class Augmenting(Protocol):
     """The part of a backend that draws and runs the operations of `Images`."""
 
-    cutter: Any  # As for `Pixels`.
+    jpegs: JpegDecoder | None
+    run_jpegs: Callable[..., Mask] | None  # Decodes many images and runs one view, in one call.
     draw: Callable[..., int]  # `augment.drawing.draw`.
 
     def prepare(self, kinds: Collection[int]) -> Any:

@@ -11,7 +11,15 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from tfbridge.arrays import Bytes
-from tfbridge.backends.interface import Augmenting, Framer, Join, OutColumn, Parser, Pixels
+from tfbridge.backends.interface import (
+    Augmenting,
+    Framer,
+    Join,
+    JpegDecoder,
+    OutColumn,
+    Parser,
+    Pixels,
+)
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 from tfbridge.records.format.payloads import Payloads
@@ -61,6 +69,10 @@ class Backend:
     def image_decoder(self) -> Pixels | None:
         """Its `pixels` if those decode images, which only TensorFlow's do."""
         return self.pixels() if self.name == "tensorflow" else None
+
+    def jpeg_decoder(self) -> JpegDecoder | None:
+        """Return its own decoder of ordinary JPEGs, or None. Only Numba has one."""
+        return _imported("tfbridge.backends.numba.jpeg.decoder") if self.name == "numba" else None
 
     def bulk_reads(self) -> Any:
         """Return its module of kernels that read a whole batch, or None. Only Numba has one."""

@@ -85,10 +85,14 @@ class TimedBackend(Backend):
         return self._timed(super().parser(with_lists), check=CRC, parse=PARSE, parse_lists=PARSE)
 
     def pixels(self) -> Any:
-        return self._timed(super().pixels(), sample_crops=TRANSFORM, render=TRANSFORM)
+        timed = self._timed(super().pixels(), sample_crops=TRANSFORM, render=TRANSFORM)
+        timed.render_jpegs = None  # It would hide where decoding ends.
+        return timed
 
     def augmenting(self) -> Any:
-        return self._timed(super().augmenting(), draw=TRANSFORM, run=TRANSFORM)
+        timed = self._timed(super().augmenting(), draw=TRANSFORM, run=TRANSFORM)
+        timed.run_jpegs = None
+        return timed
 
     def _timed(self, module: Any, **stages: str) -> SimpleNamespace:
         timed = {name: self.clock.timed(own, getattr(module, name)) for name, own in stages.items()}

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge import limits
-from tfbridge.arrays import Array, Bytes, Ints, UInts
+from tfbridge.arrays import Array, Bytes, Ints, Mask, UInts
 from tfbridge.backends.augment import code
 from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Encoding, Rows
 from tfbridge.backends.interface import Augmenting
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.vision.decode import decode_like_pillow
-from tfbridge.vision.jpeg import decode_piece
-from tfbridge.vision.pieces import Jpegs, scratch
+from tfbridge.vision.ordinary_jpegs import OrdinaryJpegs
+from tfbridge.vision.scratch import scratch
 
 # A lowered limit is meant for stored images, and should not refuse an ordinary transform.
 _ALWAYS_ALLOWED_PIXELS = 1 << 26
@@ -52,19 +52,19 @@ class Augmenter:
     ) -> None:
         """Fill the targets from the image in each span of `data`, or raise `RowError`.
 
-        Ordinary JPEGs are drawn and cut together, so each holds the GIL only between its calls.
+        Ordinary JPEGs are drawn together. For one view of one size, they are also decoded and run
+        in one call without the GIL.
         """
-        jpegs = Jpegs(data, spans, self._kernels.cutter)
+        jpegs, memory = OrdinaryJpegs(data, spans, self._kernels.jpegs), scratch().pixels
         drawn = self._drawn(jpegs.sizes, seeds)
-        source, pieces = jpegs.cut(drawn.areas)
-        write, memory = self._writer(drawn, pieces[:, 2:].copy(), targets), scratch().pixels
-        target, words, others = memory.data, memory.view(np.int32), []
-        for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
-            rgba = decode_piece(source[start:end], height, width, target, False) if end else None
-            if rgba is None:
+        areas, others = drawn.areas, []
+        places = np.hstack([areas[:, :2], areas[:, 2:] - areas[:, :2]])
+        write = self._writer(drawn, places, targets)
+        for row in np.flatnonzero(~self._run_together(jpegs, drawn, places, targets)).tolist():
+            if (words := jpegs.decode(row, areas[row], False)) is None:
                 others.append(row)
             else:
-                write(words if height * width <= len(words) else _words(rgba), row)
+                write(words, row)
         # Small images are drawn together too, as drawing for one costs more than its pixels.
         held: dict[int, Bytes] = {}
         for row in others:
@@ -99,6 +99,17 @@ class Augmenter:
             if unsuited >= 0:
                 raise RowError(unsuited, _unsuited(rows[unsuited], sizes[unsuited]))
         return drawn
+
+    def _run_together(
+        self, jpegs: OrdinaryJpegs, drawn: _Drawn, places: Ints, targets: Sequence[Target]
+    ) -> Mask:
+        """Fill the rows that one call can, and return which those are."""
+        decoder, run, images = self._kernels.jpegs, self._kernels.run_jpegs, targets[0].images
+        if decoder is None or run is None or len(targets) > 1 or images.dtype.hasobject:
+            return np.zeros(len(places), bool)
+        source = jpegs.data, jpegs.spans, drawn.areas, decoder.memory(), places, drawn.rows[0]
+        work, batch = scratch().work.view(np.int32), images.reshape(-1).view(np.uint8)
+        return run(*source, work, self._prepared, *self._encodings[0], batch)
 
     def _writer(self, drawn: _Drawn, places: Ints, targets: Sequence[Target]) -> Any:
         """Return a function of an image's pixels and its row, which writes all its views."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tfbridge.arrays import Array, Bytes
-from tfbridge.backends.interface import Pixels
+from tfbridge.backends.interface import JpegDecoder, Pixels
 from tfbridge.example.decode import as_buffer
 from tfbridge.example.encoded import EncodedImage
 from tfbridge.example.wire import Buffer
@@ -58,11 +58,26 @@ def decode_with(data: Buffer, channels: int, dtype: str, pixels: Pixels | None =
     return theirs if theirs is not None and theirs.shape == image.shape else image
 
 
-def decode_rgba(data: Buffer, scratch: Bytes, headers: AlikeJpegs) -> Bytes:
-    """Decode to a contiguous [H, W, 4] with TensorFlow's colours. It may be in `scratch`."""
-    if data[:3] == MAGIC:
-        return decode_jpeg(headers(data), 4, scratch)
-    return np.ascontiguousarray(_decode(data, 4, "uint8"))
+def decode_rgba(
+    data: Buffer, scratch: Bytes, headers: AlikeJpegs, decoder: JpegDecoder | None
+) -> Bytes:
+    """Decode to a contiguous [H, W, 4] with TensorFlow's colours.
+
+    The result may be in `scratch`, or in the memory of `decoder`.
+    """
+    if data[:3] != MAGIC:
+        return np.ascontiguousarray(_decode(data, 4, "uint8"))
+    jpeg = headers(data)
+    if decoder is not None:
+        stored, whole = np.frombuffer(data, np.uint8), np.array([0, 0, jpeg.height, jpeg.width])
+        if len(words := decoder.decode_area(stored, whole, True, decoder.memory())):
+            return as_rgba(words, jpeg.height, jpeg.width)
+    return decode_jpeg(jpeg, 4, scratch)
+
+
+def as_rgba(words: Array, height: int, width: int) -> Bytes:
+    """The image [H, W, 4] with which some int32 memory starts."""
+    return np.ndarray((height, width, 4), np.uint8, words)
 
 
 def decode_like_pillow(data: Buffer, scratch: Bytes | None = None) -> Bytes:

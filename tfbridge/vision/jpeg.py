@@ -20,7 +20,6 @@ from tfbridge.vision.jpeg_header import Jpeg, undecodable, with_noise_at_end
 
 _COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 _SURPLUS = re.compile(r"extraneous bytes before marker 0x(..)")
-_UNUSED_ROWS = "extraneous bytes before marker 0xd9"
 _UNKNOWN_SAMPLING = "subsampling level"
 _DCT_DIFFERENCE = 4  # In levels, between the fast and the accurate one.
 
@@ -62,23 +61,6 @@ def decode_top(jpeg: Jpeg, rows: int, scratch: Bytes) -> Bytes:
         finally:
             struct.pack_into(">H", jpeg.data, jpeg.height_at, jpeg.height)
     return decode_jpeg(jpeg, 4, scratch)
-
-
-def decode_piece(
-    piece: memoryview, height: int, width: int, scratch: memoryview, is_fast: bool = True
-) -> Bytes | None:
-    """Decode what `cut_pieces` made as RGBA, or give None at any sign of damage."""
-    size = height * width * 4
-    buffer = scratch if size <= len(scratch) else np.empty(size, np.uint8).data
-    try:
-        image: Bytes = simplejpeg.decode_jpeg(
-            piece, "RGBA", fastdct=is_fast, buffer=buffer, strict=True
-        )
-    except ValueError as error:
-        if not error.args[0].endswith(_UNUSED_ROWS):
-            return None
-        image = np.frombuffer(buffer, np.uint8, size).reshape(height, width, 4)
-    return image
 
 
 def _samples(

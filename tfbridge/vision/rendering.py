@@ -9,10 +9,11 @@ import numpy as np
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.interface import PixelFormat, Pixels, View
 from tfbridge.errors import CorruptRecordError, RowError
-from tfbridge.vision.decode import decode_with
-from tfbridge.vision.jpeg import decode_piece, decode_top
+from tfbridge.vision.decode import as_rgba, decode_with
+from tfbridge.vision.jpeg import decode_top
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
-from tfbridge.vision.pieces import Jpegs, scratch
+from tfbridge.vision.ordinary_jpegs import OrdinaryJpegs
+from tfbridge.vision.scratch import scratch
 from tfbridge.vision.views import areas_needed, cropped
 
 ViewsOf = Callable[[slice, Ints], Ints]  # Of some rows, and their images' heights and widths.
@@ -28,25 +29,29 @@ def render_encoded(
 ) -> None:
     """Decode the image in each span of `data`, and render its view into that row of `images`.
 
-    Ordinary JPEGs are planned together, so that each holds the GIL only for its two calls. A
-    damaged image raises `RowError`.
+    Ordinary JPEGs are done together, in one call without the GIL. A damaged image raises
+    `RowError`.
     """
-    jpegs, target = Jpegs(data, spans, pixels.cutter), scratch().pixels.data
-    views = np.zeros((len(spans), len(View._fields)), np.int64)
-    areas = views[:, :4]
-    if pixels.cutter is not None:
+    jpegs, is_done = OrdinaryJpegs(data, spans, pixels.jpegs), np.zeros(len(spans), bool)
+    views, areas = (
+        np.zeros((len(spans), len(View._fields)), np.int64),
+        np.zeros((len(spans), 4), int),
+    )
+    if jpegs.sizes.any():
         views = views_of(slice(None), np.where(jpegs.sizes, jpegs.sizes, form.side))
-        areas = areas_needed(views, form.side)
-    source, pieces = jpegs.cut(areas)
-    views[:, :2] -= pieces[:, 2:4]
-    for row, (start, end, _, _, height, width) in enumerate(pieces.tolist()):
-        rgba = decode_piece(source[start:end], height, width, target) if end else None
-        if rgba is None:
+        areas = areas_needed(views, form.side) * (jpegs.sizes[:, :1] > 0)
+        views[:, :2] -= areas[:, :2]
+        if pixels.render_jpegs is not None:
+            is_done = pixels.render_jpegs(jpegs.data, spans, areas, views, form, images)
+    for row in np.flatnonzero(~is_done).tolist():
+        if (words := jpegs.decode(row, areas[row], True)) is not None:
+            rgba, view = as_rgba(words, *areas[row, 2:] - areas[row, :2]), views[row]
+        else:
             try:
-                rgba, views[row] = _carefully(data[slice(*spans[row])], row, views_of, form, pixels)
+                rgba, view = _carefully(data[slice(*spans[row])], row, views_of, form, pixels)
             except CorruptRecordError as error:
                 raise RowError(row, error) from None
-        pixels.render(rgba, views[row], form, images[row])
+        pixels.render(rgba, view, form, images[row])
 
 
 def require_whole(data: memoryview, spans: Ints, pixels: Pixels) -> None:

@@ -114,7 +114,7 @@ def _write(row: Image, out: Bytes) -> None:
             out[3 * x + channel] = row[x] >> 8 * channel
 
 
-_USES = ["primitives/vectors", "augment/channels"]
+_USES = ["primitives/pointers", "primitives/vectors", "augment/channels"]
 
 
 @kernel("(int32[:, ::1], uint8[:, ::1])", uses=_USES)

@@ -13,18 +13,18 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from tfbridge.arrays import Array, Bytes, Floats, Ints
+from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask
 from tfbridge.backends import crop_sampler, philox
 from tfbridge.backends.interface import PixelFormat
 from tfbridge.backends.numba.jit import helper, helpers_in, kernel
-from tfbridge.backends.numba.jpeg import layout
+from tfbridge.backends.numba.jpeg import decoder
 
 Words = NDArray[np.uint32]
 
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
 
-cutter, decode = layout, None
+jpegs, decode = decoder, None
 
 helpers_in(philox)
 helpers_in(crop_sampler)
@@ -37,6 +37,17 @@ def render(rgba: Bytes, view: Ints, form: PixelFormat, out: Array) -> None:
         rgba = rgba.repeat(2, axis=1)
     side, planar, dtype, mean, std = form
     _render(rgba, view, side, planar, _ENCODINGS[dtype], mean, std, out.view(np.uint8))
+
+
+def render_jpegs(
+    data: Bytes, spans: Ints, areas: Ints, views: Ints, form: PixelFormat, images: Array
+) -> Mask:
+    """Decode each area that is not empty, and render its view of it. Returns which were done."""
+    side, planar, dtype, mean, std = form
+    out, memory = images.view(np.uint8), decoder.memory()
+    return _render_jpegs(  # type: ignore[no-any-return]
+        data, spans, areas, memory, views, side, planar, _ENCODINGS[dtype], mean, std, out
+    )
 
 
 @helper()
@@ -192,3 +203,34 @@ def _render(
                 _resize_row(pixels[top + row], taps, weights, pairs, halves, resized[row % 2])
         _blend(resized[low % 2], resized[high % 2], weight, mean, std, planes)
         _store_row(planes, planar, wide, encoding, out, y)
+
+
+@kernel(
+    f"({decoder.DATA}, int64[:, ::1], int64[:, ::1], {decoder.MEMORY}, int64[:, ::1], int64, "
+    "boolean, int64, float32[::1], float32[::1], uint8[:, :, :, ::1])",
+    uses=decoder.SOURCES,
+)
+def _render_jpegs(
+    data: Bytes,
+    spans: Ints,
+    areas: Ints,
+    memory: Any,
+    views: Ints,
+    side: int,
+    planar: bool,
+    encoding: int,
+    mean: Floats,
+    std: Floats,
+    images: Bytes,
+) -> Any:
+    is_done = np.zeros(len(spans), np.bool_)
+    for row in range(len(spans)):
+        height, width = areas[row, 2] - areas[row, 0], areas[row, 3] - areas[row, 1]
+        if width > 1:
+            own, is_fast = data[spans[row, 0] : spans[row, 1]], np.bool_(True)
+            words = decoder.decode_area(own, areas[row], is_fast, memory)
+            is_done[row] = len(words) > 0
+            if is_done[row]:
+                image = words[: height * width].view(np.uint8).reshape(height, width, 4)
+                _render(image, views[row], side, planar, encoding, mean, std, images[row])
+    return is_done

@@ -17,9 +17,9 @@ from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.drawing import draw
 from tfbridge.backends.augment.operations import Rows
 
-__all__ = ["cutter", "draw", "prepare", "run"]
+__all__ = ["draw", "jpegs", "prepare", "run", "run_jpegs"]
 
-cutter = None  # Pillow resizes whole images.
+jpegs = run_jpegs = None  # Pillow resizes whole images.
 
 _PILLOW_FILTERS = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 _LEVELS = np.arange(256)

@@ -6,13 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Floats, Ints
-from tfbridge.backends import jpeg_layout
 from tfbridge.backends.crop_sampler import sample_crops
 from tfbridge.backends.interface import PixelFormat, View
 
-__all__ = ["cutter", "decode", "render", "sample_crops"]
+__all__ = ["decode", "jpegs", "render", "render_jpegs", "sample_crops"]
 
-cutter, decode = jpeg_layout, None
+decode = jpegs = render_jpegs = None
 
 
 def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: Array) -> None:

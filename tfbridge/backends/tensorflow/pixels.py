@@ -9,7 +9,7 @@ from tfbridge.backends.interface import PixelFormat, View
 from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
 
 tf = import_tensorflow()
-cutter = None
+jpegs = render_jpegs = None
 
 
 def decode(data: memoryview, channels: int, dtype: str) -> Array | None:

@@ -25,8 +25,8 @@ from tfbridge.tfds.leaves import require_shape
 from tfbridge.vision.augmenting import Augmenter, Target
 from tfbridge.vision.decode import decode_rgba, decode_with
 from tfbridge.vision.jpeg_header import AlikeJpegs
-from tfbridge.vision.pieces import scratch
 from tfbridge.vision.pillow_formats import with_channels
+from tfbridge.vision.scratch import scratch
 
 
 class Filler:
@@ -40,6 +40,7 @@ class Filler:
         self._decode_image = functools.partial(decode_with, pixels=backend.image_decoder())
         self._is_quick = [own is not None and own.is_stored_colour for own in key.readings]
         self._headers = AlikeJpegs()
+        self._jpegs = backend.jpeg_decoder() if any(self._is_quick) else None
         self._resize = backend.lanczos() if treatment.is_colour else None
         # Cameras differ in their draws. Saved states refer to this.
         self._camera = derive_key(CAMERA, zlib.crc32(name.encode()))
@@ -78,7 +79,7 @@ class Filler:
         if None in self._key.shape:
             return np.empty(count, object)
         shape: Any = (count, *self._key.shape[:2], 4)
-        memory, size = scratch().pieces, math.prod(shape)
+        memory, size = scratch().frames, math.prod(shape)
         return memory[:size].reshape(shape) if size <= len(memory) else np.empty(shape, np.uint8)
 
     def _made(self, reader: FrameReader, rows: Ints) -> list[Field]:
@@ -117,7 +118,7 @@ class Filler:
         if reading is None or (self._treatment.is_optional and not len(data)):
             stage[slot] = 0
         elif self._is_quick[number] and stage.ndim > 1:
-            rgba = decode_rgba(data, scratch().pixels, self._headers)
+            rgba = decode_rgba(data, scratch().pixels, self._headers, self._jpegs)
             require_shape(reading.column.item.shape, (*rgba.shape[:2], 3))
             self._resize(rgba, stage[slot])  # type: ignore[misc]
         else:

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from tfbridge.arrays import Array, Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Ints, Mask
 from tfbridge.backends import philox
 from tfbridge.backends.augment import drawing, geometry, sampling
 from tfbridge.backends.augment import operations as op
@@ -26,7 +26,7 @@ from tfbridge.backends.numba.augment import colour, filters, levels, moving
 from tfbridge.backends.numba.augment.channels import Image, size_of
 from tfbridge.backends.numba.augment.resampling import resample
 from tfbridge.backends.numba.jit import callback, helper, helpers_in, kernel
-from tfbridge.backends.numba.jpeg import layout
+from tfbridge.backends.numba.jpeg import decoder
 from tfbridge.backends.numba.primitives.vectors import LANES
 
 Tables = NDArray[np.uint32]
@@ -47,9 +47,10 @@ _FUNCTIONS = {
     op.BOX_BLUR: filters.box_blur,
 }
 _ROWS = "../augment/operations"
-_VECTORS = [_ROWS, "primitives/vectors", "augment/channels"]
+_VECTORS = [_ROWS, "primitives/pointers", "primitives/vectors", "augment/channels"]
+_RUNNING = [*_VECTORS, "../augment/geometry", "augment/resampling"]
 
-cutter = layout
+jpegs = decoder
 
 for _module in philox, geometry, sampling, drawing:
     helpers_in(_module, but=[drawing.draw])
@@ -141,7 +142,7 @@ def _write(image: Image, rows: Rows, tables: Tables, planar: bool, out: Array) -
 @kernel(
     "(int32[::1], int64[:, ::1], float64[:, :, ::1], int64, int32[::1], int64[::1], "
     "uint32[:, :, ::1], int64, boolean, uint8[::1], int64)",
-    uses=[*_VECTORS, "../augment/geometry", "augment/resampling"],
+    uses=_RUNNING,
 )
 def run(
     source: Image,
@@ -184,3 +185,46 @@ def run(
         _write(image, rows[at : last + 1], tables, planar, out.view(np.uint16))
     else:
         _write(image, rows[at : last + 1], tables, planar, out.view(np.uint32))
+
+
+@kernel(
+    f"({decoder.DATA}, int64[:, ::1], int64[:, ::1], {decoder.MEMORY}, int64[:, ::1], "
+    "float64[:, :, ::1], int32[::1], int64[::1], uint32[:, :, ::1], int64, boolean, uint8[::1])",
+    uses=[*_RUNNING, *decoder.SOURCES],
+)
+def run_jpegs(
+    data: Bytes,
+    spans: Ints,
+    areas: Ints,
+    memory: Any,
+    places: Ints,
+    drawn: Rows,
+    work: Image,
+    addresses: Ints,
+    tables: Tables,
+    item_size: int,
+    planar: bool,
+    batch: Bytes,
+) -> Mask:
+    """Decode each area that is not empty, and `run` it into its row. Returns which were done."""
+    is_done = np.zeros(len(spans), np.bool_)
+    for row in range(len(spans)):
+        if areas[row, 2]:
+            own, is_fast = data[spans[row, 0] : spans[row, 1]], np.bool_(False)
+            image = decoder.decode_area(own, areas[row], is_fast, memory)
+            is_done[row] = len(image) > 0
+            if is_done[row]:
+                run(
+                    image,
+                    places,
+                    drawn,
+                    row,
+                    work,
+                    addresses,
+                    tables,
+                    item_size,
+                    planar,
+                    batch,
+                    row,
+                )
+    return is_done

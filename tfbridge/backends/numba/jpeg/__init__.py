@@ -1,1 +1,1 @@
-"""Finding a JPEG's parts, and cutting out what a crop needs."""
+"""Decoding the part of an ordinary JPEG that a crop needs."""

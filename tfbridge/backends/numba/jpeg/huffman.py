@@ -1,171 +1,142 @@
-"""Stepping over a JPEG's blocks without decoding them, several codes at a time.
+"""The tables through which Huffman codes are read, built from those that a JPEG stores.
 
-Only each block's length and its first coefficient, the DC, are worked out.
+A coefficient is a code, for its run of zeros and its number of bits, and then those bits. Once the
+code and the first of the bits are known, the value is all its bits, read as a number, plus a
+constant. So one lookup of `WINDOW` bits gives a *step*, which mostly covers two coefficients.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy import int64 as i64
 from numpy import uint64 as u64
-from numpy.typing import NDArray
 
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.primitives.bits import SLACK, load
+from tfbridge.backends.numba.jpeg.header import count_codes
 
-Words = NDArray[np.uint32]
+WINDOW = 11
+_SHORT = 8
 
-# The columns for each block of a unit. Tables 0 to 3 are for DCs, and 4 to 7 for the rest.
-COMPONENT, DC_TABLE, AC_TABLE = range(3)
-NUM_TABLES, MAX_BLOCKS = 8, 10
-OVERRUN = 64 * 4 + SLACK  # The bytes that one block can read.
+# A table has, in order: a step for each window; the length and the symbol of the code that starts
+# each `_SHORT` bits; by length, the first code that is too high, and what turns a code into its
+# number; and the stored table from which all that was built.
+_SHORT_CODES = 1 << WINDOW
+_LIMITS = _SHORT_CODES + (1 << _SHORT)
+_OFFSETS, _STORED = _LIMITS + 17, _LIMITS + 34
+TABLE_SIZE = _STORED + 16 + 256
 
-# A table has the code's length and its symbol for each value of the next bits; then for longer
-# codes, by length, the first code that is too high and what turns a code into a symbol's number;
-# then the symbols; then steps for each window of 0 to `_WINDOW` bits, that of w bits at 2 ** w.
-_SHORT, _WINDOW = 10, 11
-_LIMITS = 1 << _SHORT
-_OFFSETS, _SYMBOLS, _STEPS = _LIMITS + 32, _LIMITS + 64, _LIMITS + 64 + 256
-TABLE_SIZE = _STEPS + (2 << _WINDOW)
-# A step has its bits, the coefficients that it passes before its last code, and all of those.
-_BEFORE, _PASSED = 8, 20
-_UNKNOWN = 64 << _PASSED | 64 << _BEFORE
+# A step's fields, by their lowest bits. It starts with its length. Then come its first
+# coefficient's length, the places by which the first and both advance, and their constants.
+FIRST_LENGTH, FIRST_ADVANCE, ADVANCE, FIRST_CONSTANT, CONSTANT = 8, 16, 24, 32, 48
+END_OF_BLOCK = 128  # An advance that no coefficients add up to.
+_UNKNOWN = 64 << FIRST_ADVANCE  # It seems to leave the block, so it is looked at more closely.
+
+
+@helper(inline=True)
+def next_code(table: Ints, word: u64) -> tuple[int, int]:
+    """The length and the symbol of the code at the top of `word`. The length is 0 if none is."""
+    entry = table[u64(_SHORT_CODES) + (word >> u64(64 - _SHORT))]
+    if entry:
+        return entry & 0xFF, entry >> 8
+    for length in range(_SHORT + 1, 17):
+        code = i64(word >> u64(64 - length))
+        if code < table[_LIMITS + length]:
+            return length, table[u64(_STORED + 16 + code - table[_OFFSETS + length])]
+    return 0, 0
+
+
+@helper(inline=True)
+def single_step(length: int, symbol: int, word: u64) -> int:
+    """The step for just the coefficient at the top of `word`, whose code is known."""
+    size, run, code = symbol & 15, (symbol >> 4) + 1, int(i64(word >> u64(63 - length)))
+    # A value whose first bit is clear stands for a negative one.
+    constant = -(code >> 1 << size) - ((1 << size) - 1) * (~code & 1) & 0xFFFF
+    advance = run if size or run == 16 else END_OF_BLOCK
+    first = length + size << FIRST_LENGTH | run << FIRST_ADVANCE | constant << FIRST_CONSTANT
+    return length + size | first | advance << ADVANCE | constant << CONSTANT
 
 
 @helper()
-def build_codes(data: Bytes, at: int, table: Words) -> bool:
-    """Fill `table` from the Huffman table stored at `at`, and return whether its codes are valid.
+def _fill(table: Ints, start: int, count: int, value: int) -> None:
+    entries = table[start : start + count]
+    for index in range(len(entries)):
+        entries[index] = value
 
-    That has 16 counts of codes by length, and then their symbols, which the caller has checked.
-    """
-    for index in range(_LIMITS):
-        table[index] = 0
+
+@helper()
+def _build_codes(table: Ints) -> bool:
+    _fill(table, i64(_SHORT_CODES), i64(1 << _SHORT), i64(0))
     code = number = 0
     for length in range(1, 17):
-        count = int(i64(data[at + length - 1]))
+        count = table[_STORED + length - 1]
         if code + count >= 1 << length:
             return False
-        table[_OFFSETS + length] = code - number
-        for _ in range(count):
-            symbol = table[_SYMBOLS + number] = data[at + 16 + number]
-            if length <= _SHORT:
-                entries = table[code << _SHORT - length : code + 1 << _SHORT - length]
-                for index in range(len(entries)):
-                    entries[index] = length | int(i64(symbol)) << 8
-            code, number = code + 1, number + 1
-        table[_LIMITS + length] = code
-        code <<= 1
+        table[_OFFSETS + length], table[_LIMITS + length] = code - number, code + count
+        for own in range(count if length <= _SHORT else 0):
+            entry, spare = length | table[_STORED + 16 + number + own] << 8, _SHORT - length
+            _fill(table, _SHORT_CODES + (code + own << spare), 1 << spare, entry)
+        code, number = code + count << 1, number + count
     return True
 
 
 @helper()
-def _passed(symbol: int) -> int:
-    return (symbol >> 4) + 1 if symbol & 15 or symbol == 0xF0 else 64
+def _follow(singles: Ints, window: int, spare: int, table: Ints) -> None:
+    """Add a second coefficient, where it is known, to the steps that start with `window`.
 
-
-@helper()
-def _prefix_steps(steps: Words, shorter: Words, first: int, passed: int) -> None:
-    """Fill `steps` for one code and its value's bits, followed by whatever is in `shorter`."""
-    alone, added = np.uint32(first), np.uint32(first + (passed << _BEFORE))
-    for index in range(len(shorter)):
-        steps[index] = shorter[index] + added if shorter[index] else alone
-
-
-@helper()
-def build_steps(table: Words) -> None:
-    """Add to a table of AC codes the steps that pass several codes at once.
-
-    `build_codes` must have filled the table first.
+    Their first is whole, and leaves `spare` bits.
     """
-    for window in range(1, _WINDOW + 1):
-        steps, at = table[_STEPS + (1 << window) : _STEPS + (2 << window)], 0
-        for length in range(1, window + 1):
-            offset = int(i64(table[_OFFSETS + length]))
-            for code in range(at >> window - length, table[_LIMITS + length]):
-                symbol = int(i64(table[_SYMBOLS + code - offset]))
-                size, passed = length + (symbol & 15), _passed(symbol)
-                own, left = steps[at : at + (1 << window - length)], window - size
-                at += len(own)
-                if passed == 64 or left <= 0:
-                    for index in range(len(own)):
-                        own[index] = size | passed << _PASSED
-                    continue
-                shorter = table[_STEPS + (1 << left) : _STEPS + (2 << left)]
-                for start in range(0, len(own), len(shorter)):
-                    _prefix_steps(own[start:], shorter, size | passed << _PASSED, passed)
-        for index in range(at, len(steps)):
-            steps[index] = _UNKNOWN if window == _WINDOW else 0
+    first, bits = table[window], window >> spare
+    kept = first & ~(0xFFFF << CONSTANT)
+    steps, seconds = table[window : window + (1 << spare)], singles[1 << spare : 2 << spare]
+    for index in range(len(steps)):
+        second = seconds[index]
+        constant = (second >> CONSTANT) - (bits << (second & 63))
+        both = kept + (second & (0xFF | 0xFF << ADVANCE)) | constant << CONSTANT
+        steps[index] = first if second == _UNKNOWN else both
 
 
 @helper()
-def next_code(table: Words, word: u64) -> tuple[int, int]:
-    """The length and the symbol of the code at the top of `word`. The length is 0 if none is."""
-    entry = int(i64(table[word >> u64(64 - _SHORT)]))
-    if entry:
-        return entry & 0xFF, entry >> 8
-    for length in range(_SHORT + 1, 17):
-        code = int(i64(word >> u64(64 - length)))
-        if code < table[_LIMITS + length]:
-            return length, int(i64(table[_SYMBOLS + code - i64(table[_OFFSETS + length])]))
-    return 0, 0
-
-
-@helper()
-def code_of(table: Words, symbol: int) -> tuple[int, int]:
-    """Return the length and the code of `symbol`, or 0 and 0 if it has none."""
-    first = 0
-    for length in range(1, 17):
+def _build_steps(table: Ints, singles: Ints) -> None:
+    """`singles` gets the single steps for windows of every width, those of w bits at 2 ** w."""
+    _fill(singles, i64(0), i64(2 << WINDOW), i64(_UNKNOWN))
+    for length in range(1, WINDOW + 1):
+        first = 2 * table[_LIMITS + length - 1] if length > 1 else 0
         for code in range(first, table[_LIMITS + length]):
-            if table[_SYMBOLS + code - i64(table[_OFFSETS + length])] == symbol:
-                return length, code
-        first = 2 * int(i64(table[_LIMITS + length]))
-    return 0, 0
+            symbol = table[_STORED + 16 + code - table[_OFFSETS + length]]
+            signs = int(symbol & 15 > 0)
+            for sign in range(1 + signs):
+                known, used = code << signs | sign, length + signs
+                step = single_step(length, symbol, u64(known) << u64(64 - used))
+                for spare in range(WINDOW - used + 1):
+                    _fill(singles, (1 << used) + known << spare, 1 << spare, step)
+    for window in range(1 << WINDOW):
+        table[window] = singles[(1 << WINDOW) + window]
+    window = 0
+    while window < 1 << WINDOW:
+        step = table[window]
+        spare = max(WINDOW - (step & 63), 0) if step != _UNKNOWN else 0
+        if spare and step >> ADVANCE & 0xFF != END_OF_BLOCK:
+            _follow(singles, window, spare, table)
+        window += 1 << spare
 
 
-@helper()
-def _refilled(bits: Bytes, word: u64, held: int, at: int) -> tuple[u64, int, int]:
-    return word | load(bits, at) >> u64(held), held | 56, at + (63 - held >> 3)
+@helper(allocates=True)
+def build_table(data: Bytes, at: int, is_dc: bool, table: Ints) -> bool:
+    """Make `table` that of the codes stored at `at`, and return whether they are valid.
 
-
-@helper()
-def skip_blocks(scan: Any, position: int, first: int, count: int, levels: Ints) -> int:
-    """Step over `count` blocks, and return the bit position after them.
-
-    It starts at block `first` of a unit, and adds the DC differences to each component's level. It
-    returns -1 if the blocks are damaged or run past the end.
+    It keeps what it has if that is the same, as it is for most files from one source.
     """
-    bits, size, blocks, tables = scan
-    if position < 0:
-        return -1
-    word, held, at = _refilled(bits, u64(0), 0, position >> 3)
-    word, held, block = word << u64(position & 7), held - (position & 7), u64(first)
-    for _ in range(count):
-        if at > size + 8:
-            return -1
-        word, held, at = _refilled(bits, word, held, at)
-        length, width = next_code(tables[u64(blocks[block, DC_TABLE])], word)
-        if length == 0 or width > 11:
-            return -1
-        value = int(i64(word << u64(length) >> u64(1) >> u64(63 - width)))
-        # A value whose top bit is clear stands for a negative one.
-        value -= ((1 << width) - 1) * int(value < 1 << width >> 1)
-        levels[u64(blocks[block, COMPONENT])] += value
-        word, held = word << u64(length + width), held - length - width
-
-        table, passed = tables[u64(blocks[block, AC_TABLE])], 1
-        while passed < 64:
-            # Enough bits are left to look up the step while more are loaded.
-            step = int(i64(table[u64(_STEPS + (1 << _WINDOW)) + (word >> u64(64 - _WINDOW))]))
-            word, held, at = _refilled(bits, word, held, at)
-            if passed + (step >> _BEFORE & 0xFFF) >= 64:  # It would run into the next block.
-                length, symbol = next_code(table, word)
-                if length == 0:
-                    return -1
-                step = length + (symbol & 15) | _passed(symbol) << _PASSED
-            word, held = word << u64(step & 63), held - (step & 63)
-            passed += step >> _PASSED
-        block = block + u64(1) if block + u64(1) < u64(len(blocks)) else u64(0)
-    return 8 * at - held if 8 * at - held <= 8 * size else -1
+    stored, differences, largest = data[at : at + 16 + count_codes(data, at)], 0, 0
+    for index in range(len(stored)):
+        differences |= table[_STORED + index] ^ stored[index]
+        table[_STORED + index] = stored[index]
+        largest = max(largest, stored[index] if index >= 16 else 0)
+    if not differences:
+        return True
+    if (is_dc and largest > 15) or not _build_codes(table):
+        table[_STORED] = -1
+        return False
+    if not is_dc:
+        _build_steps(table, np.empty(2 << WINDOW, np.int64))
+    return True

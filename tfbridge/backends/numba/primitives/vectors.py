@@ -11,13 +11,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from tfbridge.backends.numba.primitives.pointers import pointer_to
+
 LANES = 8
+WIDE = 32  # The lanes of a vector of int16.
 _INDEX = ir.IntType(32)
 
 
@@ -126,11 +128,12 @@ _define([operator.sub], _instruction("sub", "fsub"))
 _define([operator.mul], _instruction("mul", "fmul"))
 _define([operator.truediv], _instruction("", "fdiv"))
 _define([operator.and_], _instruction("and_"))
-_define([operator.or_], _instruction("or_"))
+_define([operator.or_, operator.ior], _instruction("or_"))
 _define([operator.lshift], _instruction("shl"))
 _define([operator.rshift], _instruction("ashr"))
 _define([operator.eq], _comparison("=="), is_test=True)
 _define([operator.lt], _comparison("<"), is_test=True)
+_define([operator.gt], _comparison(">"), is_test=True)
 _define([least], _selection("<"))
 _define([most], _selection(">"))
 
@@ -156,11 +159,13 @@ def repeated(number: Any) -> Any:
 
 @_built_in
 def cast(vector: Any, dtype: Any) -> Any:
-    """Convert between int32, float32 and float64. Floats are truncated, and must fit."""
+    """Convert between signed integers and floats. Floats are truncated, and must fit."""
     result = Vector(dtype.instance_type, vector.count)
     is_wider = result.element.bitwidth > vector.element.bitwidth
-    between_floats = "fpext" if is_wider else "fptrunc"
-    name = "fptosi" if not result.is_float else between_floats if vector.is_float else "sitofp"
+    if vector.is_float:
+        name = "fptosi" if not result.is_float else "fpext" if is_wider else "fptrunc"
+    else:
+        name = "sitofp" if result.is_float else "sext" if is_wider else "trunc"
 
     def build(context: Any, builder: Any, value: Any, _: Any) -> Any:
         return getattr(builder, name)(value, context.get_value_type(result))
@@ -168,26 +173,27 @@ def cast(vector: Any, dtype: Any) -> Any:
     return result, build
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
-    """Return the pointer to a vector's worth of a flat array."""
-    parts = context.make_array(kind)(context, builder, array)
-    if numba.config.BOUNDSCHECK:
-        for end in at, builder.add(at, at.type(LANES - 1)):
-            is_outside = builder.icmp_unsigned(">=", end, parts.nitems)
-            with cgutils.if_unlikely(builder, is_outside):
-                context.call_conv.return_user_exc(builder, IndexError, ("outside the array",))
-    vector = context.get_value_type(Vector(kind.dtype))
-    return builder.bitcast(builder.gep(parts.data, [at]), vector.as_pointer())
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: int = LANES) -> Any:
+    """Return the pointer to `count` elements of a flat array, as a vector."""
+    vector = context.get_value_type(Vector(kind.dtype, count))
+    return builder.bitcast(
+        pointer_to(context, builder, kind, array, at, count), vector.as_pointer()
+    )
 
 
-@_built_in
-def load(array: Any, at: Any) -> Any:
-    """The `LANES` elements of a flat array that start at the int64 `at`."""
+def _loader(count: int) -> Any:
+    """Make `load(array, at)`, for the `count` elements of a flat array from the int64 `at` on."""
 
-    def build(context: Any, builder: Any, *given: Any) -> Any:
-        return builder.load(_address(context, builder, array, *given), align=1)
+    def typed(array: Any, at: Any) -> Any:
+        def build(context: Any, builder: Any, source: Any, place: Any) -> Any:
+            return builder.load(_address(context, builder, array, source, place, count), align=1)
 
-    return Vector(array.dtype), build
+        return Vector(array.dtype, count), build
+
+    return _built_in(typed)
+
+
+load, load_wide = _loader(LANES), _loader(WIDE)
 
 
 @_built_in
@@ -195,10 +201,55 @@ def store(array: Any, at: Any, vector: Any) -> Any:
     """Write a vector where `load` would read it."""
 
     def build(context: Any, builder: Any, target: Any, place: Any, value: Any) -> Any:
-        builder.store(value, _address(context, builder, array, target, place), align=1)
+        address = _address(context, builder, array, target, place, vector.count)
+        builder.store(value, address, align=1)
         return context.get_dummy_value()
 
     return types.void, build
+
+
+@_built_in
+def bits_of(mask: Any) -> Any:
+    """The number whose bit i says whether lane i of a mask is true."""
+
+    def build(_: Any, builder: Any, value: Any) -> Any:
+        return builder.zext(builder.bitcast(value, ir.IntType(mask.count)), ir.IntType(64))
+
+    return types.int64, build
+
+
+@_built_in
+def interleaved(first: Any, second: Any) -> Any:
+    """A vector twice as long, with a lane of each in turn."""
+    lanes = [lane + own * first.count for lane in range(first.count) for own in (0, 1)]
+    result = Vector(first.element, len(lanes))
+    return result, lambda _, builder, *both: _shuffled(builder, *both, lanes)
+
+
+@_built_in
+def transposed(rows: Any) -> Any:
+    """Transpose each of the blocks of 8 x 8 that lie side by side in a tuple of 8 vectors."""
+    count = rows.dtype.count
+
+    def merged(width: int, half: int) -> list[int]:
+        """The lanes that take `width` from each of two rows in turn, in one half of each block."""
+        return [
+            block + 4 * half + group + row + lane
+            for block in range(0, count, 8)
+            for group in range(0, 4, width)
+            for row in (0, count)
+            for lane in range(width)
+        ]
+
+    def build(context: Any, builder: Any, given: Any) -> Any:
+        own = cgutils.unpack_tuple(builder, given)
+        for width in 1, 2, 4:
+            lows = (number for number in range(8) if not number & width)
+            pairs = [(own[low], own[low + width]) for low in lows]
+            own = [_shuffled(builder, *pair, merged(width, h)) for pair in pairs for h in (0, 1)]
+        return context.make_tuple(builder, rows, own)
+
+    return rows, build
 
 
 @_built_in

@@ -187,7 +187,7 @@ def copy_values(
 @kernel(
     "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1], boolean)",
     True,
-    ["primitives/bits"],
+    ["primitives/bits", "primitives/pointers"],
 )
 def parse_batch(
     data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool
