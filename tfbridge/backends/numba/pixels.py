@@ -10,19 +10,22 @@ from typing import Any
 
 import numpy as np
 from numpy import float32 as f32
-from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask
 from tfbridge.backends import crop_sampler, philox
 from tfbridge.backends.interface import PixelFormat
+from tfbridge.backends.numba.augment.channels import Image, split_floats
 from tfbridge.backends.numba.jit import helper, helpers_in, kernel
 from tfbridge.backends.numba.jpeg import decoder
+from tfbridge.backends.numba.primitives.vectors import LANES, load, load_pairs, store, where
 
 Words = NDArray[np.uint32]
 
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 _ENCODINGS = {"float32": _FLOAT32, "float16": _FLOAT16, "bfloat16": _BFLOAT16, "uint8": _UINT8}
+
+_VECTORS = ["primitives/pointers", "primitives/vectors", "augment/channels"]
 
 jpegs, decode = decoder, None
 
@@ -59,45 +62,36 @@ def _tap(index: int, size: int, resized: int) -> tuple[int, int, f32]:
 
 
 @helper()
-def _channel(pixel: Any, channel: int) -> f32:
-    return f32(np.int32(pixel >> 8 * channel & 0xFF))
-
-
-@helper()
 def _resize_row(
-    row: Words, taps: Words, weights: Floats, pairs: NDArray[u64], halves: Words, out: Floats
+    pixels: Image, at: int, taps: Words, sides: Image, weights: Floats, out: Floats, start: int
 ) -> None:
-    """Resize one row of RGBA pixels horizontally, into three planes of floats.
+    """Resize the row of pixels at `at` horizontally, into three planes of floats from `start` on.
 
-    `taps` holds the column of each pair of neighbours, and which of them is left and right.
+    `taps` has the column of each pair of neighbours. `sides` has 1 where the second of them is the
+    left one, plus 2 where it is the right one.
     """
-    # Gathering the pairs first, each in one load, leaves a loop that vectorises.
-    for x in range(len(pairs)):
-        column = u64(taps[0, x])
-        pairs[x] = u64(row[column]) | u64(row[column + u64(1)]) << u64(32)
-    # `halves` is the same memory. A load of 64 bits here would halve the pixels in a vector.
-    for x in range(len(pairs)):
-        first, second = halves[2 * x], halves[2 * x + 1]
-        left, right = second if taps[1, x] else first, second if taps[2, x] else first
+    for x in range(0, len(taps), LANES):
+        (first, second), own = load_pairs(pixels, at, taps, x), load(sides, x)
+        lefts = split_floats(where(own & 1 == 1, second, first))
+        rights, weight = split_floats(where(own > 1, second, first)), load(weights, x)
         for channel in range(3):
-            start = _channel(left, channel)
-            out[channel, x] = start + (_channel(right, channel) - start) * weights[x]
+            value = lefts[channel] + (rights[channel] - lefts[channel]) * weight
+            store(out, start + channel * len(taps) + x, value)
 
 
-@helper()
+@helper(inline=True)
 def _blend(
-    above: Floats, below: Floats, weight: f32, mean: Floats, std: Floats, out: Floats
+    rows: Floats, above: int, below: int, weight: f32, mean: f32, std: f32, count: int, out: Floats
 ) -> None:
-    for channel in range(3):
-        shift, scale = mean[channel], std[channel]
-        for x in range(out.shape[1]):
-            start = above[channel, x]
-            out[channel, x] = (start + (below[channel, x] - start) * weight - shift) / scale
+    """Blend and normalise `count` values, and as many more as fill a vector."""
+    for x in range(0, count, LANES):
+        start = load(rows, above + x)
+        store(out, x, (start + (load(rows, below + x) - start) * weight - mean) / std)
 
 
 @helper()
 def _interleave(planes: Floats, out: Floats) -> None:
-    for x in range(planes.shape[1]):
+    for x in range(len(out) // 3):
         out[3 * x] = planes[0, x]
         out[3 * x + 1] = planes[1, x]
         out[3 * x + 2] = planes[2, x]
@@ -141,9 +135,10 @@ def _store(line: Floats, encoding: int, out: Bytes, number: int) -> None:
 def _store_row(
     planes: Floats, planar: bool, wide: Floats, encoding: int, out: Bytes, y: int
 ) -> None:
+    side = len(wide) // 3
     if planar:
         for channel in range(3):
-            _store(planes[channel], encoding, out, channel * planes.shape[1] + y)
+            _store(planes[channel][:side], encoding, out, channel * side + y)
     elif encoding == _FLOAT32:
         _interleave(planes, out.view(f32)[y * len(wide) : (y + 1) * len(wide)])
     else:
@@ -153,7 +148,8 @@ def _store_row(
 
 @kernel(
     "(uint8[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], "
-    "uint8[:, :, ::1])"
+    "uint8[:, :, ::1])",
+    uses=_VECTORS,
 )
 def _render(
     image: Bytes,
@@ -180,35 +176,45 @@ def _render(
         and len(out) == 3 * side * side * item_size
     ):
         raise IndexError("the view does not fit the image or the output")
-    pixels = image.reshape(image.shape[0], 4 * image.shape[1]).view(np.uint32)
+    pixels, stride = image.reshape(image.size).view(np.int32), image.shape[1]
 
-    taps, weights = np.empty((3, side), np.uint32), np.empty(side, f32)
+    padded = -(-side // LANES) * LANES
+    taps, sides = np.zeros(padded, np.uint32), np.zeros(padded, np.int32)
+    weights = np.zeros(padded, f32)
     for x in range(side):
         low, high, weights[x] = _tap(keep_left + x, width, resized_width)
         low, high = (width - 1 - low, width - 1 - high) if flip else (low, high)
-        if left + min(low, high) < 0 or left + max(low, high) >= pixels.shape[1]:
+        if left + min(low, high) < 0 or left + max(low, high) >= stride:
             raise IndexError("the view does not fit the image")
-        pair = min(left + min(low, high), pixels.shape[1] - 2)
-        taps[0, x], taps[1, x], taps[2, x] = pair, left + low - pair, left + high - pair
+        taps[x] = pair = min(left + min(low, high), stride - 2)
+        sides[x] = left + low - pair + 2 * (left + high - pair)
 
     # Source row r, once resized, stays in slot r % 2 for the next output row to use again.
-    resized, held = np.empty((2, 3, side), f32), np.full(2, -1)
-    pairs, planes, wide = np.empty(side, u64), np.empty((3, side), f32), np.empty(3 * side, f32)
-    halves = pairs.view(np.uint32)
+    resized, held = np.empty(2 * 3 * padded, f32), np.full(2, -1)
+    planes, wide, floats = (
+        np.empty((3, padded), f32),
+        np.empty(3 * side, f32),
+        out[: len(out) // 4 * 4].view(f32),
+    )
+    is_direct = planar and encoding == _FLOAT32 and side == padded
     for y in range(side):
         low, high, weight = _tap(keep_top + y, height, resized_height)
         for row in range(low, high + 1):
-            if held[row % 2] != row:
-                held[row % 2] = row
-                _resize_row(pixels[top + row], taps, weights, pairs, halves, resized[row % 2])
-        _blend(resized[low % 2], resized[high % 2], weight, mean, std, planes)
-        _store_row(planes, planar, wide, encoding, out, y)
+            if held[row & 1] != row:
+                held[row & 1], slot = row, (row & 1) * 3 * padded
+                _resize_row(pixels, (top + row) * stride, taps, sides, weights, resized, slot)
+        for channel in range(3):
+            above, below = (3 * (low & 1) + channel) * padded, (3 * (high & 1) + channel) * padded
+            line = floats[(channel * side + y) * side :] if is_direct else planes[channel]
+            _blend(resized, above, below, weight, mean[channel], std[channel], side, line)
+        if not is_direct:
+            _store_row(planes, planar, wide, encoding, out, y)
 
 
 @kernel(
     f"({decoder.DATA}, int64[:, ::1], int64[:, ::1], {decoder.MEMORY}, int64[:, ::1], int64, "
     "boolean, int64, float32[::1], float32[::1], uint8[:, :, :, ::1])",
-    uses=decoder.SOURCES,
+    uses=[*_VECTORS, *decoder.SOURCES],
 )
 def _render_jpegs(
     data: Bytes,

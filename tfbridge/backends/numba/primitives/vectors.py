@@ -209,6 +209,29 @@ def store(array: Any, at: Any, vector: Any) -> Any:
 
 
 @_built_in
+def load_pairs(array: Any, at: Any, places: Any, first: Any) -> Any:
+    """Two vectors: the elements at `at` plus each of the `LANES` uint32 `places` from `first` on,
+    and the elements after those."""
+    result = types.UniTuple(Vector(array.dtype), 2)
+
+    def build(context: Any, builder: Any, source: Any, base: Any, offsets: Any, start: Any) -> Any:
+        whole = ir.IntType(2 * array.dtype.bitwidth)  # One load gets both.
+        pairs = ir.VectorType(whole, LANES)(None)
+        for lane in range(LANES):
+            number = builder.add(start, start.type(lane))
+            offset = builder.load(pointer_to(context, builder, places, offsets, number, 1))
+            place = builder.add(base, builder.zext(offset, base.type))
+            address = pointer_to(context, builder, array, source, place, 2)
+            pair = builder.load(builder.bitcast(address, whole.as_pointer()), align=1)
+            pairs = builder.insert_element(pairs, pair, _INDEX(lane))
+        both = builder.bitcast(pairs, context.get_value_type(Vector(array.dtype, 2 * LANES)))
+        own = [_shuffled(builder, both, both, list(range(n, 2 * LANES, 2))) for n in (0, 1)]
+        return context.make_tuple(builder, result, own)
+
+    return result, build
+
+
+@_built_in
 def bits_of(mask: Any) -> Any:
     """The number whose bit i says whether lane i of a mask is true."""
 
