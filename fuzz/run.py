@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FINDINGS = ROOT / "tests" / "fixtures" / "fuzz"
-NAMES = "framing", "example", "arrays", "image", "tfds", "pickle"
+NAMES = "framing", "example", "arrays", "image", "jpeg", "tfds", "pickle"
 
 
 def fuzz(name: str, seconds: int, scratch: Path) -> None:
@@ -26,7 +26,7 @@ def fuzz(name: str, seconds: int, scratch: Path) -> None:
     # Numba reads its kernels' bytecode, so those modules stay as they are. Atheris wants each name.
     backends = ROOT / "tfbridge" / "backends"
     files = [*backends.glob("numba/**/*.py"), *backends.glob("augment/*.py")]
-    files += [backends / f"{own}.py" for own in ("crop_sampler", "jpeg_layout", "philox")]
+    files += [backends / f"{own}.py" for own in ("crop_sampler", "philox")]
     excluded = [".".join(own.relative_to(ROOT).with_suffix("").parts) for own in files]
     with atheris.instrument_imports(include=["tfbridge"], exclude=excluded):
         from targets import TARGETS
@@ -41,6 +41,7 @@ def fuzz(name: str, seconds: int, scratch: Path) -> None:
         (corpus / str(number)).write_bytes(seed)
     FINDINGS.mkdir(exist_ok=True)
     flags = f"-max_total_time={seconds}", f"-artifact_prefix={FINDINGS}/{name}-", "-timeout=10"
+    flags += ("-keep_seed=1",)  # Seeds that differ only inside a kernel look alike to atheris.
     work = scratch / "work"
     work.mkdir(exist_ok=True)
     atheris.Setup([name, str(corpus), *flags], lambda data: TARGETS[name].run(data, work))

@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 import tfbridge
@@ -27,6 +28,7 @@ from tfbridge.backends.numba import parser as numba_parser
 from tfbridge.backends.numba import pixels as numba_pixels
 from tfbridge.backends.numba import png as numba_png
 from tfbridge.backends.numba.augment import running
+from tfbridge.backends.numba.jpeg import decoder
 from tfbridge.backends.python import joining
 from tfbridge.backends.python import parser as numpy_parser
 from tfbridge.backends.python import reference as python_parser
@@ -42,7 +44,8 @@ from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
 from tfbridge.tools.corpus.pickles import read_pickle
 from tfbridge.vision import augmenting, views
-from tfbridge.vision.decode import decode_as, decode_like_pillow, decode_with
+from tfbridge.vision.decode import as_rgba, decode_as, decode_like_pillow, decode_with
+from tfbridge.vision.jpeg_header import read_jpeg
 from tfbridge.vision.rendering import render_encoded
 
 DTYPES = {"i": "int64", "f": "float32", "b": "bytes"}
@@ -157,21 +160,40 @@ def image_target(data: bytes, _: Path) -> None:
         crops = numba_pixels.sample_crops(sizes, np.empty((0, 4), "f4"), np.zeros(2, "i8"), seeds)
         return views.cropped(crops, np.array([True]), form.side)
 
-    from_piece, from_whole = np.empty((2, 1, 3, 4, 4), "f4")
+    from_area, from_whole = np.empty((2, 1, 3, 4, 4), "f4")
     with contextlib.suppress(RowError):
-        render_encoded(memoryview(bytearray(data)), spans, views_of, form, numba_pixels, from_piece)
+        render_encoded(memoryview(bytearray(data)), spans, views_of, form, numba_pixels, from_area)
         if isinstance(whole, np.ndarray):
             view = views_of(slice(None), np.array([whole.shape[:2]]))[0]
             numba_pixels.render(whole, view, form, from_whole[0])
-            assert (from_piece == from_whole).all()
+            assert (from_area == from_whole).all()
 
     whole = outcome(decode_like_pillow, data)
     with contextlib.suppress(RowError):
-        targets = [augmenting.Target(from_piece)], [augmenting.Target(from_whole)]
+        targets = [augmenting.Target(from_area)], [augmenting.Target(from_whole)]
         AUGMENTER.from_encoded(memoryview(bytearray(data)), spans, seeds[:, 0], targets[0])
         if isinstance(whole, np.ndarray):
             AUGMENTER.from_pixels({0: whole}, seeds[:, 0], targets[1])
-            assert (from_piece == from_whole).all()
+            assert (from_area == from_whole).all()
+
+
+def jpeg_target(data: bytes, _: Path) -> None:
+    """Whatever area our decoder takes, libjpeg-turbo takes too, and to the same pixels."""
+    stored = np.frombuffer(data, np.uint8)
+    size = decoder.read_sizes(stored, np.array([[0, len(data)]]), 1 << 20)[0]
+    if not size[0]:
+        return
+    rng = np.random.default_rng(zlib.crc32(data))
+    corner, is_fast = rng.integers(size), bool(rng.integers(2))
+    # Without memory it allocates just what it needs, so that bounds checking sees any overrun.
+    tables, *others = decoder.memory()
+    memory = tables, *(own[: len(own) * rng.integers(2)] for own in others)
+    for area in np.r_[0, 0, size], np.r_[corner, rng.integers(corner, size) + 1]:
+        if len(words := decoder.decode_area(stored, area, is_fast, memory)):
+            mended = read_jpeg(data).data  # Of flaws that simplejpeg alone stops at.
+            whole = simplejpeg.decode_jpeg(mended, "RGBA", fastdct=is_fast, strict=False)
+            expected = whole[area[0] : area[2], area[1] : area[3]]
+            assert np.array_equal(as_rgba(words, *expected.shape[:2]), expected)
 
 
 def tfds_target(data: bytes, scratch: Path) -> None:
@@ -227,9 +249,24 @@ def image_seeds() -> list[bytes]:
         seeds.append(file.getvalue())
     large = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 110, 3), np.uint8))
     for options in {"subsampling": 0, "optimize": True}, {}, {"restart_marker_blocks": 1}:
-        large.save(file := io.BytesIO(), "JPEG", quality=90, **options)  # Enough to be skimmed.
+        large.save(file := io.BytesIO(), "JPEG", quality=90, **options)
         seeds += [file.getvalue() + bytes(extra) for extra in range(4)]  # Each has its own crop.
     return seeds
+
+
+def jpeg_seeds() -> list[bytes]:
+    rng, seeds = np.random.default_rng(0), []
+    kinds = itertools.product((0, 1, 2, None), (5, 60, 100), (0, 1, 3), (False, True))
+    for subsampling, quality, interval, is_fitted in kinds:
+        coarse = Image.fromarray(rng.integers(0, 256, (*rng.integers(2, 20, 2), 3), np.uint8))
+        image = coarse.resize(tuple(rng.integers(5, 50, 2).tolist()))
+        options = {"quality": quality, "restart_marker_blocks": interval, "optimize": is_fitted}
+        image.convert("L" if subsampling is None else "RGB").save(
+            file := io.BytesIO(), "JPEG", subsampling=subsampling or 0, **options
+        )
+        seeds.append(file.getvalue())
+    pixels = rng.integers(0, 256, (35, 21, 3), np.uint8)
+    return [*seeds, simplejpeg.encode_jpeg(pixels, colorsubsampling="440")]
 
 
 def tfds_seeds() -> list[bytes]:
@@ -287,6 +324,7 @@ TARGETS = {
     "example": Target(example_target, lambda: [EXAMPLE, LISTS, EXAMPLE + LISTS]),
     "arrays": Target(arrays_target, array_seeds),
     "image": Target(image_target, image_seeds),
+    "jpeg": Target(jpeg_target, jpeg_seeds),
     "tfds": Target(tfds_target, tfds_seeds),
     "pickle": Target(pickle_target, pickle_seeds),
 }

@@ -19,7 +19,7 @@ def test_kernels_compile_from_a_zip_archive(tmp_path):
         import sys
         sys.path.insert(0, sys.argv[1])
         from tfbridge.backends.numba import jit
-        uses = ["primitives/bits", "../jpeg_layout"]
+        uses = ["primitives/bits", "../philox"]
         double = jit.kernel("int64(int64)", uses=uses)(lambda n: 2 * n)
         print(jit.__file__.startswith(sys.argv[1]), double(21))
     """

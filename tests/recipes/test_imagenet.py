@@ -6,8 +6,9 @@ from torch.utils.data import DataLoader
 
 from tfbridge import FeatureError, ImageNet, TFRecordShards, decode_image
 from tfbridge.backends.interface import PixelFormat, View
+from tfbridge.backends.numba.jpeg import decoder
 from tfbridge.backends.selection import load_pixels
-from tfbridge.vision import pieces, rendering
+from tfbridge.vision import rendering, scratch
 
 IMAGES = [*jpeg_kinds(picture(90, 70)).values(), encoded(picture(50, 80), "PNG")]
 BOX = {f"image/object/bbox/{side}": [0.5] for side in ("ymin", "xmin", "ymax", "xmax")}
@@ -97,14 +98,14 @@ def test_stopping_the_decode_early_changes_no_pixel(tmp_path, monkeypatch):
     path = write(tmp_path / "f", image_records(IMAGES * 5))
     cases = [{"train": train, "size": size} for train in (False, True) for size in (1, 9, 37, 128)]
     early = [whole(path, **case)[0] for case in cases]
-    monkeypatch.setattr(rendering, "decode_piece", lambda *_: None)
+    monkeypatch.setattr(decoder, "read_sizes", lambda _, spans, __: np.zeros_like(spans))
     monkeypatch.setattr(rendering, "decode_top", lambda jpeg, *_: decode_image(jpeg.data, 4))
     assert all(whole(path, **case)[0].equal(images) for case, images in zip(cases, early))
 
 
 def test_an_image_larger_than_the_decoding_buffer(path, monkeypatch):
     expected, _ = whole(path)
-    monkeypatch.setattr(pieces, "_SCRATCH_BYTES", 100)
+    monkeypatch.setattr(scratch, "_SCRATCH_BYTES", 100)
     assert whole(path)[0].equal(expected)
 
 

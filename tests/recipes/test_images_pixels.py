@@ -20,7 +20,7 @@ from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.drawing import draw
 from tfbridge.recipes.reading.geometry import pass_order
 from tfbridge.recipes.reading.view import read_view
-from tfbridge.vision import pieces
+from tfbridge.vision import scratch
 
 NEAREST, BILINEAR, BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
 SIZES = (1, 1), (1, 9), (9, 1), (2, 3), (7, 8), (33, 17), (64, 64), (40, 231), (350, 3), (300, 257)
@@ -181,7 +181,7 @@ def test_with_the_same_draws_crop_resize_and_flip_equal_pillows(any_images, how)
 def test_images_larger_than_a_threads_memory(variety, monkeypatch):
     transform = v1.Compose([v1.RandomResizedCrop(30), v1.ColorJitter(0.3)])
     expected = ours(variety[1], transform)
-    monkeypatch.setattr(pieces, "_SCRATCH_BYTES", 100)
+    monkeypatch.setattr(scratch, "_SCRATCH_BYTES", 100)
     assert_close(ours(variety[1], transform), expected)
 
 

@@ -19,7 +19,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from tfbridge.backends.numba.primitives.pointers import pointer_to
 
 LANES = 8
-WIDE = 32  # The lanes of a vector of int16.
+WIDE = 16  # The lanes of a vector of int16.
 _INDEX = ir.IntType(32)
 
 
