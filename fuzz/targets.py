@@ -27,11 +27,11 @@ from tfbridge.backends.numba import joining as numba_joining
 from tfbridge.backends.numba import parser as numba_parser
 from tfbridge.backends.numba import pixels as numba_pixels
 from tfbridge.backends.numba import png as numba_png
-from tfbridge.backends.numba.augment import running
 from tfbridge.backends.numba.jpeg import decoder
 from tfbridge.backends.python import joining
 from tfbridge.backends.python import parser as numpy_parser
 from tfbridge.backends.python import reference as python_parser
+from tfbridge.backends.selection import Backend
 from tfbridge.errors import RowError, TFBridgeError
 from tfbridge.example.tensor_proto import usual_header
 from tfbridge.features import encoded
@@ -65,7 +65,7 @@ CROP = [
     (code.RESIZE, operations.BICUBIC, code.DOWN_FIRST_IF_CHEAPER),
 ]
 LEVELS = np.tile(np.arange(256, dtype="f4").view("u4"), (1, 3, 1))
-AUGMENTER = augmenting.Augmenter(running, [(CROP, operations.Encoding(LEVELS, 4, True))])
+AUGMENTER = augmenting.Augmenter(Backend("numba"), [(CROP, operations.Encoding(LEVELS, 4, True))])
 
 
 def outcome(action: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from check_gpu import holds_cuda_tests
-from support import require_backend
+from support import require_backend, run
 
 from tfbridge import set_limits
 
@@ -46,6 +46,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and is part of `make test-gpu`")
+
+
+def pytest_sessionstart(session):
+    """With an empty cache, the reference would stand in for the kernels that tests are about."""
+    if not hasattr(session.config, "workerinput"):
+        run("-m", "tfbridge", "compile", timeout=1200)
 
 
 def pytest_itemcollected(item):

@@ -180,7 +180,7 @@ def image_records(images):
     ]
 
 
-def run(*command, env=None, check=True, launcher=()):
+def run(*command, env=None, check=True, launcher=(), timeout=300):
     """Run Python with these arguments. A hang fails the test, and leaves no process behind."""
     inherited = filter(None, [os.environ.get("PYTHONPATH")])
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *inherited])
@@ -193,7 +193,7 @@ def run(*command, env=None, check=True, launcher=()):
         start_new_session=True,
     )
     try:
-        stdout, stderr = process.communicate(timeout=300)
+        stdout, stderr = process.communicate(timeout=timeout)
     except BaseException:
         process.terminate()  # torchrun stops its ranks on this signal.
         with contextlib.suppress(subprocess.TimeoutExpired):

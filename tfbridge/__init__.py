@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tfbridge.recipes.images import Images
     from tfbridge.recipes.tokens import Tokens
     from tfbridge.tools.bench.report import bench_records
+    from tfbridge.tools.compiling import compile_kernels
     from tfbridge.tools.corpus.windows import write_windows
     from tfbridge.tools.examine.contact_sheet import write_contact_sheet
     from tfbridge.tools.examine.indexing import build_indexes
@@ -79,6 +80,7 @@ __all__ = [
     "as_tf_dataset",
     "bench_records",
     "build_indexes",
+    "compile_kernels",
     "create_dataset",
     "decode_example",
     "decode_image",
@@ -122,6 +124,7 @@ _DEFERRED = {
     "Tokens": "tfbridge.recipes.tokens",
     "bench_records": "tfbridge.tools.bench.report",
     "build_indexes": "tfbridge.tools.examine.indexing",
+    "compile_kernels": "tfbridge.tools.compiling",
     "inspect_records": "tfbridge.tools.examine.inspection",
     "optimize_images": "tfbridge.tools.images.optimizing",
     "rebalance": "tfbridge.tools.reshard.rebalancing",

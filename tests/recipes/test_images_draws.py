@@ -272,7 +272,7 @@ def pinned_draws(backend):
     for name, transform in transforms.items():
         program = read_view(transform).code
         rows = np.zeros((len(sizes), code.most_operations(program), op.COLUMNS))
-        draw, areas = Backend(backend).augmenting().draw, np.zeros((len(sizes), 4), np.int64)
+        draw, areas = Backend(backend).augmenting([]).draw, np.zeros((len(sizes), 4), np.int64)
         assert draw(code.assembled(program), 1, sizes, seeds, 2**30, rows, areas) == -1
         rows[..., op.IS_VERTICAL_FIRST] = 0  # It follows the installed Pillow.
         numbers = np.rint(rows[rows[..., op.KIND] != op.END] * 1e3 + 0.123).astype("<i8")

@@ -1,16 +1,17 @@
-"""Choosing a backend and loading its parts. Loading compiles, so do it before threads start."""
+"""Choosing a backend and loading its parts. Loading may compile, so do it before threads start."""
 
 from __future__ import annotations
 
 import functools
-import gc
-import importlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from tfbridge.arrays import Bytes
+from tfbridge.backends import compiling
+from tfbridge.backends.augment import code
+from tfbridge.backends.compiling import AUGMENTING, Part, imported
 from tfbridge.backends.interface import (
     Augmenting,
     Framer,
@@ -38,8 +39,11 @@ class Backend:
         return Backend("python") if self.name == "tensorflow" else self
 
     def parser(self, with_lists: bool = False) -> Parser:
-        """Return its parser, as `load_parser` does."""
-        return load_parser(self.name, with_lists)
+        """Return its parser. `with_lists` also loads Numba's kernel for feature lists."""
+        own = self._own("parser")
+        if self.name == "numba" and with_lists and not self._kernels("protobuf.lists"):
+            own = _reference("parser")
+        return cast(Parser, own)
 
     def joiner(self) -> Join:
         """Return its function that joins bytes values. TensorFlow has none of its own."""
@@ -55,12 +59,12 @@ class Backend:
 
     def pixels(self) -> Pixels:
         """Return its functions for cropping and rendering images."""
-        return load_pixels(self.name)
+        return cast(Pixels, self._own("pixels"))
 
-    def augmenting(self) -> Augmenting:
-        """Return its functions for `Images`. TensorFlow has none of its own."""
-        module = "numba.augment.running" if self.name == "numba" else "python.augment"
-        return cast(Augmenting, _imported(f"tfbridge.backends.{module}"))
+    def augmenting(self, codes: Sequence[code.Code]) -> Augmenting:
+        """Return its functions for the `Images` of this code. TensorFlow has none of its own."""
+        kinds = tuple(sorted({kind for own in codes for kind in code.kinds_in(own)}))
+        return cast(Augmenting, self._kernels(AUGMENTING, kinds) or _reference("augment"))
 
     def lanczos(self) -> Callable[[Bytes, Bytes], None]:
         """Return its function that resizes a colour image. TensorFlow's is the reference."""
@@ -72,21 +76,51 @@ class Backend:
 
     def jpeg_decoder(self) -> JpegDecoder | None:
         """Return its own decoder of ordinary JPEGs, or None. Only Numba has one."""
-        return _imported("tfbridge.backends.numba.jpeg.decoder") if self.name == "numba" else None
+        return self._kernels("jpeg.decoder")  # type: ignore[no-any-return]
 
     def bulk_reads(self) -> Any:
         """Return its module of kernels that read a whole batch, or None. Only Numba has one."""
-        return _imported("tfbridge.backends.numba.reads") if self.name == "numba" else None
+        return self._kernels("reads")
 
     def png_kernel(self) -> Any:
         """Return its function that decodes a batch of PNGs, or None. Only Numba has one."""
-        is_numba = self.name == "numba"
-        return _imported("tfbridge.backends.numba.png").decode_alike if is_numba else None
+        return (own := self._kernels("png")) and own.decode_alike
+
+    def _own(self, module: str) -> Any:
+        """Import a module that every backend has."""
+        is_tensorflow = self.name == "tensorflow"
+        return (
+            imported(f"tfbridge.backends.tensorflow.{module}")
+            if is_tensorflow
+            else self._part(module)
+        )
 
     def _part(self, module: str) -> Any:
-        """Import a module that Numba and the reference have, and TensorFlow lacks."""
-        folder = "numba" if self.name == "numba" else "python"
-        return _imported(f"tfbridge.backends.{folder}.{module}")
+        """Import a module that Numba and the reference have."""
+        return self._kernels(module) or _reference(module)
+
+    def _kernels(self, module: str, kinds: tuple[int, ...] = ()) -> Any:
+        """Return one of Numba's modules, or None to do without it."""
+        return compiling.load(Part(module, kinds)) if self.name == "numba" else None
+
+
+@dataclass(frozen=True)
+class WarmingBackend(Backend):
+    """Numba's backend, in which the reference stands in for the parts that are being compiled."""
+
+    def augmenting(self, codes: Sequence[code.Code]) -> Augmenting:
+        # No result may depend on when compiling ends.
+        is_exact = all(map(code.is_exact, codes))
+        return super().augmenting(codes) if is_exact else Backend(self.name).augmenting(codes)
+
+    def _kernels(self, module: str, kinds: tuple[int, ...] = ()) -> Any:
+        return compiling.load_if_compiled(Part(module, kinds))
+
+
+def backend_named(name: str) -> Backend:
+    """The backend for a dataset's `backend=`. "auto" does not wait for Numba to compile."""
+    resolved = resolve_backend(name)
+    return WarmingBackend(resolved) if name == "auto" and resolved == "numba" else Backend(resolved)
 
 
 def resolve_backend(name: str) -> str:
@@ -106,46 +140,33 @@ def backend_for(size: int) -> str:
     return "python" if size < _SMALL_JOB else _best_available()
 
 
-def load_parser(backend: str, with_lists: bool = False) -> Parser:
-    """Import a backend's parser. `with_lists` also loads Numba's kernel for feature lists."""
-    if with_lists and backend == "numba":
-        _imported("tfbridge.backends.numba.protobuf.lists")
-    return cast(Parser, _imported(f"tfbridge.backends.{backend}.parser"))
+def load_parser(backend: str) -> Parser:
+    return Backend(backend).parser()
 
 
 def load_framer(backend: str) -> Framer:
-    return cast(Framer, _imported(f"tfbridge.backends.{backend}.framer"))
+    return cast(Framer, imported(f"tfbridge.backends.{backend}.framer"))
 
 
 def load_pixels(backend: str) -> Pixels:
-    return cast(Pixels, _imported(f"tfbridge.backends.{backend}.pixels"))
+    return Backend(backend).pixels()
+
+
+def _reference(module: str) -> Any:
+    return imported(f"tfbridge.backends.python.{module}")
 
 
 @functools.cache
 def _best_available() -> str:
     if problem := _numba_problem():
-        warnings.warn(f"tfbridge is using its slower python backend: {problem}", stacklevel=5)
+        warnings.warn(f"tfbridge is using its slower python backend: {problem}", stacklevel=6)
         return "python"
     return "numba"
 
 
 def _numba_problem() -> str | None:
     try:
-        numba = _imported("numba")
+        numba = imported("numba")
     except (ImportError, OSError) as error:
         return f"Numba cannot be imported ({error}). Run `pip install --upgrade numba`."
     return "NUMBA_DISABLE_JIT is set." if numba.config.DISABLE_JIT else None
-
-
-def _imported(name: str) -> Any:
-    """Import a module with the garbage collector paused.
-
-    Numba makes many objects, and each collection that they set off walks all of torch's.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        if was_enabled:
-            gc.enable()

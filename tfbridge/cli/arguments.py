@@ -59,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
         _split,
         _rebalance,
         _bench,
+        _compile,
     ):
         name, summary = add_flags.__name__.lstrip("_"), add_flags.__doc__
         # No abbreviations: a flag added later would break the scripts that use them.
@@ -66,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=summary, description=summary, allow_abbrev=False
         )
         add_flags(command)
-        if name != "verify":
+        if name not in ("verify", "compile"):
             command.switch("overwrite", "replace existing output")
         command.flag(
             "limit", "raise or lower one; may be repeated", metavar="NAME=N", action="append"
@@ -249,3 +250,7 @@ def _bench(command: _Parser) -> None:
     command.flag("rounds", "trials of each setting", type=int, default=3)
     command.flag("chart", "write the results to this SVG or PNG file", metavar="FILE")
     command.flag("index-dir", "where indexes are kept")
+
+
+def _compile(command: _Parser) -> None:
+    """compile the kernels ahead of the first run, as for a container image"""

@@ -26,6 +26,7 @@ _COMMANDS = {
     "split": ("split_records", reports.written),
     "rebalance": ("rebalance", reports.written),
     "bench": ("bench_records", reports.benched),
+    "compile": ("compile_kernels", reports.compiled),
 }
 # Not argparse's own check, which would not count a flag's other spelling.
 _REQUIRED = "data_dir", "input_path", "output_path"

@@ -177,6 +177,11 @@ def benched(report: Report) -> Iterator[str]:
         yield f"Wrote {report['chart']}"
 
 
+def compiled(report: Report) -> Iterator[str]:
+    """Yield the line for a report of `compile_kernels`."""
+    yield f"The kernels for {report['processor']} are in {report['directory']}"
+
+
 def _speeds(own: Report) -> list[str]:
     return [f"{own['records_per_second']:,.0f}", f"{own['mb_per_second']:,.1f}"]
 

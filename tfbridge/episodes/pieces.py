@@ -102,11 +102,20 @@ class Pieces:
                 self._pool.submit(self._fetcher.inflated.inflate, number)
             return False
         if not catalog.is_remote:
-            self._pool.submit(lambda: self._advise(*self._merged(*self._positions(*cells()))))
+            self.advise(cells)
             return False
         window = self._pool.submit(lambda: self._fetched(*self._positions(*cells())))
         self._held = {**self._held, key: (set(records.tolist()), window)}
         return True
+
+    def advise(self, cells: Callable[[], tuple[Ints, Array]]) -> None:
+        """Start to bring values into the page cache. `cells` is as for `preload`."""
+
+        def advise_now() -> None:
+            self._fetcher.advise_runs(_as_runs(*self._merged(*self._positions(*cells()))))
+
+        if self._catalog.can_seek:
+            self._pool.submit(advise_now)
 
     def release_before(self, key: int) -> None:
         self._held = {own: held for own, held in self._held.items() if own >= key}
@@ -121,11 +130,6 @@ class Pieces:
         self._inflated = shards
         self._fetcher.inflated.reserve({number for own in shards.values() for number in own})
 
-    def _advise(self, starts: Ints, ends: Ints) -> None:
-        for start, end in zip(starts.tolist(), ends.tolist()):
-            shard, offset = divmod(start, 1 << _SHARD_BITS)
-            self._catalog.shards[shard].path.advise(offset, end - start)
-
     def _positions(self, records: Ints, cells: Array) -> tuple[Ints, Ints]:
         shards, offsets, _ = self._catalog.spans(records)
         starts = (shards << _SHARD_BITS) + offsets + HEADER.size + cells["at"]
@@ -134,9 +138,8 @@ class Pieces:
     def _fetched(self, starts: Ints, ends: Ints) -> _Runs:
         starts, ends = self._merged(starts, ends)
         cuts = bounds(ends - starts)
-        shards, offsets = np.divmod(starts, 1 << _SHARD_BITS)
         data = np.empty(cuts[-1], np.uint8)
-        self._fetcher.fill(data, np.stack([shards, offsets, cuts[:-1], cuts[1:]], axis=1))
+        self._fetcher.fill(data, _as_runs(starts, ends))
         return _Runs(starts, ends, cuts, data)
 
     def _merged(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
@@ -145,6 +148,12 @@ class Pieces:
         is_cut = np.ones(len(starts) + 1, bool)
         is_cut[1:-1] = starts[1:] > ends[:-1] + gap
         return starts[is_cut[:-1]], ends[is_cut[1:]]
+
+
+def _as_runs(starts: Ints, ends: Ints) -> Ints:
+    """Stretches between positions, as a `Fetcher` takes them."""
+    cuts = bounds(ends - starts)
+    return np.stack([*np.divmod(starts, 1 << _SHARD_BITS), cuts[:-1], cuts[1:]], axis=1)
 
 
 def is_in_shard(cells: Array) -> Array:

@@ -56,6 +56,10 @@ class Cache:
         """Whether all of `records` are cached."""
         return bool(self._pointers(records).all())
 
+    def lacking(self, records: Ints) -> Ints:
+        """Those of `records` that are not cached."""
+        return records.compress(self._pointers(records) == 0)
+
     def through(
         self, records: Ints, decode: Callable[[Ints], list[Field]], may_share: bool = False
     ) -> list[Field]:

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tfbridge.backends.selection import Backend, resolve_backend
+from tfbridge.backends import compiling
+from tfbridge.backends.selection import Backend, backend_named
 from tfbridge.errors import ArgumentError, require_bytes, require_choice, require_int
 from tfbridge.features.cache import Cache
 from tfbridge.features.feature_trees import RAW, Reading, tree_of
@@ -63,7 +64,7 @@ def build_decoding(
     """
     limit = checked_limit(cache)
     _check_transform(features, transform)
-    backend = backend if isinstance(backend, Backend) else Backend(resolve_backend(backend))
+    backend = backend if isinstance(backend, Backend) else backend_named(backend)
     decoder: Decoder
     kept = None
     if isinstance(transform, Recipe):
@@ -83,6 +84,7 @@ def build_decoding(
     # This loads the kernels once, here, and not in every forked worker.
     records.open(False).close()
     decoder.open(Context())
+    compiling.start()
     source, decoder, caches = with_cache(records, decoder, kept, limit)
     in_python = transform._in_python() if isinstance(transform, Recipe) else transform
     if in_python is not None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfbridge.arrays import Array, owners
-from tfbridge.backends.selection import Backend, resolve_backend
+from tfbridge.backends import compiling
+from tfbridge.backends.selection import backend_named
 from tfbridge.episodes.index.store import FrameStore
 from tfbridge.episodes.normalizing import Normalizer, with_statistics
 from tfbridge.episodes.opening import chosen_columns, table_of
@@ -131,7 +132,7 @@ class Frames(Described, ViewableDataset):
         wanted = _checked_normalizers(normalize)
         _check_functions(episode, transform)
         require_choice("as_supervised", as_supervised, (False,))
-        kernels = Backend(resolve_backend(backend))
+        kernels = backend_named(backend)
 
         info = self._find(dataset_name, dataset_path, storage_options)
         self._features = read_features(info)
@@ -159,11 +160,12 @@ class Frames(Described, ViewableDataset):
             key: self._fitted(key, own, treatments[key]) for key, own in wanted.items()
         }
         source = FrameSource(episodes, table, offsets, shown)
-        caches = image_caches(source, treatments, kernels, limit)
+        source.caches = caches = image_caches(source, treatments, kernels, limit)
         decoder: Decoder = FrameDecoder(
             table, offsets, shown, treatments, self._normalizers, caches, kernels
         )
         decoder.open(Context())  # This loads the kernels once, here, and not in every worker.
+        compiling.start()
         slow = {
             k: own for k, own in treatments.items() if any(v.view.python_steps for v in own.views)
         }

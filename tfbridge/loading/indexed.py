@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import Dataset
 
 from tfbridge.arrays import Ints
+from tfbridge.backends import compiling
 from tfbridge.errors import require_int
 from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.loading.construction import (
@@ -50,6 +51,8 @@ class IndexedShards(Dataset[Any]):
         paths, features, transform, index_dir, storage_options, disk_cache, disk_cache_dir, cache,
         num_threads, backend: as for `TFRecordShards`.
     """
+
+    _has_stand_ins = False  # Whether what is open was opened before its kernels were compiled.
 
     def __init__(
         self,
@@ -135,8 +138,10 @@ class IndexedShards(Dataset[Any]):
         return keyed(key, records) ^ keyed(~key, np.arange(len(records)))
 
     def _fetcher(self) -> Callable[[Slots], list[Any]]:
+        if self._has_stand_ins and not compiling.is_waiting():
+            self._opened.pop(os.getpid(), None)
         if os.getpid() not in self._opened:
-            pipeline = self._pipeline
+            pipeline, refusals = self._pipeline, compiling.num_refusals
             threads = pipeline.threads(self._state.topology().cores)
             decode = pipeline.decoder.open(Context(None, threads, threads))
             reader = pipeline.source.open(True)
@@ -144,6 +149,7 @@ class IndexedShards(Dataset[Any]):
                 pipeline.fetch, reader, decode, threads
             )
             weakref.finalize(fetch, reader.close)
+            self._has_stand_ins = compiling.num_refusals > refusals
         return self._opened[os.getpid()]
 
     def __getstate__(self) -> dict[str, Any]:

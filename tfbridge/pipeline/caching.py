@@ -114,13 +114,16 @@ class _Cached:
 
 
 def _sparing(cache: Cache, reader: Reader) -> Reader:
-    """A reader that preloads no window whose records are all in the cache."""
+    """A reader that prepares for no reads that the cache will spare it."""
 
     def preload(key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
         is_cached = all(cache.holds(records) for _, records in runs)
         return not is_cached and reader.preload(key, runs, is_wanted)
 
-    return ReaderWrapper(reader, preload=preload)
+    def advise(samples: Ints) -> None:
+        reader.advise(cache.lacking(samples))
+
+    return ReaderWrapper(reader, preload=preload, advise=advise)
 
 
 def _automatic_limit(source: RecordSource, reading: Reading) -> int:

@@ -73,6 +73,10 @@ class _MixedReader:
         member = int(owners(self._bases, sample))
         return self._readers[member].describe(sample - int(self._bases[member]))
 
+    def advise(self, samples: Ints) -> None:
+        for member, rows in _divided(self._bases, samples):
+            self._readers[member].advise(samples[rows] - self._bases[member])
+
     def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
         is_held = False
         for reader, base, end in zip(self._readers, self._bases.tolist(), self._bases[1:]):

@@ -45,6 +45,9 @@ class Reader(Protocol):
     def describe(self, sample: int) -> str:
         """Where a sample is stored, for messages."""
 
+    def advise(self, samples: Ints) -> None:
+        """Start to bring these samples into the page cache, where their files allow that."""
+
     def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
         """Prepare for reads of these runs, and say whether they are now held in memory.
 

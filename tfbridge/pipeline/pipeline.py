@@ -16,6 +16,7 @@ from tfbridge.errors import ArgumentError, RowError
 from tfbridge.features.cache import Cache
 from tfbridge.host.prefetch import READ_AHEAD, run_ahead, run_now
 from tfbridge.limits import Carried
+from tfbridge.pipeline.advising import advised
 from tfbridge.pipeline.mapping import BatchMap, mapped, reserved_for
 from tfbridge.pipeline.parts import (
     BatchStep,
@@ -33,6 +34,7 @@ from tfbridge.pipeline.skipping import Skipping, Skips
 from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.streaming import Preloader
 from tfbridge.pipeline.topology import Topology
+from tfbridge.pipeline.warming import warmed
 from tfbridge.plan.orders import Order
 from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
 from tfbridge.plan.views import is_bucketed
@@ -92,7 +94,7 @@ class Pipeline:
                 "has no batch_size. Give it one, and use DataLoader(dataset, batch_size=None)."
             )
         threads, reserved = self.threads(cores), reserved_for(self.maps, self.read_ahead)
-        items = self._unmapped(plan, steps, threads, reserved)
+        items = warmed(lambda left: self._unmapped(plan, left, threads, reserved), steps)
         stages = mapped(items, self.maps, plan, steps, threads, reserved)
         with contextlib.closing(items), stages as results:
             yield from results
@@ -121,7 +123,9 @@ class Pipeline:
         decode = decoder.open(Context(plan, num_threads, 1, self.read_ahead - reserved))
         with contextlib.closing(self.source.open(self.order.shuffle, steps.step)) as reader:
             windows = Preloader(plan, reader, self.read_ahead, is_alone=steps.step == 1)
-            to_decode, to_yield = itertools.tee(self._groups(plan, steps, reader, decoder.traits))
+            groups = self._groups(plan, steps, reader, decoder.traits)
+            is_preloaded = self.order.shuffle == "stream"
+            to_decode, to_yield = itertools.tee(groups if is_preloaded else advised(groups, reader))
             jobs = (decode(reader, slots) for slots in windows.ahead_of(to_decode))
             results = run_ahead(jobs, num_threads, lambda: windows.room() - reserved)
             with contextlib.closing(results):

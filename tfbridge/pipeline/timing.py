@@ -89,8 +89,8 @@ class TimedBackend(Backend):
         timed.render_jpegs = None  # It would hide where decoding ends.
         return timed
 
-    def augmenting(self) -> Any:
-        timed = self._timed(super().augmenting(), draw=TRANSFORM, run=TRANSFORM)
+    def augmenting(self, codes: Any) -> Any:
+        timed = self._timed(super().augmenting(codes), draw=TRANSFORM, run=TRANSFORM)
         timed.run_jpegs = None
         return timed
 

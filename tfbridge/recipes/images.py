@@ -134,7 +134,7 @@ class Images(ImageRecipe):
 
     def _kernels(self, backend: Backend) -> Augmenter:
         views = [(own.view.code, own.encoding) for own in self._images]
-        return Augmenter(backend.augmenting(), views)
+        return Augmenter(backend, views)
 
     def _outputs(self) -> Sequence[Output]:
         erasures = [Output((), "object")] * (len(self._images) * self._finishes_on_device)

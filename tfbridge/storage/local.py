@@ -15,6 +15,7 @@ from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Location
 from tfbridge.storage.mounts import Replacement
 
 _MAX_OPEN = 1024
+ADVICE_BYTES = 128 << 10  # Linux ignores what one piece of advice asks beyond its read-ahead.
 
 
 class LocalPath(Location):
@@ -119,9 +120,8 @@ class LocalPath(Location):
             raise self.changed(status.st_size)
 
     def advise(self, offset: int, size: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            with _CheckedFile(self) as file:
-                os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+        with _CheckedFile(self) as file:
+            will_need(file.fileno(), offset, size)
 
 
 class _CheckedFile(io.FileIO):
@@ -141,6 +141,13 @@ def share_of_descriptors(parts: int) -> int:
     """How many files to keep open: one of so many `parts` of the limit, and at most 1,024."""
     soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _MAX_OPEN if soft_limit < 0 else min(soft_limit // parts, _MAX_OPEN)
+
+
+def will_need(descriptor: int, offset: int, size: int) -> None:
+    """Have the system start to read these bytes into the page cache, where it takes such advice."""
+    for at in range(0, size if hasattr(os, "posix_fadvise") else 0, ADVICE_BYTES):
+        own = min(size - at, ADVICE_BYTES)
+        os.posix_fadvise(descriptor, offset + at, own, os.POSIX_FADV_WILLNEED)
 
 
 def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> None:

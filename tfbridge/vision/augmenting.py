@@ -12,7 +12,7 @@ from tfbridge.arrays import Array, Bytes, Ints, Mask, UInts
 from tfbridge.backends.augment import code
 from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Encoding, Rows
-from tfbridge.backends.interface import Augmenting
+from tfbridge.backends.selection import Backend
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.vision.decode import decode_like_pillow
 from tfbridge.vision.ordinary_jpegs import OrdinaryJpegs
@@ -42,8 +42,9 @@ class _Drawn(NamedTuple):
 class Augmenter:
     """A backend's kernels, made ready for the code and the encoding of each view."""
 
-    def __init__(self, kernels: Augmenting, views: Sequence[tuple[code.Code, Encoding]]) -> None:
-        self._kernels, self._encodings = kernels, [encoding for _, encoding in views]
+    def __init__(self, backend: Backend, views: Sequence[tuple[code.Code, Encoding]]) -> None:
+        self._kernels = kernels = backend.augmenting([own for own, _ in views])
+        self._encodings = [encoding for _, encoding in views]
         self._programs = [(code.assembled(own), code.most_operations(own)) for own, _ in views]
         self._prepared = kernels.prepare({kind for own, _ in views for kind in code.kinds_in(own)})
 

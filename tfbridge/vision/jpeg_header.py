@@ -15,7 +15,7 @@ END = b"\xff\xd9"
 
 _SEQUENTIAL_FRAMES = frozenset((0xC0, 0xC1))
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_SCAN, _JFIF, _ADOBE = 0xDA, 0xE0, 0xEE
+_SCAN, _INTERVAL, _JFIF, _ADOBE = 0xDA, 0xDD, 0xE0, 0xEE
 # Any marker that starts a segment. Restart markers and 01 stand alone, and FF 00 is data.
 _SEGMENT = re.compile(rb"\xff([\x02-\xcf\xd8-\xfe])(..)", re.DOTALL)
 _END = re.compile(END)
@@ -41,6 +41,7 @@ class Jpeg(NamedTuple):
     scan_at: int
     has_adobe_marker: bool
     is_single_scan: bool
+    restart_interval: int
 
 
 def undecodable(problem: object) -> CorruptRecordError:
@@ -57,7 +58,7 @@ def read_jpeg(data: Buffer) -> Jpeg:
     Flaws that TensorFlow passes over but that stop our decoder, or would hide a later warning about
     truncation, are mended in a copy.
     """
-    position, frame_at, is_sequential, has_adobe_marker = 2, 0, False, False
+    position, frame_at, interval, is_sequential, has_adobe_marker = 2, 0, 0, False, False
     mends: list[tuple[int, int, bytes]] = []
     while True:
         segment = _SEGMENT.search(data, position)
@@ -74,6 +75,8 @@ def read_jpeg(data: Buffer) -> Jpeg:
         content = data[start:position]
         if marker in _FRAMES and len(content) >= 6 and not frame_at:
             frame_at, is_sequential = start, marker in _SEQUENTIAL_FRAMES
+        elif marker == _INTERVAL:
+            interval = int.from_bytes(content, "big")
         elif marker == _ADOBE and len(content) >= 12 and content[:5] == b"Adobe":
             has_adobe_marker = True
         elif marker == _JFIF and len(content) > 5 and content[:5] == b"JFIF\0" and content[5] != 1:
@@ -93,9 +96,8 @@ def read_jpeg(data: Buffer) -> Jpeg:
     if not 0 < height * width * components < MAX_SAMPLES:
         raise undecodable(f"a JPEG that claims {height} x {width} x {components} samples")
     is_single_scan = is_sequential and data[start] == components
-    return Jpeg(
-        data, height, width, components, frame_at + 1, position, has_adobe_marker, is_single_scan
-    )
+    facts = frame_at + 1, position, has_adobe_marker, is_single_scan, interval
+    return Jpeg(data, height, width, components, *facts)
 
 
 def with_noise_at_end(jpeg: Jpeg) -> bytes | None:

@@ -17,13 +17,13 @@ from support import contents, encoded, picture, write
 import tfbridge
 from tfbridge.backends.numba import parser as numba_parser
 from tfbridge.backends.numba import pixels as numba_pixels
+from tfbridge.backends.numba.jpeg import decoder
 from tfbridge.pipeline import timing as bench_stages
 from tfbridge.pipeline.transforms import Rendered
 from tfbridge.records.sources.fetch import Fetcher
 from tfbridge.tools.bench import sweep as bench_sweep
 from tfbridge.tools.bench.charts import Panel, write_chart
 from tfbridge.tools.bench.sweep import Outcome, Setting, best, settings_to_try
-from tfbridge.vision import rendering
 
 JPEG = encoded(picture(40, 50))
 BRIEF = "--seconds", 0.01, "--rounds", 1, "--batch-size", 4
@@ -51,7 +51,7 @@ def test_without_a_path_it_makes_its_own_data_and_leaves_nothing(cli, cache, mon
         ("read", Fetcher, "fetch"),
         ("CRC", numba_parser, "check"),
         ("parse", numba_parser, "parse"),
-        ("decode", rendering, "decode_piece"),
+        ("decode", decoder, "decode_area"),
         ("transform", numba_pixels, "render"),
         ("hand-over", Rendered, "batch"),
     ],

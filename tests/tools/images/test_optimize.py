@@ -10,7 +10,6 @@ from support import contents, encoded, image_records, jpeg_kinds, picture, write
 
 import tfbridge
 from tfbridge import ImageNet, TFRecordShards, decode_example, decode_image, read_records
-from tfbridge.backends import jpeg_layout
 from tfbridge.example.wire import delimited
 from tfbridge.tools.images import restart_markers
 
@@ -26,7 +25,7 @@ def stored(paths, key="image/encoded"):
 
 def tile_width(image):
     layout = restart_markers._layout(image)
-    return jpeg_layout.tile_size(layout)[1] if layout[jpeg_layout.INTERVAL] else None
+    return layout.tile_width if layout and layout.interval else None
 
 
 def optimized(cli, images, *flags):

@@ -11,7 +11,6 @@ from PIL import Image
 from support import contents, encoded, image_records, jpeg_kinds, picture, plain, write
 
 from tfbridge import TFDSDataset, decode_example, optimize_images, read_records
-from tfbridge.backends import jpeg_layout
 from tfbridge.tools.images import restart_markers
 
 PHOTO = picture(150, 256)
@@ -43,7 +42,7 @@ def test_every_kind_is_resized_with_markers_that_form_a_grid(cli):
         expected = Image.open(io.BytesIO(before)).convert("RGB").resize((102, 60))
         assert np.abs(np.array(after.convert("RGB"), int) - np.array(expected)).mean() < 6, kind
         layout = restart_markers._layout(example["image/encoded"][0])
-        assert layout[jpeg_layout.INTERVAL] and jpeg_layout.tile_size(layout)[1], kind
+        assert layout.interval and layout.tile_width, kind
         assert after.getexif().get(0x0112) == (6 if "EXIF" in kind else None)
 
 

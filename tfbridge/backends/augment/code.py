@@ -117,6 +117,12 @@ def may_draw(code: Code) -> bool:
     return not names <= {SIZE, SHORT_SIDE, RESIZE, CENTRE_CROP}
 
 
+def is_exact(code: Code) -> bool:
+    """Return whether the backends give the same bits for it, and not just within a level."""
+    inexact = {operations.GAUSSIAN_BLUR, operations.TENSOR_HUE, operations.TENSOR_WARP}
+    return not (kinds_in(code) & inexact or any(row[0] == APPLY and any(row[2:3]) for row in code))
+
+
 def kinds_in(code: Code) -> frozenset[int]:
     """Return the kinds of operation that the code may give, beyond `RESAMPLE`."""
     places = {APPLY: 1, WARP: 1, ERASE: 7}

@@ -10,12 +10,13 @@ from numba.extending import intrinsic
 
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.backends.numba.primitives.pointers import pointer_to
 from tfbridge.records.format.framing import CRC_MASK_DELTA
 
 
 def _has_instruction() -> bool:
     if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None:
-        return False  # Numba was told to compile for some other processor.
+        return "+sse4.2" in (numba.config.CPU_FEATURES or "")  # It is for some other processor.
     is_x86_64 = binding.get_process_triple().startswith("x86_64")
     return is_x86_64 and bool(binding.get_host_cpu_features().get("sse4.2"))
 
@@ -25,8 +26,10 @@ def _instruction(name: str, state: Any, operand: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         crc, buffer, position = arguments
-        data = context.make_array(signature.args[1])(context, builder, buffer).data
-        address = builder.bitcast(builder.gep(data, [position]), operand.as_pointer())
+        first = pointer_to(
+            context, builder, signature.args[1], buffer, position, operand.width // 8
+        )
+        address = builder.bitcast(first, operand.as_pointer())
         function = builder.module.declare_intrinsic(
             name, fnty=ir.FunctionType(state, [state, operand])
         )
@@ -104,5 +107,5 @@ def _all_intact(buffer: Bytes, starts: Ints, ends: Ints) -> bool:
 
 all_intact = seal = None
 if _has_instruction():
-    _compiled = kernel("(uint8[::1], int64[::1], int64[::1])", boundscheck=True)
+    _compiled = kernel("(uint8[::1], int64[::1], int64[::1])", True, ["primitives/pointers"])
     all_intact, seal = _compiled(_all_intact), _compiled(_seal)

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import os
 import pkgutil
 import posixpath
-import sys
+import threading
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
 import numba
+from llvmlite import binding
 from numba.core import event
 from numba.extending import register_jitable
 
+from tfbridge.backends import compiling
+from tfbridge.backends.compiling import NotCompiled
 from tfbridge.host import upstream
+from tfbridge.storage import locks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_PATIENCE_SECONDS = 120  # Several times what any kernel takes.
 # Most helpers allocate nothing, so counting references to their arrays would be pure cost.
 HELPER_OPTIONS = {"error_model": "numpy", **upstream.NUMBA_WITHOUT_REFERENCE_COUNTS}
 
@@ -51,28 +58,57 @@ def _compiled(compiler: Callable[..., Any], function: Any, uses: Sequence[str]) 
         files = (posixpath.normpath(f"numba/{name}.py") for name in uses)
         sources = (pkgutil.get_data("tfbridge.backends", file) or b"" for file in files)
         function.__qualname__ += f"_{zlib.crc32(b''.join(sources)):08x}"
-    with event.install_listener("numba:compile", _NOTICE):
-        try:
+    try:
+        with event.install_listener("numba:run_pass", _Refusal()):
             return compiler(cache=True, error_model="numpy")(function)
-        except Exception:  # The cache is unwritable or damaged. Any other failure comes again.
-            return compiler(error_model="numpy")(function)
+    except NotCompiled:
+        if not compiling.may_compile.get():
+            raise
+    except Exception:  # The cache is unwritable or damaged, which the next attempt finds too.
+        pass
+    compiling.say_once("")
+    try:
+        with _turn():
+            return compiler(cache=True, error_model="numpy")(function)
+    except Exception:  # Any failure that is not the cache's comes again.
+        return compiler(error_model="numpy")(function)
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
-    """Tells a terminal, once, why nothing seems to happen."""
+class _Refusal(event.Listener):  # type: ignore[misc]
+    """Stops its own thread from compiling, so that it can only load from the cache."""
 
-    is_due = True
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
 
     def on_start(self, _: object) -> None:
-        if self.is_due and sys.stderr and sys.stderr.isatty():
-            print("tfbridge: compiling kernels, which later runs will reuse", file=sys.stderr)
-        self.is_due = False
+        if threading.get_ident() == self._thread:
+            raise NotCompiled
 
     def on_end(self, _: object) -> None:
         pass
 
 
-_NOTICE = _Notice()
+def _turn() -> contextlib.ExitStack:
+    """The lock under which one process compiles, so that the others find its work in the cache."""
+    directory = numba.config.CACHE_DIR or os.path.dirname(__file__)
+    with contextlib.suppress(OSError):  # Without it, work is only repeated.
+        return locks.claim(directory, lambda path: os.open(path, os.O_RDONLY), _PATIENCE_SECONDS)
+    return contextlib.ExitStack()
+
+
+def cache_directory() -> str | None:
+    """Where Numba keeps the kernels, or None if it has nowhere to."""
+    try:
+        return str(numba.njit(cache=True)(processor).stats.cache_path)
+    except RuntimeError:
+        return None
+
+
+def processor() -> str:
+    """The model that the kernels are compiled for."""
+    return str(numba.config.CPU_NAME or binding.get_host_cpu_name())
+
+
 _SHARED: set[Any] = set()  # Several kernels may ask for one module's functions.
 
 

@@ -233,8 +233,8 @@ def _render_jpegs(
     for row in range(len(spans)):
         height, width = areas[row, 2] - areas[row, 0], areas[row, 3] - areas[row, 1]
         if width > 1:
-            own, is_fast = data[spans[row, 0] : spans[row, 1]], np.bool_(True)
-            words = decoder.decode_area(own, areas[row], is_fast, memory)
+            own = data[spans[row, 0] : spans[row, 1]]
+            words = decoder.decode_area(own, areas[row], True, memory)
             is_done[row] = len(words) > 0
             if is_done[row]:
                 image = words[: height * width].view(np.uint8).reshape(height, width, 4)

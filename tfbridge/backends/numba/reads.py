@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.numba.jit import helper, kernel
-from tfbridge.backends.numba.primitives.calls import address_of, fstat, memcpy, pread
+from tfbridge.backends.numba.primitives.calls import address_of, fstat, memcpy, posix_fadvise, pread
 from tfbridge.records.format.framing import HEADER, OVERHEAD
 from tfbridge.records.sources.fetch import BegunBatch
+from tfbridge.storage.local import ADVICE_BYTES
 
 _PREAD, _FSTAT, _MEMCPY = (address_of(name, None) for name in ("pread", "fstat", "memcpy"))
+_FADVISE = address_of("posix_fadvise", None)
 _MIN_SPANS_A_RUN = 4
 _HEADER = HEADER.size
 _STATUS_BYTES = 256  # More than any system's struct stat.
@@ -29,6 +33,14 @@ def read_frames(
     records = np.ascontiguousarray(records, np.int64)
     result = _read_frames(_PREAD, words, first_records, descriptors, records, max_bytes)
     return BegunBatch(*result[1:]) if result[0] else None
+
+
+def advise(descriptors: Ints, runs: Ints) -> Ints:
+    """Do `will_need` for the runs that are in open files, and return the others."""
+    if not _FADVISE:
+        return runs
+    _advise(_FADVISE, os.POSIX_FADV_WILLNEED, ADVICE_BYTES, descriptors, runs)
+    return runs.compress(descriptors[runs[:, 0]] < 0, axis=0)
 
 
 def gather(runs: list[memoryview], places: Ints) -> Bytes | None:
@@ -110,6 +122,14 @@ def _read_frames(
                 runs[num_left, column] = runs[run, column]
             num_left += 1
     return True, buffer, starts, ends, runs[:num_left], used[:num_used]
+
+
+@kernel("(uint64, int64, int64, int64[::1], int64[:, ::1])", True, ["primitives/calls"])
+def _advise(address: int, advice: int, most: int, descriptors: Ints, runs: Ints) -> None:
+    for run in range(len(runs)):
+        descriptor, size = descriptors[runs[run, 0]], runs[run, 3] - runs[run, 2]
+        for at in range(0, size if descriptor >= 0 else 0, most):
+            posix_fadvise(address, (descriptor, runs[run, 1] + at, min(size - at, most), advice))
 
 
 @kernel("(uint64, int64[::1])", True, ["primitives/calls"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tfbridge.arrays import Array, Ints, bounds, owners
 from tfbridge.episodes.index.columns import CELL
 from tfbridge.episodes.pieces import Pieces, is_in_shard
 from tfbridge.episodes.tables import Episodes, Table
+from tfbridge.features.cache import Cache
 from tfbridge.pipeline.frames.windows import Shown, Windows
 from tfbridge.pipeline.parts import Contents
 from tfbridge.pipeline.sources import warn_of_downloads
@@ -37,6 +39,7 @@ class FrameSource:
             for own in shown
             if not own.is_goal and own.key in table.keys and table.keys[own.key].readings
         ]
+        self.caches: dict[str, Cache] = {}  # What they hold need not be read ahead.
         hold_spool(catalog)
         frames, kept = table.frame_bounds, table.kept
         self.num_frames = int(frames[-1])
@@ -88,28 +91,35 @@ class FrameReader:
         step = row - self._table.bounds[episode]
         return f"{self._source.episodes.describe(int(episode))}, step {step}"
 
+    def advise(self, samples: Ints) -> None:
+        self._pieces.advise(lambda: self._cells(self._steps(samples)))
+
     def preload(self, key: int, runs: Sequence[Run], is_wanted: bool) -> bool:
-        frames = np.concatenate([own for _, own in runs])
-        steps = self._source.windows.steps(self._table, frames, np.zeros(len(frames), np.uint64))
-
-        def cells() -> tuple[Ints, Array]:
-            self._table.load(steps.episodes)
-            episodes, found = [np.empty(0, np.int64)], [np.empty(0, CELL)]
-            for shown in self._source.preloaded:
-                rows = np.unique(shown.rows(steps)[0])
-                own = self._table.column(shown.key)[rows]
-                is_large = is_in_shard(own)
-                episodes.append(owners(self._table.bounds, rows[is_large]))
-                found.append(own[is_large])
-            return np.concatenate(episodes), np.concatenate(found)
-
-        return self._pieces.preload(key, np.unique(steps.episodes), cells)
+        steps = self._steps(np.concatenate([own for _, own in runs]))
+        return self._pieces.preload(key, np.unique(steps.episodes), lambda: self._cells(steps))
 
     def release_before(self, key: int) -> None:
         self._pieces.release_before(key)
 
     def close(self) -> None:
         self._pieces.close()
+
+    def _steps(self, frames: Ints) -> Any:
+        return self._source.windows.steps(self._table, frames, np.zeros(len(frames), np.uint64))
+
+    def _cells(self, steps: Any) -> tuple[Ints, Array]:
+        """The episodes and the cells of the large values that some steps show."""
+        self._table.load(steps.episodes)
+        episodes, found = [np.empty(0, np.int64)], [np.empty(0, CELL)]
+        for shown in self._source.preloaded:
+            rows = np.unique(shown.rows(steps)[0])
+            if cache := self._source.caches.get(shown.key):
+                rows = cache.lacking(rows)
+            own = self._table.column(shown.key)[rows]
+            is_large = is_in_shard(own)
+            episodes.append(owners(self._table.bounds, rows[is_large]))
+            found.append(own[is_large])
+        return np.concatenate(episodes), np.concatenate(found)
 
 
 def _stretches(frame_bounds: Ints) -> Ints:

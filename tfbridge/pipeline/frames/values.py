@@ -47,7 +47,7 @@ class Filler:
         self._augmenter = None
         if treatment.views:
             views = [(own.view.code, own.encoding) for own in treatment.views]
-            self._augmenter = Augmenter(backend.augmenting(), views)
+            self._augmenter = Augmenter(backend, views)
 
     def is_missing(self, rows: Ints) -> Any:
         """Whether each row of an optional key has no image."""

@@ -15,7 +15,7 @@ from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.shared_spool import SharedSpool
 from tfbridge.records.sources.spool import InflatedShards
-from tfbridge.storage.local import read_exactly, share_of_descriptors
+from tfbridge.storage.local import read_exactly, share_of_descriptors, will_need
 from tfbridge.storage.location import CONNECTIONS
 
 
@@ -70,6 +70,22 @@ class Fetcher:
         list((self._downloads.map if self._catalog.is_remote else map)(read, runs.tolist()))
         return used
 
+    def advise(self, records: Ints) -> None:
+        """Tell the system that these records, of files that can seek, will be read soon."""
+        self.advise_runs(_runs(*self._catalog.spans(records))[0])
+
+    def advise_runs(self, runs: Ints) -> None:
+        """The same for runs that are given as in `BegunBatch`."""
+        for number in np.unique(runs[self._descriptors[runs[:, 0]] < 0, 0]).tolist():
+            self._descriptor(number)
+        if self._bulk is not None:
+            runs = self._bulk.advise(self._descriptors, runs)
+        for number, offset, start, end in runs.tolist():
+            if (descriptor := self._descriptors.item(number)) < 0:
+                self._catalog.shards[number].path.advise(offset, end - start)
+            else:
+                will_need(descriptor, offset, end - start)
+
     def close(self) -> None:
         self._downloads.shutdown(wait=False, cancel_futures=True)
         self.inflated.close()
@@ -80,14 +96,9 @@ class Fetcher:
             os.close(descriptor)
 
     def _nothing_read(self, records: Ints) -> BegunBatch:
-        shards, offsets, ends = self._catalog.spans(records)
-        bounds = frame_bounds(ends - offsets)
-        starts_run = np.ones(len(records) + 1, bool)
-        starts_run[1:-1] = (offsets[1:] != ends[:-1]) | (shards[1:] != shards[:-1])
-        firsts, cuts = np.flatnonzero(starts_run[:-1]), bounds[starts_run]
-        runs = np.stack([shards[firsts], offsets[firsts], cuts[:-1], cuts[1:]], axis=1)
+        runs, bounds = _runs(*self._catalog.spans(records))
         unfilled = Payloads.framed(np.empty(bounds[-1], np.uint8), bounds)
-        return BegunBatch(*unfilled, runs, shards[:0])
+        return BegunBatch(*unfilled, runs, runs[:0, 0])
 
     def _check_unchanged(self, numbers: list[int]) -> None:
         """Raise if an open file has changed: rewritten records would pass their CRCs."""
@@ -103,12 +114,26 @@ class Fetcher:
         shard = self._catalog.shards[number]
         if shard.compression:
             return self.inflated.read_into(number, offset, into)
-        if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
-            with self._opening:
-                if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
-                    self._descriptors[number] = descriptor = shard.path.descriptor()
-                    self._may_open -= descriptor >= 0
-        if descriptor < 0:
+        if (descriptor := self._descriptor(number)) < 0:
             return shard.path.read_into(offset, into)
         used.add(number)
         read_exactly(shard.path, descriptor, offset, into)
+
+    def _descriptor(self, number: int) -> int:
+        """A shard's descriptor, which it opens if it still may, or else -1."""
+        if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
+            with self._opening:
+                if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
+                    descriptor = self._catalog.shards[number].path.descriptor()
+                    self._descriptors[number] = descriptor
+                    self._may_open -= descriptor >= 0
+        return int(descriptor)
+
+
+def _runs(shards: Ints, offsets: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """The runs of consecutive frames as in `BegunBatch`, and the frames' bounds in the buffer."""
+    bounds = frame_bounds(ends - offsets)
+    starts_run = np.ones(len(shards) + 1, bool)
+    starts_run[1:-1] = (offsets[1:] != ends[:-1]) | (shards[1:] != shards[:-1])
+    firsts, cuts = np.flatnonzero(starts_run[:-1]), bounds[starts_run]
+    return np.stack([shards[firsts], offsets[firsts], cuts[:-1], cuts[1:]], axis=1), bounds

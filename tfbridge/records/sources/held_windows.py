@@ -65,6 +65,11 @@ class HeldWindows:
         self._held = {**self._held, key: held}
         return True
 
+    def advise(self, records: Ints) -> None:
+        """Start to bring records into the page cache. Their reads will report any error."""
+        if self._catalog.can_seek and len(records):
+            self._pool.submit(self._fetcher.advise, records)
+
     def release_before(self, key: int) -> None:
         self._held = {own: held for own, held in self._held.items() if own >= key}
 

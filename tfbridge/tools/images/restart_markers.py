@@ -12,9 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tfbridge.arrays import Bytes, Ints
-from tfbridge.backends import jpeg_layout
-from tfbridge.backends.jpeg_layout import HEIGHT, INTERVAL, UNIT_HEIGHT, UNIT_WIDTH, WIDTH
+from tfbridge.arrays import Bytes
 from tfbridge.errors import ArgumentError, CorruptRecordError
 from tfbridge.vision.decode import decode_image
 from tfbridge.vision.jpeg_header import END, read_jpeg
@@ -75,22 +73,18 @@ class Rewriter:
         if jpeg.components not in (1, 3) or b"MPF\0" in header:
             return Versions(image, [], UNSUPPORTED)
         trailer = bytes(jpeg.data[jpeg.scan_at :]).partition(END)[2]
-        layout = _layout(image)
-        if not layout[HEIGHT]:  # Progressive, for one. A baseline copy tells its unit.
-            layout = _layout(self._transcoded(image, 0))
-        if not layout[HEIGHT]:
+        # Of a progressive file, for one, a baseline copy tells the unit.
+        if not (layout := _layout(image) or _layout(self._transcoded(image, 0))):
             return Versions(image, [], UNSUPPORTED)
-        intervals = restart_intervals(int(layout[WIDTH]), int(layout[UNIT_WIDTH]))
-        if layout[INTERVAL] and 0 < jpeg_layout.tile_size(layout)[1] <= max(
-            intervals[0] * layout[UNIT_WIDTH], 2 * _BEST_TILE_WIDTH
-        ):
+        intervals, units = restart_intervals(jpeg.width, layout.unit_width), layout.num_units
+        if 0 < layout.tile_width <= max(intervals[0] * layout.unit_width, 2 * _BEST_TILE_WIDTH):
             return Versions(image, [], SUITABLE)
 
-        units = -(-layout[WIDTH] // layout[UNIT_WIDTH]) * -(-layout[HEIGHT] // layout[UNIT_HEIGHT])
         rewritten: list[bytes] = []
         while intervals:
             version = self._transcoded(image, intervals[0]) + trailer
-            if _layout(version)[INTERVAL] != intervals[0] or not _shows(version, pixels):
+            made = _layout(version)
+            if not (made and made.interval == intervals[0] and _shows(version, pixels)):
                 return Versions(image, [], UNSUPPORTED)
             rewritten.append(version)
             excess = len(version) - len(image) * (1 + _MAX_GROWTH)
@@ -149,11 +143,32 @@ def _unavailable(problem: str) -> ArgumentError:
     )
 
 
-def _layout(image: bytes) -> Ints:
-    """Return a JPEG's row of `jpeg_layout.read_layouts`, which is all 0 if that declines it."""
-    spans = np.array([[0, len(image)]])
-    layout: Ints = jpeg_layout.read_layouts(np.frombuffer(image, "u1"), spans, 2**32)[0]
-    return layout
+class _Layout(NamedTuple):
+    """A JPEG's MCUs, or units, and the number of them between restart markers."""
+
+    unit_width: int
+    per_row: int
+    num_units: int
+    interval: int
+
+    @property
+    def tile_width(self) -> int:
+        """The pixels of a row from one marker to the next, or 0 unless markers form a grid."""
+        fewer, more = sorted((self.interval, self.per_row))
+        return fewer * self.unit_width if fewer and more % fewer == 0 else 0
+
+
+def _layout(image: bytes) -> _Layout | None:
+    """Return the layout of a JPEG that has a single scan, or else None."""
+    try:
+        jpeg = read_jpeg(image)
+    except CorruptRecordError:
+        return None
+    samplings = jpeg.data[jpeg.height_at + 6 :][:9:3] if jpeg.components > 1 else b"\x11"
+    width, height = (8 * max(own >> shift & 15 or 1 for own in samplings) for shift in (4, 0))
+    per_row = -(-jpeg.width // width)
+    layout = _Layout(width, per_row, per_row * -(-jpeg.height // height), jpeg.restart_interval)
+    return layout if jpeg.is_single_scan else None
 
 
 def restart_intervals(width: int, unit: int) -> list[int]:

@@ -210,8 +210,8 @@ def run_jpegs(
     is_done = np.zeros(len(spans), np.bool_)
     for row in range(len(spans)):
         if areas[row, 2]:
-            own, is_fast = data[spans[row, 0] : spans[row, 1]], np.bool_(False)
-            image = decoder.decode_area(own, areas[row], is_fast, memory)
+            own = data[spans[row, 0] : spans[row, 1]]
+            image = decoder.decode_area(own, areas[row], False, memory)
             is_done[row] = len(image) > 0
             if is_done[row]:
                 run(

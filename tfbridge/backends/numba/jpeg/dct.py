@@ -145,7 +145,7 @@ def _row(memory: Shorts, strip: Strip, x: int, row: int) -> Any:
 
 @_inline
 def _rows(memory: Shorts, strip: Strip, x: int) -> Any:
-    zero = np.int64(0)  # Numba would compile a helper again for each literal.
+    zero: Any = np.int64(0)  # Numba would compile a helper again for each literal.
     return (
         _row(memory, strip, x, zero),
         _row(memory, strip, x, zero + 1),

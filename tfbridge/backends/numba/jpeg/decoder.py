@@ -31,6 +31,7 @@ from tfbridge.backends.numba.primitives.vectors import WIDE
 __all__ = ["DATA", "MEMORY", "SOURCES", "decode_area", "memory", "read_sizes"]
 
 Pixels = NDArray[np.int32]
+Memory = tuple[Ints, Bytes, Shorts, Pixels]
 
 SOURCES = [
     *(f"jpeg/{name}" for name in ("colour", "dct", "decoder", "header", "huffman", "scan")),
@@ -44,7 +45,7 @@ _SAMPLES, _LINES = 3 * dct.MULTIPLIERS, 32
 _per_thread = threading.local()
 
 
-def memory() -> tuple[Ints, Bytes, Shorts, Pixels]:
+def memory() -> Memory:
     """This thread's memory for tables, a scan, samples and pixels. Larger images get their own.
 
     Fresh memory would pay for a page fault every thousand pixels.
@@ -150,7 +151,7 @@ def _write_rows(
     memory: Shorts, header: Ints, grid: _Grid, area: Ints, first: int, stop: int, out: Shorts
 ) -> None:
     x, width = area[1] - 8 * header[ACROSS] * grid.first_column, area[3] - area[1]
-    zero = np.int64(0)  # Numba would compile a helper again for each literal.
+    zero: Any = np.int64(0)  # Numba would compile a helper again for each literal.
     for y in range(first, stop):
         luma, at = _line(grid.stride, zero, y) + x, 2 * (y - area[0]) * width
         if header[COMPONENTS] == 1:
@@ -168,7 +169,7 @@ def _clear(values: Shorts) -> None:
 
 
 @kernel(f"({DATA}, int64[::1], boolean, {MEMORY})", uses=SOURCES)
-def decode_area(data: Bytes, area: Ints, is_fast: bool, memory: Any) -> Pixels:
+def decode_area(data: Bytes, area: Ints, is_fast: bool, memory: Memory) -> Pixels:
     """Decode the top, left, bottom and right in `area` as RGBA, with the fast or the accurate DCT.
 
     The result starts with the pixels, row after row, and lasts until `memory` is used again. It is

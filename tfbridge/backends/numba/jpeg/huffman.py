@@ -66,7 +66,7 @@ def _fill(table: Ints, start: int, count: int, value: int) -> None:
 
 @helper()
 def _build_codes(table: Ints) -> bool:
-    _fill(table, i64(_SHORT_CODES), i64(1 << _SHORT), i64(0))
+    _fill(table, _SHORT_CODES, 1 << _SHORT, 0)
     code = number = 0
     for length in range(1, 17):
         count = table[_STORED + length - 1]
@@ -99,7 +99,7 @@ def _follow(singles: Ints, window: int, spare: int, table: Ints) -> None:
 @helper()
 def _build_steps(table: Ints, singles: Ints) -> None:
     """`singles` gets the single steps for windows of every width, those of w bits at 2 ** w."""
-    _fill(singles, i64(0), i64(2 << WINDOW), i64(_UNKNOWN))
+    _fill(singles, 0, 2 << WINDOW, _UNKNOWN)
     for length in range(1, WINDOW + 1):
         first = 2 * table[_LIMITS + length - 1] if length > 1 else 0
         for code in range(first, table[_LIMITS + length]):

@@ -78,7 +78,7 @@ def _refilled(bits: Bytes, word: u64, held: int, at: int) -> tuple[u64, int, int
 
 @helper(inline=True)
 def _start(bits: Bytes, position: int) -> tuple[u64, int, int]:
-    word, held, at = _refilled(bits, u64(0), i64(0), position >> 3)
+    word, held, at = _refilled(bits, u64(0), 0, position >> 3)
     return word << u64(position & 7), held - (position & 7), at
 
 

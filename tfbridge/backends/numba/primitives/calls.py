@@ -35,6 +35,7 @@ def _c_function(result: Any, *parameters: Any) -> Any:
 
 
 pread = _c_function(intp, intc, voidptr, uintp, int64)
+posix_fadvise = _c_function(intc, intc, int64, int64, intc)
 fstat = _c_function(intc, intc, voidptr)
 memcpy = _c_function(voidptr, voidptr, voidptr, uintp)
 uncompress = _c_function(intc, voidptr, voidptr, voidptr, ulong)

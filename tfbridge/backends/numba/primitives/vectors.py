@@ -269,7 +269,7 @@ def transposed(rows: Any) -> Any:
         for width in 1, 2, 4:
             lows = (number for number in range(8) if not number & width)
             pairs = [(own[low], own[low + width]) for low in lows]
-            own = [_shuffled(builder, *pair, merged(width, h)) for pair in pairs for h in (0, 1)]
+            own = [_shuffled(builder, a, b, merged(width, h)) for a, b in pairs for h in (0, 1)]
         return context.make_tuple(builder, rows, own)
 
     return rows, build
