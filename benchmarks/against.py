@@ -40,12 +40,16 @@ def main() -> None:
     checkouts = {"this": Path(__file__).parents[1], "other": args.other, "again": args.other}
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
         os.environ["TFBRIDGE_CACHE"] = scratch
+        names = {name for own in args.only for name in WORKLOADS[own].contenders} - {"FFCV"}
         files_of = functools.cache(
-            lambda data: write_data(data, TIMED_RECORDS[data], Path(scratch, data), args.folder)
+            lambda data: write_data(
+                data, TIMED_RECORDS[data], Path(scratch, data), args.folder, names, None
+            )
         )
         for workload in args.only:
             files = files_of(WORKLOADS[workload].data)
-            for name in (own for own in WORKLOADS[workload].contenders if "tfbridge" in own):
+            names_of = WORKLOADS[workload].contenders
+            for name in (own for own in names_of if own.startswith(("tfbridge", "Images"))):
                 trial = args.seconds, workload, name, files.get(name, files[""])
                 timers = {key: functools.partial(rate, at, *trial) for key, at in checkouts.items()}
                 this, other, again = interleaved(timers, args.rounds).values()

@@ -1,4 +1,4 @@
-"""Compare tfbridge with Pillow, timm, tf.data, DALI, FFCV, tfrecord and bare JPEG decoding.
+"""Compare tfbridge with Pillow, timm, tf.data, DALI, FFCV, tfrecord and plain loops.
 
     python benchmarks/compare.py FOLDER_OF_JPEGS
 
@@ -22,12 +22,13 @@ from rounds import apart, interleaved, spread
 from same_data import difference
 from shards import write_shards
 from trial import in_new_process
-from workloads import SHRUNK, WORKLOADS, cores, write_scalars, write_tokens
+from workloads import LONG_TOKENS, SHRUNK, WORKLOADS, cores, write_scalars, write_tokens
 
 import tfbridge
 from tfbridge.tools.bench.charts import Panel, write_chart
 
 TIMED_RECORDS = {"images": 8192, "small images": 8192, "tokens": 1 << 20, "scalars": 1 << 18}
+TIMED_RECORDS["long tokens"] = 1 << 16
 Files = dict[str, list[str]]
 Rates = dict[str, list[float]]
 
@@ -55,6 +56,8 @@ def write_data(
             files["tfbridge, optimized"] = optimized["files"]
         if SHRUNK in names:
             files[SHRUNK] = shrunk(files[""], directory)
+    elif data == "long tokens":
+        files = {"": write_tokens(str(directory), count, LONG_TOKENS)}
     else:
         files = {"": (write_tokens if data == "tokens" else write_scalars)(str(directory), count)}
     tfbridge.build_indexes(files[""], to_text=text_index_dir(files[""]))
@@ -91,7 +94,7 @@ def show(workload: str, rates: Rates) -> None:
         print(
             f"  {name:<25}{statistics.median(rates[name]):>11,.0f} records/s  "
             f"{statistics.median(ratios):5.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times "
-            f"{'the faster of ' * (len(peers) > 1)}{' and '.join(peers)}",
+            f"{'the fastest of ' * (len(peers) > 1)}{'; '.join(peers)}",
             flush=True,
         )
     for other in [name for name in rates if "Images" in rates][2:]:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import own_transforms
-from workloads import FLOAT_KEYS, INTEGER_KEYS, SHRUNK, TOKENS, Workload, cores
+from workloads import FLOAT_KEYS, INTEGER_KEYS, LONG_TOKENS, SHRUNK, TOKENS, Workload, cores
 
 Batches = Iterator[dict[str, Any]]
 
@@ -50,12 +50,14 @@ def with_tfbridge(
 ) -> Batches:
     from torch.utils.data import DataLoader
 
-    from tfbridge import FixedLen, ImageNet, TFRecordShards
+    from tfbridge import FixedLen, ImageNet, TFRecordShards, Tokens
 
     if work.data == "images":
         # The output of the peers that it is compared with, so that neither does less work.
         output = {} if is_familiar else {"layout": "HWC", "one_hot": True}
         options["transform"] = ImageNet("resnet", train=work.shuffle, **output)
+    elif work.data == "long tokens":
+        options["transform"] = Tokens(LONG_TOKENS)
     else:
         options["features"] = {k: FixedLen(*f) for k, f in SHAPES_AND_DTYPES[work.data].items()}
     batch_size = None if is_familiar else work.batch_size
@@ -96,7 +98,7 @@ def with_tf_data(work: Workload, files: list[str]) -> Batches:
     return iter(parsed.prefetch(tf.data.AUTOTUNE))
 
 
-def with_dali(work: Workload, files: list[str]) -> Batches:
+def with_dali(work: Workload, files: list[str], **decoding: Any) -> Batches:
     from nvidia.dali import fn, pipeline_def, tfrecord, types
 
     def fixed(shape: tuple[int, ...], dtype: str) -> Any:
@@ -108,11 +110,15 @@ def with_dali(work: Workload, files: list[str]) -> Batches:
         linear = {"interp_type": types.INTERP_LINEAR, "antialias": False}
         if work.shuffle:
             crop = fn.decoders.image_random_crop(
-                encoded, random_area=(0.1, 1), random_aspect_ratio=(0.75, 1.33), num_attempts=100
+                encoded,
+                random_area=(0.1, 1),
+                random_aspect_ratio=(0.75, 1.33),
+                num_attempts=100,
+                **decoding,
             )
             image, mirror = fn.resize(crop, size=(224, 224), **linear), fn.random.coin_flip()
         else:
-            whole, mirror = fn.decoders.image(encoded), 0
+            whole, mirror = fn.decoders.image(encoded, **decoding), 0
             image = fn.resize_crop_mirror(whole, resize_shorter=256, crop=(224, 224), **linear)
         return fn.crop_mirror_normalize(
             image, mean=MEAN, std=STD, mirror=mirror, output_layout="HWC"
@@ -180,6 +186,32 @@ def pillow_transform(train: bool) -> Any:
     return transform
 
 
+def with_memmap(work: Workload, files: list[str], maps_anew: bool) -> Batches:
+    """nanoGPT's way: slices of one file of uint16, stacked as inputs and as shifted targets.
+
+    That maps the file anew for each batch, to bound its resident size. Its windows start anywhere.
+    These are the ones in the shards, so that the data can be compared, and each epoch has them all.
+    """
+    import numpy as np
+    import torch
+
+    path = f"{Path(files[0]).parent}.npy"
+    tokens = np.load(path, "r")
+    size, offset = len(tokens), tokens.offset
+    while True:
+        for starts in (torch.randperm(size // LONG_TOKENS) * LONG_TOKENS).split(work.batch_size):
+            tokens = np.memmap(path, np.uint16, "r", offset) if maps_anew else tokens
+            starts = starts.tolist()
+            shifted = [min(start + 1, size - LONG_TOKENS) for start in starts]
+            inputs, targets = (
+                torch.stack(
+                    [torch.from_numpy(tokens[at : at + LONG_TOKENS].astype("i8")) for at in own]
+                )
+                for own in (starts, shifted)
+            )
+            yield {"input_ids": inputs, "labels": targets}
+
+
 def decoding_alone(work: Workload, files: list[str]) -> Batches:
     """The ceiling of a loader that decodes whole images: no reading, parsing or resizing."""
     import numpy as np
@@ -219,6 +251,9 @@ CONTENDERS = {
     "FFCV": own_transforms.with_ffcv,
     "tf.data": with_tf_data,
     "DALI": with_dali,
+    "DALI, fast IDCT": functools.partial(with_dali, use_fast_idct=True),
     "tfrecord": with_tfrecord,
+    "memmap loop": functools.partial(with_memmap, maps_anew=True),
+    "memmap loop, mapped once": functools.partial(with_memmap, maps_anew=False),
     "decoding alone": decoding_alone,
 }

@@ -49,6 +49,8 @@ def summary(batches: Batches, count: float) -> list[list[float]]:
             key: np.array(value.as_array() if hasattr(value, "as_array") else value, np.float64)
             for key, value in sorted(next(batches).items())
         }
+        if "input_ids" in batch:  # Some shift their labels, and some leave that to the model.
+            batch = {"input_ids": batch["input_ids"]}
         if "image" in batch:
             images, labels = batch["image"], batch["label"]
             images = images.transpose(0, 2, 3, 1) if images.shape[1] == 3 else images

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-TOKENS = 128
+TOKENS, LONG_TOKENS = 128, 2048
 INTEGER_KEYS = [f"category_{number}" for number in range(20)]
 FLOAT_KEYS = [f"measure_{number}" for number in range(20)]
 _VOCABULARY = 50_257
@@ -23,10 +23,11 @@ class Workload(NamedTuple):
     reference: str = "tf.data"  # The contender whose data the others must deliver.
 
 
-_NATIVE = "tf.data", "DALI"
+_NATIVE = "tf.data", "DALI", "DALI, fast IDCT"
 _IMAGES = dict.fromkeys(["tfbridge", "tfbridge, optimized", *_NATIVE, "tfrecord"], _NATIVE)
 _IMAGES["decoding alone"] = _NATIVE
-_SMALL = dict.fromkeys(["tfbridge", *_NATIVE], ("tf.data",))
+_SMALL = dict.fromkeys(["tfbridge", "tf.data", "DALI"], ("tf.data",))
+_LOOPS = "memmap loop", "memmap loop, mapped once"
 _FFCV = ("FFCV",) if importlib.util.find_spec("ffcv") else ()  # It has to be built by hand.
 SHRUNK = "tfbridge, short side 256"
 
@@ -60,6 +61,9 @@ WORKLOADS = {
         {**_SMALL, "tfrecord": ("tf.data",), "tfbridge, python": ("tfrecord",)},
     ),
     "shuffled-tokens": Workload("tokens", 1024, True, _SMALL),
+    "long-tokens": Workload(
+        "long tokens", 32, True, dict.fromkeys(["tfbridge", *_LOOPS], _LOOPS), "", _LOOPS[0]
+    ),
     "scalars": Workload("scalars", 1024, False, {**_SMALL, "tfrecord": ("tf.data",)}),
 }
 
@@ -68,14 +72,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def write_tokens(directory: str, count: int) -> list[str]:
+def write_tokens(directory: str, count: int, length: int = TOKENS) -> list[str]:
     """Ids fall off as in a BPE vocabulary, so their varints have one, two and three bytes."""
     import tfbridge
 
     os.makedirs(directory)
-    ids = _VOCABULARY ** np.random.default_rng(0).random(count * TOKENS, np.float32)
+    ids = _VOCABULARY ** np.random.default_rng(0).random(count * length, np.float32)
     np.save(corpus := f"{directory}.npy", ids.astype(np.uint16))
-    return tfbridge.write_windows(corpus, directory, num_output=8)["files"]
+    return tfbridge.write_windows(corpus, directory, length, length, 8)["files"]
 
 
 def write_scalars(directory: str, count: int) -> list[str]:

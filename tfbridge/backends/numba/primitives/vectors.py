@@ -246,7 +246,7 @@ def interleaved(first: Any, second: Any) -> Any:
     """A vector twice as long, with a lane of each in turn."""
     lanes = [lane + own * first.count for lane in range(first.count) for own in (0, 1)]
     result = Vector(first.element, len(lanes))
-    return result, lambda _, builder, *both: _shuffled(builder, *both, lanes)
+    return result, lambda _, builder, even, odd: _shuffled(builder, even, odd, lanes)
 
 
 @_built_in
