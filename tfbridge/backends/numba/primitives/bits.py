@@ -1,4 +1,4 @@
-"""Words of bits: loading them from bytes, and counting their zeros."""
+"""Words of bits: loading them from bytes, and counting their ones and zeros."""
 
 from __future__ import annotations
 
@@ -11,23 +11,26 @@ from numba.extending import intrinsic
 from tfbridge.backends.numba.primitives.pointers import pointer_to
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def trailing_zeros(_: Any, word: Any) -> Any:
-    """Return the number of zero bits at the low end of a word."""
-
+def _counter(build: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], ir.IntType(1)(0))
+        return build(builder, arguments[0])
 
-    return numba.int64(word), generate
+    return intrinsic(lambda _, word: (numba.int64(word), generate))
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def load(_: Any, data: Any, at: Any) -> Any:
-    """Return the eight bytes at `at` as a big-endian number."""
+count_ones = _counter(lambda builder, word: builder.ctpop(word))
+trailing_zeros = _counter(lambda builder, word: builder.cttz(word, ir.IntType(1)(0)))
 
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        first = pointer_to(context, builder, data, arguments[0], arguments[1], 8)
-        address = builder.bitcast(first, ir.IntType(64).as_pointer())
-        return builder.bswap(builder.load(address, align=1))
 
-    return numba.uint64(data, numba.int64), generate
+def _loader(is_swapped: bool) -> Any:
+    """Make `load(data, at)`, which gives the eight bytes at `at` as a number."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = pointer_to(context, builder, signature.args[0], arguments[0], arguments[1], 8)
+        word = builder.load(builder.bitcast(first, ir.IntType(64).as_pointer()), align=1)
+        return builder.bswap(word) if is_swapped else word
+
+    return intrinsic(lambda _, data, at: (numba.uint64(data, numba.int64), generate))
+
+
+load, load_little = _loader(True), _loader(False)  # Big-endian, and little-endian.

@@ -10,6 +10,7 @@ from tfbridge.backends.numba.protobuf.wire import (
     DECLINED,
     FIELD_1,
     FIELD_2,
+    SOURCES,
     content,
     copy_values,
     count_values,
@@ -75,7 +76,7 @@ def _measure_list(data: Bytes, position: int, end: int, kind: int) -> tuple[int,
 @kernel(
     "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64)",
     True,
-    ["protobuf/wire", "primitives/bits", "primitives/pointers"],
+    ["protobuf/wire", *SOURCES],
 )
 def parse_list(
     data: Bytes, starts: Ints, ends: Ints, key: Bytes, kind: int

@@ -14,11 +14,16 @@ from numpy import uint64 as u64
 
 from tfbridge.arrays import Bytes, Ints, Mask
 from tfbridge.backends.numba.jit import helper, kernel
-from tfbridge.backends.numba.primitives.bits import load
+from tfbridge.backends.numba.primitives.bits import load_little, trailing_zeros
+from tfbridge.backends.numba.protobuf import varints
 from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
 
 FIELD_1, FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
 DECLINED = -1
+SOURCES = ["protobuf/varints", "primitives/bits", "primitives/pointers", "primitives/vectors"]
+_ROWS_A_TILE = 16
+# A row of the hash table: a key's number, its size, its start among the keys, and its `_ends`.
+_KEY, _SIZE, _START, _FIRST, _LAST = range(5)
 _checked = helper(boundscheck=True, inline=True)
 _MIXERS = u64(0x9E3779B97F4A7C15), u64(0xBF58476D1CE4E5B9)
 
@@ -44,31 +49,55 @@ def content(data: Bytes, tag: int, end: int) -> tuple[int, int]:
 def _word(data: Bytes, start: int, end: int) -> u64:
     """The first eight bytes of a span, or fewer, as a number."""
     if 0 <= start < end and start + 8 <= len(data):
-        return u64(load(data, start) >> u64(8 * max(8 - (end - start), 0)))
+        return u64(load_little(data, start) << u64(8 * max(8 - (end - start), 0)))
     word = u64(0)
     for position in range(start, min(end, start + 8)):
-        word = word << u64(8) | u64(data[position])
+        word = word >> u64(8) | u64(data[position]) << u64(56)
     return word
 
 
 @_checked
-def _slot(data: Bytes, start: int, end: int, keys: Bytes, bounds: Ints, table: Ints) -> u64:
-    """Where the table has that key's number, or the free place where it would."""
-    size = end - start
-    mixed = u64(size)
-    for position in range(start, end, 8):
-        mixed = (mixed ^ _word(data, position, end)) * _MIXERS[0]
-    slot = (mixed ^ mixed >> u64(32)) * _MIXERS[1] >> u64(32)
+def _ends(data: Bytes, start: int, end: int) -> tuple[int, int]:
+    """The first and the last word of a key. With its size, they are all of most keys."""
+    return np.int64(_word(data, start, end)), np.int64(_word(data, max(end - 8, start), end))
+
+
+@_checked
+def _slot(data: Bytes, start: int, end: int, keys: Bytes, table: Ints) -> u64:
+    """Where the table has that key's row, or the free place where it would."""
+    size, (first, last) = end - start, _ends(data, start, end)
+    mixed = (u64(first) + u64(size)) * _MIXERS[0] ^ u64(last)
+    for position in range(start + 8, end - 8, 8):
+        mixed = mixed * _MIXERS[0] ^ _word(data, position, end)
+    slot = (mixed ^ mixed >> u64(32)) * _MIXERS[1] >> u64(40)
     while True:
         slot = slot + u64(1) & u64(len(table) - 1)
-        if table[slot] < 0:
+        differences = (
+            table[slot, _SIZE] ^ size | table[slot, _FIRST] ^ first | table[slot, _LAST] ^ last
+        )
+        own = table[slot, _START]
+        for at in range(8, size - 8 if differences == 0 else 0, 8):
+            differences |= np.int64(
+                _word(data, start + at, end) ^ _word(keys, own + at, own + size)
+            )
+        if differences == 0 or table[slot, _KEY] < 0:
             return slot
-        own_start, own_end = bounds[u64(table[slot])], bounds[u64(table[slot] + 1)]
-        differences = u64(own_end - own_start - size)
-        for at in range(0, size, 8):
-            differences |= _word(data, start + at, end) ^ _word(keys, own_start + at, own_end)
-        if not differences:
-            return slot
+
+
+@_checked
+def _is_single(data: Bytes, start: int, end: int, kind: int) -> bool:
+    """Whether a feature is one short value of that kind, spelled as every writer does.
+
+    It tests the whole spelling at once, and no branch depends on the kind or the length.
+    """
+    size = end - start - 4
+    if not (0 < size < 0x7C and 0 <= start <= len(data) - 12):
+        return False
+    expected = kind << 3 | 2 | size + 2 << 8 | FIELD_1 << 16 | size << 24
+    lasts = ~load_little(data, start + 4) & varints.GOES_ON
+    length = 4 if kind == FLOAT_LIST else (trailing_zeros(lasts) + 1 >> 3) * int(lasts != 0)
+    is_whole = (kind == BYTES_LIST) | (length == size)
+    return bool((load_little(data, start) & u64(0xFFFFFFFF) == u64(expected)) & is_whole)
 
 
 @_checked
@@ -117,44 +146,64 @@ def count_values(data: Bytes, position: int, end: int, kind: int) -> int:
         elif start < position:
             if data[position - 1] >= 0x80:
                 return DECLINED
-            for byte in data[start:position]:
-                count += byte < 0x80
+            count += varints.count(data, start, position)
     return count
 
 
 @_checked
-def _locate(
-    data: Bytes, position: int, end: int, wanted: Any, all_keys: bool, lists: Ints, counts: Ints
-) -> bool:
-    """Note the span and the number of values of each wanted list in one record."""
-    keys, bounds, table, kinds = wanted
+def _locate(data: Bytes, position: int, end: int, wanted: Any, all_keys: bool, found: Ints) -> bool:
+    """Note the start, the end and the number of values of each wanted list in one record.
+
+    For a value that `_is_single`, the start is that of the value, negated.
+    """
+    keys, table, kinds = wanted
     while position < end:
         tag = data[position]
         entry_at, position = content(data, position, end)
         if entry_at < 0 or (tag != FIELD_1 and tag != FIELD_2):
             return False
         while tag == FIELD_1 and entry_at < position:  # Field 2 is a SequenceExample's lists.
-            if data[entry_at] != FIELD_1:
+            if data[u64(entry_at)] != FIELD_1:
                 return False
             entry_start, entry_at = content(data, entry_at, position)
             key_start, key_end, start, feature_end = map_entry(data, entry_start, entry_at)
             if key_start < 0:
                 return False
-            key = table[_slot(data, key_start, key_end, keys, bounds, table)]
-            if key < 0:
+            number = table[_slot(data, key_start, key_end, keys, table), _KEY]
+            key = u64(number)
+            if number < 0:
                 if all_keys:
                     return False
-            elif counts[key] >= 0:  # A duplicate.
+            elif found[key, 2] >= 0:  # A duplicate.
                 return False
+            elif _is_single(data, start, feature_end, kinds[key]):
+                found[key, 0], found[key, 1], found[key, 2] = -start - 4, feature_end, 1
             elif start < feature_end:
                 list_start, list_end = content(data, start, feature_end)
                 if data[start] != (kinds[key] << 3 | 2) or list_end != feature_end:
                     return False
-                lists[key, 0], lists[key, 1] = list_start, list_end
-                counts[key] = count_values(data, list_start, list_end, kinds[key])
-                if counts[key] < 0:
+                found[key, 0], found[key, 1] = list_start, list_end
+                found[key, 2] = count_values(data, list_start, list_end, kinds[key])
+                if found[key, 2] < 0:
                     return False
     return True
+
+
+@_checked
+def _copy_single(
+    data: Bytes, start: int, end: int, kind: int, ints: Ints, floats: Bytes, at: int
+) -> int:
+    """`copy_values` for the span of a value that `_is_single`."""
+    if kind == BYTES_LIST:
+        ints[u64(at)], ints[u64(at + 1)] = start, end
+        return at + 2
+    word = load_little(data, start)
+    if kind == INT64_LIST:
+        ints[u64(at)] = varints.decoded(word)
+        return at + 1
+    for byte in range(4):
+        floats[u64(at + byte)] = word >> u64(8 * byte)
+    return at + 4
 
 
 @_checked
@@ -172,14 +221,8 @@ def copy_values(
                 floats[at] = byte
                 at += 1
         else:
-            # Without branches, as a number's length cannot be predicted.
-            value = shift = shifts = 0
-            for byte in data[start:position]:
-                value |= (int(byte) & 0x7F) << (shift & 63)
-                ints[u64(at)], shifts = value, shifts | shift
-                goes_on = -int(np.int64(byte) >> 7)
-                at, value, shift = at + 1 + goes_on, value & goes_on, shift + 7 & goes_on
-            if shifts > 63:
+            at = varints.copy(data, start, position, ints, at)
+            if at == varints.TOO_LONG:
                 return DECLINED
     return at
 
@@ -187,7 +230,7 @@ def copy_values(
 @kernel(
     "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1], boolean)",
     True,
-    ["primitives/bits", "primitives/pointers"],
+    SOURCES,
 )
 def parse_batch(
     data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool
@@ -201,29 +244,31 @@ def parse_batch(
     num_buckets = 4
     while num_buckets < 8 * num_keys:
         num_buckets *= 2
-    table = np.empty(num_buckets, np.int64)
+    table = np.empty((num_buckets, 5), np.int64)
     table[:] = -1
     for key in range(num_keys):
-        table[_slot(keys, bounds[key], bounds[key + 1], keys, bounds, table)] = key
+        start, end = bounds[key], bounds[key + 1]
+        entry = table[_slot(keys, start, end, keys, table)]
+        entry[_KEY], entry[_SIZE], entry[_START] = key, end - start, start
+        entry[_FIRST], entry[_LAST] = _ends(keys, start, end)
 
-    lists = np.empty((num_rows, num_keys, 2), np.int64)
-    counts = np.empty((num_rows, num_keys), np.int64)
-    counts[:] = -1
-    wanted = keys, bounds, table, kinds
-    succeeded = True
+    found = np.empty((num_rows, num_keys, 3), np.int64)
+    wanted, succeeded = (keys, table, kinds), True
     for row in range(num_rows):
-        if not _locate(data, starts[row], ends[row], wanted, all_keys, lists[row], counts[row]):
-            succeeded = False
-            break
+        for key in range(num_keys):
+            found[row, key, 2] = -1
+        succeeded = succeeded and _locate(
+            data, starts[row], ends[row], wanted, all_keys, found[row]
+        )
 
     ranges = np.empty((num_keys, 3), np.int64)
     lengths = np.empty((num_keys, num_rows), np.int64)
     present = np.empty((num_keys, num_rows), np.bool_)
     int_end = float_end = 0
     for key in range(num_keys):
-        total, common = 0, counts[0, key] if num_rows else -1
+        total, common = 0, found[0, key, 2] if num_rows else -1
         for row in range(num_rows):
-            count = counts[row, key]
+            count = found[row, key, 2]
             lengths[key, row], present[key, row] = max(count, 0), count >= 0
             total, common = total + max(count, 0), common if count == common else -1
         ranges[key, 2] = common
@@ -236,12 +281,19 @@ def parse_batch(
         ranges[key, 1] = ranges[key, 0]
     ints, floats = np.empty(int_end, np.int64), np.empty(float_end, np.uint8)
 
-    for row in range(num_rows):
+    # A few rows at a time: their bytes stay in the cache, and each key's output is written in runs.
+    for first in range(0, num_rows if succeeded else 0, _ROWS_A_TILE):
         for key in range(num_keys):
-            if succeeded and counts[row, key] > 0:
-                start, end = lists[row, key, 0], lists[row, key, 1]
-                ranges[key, 1] = copy_values(
-                    data, start, end, kinds[key], ints, floats, ranges[key, 1]
-                )
-                succeeded = ranges[key, 1] >= 0
+            kind, at = kinds[key], ranges[key, 1]
+            for row in range(first, min(first + _ROWS_A_TILE, num_rows)):
+                start, end = found[u64(row), u64(key), 0], found[u64(row), u64(key), 1]
+                if found[u64(row), u64(key), 2] <= 0:
+                    continue
+                if start < 0:
+                    at = _copy_single(data, -start, end, kind, ints, floats, at)
+                else:
+                    at = copy_values(data, start, end, kind, ints, floats, at)
+                if at < 0:
+                    return False, lengths, present, ints, floats, ranges
+            ranges[key, 1] = at
     return succeeded, lengths, present, ints, floats, ranges
