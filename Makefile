@@ -21,8 +21,8 @@ PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
 .PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install test-gpu \
-	lint fuzz benchmark benchmark-against benchmark-bounds benchmark-converting \
-	benchmark-files benchmark-footprint benchmark-frames benchmark-gpu benchmark-loader \
+	lint fuzz benchmark benchmark-against benchmark-bounds benchmark-cold-disk \
+	benchmark-converting benchmark-files benchmark-footprint benchmark-frames benchmark-gpu benchmark-loader \
 	benchmark-scale benchmark-tfds benchmark-tools benchmark-views
 
 demo: .venv/.core
@@ -82,6 +82,10 @@ benchmark-against: .venv/.dev $(JPEGTRAN)
 benchmark-bounds: .venv/.dev
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-bounds IMAGES=path))
 	$(BIN)/python benchmarks/bounds.py "$(IMAGES)"
+
+benchmark-cold-disk: .venv/.dev
+	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-cold-disk IMAGES=path))
+	$(BIN)/python benchmarks/cold_disk.py "$(IMAGES)" $(ARGS)
 
 benchmark-gpu: .venv/.dev
 	$(BIN)/python benchmarks/gpu.py $(if $(IMAGES),"$(IMAGES)") $(ARGS)

@@ -117,6 +117,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5, help="timed, in each trial")
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to write")
     args = parser.parse_args()
+    tfbridge.compile_kernels()  # Or the reference would stand in for them at first.
     panels, written = [], {}
     names = {name for workload in args.only for name in WORKLOADS[workload].contenders}
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:

@@ -40,6 +40,21 @@ highest = next(line for line in open("/proc/self/status") if line.startswith("Vm
 print(json.dumps([first, peaks, int(highest.split()[1]) * 1024 / 1e6 - before]))
 """
 
+FIRST_RUN = """
+import json, sys, time, torch.utils.data
+started = time.perf_counter()
+from tfbridge import ImageNet, TFRecordShards
+from tfbridge.backends import compiling
+dataset = TFRecordShards(sys.argv[1:], transform=ImageNet(train=True), batch_size=64, shuffle=True)
+times = []
+while not times or compiling.is_waiting():
+    for batch in torch.utils.data.DataLoader(dataset, batch_size=None):
+        times.append(time.perf_counter() - started)
+        if not compiling.is_waiting():
+            break
+print(json.dumps([times[0], times[-1], 64 * len(times) / times[-1]]))
+"""
+
 # One thread, which leaves a core to the profiler. Tasks are the same with any number.
 ENDLESS = """
 import sys, torch.utils.data
@@ -61,6 +76,16 @@ CONTROL = "print(flush=True)\nwhile True: pass"
 def start_and_memory(files: list[str], epochs: int) -> tuple[float, list[float], float]:
     command = [sys.executable, "-c", START_AND_MEMORY, str(epochs), *files]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def first_run(files: list[str]) -> list[float]:
+    """With an empty Numba cache: seconds to the first batch and to the kernels, and the rate."""
+    with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as cache:
+        command = [sys.executable, "-c", FIRST_RUN, *files]
+        environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+        return json.loads(
+            subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+        )
 
 
 def samples_with_the_gil(code: str, *arguments: str) -> float:
@@ -98,9 +123,13 @@ def main() -> None:
         optimized = tfbridge.optimize_images(files, Path(scratch, "optimized"))
         print(f"optimize: {optimized['bytes_after'] / optimized['bytes_before'] - 1:+.1%} in size")
 
+        tfbridge.compile_kernels()
         start_and_memory(files, 0)
         firsts = [start_and_memory(files, 0)[0] for _ in range(3 * args.rounds)]
         print(f"seconds to the first batch, beyond importing torch: {spread(firsts, '.2f')}")
+        first, last, rate = zip(*(first_run(files) for _ in range(args.rounds)))
+        print(f"the same with an empty Numba cache: {spread(first, '.2f')}")
+        print(f"  compiled after {spread(last, '.0f')} s, at {spread(rate, '.0f')} images/s")
         _, peaks, highest = start_and_memory(files, MEMORY_EPOCHS)
         by_epoch = ", ".join(f"{peak:.0f}" for peak in peaks)
         print(f"peak MB beyond importing torch: {highest:.0f}; seen in each epoch: {by_epoch}")

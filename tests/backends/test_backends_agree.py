@@ -127,3 +127,29 @@ def test_every_change_of_one_byte_in_feature_lists(parser):
         for byte in 0, 1, 2, 8, 10, 13, 18, 26, 127, 128, 255, whole[position] ^ 1:
             payloads = [whole, whole[:position] + bytes([byte]) + whole[position + 1 :]]
             assert lists_outcome(parser, payloads) == lists_outcome(python_parser, payloads)
+
+
+@pytest.mark.parametrize("most_bits", [7, 21, 56, 57, 64])
+def test_long_runs_of_numbers_of_every_length(parser, most_bits):
+    rng = np.random.default_rng(most_bits)
+    words = rng.integers(0, 2**64, 20_000, np.uint64) >> rng.integers(
+        64 - most_bits, 64, 20_000, "u8"
+    )
+    rows = np.split(words.view(np.int64), np.cumsum(np.arange(1, 190)))
+    # One long number among short ones, at every distance from the end of a chunk of bytes.
+    rows += [
+        np.array([1] * before + [(1 << most_bits - 1) - 1, -1] + [300] * 40) for before in range(70)
+    ]
+    frames = frames_of([encode_example({"int": row}) for row in rows])
+    column = parser.parse(frames, {"int": VarLen("int64")}, False)["int"]
+    assert column.lengths.tolist() == list(map(len, rows))
+    assert np.array_equal(column.values, np.concatenate(rows))
+
+
+def test_every_change_of_one_byte_in_single_values(parser):
+    for number in 5, 300, 2**55, 2**56:
+        whole = encode_example({"int": number, "float": 0.5, "bytes": b"ab"})
+        for position in range(len(whole)):
+            for byte in 0, 1, 4, 8, 10, 18, 26, 128, whole[position] ^ 0x80, whole[position] ^ 1:
+                payloads = [whole[:position] + bytes([byte]) + whole[position + 1 :], whole]
+                assert outcome(parser, payloads, False) == outcome(python_parser, payloads, False)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import logging
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tfbridge
@@ -77,11 +79,26 @@ def _run(options: dict[str, Any]) -> int:
         given = _with_positions(**given) if command == "windows" else given
         if "types" in given:
             given["types"] = dict(own.rpartition("=")[::2] for own in given["types"])
-        report = getattr(tfbridge, function)(**given)
+        with contextlib.nullcontext() if as_json else _steps_shown():
+            report = getattr(tfbridge, function)(**given)
         lines = describe(report)
     for line in [json.dumps(report, default=repr)] if as_json else lines:
         print(_printable(line, sys.stdout), flush=True)
     return int(bool(report.get("damage") or report.get("unchecked")))
+
+
+@contextlib.contextmanager
+def _steps_shown() -> Iterator[None]:
+    """Print the steps that `bench` logs where there is no terminal for a progress bar."""
+    log, handler = logging.getLogger("tfbridge.bench"), logging.StreamHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def _with_positions(

@@ -168,11 +168,7 @@ def benched(report: Report) -> Iterator[str]:
     best = report["best"]
     yield ""
     yield f"For {best['records_per_second']:,.0f} records/s, use:"
-    yield (
-        f"    dataset = TFRecordShards(..., batch_size={report['batch_size']}, "
-        f'num_threads={best["num_threads"]}, backend="{best["backend"]}")'
-    )
-    yield f"    loader = DataLoader(dataset, batch_size=None, num_workers={best['num_workers']})"
+    yield from (f"    {line}" for line in report["code"])
     if report["chart"]:
         yield f"Wrote {report['chart']}"
 

@@ -16,10 +16,22 @@ if TYPE_CHECKING:
 
 
 class NamedTransform(NamedTuple):
-    """A transform, a list of them or an `Images`, and what to call it in a report."""
+    """A transform, a list of them or an `Images`, and what to call it in a report.
+
+    In a program that has run the line `imports`, it is the value of `expression`.
+    """
 
     name: str
     transform: Any
+    expression: str = "transform"
+    imports: str = ""
+
+    def code(self, image_key: str) -> str:
+        """Return the expression for the recipe of `recipe`, or for the user's own `Images`."""
+        from tfbridge.recipes.images import Images
+
+        own = f"tfbridge.Images({self.expression}, image_key={image_key!r}, label_key=None)"
+        return self.expression if isinstance(self.transform, Images) else own
 
     def recipe(self, image_key: str) -> Images:
         """Return the recipe whose items are `(image,)`, for the images under this key."""
@@ -49,8 +61,12 @@ def named_transform(given: Any) -> NamedTransform:
         sys.path.insert(0, folder)
     try:
         stem = os.path.basename(module).removesuffix(".py")
-        found = pkgutil.resolve_name(f"{stem if is_file else module}:{name}")
-        return NamedTransform(given, found() if _makes_transform(found) else found)
+        module = stem if is_file else module
+        found = pkgutil.resolve_name(f"{module}:{name}")
+        imports = f"from {module} import {name.partition('.')[0]}"
+        if _makes_transform(found):
+            return NamedTransform(given, found(), f"{name}()", imports)
+        return NamedTransform(given, found, name, imports)
     except (Exception, SystemExit) as error:
         raise ArgumentError(
             f"--transform {given} failed with {error!r}. Name a module that can be imported from "

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import sys
+import textwrap
 import threading
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from tfbridge.pipeline import timing as bench_stages
 from tfbridge.pipeline.transforms import Rendered
 from tfbridge.records.sources.fetch import Fetcher
 from tfbridge.tools.bench import sweep as bench_sweep
+from tfbridge.tools.bench.advice import Situation, advice_for, sampled_jpegs
 from tfbridge.tools.bench.charts import Panel, write_chart
 from tfbridge.tools.bench.sweep import Outcome, Setting, best, settings_to_try
 
@@ -105,13 +107,64 @@ def test_the_workload_follows_the_records(cli, records, flags, workload, absent,
     assert report["shuffle"] == order
 
 
+def advised(printed):
+    """The loader that the printed code makes."""
+    lines = [line for line in printed.splitlines() if line.startswith("    ")]
+    exec(textwrap.dedent("\n".join(lines)), names := {})
+    return names["loader"]
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "expected"),
+    [
+        ({"a'\n": JPEG}, ["--recipe", "darknet", "--evaluation"], [(4, 3, 256, 256)]),
+        ({"photo": JPEG}, ["--transform", "timed_own:crop"], [(4, 3, 9, 9)]),
+        ({"photo": JPEG}, ["--transform", "./timed_own.py:Own.make"], [(4, 3, 7, 7)]),
+        ({"photo": JPEG}, ["--transform", "timed_own:recipe"], [(4, 3, 9, 9)]),
+        ({"input_ids": [1, 2]}, ["--seq-length", 8], [(4, 8)] * 3),
+        ({"it's": [1, 2]}, [], [(4, 2)]),
+    ],
+)
+def test_the_printed_code_loads_what_was_timed(cli, monkeypatch, record, flags, expected):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.delitem(sys.modules, "timed_own", raising=False)
+    Path("timed_own.py").write_text(
+        "import tfbridge, torchvision.transforms as t\n"
+        "crop = t.Compose([t.RandomResizedCrop(9), t.ToTensor()])\n"
+        "recipe = tfbridge.Images(crop, image_key='photo', label_key=None)\n"
+        "class Own:\n"
+        "    make = staticmethod(lambda: t.Compose([t.CenterCrop(7), t.ToTensor()]))\n"
+    )
+    write("f", [record] * 8)
+    batch = next(iter(advised(cli("bench", "f", *ONE, *flags))))
+    parts = batch.values() if isinstance(batch, dict) else batch
+    assert [(own.padded() if hasattr(own, "padded") else own).shape for own in parts] == expected
+
+
+def test_it_never_advises_what_is_so_already(tmp_path):
+    def advice(stage, image=JPEG, backend="numba", shuffle="stream"):
+        jpegs = sampled_jpegs([write(tmp_path / "f", [{"photo": image}] * 3)], "photo")
+        return advice_for(stage, Situation(backend, shuffle, True, False, jpegs))
+
+    for stage in STAGES:
+        assert advice(stage) and "numba" not in advice(stage) and "stream" not in advice(stage)
+    assert "numba" in advice("parse", backend="python")
+    assert "stream" in advice("read", shuffle="global")
+    assert "optimize`" in advice("decode") and "--short-side" not in advice("decode")
+    large = advice("decode", encoded(picture(400, 500), restart_marker_blocks=2))
+    assert "optimize`" not in large and "--short-side" in large
+    for image in (
+        encoded(picture(40, 50), restart_marker_blocks=2),
+        encoded(picture(400, 500), "PNG"),
+    ):
+        assert "optimize" not in advice("decode", image)
+
+
 def test_the_advice_runs_and_the_charts_show_the_results(cli):
     write("f", [{"photo": JPEG}] * 9)
     printed = cli("bench", "f", *ONE, "--chart", "new/chart.svg")
-    code = "\n".join(line.strip() for line in printed.splitlines() if line.startswith("    "))
-    names = {"TFRecordShards": tfbridge.TFRecordShards, "DataLoader": bench_sweep.DataLoader}
-    exec(code.replace("...", "'f'"), names)
-    assert [len(batch["photo"]) for batch in names["loader"]] == [4, 4, 1]
+    assert [batch[0].shape for batch in advised(printed)] == [(n, 3, 224, 224) for n in (4, 4, 1)]
+    assert "step 3 of 3: Trying numba, workers 0, threads 1" in printed
     texts = [node.text for node in ElementTree.parse("new/chart.svg").iter()]
     assert {*STAGES, "numba, workers 0, threads 1"} <= set(texts)
     cli("bench", "f", *ONE, "--chart", "chart.png")

@@ -18,9 +18,10 @@ from tfbridge.pipeline.topology import own_cores
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.location import any_remote
+from tfbridge.tools.bench.advice import Situation, advice_for, sampled_jpegs
 from tfbridge.tools.bench.charts import Panel, checked_chart_path, write_chart
 from tfbridge.tools.bench.stages import seconds_a_record
-from tfbridge.tools.bench.sweep import Setting, best, settings_to_try, sweep
+from tfbridge.tools.bench.sweep import Progress, Setting, best, label, settings_to_try, sweep
 from tfbridge.tools.bench.workload import workload_for, write_photographs
 from tfbridge.tools.common import Report, picture_path
 from tfbridge.tools.examine.inspection import inspect_records
@@ -28,24 +29,6 @@ from tfbridge.tools.named_transform import named_transform
 
 _SAMPLE = 200
 _SHUFFLES: dict[str, bool | str] = {"global": True, "stream": "stream", "none": False}
-_ADVICE = {
-    timing.READ: (
-        'A global shuffle reads each record by itself. On slow storage, use shuffle="stream" or '
-        "cache=; otherwise more threads help."
-    ),
-    timing.CRC: "It runs at the speed of memory, so only more cores help.",
-    timing.PARSE: "Name only the features that you need, and use the numba backend.",
-    timing.DECODE: (
-        "Give each rank more cores. JPEGs decode faster after `tfbridge optimize`, and much "
-        "faster if its --short-side makes them smaller."
-    ),
-    timing.TRANSFORM: "Ask for smaller output, and use the numba backend.",
-    timing.HAND_OVER: "Use larger batches, or fewer features.",
-}
-_IN_PYTHON = (
-    "It includes the transform's Python steps. Replace the first of them with one that Images "
-    "knows, move it later, or add workers."
-)
 
 
 def bench_records(
@@ -111,6 +94,7 @@ def bench_records(
             no trials.
         `best`: the `backend`, `num_workers`, `num_threads`, `records_per_second` and
             `mb_per_second` of the setting to use. More workers are chosen only if they gain 10%.
+        `code`: the lines of a program that loads as `best` did. Without `paths`, it has "...".
         `chart`: the chart's path, or None.
     """
     require_choice("recipe", recipe, (None, "resnet", "imagenet", "darknet", "none"))
@@ -128,6 +112,8 @@ def bench_records(
         [require_int("threads", count, 1) for count in threads],
     )
     with contextlib.ExitStack() as held:
+        bar = held.enter_context(contextlib.closing(Progress(2 + rounds * len(settings))))
+        bar.begin("Looking at the records")
         if paths is None:
             index_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
         files = find_shards(write_photographs(str(index_dir)) if paths is None else paths)
@@ -142,10 +128,12 @@ def bench_records(
             own: Any = {"backend": setting.backend, "num_threads": setting.num_threads}
             return TFRecordShards(files, rank=0, world_size=1, **options, **own)
 
+        jpegs = sampled_jpegs(files, workload.image_key)
+        bar.begin("Timing the stages")
         backend: Any = timing.TimedBackend(settings[0].backend, timing.Clock())
         alone = pipeline_of(dataset_for(Setting(backend, 0, 1)))
         stages = seconds_a_record(alone, backend.clock, 2 * seconds)
-        outcomes = sweep(settings, dataset_for, seconds, rounds)
+        outcomes = sweep(settings, dataset_for, seconds, rounds, bar)
 
     chosen, record_bytes = best(outcomes), alone.source.contents.num_bytes / alone.order.size
     if error := outcomes[chosen].error:
@@ -155,7 +143,9 @@ def bench_records(
         return {"records_per_second": rate, "mb_per_second": rate * record_bytes / 1e6}
 
     bottleneck = max(stages, key=stages.__getitem__)
-    is_pythons = bottleneck == timing.HAND_OVER and alone.decoder.traits.runs_user_code
+    has_recipe, traits = "transform" in options, alone.decoder.traits
+    situation = Situation(backend.name, shuffle, has_recipe, traits.runs_user_code, jpegs)
+    imports = own_transform.imports if own_transform else ""
     report: Report = {
         "generated": paths is None,
         "files": len(files),
@@ -171,22 +161,41 @@ def bench_records(
             for stage, own in stages.items()
         ],
         "bottleneck": bottleneck,
-        "advice": _IN_PYTHON if is_pythons else _ADVICE[bottleneck],
+        "advice": advice_for(bottleneck, situation),
         "sweep": [
             {**setting._asdict(), **speeds(own.rate), "trials": own.rates, "error": own.error}
             for setting, own in outcomes.items()
         ],
         "best": {**chosen._asdict(), **speeds(outcomes[chosen].rate)},
+        "code": _code(paths, imports, workload.argument, options, chosen),
         "chart": None if chart is None else os.fspath(chart),
     }
     if chart is not None:
         spent = {stage: 1e6 * own for stage, own in stages.items()}
-        rates = {_label(setting): own.rate for setting, own in outcomes.items()}
+        rates = {label(setting): own.rate for setting, own in outcomes.items()}
         by_stage = Panel("Microseconds a record, on one thread", spent, [bottleneck])
-        by_setting = Panel(f"Records a second, on {cores} core(s)", rates, [_label(chosen)])
+        by_setting = Panel(f"Records a second, on {cores} core(s)", rates, [label(chosen)])
         write_chart([by_stage, by_setting], chart)
     return report
 
 
-def _label(setting: Setting) -> str:
-    return f"{setting.backend}, workers {setting.num_workers}, threads {setting.num_threads}"
+def _code(
+    paths: Paths | None, imports: str, argument: str, options: dict[str, Any], best: Setting
+) -> list[str]:
+    """The lines of a program that loads a workload with the best setting."""
+    given = "..." if paths is None else repr(list(map(str, listed(paths))))
+    arguments = [given, argument, *(f"{own}={options[own]!r}" for own in ("batch_size", "shuffle"))]
+    arguments.append(f"num_threads={best.num_threads}")
+    if paths is not None and options["index_dir"] is not None:
+        arguments.append(f"index_dir={os.fspath(options['index_dir'])!r}")
+    if best.backend != resolve_backend("auto"):
+        arguments.append(f"backend={best.backend!r}")
+    return [
+        "import tfbridge",
+        "from torch.utils.data import DataLoader",
+        *[imports] * bool(imports),
+        "dataset = tfbridge.TFRecordShards(",
+        *(f"    {own}," for own in arguments),
+        ")",
+        f"loader = DataLoader(dataset, batch_size=None, num_workers={best.num_workers})",
+    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.planned import pipeline_of
 from tfbridge.tools.common import progress
 
+_log = logging.getLogger("tfbridge.bench")
 _MAX_THREADS, _MAX_WORKERS = 32, 16
 # A setting must be this much faster to be worth its extra processes, threads or arguments.
 _CLEAR_GAIN = 1.1
@@ -38,6 +40,28 @@ class Outcome(NamedTuple):
     def rate(self) -> float:
         """The median of the trials' rates, or 0 if the setting failed."""
         return 0.0 if self.error else statistics.median(self.rates)
+
+
+class Progress:
+    """Shows each of `total` steps as it begins: in a bar on a terminal, or else in the log."""
+
+    def __init__(self, total: int) -> None:
+        self._bar, self._begun, self._total = progress("Starting", total, " steps"), 0, total
+
+    def begin(self, step: str) -> None:
+        self._bar.update(min(self._begun, 1))
+        self._begun += 1
+        if self._bar.disable:
+            _log.info("tfbridge: step %d of %d: %s", self._begun, self._total, step)
+        else:
+            self._bar.set_description(step)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def label(setting: Setting) -> str:
+    return f"{setting.backend}, workers {setting.num_workers}, threads {setting.num_threads}"
 
 
 def settings_to_try(
@@ -69,6 +93,7 @@ def sweep(
     dataset_for: Callable[[Setting], TFRecordShards],
     seconds: float,
     rounds: int,
+    bar: Progress,
 ) -> dict[Setting, Outcome]:
     """Return each setting's outcome over `rounds` trials of at least `seconds` each.
 
@@ -77,17 +102,16 @@ def sweep(
     outcomes = {setting: Outcome([]) for setting in settings}
     # No epoch is used twice, or later trials would find their records in the page cache.
     epochs = itertools.count(1 << 32)
-    with progress("Measuring", rounds * len(settings), " trials") as bar:
-        for setting in [*settings] * rounds:
-            if outcomes[setting].error is None:
-                try:
-                    rate = _rate(dataset_for(setting), setting.num_workers, epochs, seconds)
-                    outcomes[setting].rates.append(rate)
-                except RuntimeError as error:  # Workers die of a small /dev/shm, for one.
-                    if isinstance(error, TFBridgeError) or not setting.num_workers:
-                        raise
-                    outcomes[setting] = Outcome([], str(error).strip().splitlines()[-1])
-            bar.update()
+    for setting in [*settings] * rounds:
+        bar.begin(f"Trying {label(setting)}")
+        if outcomes[setting].error is None:
+            try:
+                rate = _rate(dataset_for(setting), setting.num_workers, epochs, seconds)
+                outcomes[setting].rates.append(rate)
+            except RuntimeError as error:  # Workers die of a small /dev/shm, for one.
+                if isinstance(error, TFBridgeError) or not setting.num_workers:
+                    raise
+                outcomes[setting] = Outcome([], str(error).strip().splitlines()[-1])
     return outcomes
 
 

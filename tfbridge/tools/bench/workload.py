@@ -22,10 +22,12 @@ _DRAWN_IMAGES, _DRAWN_RECORDS, _TIMES_LISTED = 32, 256, 16
 
 
 class Workload(NamedTuple):
-    """What the benchmark does with the records, in words and as options of the dataset."""
+    """What the benchmark does with the records, in words, as options and as code."""
 
     description: str
     options: dict[str, Any]  # For `TFRecordShards`.
+    argument: str  # The code of the option that is not `batch_size`.
+    image_key: str | None = None
 
 
 def workload_for(
@@ -50,7 +52,9 @@ def workload_for(
     batch_size = max(min(_RECORD_BATCH, _MAX_BATCH_BYTES // (found["record_bytes"]["mean"] + 1)), 1)
     if seq_length is not None:
         options: dict[str, Any] = {"transform": Tokens(seq_length), "batch_size": batch_size}
-        return Workload(f"Tokens({seq_length})", options)
+        return Workload(
+            f"Tokens({seq_length})", options, f"transform=tfbridge.Tokens({seq_length})"
+        )
 
     with_images = [
         key
@@ -72,10 +76,14 @@ def workload_for(
                 images.python_steps
             )
             options = {"transform": images, "batch_size": _IMAGE_BATCH}
-            return Workload(f"{own.name} on {key!r}{slow}", options)
+            return Workload(
+                f"{own.name} on {key!r}{slow}", options, f"transform={own.code(key)}", key
+            )
         transform = ImageNet(recipe or "resnet", train=train, image_key=key, label_key=None)
         description = f"{recipe or 'resnet'} {'training' if train else 'evaluation'} on {key!r}"
-        return Workload(description, {"transform": transform, "batch_size": _IMAGE_BATCH})
+        arguments = f"{recipe or 'resnet'!r}, train={train}, image_key={key!r}, label_key=None"
+        options = {"transform": transform, "batch_size": _IMAGE_BATCH}
+        return Workload(description, options, f"transform=tfbridge.ImageNet({arguments})", key)
 
     # Not FixedLen, which one record outside the sample could break.
     features: dict[str, Any] = {
@@ -85,8 +93,14 @@ def workload_for(
         if len(seen["dtypes"]) == 1
     }
     if not features or "other" in found["kinds"]:
-        return Workload("raw payloads", {"features": "raw", "batch_size": batch_size})
-    return Workload(f"{len(features)} feature(s)", {"features": features, "batch_size": batch_size})
+        return Workload(
+            "raw payloads", {"features": "raw", "batch_size": batch_size}, "features='raw'"
+        )
+    specs = (
+        f"{key!r}: tfbridge.{type(own).__name__}({own.dtype!r})" for key, own in features.items()
+    )
+    options = {"features": features, "batch_size": batch_size}
+    return Workload(f"{len(features)} feature(s)", options, f"features={{{', '.join(specs)}}}")
 
 
 def write_photographs(directory: str) -> list[str]:

@@ -57,7 +57,7 @@ def _word(data: Bytes, start: int, end: int) -> u64:
 
 
 @_checked
-def _ends(data: Bytes, start: int, end: int) -> tuple[int, int]:
+def _ends(data: Bytes, start: int, end: int) -> tuple[np.int64, np.int64]:
     """The first and the last word of a key. With its size, they are all of most keys."""
     return np.int64(_word(data, start, end)), np.int64(_word(data, max(end - 8, start), end))
 
