@@ -20,10 +20,11 @@ ALONE := tests/pipeline/test_leaving_early.py
 PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
+BENCHMARKS := benchmark $(addprefix benchmark-,against bounds cold-disk converting files footprint \
+	frames gpu loader scale tfds tools views)
+
 .PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install test-gpu \
-	lint fuzz benchmark benchmark-against benchmark-bounds benchmark-cold-disk \
-	benchmark-converting benchmark-files benchmark-footprint benchmark-frames benchmark-gpu benchmark-loader \
-	benchmark-scale benchmark-tfds benchmark-tools benchmark-views
+	lint fuzz kernels $(BENCHMARKS)
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -62,6 +63,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Or the reference would stand in for them in the first rounds.
+$(BENCHMARKS): kernels
+
+kernels: .venv/.dev
+	$(BIN)/python -m tfbridge compile
 
 benchmark: .venv/.integration $(JPEGTRAN)
 	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark IMAGES=path))

@@ -13,6 +13,8 @@ import functools
 import operator
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -38,6 +40,10 @@ def main() -> None:
     if not (args.other / "tfbridge").is_dir():
         raise SystemExit(f"{args.other} holds no tfbridge/")
     checkouts = {"this": Path(__file__).parents[1], "other": args.other, "again": args.other}
+    for checkout in checkouts.values():  # One from before this command compiles as it starts.
+        subprocess.run(
+            [sys.executable, "-m", "tfbridge", "compile"], cwd=checkout, capture_output=True
+        )
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
         os.environ["TFBRIDGE_CACHE"] = scratch
         names = {name for own in args.only for name in WORKLOADS[own].contenders} - {"FFCV"}

@@ -7,10 +7,12 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
+from robots import rlds
 from support import ids, numbered, shards, write
 
-from tfbridge import Mix, TFRecordShards
+from tfbridge import Frames, Mix, TFRecordShards
 from tfbridge.backends.numba import reads
+from tfbridge.episodes import pieces
 from tfbridge.pipeline import advising
 from tfbridge.records.sources import held_windows
 from tfbridge.records.sources.fetch import Fetcher
@@ -29,7 +31,8 @@ def from_disk(monkeypatch):
             return future
 
     monkeypatch.setattr(advising, "_blocks_read", itertools.count().__next__)
-    monkeypatch.setattr(held_windows, "ThreadPoolExecutor", AtOnce)
+    for module in held_windows, pieces:
+        monkeypatch.setattr(module, "ThreadPoolExecutor", AtOnce)
 
 
 @pytest.fixture
@@ -50,7 +53,9 @@ def events(monkeypatch):
 def test_each_record_is_advised_once_and_first(tmp_path, events, is_mixed):
     paths = [write(tmp_path / str(size), [{"id": 1}] * size) for size in (700, 600)]
     options = {"batch_size": 2, "shuffle": True}
-    dataset = Mix(list(map(shards, paths)), **options) if is_mixed else shards(paths, **options)
+    dataset = (
+        Mix(list(map(shards, paths)), [7, 6], **options) if is_mixed else shards(paths, **options)
+    )
     list(dataset)
     places = {event: place for place, event in enumerate(events)}
     assert len(places) == len(events) == 2 * 1300
@@ -99,3 +104,25 @@ def test_the_advice_covers_the_files_in_pieces_that_the_system_heeds(
     monkeypatch.setattr("tfbridge.records.sources.fetch.share_of_descriptors", lambda _: may_open)
     list(TFRecordShards(paths, "raw", shuffle=True, backend=backend))
     assert all((own == 1).all() for own in counts.values())
+
+
+@pytest.mark.usefixtures("from_disk")
+def test_frames_read_only_bytes_that_were_advised(tmp_path, monkeypatch):
+    dataset = Frames(rlds(tmp_path / "d"), shuffle=True, batch_size=2, cache=1 << 24)
+    advised, read, fill = set(), set(), Fetcher.fill
+
+    def places(runs):
+        return {(n, at) for n, first, a, b in runs.tolist() for at in range(first, first + b - a)}
+
+    def checked_fill(self, buffer, runs):
+        assert places(runs) <= advised
+        read.update(places(runs))
+        return fill(self, buffer, runs)
+
+    monkeypatch.setattr(Fetcher, "advise_runs", lambda _, runs: advised.update(places(runs)))
+    monkeypatch.setattr(Fetcher, "fill", checked_fill)
+    list(dataset)
+    assert len(advised) >= len(read) > 0.9 * len(advised)
+    advised.clear()
+    dataset.set_epoch(1)
+    assert list(dataset) and not advised

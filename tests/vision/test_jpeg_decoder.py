@@ -39,6 +39,14 @@ def jpeg(image, sampling, quality=95, **options):
     return bytes(data)
 
 
+def overflowing():
+    """Its coefficients are far too large for their quantisers."""
+    data = bytearray(jpeg(noise(16, 16), "grey", 100))
+    at = data.index(b"\xff\xdb") + 5
+    data[at : at + 64] = [255] * 64
+    return bytes(data)
+
+
 def size_of(data, max_pixels=1 << 30):
     spans = np.array([[0, len(data)]])
     return tuple(decoder.read_sizes(np.frombuffer(data, "u1"), spans, max_pixels)[0].tolist())
@@ -158,11 +166,7 @@ def test_other_kinds_of_jpeg_are_declined():
 
 @pytest.mark.parametrize("is_fast", [False, True])
 def test_values_that_overflow_16_bits_are_declined(is_fast):
-    data = bytearray(jpeg(noise(16, 16), "grey", 100))
-    assert ours(data, is_fast=is_fast) is not None
-    at = data.index(b"\xff\xdb") + 5
-    data[at : at + 64] = [255] * 64
-    assert ours(data, is_fast=is_fast) is None
+    assert size_of(overflowing()) == (16, 16) and ours(overflowing(), is_fast=is_fast) is None
 
 
 def test_markers_that_are_lost_or_misnumbered_are_declined_for_any_area():
@@ -217,10 +221,11 @@ def test_recipes_use_it_and_no_output_changes(tmp_path, monkeypatch, recipe):
         for sampling in SAMPLINGS
         for interval in (0, 2)
     ]
+    images += [overflowing(), encoded(picture(70, 90), progressive=True)]
     path = write(tmp_path / "f", image_records(images * 3))
 
     def load():
-        images = next(iter(TFRecordShards(path, transform=recipe, batch_size=60, backend="numba")))[
+        images = next(iter(TFRecordShards(path, transform=recipe, batch_size=66, backend="numba")))[
             0
         ]
         return images[1] if isinstance(images, list) else images
@@ -228,5 +233,8 @@ def test_recipes_use_it_and_no_output_changes(tmp_path, monkeypatch, recipe):
     with monkeypatch.context() as patch:
         patch.setattr(decoder, "read_sizes", lambda _, spans, __: np.zeros_like(spans))
         expected = load()
-    monkeypatch.delattr(simplejpeg, "decode_jpeg")
-    assert load().equal(expected)
+    decoded, real = [], simplejpeg.decode_jpeg
+    monkeypatch.setattr(
+        simplejpeg, "decode_jpeg", lambda *a, **k: decoded.append(1) or real(*a, **k)
+    )
+    assert load().equal(expected) and len(decoded) == 2 * 3

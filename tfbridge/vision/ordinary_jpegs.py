@@ -25,8 +25,8 @@ class OrdinaryJpegs:
             self.sizes = decoder.read_sizes(self.data, spans, max_pixels)
 
     def decode(self, row: int, area: Ints, is_fast: bool) -> Array | None:
-        """What `decode_area` gives for one image, or None if that is left to libjpeg-turbo."""
-        if self._decoder is None or not self.sizes[row, 0]:
+        """What `decode_area` gives for one image, or None if it declines or the area is empty."""
+        if self._decoder is None or not area[2]:
             return None
         own = self.data[slice(*self.spans[row])]
         words = self._decoder.decode_area(own, area, is_fast, self._decoder.memory())

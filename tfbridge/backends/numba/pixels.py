@@ -45,7 +45,10 @@ def render(rgba: Bytes, view: Ints, form: PixelFormat, out: Array) -> None:
 def render_jpegs(
     data: Bytes, spans: Ints, areas: Ints, views: Ints, form: PixelFormat, images: Array
 ) -> Mask:
-    """Decode each area that is not empty, and render its view of it. Returns which were done."""
+    """Decode each area that is not empty, and render its view of it. Returns which were done.
+
+    It empties the areas that the decoder declines.
+    """
     side, planar, dtype, mean, std = form
     out, memory = images.view(np.uint8), decoder.memory()
     return _render_jpegs(  # type: ignore[no-any-return]
@@ -236,6 +239,7 @@ def _render_jpegs(
             own = data[spans[row, 0] : spans[row, 1]]
             words = decoder.decode_area(own, areas[row], True, memory)
             is_done[row] = len(words) > 0
+            areas[row, 2] *= is_done[row]
             if is_done[row]:
                 image = words[: height * width].view(np.uint8).reshape(height, width, 4)
                 _render(image, views[row], side, planar, encoding, mean, std, images[row])

@@ -206,13 +206,17 @@ def run_jpegs(
     planar: bool,
     batch: Bytes,
 ) -> Mask:
-    """Decode each area that is not empty, and `run` it into its row. Returns which were done."""
+    """Decode each area that is not empty, and `run` it into its row. Returns which were done.
+
+    It empties the areas that the decoder declines.
+    """
     is_done = np.zeros(len(spans), np.bool_)
     for row in range(len(spans)):
         if areas[row, 2]:
             own = data[spans[row, 0] : spans[row, 1]]
             image = decoder.decode_area(own, areas[row], False, memory)
             is_done[row] = len(image) > 0
+            areas[row, 2] *= is_done[row]
             if is_done[row]:
                 run(
                     image,
