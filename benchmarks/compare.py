@@ -97,9 +97,10 @@ def show(workload: str, rates: Rates) -> None:
             f"{'the fastest of ' * (len(peers) > 1)}{'; '.join(peers)}",
             flush=True,
         )
-    for other in [name for name in rates if "Images" in rates][2:]:
-        ratios = [own / theirs for own, theirs in zip(rates["Images"], rates[other])]
-        print(f"  Images is {spread(ratios)} times {other}", flush=True)
+    (ours, peers), *others = WORKLOADS[workload].contenders.items()
+    for other in (name for name, _ in others if len(peers) == 1 and name not in peers):
+        ratios = [own / theirs for own, theirs in zip(rates[ours], rates[other])]
+        print(f"  {ours} is {spread(ratios)} times {other}", flush=True)
 
 
 def panel(workload: str, rates: Rates) -> Panel:

@@ -62,7 +62,7 @@ WORKLOADS = {
     ),
     "shuffled-tokens": Workload("tokens", 1024, True, _SMALL),
     "long-tokens": Workload(
-        "long tokens", 32, True, dict.fromkeys(["tfbridge", *_LOOPS], _LOOPS), "", _LOOPS[0]
+        "long tokens", 32, True, dict.fromkeys(["tfbridge", *_LOOPS], _LOOPS[:1]), "", _LOOPS[0]
     ),
     "scalars": Workload("scalars", 1024, False, {**_SMALL, "tfrecord": ("tf.data",)}),
 }

@@ -115,3 +115,37 @@ def test_what_would_be_ignored_warns(tmp_path, recwarn, stored, options, warning
 def test_unusable_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Tokens(None, **options)
+
+
+@pytest.mark.parametrize("seq_length", [6, None])
+@pytest.mark.parametrize("remainder", ["repeat", "mask", "uneven", "drop"])
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+def test_batches_that_share_a_job_are_as_they_would_be_alone(
+    tmp_path, monkeypatch, seq_length, remainder, shuffle
+):
+    path = write(tmp_path / "f", [{"input_ids": [n] * (1 + n % 5)} for n in range(2500)])
+    options = {
+        "batch_size": 7,
+        "remainder": remainder,
+        "shuffle": shuffle,
+        "rank": 1,
+        "world_size": 2,
+    }
+    sizes, real = [], Tokens._fill
+    monkeypatch.setattr(Tokens, "_fill", lambda *own: sizes.append(len(own[3])) or real(*own))
+    together = plain(list(TFRecordShards(path, transform=Tokens(seq_length), **options)))
+    assert len(sizes) == 2
+    monkeypatch.setattr("tfbridge.pipeline.transforms._MAX_BUNDLE", 0)
+    assert plain(list(TFRecordShards(path, transform=Tokens(seq_length), **options))) == together
+    assert set(sizes[2:-1]) == {7}
+
+
+def test_the_batches_before_a_fault_in_a_shared_job_still_come(tmp_path):
+    records = [{"input_ids": [n]} for n in range(40)]
+    records[22], records[30] = {"input_ids": [1] * 9}, {"other": 1}  # The latter is found first.
+    batches = iter(
+        TFRecordShards(write(tmp_path / "f", records), transform=Tokens(2), batch_size=4)
+    )
+    assert [next(batches)["input_ids"][0, 0] for _ in range(5)] == [0, 4, 8, 12, 16]
+    with pytest.raises(FeatureError, match=r"record 22 .*at most 2 tokens"):
+        next(batches)

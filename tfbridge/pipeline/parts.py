@@ -82,6 +82,7 @@ class Traits(NamedTuple):
     is_random: bool = False  # Whether its own work depends on the seeds.
     layout: Hashable = None  # Batches of equal layouts can be merged, unless it is None.
     collate: Callable[[list[Any]], Any] | None = None  # For its examples, if not PyTorch's default.
+    max_bundle: int = 0  # Batches may share a job up to this many records. Its result has `rows`.
 
 
 class Context(NamedTuple):

@@ -17,6 +17,7 @@ from tfbridge.features.cache import Cache
 from tfbridge.host.prefetch import READ_AHEAD, run_ahead, run_now
 from tfbridge.limits import Carried
 from tfbridge.pipeline.advising import advised
+from tfbridge.pipeline.bundling import records_a_job, unbundled
 from tfbridge.pipeline.mapping import BatchMap, mapped, reserved_for
 from tfbridge.pipeline.parts import (
     BatchStep,
@@ -132,22 +133,36 @@ class Pipeline:
                 for slots in to_yield:
                     windows.release_before(slots)
                     try:
-                        yield from self._items(next(results), slots)
+                        if len(slots.records) <= (self.batching.size or len(slots.records)):
+                            yield from self._items(next(results), slots)
+                        else:
+                            yield from self._bundle(results, slots, reader, decode)
                     except RowError as failure:
                         raise located(failure, reader, slots) from None
+
+    def _bundle(
+        self, results: Iterator[Any], slots: Slots, reader: Reader, decode: Decode
+    ) -> Iterator[Any]:
+        """The items of the next result, which holds several batches."""
+        size: Any = self.batching.size
+        for own in unbundled(
+            results.__next__, slots, size, lambda own: run_now(decode(reader, own), 1)
+        ):
+            yield from self._items(own, own.slots)
 
     def _groups(
         self, plan: EpochPlan, steps: range, reader: Reader, traits: Traits
     ) -> Iterator[Slots]:
-        """The steps' slots, cut into batches or into groups of single examples."""
+        """The steps' slots, cut into one batch or a few, or into groups of single examples."""
         size = self.batching.size
         planned = min(max(_STEPS_PLANNED * (size or 1), _MIN_PLANNED), _MAX_PLANNED)
         steps_at_once = max(planned // (size or 1), 1)
         for first in range(0, len(steps), steps_at_once):
             slots = plan.slots(steps[first : first + steps_at_once])
             slots = slots._replace(sizes=reader.sizes(slots.records))
-            starts = list(range(0, len(slots.records), size or 1))
-            if size is None:
+            if size is not None:
+                starts = list(range(0, len(slots.records), records_a_job(size, traits, slots)))
+            else:
                 least = traits.max_group_bytes // traits.max_group
                 weights = np.maximum(slots.sizes, least)
                 groups = (np.cumsum(weights) - weights) // traits.max_group_bytes

@@ -106,7 +106,7 @@ class Skipping:
     def traits(self) -> Traits:
         own = self.decoder.traits  # A user's function may find damage too, so it runs at once.
         limit = _MAX_TRANSFORMED_AT_ONCE if own.runs_user_code else own.max_group
-        return own._replace(max_group=limit)
+        return own._replace(max_group=limit, max_bundle=0)
 
     def open(self, context: Context) -> Decode:
         decode, is_eager = self.decoder.open(context), self.traits.runs_user_code

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ from tfbridge.recipes.recipe import IMAGE_INFLATION, Output, Recipe
 
 # Threads share a batch of images, in chunks large enough to make their fixed costs small.
 _MIN_IMAGES_A_CHUNK, _MAX_IMAGES_A_CHUNK, _MAX_CHUNK_BYTES = 16, 32, 8 << 20
+_MAX_BUNDLE, _MAX_BUNDLE_VALUES = 1024, 3 << 19
 _FLOAT_INFLATION = 3 * IMAGE_INFLATION
 
 
@@ -58,7 +60,10 @@ class RecipeDecoder:
         is_fixed &= all(output.padding is None for output in recipe._outputs())
         traits = traits._replace(has_batches=is_whole, has_fixed_shapes=is_fixed)
         traits = traits._replace(is_random=recipe._is_random())
-        return traits._replace(max_group=_MAX_IMAGES_A_CHUNK) if traits.decodes_images else traits
+        if traits.decodes_images:
+            return traits._replace(max_group=_MAX_IMAGES_A_CHUNK)
+        values = sum(math.prod(output.shape) for output in recipe._outputs())
+        return traits._replace(max_bundle=min(_MAX_BUNDLE_VALUES // values, _MAX_BUNDLE))
 
     def open(self, context: Context) -> Decode:
         recipe, parsing = self.recipe, self.parsing
@@ -141,6 +146,10 @@ class Rendered(NamedTuple):
         if self.recipe._keep is None:
             return items
         return [(*item, kept) for item, kept in zip(items, self._kept(examples_of))]
+
+    def rows(self, rows: slice) -> Rendered:
+        arrays = [array[rows] for array in self.arrays]
+        return Rendered(self.slots.rows(rows), self.recipe, arrays, self.kept)
 
     def _item(self, arrays: list[Array]) -> Any:
         return self.recipe._assemble(list(map(_converted, arrays, self.recipe._outputs())))
