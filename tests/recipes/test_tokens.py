@@ -137,7 +137,7 @@ def test_batches_that_share_a_job_are_as_they_would_be_alone(
     assert len(sizes) == 2
     monkeypatch.setattr("tfbridge.pipeline.transforms._MAX_BUNDLE", 0)
     assert plain(list(TFRecordShards(path, transform=Tokens(seq_length), **options))) == together
-    assert set(sizes[2:-1]) == {7}
+    assert max(sizes[2:]) == 7 and len(sizes[2:]) == len(together)
 
 
 def test_the_batches_before_a_fault_in_a_shared_job_still_come(tmp_path):
