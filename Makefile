@@ -23,14 +23,17 @@ suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 BENCHMARKS := benchmark $(addprefix benchmark-,against bounds cold-disk converting files footprint \
 	frames gpu loader scale tfds tools views)
 
-.PHONY: demo test test-integration test-frameworks test-horovod test-newest test-install test-gpu \
-	lint fuzz kernels $(BENCHMARKS)
+.PHONY: demo test test-slow test-integration test-frameworks test-horovod test-newest test-install \
+	test-gpu lint fuzz kernels $(BENCHMARKS)
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
 
 test: .venv/.dev $(JPEGTRAN)
-	$(call suite,scripts/loopback-only $(BIN)/python -m pytest)
+	scripts/loopback-only $(BIN)/python -m pytest $(or $(ARGS),$(PARALLEL) -m 'not slow')
+
+test-slow: .venv/.dev $(JPEGTRAN)
+	$(call suite,scripts/loopback-only $(BIN)/python -m pytest -m slow)
 
 test-integration: test-frameworks test-horovod
 

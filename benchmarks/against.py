@@ -60,7 +60,7 @@ def main() -> None:
                 timers = {key: functools.partial(rate, at, *trial) for key, at in checkouts.items()}
                 this, other, again = interleaved(timers, args.rounds).values()
                 print(
-                    f"{workload:<16}{name:<21}{statistics.median(this):>10,.0f} records/s  "
+                    f"{workload:<20}{name:<26}{statistics.median(this):>10,.0f} records/s  "
                     f"{spread(list(map(operator.truediv, this, other)))} times the other; "
                     f"noise {spread(list(map(operator.truediv, again, other)))}",
                     flush=True,

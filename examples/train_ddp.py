@@ -55,7 +55,6 @@ def train(
 
     for epoch in range(args.epochs):
         started = time.perf_counter()
-        training_batches.set_epoch(epoch)
         model.train()
         total_loss = torch.zeros((), device=device)
         for images, labels in training_batches:

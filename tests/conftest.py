@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -17,6 +18,8 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Hugging Face's datasets otherwise counts each load at its own host.
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+# albumentations otherwise looks for a newer version of itself.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 
 if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it.
@@ -46,6 +49,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and is part of `make test-gpu`")
+    config.addinivalue_line("markers", "slow: takes 5 s or more, and is part of `make test-slow`")
 
 
 def pytest_sessionstart(session):
@@ -62,6 +66,9 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_finish(session):
+    # Otherwise every full collection walks all the objects of torch and TensorFlow.
+    gc.collect()
+    gc.freeze()
     files = {item.path for item in session.items if item.get_closest_marker("cuda")}
     if missed := sorted(str(path) for path in files if not holds_cuda_tests(path)):
         raise pytest.UsageError(

@@ -21,7 +21,7 @@ from tfbridge import FixedLen, RecordWriter
 from tfbridge.example.tensor_proto import usual_header
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 ID = {"id": FixedLen((), "int64")}
 
 
@@ -228,8 +228,11 @@ def end_process_group():
     dist.destroy_process_group()
 
 
-def torchrun(ranks, script, *arguments, **options):
+def torchrun(ranks, script, *arguments, checks_memory=False, **options):
+    """Run a job. With `checks_memory`, a rank aborts if anything allocates without the GIL."""
     launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
+    if checks_memory:  # Only in the ranks: torchrun 2.1 itself would abort.
+        launch += ["--no-python", "env", "PYTHONMALLOC=debug", sys.executable]
     return run("-m", "torch.distributed.run", *launch, script, *arguments, **options)
 
 

@@ -29,7 +29,10 @@ def ours(path, transform, backend="numba", seed=0, **options):
 
 
 def opened(data):
-    return Image.open(io.BytesIO(data)).convert("RGB")
+    image = Image.open(io.BytesIO(data))
+    if image.mode.startswith("I"):  # Pillow would clip its 16 bits.
+        image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
 
 
 def as_tensor(image):

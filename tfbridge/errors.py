@@ -112,6 +112,10 @@ class Unasked(int):
     """A default that can be told from the same number given on purpose."""
 
 
+class UnaskedChoice(str):
+    """A default that can be told from the same string given on purpose."""
+
+
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raise `ArgumentError` unless the argument `name` equals one of `choices`."""
     if not any(value == choice for choice in choices):

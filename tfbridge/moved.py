@@ -10,7 +10,10 @@ from types import ModuleType
 MODULES = {
     "tfbridge.loading.collation": "tfbridge.batches.collation",
     "tfbridge.loading.ragged": "tfbridge.batches.ragged",
-    "tfbridge.loading.topology": "tfbridge.pipeline.topology",
+    "tfbridge.loading.topology": "tfbridge.distributed.topology",
+    "tfbridge.pipeline.epoch_state": "tfbridge.distributed.epoch_state",
+    "tfbridge.pipeline.launchers": "tfbridge.distributed.launchers",
+    "tfbridge.pipeline.topology": "tfbridge.distributed.topology",
     "tfbridge.text": "tfbridge.recipes",
     "tfbridge.text.tokens": "tfbridge.recipes.tokens",
     "tfbridge.vision.imagenet": "tfbridge.recipes.imagenet",

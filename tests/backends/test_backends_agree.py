@@ -34,6 +34,7 @@ def outcome(parser, payloads, all_keys):
         return failure.row, type(failure.error), str(failure.error)
 
 
+@pytest.mark.slow
 @given(st.lists(examples(), min_size=1, max_size=5), st.booleans())
 def test_ordinary_records_never_fall_back_to_the_reference(parser, batch, all_keys):
     payloads = [encode_example(example) for example in batch]
@@ -106,6 +107,7 @@ def lists_outcome(parser, payloads):
     return found
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(examples(), max_size=4), min_size=1, max_size=3))
 def test_ordinary_feature_lists_never_fall_back_to_the_reference(parser, batch):
     payloads = [
@@ -146,6 +148,7 @@ def test_long_runs_of_numbers_of_every_length(parser, most_bits):
     assert np.array_equal(column.values, np.concatenate(rows))
 
 
+@pytest.mark.slow
 def test_every_change_of_one_byte_in_single_values(parser):
     for number in 5, 300, 2**55, 2**56:
         whole = encode_example({"int": number, "float": 0.5, "bytes": b"ab"})

@@ -80,6 +80,7 @@ def test_operations_whose_backends_may_differ_wait_for_their_kernels(
     assert len(list(DataLoader(dataset, batch_size=None))) == 60
 
 
+@pytest.mark.slow
 def test_a_real_first_run_says_so_in_a_log_and_fills_the_cache(tmp_path):
     code = """
         import sys, time
@@ -154,3 +155,28 @@ def test_the_command_says_when_it_has_nowhere_to_write(cli, monkeypatch):
     assert "The kernels for" in cli("compile")
     monkeypatch.setattr(jit, "cache_directory", lambda: None)
     assert "NUMBA_CACHE_DIR" in cli("compile", code=2)
+
+
+def test_a_host_has_one_compiler(tmp_path, monkeypatch):
+    part, spawned = compiling.Part("parser"), []
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(compiling, "_compilers", {part: None})
+    monkeypatch.setattr(compiling, "_awaited", set())
+    monkeypatch.setattr(compiling, "_PROGRAM", "import time; time.sleep(600)")
+    other = compiling._started([part])  # As another worker's.
+    try:
+        monkeypatch.setattr(compiling, "_spawn", lambda *arguments: spawned.append(arguments))
+        assert compiling.is_waiting() and compiling.load_if_compiled(part) is None
+    finally:
+        other.kill()
+        other.communicate()
+    assert not compiling.is_waiting() and compiling.load_if_compiled(part)
+    assert not spawned
+
+
+def test_with_nowhere_to_keep_kernels_it_promises_nothing(monkeypatch, caplog):
+    monkeypatch.setattr(compiling, "_said", set())
+    monkeypatch.setattr("numba.config.CACHE_LOCATOR_CLASSES", "", raising=False)
+    monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
+    assert jit.kernel("int64(int64)")(lambda number: number + 1)(1) == 2
+    assert "NUMBA_CACHE_DIR" in caplog.text and "Later runs" not in caplog.text

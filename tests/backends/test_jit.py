@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support import ROOT, run_code
+from support import ROOT, run, run_code
 
 from tfbridge.backends.numba.jit import kernel
 
@@ -24,3 +24,16 @@ def test_kernels_compile_from_a_zip_archive(tmp_path):
         print(jit.__file__.startswith(sys.argv[1]), double(21))
     """
     assert run_code(code, archive).stdout == "True 42\n"
+
+
+def test_each_processor_has_cache_files_of_its_own(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from tfbridge.backends.numba.jit import kernel\n"
+        "@kernel('int64(int64)')\n"
+        "def double(number):\n"
+        "    return 2 * number\n"
+    )
+    for processor in {}, {"NUMBA_CPU_NAME": "generic"}:
+        run(tmp_path / "own.py", env={"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), **processor})
+    names = [path.name for path in (tmp_path / "kernels").rglob("*double*.nbi")]
+    assert sorted("generic" in name for name in names) == [False, True]

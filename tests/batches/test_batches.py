@@ -56,6 +56,7 @@ def rows(ragged):
     return [row if isinstance(row, list) else row.tolist() for row in ragged]
 
 
+@pytest.mark.slow
 def test_every_kind_of_feature(batches):
     (batch,) = batches(RECORDS, FEATURES, 3)
     assert type(batch) is dict

@@ -135,6 +135,7 @@ CASES = [*((name, 0) for name in DATASETS), ("TFDS images of varying size", 1), 
 def test_a_loader_pins_and_moves_every_batch(gpu, tmp_path, forking, name, workers):
     dataset = DATASETS[name](tmp_path)
     expected = plain(list(dataset))
+    dataset.set_epoch(0)
     found = list(Loader(dataset, workers, "cuda"))
     assert_arrived(gpu, found)
     assert plain(found) == expected
@@ -148,4 +149,5 @@ def test_a_dataloader_pins_every_batch(gpu, tmp_path, forking, name, workers):
     if gpu is not None:  # A DataLoader pins only where it sees a real GPU, with this function.
         found = pin_memory(found)
     assert {is_pinned(own) for own in tensors_in(found)} == {True}
+    dataset.set_epoch(0)
     assert plain(found) == plain(list(dataset))

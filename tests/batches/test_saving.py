@@ -49,6 +49,7 @@ def test_loaded_examples_can_be_written_to_and_collate_as_before(tmp_path):
     assert type(batch["ids"]) is Ragged and plain(batch["ids"]) == [[7, 2], []]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["torch, tfbridge", "tfbridge, torch; tfbridge.Ragged"])
 def test_a_batch_of_the_first_release_opens_in_a_new_process(imports):
     code = f"import sys, {imports}; print(torch.load(sys.argv[1])['ids'].values.tolist())"

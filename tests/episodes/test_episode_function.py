@@ -72,6 +72,7 @@ def test_it_runs_once_for_each_episode_and_never_in_workers_or_passes(data, tmp_
     assert (tmp_path / "calls").read_text() == "01345"
 
 
+@pytest.mark.slow
 def test_a_lambda_does_not_stop_spawned_workers_or_a_later_process(data, tmp_path):
     frames = in_order(data, episode=columns("id", "words", "front"), batch_size=8)
     expected = plain(list(frames))

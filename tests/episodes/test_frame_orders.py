@@ -84,11 +84,14 @@ def test_a_resume_on_other_ranks_gives_the_same_global_batches(data, is_mixed):
     assert global_batches(resumed) == expected[3:] != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
 def test_workers_give_the_same_batches(data, start, workers):
     frames = Frames(data, batch_size=8, normalize={"action": "bounds"}, cache=10**5, **RANDOM)
     loader = DataLoader(frames, None, num_workers=workers, multiprocessing_context=start)
-    assert plain(list(loader)) == plain(list(Loader(frames)))
+    found = plain(list(loader))
+    frames.set_epoch(0)
+    assert found == plain(list(Loader(frames)))
     assert isinstance(frames, TFRecordShards) and frames.info.splits == {"train": 9}
 
 
@@ -136,6 +139,7 @@ def test_stored_states_of_frames(kind):
     assert rest == expected["rest"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize("shuffle", [True, "stream"])
 def test_any_order_and_compression_gives_the_same_frames(data, packed, shuffle, compression):

@@ -135,6 +135,7 @@ def test_a_window_and_its_goal_share_their_draws_and_cameras_do_not(data, transf
     first = plain(list(frames))
     assert all(own["a"] == [own["goal/a"]] * 3 for own in first)
     assert sum(own["b"] != own["goal/a"] for own in first) >= 6
+    frames.set_epoch(0)
     assert len({str(own["b"]) for own in first}) >= 5 and plain(list(frames)) == first
     frames.set_epoch(1)
     assert plain(list(frames)) != first
@@ -199,6 +200,7 @@ def test_a_cache_gives_the_same_frames_without_reading(tmp_path, cache, more):
     assert plain(first) == expected
     first[WRIST].zero_()
     flip_bit(tmp_path, stored_image(WRIST, 3002))
+    frames.set_epoch(0)
     assert plain(list(frames)) == [expected] and frames.cached_bytes > 0
 
 

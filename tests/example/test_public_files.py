@@ -88,6 +88,7 @@ def test_sequence_examples(files):
         check_section(lists, facts["feature_lists"], has_steps=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_the_dataset_with_all_features(files, backend, batch_size):
     for path, facts in having(files, "example", "sequence_example"):

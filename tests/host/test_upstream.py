@@ -1,6 +1,8 @@
 """Each use of another library's private parts, against that library. A failure means it changed.
 
-accelerate's and Trainer's are in tests/integration/test_accelerate.py and test_trainer.py.
+accelerate's and Trainer's are in tests/integration/test_accelerate.py and test_trainer.py. Those of
+process groups are in tests/distributed/test_agreement.py, and those of v2 steps in
+tests/recipes/test_image_habits.py.
 """
 
 import ast
@@ -42,6 +44,23 @@ def test_a_dataset_can_tell_that_it_is_being_batched(batch_size):
     assert bool(next(iter(DataLoader(Asking(), batch_size)))) == (batch_size is not None)
 
 
+def test_pending_requests_show_how_far_the_loop_has_got():
+    loader = DataLoader(range(9), num_workers=2, persistent_workers=True)
+    first = upstream.pending_requests(batches := iter(loader))
+    assert [min(first), *(min(first, default=None) for _ in batches)] == [*range(9), None]
+    assert min(upstream.pending_requests(iter(loader))) == 0 and not first
+    upstream.end_workers(batches)
+
+
+def test_a_dataset_can_see_who_fetches_it():
+    class Asking(IterableDataset):
+        def __iter__(self):
+            yield upstream.items_being_fetched(), upstream.current_fetcher().dataset is self
+
+    assert [part.item() for part in next(iter(DataLoader(Asking(), 5)))] == [5, True]
+    assert upstream.starting_iterator() is upstream.current_fetcher() is None
+
+
 def test_operations_on_a_marked_tensor_give_plain_ones():
     class Marked(torch.Tensor):
         __torch_function__ = upstream.plain_torch_function()
@@ -62,6 +81,7 @@ def test_numba_leaves_reference_counts_out_of_helpers():
         numba.njit(**upstream.NUMBA_WITHOUT_REFERENCE_COUNTS)(lambda: np.empty(1))()
 
 
+@pytest.mark.slow
 def test_tensorflow_runs_from_its_first_operation(pytestconfig):
     if pytestconfig.getoption("--without-tensorflow"):
         pytest.skip("--without-tensorflow")

@@ -29,6 +29,12 @@ def test_each_epoch_has_its_own_order_and_each_rank_its_share(job):
         assert runs["unbroken"] == [step for steps in expected for step in steps]
 
 
+@pytest.mark.parametrize("way", ["no workers", "workers", "persistent workers"])
+def test_a_plain_dataloader_has_the_same_epochs(both_ways, way):
+    for ways in both_ways[1]:
+        assert ways[way] == ways["plain"]["unbroken"]
+
+
 @pytest.mark.parametrize(
     "checkpoint", [*(f"step-step={n}" for n in range(1, 9)), "end-step=3", "end-step=6"]
 )

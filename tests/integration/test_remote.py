@@ -1,5 +1,6 @@
 """Against a real S3-protocol server, through a proxy that misbehaves."""
 
+import http.client
 import itertools
 import json
 import pickle
@@ -343,3 +344,33 @@ def test_corpora_and_tables_by_url(cli, upload, proxy, protocol):
         cli("convert", *inputs, f"{output}/rows")
     assert contents(Path("remote")) == contents(Path("local"))
     assert len(list(tfbridge.read_records("remote/rows*"))) == 30
+
+
+def test_a_url_may_name_a_version(tmp_path, s3, upload):
+    bucket = upload(numbered(tmp_path, 1))[5:]
+    s3.make_bucket_versioned(bucket)
+    versions = []
+    for count in 2, 3:
+        data = (numbered(tmp_path, count) / "part-0").read_bytes()
+        versions.append(s3.call_s3("put_object", Bucket=bucket, Key="f", Body=data)["VersionId"])
+    for count, version in zip((2, 3), versions):
+        url = f"s3://{bucket}/f?versionId={version}"
+        assert ids(shards(url)) == stored_ids(url) == list(range(count))
+
+
+def test_every_request_says_that_the_requester_pays(tmp_path, proxy, upload, monkeypatch):
+    url, payers = upload(numbered(tmp_path, 3, 2)), []
+    parse_headers = http.client.parse_headers
+
+    def noting(*arguments, **options):
+        headers = parse_headers(*arguments, **options)
+        if "Authorization" in headers:  # It is a request that has reached the proxy.
+            payers.append(headers["x-amz-request-payer"])
+        return headers
+
+    monkeypatch.setattr(http.client, "parse_headers", noting)
+    options = {"storage_options": {"requester_pays": True}, "index_dir": f"{url}/indexes"}
+    for cache in "first", "second":
+        monkeypatch.setenv("TFBRIDGE_CACHE", str(tmp_path / cache))
+        assert ids(shards(f"{url}/part-*", **options)) == list(range(5))
+    assert set(payers) == {"requester"}

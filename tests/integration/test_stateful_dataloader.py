@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 from pathlib import Path
 
@@ -47,6 +48,25 @@ def test_every_checkpoint_continues_the_stream_twice(data, fast, workers, persis
         resumed = run(epoch, state)
         assert batches(resumed) == batches(unbroken[number + 1 :])
         assert batches(run(*resumed[0][1:])) == batches(resumed[1:])
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_without_set_epoch_a_state_holds_the_run_and_survives_a_peek(data, workers, persistent):
+    def new(state=None):
+        return new_loader(data, True, workers, persistent, state)
+
+    epochs = [list(itertools.chain(*epoch_steps(data, e, batch_size=4))) for e in range(4)]
+    loader = new()
+    assert ids(loader) == epochs[0]
+    states = [copy.deepcopy(loader.state_dict()) for _ in loader]
+    after_loop = loader.state_dict()
+    resumed = new(states[1])
+    assert [ids(resumed), ids(resumed)] == [epochs[1][8:], epochs[2]]
+    peeked = new(states[1])
+    next(iter(peeked))
+    assert [ids(peeked), ids(peeked)] == [epochs[1][8:], epochs[2]]
+    resumed = new(after_loop)
+    assert [ids(resumed), ids(resumed)] == epochs[2:]
 
 
 @pytest.fixture

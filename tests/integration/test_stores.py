@@ -314,8 +314,10 @@ def test_a_chunk_that_is_damaged_in_the_cache_or_on_its_way_there(cloud):
     data[50_000] ^= 1
     once = [Reply(200, bytes(data))]
     cloud.fault = lambda _, path: once.pop() if once and path.endswith("part-0") else None
+    dataset.set_epoch(0)
     assert plain(dataset) == expected and not once
     cloud.served.clear()
+    dataset.set_epoch(0)
     assert plain(dataset) == expected and not cloud.served
 
 

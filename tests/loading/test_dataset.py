@@ -4,7 +4,6 @@ import copy
 import gc
 import pickle
 import threading
-import warnings
 
 import pytest
 import torch
@@ -92,17 +91,6 @@ def test_a_class_sorted_file_is_mixed_from_the_first_batch(tmp_path):
     path = write(tmp_path / "f", ({"id": number // 500} for number in range(10_000)))
     batch = next(iter(shards(path, batch_size=256, shuffle=True)))
     assert len(set(ids([batch]))) >= 19
-
-
-def test_a_second_shuffled_pass_without_set_epoch_warns(data):
-    dataset = shards(data, shuffle=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        first = ids(dataset)
-        dataset.set_epoch(0)
-        assert ids(dataset) == first
-    with pytest.warns(UserWarning, match="repeats the order of epoch 0"):
-        assert ids(dataset) == first
 
 
 def test_set_epoch_leaves_a_running_pass_alone(data):

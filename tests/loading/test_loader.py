@@ -27,6 +27,7 @@ def test_the_epoch_moves_on_with_its_last_batch(dataset, orders, workers):
     assert [ids(loader), ids(loader)] == orders[1:3]
 
 
+@pytest.mark.slow
 def test_spawned_workers(dataset, orders, tmp_path):
     code = """
         import multiprocessing, sys, tfbridge
@@ -37,7 +38,7 @@ def test_spawned_workers(dataset, orders, tmp_path):
     assert run_code(code, tmp_path).stdout == f"{orders[0]}\n"
 
 
-def test_a_pass_left_early_starts_again(dataset, orders):
+def test_a_pass_after_a_peek_starts_again(dataset, orders):
     loader = Loader(dataset)
     next(iter(loader))
     assert (loader.epoch, loader.step) == (0, 1)

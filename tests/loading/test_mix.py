@@ -64,7 +64,7 @@ def test_resuming_on_other_ranks(mixed, sources):
         resumed.load_state_dict(loaders[0].state_dict())
         seen += ids(resumed)
     assert sorted(seen) == sorted(ids(mixed()))
-    with pytest.raises(ValueError, match="other data"):
+    with pytest.raises(ValueError, match="other weights"):
         other = Mix(sources, [1, 1], epoch_size=60, batch_size=4)
         Loader(other).load_state_dict(loaders[0].state_dict())
 

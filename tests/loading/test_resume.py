@@ -147,12 +147,14 @@ def order(make):
     return ids(loader)
 
 
-def test_a_loaded_position_holds_until_a_batch_is_drawn(make, state, order):
+def test_a_loaded_position_holds_until_a_pass_uses_it(make, state, order):
     loader = loaded(make(), state)
     iter(loader)
     loader.set_epoch(5)
     loader.dataset.set_epoch(5)
     assert ids([next(iter(loader))]) == order[30:40]
+    assert ids(loader) == order[30:]
+    loader.set_epoch(5)
     assert ids(loader) == order
 
 

@@ -37,6 +37,7 @@ def random_boxes(rng):
     return (np.sort(corners, 1) if rng.random() < 0.9 else corners).reshape(-1, 4)
 
 
+@pytest.mark.slow
 def test_the_crop_sampler_seed_for_seed(backend):
     rng, pixels = np.random.default_rng(0), load_pixels(backend)
     for _ in range(3000):
@@ -45,6 +46,7 @@ def test_the_crop_sampler_seed_for_seed(backend):
         assert one_crop(pixels, *case) == tensorflow_crop(*case), case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", tf_pipeline.RECIPES)
 def test_evaluation_pixels(tmp_path, images, recipe):
     images = [*images, PNG]
@@ -57,6 +59,7 @@ def test_evaluation_pixels(tmp_path, images, recipe):
         assert np.abs(image.numpy() - expected).max() <= tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "epoch"), [("resnet", 0), ("imagenet", 1), ("darknet", 2)])
 def test_training_pixels_for_the_same_crop_and_flip(tmp_path, images, recipe, epoch):
     rng, side = np.random.default_rng(epoch), tf_pipeline.RECIPES[recipe][0]

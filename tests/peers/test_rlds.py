@@ -112,6 +112,7 @@ def episodes(builder, split="train"):
     return [list(map(flat, own["steps"].as_numpy_iterator())) for own in dataset]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["python", "numba"])
 def test_frames_equal_those_cut_from_episodes_without_tensorflow(builder, backend, tmp_path):
     splits = {split: episodes(builder, split) for split in ("train", "train[3:6]+train[:2]")}

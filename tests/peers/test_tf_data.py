@@ -54,8 +54,9 @@ def test_ranks_agree_on_a_shuffle_that_has_no_seed():
     assert epochs[0] != epochs[1] and epochs[1] == shares(source, 3, 1)
     dataset = FromTFData(source)
     first = plain(dataset)
-    with pytest.warns(UserWarning, match="repeats the order of epoch 0"):
-        assert plain(dataset) == first
+    assert plain(dataset) != first
+    dataset.set_epoch(0)
+    assert plain(dataset) == first
 
 
 def test_then_runs_on_the_share_with_its_own_randomness():
@@ -112,6 +113,7 @@ def test_a_fork_of_a_running_tensorflow_refuses(tmp_path):
             drained(DataLoader(dataset, None, num_workers=1, timeout=60))
 
 
+@pytest.mark.slow
 def test_forked_workers_work_until_it_runs_and_no_gpu_is_visible(tmp_path):
     code = """
         import sys

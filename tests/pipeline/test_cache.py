@@ -142,6 +142,7 @@ def test_auto_stops_growing_when_memory_is_short(tmp_path, monkeypatch):
         list(dataset)
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_what_workers_cached_outlives_them(tmp_path, context):
@@ -152,6 +153,7 @@ def test_what_workers_cached_outlives_them(tmp_path, context):
     assert ids(dataset) == list(range(40))
 
 
+@pytest.mark.slow
 @on_linux
 def test_ranks_read_what_the_others_cached(tmp_path):
     (script := tmp_path / "job.py").write_text(
@@ -179,6 +181,7 @@ end_process_group()
     assert not (tmp_path / "part-0").exists()
 
 
+@pytest.mark.slow
 @on_linux
 def test_nothing_outlives_its_last_holder(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()

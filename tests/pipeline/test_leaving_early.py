@@ -17,7 +17,10 @@ from support import ROOT, numbered, shards
 
 from tfbridge import Loader
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm"),
+]
 
 
 def resources():

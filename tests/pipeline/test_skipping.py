@@ -44,6 +44,7 @@ def skipping(path, **options):
     return shards(path, on_error="skip", **options)
 
 
+@pytest.mark.slow
 def test_any_one_byte_costs_only_its_record(tmp_path, backend):
     for within in range(len(damaged(tmp_path, 5).read_bytes()) // 5):
         for victim in (0, 2, 4) if backend == "numba" else (2,):
@@ -135,6 +136,7 @@ def test_skips_are_logged_and_counted_once_for_each_epoch(tmp_path, caplog):
     assert "f: record 1 at byte offset" in caplog.text
 
 
+@pytest.mark.slow
 def test_workers_log_and_count_too(tmp_path):
     code = """
         import sys

@@ -91,6 +91,7 @@ def test_states_that_mean_another_order_are_refused(data):
             loader.load_state_dict({**state, "divisions": divisions})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="counts bytes through /proc")
 @pytest.mark.parametrize(
     ("shuffle", "compression"), [(False, None), (True, None), ("stream", None), ("stream", "gzip")]

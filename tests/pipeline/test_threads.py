@@ -13,8 +13,8 @@ from support import encoded, image_records, numbered, picture, shards, write
 from torch.utils.data import DataLoader
 
 from tfbridge import Frames, ImageNet, Loader, Mix, TFRecordShards
+from tfbridge.distributed.topology import RankInfo
 from tfbridge.host import prefetch
-from tfbridge.pipeline.topology import RankInfo
 
 EXPORTED = {"RANK": 11, "WORLD_SIZE": 16, "LOCAL_RANK": 3}
 TORCHRUN = {**EXPORTED, "LOCAL_WORLD_SIZE": 8, "OMP_NUM_THREADS": 1}

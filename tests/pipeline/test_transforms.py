@@ -63,6 +63,7 @@ def test_collate_fn_gets_transformed_examples_and_repeatable_draws(data):
     first, second = dataset
     assert (first[0], second[0]) == (list(range(8)), list(range(8, 12)))
     assert first[1] != second[1]
+    dataset.set_epoch(0)
     assert list(dataset) == [first, second]
 
 
@@ -76,10 +77,9 @@ def test_torchvision_v2(tmp_path, forking):
         {"image/encoded": FixedLen((), "bytes")},
         transform=lambda example: augment({"image": decode_image(example["image/encoded"])}),
     )
-    alone, in_workers = (
-        torch.stack([item["image"] for item in DataLoader(dataset, None, num_workers=workers)])
-        for workers in (0, 2)
-    )
+    alone = torch.stack([item["image"] for item in dataset])
+    dataset.set_epoch(0)
+    in_workers = torch.stack([item["image"] for item in DataLoader(dataset, None, num_workers=2)])
     assert alone.shape == (6, 3, 8, 8)
     assert alone.equal(in_workers)
     assert len(alone.unique(dim=0)) == 6

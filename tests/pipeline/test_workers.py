@@ -20,6 +20,7 @@ def epochs(dataset, loader, numbers=(0, 1, 5)):
     return orders
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "workers", "persistent"),
     [
@@ -40,6 +41,7 @@ def test_workers_change_no_batch(data, method, workers, persistent):
     assert expected[0] != expected[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_new_process_starts_workers_without_set_epoch(tmp_path, method):
     code = """
@@ -89,7 +91,6 @@ def test_persistent_workers_follow_a_new_rank(data, monkeypatch):
     assert ids(loader) == list(range(43))
     monkeypatch.setenv("RANK", "2")
     monkeypatch.setenv("WORLD_SIZE", "3")
-    dataset.set_epoch(1)
     expected = shards(data, batch_size=4, remainder="uneven", rank=2, world_size=3)
     assert ids(loader) == ids(expected)
 

@@ -29,12 +29,14 @@ def tape_of(sizes):
     return Tape.between(np.cumsum([0, *sizes])).shuffled(np.uint64(1))
 
 
+@pytest.mark.slow
 @given(shard_sizes, st.integers(1, 40), small, small, st.sampled_from(["repeat", "mask", "uneven"]))
 def test_every_record_comes_once(sizes, window, batch_size, world_size, remainder):
     ranks = plans([tape_of(sizes)], window, batch_size, world_size, remainder)
     assert sorted(record for plan in ranks for record in drawn(plan)) == list(range(sum(sizes)))
 
 
+@pytest.mark.slow
 @given(shard_sizes, st.integers(1, 40), st.lists(st.tuples(small, small, small), max_size=4))
 def test_resuming_on_any_ranks_repeats_and_loses_nothing(sizes, window, runs):
     seen, start, divisions, total = [], 0, (), sum(sizes)
@@ -60,6 +62,7 @@ def test_a_window_is_bounded_draws_on_several_shards_and_reads_them_forwards():
     assert len(reached) == 16
 
 
+@pytest.mark.slow
 @given(st.lists(shard_sizes, min_size=1, max_size=3), st.data(), small)
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_a_mixture_has_its_counts_and_wears_its_sources_evenly(

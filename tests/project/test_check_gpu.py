@@ -55,6 +55,7 @@ def test_the_files_with_cuda_tests_are_recognised(tmp_path, code, expected):
     assert holds_cuda_tests(tmp_path / "test_a.py") == expected
 
 
+@pytest.mark.slow
 def test_a_cuda_test_that_it_would_miss_stops_the_suite(tmp_path):
     shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
     hidden = "def test_a(): ...\nimport pytest\ntest_a = getattr(pytest.mark, 'cuda')(test_a)"

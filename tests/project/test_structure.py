@@ -9,10 +9,10 @@ import tfbridge
 
 LAYERS = [
     ["arrays", "errors", "moved", "version"],
-    ["limits"],
+    ["fixed_arguments", "limits"],
     ["example", "plan"],
     ["host"],
-    ["storage"],
+    ["distributed", "storage"],
     ["records.format"],
     ["records.sources"],
     ["backends"],

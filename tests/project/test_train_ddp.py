@@ -13,6 +13,8 @@ from support import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "examples" / "train_ddp.py"
 
 

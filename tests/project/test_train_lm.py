@@ -1,7 +1,10 @@
 import math
 import re
 
+import pytest
 from support import ROOT, torchrun_example
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_language_model_learns_and_counts_every_token_once():

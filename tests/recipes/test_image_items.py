@@ -92,6 +92,7 @@ def test_kept_features_are_what_specs_give(path, recipe, options, batch_size):
     expected = list(TFRecordShards(path, KEEP, **options))
     dataset = TFRecordShards(path, transform=recipe(keep=KEEP), **options)
     for _ in range(2):
+        dataset.set_epoch(0)
         found = [kept for *_, kept in dataset]
         assert plain(found) == plain(expected)
         assert list(map(type, found[0].values())) == list(map(type, expected[0].values()))
@@ -271,7 +272,7 @@ def test_imagenets_mean_and_std_can_be_given_or_set(path, tmp_path):
     recipe.mean, recipe.std = np.array([10, 20, 30]), 4
     assert (recipe.mean, recipe.std) == ((10, 20, 30), (4, 4, 4)) and images(recipe).equal(expected)
     assert next(iter(opened))[0].max() > 30
-    with pytest.warns(UserWarning, match="Multiply .* by 255"):
+    with pytest.raises(ValueError, match=r"Multiply .* by 255"):
         ImageNet(std=STD)
     for name, wrong in ("mean", (1, 2)), ("mean", "grey"), ("std", 0), ("std", float("nan")):
         with pytest.raises(ValueError, match=f"{name} must be one"):

@@ -25,6 +25,7 @@ def whole(path, backend="auto", **options):
     return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["resnet", "imagenet", "darknet"])
 def test_evaluation_equals_the_stored_tensorflow_output(tmp_path, shared_data, backend, recipe):
     expected = np.load(shared_data / "imagenet" / "eval_expected.npz")

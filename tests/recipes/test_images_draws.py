@@ -212,6 +212,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_distribution_is_the_librarys(tmp_path, name):
     image, transform, other = CASES[name]
@@ -220,6 +221,7 @@ def test_the_distribution_is_the_librarys(tmp_path, name):
     assert distance(measures(our_samples(tmp_path, image, other)), expected) > LIMIT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [v1, v2])
 @pytest.mark.parametrize(
     ("name", "options"),

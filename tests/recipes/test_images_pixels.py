@@ -27,7 +27,7 @@ SIZES = (1, 1), (1, 9), (9, 1), (2, 3), (7, 8), (33, 17), (64, 64), (40, 231), (
 
 
 def other_formats(image):
-    palette, deep = image.quantize(50), np.array(image.convert("L")).astype(np.uint16) * 2
+    palette, deep = image.quantize(50), np.array(image.convert("L")).astype(np.uint16) * 251
     faded = image.convert("RGBA")
     faded.putalpha(image.convert("L"))
     pngs = image, faded, image.convert("L"), faded.convert("LA"), image.convert("1"), palette
@@ -119,6 +119,7 @@ def test_any_chain_of_geometry_folds_to_the_same_pixels(tmp_path):
         assert_close(ours(path, transform), theirs(images, transform))
 
 
+@pytest.mark.slow
 def test_evaluation_transforms_are_exact(any_images):
     images, path = any_images
     transforms = [
@@ -159,6 +160,7 @@ def drawn_for(path, images, transform):
     return rows.astype(int)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [NEAREST, BILINEAR, BICUBIC])
 def test_with_the_same_draws_crop_resize_and_flip_equal_pillows(any_images, how):
     images, path = any_images
@@ -224,6 +226,7 @@ def fixed_colour(library):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [v1, v2])
 @pytest.mark.parametrize("on_tensors", [False, True])
 def test_pixel_operations_are_exact_on_pillow_and_within_a_level_on_tensors(
@@ -247,6 +250,7 @@ def test_pixel_operations_on_photographs(photographs):
         assert_close([own[number] for own in views], [as_tensor(step(own)) for own in resized])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", [-0.21, 0.1])
 def test_the_hue_of_every_colour_is_pillows(tmp_path, turn):
     colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)[..., :3]
@@ -262,6 +266,7 @@ def test_gaussian_blur_is_within_a_level(variety, library, size, sigma):
     assert_close(ours(path, transform), theirs(images, transform), 1, share=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(auto_augment.NAME_TO_OP.keys() - {"GaussianBlurRand"}))
 def test_each_of_timms_operations_is_exact_with_one_sign_or_the_other(variety, monkeypatch, name):
     images, path = variety
@@ -311,6 +316,7 @@ def policies():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_the_kernels_equal_pillow_under_random_policies(any_images, channels_last):
     _, path = any_images

@@ -200,6 +200,7 @@ def test_an_image_that_does_not_suit_is_named(tmp_path, backend, step, size, err
         ours(path, step, backend)
 
 
+@pytest.mark.slow
 def test_only_the_operations_in_use_are_compiled_and_no_library_is_imported(tmp_path):
     code = """
         import sys, torch, tfbridge

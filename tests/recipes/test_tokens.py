@@ -88,28 +88,6 @@ def test_labels_that_do_not_fit(tmp_path, labels, message):
 
 
 @pytest.mark.parametrize(
-    ("stored", "options", "warning"),
-    [
-        ({"labels": [-100, 2]}, {}, 'labels_key="labels"'),
-        ({"labels": [-100, 2]}, {"labels_key": "labels"}, None),
-        ({"labels": [-100, 2]}, {"labels_key": "input_ids"}, None),
-        ({"labels": [1, 2]}, {"key": "labels"}, None),
-        ({"attention_mask": [1, 0]}, {}, "'attention_mask' that hides tokens"),
-        ({"attention_mask": [0.0, 1.0]}, {"labels_key": "input_ids"}, "attention_mask"),
-        ({"attention_mask": [1, 1]}, {}, None),
-    ],
-)
-def test_what_would_be_ignored_warns(tmp_path, recwarn, stored, options, warning):
-    write(tmp_path / "a", [{"input_ids": [1, 2]}])
-    write(tmp_path / "b", [{"input_ids": [1, 2], **stored}])
-    TFRecordShards(tmp_path, transform=Tokens(2, **options))
-    found = [own for own in recwarn if "Tokens" in str(own.message)]
-    assert [(warning in str(own.message), own.filename) for own in found] == [
-        (True, __file__)
-    ] * bool(warning)
-
-
-@pytest.mark.parametrize(
     "options", [{"truncate": True}, {"labels_key": 1}, {"eos_id": "</s>"}, {"eos_id": True}]
 )
 def test_unusable_arguments(options):
@@ -117,6 +95,7 @@ def test_unusable_arguments(options):
         Tokens(None, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seq_length", [6, None])
 @pytest.mark.parametrize("remainder", ["repeat", "mask", "uneven", "drop"])
 @pytest.mark.parametrize("shuffle", [True, "stream"])

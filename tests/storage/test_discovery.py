@@ -80,11 +80,11 @@ def test_two_sets_in_a_directory_need_a_glob(tmp_path):
     assert found(str(error.value).split('"')[1]) == ["train-00000-of-00001"]
 
 
-def test_a_gap_in_a_set_needs_a_glob(tmp_path):
+def test_a_gap_in_a_set_needs_a_list(tmp_path):
     make(tmp_path, "a-00000-of-00003", "a-00002-of-00003")
     with pytest.raises(ValueError, match="number 1 is missing") as error:
         found(tmp_path)
-    assert len(found(str(error.value).split('"')[1])) == 2
+    assert len(found([str(error.value).split('"')[1]])) == 2
 
 
 def test_a_set_may_count_from_one(tmp_path):

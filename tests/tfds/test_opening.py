@@ -7,7 +7,8 @@ import pytest
 from prepared import MODULE, PICTURES, picture_records, prepare
 from support import ids, picture, write
 
-from tfbridge import CorruptRecordError, Loader, TFDSDataset
+from tfbridge import CorruptRecordError, Frames, Loader, TFDSDataset
+from tfbridge.loading import tfds_metadata
 
 
 @pytest.fixture(autouse=True)
@@ -194,3 +195,28 @@ def test_damaged_metadata_is_named(toy, name, content):
     (toy / name).write_text(content)
     with pytest.raises(CorruptRecordError, match=f"{name}: expected TFDS's metadata"):
         dicts(toy)
+
+
+@pytest.mark.parametrize("kind", [TFDSDataset, Frames])
+@pytest.mark.parametrize("name", ["mine", "data/mine", "below"])
+def test_a_directory_that_exists_is_never_prepared(tmp_path, monkeypatch, kind, name):
+    prepared = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "root"))
+    monkeypatch.setattr(tfds_metadata, "prepare", lambda missing: prepared.append(missing) or 1 / 0)
+    for directory in "mine", "data/mine", "root/below":
+        write(tmp_path / directory / "shard", [{"id": 1}])
+    with pytest.raises(FileNotFoundError, match=r"holds no dataset_info\.json") as error:
+        kind(name)
+    assert not prepared
+    with pytest.raises(ZeroDivisionError):
+        kind(str(error.value).split('"')[1])
+
+
+def test_a_directory_of_versions_opens_its_newest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "root"))
+    for version in "1.0.0", "1.2.0":
+        prepare(tmp_path / "mine" / version)
+    for name in "mine", "./mine", tmp_path / "mine":
+        assert TFDSDataset(name).info.version == "1.2.0"

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from tfbridge import ImageNet, TFDSDataset, decode_example, decode_image, read_records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["python", "numba"])
 def test_values_and_splits_are_those_of_tfds_without_tensorflow(shared_data, backend):
     finished = run(Path(__file__).with_name("match_expected.py"), shared_data / "tfds", backend)
@@ -31,6 +32,7 @@ def test_every_way_of_batching_gives_the_same(shared_data, name):
     assert list(map(kinds, others[0])) == list(map(kinds, fast))
 
 
+@pytest.mark.slow
 def test_a_dataset_from_before_features_json(shared_data):
     root = shared_data / "public" / "tfds-larq-flowers"
     dataset = TFDSDataset("dummy_oxford_flowers102", root, "train", shuffle=False)

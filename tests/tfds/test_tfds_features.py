@@ -1,7 +1,6 @@
 """What a TFDSDataset yields."""
 
 import resource
-import warnings
 import zlib
 
 import numpy as np
@@ -71,13 +70,9 @@ def test_read_single_image_follows_the_datasets_epoch(toy, options):
     assert epochs[0] != epochs[1]
 
 
-def test_only_training_warns_of_a_repeated_order(toy):
-    train, test = TFDSDataset(toy), TFDSDataset(toy, split="test")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        list(train), list(test), list(test)
-    with pytest.warns(UserWarning, match="set_epoch"):
-        list(train)
+def test_each_pass_has_a_new_order(toy):
+    train = TFDSDataset(toy, features=["id"], as_supervised=False)
+    assert plain(train) != plain(train)
 
 
 def test_choosing_and_skipping(toy):

@@ -90,6 +90,7 @@ def killed_at(step, action):
     return os.waitpid(child, 0)[1] == signal.SIGKILL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [(3, 2), (2, 3), (2, 2), (None, 3)])
 def test_a_kill_at_any_step_leaves_a_whole_set_or_a_plainly_broken_one(cli, command, counts):
     old, new = counts

@@ -100,16 +100,16 @@ def rows_of(item, remainder):
     return [row[:2] for row, is_valid in zip(batch, valid) if is_valid]
 
 
-def through_workers(dataset, count):
+def through_workers(new_dataset, count):
     parts = []
     for worker in range(count):
         info = SimpleNamespace(id=worker, num_workers=count)
         with mock.patch.object(pipeline, "get_worker_info", lambda own=info: own):
-            parts.append(list(dataset))
+            parts.append(list(new_dataset()))
     return [own for turn in itertools.zip_longest(*parts) for own in turn if own is not None]
 
 
-@pytest.mark.filterwarnings("ignore:this pass repeats")
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples * 3 // 4)
 @given(st.data())
 def test_chains_of_views(directories, data):
@@ -198,7 +198,7 @@ def test_chains_of_views(directories, data):
     made = functools.partial(dataset, draw(st.integers(0, world_size - 1)), world_size, batch_size)
     unbroken, first, second = list(made()), Loader(made()), Loader(made())
     assert len(unbroken) == len(first)
-    assert repr(through_workers(made(), draw(st.integers(2, 3)))) == repr(unbroken)
+    assert repr(through_workers(made, draw(st.integers(2, 3)))) == repr(unbroken)
     before = list(itertools.islice(first, draw(st.integers(0, max(len(unbroken) - 1, 0)))))
     second.load_state_dict(first.state_dict())
     assert repr(before + list(second)) == repr(unbroken)

@@ -123,9 +123,12 @@ def test_a_view_has_an_epoch_and_a_count_of_skips_of_its_own(ten):
     assert (view.num_skipped, intact.num_skipped, dataset.num_skipped) == (1, 0, 0)
     dataset.set_epoch(3)
     assert ids(dataset.select(range(2, 10))) != before
+    assert ids(intact.select(range(8))) == ids(dataset.select(range(2, 10))) == ids(intact)
+    intact.set_epoch(2)
     assert ids(intact.select(range(8))) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_large_views_reach_workers_and_copies(ten, start, monkeypatch):
     monkeypatch.setattr(shared_array, "_MAX_PRIVATE", 0)
@@ -134,9 +137,9 @@ def test_large_views_reach_workers_and_copies(ten, start, monkeypatch):
     expected = ids(view)
     assert collections.Counter(expected) == {9: 1, 1: 5, 4: 4, 5: 5}
     loader = DataLoader(view, batch_size=None, num_workers=1, multiprocessing_context=start)
-    assert (
-        ids(loader) == ids(copy.deepcopy(view)) == ids(pickle.loads(pickle.dumps(view))) == expected
-    )
+    view.set_epoch(0)
+    copies = copy.deepcopy(view), pickle.loads(pickle.dumps(view))
+    assert ids(loader) == ids(copies[0]) == ids(copies[1]) == expected
 
 
 def test_ranks_hold_one_copy_of_a_large_view():
@@ -235,12 +238,11 @@ def test_buckets_and_maps_need_a_batch_size(ten):
         assert len(list(Mix([view], [1], batch_size=5))) == 2
 
 
-def test_only_a_shuffled_view_warns_of_a_replay(ten, recwarn):
+def test_only_a_shuffled_view_has_a_new_order_in_each_pass(ten):
     view = shards(ten, batch_size=2).select([3, 1, 2]).bucketed([1, 3, 2])
-    assert ids(view) == ids(view) == [1, 2, 3] and not recwarn
-    list(weighted := view.weighted([1, 1, 1]))
-    with pytest.warns(UserWarning, match="repeats the order"):
-        list(weighted)
+    assert ids(view) == ids(view) == [1, 2, 3]
+    weighted = shards(ten, batch_size=2).weighted([1] * 10)
+    assert ids(weighted) != ids(weighted)
 
 
 VIEWS = {

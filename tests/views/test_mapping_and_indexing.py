@@ -49,6 +49,7 @@ def test_mixup_on_a_recipe_with_any_workers(photos, forking):
         share = labels[0, classes[0]]
         assert 0 < share < 1
         torch.testing.assert_close(images, share * originals + (1 - share) * originals.roll(1, 0))
+    mixed.set_epoch(0)
     assert plain(DataLoader(mixed, batch_size=None, num_workers=2)) == plain(batches)
 
 
@@ -117,7 +118,7 @@ def test_indexed_draws_afresh_until_it_has_an_epoch(ten):
     assert list(indexed) == list(dataset.select([4, 2]).indexed()) == list(dataset.select([4, 2]))
 
 
-def test_indexed_says_what_it_drops(ten):
+def test_indexed_refuses_what_it_would_drop(ten):
     view = shards(ten, batch_size=2).weighted(range(10), 30).map_batches(str)
-    with pytest.warns(UserWarning, match=r"drops weighted\(\) and map_batches\(\)"):
-        assert ids(view.indexed()) == list(range(10))
+    with pytest.raises(ValueError, match=r"drop weighted\(\) and map_batches\(\)"):
+        view.indexed()

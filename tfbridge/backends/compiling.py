@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import fcntl
 import gc
 import importlib
 import json
@@ -15,12 +16,16 @@ import multiprocessing.connection
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tfbridge.backends.augment import operations
+from tfbridge.storage import locks
 
 _AHEAD = "Later runs reuse them, and `tfbridge compile` does it ahead."
+_NOT_KEPT = "It has nowhere to keep them: set NUMBA_CACHE_DIR to a writable folder."
 _PROGRAM = "from tfbridge.backends import compiling; compiling.main()"
 _log = logging.getLogger("tfbridge")
 
@@ -47,6 +52,7 @@ class NotCompiled(BaseException):
 may_compile = contextvars.ContextVar("may_compile", default=True)
 # The parts that were found missing. For each, None until it is given to a process.
 _compilers: dict[Part, Any] = {}
+_awaited: set[Part] = set()  # Those for which another process's compiler has been waited for.
 _said: set[str] = set()
 num_refusals = 0  # Tells a caller whether anything that it opened got a stand-in.
 
@@ -63,13 +69,9 @@ def load_if_compiled(part: Part) -> Any:
     """Return a part's module, or None until it has been compiled. `start` begins that."""
     global num_refusals
     if part not in _compilers:
-        token = may_compile.set(False)
-        try:
-            return load(part)
-        except NotCompiled:
-            _compilers[part] = None
-        finally:
-            may_compile.reset(token)
+        if module := _from_cache(part):
+            return module
+        _compilers[part] = None
     elif not is_waiting():
         return load(part)  # If that process failed, this compiles, or shows the error.
     num_refusals += 1
@@ -77,7 +79,7 @@ def load_if_compiled(part: Part) -> Any:
 
 
 def start() -> None:
-    """Start one process to compile all the parts that were found missing."""
+    """Start one process to compile the parts that were found missing, unless the host has one."""
     if missing := [part for part, process in list(_compilers.items()) if process is None]:
         _compilers.update(dict.fromkeys(missing, _started(missing)))
 
@@ -85,16 +87,18 @@ def start() -> None:
 def is_waiting() -> bool:
     """Return whether any part that was found missing is still being compiled."""
     start()
+    processes = list(_compilers.values())
     # Forked workers cannot wait for the process, but they do see its pipe close.
-    pipes = {process.stdout for process in list(_compilers.values()) if process}
-    return len(multiprocessing.connection.wait(pipes, 0)) < len(pipes)
+    pipes = {process.stdout for process in processes if process}
+    return None in processes or len(multiprocessing.connection.wait(pipes, 0)) < len(pipes)
 
 
-def say_once(doing: str) -> None:
+def say_once(doing: str, is_kept: bool = True) -> None:
     """Log why things are slow for now. Without a handler, that goes to standard error."""
     if doing not in _said:
         _said.add(doing)
-        _log.warning("tfbridge is compiling its kernels%s. %s", doing, _AHEAD)
+        outlook = _AHEAD if is_kept else _NOT_KEPT
+        _log.warning("tfbridge is compiling its kernels%s. %s", doing, outlook)
 
 
 def imported(name: str) -> Any:
@@ -111,8 +115,51 @@ def imported(name: str) -> Any:
             gc.enable()
 
 
-def _started(parts: Iterable[Part]) -> Any:
-    """Start a process that compiles, and return it, or False if none can start.
+def _from_cache(part: Part) -> Any:
+    """Return a part's module, or None if the cache lacks any of its kernels."""
+    token = may_compile.set(False)
+    try:
+        return load(part)
+    except NotCompiled:
+        return None
+    finally:
+        may_compile.reset(token)
+
+
+@contextlib.contextmanager
+def _compiler_lock() -> Iterator[list[int]]:
+    """Yield the descriptor that a host's one compiler holds, or raise BlockingIOError if it runs.
+
+    The list is empty where there are no locks. Closing leaves the lock to whoever has inherited it.
+    """
+    kernels = repr((__file__, sys.version, os.environ.get("NUMBA_CACHE_DIR")))
+    name = f"tfbridge-compiler-{os.getuid()}-{zlib.crc32(os.fsencode(kernels)):08x}.lock"
+    with contextlib.ExitStack() as opened:
+        try:
+            descriptor = locks.open_file(os.path.join(tempfile.gettempdir(), name))
+            opened.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = [descriptor]
+        except BlockingIOError:
+            raise
+        except OSError:  # Work is then only repeated.
+            held = []
+        yield held
+
+
+def _started(parts: list[Part]) -> Any:
+    """Do what `_spawn` does, unless that is needless. Return None while the host has a compiler."""
+    try:
+        with _compiler_lock() as lock:
+            is_done = all(part in _awaited and _from_cache(part) for part in parts)
+            return False if is_done else _spawn(parts, lock)
+    except BlockingIOError:
+        _awaited.update(parts)
+        return None
+
+
+def _spawn(parts: Iterable[Part], lock: list[int]) -> Any:
+    """Start a process that compiles and holds `lock`, and return it, or False if none can start.
 
     It may outlive this one, so that short runs fill the cache too.
     """
@@ -122,7 +169,9 @@ def _started(parts: Iterable[Part]) -> Any:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     quiet: Any = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with contextlib.suppress(OSError):
-        process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, **quiet)
+        process = subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, pass_fds=lock, **quiet
+        )
         say_once(" in the background, and loads more slowly for about a minute")
         return process
     return False

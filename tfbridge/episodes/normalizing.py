@@ -11,12 +11,13 @@ import torch
 
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, require_choice
+from tfbridge.fixed_arguments import FixedArguments
 
 _NEEDED = {"normal": ("mean", "std"), "bounds": ("min", "max"), "quantiles": ("q01", "q99")}
 _STATE_VERSION = 1
 
 
-class Normalizer:
+class Normalizer(FixedArguments):
     """A scaling of each dimension by its statistics, for `Frames(normalize=...)` and for inference.
 
         normalizer = Normalizer("quantiles", read_statistics("dataset_statistics.json")["action"])

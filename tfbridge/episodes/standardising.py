@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfbridge.arrays import Array, bounds, objects, without_repeats
-from tfbridge.batches.seeding import generators_restored, seed_generators
+from tfbridge.batches.seeding import SeededFunction, generators_restored
 from tfbridge.episodes.index import columns as kinds
 from tfbridge.episodes.index.columns import IN_HEAP, STEPS, Column, in_heap
 from tfbridge.episodes.lazy import LazyColumn, Origin
@@ -34,16 +34,16 @@ def standardised(
 ) -> ResultTable:
     """The table of what `function` makes of each episode that has steps.
 
-    The global generators are seeded for each episode, so every rank gets the same.
+    The function's generators are seeded for each episode, so every rank gets the same.
     """
     catalog = episodes.catalog
     seeds = keyed(derive_key(EPISODE, seed), np.arange(catalog.num_records)).tolist()
     results = Results(repr((catalog.identity, seed)), catalog.num_records, optional)
+    seeded = SeededFunction(function)
     with contextlib.closing(Pieces(catalog, True)) as pieces, generators_restored():
         for number, origin, episode in _each(episodes, columns, _Reader(pieces)):
-            seed_generators(seeds[number])
             try:
-                results.add(number, origin, function(episode))
+                results.add(number, origin, seeded(seeds[number], episode))
             except RowError as failure:
                 raise failure.at(episodes.describe(number)) from None
             except Exception as error:

@@ -103,10 +103,10 @@ class Episodes:
 
     def __init__(self, catalog: Catalog, store: FrameStore) -> None:
         self.catalog, self._store = catalog, store
-        steps = self._joined(store.heads[shard].steps for shard in catalog.shards)
+        steps = self._joined(store.head(shard).steps for shard in catalog.shards)
         self.lengths = np.maximum(steps, 0)
         self.damaged: list[int] = np.flatnonzero(steps == DAMAGED).tolist()
-        self.heap_sizes = self._joined(np.diff(store.heads[s].heap_bounds) for s in catalog.shards)
+        self.heap_sizes = self._joined(np.diff(store.head(s).heap_bounds) for s in catalog.shards)
 
     def describe(self, episode: int) -> str:
         return f"{self.catalog.describe(episode)}: episode {episode}"
@@ -115,7 +115,7 @@ class Episodes:
         """The entries and the heap of the episodes that the split has from a shard."""
         shard, records = self.catalog.shards[number], self.catalog.stretches[number].records
         head, entries, heap = self._store.whole(shard)
-        if not all(map(np.array_equal, head, self._store.heads[shard])):
+        if not all(map(np.array_equal, head, self._store.head(shard))):
             raise CorruptRecordError(
                 f"the frame index of {shard.path} has changed since the dataset was created. "
                 "Create the dataset again."

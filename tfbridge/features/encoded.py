@@ -53,12 +53,17 @@ class _Encoded(Leaf):
     def lists(self) -> Mapping[str, str]:
         return {self.key: "bytes"} if self.in_steps else {}
 
+    @property
+    def may_be_absent(self) -> bool:
+        is_any_length = isinstance(self.spec, RawArray) and -1 in self.spec.shape
+        return self.may_lack if self.in_steps else is_any_length
+
     def read(self, parsed: Parsed) -> Field:
         if not self.in_steps:
             return self._decoded(parsed, parsed.columns[self.key], ())
         steps, counts, present = parsed.lists[self.key]
         if not (self.may_lack or present.all()):
-            raise self.misfit(int(present.argmin()), (), NO_LIST)
+            raise self.absence(parsed, int(present.argmin()), NO_LIST)
         return self._decoded(parsed, steps, (counts,))
 
     def _decoded(self, parsed: Parsed, column: Column, levels: Levels) -> Field:
@@ -76,12 +81,20 @@ class _Encoded(Leaf):
         """The bytes of one array, or of one of its rows if the first size varies."""
         return abs(math.prod(self.spec.shape)) * item_bytes(self.spec.dtype)
 
-    def _require_one_each(self, column: Column, levels: Levels, what: str) -> None:
+    def _require_one_each(self, parsed: Parsed, column: Column, levels: Levels, what: str) -> None:
         if column.common_length != 1 and (wrong := column.lengths != 1).any():
             row = int(wrong.argmax())
             found = f'{column.lengths[row]} values. Use VarLen("bytes")'
-            found = found if column.present[row] else _ABSENT
-            raise self.misfit(row, levels, f"expected one {what}, found {found}.")
+            raise self._unexpected(parsed, column, levels, row, f"one {what}", found)
+
+    def _unexpected(
+        self, parsed: Parsed, column: Column, levels: Levels, row: int, expected: str, found: str
+    ) -> RowError:
+        """The error for a row of a column. `found` describes it, if it is there."""
+        problem = f"expected {expected}, found {found if column.present[row] else _ABSENT}."
+        if column.present[row] or self.in_steps:
+            return self.misfit(row, levels, problem)
+        return self.absence(parsed, row, problem)
 
     def _each(
         self, parsed: Parsed, spans: Ints, levels: Levels, decode: Callable[[memoryview], Array]
@@ -109,8 +122,7 @@ class _Raw(_Encoded):
             expected = f"{'a multiple of ' * is_ragged}{self._unit} bytes"
             expected += f" for {spec.dtype} of the shape {spec.shape}"
             found = f"{sizes[row]}. Correct the shape or the dtype"
-            problem = f"expected {expected}, found {found if column.present[row] else _ABSENT}."
-            raise self.misfit(row, levels, problem)
+            raise self._unexpected(parsed, column, levels, row, expected, found)
         return self._field(data, sizes, levels)
 
 
@@ -118,7 +130,7 @@ class _Serialized(_Encoded):
     joins_bytes = True
 
     def _decoded(self, parsed: Parsed, column: Column, levels: Levels) -> Field:
-        self._require_one_each(column, levels, "serialized tensor")
+        self._require_one_each(parsed, column, levels, "serialized tensor")
         if usual := self._after_usual_headers(parsed, column):
             return self._field(*usual, levels)
         arrays = self._each(parsed, column.values, levels, self._array)
@@ -163,7 +175,7 @@ class _Image(_Encoded):
         return Form(self.spec.dtype, (None, None, self.spec.channels or None), int(self.in_steps))
 
     def _decoded(self, parsed: Parsed, column: Column, levels: Levels) -> Field:
-        self._require_one_each(column, levels, "image")
+        self._require_one_each(parsed, column, levels, "image")
         decode = functools.partial(parsed.decode_as, spec=self.spec)
         return Field(objects(self._each(parsed, column.values, levels, decode)), levels)
 

@@ -14,6 +14,7 @@ from tfbridge.backends.interface import Column, Join, StepColumn
 from tfbridge.backends.python.joining import join
 from tfbridge.errors import FeatureError, RowError
 from tfbridge.example.specs import Spec
+from tfbridge.features.hints import StoredKeys
 
 ImageDecoder = Callable[[memoryview, int, str], Array]  # Of data, channels and dtype.
 
@@ -93,6 +94,17 @@ class Leaf(ABC):
     @abstractmethod
     def read(self, parsed: Parsed) -> Field:
         """Return its field for a batch, or raise `RowError`."""
+
+    @property
+    def may_be_absent(self) -> bool:
+        """Whether a record without its key is no error, so that a misspelt key would go unseen."""
+        return False
+
+    def absence(self, parsed: Parsed, row: int, problem: str) -> RowError:
+        """An error about a record that lacks its key, with a hint from the keys that it has."""
+        start, end = parsed.payloads.starts[row], parsed.payloads.ends[row]
+        hint = StoredKeys.of(parsed.data[start:end]).hint(self.key, self.key in self.lists)
+        return self.misfit(row, (), f"{problem} {hint}")
 
     def misfit(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
         """An error about the item at `place`, below lists of these lengths."""

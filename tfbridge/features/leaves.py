@@ -36,6 +36,10 @@ class Dense(Leaf):
     def specs(self) -> Mapping[str, Spec]:
         return {self.key: self.spec}
 
+    @property
+    def may_be_absent(self) -> bool:
+        return self.spec.default is not None
+
     def read(self, parsed: Parsed) -> Field:
         spec, column = self.spec, self._fitting_column(parsed)
         values, present = parsed.values(column), column.present
@@ -55,11 +59,12 @@ class Dense(Leaf):
         if not misfits.any():
             return column
         row = int(misfits.argmax())
-        found = f"none: the key is absent or unset. {self.if_absent}"
+        expected = f"expected {spec.size} {spec.dtype} value(s) for shape {spec.shape}"
         if column.present[row]:
-            found = f"{column.lengths[row]}. {self.if_misshapen}"
-        expected = f"{spec.size} {spec.dtype} value(s) for shape {spec.shape}"
-        raise self.misfit(row, (), f"expected {expected}, found {found}.")
+            found = f"found {column.lengths[row]}. {self.if_misshapen}."
+            raise self.misfit(row, (), f"{expected}, {found}")
+        found = f"found none: the key is absent or unset. {self.if_absent}."
+        raise self.absence(parsed, row, f"{expected}, {found}")
 
 
 @dataclass(frozen=True)
@@ -121,11 +126,15 @@ class Variable(Leaf):
         keys = [source for _, source in self.partitions if isinstance(source, str)]
         return {**dict.fromkeys(keys, VarLen("int64")), self.key: VarLen(self.dtype)}
 
+    @property
+    def may_be_absent(self) -> bool:
+        return self.batching != "stacked"
+
     def read(self, parsed: Parsed) -> Field:
         column = parsed.columns[self.key]
         if self.batching == "stacked" and not column.present.all():
             problem = "expected a value, found the key absent or unset. Use VarLen to allow that."
-            raise self.misfit(int(column.present.argmin()), (), problem)
+            raise self.absence(parsed, int(column.present.argmin()), problem)
         levels = self.levels(parsed)
         return Field(parsed.values(column).reshape(-1, *self.shape), levels)
 
@@ -184,11 +193,14 @@ class Steps(Leaf):
     def lists(self) -> Mapping[str, str]:
         return {self.key: self.spec.dtype}
 
+    @property
+    def may_be_absent(self) -> bool:
+        return self.batching != "stacked" and (self.spec.shape is None or self.spec.allow_missing)
+
     def read(self, parsed: Parsed) -> Field:
         (steps, counts, present), shape = parsed.lists[self.key], self.spec.shape
-        is_required = self.batching == "stacked" or not (shape is None or self.spec.allow_missing)
-        if is_required and not present.all():
-            raise self.misfit(int(present.argmin()), (), NO_LIST)
+        if not (self.may_be_absent or present.all()):
+            raise self.absence(parsed, int(present.argmin()), NO_LIST)
         if shape is None:
             return Field(parsed.values(steps), (counts, steps.lengths))
         if (wrong := steps.lengths != math.prod(shape)).any():

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ import numpy as np
 from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import Spec, VarLen
+from tfbridge.features.fields import Leaf
+from tfbridge.features.hints import StoredKeys
 from tfbridge.records.format.reading import read_file
 from tfbridge.records.sources.catalog import Catalog
 
@@ -72,28 +74,57 @@ def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[An
     return {key: values for key, values in sorted(found.items()) if values}
 
 
-def first_values(catalog: Catalog, keys: Sequence[str]) -> dict[str, list[Any]]:
-    """For those of the keys that a small sample holds, their values there."""
-    found: dict[str, list[Any]] = {}
+def first_records(catalog: Catalog, keys: Sequence[str]) -> list[dict[str, Any]]:
+    """For each record of a small sample, the values of those of the `keys` that it holds."""
+    records: list[dict[str, Any]] = []
     for _, payload in _sample(catalog, *_GLANCE):
+        records.append({})
         with contextlib.suppress(CorruptRecordError):
             for key, feature in decode.entries(payload, (0, len(payload))):
                 if (name := decode.key_text(key)) in keys:
                     decode.require_countable(payload, [(key, feature)], decode.FEATURES)
                     if (values := decode.value_of(payload, feature)) is not None:
-                        found.setdefault(name, []).append(values)
-    return found
+                        records[-1][name] = values
+    return records
 
 
 def sample_keys(catalog: Catalog) -> list[str]:
     """The keys of the features and the feature lists in the sampled records."""
-    keys: set[str] = set()
+    keys = _stored_keys(catalog)
+    return sorted(keys.features | keys.lists)
+
+
+def warn_of_absent_keys(catalog: Catalog, leaves: Iterable[Leaf]) -> None:
+    """Warn of keys that records may lack, and that every sampled record does lack."""
+    wanted = StoredKeys(set(), set())
+    for leaf in leaves:
+        if leaf.may_be_absent:
+            (wanted.lists if leaf.lists else wanted.features).add(leaf.key)
+    if not (any(wanted) and catalog.num_records):
+        return
+    stored = _stored_keys(catalog, until=wanted)
+    absent = [(key, False) for key in sorted(wanted.features - stored.features)]
+    absent += [(key, True) for key in sorted(wanted.lists - stored.lists)]
+    if absent:
+        key, is_list = absent[0]
+        others = f" Nor are {len(absent) - 1:,} more of the keys." if absent[1:] else ""
+        warnings.warn(
+            f"feature {key!r} is in none of the sampled records, so it may always be empty or its "
+            f"default. {stored.hint(key, is_list)}{others}",
+            stacklevel=4,
+        )
+
+
+def _stored_keys(catalog: Catalog, until: StoredKeys | None = None) -> StoredKeys:
+    """The keys in the sampled records, or in as few as hold all those of `until`."""
+    stored = StoredKeys(set(), set())
     for _, payload in _sample(catalog):
-        for section in decode.FEATURES, decode.FEATURE_LISTS:
-            with contextlib.suppress(CorruptRecordError):
-                entries = decode.entries(payload, (0, len(payload)), section)
-                keys.update(decode.key_text(key) for key, _ in entries)
-    return sorted(keys)
+        features, lists = StoredKeys.of(payload)
+        stored.features.update(features)
+        stored.lists.update(lists)
+        if until and until.features <= stored.features and until.lists <= stored.lists:
+            break
+    return stored
 
 
 def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
@@ -104,7 +135,8 @@ def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
         if key not in (found := sampled(in_lists)):
             raise ArgumentError(
                 f"feature {key!r} is in none of the sampled records, which have {list(found)}. "
-                "Check its spelling, or give its type."
+                "Check its spelling, or give its type. "
+                f"{_stored_keys(catalog()).hint(key, in_lists)}"
             )
         return decode.dtype_of(found[key][0])
 

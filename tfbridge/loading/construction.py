@@ -14,7 +14,12 @@ from tfbridge.errors import ArgumentError, require_bytes, require_choice, requir
 from tfbridge.features.cache import Cache
 from tfbridge.features.feature_trees import RAW, Reading, tree_of
 from tfbridge.features.keeping import kept_leaves
-from tfbridge.features.schema import dtype_learner, first_values, sample_schema
+from tfbridge.features.schema import (
+    dtype_learner,
+    first_records,
+    sample_schema,
+    warn_of_absent_keys,
+)
 from tfbridge.pipeline.caching import checked_limit, with_cache
 from tfbridge.pipeline.decoders import AllKeysDecoder, Parsing, TreeDecoder
 from tfbridge.pipeline.parts import Contents, Context, Decoder, Source
@@ -23,6 +28,7 @@ from tfbridge.pipeline.sources import RecordSource
 from tfbridge.pipeline.steps import Batching, Finishing
 from tfbridge.pipeline.transforms import RecipeDecoder, Transformed
 from tfbridge.plan.stream import default_window
+from tfbridge.recipes.reading.watch import TransformWatch
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.records.format.indexes.store import IndexStore, user_cache
 from tfbridge.records.sources.catalog import Catalog, Stretches
@@ -69,7 +75,8 @@ def build_decoding(
     kept = None
     if isinstance(transform, Recipe):
         passed_on = kept_leaves(transform._keep or [], dtype_learner(catalog))
-        transform._warn_of_ignored(lambda keys: first_values(catalog(), keys))
+        warn_of_absent_keys(catalog(), passed_on.values())
+        transform = transform._for_records(lambda keys: first_records(catalog(), keys))
         reading = Reading((transform._leaves(), passed_on))
         decoder = RecipeDecoder(Parsing(reading, backend), transform)
         kept = Reading((leaves, passed_on)) if (leaves := transform._cached_leaves()) else None
@@ -79,6 +86,7 @@ def build_decoding(
         kept = RAW if isinstance(features, str) and features == "raw" else features
         if not isinstance(kept, Reading):
             kept = Reading(tree_of(features, dtype_learner(catalog)))
+            warn_of_absent_keys(catalog(), kept.leaves)
         decoder = TreeDecoder(Parsing(kept, backend))
     records = RecordSource(catalog(), backend)
     # This loads the kernels once, here, and not in every forked worker.
@@ -143,6 +151,13 @@ def device_step(recipe: Any, batching: Batching, skips: Skips | None) -> Finishi
             "them, or apply the function to each batch in the training loop."
         )
     return Finishing(recipe, batching.remainder == "mask")
+
+
+def watches_of(transform: Any) -> tuple[TransformWatch, ...]:
+    """Return what notices later changes to a `transform`. A plain one is run as it is."""
+    if not (isinstance(transform, Recipe) and transform._decodes_images):
+        return ()
+    return (TransformWatch(transform._live_transforms(), transform._assignable_values),)
 
 
 def _check_transform(features: Any, transform: Any) -> None:

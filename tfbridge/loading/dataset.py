@@ -6,6 +6,7 @@ from abc import ABC
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tfbridge.distributed.topology import Placement
 from tfbridge.errors import require_int
 from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.loading.construction import (
@@ -15,12 +16,12 @@ from tfbridge.loading.construction import (
     checked_window,
     device_step,
     lazy_catalog,
+    watches_of,
 )
 from tfbridge.loading.viewing.columns import RecordColumns
 from tfbridge.loading.viewing.dataset import ViewableDataset
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
-from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.orders import single_order
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path, Paths
@@ -34,19 +35,20 @@ class TFRecordShards(ViewableDataset, ABC):  # Mix registers here; torch 2.1 has
         loader = DataLoader(dataset, batch_size=None)
 
     Args:
-        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
+        paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those. A list is
+            taken as meant. Anything else is checked for gaps, and for several sets or splits.
         features: {key: FixedLen, VarLen or FeatureList}; None for every key as VarLen; "raw" for
             payloads. Specs of tf.io and descriptions of the tfrecord package work too.
         transform: a recipe, or a function of one example, which is seeded for each record.
         batch_size: None yields examples. A number yields this rank's batches, which is faster.
         collate_fn: with `batch_size`, makes a batch from a list of transformed examples.
-        shuffle: permute all records, anew after each `set_epoch`. "stream" reads in
-            sequence and permutes a window of records at a time, for slow storage.
+        shuffle: permute all records, anew in each pass. "stream" reads in sequence and
+            permutes a window of records at a time, for slow storage.
         seed: with the epoch, decides the order and augmentations. The same on every rank.
         remainder: "repeat", "drop", "mask" or "uneven": what to do when the records do not
             divide evenly. With "mask", each item is `(item, valid)`.
         rank, world_size: by default, detected when iteration starts.
-        group: shard within this process group, or with "local" within this host.
+        group: shard within this process group or 1-D device mesh, or with "local" this host.
         index_dir: where indexes are kept; by default the user's cache.
         cache: bytes of memory for decoded examples, which a host's ranks and workers share; or
             "auto", to cache them if they all fit in a quarter of the memory.
@@ -98,5 +100,6 @@ class TFRecordShards(ViewableDataset, ABC):  # Mix registers here; torch 2.1 has
         size = catalog().num_records
         window = checked_window(shuffle, shuffle_window, size, source.contents)
         order = single_order(size, seed, shuffle, window, source.contents.shard_bounds)
-        pipeline = Pipeline(order, source, decoder, batching, *resources, skips, caches, last)
+        parts = order, source, decoder, batching
+        pipeline = Pipeline(*parts, *resources, skips, caches, last, watches=watches_of(transform))
         super().__init__(placement, pipeline, RecordColumns(catalog(), backend))

@@ -12,13 +12,13 @@ import torch
 from tfbridge.batches.collation import ListRow, Loose, Row, Whole
 from tfbridge.batches.devices import each_leaf
 from tfbridge.batches.ragged import LACKED_BY_NUMPY, Ragged
+from tfbridge.distributed.topology import Topology
 from tfbridge.errors import ArgumentError
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 from tfbridge.loading.loader import Loader
-from tfbridge.loading.planned import PlannedDataset, epochs_of, pipeline_of
+from tfbridge.loading.planned import PlannedDataset, pipeline_of
 from tfbridge.pipeline.parts import Nothing
 from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.topology import Topology
 
 
 def as_numpy(source: Iterable[Any]) -> Iterator[Any]:
@@ -31,16 +31,13 @@ def as_numpy(source: Iterable[Any]) -> Iterator[Any]:
 
 
 def as_tf_dataset(source: PlannedDataset | Loader) -> Any:
-    """This rank's stream as a `tf.data.Dataset`. Each iteration is one pass of `source`.
-
-    Give it a `Loader` where nothing calls `set_epoch`, as under Keras.
-    """
+    """This rank's stream as a `tf.data.Dataset`. Each iteration is one pass of `source`."""
     tf, dataset = import_tensorflow(), source.dataset if isinstance(source, Loader) else source
     if not isinstance(dataset, PlannedDataset):
         raise ArgumentError(f"expected a tfbridge dataset or Loader, not {type(source).__name__}")
     pipeline = pipeline_of(dataset)
     pipeline.refuse_device_step()
-    plan = pipeline.order.plan(pipeline.schedule(Topology(0, 1, 1)), epochs_of(dataset).now().epoch)
+    plan = pipeline.order.plan(pipeline.schedule(Topology(0, 1, 1)), 0)
     with contextlib.closing(pipeline.run(plan, 1)) as items:
         signature = _signature(next(own for own in items if type(own) is not Nothing), pipeline)
     stream = tf.data.Dataset.from_generator(

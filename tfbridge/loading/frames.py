@@ -10,6 +10,7 @@ import numpy as np
 from tfbridge.arrays import Array, owners
 from tfbridge.backends import compiling
 from tfbridge.backends.selection import backend_named
+from tfbridge.distributed.topology import Placement
 from tfbridge.episodes.index.store import FrameStore
 from tfbridge.episodes.normalizing import Normalizer, with_statistics
 from tfbridge.episodes.opening import chosen_columns, table_of
@@ -36,9 +37,9 @@ from tfbridge.pipeline.frames.windows import Windows, names, require_keys
 from tfbridge.pipeline.parts import Context, Decoder
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
-from tfbridge.pipeline.topology import Placement
 from tfbridge.pipeline.transforms import Transformed
 from tfbridge.plan.orders import Recorded, single_order
+from tfbridge.recipes.reading.watch import TransformWatch
 from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path
 from tfbridge.tfds import splits
@@ -70,7 +71,8 @@ class Frames(Described, ViewableDataset):
         resize: a side, a height and a width, or a dict of those by key.
         augment: what `Images` takes, or a dict of those. A key's window and goal share the draws.
         optional_images: keys of cameras that may be missing. They are black and KEY_is_pad then.
-        normalize: for each key, a `Normalizer` or the name of its method.
+        normalize: for each key, a `Normalizer` or the name of its method. A held-out split needs
+            one that has the training data's statistics.
         transform: a function of one frame, which is seeded for each.
         features: the names of the stored features to read, such as "steps/action"; by default all.
         skip_decoding: features to give as their stored bytes, or True for all.
@@ -135,6 +137,9 @@ class Frames(Described, ViewableDataset):
         kernels = backend_named(backend)
 
         info = self._find(dataset_name, dataset_path, storage_options)
+        stretches = splits.resolve(info, split)
+        if not splits.is_for_training(info, split):
+            _require_statistics(wanted, split)
         self._features = read_features(info)
         chosen = None if features is None else names("features", features)
         skipped = (
@@ -145,7 +150,7 @@ class Frames(Described, ViewableDataset):
         indexed, columns = chosen_columns(info.name, self._features, chosen, skipped)
         store = FrameStore(indexed, kernels, index_dir, on_error == "skip", storage_options)
         access = index_dir, storage_options, disk_cache, disk_cache_dir, on_error, shuffle
-        catalog = lazy_catalog(splits.resolve(info, split), *access, store)()
+        catalog = lazy_catalog(stretches, *access, store)()
         episodes = Episodes(catalog, store)
         if skips:
             skips.leave_out(list(map(episodes.describe, episodes.damaged)), catalog.num_records)
@@ -178,9 +183,9 @@ class Frames(Described, ViewableDataset):
             window = max(window, _EPISODES_A_SPOOLED_WINDOW * size // sampled)
         order = single_order(size, seed, shuffle, window, contents.shard_bounds)
         parts = Recorded(order, {"frame_counts": source.counts_digest}), source, decoder, batching
-        pipeline = Pipeline(*parts, *resources, skips, tuple(caches.values()))
+        watches = (TransformWatch(pictures.transforms),)
+        pipeline = Pipeline(*parts, *resources, skips, tuple(caches.values()), watches=watches)
         super().__init__(placement, pipeline, FrameColumns(episodes, table, indexed))
-        self._warns_of_replays = "train" in split
 
     @property
     def num_episodes(self) -> int:
@@ -234,6 +239,19 @@ def _checked_normalizers(normalize: Any) -> dict[str, Normalizer]:
             f"not {normalize!r}"
         )
     return {key: Normalizer(own) if isinstance(own, str) else own for key, own in given.items()}
+
+
+def _require_statistics(normalizers: Mapping[str, Normalizer], split: str) -> None:
+    """Raise if a held-out split would be scaled by its own statistics."""
+    for key, normalizer in normalizers.items():
+        if normalizer.statistics is None:
+            raise ArgumentError(
+                f"normalize[{key!r}] has no statistics, and those of the held-out split {split!r} "
+                "would scale it differently from the training data. Pass the training split's: "
+                f"normalize={{{key!r}: training_frames.normalizer({key!r})}}. To train on this "
+                f"split, pass Normalizer(method, Frames(...).statistics({key!r})), from a Frames "
+                "without normalize."
+            )
 
 
 def _check_functions(episode: Any, transform: Any) -> None:

@@ -13,13 +13,14 @@ from torch.utils.data import get_worker_info
 from tfbridge.batches.assembly import tensors_of
 from tfbridge.batches.collation import Whole
 from tfbridge.batches.ragged import Ragged
+from tfbridge.distributed.agreement import Claim
+from tfbridge.distributed.counted_pass import CountedPass
+from tfbridge.distributed.topology import Placement
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.features.fields import Form
 from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
 from tfbridge.loading.iterator import refuse_sharding_again
 from tfbridge.loading.planned import ShardedDataset
-from tfbridge.pipeline.epoch_state import Moment
-from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key
 
 # Where each op that orders elements at random takes its two seeds.
@@ -61,32 +62,37 @@ class FromTFData(ShardedDataset):
         super().__init__(Placement(rank, world_size, group))
 
     def __iter__(self) -> Iterator[Any]:
-        return self._elements(self._state.begin_pass())
+        return self._elements(CountedPass(self._epochs))
 
-    def _elements(self, moment: Moment) -> Iterator[Any]:
-        rank, world_size, *_ = self._state.topology(moment)
+    def _elements(self, counted: CountedPass) -> Iterator[Any]:
+        rank, world_size, *_ = counted.topology
+        epoch = counted.start.next.epoch
         refuse_sharding_again(world_size)
         worker, tf = get_worker_info(), import_tensorflow()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         is_built = not callable(self._source)
-        is_replay = not is_built and number == 0 and self._state.is_replay(moment)
         with on_cpu():
-            tf.random.set_seed(int(derive_key(ORDER, self._seed, moment.epoch)) % 2**31)
+            tf.random.set_seed(int(derive_key(ORDER, self._seed, epoch)) % 2**31)
             source = self._source if is_built else _require_dataset(self._source(), "source()")
-            if world_size * workers > 1 or is_replay:
-                is_shuffled = _check_order(source, is_built, world_size * workers > 1)
-                if is_shuffled and is_replay:
-                    message = f"this pass repeats the order of epoch {moment.epoch}"
-                    warnings.warn(f"{message}. Call set_epoch before each epoch.", stacklevel=2)
+            is_shuffled = world_size * workers > 1 and _check_order(source, is_built)
+            counted.prepare(self._claim(epoch, is_shuffled) if world_size > 1 else None)
             share = _share(source, rank, world_size, self._remainder).shard(workers, number)
-            key = derive_key(AUGMENTATION, self._seed, moment.epoch, rank, number)
+            key = derive_key(AUGMENTATION, self._seed, epoch, rank, number)
             tf.random.set_seed(int(key) % 2**31)
             share = _require_dataset(self._then(share), "then()") if self._then else share
             options = tf.data.Options()
             options.deterministic = True
             elements = iter(share.with_options(options))
         for element in elements:
+            counted.count()
             yield tf.nest.map_structure(_converted, element)
+        counted.end()
+
+    def _claim(self, epoch: int, is_shuffled: bool) -> Claim:
+        settings: dict[str, Any] = {"remainder": self._remainder}
+        if not is_shuffled:
+            return Claim(settings, {})
+        return Claim.of({**settings, "seed": self._seed}, {"epoch": epoch})
 
 
 def _require_dataset(dataset: Any, name: str) -> Any:
@@ -105,7 +111,7 @@ def _share(source: Any, rank: int, world_size: int, remainder: str) -> Any:
     return own.map(lambda _, element: element)
 
 
-def _check_order(source: Any, is_built: bool, is_shared: bool) -> bool:
+def _check_order(source: Any, is_built: bool) -> bool:
     """Refuse an order on which processes would disagree, and say whether it is random at all."""
     tf, is_shuffled = import_tensorflow(), False
     try:
@@ -113,12 +119,17 @@ def _check_order(source: Any, is_built: bool, is_shared: bool) -> bool:
         stored = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
         graph = tf.compat.v1.GraphDef.FromString(stored.numpy())
     except tf.errors.OpError as error:
-        warnings.warn(f"cannot check that all ranks see one order: {error.message}", stacklevel=3)
+        problem = f"cannot check that all ranks see one order: {error.message}"
+        if is_built:
+            raise ArgumentError(
+                f"{problem}. Build all of the pipeline inside a function, and pass that."
+            ) from None
+        warnings.warn(problem, stacklevel=3)
         return False
     for nodes in graph.node, *(function.node_def for function in graph.library.function):
         constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
         for node in nodes:
-            if is_shared and node.attr["deterministic"].s == b"false":
+            if node.attr["deterministic"].s == b"false":
                 raise ArgumentError(
                     f"the pipeline's {node.op} has deterministic=False, so ranks and workers would "
                     "repeat and miss elements. Drop that argument, or move the step to then=."
@@ -130,7 +141,7 @@ def _check_order(source: Any, is_built: bool, is_shared: bool) -> bool:
             is_seeded = any(seed is None or tf.make_ndarray(seed).any() for seed in seeds)
             # A built pipeline counts its own passes, so one peek would set the ranks apart.
             advances = any(node.attr[f"{verb}_each_iteration"].b for verb in _ADVANCING)
-            if is_shared and (not is_seeded or (is_built and advances)):
+            if not is_seeded or (is_built and advances):
                 raise ArgumentError(
                     "the pipeline shuffles in a way on which ranks and workers could disagree, and "
                     "so repeat and miss elements. Build all of it inside a function, and pass that."

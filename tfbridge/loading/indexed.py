@@ -17,7 +17,10 @@ from torch.utils.data import Dataset
 
 from tfbridge.arrays import Ints
 from tfbridge.backends import compiling
+from tfbridge.distributed.epoch_state import EpochState, Moment
+from tfbridge.distributed.topology import Placement
 from tfbridge.errors import require_int
+from tfbridge.fixed_arguments import FixedArguments
 from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.loading.construction import (
     build_decoding,
@@ -26,11 +29,9 @@ from tfbridge.loading.construction import (
     device_step,
     lazy_catalog,
 )
-from tfbridge.pipeline.epoch_state import EpochState, Moment
 from tfbridge.pipeline.parts import Context
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.steps import Batching
-from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
 from tfbridge.plan.orders import Shuffled
 from tfbridge.plan.schedule import Slots
@@ -39,7 +40,7 @@ from tfbridge.recipes.recipe import Recipe
 from tfbridge.storage.discovery import Path, Paths
 
 
-class IndexedShards(Dataset[Any]):
+class IndexedShards(FixedArguments, Dataset[Any]):
     """A map-style dataset: `dataset[i]` is record i, counting through the files in order.
 
     It shards nothing, so give the DataLoader a sampler. It has no passes, so the files that it
@@ -146,7 +147,7 @@ class IndexedShards(Dataset[Any]):
             decode = pipeline.decoder.open(Context(None, threads, threads))
             reader = pipeline.source.open(True)
             fetch = self._opened[os.getpid()] = functools.partial(
-                pipeline.fetch, reader, decode, threads
+                pipeline.fetch, reader, decode, pipeline.batch_steps(), threads
             )
             weakref.finalize(fetch, reader.close)
             self._has_stand_ins = compiling.num_refusals > refusals

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import ChainDataset, get_worker_info
 
+from tfbridge.distributed.counted_pass import CountedPass
+from tfbridge.distributed.epoch_counter import EpochCounter, Resumed
 from tfbridge.errors import ArgumentError
 from tfbridge.host import upstream
-from tfbridge.pipeline.checkpoint import make_state, read_state, require_same
-from tfbridge.pipeline.epoch_state import EpochState
+from tfbridge.pipeline.checkpoint import claim_of, make_state, read_state, require_same
 from tfbridge.pipeline.parts import Nothing
-from tfbridge.pipeline.pipeline import Pipeline
+from tfbridge.pipeline.pipeline import Pipeline, steps_of_process
 
 _UNDER_TRAINER = (
     "Hugging Face's Trainer batches and shards its data itself, and this dataset already does. "
@@ -28,30 +28,36 @@ class ShardsIterator(Iterator[Any]):
     Errors wait for the first item: one raised sooner kills a persistent worker silently.
     """
 
-    def __init__(
-        self, dataset: object, pipeline: Pipeline, state: EpochState, warns_of_replays: bool
-    ) -> None:
-        self._dataset, self._pipeline, self._state = dataset, pipeline, state
-        self._moment, self._warns_of_replays = state.begin_pass(), warns_of_replays
-        self._epoch, self._yielded = self._moment.epoch, 0
+    def __init__(self, dataset: object, pipeline: Pipeline, epochs: EpochCounter) -> None:
+        self._dataset = dataset
+        self._pipeline = pipeline
+        self._pass = CountedPass(epochs)
+        self._epoch: int | None = None  # With `_yielded`, it is known once `_locate` has run.
+        self._yielded = 0
         self._items: Generator[Any, None, None] | None = None
+        self._is_closed = False
 
     def __next__(self) -> Any:
         if self._items is None:
             self._items = self._start()
-        while True:
-            item = next(self._items)
+        for item in self._items:
             self._yielded += 1
             if type(item) is not Nothing:
+                self._pass.count()
                 return item
+        if not self._is_closed:
+            self._pass.end()
+        raise StopIteration
 
     def close(self) -> None:
         """End the pass's threads and close its files, as dropping the iterator does."""
         if self._items is not None:
             self._items.close()
+            self._is_closed = True
 
     def state_dict(self) -> dict[str, Any]:
-        return make_state(self._pipeline, self._epoch, yielded=self._yielded, **self._division())
+        epoch = self._locate()
+        return make_state(self._pipeline, epoch, yielded=self._yielded, **self._division())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         epoch, yielded = read_state(self._pipeline, state, "yielded")
@@ -59,46 +65,50 @@ class ShardsIterator(Iterator[Any]):
             "StatefulDataLoader resumes only as it was saved; tfbridge.Loader has no such limit."
         )
         require_same(state, self._division(), advice)
-        self._epoch, self._yielded, self._items = epoch, yielded, None
+        self._epoch = epoch
+        self._yielded = yielded
+        self._items = None
+        steps = steps_of_process(self._pipeline.schedule(self._pass.topology))
+        self._pass.resume(Resumed(dict(state), is_at_end=yielded >= len(steps)))
+
+    def _locate(self) -> int:
+        """Return the pass's epoch, and take up any loaded position that only a peek has used."""
+        if self._epoch is None:
+            self._epoch = self._pass.start.next.epoch
+            resumed = self._pass.resumed
+            if resumed and self._division().items() <= resumed.state.items():
+                self._yielded = resumed.state["yielded"]
+        return self._epoch
 
     def _division(self) -> dict[str, Any]:
         """What decides which records this process's count of items stands for."""
         worker = get_worker_info()
         return {
-            "world_size": self._state.topology(self._moment).world_size,
+            "world_size": self._pass.topology.world_size,
             "batch_size": self._pipeline.batching.size,
             "num_workers": worker.num_workers if worker else 0,
         }
 
     def _start(self) -> Generator[Any, None, None]:
-        pipeline, moment = self._pipeline, self._moment
-        topology = self._state.topology(moment)
+        pipeline = self._pipeline
+        epoch = self._locate()
+        topology = self._pass.topology
         refuse_sharding_again(topology.world_size)
         pipeline.refuse_device_step()
         if pipeline.batching.size is not None:
             _refuse_batching_again(self._dataset)
         # Not when loading: a state from after a loop is loaded too, but nothing is drawn from it.
-        if moment.revision and moment.epoch != self._epoch:
+        start = self._pass.start
+        if start.is_chosen and start.next.epoch != epoch:
             raise ArgumentError(
-                f"the loaded state is from inside epoch {self._epoch}, but the dataset was set to "
-                f"epoch {moment.epoch}. Resume the loop at epoch {self._epoch}."
+                f"the loaded state is from inside epoch {epoch}, but the dataset was set to "
+                f"epoch {start.next.epoch}. Resume the loop at epoch {epoch}."
             )
-        worker = get_worker_info()
-        is_first = worker is None or worker.id == 0
-        is_shuffled = pipeline.order.settings()["shuffle"]
-        if is_shuffled and self._warns_of_replays and is_first and self._is_replay():
-            warnings.warn(
-                f"this pass repeats the order of epoch {moment.epoch}. Call "
-                "dataset.set_epoch(epoch) before each epoch, on every rank. Under Lightning, "
-                "which does not, use tfbridge.Loader(dataset, device=trainer.strategy.root_device) "
-                "in train_dataloader().",
-                stacklevel=3,
-            )
-        plan = pipeline.order.plan(pipeline.schedule(topology), self._epoch)
+        for watch in pipeline.watches:
+            self._pass.check_in_parent(watch.check_for_original())
+        plan = pipeline.order.plan(pipeline.schedule(topology), epoch)
+        self._pass.prepare(claim_of(pipeline, epoch) if topology.world_size > 1 else None)
         return pipeline.run(plan, topology.cores, self._yielded)
-
-    def _is_replay(self) -> bool:
-        return self._state.is_replay(self._moment) and self._yielded == 0
 
 
 def _refuse_batching_again(dataset: object) -> None:

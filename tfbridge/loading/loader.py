@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tfbridge.batches.devices import checked_device
+from tfbridge.distributed.agreement import PeriodicCheck
+from tfbridge.distributed.next_epoch import NextEpoch
 from tfbridge.errors import ArgumentError, require_int
+from tfbridge.fixed_arguments import FixedArguments
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.passes import Pass
 from tfbridge.loading.planned import PlannedDataset, epochs_of, pipeline_of
-from tfbridge.pipeline.checkpoint import make_state, read_divisions, read_state
+from tfbridge.pipeline.checkpoint import claim_of, make_state, read_divisions, read_state
 from tfbridge.pipeline.parts import Nothing
 from tfbridge.pipeline.steps import Finishing
 from tfbridge.plan.schedule import Divisions, Schedule
@@ -29,11 +32,12 @@ class _Place(NamedTuple):
     divisions: Divisions = ()
 
 
-class Loader:
+class Loader(FixedArguments):
     """A replacement for the DataLoader that keeps the epoch, and resumes on any number of ranks.
 
-    It moves to the next epoch once it has handed out an epoch's last batch. Every `iter()` starts
-    at step 0, except that a loaded position holds until a batch is drawn or another epoch is set.
+    Each pass is a new epoch, unless `set_epoch` or `load_state_dict` has said where it starts. A
+    peek, which is a pass that is left after one batch, does not count.
+
     It is no `DataLoader` subclass, so that frameworks which shard those again leave it alone.
 
     Args:
@@ -58,17 +62,21 @@ class Loader:
         last = pipeline_of(dataset).device_step
         if self._device and isinstance(last, Finishing) and isinstance(last.recipe, ImageNet):
             last.recipe._require_device(self._device.type)
-        epoch, self._revision, _ = epochs_of(dataset).now()
-        self._place = _Place(epoch)
-        self._is_place_loaded = False
+        self._revision = epochs_of(dataset).state.now().revision
+        self._next = epochs_of(dataset).start().next
+        self._place = _Place(self._next.epoch)  # After the last batch that was handed out.
+        self._loaded: _Place | None = None  # The start of the next pass, until a pass counts.
+        self._is_place_loaded = False  # Whether nothing has been drawn since the state was loaded.
+        self._num_jumps = 0  # A pass that began before a jump no longer moves the place.
+        self._num_open_passes = 0
         # Under "uneven", where the other ranks are while this one has no last step to take.
         self._others_place: _Place | None = None
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """The epoch of the next batch. After a `break`, it moves on only at the next `iter()`."""
         self._follow_dataset()
-        return self._place.epoch
+        return self._next.epoch if self._has_just_peeked() else self._place.epoch
 
     @property
     def step(self) -> int:
@@ -89,9 +97,13 @@ class Loader:
         return len(self.dataset)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another `epoch`. Setting the current one keeps the position."""
-        if require_int("epoch", epoch, 0) != self.epoch:
-            self._go_to(_Place(int(epoch)))
+        """Choose the `epoch` of the next pass. A loaded position in that epoch still holds."""
+        epoch = require_int("epoch", epoch, 0)
+        if epoch != self.epoch:
+            self._jump_to(_Place(epoch))
+        elif self._has_just_peeked():
+            self._go_to(self._start())
+        self._set_next(NextEpoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop was handed: the same on every rank."""
@@ -112,61 +124,120 @@ class Loader:
         if self._has_divisions:
             place = place._replace(divisions=read_divisions(state, place.position))
         self._follow_dataset()
-        self._go_to(place)
+        self._jump_to(place)
+        self._loaded = place
         self._is_place_loaded = True
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._is_place_loaded:
-            self._go_to(_Place(self.epoch))
+        self._follow_dataset()
+        if not (self._is_place_loaded or self._num_open_passes):
+            self._go_to(self._start())
         return self._batches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_num_open_passes": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_next" not in state:  # It was pickled by version 0.1.
+            self._next = NextEpoch(state["_place"].epoch)
+            self._loaded = state["_place"] if state["_is_place_loaded"] else None
+            self._num_jumps = self._num_open_passes = 0
+        vars(self).update(state)
 
     def _batches(self) -> Generator[Any, None, None]:
         """Yield the rest of the epoch.
 
         The place is read at the first draw, because Lightning sets the epoch after `iter`.
         """
-        yield from self._rest_of_epoch()
-        while self._is_place_loaded:  # A state was loaded inside the loop, to roll back.
+        self._follow_dataset()
+        place_before = self._place
+        jumps_before = self._num_jumps
+        self._num_open_passes += 1
+        try:
             yield from self._rest_of_epoch()
+            while self._is_place_loaded:  # A state was loaded inside the loop, to roll back.
+                yield from self._rest_of_epoch()
+        finally:
+            self._num_open_passes -= 1
+            is_inner_peek = self._next.follows_peek and self._num_open_passes > 0
+            if is_inner_peek and self._num_jumps == jumps_before:
+                self._place = place_before  # The outer loop may save its state next.
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
-        epoch = self.epoch
-        _, start, divisions = self._place if self._is_place_loaded else _Place(epoch)
-        source = Pass(
-            pipeline_of(self.dataset), epoch, epochs_of(self.dataset).topology(), start, divisions
-        )
+        first = self._next
+        start = self._start()
+        jumps = self._num_jumps
+        pipeline, epochs = pipeline_of(self.dataset), epochs_of(self.dataset)
+        topology = epochs.state.topology()
+        source = Pass(pipeline, start.epoch, topology, start.position, start.divisions)
+        ranks = self._rank_check(start) if topology.world_size > 1 else PeriodicCheck()
+        ranks.at(0)
         schedule = source.schedule
-        num_steps, global_steps = schedule.num_steps, schedule.global_steps
-        if num_steps == 0:
-            self._go_to(_Place(epoch + 1))
+        end = _Place(start.epoch + 1)
+        if schedule.num_steps == 0:
+            self._go_to(end)
+            self._move_on(first, is_peek=False)
             return
         with contextlib.closing(source.batches(self._num_workers, self._device)) as batches:
             handed = 0
             for step, batch in enumerate(batches, 1):
+                ranks.at(step)
                 handed += type(batch) is not Nothing
                 # Other ranks cannot know of a batch that skipping left out here, so among several
                 # it does not count. A resumed run then repeats a batch here, and loses none there.
                 done = handed if schedule.world_size > 1 else step
-                if self.epoch == epoch:  # Otherwise the loop has chosen another epoch itself.
-                    reached = _Place(epoch, schedule.position_after(done), source.divisions)
-                    self._go_to(reached if step < num_steps else _Place(epoch + 1))
-                    if step == num_steps and done < global_steps:
+                self._follow_dataset()
+                if self._num_jumps == jumps:
+                    reached = _Place(start.epoch, schedule.position_after(done), source.divisions)
+                    self._go_to(reached if step < schedule.num_steps else end)
+                    if step == schedule.num_steps and done < schedule.global_steps:
                         self._others_place = reached
+                    self._move_on(first, is_peek=handed <= 1)
                 if type(batch) is not Nothing:
                     yield batch
                 if self._is_place_loaded:
                     return
         self._others_place = None
+        if self._num_jumps == jumps:
+            self._move_on(first, is_peek=False)
+
+    def _rank_check(self, start: _Place) -> PeriodicCheck:
+        claim = claim_of(pipeline_of(self.dataset), start.epoch, start.position)
+        agreement = epochs_of(self.dataset).agreement(claim)
+        return PeriodicCheck(agreement.check if agreement else None)
+
+    def _start(self) -> _Place:
+        """Return where the next pass starts."""
+        return self._loaded or _Place(self._next.epoch)
+
+    def _has_just_peeked(self) -> bool:
+        return self._next.follows_peek and not self._num_open_passes
+
+    def _move_on(self, first: NextEpoch, is_peek: bool) -> None:
+        """Note that a pass which began at `first` has handed out a batch, or has ended."""
+        self._set_next(self._next.after(first, is_peek))
+        epochs_of(self.dataset).move_on(first, is_peek)  # For a new Loader in each epoch.
+
+    def _set_next(self, following: NextEpoch) -> None:
+        self._next = following
+        if self._loaded and self._loaded.epoch != following.epoch:
+            self._loaded = None
+
+    def _jump_to(self, place: _Place) -> None:
+        self._go_to(place)
+        self._next = NextEpoch(place.epoch)
+        self._loaded = None
+        self._num_jumps += 1
 
     def _go_to(self, place: _Place) -> None:
         self._place, self._is_place_loaded, self._others_place = place, False, None
 
     def _schedule(self, start: int = 0) -> Schedule:
-        return pipeline_of(self.dataset).schedule(epochs_of(self.dataset).topology(), start)
+        return pipeline_of(self.dataset).schedule(epochs_of(self.dataset).state.topology(), start)
 
     def _follow_dataset(self) -> None:
         """Take up any `dataset.set_epoch`, which scripts written for a DataLoader call."""
-        epoch, revision, _ = epochs_of(self.dataset).now()
+        epoch, revision, _ = epochs_of(self.dataset).state.now()
         if revision != self._revision:
             self._revision = revision
             self.set_epoch(epoch)

@@ -15,11 +15,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tfbridge.batches.devices import delivered
+from tfbridge.distributed.topology import Topology
+from tfbridge.distributed.worker_link import without_links
 from tfbridge.errors import RowError
 from tfbridge.host import upstream
 from tfbridge.pipeline.parts import Nothing, located
 from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.topology import Topology
 from tfbridge.plan.schedule import Divisions
 
 
@@ -58,7 +59,8 @@ class Pass(IterableDataset[Any]):
             worker_init_fn=_end_with_owner,
             generator=torch.Generator(),  # Or it would draw from the training loop's stream.
         )
-        batches: Any = iter(loader)
+        with without_links():
+            batches: Any = iter(loader)
         try:
             yield batches
         finally:

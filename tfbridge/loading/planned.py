@@ -9,38 +9,43 @@ from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
+from tfbridge.distributed.epoch_counter import EpochCounter
+from tfbridge.distributed.epoch_state import EpochState
+from tfbridge.distributed.topology import Placement, RankInfo
 from tfbridge.errors import ArgumentError, require_int
+from tfbridge.fixed_arguments import FixedArguments
 from tfbridge.host.upstream import is_called_by_accelerate
 from tfbridge.loading.iterator import ShardsIterator, refuse_sharding_again
-from tfbridge.pipeline.epoch_state import EpochState
 from tfbridge.pipeline.mapping import BatchMap
 from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.topology import Placement, RankInfo
 
 Self = TypeVar("Self", bound="PlannedDataset")
 
 
-class ShardedDataset(IterableDataset[Any]):
+class ShardedDataset(FixedArguments, IterableDataset[Any]):
     """A dataset that knows its epoch and its rank, in workers too, and so shards itself."""
 
     def __init__(self, placement: Placement) -> None:
         self._state = EpochState(placement)
+        self._epochs = EpochCounter(self._state)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the `epoch`, and so the order and augmentations, of passes started from now on.
+        """Choose the `epoch`, and so the order and augmentations, of the next pass.
 
-        Call it with the same number on every rank. The epoch never advances by itself: one peek
-        at the data on one rank would leave the ranks disagreeing.
+        Without it, each pass is the epoch after the last. Use the same number on every rank.
         """
         if is_called_by_accelerate():  # Its one call that reaches the main process of every rank.
             refuse_sharding_again(self._state.topology().world_size)
-        self._state.set_epoch(require_int("epoch", epoch, 0))
+        self._epochs.set_epoch(require_int("epoch", epoch, 0))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_epochs" not in state:  # It was pickled by version 0.1.
+            self._epochs = EpochCounter(self._state)
 
 
 class PlannedDataset(ShardedDataset):
     """A dataset that runs a `Pipeline`. Its subclasses differ in the parts that they assemble."""
-
-    _warns_of_replays = True
 
     def __init__(self, placement: Placement, pipeline: Pipeline) -> None:
         super().__init__(placement)
@@ -97,12 +102,13 @@ class PlannedDataset(ShardedDataset):
         return self._pipeline.schedule(self._state.topology()).num_steps
 
     def __iter__(self) -> Iterator[Any]:
-        return ShardsIterator(self, self._pipeline, self._state, self._warns_of_replays)
+        return ShardsIterator(self, self._pipeline, self._epochs)
 
     def _with(self: Self, pipeline: Pipeline) -> Self:
         """A copy that runs this pipeline, with an epoch and a count of skips of its own."""
         other = copy.copy(self)
-        other._state = self._state.anew()
+        other._epochs = self._epochs.anew()
+        other._state = other._epochs.state
         skips = pipeline.skips.anew() if pipeline.skips else None
         other._pipeline = dataclasses.replace(pipeline, skips=skips)
         return other
@@ -113,6 +119,6 @@ def pipeline_of(dataset: PlannedDataset) -> Pipeline:
     return dataset._pipeline
 
 
-def epochs_of(dataset: PlannedDataset) -> EpochState:
+def epochs_of(dataset: PlannedDataset) -> EpochCounter:
     """A dataset's epoch and rank, for what builds on it."""
-    return dataset._state
+    return dataset._epochs

@@ -95,8 +95,6 @@ class TFDSDataset(Described, TFRecordShards):
             raise ArgumentError("skip_decoding has no meaning beside a recipe or specs. Drop it.")
         seed = 0 if seed is None else seed
         super().__init__(catalog, features, shuffle=shuffle, seed=seed, cache=cache, **options)  # type: ignore[arg-type]
-        # The default shuffles validation data too, where a repeated order does no harm.
-        self._warns_of_replays = "train" in split
         self._catalog = catalog()
 
     def read_single_image(self) -> TFDSDataset:

@@ -15,6 +15,7 @@ from tfbridge.errors import ArgumentError, CorruptRecordError, RowError, require
 from tfbridge.features import packing
 from tfbridge.features.cache import MIN_LIMIT, Cache
 from tfbridge.features.feature_trees import RAW, Reading
+from tfbridge.features.fields import Field
 from tfbridge.host.memory import total_memory
 from tfbridge.pipeline.decoders import Fields, Parsing
 from tfbridge.pipeline.parts import (
@@ -70,7 +71,9 @@ def with_cache(
     forms, size = [leaf.form for leaf in reading.leaves], min(size, total_memory())
     cache = Cache(identity, forms, catalog.num_records, size, is_automatic)
     # A recipe only reads its fields, where users may write to a tree's.
-    parsing = _CachedParsing(reading, source.backend, cache, decoder.traits.layout is not None)
+    is_recipe = decoder.traits.layout is not None
+    uncached = decoder.parsing if kept and is_recipe else None
+    parsing = _CachedParsing(reading, source.backend, cache, is_recipe, uncached)
     cached = replace(decoder, parsing=parsing) if kept else _Cached(decoder, parsing)
     return WrappedSource(source, partial(_sparing, cache)), cached, (cache,)
 
@@ -79,14 +82,24 @@ def with_cache(
 class _CachedParsing(Parsing):
     cache: Cache
     may_share: bool
+    # Gives a recipe the same fields with its images undecoded. It serves where one cannot be
+    # decoded whole, because the recipe may need only a part of that.
+    uncached: Parsing | None = None
 
     def open(self) -> Callable[[Reader, Ints], Fields]:
         fields_of = super().open()
+        uncached_fields_of = self.uncached.open() if self.uncached else None
 
         def cached_fields_of(reader: Reader, samples: Ints) -> Fields:
-            fields = self.cache.through(
-                samples, lambda misses: list(fields_of(reader, misses).values()), self.may_share
-            )
+            def read(misses: Ints) -> list[Field]:
+                return list(fields_of(reader, misses).values())
+
+            try:
+                fields = self.cache.through(samples, read, self.may_share)
+            except RowError as failure:
+                if not (uncached_fields_of and isinstance(failure.error, CorruptRecordError)):
+                    raise
+                fields = list(uncached_fields_of(reader, samples).values())
             return dict(zip(self.reading.leaves, fields))
 
         return cached_fields_of

@@ -5,17 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tfbridge.distributed.agreement import Claim
 from tfbridge.errors import ArgumentError, require_int
+from tfbridge.pipeline.parts import Contents
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.plan.schedule import Divisions
 from tfbridge.plan.views import VIEW_KEYS
 
 _VERSION = 1
+_ADVICE = (
+    "Its position means other records here. Build the dataset as it was, or start an epoch "
+    "afresh with set_epoch instead of loading the state."
+)
 
 
 def make_state(pipeline: Pipeline, epoch: int, **place: Any) -> dict[str, Any]:
     """A state: its version, the place in a run, and what identifies the order and the data."""
-    return {"version": _VERSION, "epoch": epoch, **place, **_identity(pipeline)}
+    contents = pipeline.source.contents
+    state = {"version": _VERSION, "epoch": epoch, **place, **_identity(pipeline)}
+    if any(contents.samples):
+        state["samples"] = list(contents.samples)
+    if contents.mix_counts:
+        state["mix_counts"] = list(contents.mix_counts)
+    return state
 
 
 def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
@@ -33,16 +45,26 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
         raise ArgumentError(f"expected what this loader's state_dict() returned, found {found}")
     if any(state.get(key) != expected.get(key) for key in ("num_records", "frame_counts")):
         del expected["data"]  # It would say nothing more.
-    require_same(
-        state,
-        {**dict.fromkeys(VIEW_KEYS), **expected},
-        "Its position means other records here. Build the dataset as it was, or start an epoch "
-        "afresh with set_epoch instead of loading the state.",
-    )
+    elif state["data"] != expected["data"]:
+        _refuse_other_weights(state, pipeline.source.contents)
+    require_same(state, {**dict.fromkeys(VIEW_KEYS), **expected}, _ADVICE)
+    _refuse_rewritten_files(state, pipeline.source.contents)
     return (
         require_int("the state's epoch", state["epoch"], 0),
         require_int(f"the state's {counter}", state[counter], 0),
     )
+
+
+def claim_of(pipeline: Pipeline, epoch: int, position: int = 0) -> Claim:
+    """Return what all ranks must agree on to divide the records of a pass among them."""
+    settings = _identity(pipeline)
+    settings["weights of the Mix"] = list(pipeline.source.contents.mix_counts)
+    settings["batch_size"] = pipeline.batching.size
+    settings["remainder"] = pipeline.batching.remainder
+    place = {"epoch": epoch, "position": position}
+    if not settings["shuffle"]:  # Then these decide only the augmentations.
+        del settings["seed"], place["epoch"]
+    return Claim.of(settings, place)
 
 
 def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
@@ -70,6 +92,30 @@ def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str
     ]
     if differences:
         raise ArgumentError(f"the state was saved with {' and '.join(differences)}. {advice}")
+
+
+def _refuse_other_weights(state: Mapping[str, Any], contents: Contents) -> None:
+    """Raise if a mixture's weights are, or may be, why its digest differs from the state's."""
+    counts = list(contents.mix_counts)
+    saved = state.get("mix_counts")
+    if counts and saved is None:  # Version 0.1 did not record them.
+        raise ArgumentError(f"the state was saved with other weights, or other data. {_ADVICE}")
+    if counts and saved != counts:
+        raise ArgumentError(
+            f"the state was saved with other weights: the datasets of the Mix gave an epoch "
+            f"{saved} records, and now give it {counts}. {_ADVICE}"
+        )
+
+
+def _refuse_rewritten_files(state: Mapping[str, Any], contents: Contents) -> None:
+    """Raise if files that are stored as they were when the state was saved have other samples."""
+    for saved, now in zip(state.get("samples") or (), contents.samples):
+        is_comparable = str(saved).partition(":")[0] == now.partition(":")[0]
+        if is_comparable and saved != now:
+            raise ArgumentError(
+                "the state was saved with other data (the files have the same sizes, but have "
+                f"been rewritten). {_ADVICE}"
+            )
 
 
 def _difference(key: str, saved: Any, now: Any) -> str:

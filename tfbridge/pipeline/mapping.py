@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfbridge.batches.devices import each_leaf
-from tfbridge.batches.seeding import generators_restored, seed_generators
+from tfbridge.batches.seeding import SeededFunction, generators_restored
 from tfbridge.errors import add_place
 from tfbridge.host.prefetch import Job, run_ahead
 from tfbridge.pipeline.parts import Nothing
@@ -40,12 +40,12 @@ def mapped(
     room: int,
 ) -> Iterator[Iterator[Any]]:
     """The `batches` of these steps, after each function in turn. Threads end with the block."""
-    share = room // max(sum(own.on_threads for own in maps), 1)
+    share = room // max(sum(batch_map.on_threads for batch_map in maps), 1)
     with contextlib.ExitStack() as stages:
-        for number, own in enumerate(maps):
-            apply = functools.partial(_applied, own, number, plan)
+        for number, batch_map in enumerate(maps):
+            apply = functools.partial(_applied, _with_seed(batch_map), number, plan)
             stage: Generator[Any, None, None]
-            if own.on_threads:
+            if batch_map.on_threads:
                 stage = run_ahead(_jobs(apply, steps, batches), num_threads, lambda: share)
             else:
                 stage = _in_turn(apply, steps, batches)
@@ -53,22 +53,28 @@ def mapped(
         yield batches
 
 
-def _applied(own: BatchMap, number: int, plan: EpochPlan, step: int, item: Any) -> Any:
+def _with_seed(batch_map: BatchMap) -> Callable[[int, Any], Any]:
+    """Return the function as one of a seed and a batch. On threads, it cannot be seeded."""
+    if batch_map.on_threads:
+        return lambda _, batch: batch_map.function(batch)
+    return generators_restored()(SeededFunction(batch_map.function).__call__)
+
+
+def _applied(
+    function: Callable[[int, Any], Any], number: int, plan: EpochPlan, step: int, item: Any
+) -> Any:
     if type(item) is Nothing:
         return item
     schedule = plan.schedule
     # The position stands for the step, as a resumed pass counts its steps from 0.
     position, is_masked = schedule.position_after(step), schedule.remainder == "mask"
-    with contextlib.nullcontext() if own.on_threads else generators_restored():
-        if not own.on_threads:
-            key = derive_key(BATCH, plan.seed, plan.epoch, position, schedule.rank, number)
-            seed_generators(int(key))
-        try:
-            return (own.function(item[0]), item[1]) if is_masked else own.function(item)
-        except Exception as error:
-            step = position // schedule.global_batch
-            add_place(error, f"step {step} of epoch {plan.epoch}", "mapping the batch of")
-            raise
+    seed = int(derive_key(BATCH, plan.seed, plan.epoch, position, schedule.rank, number))
+    try:
+        return (function(seed, item[0]), item[1]) if is_masked else function(seed, item)
+    except Exception as error:
+        step = position // schedule.global_batch
+        add_place(error, f"step {step} of epoch {plan.epoch}", "mapping the batch of")
+        raise
 
 
 def _in_turn(

@@ -45,6 +45,8 @@ class MixedSource:
             any(own.is_remote for own in members),
             next((own.slowness for own in members if own.slowness), None),
             "".join(f"{own.stream_mark}{n}" for n, own in enumerate(members) if own.stream_mark),
+            tuple(samples for member in members for samples in member.samples),
+            tuple(map(int, counts)),
         )
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:

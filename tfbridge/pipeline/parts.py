@@ -31,6 +31,8 @@ class Contents(NamedTuple):
     is_remote: bool
     slowness: str | None  # Why a global shuffle of it would crawl.
     stream_mark: str = ""  # Joins the digest under a streaming shuffle, if that depends on more.
+    samples: tuple[str, ...] = ()  # The `Catalog.samples` of each dataset in it.
+    mix_counts: tuple[int, ...] = ()  # Of a mixture, the samples that each dataset gives an epoch.
 
 
 class Reader(Protocol):
@@ -83,6 +85,7 @@ class Traits(NamedTuple):
     layout: Hashable = None  # Batches of equal layouts can be merged, unless it is None.
     collate: Callable[[list[Any]], Any] | None = None  # For its examples, if not PyTorch's default.
     max_bundle: int = 0  # Batches may share a job up to this many records. Its result has `rows`.
+    item_keys: tuple[str, ...] = ()  # Those of a recipe whose items are dicts.
 
 
 class Context(NamedTuple):

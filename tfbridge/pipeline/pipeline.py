@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from tfbridge.distributed.topology import Topology
 from tfbridge.errors import ArgumentError, RowError
 from tfbridge.features.cache import Cache
 from tfbridge.host.prefetch import READ_AHEAD, run_ahead, run_now
@@ -34,16 +34,18 @@ from tfbridge.pipeline.parts import (
 from tfbridge.pipeline.skipping import Skipping, Skips
 from tfbridge.pipeline.steps import Batching
 from tfbridge.pipeline.streaming import Preloader
-from tfbridge.pipeline.topology import Topology
 from tfbridge.pipeline.warming import warmed
 from tfbridge.plan.orders import Order
 from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
 from tfbridge.plan.views import is_bucketed
+from tfbridge.recipes.reading.watch import TransformWatch
 
 # Planning lets go of the GIL many times, so many steps are planned at once, within these records.
 _STEPS_PLANNED, _MIN_PLANNED, _MAX_PLANNED = 32, 8192, 32768
 # Beyond these, more threads mostly hold more batches in memory.
 _MAX_THREADS, _MAX_IMAGE_THREADS = 8, 32
+
+BatchSteps = tuple[BatchStep, ...]
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,8 @@ class Pipeline:
     caches: tuple[Cache, ...] = ()  # Those that the parts are wrapped in.
     device_step: BatchStep | None = None  # Left to a `Loader`.
     maps: tuple[BatchMap, ...] = ()  # The last batch steps.
+    watches: tuple[TransformWatch, ...] = ()
     limits: Carried = Carried()  # noqa: RUF009
-
-    @functools.cached_property
-    def _steps(self) -> tuple[BatchStep, ...]:
-        return self.batching.steps(self.decoder.traits)
 
     def refuse_device_step(self) -> None:
         if self.device_step is not None:
@@ -82,29 +81,39 @@ class Pipeline:
     def run(self, plan: EpochPlan, cores: int, done: int = 0) -> Generator[Any, None, None]:
         """Yield this process's items after its first `done`, without reading those.
 
-        Worker w of W has the rank's items w, w + W, ... A DataLoader takes from its workers in
-        turn, so the order is the same for every W. However the generator ends, its threads end
-        and then its files close.
+        However the generator ends, its threads end and then its files close.
         """
-        worker = get_worker_info()
-        first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        steps = range(first, plan.schedule.num_steps, stride)[done:]
+        steps = steps_of_process(plan.schedule)[done:]
         if self.batching.size is None and (self.maps or is_bucketed(self.order)):
             raise ArgumentError(
                 f"{'map_batches' if self.maps else 'bucketed'}() needs batches, and the dataset "
                 "has no batch_size. Give it one, and use DataLoader(dataset, batch_size=None)."
             )
+        for watch in self.watches:
+            watch.require_unchanged()
         threads, reserved = self.threads(cores), reserved_for(self.maps, self.read_ahead)
         items = warmed(lambda left: self._unmapped(plan, left, threads, reserved), steps)
         stages = mapped(items, self.maps, plan, steps, threads, reserved)
         with contextlib.closing(items), stages as results:
             yield from results
 
-    def fetch(self, reader: Reader, decode: Decode, num_threads: int, slots: Slots) -> list[Any]:
+    def batch_steps(self) -> BatchSteps:
+        """Return the batch steps for one pass."""
+        return self.batching.steps(self.decoder.traits)
+
+    def fetch(
+        self,
+        reader: Reader,
+        decode: Decode,
+        batch_steps: BatchSteps,
+        num_threads: int,
+        slots: Slots,
+    ) -> list[Any]:
         """The items of any slots, now."""
         slots = slots._replace(sizes=reader.sizes(slots.records))
         try:
-            return list(self._items(run_now(decode(reader, slots), num_threads), slots))
+            decoded = run_now(decode(reader, slots), num_threads)
+            return list(self._items(decoded, slots, batch_steps))
         except RowError as failure:
             raise located(failure, reader, slots) from None
 
@@ -122,6 +131,7 @@ class Pipeline:
     ) -> Generator[Any, None, None]:
         decoder = Skipping(self.decoder, self.skips) if self.skips else self.decoder
         decode = decoder.open(Context(plan, num_threads, 1, self.read_ahead - reserved))
+        batch_steps = self.batch_steps()
         with contextlib.closing(self.source.open(self.order.shuffle, steps.step)) as reader:
             windows = Preloader(plan, reader, self.read_ahead, is_alone=steps.step == 1)
             groups = self._groups(plan, steps, reader, decoder.traits)
@@ -134,21 +144,28 @@ class Pipeline:
                     windows.release_before(slots)
                     try:
                         if len(slots.records) <= (self.batching.size or len(slots.records)):
-                            yield from self._items(next(results), slots)
+                            yield from self._items(next(results), slots, batch_steps)
                         else:
-                            yield from self._bundle(results, slots, reader, decode)
+                            yield from self._bundle(results, slots, reader, decode, batch_steps)
                     except RowError as failure:
                         raise located(failure, reader, slots) from None
 
     def _bundle(
-        self, results: Iterator[Any], slots: Slots, reader: Reader, decode: Decode
+        self,
+        results: Iterator[Any],
+        slots: Slots,
+        reader: Reader,
+        decode: Decode,
+        batch_steps: BatchSteps,
     ) -> Iterator[Any]:
         """The items of the next result, which holds several batches."""
         size: Any = self.batching.size
-        for own in unbundled(
-            results.__next__, slots, size, lambda own: run_now(decode(reader, own), 1)
-        ):
-            yield from self._items(own, own.slots)
+
+        def decode_alone(batch_slots: Slots) -> Any:
+            return run_now(decode(reader, batch_slots), 1)
+
+        for decoded in unbundled(results.__next__, slots, size, decode_alone):
+            yield from self._items(decoded, decoded.slots, batch_steps)
 
     def _groups(
         self, plan: EpochPlan, steps: range, reader: Reader, traits: Traits
@@ -170,12 +187,12 @@ class Pipeline:
             for start, stop in zip(starts, [*starts[1:], None]):
                 yield slots.rows(slice(start, stop))
 
-    def _items(self, decoded: Decoded, planned: Slots) -> Iterable[Any]:
+    def _items(self, decoded: Decoded, planned: Slots, batch_steps: BatchSteps) -> Iterable[Any]:
         """An item for each planned step: `Nothing` where skipping has left no sample for it."""
         made: Any = decoded
         if not len(decoded.slots.records):
             return [Nothing()] * (1 if self.batching.size else len(planned.records))
-        for step in self._steps:
+        for step in batch_steps:
             made = step(made, decoded.slots)
         if self.batching.size:
             return [made]
@@ -183,3 +200,14 @@ class Pipeline:
             return made  # type: ignore[no-any-return]
         examples, kept = iter(made), set(decoded.slots.places.tolist())
         return (next(examples) if place in kept else Nothing() for place in planned.places.tolist())
+
+
+def steps_of_process(schedule: Schedule) -> range:
+    """Return the steps of a rank that fall to this process.
+
+    Worker w of W has the steps w, w + W, ... A DataLoader takes from its workers in turn, so the
+    order is the same for every W.
+    """
+    worker = get_worker_info()
+    first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+    return range(first, schedule.num_steps, stride)

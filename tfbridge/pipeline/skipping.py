@@ -43,6 +43,11 @@ class Skips:
             os.urandom(shared_memory.KEY_BYTES), _HEADER, _HEADER
         )
 
+    @property
+    def limit(self) -> float | None:
+        """The `max_skipped` that it was given."""
+        return self._limit
+
     def anew(self) -> Skips:
         """Another count, with the same limit."""
         return Skips(self._limit)

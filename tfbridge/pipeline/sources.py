@@ -21,9 +21,8 @@ class RecordSource:
         self.catalog, self.backend = catalog, backend
         hold_spool(catalog)
         facts = catalog.num_bytes, catalog.digest, catalog.is_remote
-        self.contents = Contents(
-            catalog.first_records, *facts, slowness(catalog, catalog.num_records)
-        )
+        slow = slowness(catalog, catalog.num_records)
+        self.contents = Contents(catalog.first_records, *facts, slow, samples=(catalog.samples,))
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader:
         catalog = self.catalog

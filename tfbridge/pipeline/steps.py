@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from tfbridge.batches.misfits import NONE_RETURNED, misfit_in
-from tfbridge.batches.seeding import generators_restored, seed_generators
+from tfbridge.batches.seeding import SeededFunction, generators_restored
 from tfbridge.errors import ArgumentError, FeatureError, RowError, require_choice, require_int
 from tfbridge.host import upstream
 from tfbridge.pipeline.parts import BatchStep, Decoded, Traits
@@ -38,7 +38,7 @@ class Batching:
             object.__setattr__(self, "size", require_int("batch_size", self.size, 1))
 
     def steps(self, traits: Traits) -> tuple[BatchStep, ...]:
-        """The steps for a decoder. With no `size`, a batch is an iterable of examples."""
+        """One pass's steps for a decoder. With no `size`, a batch is an iterable of examples."""
         first: BatchStep
         if self.size is None:
             first = _seeded_examples if traits.runs_user_code else _examples
@@ -64,19 +64,19 @@ class Finishing:
         return self.recipe._finish(batch)
 
 
-@dataclass(frozen=True)
 class _Collation:
-    collate: Callable[[list[Any]], Any]
+    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+        self._is_default = collate is default_collate
+        self._collate = SeededFunction(collate)
 
     def __call__(self, decoded: Decoded, slots: Slots) -> Any:
         with generators_restored():
             examples = list(decoded.examples())
             # A collate_fn may be random too, as MixUp is. It gets a stream that no record uses.
-            seed_generators(int(~slots.seeds[0]))
             try:
-                return self.collate(examples)
+                return self._collate(int(~slots.seeds[0]), examples)
             except (TypeError, RuntimeError):
-                if self.collate is default_collate and (misfit := misfit_in(examples)):
+                if self._is_default and (misfit := misfit_in(examples)):
                     raise misfit from None
                 raise
 

@@ -16,7 +16,7 @@ from tfbridge.arrays import Array, objects, storage_dtype
 from tfbridge.batches.assembly import batch_of, examples_of
 from tfbridge.batches.collation import OpenExample, padded_row
 from tfbridge.batches.ragged import Ragged
-from tfbridge.batches.seeding import seed_generators
+from tfbridge.batches.seeding import SeededFunction
 from tfbridge.errors import (
     READ_RAW,
     USE_STORED_DTYPE,
@@ -59,7 +59,7 @@ class RecipeDecoder:
         is_fixed = is_whole and all(leaf.form.batching == "ragged" for _, leaf in kept or ())
         is_fixed &= all(output.padding is None for output in recipe._outputs())
         traits = traits._replace(has_batches=is_whole, has_fixed_shapes=is_fixed)
-        traits = traits._replace(is_random=recipe._is_random())
+        traits = traits._replace(is_random=recipe._is_random(), item_keys=recipe._item_keys())
         if traits.decodes_images:
             return traits._replace(max_group=_MAX_IMAGES_A_CHUNK)
         values = sum(math.prod(output.shape) for output in recipe._outputs())
@@ -186,18 +186,19 @@ class Transformed:
 
     def open(self, context: Context) -> Decode:
         decode = self.decoder.open(context)
+        transform = SeededFunction(self.transform)
         return lambda reader, slots: decode(reader, slots).then(
-            lambda decoded: Examples(slots, self._examples(reader, decoded))
+            lambda decoded: Examples(slots, self._examples(transform, reader, decoded))
         )
 
-    def _examples(self, reader: Reader, decoded: Decoded) -> Iterator[Any]:
+    @staticmethod
+    def _examples(transform: SeededFunction, reader: Reader, decoded: Decoded) -> Iterator[Any]:
         seeds = decoded.slots.seeds.tolist()
         for row, example in enumerate(decoded.examples()):
             # Unmarked meanwhile, as torchvision's transforms do not look inside a subclass of dict.
             is_open = type(example) is OpenExample
-            seed_generators(seeds[row])
             try:
-                example = self.transform(dict(example) if is_open else example)
+                example = transform(seeds[row], dict(example) if is_open else example)
             except CorruptRecordError as error:  # As from decode_image.
                 raise RowError(row, error) from None
             except Exception as error:

@@ -14,6 +14,7 @@ from tfbridge.errors import FeatureError
 from tfbridge.recipes.labelled import dtype_name
 from tfbridge.recipes.reading.view import View, encoding_of
 from tfbridge.recipes.recipe import Output
+from tfbridge.vision.metadata import unpack_metadata
 
 
 class ImageOutput:
@@ -37,6 +38,11 @@ class ImageOutput:
         self.form = dtype_name(on_host.dtype), shape
         self.output = Output(shape, self.form[0]) if picture.size else Output((), "object")
 
+    @property
+    def gives_pillow_image(self) -> bool:
+        """Whether there are Python steps, and the first of them gets a Pillow image."""
+        return bool(self.view.python_steps) and not self.view.picture.is_tensor
+
     def finishing_key(self) -> bytes:
         """Bytes that are equal for views which a device finishes alike."""
         return encoding_of(self.tables, True).tables.tobytes() + str(self.tables.dtype).encode()
@@ -47,7 +53,7 @@ class ImageOutput:
             made = torch.from_numpy(made).view(self._host_dtype)
         return made if self.encoding.planar else made.movedim(-1, -3)
 
-    def completed(self, image: torch.Tensor) -> Any:
+    def completed(self, image: torch.Tensor, metadata: bytes = b"") -> Any:
         """Return the result of the Python steps for one image that `tensor` gave."""
         if not self.view.python_steps:
             return image
@@ -56,6 +62,7 @@ class ImageOutput:
             result: Any = image.as_subclass(type(picture.ramp))  # v2 marks its images.
         else:
             result = Image.fromarray(image.movedim(0, -1).squeeze(-1).numpy())
+            result.info.update(unpack_metadata(metadata))
         for step in self.view.python_steps:
             result = step(result)
         return _each_image(self._finished, result)

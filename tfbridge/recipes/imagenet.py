@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -180,6 +179,9 @@ class ImageNet(ImageRecipe):
         whole = WholeImage(self._image_key, ONE_IMAGE)
         return None if self._on_device == "decode" else {**self._leaves(), "image": whole}
 
+    def _assignable_values(self) -> object:
+        return self.mean, self.std
+
     def _is_random(self) -> bool:
         return self._train
 
@@ -269,6 +271,5 @@ def _per_channel(name: str, values: Any) -> tuple[float, ...]:
         kind = "positive number" if name == "std" else "number"
         raise ArgumentError(f"{name} must be one {kind} or three, not {values!r}")
     if checked.min() > 0 and checked.max() < 1:
-        message = f"ImageNet's {name} is in levels from 0 to 255. Multiply {values!r} by 255."
-        warnings.warn(message, stacklevel=3)
+        raise ArgumentError(f"{name} is in levels from 0 to 255. Multiply {values!r} by 255.")
     return tuple(checked.tolist())

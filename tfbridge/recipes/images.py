@@ -15,6 +15,7 @@ from tfbridge.backends.augment.code import may_draw
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import ArgumentError, FeatureError, RowError, require_choice, require_int
 from tfbridge.features.fields import Field, Leaf, Parsed
+from tfbridge.features.leaves import InPlace
 from tfbridge.recipes.image_outputs import Collation, ImageOutput
 from tfbridge.recipes.labelled import (
     IMAGE_KEY,
@@ -23,6 +24,7 @@ from tfbridge.recipes.labelled import (
     ImageRecipe,
     WholeImage,
     dtype_name,
+    each,
     naming,
 )
 from tfbridge.recipes.reading.view import View, read_view
@@ -30,6 +32,7 @@ from tfbridge.recipes.recipe import Output
 from tfbridge.vision.augmenting import Augmenter, Target
 from tfbridge.vision.decode import decode_like_pillow
 from tfbridge.vision.encoding_on_device import encoded
+from tfbridge.vision.metadata import read_metadata
 
 _STATE_VERSION = 1
 
@@ -41,7 +44,7 @@ class Images(ImageRecipe):
         test = Images(weights.transforms(), label_key=None, keep=["image/filename"])
 
     An item is the tuple `(image, label, kept)`, without the parts that are not asked for. The
-    transform is read once, here: later changes to it have no effect. See docs/images.md.
+    transform is read once, here, so make a new recipe after you edit it. See docs/images.md.
 
     Args:
         transform: a function of a Pillow image in RGB, as for `ImageFolder`. A list of them gives
@@ -56,6 +59,8 @@ class Images(ImageRecipe):
         on_device: with "normalize", images cross to the device of a `Loader` as uint8, and are
             converted, normalised and erased there, to the same values.
     """
+
+    _users_transforms: Sequence[Any] = ()  # A pickle has only a copy of them.
 
     def __init__(
         self,
@@ -81,6 +86,7 @@ class Images(ImageRecipe):
         self._label_offset = require_int("label_offset", label_offset) if is_given else None
         self._options = {"channels_last": channels_last, "dtype": dtype, "on_device": on_device}
         self._read(transform)
+        self._users_transforms = checked_transforms("transform", transform)
         # What is read is copied, so that a pickle of this recipe reads the same.
         self._transform = copy.deepcopy(transform, {id(own): own for own in self.python_steps})
         if slow := next((own.view for own in self._images if own.view.python_steps), None):
@@ -98,6 +104,7 @@ class Images(ImageRecipe):
         images = {key: ImageOutput(read_view(own), **self._options) for key, own in unique.items()}
         self._images = [images[id(own)] for own in transforms]
         self._python_steps = [step for own in images.values() for step in own.view.python_steps]
+        self._has_metadata = any(image.gives_pillow_image for image in self._images)
         self._finishes_on_device = self._options["on_device"] is not None
         self._is_loose = any(own.view.picture.size is None for own in self._images)
         if self._is_loose and self._finishes_on_device and not self._python_steps:
@@ -127,7 +134,17 @@ class Images(ImageRecipe):
     ) -> Images:
         recipe = super()._for_tfds(images, labels, counts)
         recipe._label_offset = self._label_offset or 0
+        recipe._users_transforms = self._users_transforms
         return recipe
+
+    def _live_transforms(self) -> Sequence[Any]:
+        return self._users_transforms
+
+    def _leaves(self) -> dict[str, Leaf]:
+        leaves = super()._leaves()
+        if self._has_metadata:
+            leaves["metadata"] = _Metadata(self._image_key, ONE_IMAGE)
+        return leaves
 
     def _cached_leaves(self) -> dict[str, Leaf] | None:
         return {**self._leaves(), "image": _PillowImage(self._image_key, ONE_IMAGE)}
@@ -139,7 +156,9 @@ class Images(ImageRecipe):
     def _outputs(self) -> Sequence[Output]:
         erasures = [Output((), "object")] * (len(self._images) * self._finishes_on_device)
         label = [Output((), "int64")] * (self._label_key is not None)
-        return [*(own.output for own in self._images), *erasures, *label]
+        metadata = [Output((), "object")] * self._has_metadata
+        images = [image.output for image in self._images]
+        return [*images, *erasures, *metadata, *label]
 
     def _is_random(self) -> bool:
         return any(may_draw(own.view.code) for own in self._images)
@@ -159,6 +178,8 @@ class Images(ImageRecipe):
         if self._label_key is not None:
             outputs[-1][...] = self._labels(fields["label"].values)
         count, stored = len(self._images), fields["image"]
+        if self._has_metadata:  # A dataset that version 0.1 pickled does not read it.
+            outputs[count][...] = fields["metadata"].values if "metadata" in fields else b""
         erasures = outputs[count:] if self._finishes_on_device else [None] * count
         targets = list(map(Target, outputs[:count], erasures))
         with naming(self._image_key):
@@ -204,7 +225,10 @@ class Images(ImageRecipe):
 
     def _completed(self, item: tuple[Any, ...]) -> Any:
         images = item[0] if self._has_views else [item[0]]
-        return self._item([own.completed(i) for own, i in zip(self._images, images)], item[1:])
+        others = list(item[1:])
+        metadata = others.pop(0) if self._has_metadata else b""
+        views = [view.completed(image, metadata) for view, image in zip(self._images, images)]
+        return self._item(views, others)
 
     def _collation(self) -> Callable[[list[Any]], Any] | None:
         is_one_by_one = self._is_loose or self._python_steps
@@ -238,3 +262,8 @@ def _first_in_python(view: View) -> str:
 class _PillowImage(WholeImage):
     def decoded(self, encoded: memoryview, parsed: Parsed) -> Array:
         return decode_like_pillow(encoded)
+
+
+class _Metadata(InPlace):
+    def read(self, parsed: Parsed) -> Field:
+        return Field(each(read_metadata, super().read(parsed)))

@@ -111,7 +111,7 @@ def each(decode: Callable[[memoryview], Any], stored: Field) -> Array:
     for row, (start, end) in enumerate(stored.values.tolist()):
         try:
             results[row] = decode(stored.data[start:end])
-        except CorruptRecordError as error:
+        except (CorruptRecordError, FeatureError) as error:
             raise RowError(row, error) from None
     return results
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tfbridge.arrays import Array, UInts
 from tfbridge.backends.selection import Backend
 from tfbridge.features.fields import Field, Leaf
+from tfbridge.fixed_arguments import FixedArguments
 
 IMAGE_INFLATION = 16  # About how much larger a photograph's RGBA pixels are than its JPEG.
 
@@ -24,7 +25,7 @@ class Output(NamedTuple):
     padding: int | None = None
 
 
-class Recipe(ABC):
+class Recipe(FixedArguments, ABC):
     """A transform that takes its randomness from a seed, so that it can run on many threads.
 
     It names leaves, as specs do, and fills a batch from their fields. The methods are private
@@ -45,8 +46,16 @@ class Recipe(ABC):
         """Return the leaves that it reads when there is a cache, or None to cache payloads."""
         return None
 
-    def _warn_of_ignored(self, sampled: Callable[[Sequence[str]], Mapping[str, list[Any]]]) -> None:
-        """Warn of stored features that it should not pass over. `sampled` gives some of each."""
+    def _for_records(self, sample: Callable[[Sequence[str]], list[dict[str, Any]]]) -> Recipe:
+        """Return the recipe as it suits a dataset. `sample` gives some records' values by key."""
+        return self
+
+    def _live_transforms(self) -> Sequence[Any]:
+        """Return the user's objects that it has read, and whose later edits it would miss."""
+        return ()
+
+    def _assignable_values(self) -> object:
+        """Return what users may assign to it between passes."""
         return None
 
     def _is_random(self) -> bool:
@@ -60,6 +69,10 @@ class Recipe(ABC):
     @abstractmethod
     def _outputs(self) -> Sequence[Output]:
         """Return the shape and dtype of each tensor of one example."""
+
+    def _item_keys(self) -> tuple[str, ...]:
+        """Return the keys of an item, if that is a dict."""
+        return ()
 
     def _layout(self) -> Hashable:
         """A value that is equal for recipes whose rows can share a batch."""

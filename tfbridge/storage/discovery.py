@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import warnings
@@ -13,6 +14,7 @@ from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, any_remote, each
 from tfbridge.storage.naming import sidecars
 from tfbridge.storage.naming.listing import Listing
+from tfbridge.storage.naming.shard_sets import AS_MEANT
 from tfbridge.storage.remote import URL, Url
 
 INDEX_SUFFIX = ".tfbindex"
@@ -47,6 +49,7 @@ def find_files(
     A file that is named outright is always among them. `listing` learns what was passed over.
     """
     names = listed(paths, storage_options)
+    listing.is_of_list = not _is_single(paths)
     found = each(lambda name: _expand(name, listing), names, any_remote(names))
     files = [file for own in found for file in own]
     if len(names) > 1:
@@ -58,9 +61,8 @@ def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> li
     """What the user named, as a list that is not expanded yet."""
     if isinstance(paths, (set, frozenset)):
         raise ArgumentError("paths is a set, whose order differs between ranks; pass sorted(paths)")
-    is_single = isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable)
     names = []
-    for path in [paths] if is_single else paths:  # type: ignore[union-attr]
+    for path in [paths] if _is_single(paths) else paths:  # type: ignore[union-attr]
         if not isinstance(path, (str, bytes, os.PathLike)):
             raise ArgumentError(f"paths must be a path or a list of paths, found {path!r}")
         names.append(locate(path, storage_options))
@@ -94,6 +96,10 @@ def shard_names(prefix: str, count: int, suffix: str) -> Iterator[str]:
     return (f"{prefix}-{number:05d}-of-{count:05d}{suffix}" for number in range(count))
 
 
+def _is_single(paths: Paths) -> bool:
+    return isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable)
+
+
 def _expand(path: Location, listing: Listing) -> list[Location]:
     if not (is_pattern := path.is_pattern):
         if found := path.found():
@@ -116,8 +122,8 @@ def _counted(path: Location, prefix: str, count: int, suffix: str) -> list[Locat
         if found := (path.parent / name).found():
             return found
         raise MissingDataError(
-            f"{path.parent / name} is missing from {path}. Restore it, or read the shards that "
-            "exist with a glob."
+            f"{path.parent / name} is missing from {path}. Restore it. To read the shards that "
+            f'exist, {AS_MEANT}: ["{path.parent / glob.escape(prefix)}-*-of-{count:05d}{suffix}"]'
         )
 
     return each(existing, shard_names(prefix, count, suffix), path.is_remote)

@@ -6,15 +6,15 @@ import glob
 import io
 import os
 import pathlib
-import resource
 import stat
 from typing import Any, BinaryIO
 
 from tfbridge.errors import ArgumentError, CorruptRecordError
-from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Location
+from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Glimpse, Location
 from tfbridge.storage.mounts import Replacement
 
-_MAX_OPEN = 1024
+# Sidecars and saved states rest on these numbers: never change them.
+_NUM_SAMPLES, _SAMPLE_BYTES = 7, 1024
 ADVICE_BYTES = 128 << 10  # Linux ignores what one piece of advice asks beyond its read-ahead.
 
 
@@ -92,17 +92,18 @@ class LocalPath(Location):
             read_exactly(self, file.fileno(), offset, into)
             self.check(file.fileno())
 
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> tuple[bytes, int, bytes]:
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> Glimpse:
         descriptor = self.descriptor()  # Unchecked: a change would fail every later read.
         try:
             tail = head = os.pread(descriptor, head_bytes, 0)
             if self.size > head_bytes:
                 tail = os.pread(descriptor, tail_bytes, max(self.size - tail_bytes, 0))
+            middle = _samples(descriptor, self.size, tail_bytes)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self)) from None
         finally:
             os.close(descriptor)
-        return head, self.version, tail[-tail_bytes:]
+        return Glimpse(head, self.version, tail[-tail_bytes:], middle)
 
     def descriptor(self) -> int:
         try:
@@ -137,10 +138,14 @@ class _CheckedFile(io.FileIO):
         return count
 
 
-def share_of_descriptors(parts: int) -> int:
-    """How many files to keep open: one of so many `parts` of the limit, and at most 1,024."""
-    soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _MAX_OPEN if soft_limit < 0 else min(soft_limit // parts, _MAX_OPEN)
+def _samples(descriptor: int, size: int, end_bytes: int) -> bytes:
+    """Read evenly spaced samples from between the ends of a file, or all of that if it is small."""
+    between = size - 2 * end_bytes
+    if between <= _NUM_SAMPLES * _SAMPLE_BYTES:
+        return os.pread(descriptor, between, end_bytes) if between > 0 else b""
+    places = (size * number // (_NUM_SAMPLES + 1) for number in range(1, _NUM_SAMPLES + 1))
+    starts = (place - place % _SAMPLE_BYTES for place in places)  # Each is within one page.
+    return b"".join(os.pread(descriptor, _SAMPLE_BYTES, start) for start in starts)
 
 
 def will_need(descriptor: int, offset: int, size: int) -> None:

@@ -7,7 +7,7 @@ import resource
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, ClassVar, TypeVar
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeVar
 
 from tfbridge.errors import CorruptRecordError
 
@@ -17,6 +17,15 @@ CONNECTIONS = 32
 CHUNK_BYTES, BUFFER_BYTES = 4 << 20, 1 << 16
 # Threads only slow the opening of cached files. So a few are always opened in turn, and timed.
 _LOT, _SLOW_LOT, _SLOW_SECONDS = 64, 4096, 2e-4
+
+
+class Glimpse(NamedTuple):
+    """A file's first bytes, and what else tells it from other versions."""
+
+    head: bytes
+    modified: int
+    tail: bytes  # Of a remote file, its version instead.
+    middle: bytes = b""  # Samples from between the ends of a local file.
 
 
 class Location(str, abc.ABC):
@@ -73,8 +82,8 @@ class Location(str, abc.ABC):
         """Fill `into` from a pinned file. Any thread may call it."""
 
     @abc.abstractmethod
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> tuple[bytes, int, bytes]:
-        """A pinned file's first bytes, then a time and bytes that tell it from other versions."""
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> Glimpse:
+        """Read a little of a pinned file, enough to tell it from other versions."""
 
     @abc.abstractmethod
     def descriptor(self) -> int:

@@ -21,11 +21,11 @@ from tfbridge.errors import (
 from tfbridge.storage import retries
 from tfbridge.storage.chunks import ranged_file
 from tfbridge.storage.disk_cache import DiskCache
-from tfbridge.storage.location import CHUNK_BYTES, Location, each
+from tfbridge.storage.location import CHUNK_BYTES, Glimpse, Location, each
 from tfbridge.storage.stores.azure import Azure
 from tfbridge.storage.stores.gcs import Gcs, GcsOverGrpc, is_grpc_asked_for
 from tfbridge.storage.stores.hub import Hub
-from tfbridge.storage.stores.s3 import S3
+from tfbridge.storage.stores.s3 import S3, VERSION_MARK
 from tfbridge.storage.stores.store import Stat, Store
 from tfbridge.storage.stores.web import Web
 
@@ -116,7 +116,7 @@ class Url(Location):
 
     @property
     def is_pattern(self) -> bool:
-        return glob.has_magic(self) and not self.is_web
+        return glob.has_magic(self.partition(VERSION_MARK)[0]) and not self.is_web
 
     @property
     def parent(self) -> Url:
@@ -165,8 +165,8 @@ class Url(Location):
 
         each(request, range(0, len(into), _REQUEST_BYTES), len(into) > _REQUEST_BYTES)
 
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> tuple[bytes, int, bytes]:
-        return self._read(0, head_bytes), 0, self.version.encode()
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> Glimpse:
+        return Glimpse(self._read(0, head_bytes), 0, self.version.encode())
 
     def descriptor(self) -> int:
         return -1

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfbridge.storage.compression import WINDOW_BITS
-from tfbridge.storage.local import share_of_descriptors
+from tfbridge.storage.descriptors import share_of_descriptors
 from tfbridge.storage.mounts import abilities, copy_into_place
 
 _open: weakref.WeakSet[_OpenFile] = weakref.WeakSet()

@@ -76,10 +76,34 @@ def locate(
     named = _absolute(root / os.fspath(name) if is_relative else name)
     if (named / INFO_FILE).is_file():
         return named
+    if not _REFERENCE.fullmatch(os.fspath(name)) and not named.is_remote and named.is_dir():
+        return _within(named)
     reference = _parsed(os.fspath(name))
     if (root / INFO_FILE).is_file():
         return _if_named(root, reference)
-    return _newest(root / reference.name, reference) or Missing(reference, root)
+    if found := _newest(root / reference.name, reference):
+        return found
+    # TFDS makes its own directories below the root, which hold no files until a version is done.
+    here, under_root = _absolute(name), root / os.fspath(name)
+    if here.is_dir() and os.path.realpath(here) != os.path.realpath(under_root):
+        return _within(here, reference)
+    if not root.is_remote and under_root.is_dir() and not all(under_root.entries().values()):
+        return _within(under_root, reference)
+    return Missing(reference, root)
+
+
+def _within(directory: Location, reference: Reference | None = None) -> Location:
+    """Return the prepared dataset in a directory that the user named. It is never prepared."""
+    if (directory / INFO_FILE).is_file():
+        return directory
+    if found := _newest(directory, Reference(directory.name, None, None)):
+        return found
+    otherwise = f' To have TFDS prepare a dataset of that name, pass "{reference}:*.*.*".'
+    raise MissingDataError(
+        f"the directory {directory} holds no {INFO_FILE}, and no version that has one. Name the "
+        "directory that holds it, or read plain shards with TFRecordShards."
+        + (otherwise if reference else "")
+    )
 
 
 def _absolute(path: discovery.Path, storage_options: Mapping[str, Any] | None = None) -> Location:

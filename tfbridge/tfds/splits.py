@@ -13,6 +13,7 @@ from tfbridge.tfds.info import INFO_FILE, Info
 
 _BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
 _TERM = re.compile(rf"([\w-]+)(?:\[{_BOUND}(:)?{_BOUND}\])?")
+_HELD_OUT = re.compile("val|test|dev", re.IGNORECASE)
 _FORMS = '"train", "train[:80%]", "train[10:-10]", "train[2shard]", "all" or "train+test"'
 
 
@@ -40,6 +41,22 @@ def resolve(info: Info, expression: str) -> Stretches:
             f"lists for {expression!r}). Copy the shards there, or prepare the dataset anew."
         )
     return Stretches(stretch._replace(path=files[stretch.path]) for stretch in stretches)
+
+
+def is_for_training(info: Info, expression: str) -> bool:
+    """Return whether a split expression takes the start, or most, of a split for training.
+
+    Any other is taken to be held out, as "test" and "train[95%:]" are.
+    """
+    training = [name for name in info.splits if "train" in name.lower()]
+    training = training or [name for name in info.splits if not _HELD_OUT.search(name)]
+    for term in map(str.strip, expression.split("+")):
+        if term == "all":
+            return True
+        name, start, stop = _span(info, term)
+        if name in training and (start == 0 or 2 * (stop - start) > sum(info.splits[name].lengths)):
+            return True
+    return False
 
 
 def _span(info: Info, term: str) -> tuple[str, int, int]:

@@ -13,8 +13,10 @@ from tfbridge.backends.augment import code
 from tfbridge.backends.augment import operations as op
 from tfbridge.backends.augment.operations import Encoding, Rows
 from tfbridge.backends.selection import Backend
-from tfbridge.errors import CorruptRecordError, FeatureError, RowError
+from tfbridge.errors import CorruptRecordError, FeatureError, RowError, among
 from tfbridge.vision.decode import decode_like_pillow
+from tfbridge.vision.jpeg import decode_top, with_all_rows
+from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 from tfbridge.vision.ordinary_jpegs import OrdinaryJpegs
 from tfbridge.vision.scratch import scratch
 
@@ -70,8 +72,9 @@ class Augmenter:
         held: dict[int, Bytes] = {}
         for row in others:
             try:
-                rgba = decode_like_pillow(data[slice(*spans[row])], memory)
-            except CorruptRecordError as error:
+                with among([row]):
+                    rgba = self._decode(data[slice(*spans[row])], seeds[row : row + 1], memory)
+            except (CorruptRecordError, FeatureError) as error:
                 raise RowError(row, error) from None
             is_small = rgba.nbytes <= _MAX_HELD_BYTES
             held[row] = rgba.copy() if is_small else rgba
@@ -88,6 +91,17 @@ class Augmenter:
         write = self._writer(self._drawn(places[:, 2:].copy(), seeds), places, targets)
         for row, image in images.items():
             write(_words(image), row)
+
+    def _decode(self, encoded: memoryview, seed: UInts, memory: Bytes) -> Bytes:
+        """Decode an image as RGBA. Of a JPEG that was cut short, the needed rows will do."""
+        try:
+            return decode_like_pillow(encoded, memory)
+        except CorruptRecordError:
+            if encoded[:3] != MAGIC:
+                raise
+        jpeg = read_jpeg(encoded)
+        bottom = int(self._drawn(np.array([[jpeg.height, jpeg.width]]), seed).areas[0, 2])
+        return with_all_rows(decode_top(jpeg, bottom, None, is_fast=False), jpeg)
 
     def _drawn(self, sizes: Ints, seeds: UInts) -> _Drawn:
         drawn, seeds = _Drawn([], np.zeros((len(sizes), 4), np.int64)), np.array(seeds)

@@ -45,22 +45,33 @@ def decode_accurately(jpeg: Jpeg, scratch: Bytes | None) -> Bytes:
     return pillow_formats.as_rgba(image)
 
 
-def decode_top(jpeg: Jpeg, rows: int, scratch: Bytes) -> Bytes:
+def decode_top(jpeg: Jpeg, rows: int, scratch: Bytes | None, is_fast: bool = True) -> Bytes:
     """Decode at least the first `rows` rows as RGBA. `jpeg.data` must be writable.
+
+    This decides, for every backend, whether a JPEG that was cut short serves a crop.
 
     A lower height in the header makes the decoder stop there. One spare row keeps the chroma of
     the last needed row exact. Files of several scans are decoded whole: skipping the rest of one
     scan raises a warning, and only the first warning is reported, so it would hide truncation.
     """
+
+    def decode(part: Jpeg) -> Bytes:
+        return decode_jpeg(part, 4, scratch) if is_fast else decode_accurately(part, scratch)
+
     if jpeg.is_single_scan and rows + 1 < jpeg.height:
         struct.pack_into(">H", jpeg.data, jpeg.height_at, rows + 1)
         try:
-            return decode_jpeg(jpeg._replace(height=rows + 1), 4, scratch)
+            return decode(jpeg._replace(height=rows + 1))
         except CorruptRecordError:
             pass  # The whole image tells truncation from rows that are really grey.
         finally:
             struct.pack_into(">H", jpeg.data, jpeg.height_at, jpeg.height)
-    return decode_jpeg(jpeg, 4, scratch)
+    return decode(jpeg)
+
+
+def with_all_rows(top: Bytes, jpeg: Jpeg) -> Bytes:
+    """Return what `decode_top` gave at the image's whole height, with black rows below."""
+    return np.pad(top, ((0, jpeg.height - len(top)), (0, 0), (0, 0)))
 
 
 def _samples(

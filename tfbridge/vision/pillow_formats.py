@@ -10,6 +10,7 @@ from PIL import Image, UnidentifiedImageError
 
 from tfbridge import limits
 from tfbridge.arrays import Array, Bytes
+from tfbridge.errors import FeatureError
 from tfbridge.example.wire import Buffer
 from tfbridge.vision.jpeg_header import undecodable
 
@@ -58,9 +59,34 @@ def decode(
 
 
 def as_rgba(image: Image.Image) -> Bytes:
-    """Return the colours of `convert("RGB")`, with a fourth channel that means nothing."""
+    """Return the colours of `convert("RGB")`, with a fourth channel that means nothing.
+
+    Unlike that, it scales 16 bits to 8.
+    """
+    if _is_16_bit(image):
+        return with_channels(np.atleast_3d(_samples(image)), 4)
+    require_8_bit_range(image, "Read it with EncodedImage, and scale it in a transform")
     image.info.pop("transparency", None)  # It is dropped in any case, at times with a warning.
     return np.array(image.convert("RGB").convert("RGBX"))
+
+
+def _is_16_bit(image: Image.Image) -> bool:
+    """Return whether Pillow holds grey samples from 0 to 65535, which `convert` would clip."""
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+
+
+def require_8_bit_range(image: Image.Image, advice: str) -> None:
+    """Raise if `convert` would clip an image's samples to white, or cut them to black."""
+    if image.mode[0] not in "IF":
+        return
+    samples = np.array(image)
+    low, high = samples.min(), samples.max()
+    is_fractions = image.mode == "F" and 0 < high <= 1
+    if low < 0 or high > 255 or is_fractions:
+        raise FeatureError(
+            f"expected an image of 8-bit levels, found {samples.dtype.name} from {low} to {high}. "
+            f'{advice}: channels=0, dtype="float32" and like="pillow" keep its values.'
+        )
 
 
 def _samples(image: Image.Image) -> Bytes:

@@ -37,6 +37,7 @@ def _values(data: Buffer, spec: EncodedImage) -> Array:
     def samples(image: Image.Image) -> Array:
         if is_whole and (not channels or image.mode[0] in "IF"):
             return np.array(image)
+        pillow_formats.require_8_bit_range(image, "Read it as it is stored")
         if channels != 4:
             image.info.pop("transparency", None)  # It is dropped in any case, with a warning.
         return np.array(image.convert(_MODES[channels]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -10,7 +11,7 @@ from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.interface import PixelFormat, Pixels, View
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.vision.decode import as_rgba, decode_with
-from tfbridge.vision.jpeg import decode_top
+from tfbridge.vision.jpeg import decode_top, with_all_rows
 from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 from tfbridge.vision.ordinary_jpegs import OrdinaryJpegs
 from tfbridge.vision.scratch import scratch
@@ -71,9 +72,15 @@ def _carefully(
 
     This path has the last word on whether an image is damaged.
     """
-    if encoded[:3] != MAGIC or pixels.decode is not None:
-        rgba = decode_with(encoded, 4, "uint8", pixels)
-        return rgba, views_of(slice(row, row + 1), np.array([rgba.shape[:2]]))[0]
+    is_jpeg = encoded[:3] == MAGIC
+    if not is_jpeg or pixels.decode is not None:
+        # A JPEG that was cut short may still hold all of its crop.
+        with contextlib.suppress(CorruptRecordError) if is_jpeg else contextlib.nullcontext():
+            rgba = decode_with(encoded, 4, "uint8", pixels)
+            return rgba, views_of(slice(row, row + 1), np.array([rgba.shape[:2]]))[0]
     jpeg = read_jpeg(encoded)
     views = views_of(slice(row, row + 1), np.array([[jpeg.height, jpeg.width]]))
-    return decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), scratch().pixels), views[0]
+    rgba = decode_top(jpeg, int(areas_needed(views, form.side)[0, 2]), scratch().pixels)
+    if pixels.decode is not None:  # TensorFlow resizes the whole crop, even rows that it skips.
+        rgba = with_all_rows(rgba, jpeg)
+    return rgba, views[0]

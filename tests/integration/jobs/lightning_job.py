@@ -8,8 +8,15 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import ids, shards
+from torch.utils.data import DataLoader
 
 from tfbridge import Loader
+
+WORKERS = {
+    "no workers": {},
+    "workers": {"num_workers": 2},
+    "persistent workers": {"num_workers": 2, "persistent_workers": True},
+}
 
 
 class Recorder(lightning.LightningModule):
@@ -69,6 +76,13 @@ def fit(data, output, checkpoint=None, with_device=False):
     return trainer.global_rank, model.steps
 
 
+def fit_plain_loader(data, workers):
+    options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "barebones": True}
+    trainer, model = lightning.Trainer(max_epochs=3, limit_val_batches=0, **options), Recorder()
+    trainer.fit(model, DataLoader(shards(data, batch_size=4, shuffle=True), None, **workers))
+    return model.steps
+
+
 if __name__ == "__main__":
     data, output = map(Path, sys.argv[1:])
     runs = {}
@@ -77,5 +91,7 @@ if __name__ == "__main__":
         runs[way] = {"unbroken": steps}
         for path in sorted((output / way).glob("*.ckpt")):
             runs[way][path.stem] = fit(data, output / way, path, way == "with device")[1]
+    for name, workers in WORKERS.items():
+        runs[name] = fit_plain_loader(data, workers)
     (output / f"rank-{rank}").write_text(json.dumps(runs))
     torch.distributed.barrier()

@@ -34,6 +34,7 @@ def place_of(path, byte):
     return re.escape(f"{path}: record {record} at byte offset {STARTS[record]}:")
 
 
+@pytest.mark.slow
 def test_any_flipped_bit(tmp_path, read):
     path = write(tmp_path / "f", PAYLOADS)
     whole = path.read_bytes()
@@ -44,6 +45,7 @@ def test_any_flipped_bit(tmp_path, read):
             read(path)
 
 
+@pytest.mark.slow
 def test_any_bit_that_flips_after_indexing(tmp_path, backend):
     path = write(tmp_path / "f", PAYLOADS)
     whole, status = path.read_bytes(), path.stat()
@@ -77,6 +79,7 @@ def test_a_compressed_file_cut_anywhere_even_in_its_trailer(tmp_path, read, comp
             read(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["gzip", "zlib"])
 def test_a_flipped_bit_in_a_compressed_file_never_changes_the_data(tmp_path, read, compression):
     path = write(tmp_path / "f", PAYLOADS, compression)

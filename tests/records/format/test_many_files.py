@@ -171,9 +171,9 @@ def test_only_files_that_were_touched_are_opened_again(tmp_path, cache, monkeypa
     assert Loader(shards(data, batch_size=2)).state_dict() != state
     assert ids(shards(data))[:2] == [9, 1] and opened == ["s-0"]
 
-    (stored_roster,) = (cache / "rosters/v1").iterdir()
+    (stored_roster,) = (cache / "rosters/v2").iterdir()
     kept = stored_roster.read_bytes()
-    stored_roster.write_bytes(kept[:-5] + b"?" + kept[-4:])  # The last row's flag.
+    stored_roster.write_bytes(kept[:-5] + b"?" + kept[-4:])  # In the last row.
     assert ids(shards(data))[:2] == [9, 1] and len(opened) == 1 + MANY
 
 

@@ -11,6 +11,7 @@ from tfbridge.records.format import framing
 from tfbridge.records.sources import catalog
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_5000_shards_with_256_descriptors(tmp_path, compression):
     one = (numbered(tmp_path / "one", 1, compression=compression) / "part-0").read_bytes()
@@ -70,3 +71,20 @@ def test_records_beyond_4_gib(tmp_path, monkeypatch, private_records, backend):
         file.write(framing.header_for(4) + b"last" + framing.footer_for(b"last"))
     records = IndexedShards(tmp_path / "sparse", "raw", backend=backend)
     assert records[3] == records[3] == b"last"  # Once the file is open, a kernel reads it.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("shuffle", [True, "stream"])
+def test_a_mix_of_many_datasets_shares_one_budget_of_open_files(tmp_path, shuffle, compression):
+    code = """
+        import resource, sys, tfbridge
+        from support import ids, shards
+        from tfbridge.storage import descriptors
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        datasets = [shards(sys.argv[1]) for _ in range(40)]
+        mix = tfbridge.Mix(datasets, [1] * 40, batch_size=64, shuffle=eval(sys.argv[2]))
+        print(len(ids(mix)), len(descriptors._kept))
+    """
+    data = numbered(tmp_path, *[2] * 40, compression=compression)
+    assert run_code(code, data, repr(shuffle)).stdout == "3200 0\n"

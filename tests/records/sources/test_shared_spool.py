@@ -39,6 +39,7 @@ def test_workers_and_epochs_share_it(tmp_path, monkeypatch):
     assert Counter(log.read_text().split()) == {"part-0": 1, "part-2": 1, "part-3": 1}
 
 
+@pytest.mark.slow
 @on_linux
 def test_ranks_share_it_and_one_that_is_killed_half_way_does_no_harm(tmp_path):
     data = numbered(tmp_path / "data", *[10] * 6, compression="gzip")

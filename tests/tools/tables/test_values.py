@@ -82,6 +82,7 @@ def by_hand(row):
     return {k: [x.encode() if isinstance(x, str) else x for x in v] for k, v in lists.items()}
 
 
+@pytest.mark.slow
 @given(st.lists(ROW, min_size=1, max_size=9))
 @settings(max_examples=30)
 def test_every_form_of_a_table_gives_its_values(tool_backend, rows):

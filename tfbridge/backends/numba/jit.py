@@ -8,6 +8,7 @@ import inspect
 import os
 import pkgutil
 import posixpath
+import re
 import threading
 import zlib
 from collections.abc import Callable, Collection, Sequence
@@ -58,6 +59,8 @@ def _compiled(compiler: Callable[..., Any], function: Any, uses: Sequence[str]) 
         files = (posixpath.normpath(f"numba/{name}.py") for name in uses)
         sources = (pkgutil.get_data("tfbridge.backends", file) or b"" for file in files)
         function.__qualname__ += f"_{zlib.crc32(b''.join(sources)):08x}"
+    # Hosts that share a cache share no lock, so other processors must write to other files.
+    function.__qualname__ += f"_{_processor_tag()}"
     try:
         with event.install_listener("numba:run_pass", _Refusal()):
             return compiler(cache=True, error_model="numpy")(function)
@@ -66,7 +69,7 @@ def _compiled(compiler: Callable[..., Any], function: Any, uses: Sequence[str]) 
             raise
     except Exception:  # The cache is unwritable or damaged, which the next attempt finds too.
         pass
-    compiling.say_once("")
+    compiling.say_once("", is_kept=cache_directory() is not None)
     try:
         with _turn():
             return compiler(cache=True, error_model="numpy")(function)
@@ -107,6 +110,17 @@ def cache_directory() -> str | None:
 def processor() -> str:
     """The model that the kernels are compiled for."""
     return str(numba.config.CPU_NAME or binding.get_host_cpu_name())
+
+
+@functools.cache
+def _processor_tag() -> str:
+    """The model and a hash of its features, for the names of files."""
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system.
+            features = binding.get_host_cpu_features().flatten()
+    model = re.sub(r"\W", "_", processor())
+    return f"{model}_{zlib.crc32(str(features).encode()):08x}"
 
 
 _SHARED: set[Any] = set()  # Several kernels may ask for one module's functions.

@@ -40,8 +40,11 @@ class FrameStore(IndexStore):
         self._backend = backend.before_forking()
         self._backend.parser()  # Loaded before the threads that scan.
 
+    def head(self, shard: Shard) -> Head:
+        return self.heads.get(shard) or self.heads[shard.known_by_ends()]
+
     def offsets(self, shard: Shard) -> Ints:
-        return self.heads[shard].offsets
+        return self.head(shard).offsets
 
     def _scan(self, shard: Shard, is_damaged: bool) -> FrameIndex:
         return scanning.scan(shard, self.layout.columns, self._backend.parser(), is_damaged)

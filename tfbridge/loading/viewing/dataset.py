@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from typing import Any, TypeVar
 
+from tfbridge.distributed.topology import Placement
 from tfbridge.errors import ArgumentError
 from tfbridge.loading.construction import checked_window
 from tfbridge.loading.indexed import IndexedShards, by_number
@@ -13,7 +13,6 @@ from tfbridge.loading.planned import PlannedDataset
 from tfbridge.loading.viewing import choosing
 from tfbridge.loading.viewing.columns import Columns
 from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.topology import Placement
 from tfbridge.plan.orders import Order, Recorded, single_order
 from tfbridge.plan.views import View, Viewed
 
@@ -79,10 +78,10 @@ class ViewableDataset(PlannedDataset):
         _require_random_access(self._plain_order, "indexed()")
         parts = {"weighted": view.weights, "bucketed": view.lengths, "map_batches": pipeline.maps}
         if left_out := [f"{name}()" for name, part in parts.items() if part]:
-            warnings.warn(
-                f"indexed() leaves the order and the batches to a DataLoader, so it drops "
-                f"{' and '.join(left_out)}. Give the DataLoader a sampler or a collate_fn instead.",
-                stacklevel=2,
+            raise ArgumentError(
+                "indexed() leaves the order and the batches to a DataLoader, so it would drop "
+                f"{' and '.join(left_out)}. Call it on the dataset from before that, and give the "
+                "DataLoader a sampler or a collate_fn instead."
             )
         return by_number(pipeline, view, self._plain_order.settings()["seed"], self._state.now())
 

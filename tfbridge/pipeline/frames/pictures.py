@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from tfbridge import limits
-from tfbridge.batches.seeding import seed_generators
+from tfbridge.batches.seeding import SeededFunction
 from tfbridge.episodes.tables import Key
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.pipeline.frames.windows import names, require_keys
@@ -35,8 +36,11 @@ class Augmented(ImageOutput):
         """The result of the Python steps for images that the kernels made, with the same draws."""
         if images.ndim > 3:
             return default_collate([self.of_window(own, seed) for own in images])
-        seed_generators(seed)
-        return self.completed(self.tensor(images.as_subclass(torch.Tensor)))
+        return self._seeded(seed, self.tensor(images.as_subclass(torch.Tensor)))
+
+    @functools.cached_property
+    def _seeded(self) -> SeededFunction:
+        return SeededFunction(self.completed)
 
     def _finished(self, image: Any) -> torch.Tensor:
         tensor = super()._finished(image)
@@ -66,6 +70,12 @@ class Pictures:
             _by_key(augment, _checked_views),
         )
         self.optional = names("optional_images", optional_images)
+
+    @property
+    def transforms(self) -> list[Any]:
+        """The user's objects in `augment`."""
+        views = self._augment.values() if isinstance(self._augment, dict) else [self._augment]
+        return [transform for transforms, _ in filter(None, views) for transform in transforms]
 
     def treatments(self, stored: Mapping[str, Key], where: str) -> dict[str, Treatment]:
         """The treatment of each key of a table, and of each optional one that it lacks."""

@@ -57,6 +57,7 @@ class FrameSource:
             catalog.is_remote,
             slowness(catalog, self.num_frames, "frame"),
             "+shards" * is_whole,
+            (catalog.samples,),
         )
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> FrameReader:

@@ -72,6 +72,8 @@ def read_step(step: Any, picture: Picture) -> Code:
         )
     require(not upstream.is_altered(step), "it has hooks, or methods of its own")
     try:
+        edited = upstream.edited_v2_option(step) if place[0] == V2 else None
+        require(not edited, f"its {edited} was edited after it was created")
         if place in _CONVERSIONS:
             return _convert(step, picture)
         _, *options = inspect.signature(READERS[place]).parameters.values()

@@ -33,20 +33,29 @@ class Shard(NamedTuple):
     fingerprint: bytes  # Names its index. Without the path, so that other mounts share that.
     opening_digest: bytes  # Of the first uncompressed bytes, which copies have in common.
     is_one_record: bool = False  # And plain, so that its first header is all the index it needs.
+    samples: bytes = b""  # A digest of parts from across a local file, which copies share.
+    ends_fingerprint: bytes = b""  # The `fingerprint` of version 0.1, which saw only the ends.
 
     @classmethod
     def at(cls, name: str, disk_cache: DiskCache | None = None) -> Shard:
         path = (name if type(name) is LocalPath else locate(name)).pinned()
-        start, modified, tail = path.glimpse(_END_SIZE + _STEP, _END_SIZE)
+        start, modified, tail, middle = path.glimpse(_END_SIZE + _STEP, _END_SIZE)
         opening = head = start[:_END_SIZE]
         compression, is_one = None, False
         if framing.starts_with_header(head):
             is_one = framing.is_only_frame(head, path.size)
         elif compression := detect_compression(path, head[:SNIFF_SIZE]):
             opening = _inflated_head(path, start, compression)
-        fingerprint = hashlib.sha256(_STAMP.pack(path.size, modified) + head + tail).digest()[:16]
+        hashed = hashlib.sha256(_STAMP.pack(path.size, modified) + head + tail)
+        ends_fingerprint = hashed.digest()[:16]
+        has_samples = not path.is_remote and len(opening) == _END_SIZE  # Or that is all of it.
+        samples = hashlib.sha256(middle + tail).digest()[:16] if has_samples or middle else b""
+        if middle:
+            hashed.update(samples)
+        fingerprint = hashed.digest()[:16]
         digest = hashlib.sha256(opening).digest()
-        return cls(path.cached(disk_cache, fingerprint), compression, fingerprint, digest, is_one)
+        path = path.cached(disk_cache, fingerprint)
+        return cls(path, compression, fingerprint, digest, is_one, samples, ends_fingerprint)
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -55,6 +64,10 @@ class Shard(NamedTuple):
     def size(self) -> int:
         """The stored size, in bytes."""
         return self.path.size
+
+    def known_by_ends(self) -> Shard:
+        """The same shard, under the fingerprint by which version 0.1 named its sidecars."""
+        return self._replace(fingerprint=self.ends_fingerprint)
 
     def open(self, chunk_bytes: int = CHUNK_BYTES, is_lenient: bool = False) -> BinaryIO:
         """A file of the uncompressed bytes. With `is_lenient`, a damaged stream just ends."""

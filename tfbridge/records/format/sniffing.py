@@ -12,13 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfbridge.errors import TFBridgeError
+from tfbridge.errors import ArgumentError, TFBridgeError
 from tfbridge.records.format import foreign, framing
 from tfbridge.storage.discovery import Paths, find_files
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, any_remote, each
 from tfbridge.storage.naming import sidecars
 from tfbridge.storage.naming.listing import Listing
+from tfbridge.storage.naming.shard_sets import AS_MEANT
 
 SNIFF_SIZE = 512
 
@@ -30,7 +31,7 @@ _EITHER_WRAPPER = 32 + zlib.MAX_WBITS
 def find_shards(
     paths: Paths, storage_options: Mapping[str, Any] | None = None, listing: Listing | None = None
 ) -> list[Location]:
-    """`find_files`, with a warning where records are passed over or splits are joined."""
+    """`find_files`, with a warning or an error where records are passed over or splits joined."""
     files = find_files(paths, listing := listing or Listing(), storage_options)
     for remark in *listing.remarks, *_of_files(listing), *_of_directories(listing):
         warnings.warn(remark, stacklevel=2)
@@ -71,7 +72,7 @@ def _of_files(listing: Listing) -> Iterator[str]:
 
 
 def _of_directories(listing: Listing) -> Iterator[str]:
-    """The warning, if directories that are not searched may hold records."""
+    """The warning, if directories that are not searched may hold records. A dataset may raise."""
     for directory in sorted(listing.passed_directories):
         if directory.is_remote and sidecars.is_aside(directory.name):
             continue
@@ -82,11 +83,15 @@ def _of_directories(listing: Listing) -> Iterator[str]:
                 holds = f"{holds} the unfinished output of a job, whose data may be incomplete,"
             else:
                 holds = f"{holds} records"
-            yield (
+            problem = (
                 f"{directory} {holds} but is not searched. To read it, add the glob "
                 f'"{os.path.join(glob.escape(directory), "**")}". To leave it out on purpose, '
                 "choose the shards with a glob that does not match it."
             )
+            is_certain = not (directory.is_remote or sidecars.is_work_directory(directory.name))
+            if listing.is_strict and is_certain:
+                raise ArgumentError(f"{problem} Or {AS_MEANT}.")
+            yield problem
             return
 
 

@@ -20,6 +20,7 @@ from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.location import Location, any_remote
+from tfbridge.storage.naming.listing import Listing
 
 _MAX_PRIVATE_RECORDS = 1 << 17
 _NARROW_BYTES = 1 << 32
@@ -68,7 +69,9 @@ class Catalog:
         store: IndexStore | None = None,
     ) -> None:
         listed = paths if isinstance(paths, Stretches) else ()
-        files = [s.path for s in listed] or find_shards(cast(Paths, paths), storage_options)
+        files = [stretch.path for stretch in listed] or find_shards(
+            cast(Paths, paths), storage_options, Listing(for_dataset=True)
+        )
         self.shards = shards = remembered_shards(files, disk_cache)
         self.salvages, self.disk_cache = salvages, disk_cache
         self.is_remote, is_compressed = any_remote(files), any(s.compression for s in shards)
@@ -148,6 +151,23 @@ class Catalog:
                 digest.update(struct.pack("<QQ", len(records), size) + shard.opening_digest)
                 digest.update(struct.pack("<Q", records.start) if records.start else b"")
         return digest.hexdigest()[:32]
+
+    @property
+    def samples(self) -> str:
+        """A hash of how the files are stored, then a colon, then one of samples from across them.
+
+        Saved states hold it. The second part can be compared only where the first is the same.
+        It is empty if the files are remote, or so small that `digest` covers them.
+        """
+        if not any(shard.samples for shard in self.shards):
+            return ""
+        storage, content = hashlib.sha256(), hashlib.sha256()
+        for shard, stretch in zip(self.shards, self.stretches):
+            if stretch.records:
+                storage.update(struct.pack("<Q?", shard.size, bool(shard.samples)))
+                storage.update((shard.compression or "").encode())
+                content.update(shard.samples)
+        return f"{storage.hexdigest()[:16]}:{content.hexdigest()[:16]}"
 
     def spans(self, records: Ints) -> tuple[Ints, Ints, Ints]:
         """Each record's shard, and its start and end in that file's uncompressed bytes."""

@@ -15,7 +15,12 @@ from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.shared_spool import SharedSpool
 from tfbridge.records.sources.spool import InflatedShards
-from tfbridge.storage.local import read_exactly, share_of_descriptors, will_need
+from tfbridge.storage.descriptors import (
+    release_descriptors,
+    reserve_descriptor,
+    share_of_descriptors,
+)
+from tfbridge.storage.local import read_exactly, will_need
 from tfbridge.storage.location import CONNECTIONS
 
 
@@ -94,6 +99,7 @@ class Fetcher:
             self._descriptors[:], self._may_open = -1, 0
         for descriptor in opened:
             os.close(descriptor)
+        release_descriptors(len(opened))
 
     def _nothing_read(self, records: Ints) -> BegunBatch:
         runs, bounds = _runs(*self._catalog.spans(records))
@@ -124,10 +130,21 @@ class Fetcher:
         if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
             with self._opening:
                 if (descriptor := self._descriptors.item(number)) < 0 < self._may_open:
-                    descriptor = self._catalog.shards[number].path.descriptor()
-                    self._descriptors[number] = descriptor
-                    self._may_open -= descriptor >= 0
+                    descriptor = self._descriptors[number] = self._open(number)
         return int(descriptor)
+
+    def _open(self, number: int) -> int:
+        """Open a shard to keep it open. Return -1 if it is remote, or the process has too many."""
+        path = self._catalog.shards[number].path
+        if path.is_remote or not reserve_descriptor():
+            return -1
+        try:
+            descriptor = path.descriptor()
+        except BaseException:
+            release_descriptors(1)
+            raise
+        self._may_open -= 1
+        return descriptor
 
 
 def _runs(shards: Ints, offsets: Ints, ends: Ints) -> tuple[Ints, Ints]:

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from tfbridge.errors import MissingDataError
+from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, each
 from tfbridge.storage.naming import shard_sets, sidecars
@@ -23,11 +23,14 @@ class Listing:
     """Lists directories and globs, and keeps note of what it passes over. Threads may share it.
 
     `kind` is "shards", or else "sources" or "documents", among which JSON is no sidecar. `remarks`
-    are for the caller to warn of.
+    are for the caller to warn of. A listing `for_dataset` refuses to join splits, where others only
+    remark on it.
     """
 
-    def __init__(self, kind: str = "shards") -> None:
+    def __init__(self, kind: str = "shards", for_dataset: bool = False) -> None:
         self._kind = kind
+        self._for_dataset = for_dataset
+        self.is_of_list = False  # Whether the user gave a list, which is taken as meant.
         self.passed_files: list[Location] = []
         self.passed_directories: list[Location] = []
         self.remarks: list[str] = []
@@ -38,21 +41,67 @@ class Listing:
         passed = dict.fromkeys(self.passed_files + self.passed_directories)
         return [own.reported for own in _sorted_naturally(passed)]
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether what seems to be the wrong files is an error."""
+        return self._for_dataset and not self.is_of_list
+
+    @property
+    def _checks_directories(self) -> bool:
+        # A command always has a list, and must still notice a missing shard.
+        return not (self._for_dataset and self.is_of_list)
+
     def in_directory(self, directory: Location) -> list[Location]:
         """The data of a directory that the user named."""
         files, subdirectories = self._directory(directory, self._kind == "shards")
         if not files:
             raise self._empty(directory, subdirectories, os.path.join(glob.escape(directory), "**"))
         self.passed_directories += _absolute(subdirectories)
-        if self._kind != "documents":  # Source code has its train.py and test.py.
-            self.remarks += filter(None, [shard_sets.joined_splits(directory, _names(files))])
+        # Source code has its train.py and test.py.
+        if self._kind != "documents" and self._checks_directories:
+            self._object_to(shard_sets.joined_splits(directory, _names(files)))
         return _absolute(files)
 
     def among(self, pattern: Location, matches: dict[Location, bool]) -> list[Location]:
         """The data among a glob's files or, if there is none, in its directories."""
+        data = self._matched_data(pattern, matches)
+        if self.is_strict:
+            root = shard_sets.common_start([*map(str, data)]).rpartition("/")[0]
+            names = [path[len(root) :].lstrip("/") for path in data]
+            self._object_to(shard_sets.joined_splits(root, names, pattern))
+        return _absolute(data)
+
+    def _object_to(self, problem: str | None) -> None:
+        if problem and self.is_strict:
+            raise ArgumentError(problem)
+        self.remarks += filter(None, [problem])
+
+    def _sift(
+        self, files: list[Location], has_sidecars: bool
+    ) -> tuple[list[Location], list[Location], list[Location]]:
+        """Do what `sidecars.sift` does, and take tables that lie beside shards for sidecars."""
+        data, doubtful, others = sidecars.sift(files, has_sidecars)
+        if self._kind != "shards" or not has_sidecars:
+            return data, doubtful, others
+        tables = [path for path in data if path.endswith(sidecars.TABLE_SUFFIX)]
+        if 0 < len(tables) < len(data):
+            data = [path for path in data if not path.endswith(sidecars.TABLE_SUFFIX)]
+            others += tables
+        return data, doubtful, others
+
+    def _check_sets(self, pattern: Location, files: list[Location]) -> None:
+        """Check a glob's files in each directory as that directory's would be checked."""
+        by_directory: dict[str, list[Location]] = {}
+        for file in files:
+            if "-of-" in file:
+                by_directory.setdefault(file.rpartition("/")[0], []).append(file)
+        for inside in by_directory.values():
+            shard_sets.check_one_complete_set(inside[0].parent, _names(inside), pattern)
+
+    def _matched_data(self, pattern: Location, matches: dict[Location, bool]) -> list[Location]:
         files, directories = _divided(self._outside_work_directories(pattern, matches))
         is_asked_for = sidecars.is_sidecar(pattern.name)  # As by *.index.
-        data, doubtful, others = sidecars.sift(files, self._kind == "shards" and not is_asked_for)
+        data, doubtful, others = self._sift(files, self._kind == "shards" and not is_asked_for)
         if not (data or doubtful or directories):  # With nothing to describe, they are the data.
             specs = [own for own in files if own.endswith(sidecars.SPEC_SUFFIX)]
             data, doubtful, others = sidecars.sift(set(files).difference(specs), False)
@@ -64,13 +113,15 @@ class Listing:
         self.passed_files += _absolute(doubtful + others)
         if data:
             self.passed_directories += _absolute(_holding_none(directories, directories))
-            return _absolute(_sorted_naturally(data))
+            if self._kind == "shards" and not self.is_of_list:
+                self._check_sets(pattern, data)
+            return _sorted_naturally(data)
         if not (data := self._in_partitions(pattern, _sorted_naturally(directories), matches)):
             raise MissingDataError(
                 f"{pattern} matches no data, but only markers, sidecars or directories without "
                 f"any, such as {min(matches)}. To read a file whatever its name, name it."
             )
-        return _absolute(data)
+        return data
 
     def take_back(self, files: list[Location]) -> None:
         """Take back what was passed over if it is, or holds, one of these files that are read."""
@@ -97,13 +148,13 @@ class Listing:
     ) -> tuple[list[Location], list[Location]]:
         """A directory's data in order, and its subdirectories."""
         files, subdirectories = _divided(directory.entries())
-        data, doubtful, others = sidecars.sift(files, has_sidecars)
+        data, doubtful, others = self._sift(files, has_sidecars)
         if not data and self._kind != "shards":  # Spark writes JSON Lines as part-00000.json.
             data, doubtful, others = sidecars.sift(files, has_sidecars := False)
         if self._kind == "documents":  # Such as __init__.py.
             data, doubtful = data + doubtful, []
         self.passed_files += _absolute(doubtful + others)
-        if has_sidecars:
+        if has_sidecars and self._checks_directories:
             shard_sets.check_one_complete_set(directory, _names(data))
         return _sorted_naturally(data), subdirectories
 

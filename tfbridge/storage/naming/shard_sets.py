@@ -1,15 +1,20 @@
-"""Whether the files of a directory, by their names, are one dataset and all of it."""
+"""Whether the files of a directory or a glob, by their names, are one dataset and all of it."""
 
 from __future__ import annotations
 
 import fnmatch
 import glob
+import itertools
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from tfbridge.errors import ArgumentError, MissingDataError
+from tfbridge.storage.location import Location
 
+AS_MEANT = "pass a list, which is always taken as meant"
+_MAX_SHARDS = 1 << 20  # A larger count in a name is not searched for gaps.
 _DIGITS = "0123456789"
 _WITHOUT_DIGITS = str.maketrans(_DIGITS, "0" * 10)
 _SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)-of-(?P<tail>\d.*)")
@@ -21,45 +26,87 @@ _SPLITS = {
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
-def check_one_complete_set(directory: str, names: list[str]) -> None:
-    """Raise if names such as train-00003-of-00008 are of several sets, or leave a gap."""
-    sets: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+def check_one_complete_set(
+    directory: Location, names: list[str], pattern: Location | None = None
+) -> None:
+    """Raise if names such as train-00003-of-00008 are of several sets, or leave a gap.
+
+    `names` are the files of `directory`, or those that `pattern` matched there. A gap then counts
+    only if the pattern would have matched the missing name.
+    """
+    sets = _sets_among(names)
+    globs = sorted(
+        _within(directory, f"{glob.escape(prefix)}*-of-{glob.escape(tail)}")
+        for prefix, tail in sets
+    )
+    subject = f"{directory} holds" if pattern is None else f"{pattern} matches"
+    if len(sets) > 1:
+        choices = " or ".join(f'"{choice}"' for choice in globs[:4])
+        raise ArgumentError(
+            f"{subject} {len(sets)} sets of shards. Choose one with a glob: {choices}. To join "
+            f"them on purpose, {AS_MEANT}."
+        )
+    for (prefix, tail), numbers in sets.items():
+        wanted = "*" if pattern is None else pattern.name
+        missing = next(_gaps(directory, prefix, tail, numbers, wanted), None)
+        if missing is not None:
+            number, name = missing
+            raise MissingDataError(
+                f"{subject} {len(numbers)} of {_count_in(tail)} shards: number {number} is "
+                f"missing. Restore {name}. To read the rest on purpose, {AS_MEANT}: "
+                f'["{pattern or globs[0]}"]'
+            )
+
+
+def _sets_among(names: list[str]) -> dict[tuple[str, str], list[str]]:
+    """Return the shard numbers of each set, by what stands before a number and after its "-of-"."""
+    sets: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name in names:
         head, _, tail = name.partition("-of-")
         if not tail:
             continue
         prefix = head.rstrip(_DIGITS)
         if prefix != head and tail[0] in _DIGITS:
-            sets[prefix, tail].add(int(head[len(prefix) :]))
+            sets[prefix, tail].append(head[len(prefix) :])
         elif shard := _SHARD.fullmatch(name):  # As in bag-of-words-1-of-2.
-            sets[shard["prefix"], shard["tail"]].add(int(shard["number"]))
-    patterns = sorted(
-        _within(directory, f"{glob.escape(prefix)}*-of-{glob.escape(tail)}")
-        for prefix, tail in sets
-    )
-    if len(sets) > 1:
-        raise ArgumentError(
-            f"{directory} holds {len(sets)} sets of shards. Choose one with a glob: "
-            + " or ".join(f'"{pattern}"' for pattern in patterns[:4])
-        )
-    for (_, tail), numbers in sets.items():
-        count = int(re.split(r"\D", tail)[0])
-        first = int(count in numbers and 0 not in numbers)  # Some tools count from 1.
-        missing = next((n for n in range(first, first + count) if n not in numbers), None)
-        if missing is not None:
-            raise MissingDataError(
-                f"{directory} holds {len(numbers)} of {count} shards: number {missing} is missing. "
-                f'Restore it, or read the rest on purpose with the glob "{patterns[0]}"'
-            )
+            sets[shard["prefix"], shard["tail"]].append(shard["number"])
+    return sets
 
 
-def joined_splits(directory: str, names: list[str]) -> str | None:
-    """The warning for files that are named for different splits, such as train and test."""
-    text = "/".join(names)
+def _count_in(tail: str) -> int:
+    return int(re.split(r"\D", tail)[0])
+
+
+def _gaps(
+    directory: Location, prefix: str, tail: str, numbers: list[str], wanted: str
+) -> Iterator[tuple[int, str]]:
+    """Yield the number and name of each shard that a set lacks, and that `wanted` would match."""
+    count = _count_in(tail)
+    width = min(map(len, numbers))
+    present = set(map(int, numbers))
+
+    def name_of(number: int) -> str:
+        return f"{prefix}{number:0{width}d}-of-{tail}"
+
+    # Some tools count from 1. The pattern may not have matched the last shard, which shows that.
+    is_from_one = 0 not in present and (count in present or (directory / name_of(count)).found())
+    first = 1 if is_from_one else 0
+    absent = (number for number in range(first, first + count) if number not in present)
+    for number in itertools.islice(absent, _MAX_SHARDS):
+        if fnmatch.fnmatchcase(name_of(number), wanted):
+            yield number, name_of(number)
+
+
+def joined_splits(directory: str, names: list[str], pattern: str | None = None) -> str | None:
+    """Return the message for files that are named for different splits, such as train and test.
+
+    `names` are the paths below `directory` of its files, or of those that `pattern` matched.
+    """
+    text = "\0".join(names)
     lowered = text.lower()
     if ("train" in lowered) + ("test" in lowered) + ("val" in lowered or "dev" in lowered) < 2:
         return None
-    shapes = text.translate(_WITHOUT_DIGITS).split("/")
+    shapes = text.translate(_WITHOUT_DIGITS).split("\0")
     counts = Counter(shapes)
     words = {
         shape: [word for word in _WORD.findall(shape) if word.lower() in _SPLITS]
@@ -81,12 +128,13 @@ def joined_splits(directory: str, names: list[str]) -> str | None:
         return None
     chosen = [name for name, shape in zip(names, shapes) if split_of.get(shape) == splits[0]]
     word = word_of[min(chosen).translate(_WITHOUT_DIGITS)]
-    pattern = _glob_of(chosen, names, word)
-    choice = f'the glob "{_within(directory, pattern)}"' if pattern else "a list of its files"
+    narrower = _glob_of(chosen, names, word)
+    choice = f'the glob "{_within(directory, narrower)}"' if narrower else "a list of its files"
+    subject = f"{directory} holds" if pattern is None else f"{pattern} matches"
     return (
-        f"{directory} holds files named for {' and '.join(splits)}, which are read as one "
-        f"dataset. Choose a split, as with {choice}, or join them on purpose with "
-        f'"{_within(directory, "*")}".'
+        f"{subject} files named for {' and '.join(splits)}, which would be one dataset. Choose a "
+        f"split, as with {choice}. To join them on purpose, {AS_MEANT}: "
+        f'["{pattern or _within(directory, "*")}"]'
     )
 
 
@@ -100,7 +148,9 @@ def _glob_of(chosen: list[str], names: list[str], word: str) -> str | None:
     """A pattern that matches the chosen names, which have this word, and no other names."""
     before, _, after = map(glob.escape, min(chosen).partition(word))
     start = glob.escape(common_start(chosen))
-    candidates = f"{before}{word}*", f"*{word}*", f"*{word}{after}", f"{start}*"
+    candidates: tuple[str, ...] = f"{before}{word}*", f"*{word}*", f"*{word}{after}", f"{start}*"
+    if "/" in min(chosen):
+        candidates = (f"{glob.escape(min(chosen).partition('/')[0])}/**",)
     return next((own for own in candidates if fnmatch.filter(names, own) == chosen), None)
 
 

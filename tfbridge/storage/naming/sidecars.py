@@ -12,6 +12,7 @@ from typing import TypeVar
 Name = TypeVar("Name", bound=str)
 
 SPEC_SUFFIX = ".spec"  # TF-Agents describes FILE in FILE.spec, which is itself a TFRecord file.
+TABLE_SUFFIX = ".parquet"  # img2dataset describes each shard in one.
 
 _MARKER_SUFFIXES = "_$folder$", ".crc"  # The first stands for a directory in a bucket.
 _MARKER = re.compile(

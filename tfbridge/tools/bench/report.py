@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfbridge.backends.selection import resolve_backend
+from tfbridge.distributed.topology import own_cores
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
 from tfbridge.loading.dataset import TFRecordShards
 from tfbridge.loading.planned import pipeline_of
 from tfbridge.pipeline import timing
-from tfbridge.pipeline.topology import own_cores
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.location import any_remote

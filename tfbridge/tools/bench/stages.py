@@ -6,10 +6,10 @@ import contextlib
 import itertools
 import time
 
+from tfbridge.distributed.topology import Topology
 from tfbridge.pipeline import timing
 from tfbridge.pipeline.pipeline import Pipeline
 from tfbridge.pipeline.timing import CRC, DECODE, HAND_OVER, PARSE, READ, TRANSFORM, Clock
-from tfbridge.pipeline.topology import Topology
 
 _MIN_BATCHES = 3
 

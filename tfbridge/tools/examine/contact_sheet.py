@@ -107,7 +107,7 @@ def _loaded(paths: Paths, recipe: Any, records: list[int], index_dir: Path | Non
     """Return the image, or the views, that a recipe gives for each record."""
     from tfbridge.loading.indexed import IndexedShards  # It loads torch.
 
-    dataset = IndexedShards(paths, transform=recipe, seed=0, index_dir=index_dir)
+    dataset = IndexedShards(listed(paths), transform=recipe, seed=0, index_dir=index_dir)
     return [image for (image,) in dataset.__getitems__(records)]
 
 

@@ -12,8 +12,9 @@ from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import require_bytes, require_int
 from tfbridge.example.decode import Value
 from tfbridge.records.format.framing import OVERHEAD
+from tfbridge.records.format.sniffing import find_shards
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.storage.discovery import Path, Paths, find_files, listed
+from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.naming.listing import Listing
 from tfbridge.tools.common import Report, progress
 from tfbridge.tools.examine.sampling import parsed, payloads_of, spread
@@ -68,8 +69,9 @@ def inspect_records(
     """
     sample, records = require_int("sample", sample, 0), require_int("records", records, 0)
     budget, names = require_bytes("sample_bytes", sample_bytes), listed(paths)
-    find_files(names, listing := Listing())
-    catalog, passed_over = Catalog(names, index_dir), listing.passed_over
+    listing = Listing()
+    catalog = Catalog(find_shards(names, listing=listing), index_dir)
+    passed_over = listing.passed_over
     mean = catalog.num_bytes // max(catalog.num_records, 1) + 1
     chosen = spread(catalog, min(sample, max(budget // mean, _MIN_SAMPLE)) or catalog.num_records)
     survey = Survey(Backend(backend_for(mean * len(chosen) // _SAMPLE_OVER_JOB)))

@@ -224,4 +224,10 @@ def decode_area(data: Bytes, area: Ints, is_fast: bool, memory: Memory) -> Pixel
         stop = bottom if row + 1 == grid.stop_row else min(8 * down * (row + 1) - down + 1, bottom)
         _write_rows(shorts, header, grid, area, written, stop, out)
         written = max(written, stop)
-    return pixels
+    # Read as far as `vision.jpeg.decode_top` does, so that both notice the same cuts.
+    last = (min(bottom, header[HEIGHT] - 1) // (8 * down) + 1) * per_row - 1
+    one: Any = np.int64(1)  # Numba would compile the helper again for a literal.
+    is_read = cursor[0] > last or scan.read_run(
+        reading, starts, interval, cursor, last, one, coefficients
+    )
+    return pixels if is_read else declined

@@ -19,7 +19,8 @@ from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.location import Location, any_remote, each_as_suits
 
 # The size and both times of a file, then the rest of its `Shard`.
-_ROW = struct.Struct("<qqqB16s32s?")
+_ROW = struct.Struct("<qqqB16s32s?16s16s")
+_NO_SAMPLES = bytes(16)
 _COMPRESSIONS = None, "gzip", "zlib"
 
 
@@ -28,7 +29,7 @@ def remembered_shards(paths: Sequence[Location], disk_cache: DiskCache | None) -
     if len(paths) < MANY or any_remote(paths):
         return shards_at(paths, disk_cache)
     name = hashlib.sha256("\0".join(paths).encode(errors="surrogatepass")).hexdigest()[:32]
-    roster = user_cache() / "rosters" / "v1" / name
+    roster = user_cache() / "rosters" / "v2" / name
     shards = _untouched(paths, _rows_in(roster, len(paths)))
     if touched := [number for number, shard in enumerate(shards) if shard is None]:
         for number, shard in zip(touched, shards_at([paths[number] for number in touched])):
@@ -52,9 +53,14 @@ def _untouched(paths: Sequence[Location], rows: bytes) -> list[Any]:
         return [None] * len(paths)
     pinned = each_as_suits(lambda path: path.pinned(), paths)
     return [
-        Shard(path, _COMPRESSIONS[row[3]], *row[4:]) if row[:3] == _status(path) else None
+        _shard(path, *row[3:]) if row[:3] == _status(path) else None
         for path, row in zip(pinned, _ROW.iter_unpack(rows))
     ]
+
+
+def _shard(path: Location, compression: int, *fields: Any) -> Shard:
+    shard = Shard(path, _COMPRESSIONS[compression], *fields)
+    return shard._replace(samples=b"") if shard.samples == _NO_SAMPLES else shard
 
 
 def _row(shard: Shard) -> bytes:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import os
 import random
 import warnings
@@ -143,7 +145,9 @@ class IndexStore:
     def _stored_extent(self, shard: Shard) -> Any:
         if self._is_evident(shard):
             return Extent(1, shard.size)
+        return find_sidecar(shard, self._extent_under)
 
+    def _extent_under(self, shard: Shard) -> Any:
         def opened(data: bytes) -> Extent | None:
             whole = self._deserialize(shard, data)
             return None if whole is None else self._extent(shard, whole)
@@ -152,6 +156,9 @@ class IndexStore:
         return self._shelf.find(shard, opened, glanced)
 
     def _load(self, shard: Shard) -> Any:
+        return find_sidecar(shard, self._whole_under)
+
+    def _whole_under(self, shard: Shard) -> Any:
         return self._shelf.find(shard, functools.partial(self._deserialize, shard))
 
     def _build(
@@ -176,6 +183,27 @@ class IndexStore:
             if not self._salvages:
                 raise
         return self._scan(shard, True), DAMAGED
+
+
+def find_sidecar(shard: Shard, find: Callable[[Shard], Any]) -> Any:
+    """Return what `find` gives for a shard, or else for it under its fingerprint of version 0.1.
+
+    That fingerprint is blind to the middle of a file. So the first time that it finds a sidecar,
+    the file's samples are noted in the user's cache, and it is trusted only while they match.
+    """
+    found = find(shard)
+    if found is not None or shard.ends_fingerprint in (b"", shard.fingerprint):
+        return found
+    found = find(shard.known_by_ends())
+    if found is None:
+        return None
+    name = hashlib.sha256(os.fsencode(shard.path.name) + shard.ends_fingerprint).hexdigest()[:32]
+    note = user_cache() / "samples" / "v1" / name
+    with contextlib.suppress(OSError):
+        return found if note.read_bytes() == shard.samples else None
+    with contextlib.suppress(OSError):
+        note.write_bytes(shard.samples)
+    return found
 
 
 def _with_progress(

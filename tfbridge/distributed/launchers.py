@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tfbridge.distributed import slurm_shell
 from tfbridge.errors import ArgumentError, require_int
 
 
@@ -52,6 +53,8 @@ _OUTER = (
 def launched_rank() -> Rank | None:
     """The rank that the innermost launcher gave this process."""
     for launcher in _present():
+        if launcher is _SLURM and slurm_shell.is_alone_in_shell():
+            return Rank(0, 1, "an interactive Slurm shell")
         if found := _pair(launcher.rank, launcher.size, _variable(launcher.size)):
             return found
     return None

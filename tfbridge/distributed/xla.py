@@ -8,14 +8,13 @@ from __future__ import annotations
 import multiprocessing
 import os
 import sys
-import warnings
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from tfbridge.distributed.launchers import Rank
 from tfbridge.errors import ArgumentError
-from tfbridge.pipeline.launchers import Rank
 
 _ADVICE = (
     "Create the dataset in the function that torch_xla launches, with rank=xr.global_ordinal() and "
@@ -50,15 +49,14 @@ def local_rank() -> Rank | None:
     return Rank(runtime.local_ordinal(), runtime.local_device_count(), "torch_xla's local rank")
 
 
-def warn_of_spmd() -> None:
-    """Warn in an SPMD job of several processes, where the right rank depends on the sharding."""
+def refuse_spmd() -> None:
+    """Raise in an SPMD job of several processes, where the right rank depends on the sharding."""
     runtime = _runtime()
     if runtime and runtime.is_spmd() and runtime.process_count() > 1:
-        warnings.warn(
+        raise ArgumentError(
             "torch_xla's SPMD mode does not say whether each process should read everything. If "
             "each loads the global batch, pass rank=0 and world_size=1. With minibatch=True, pass "
-            "rank=xr.process_index() and world_size=xr.process_count().",
-            stacklevel=2,
+            "rank=xr.process_index() and world_size=xr.process_count()."
         )
 
 

@@ -5,7 +5,6 @@ The stand-in has the variables and the public functions of torch_xla 2.9.
 
 import multiprocessing
 import sys
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -90,12 +89,10 @@ def test_under_torchrun_its_variables_hold(data, host, runtime):
     assert shards(data).rank_info == (1, 4, "RANK and WORLD_SIZE")
 
 
-def test_spmd_on_several_hosts_warns_until_a_rank_is_given(data, runtime):
+def test_spmd_on_several_hosts_needs_a_rank(data, runtime):
     runtime.is_spmd = lambda: True
-    with pytest.warns(UserWarning, match="minibatch=True"):
-        assert ids(shards(data)) == list(range(24))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert ids(shards(data, rank=5, world_size=8)) == [5, 13, 21]
-        runtime.process_count = lambda: 1
-        assert ids(shards(data)) == list(range(24))
+    with pytest.raises(ValueError, match="minibatch=True"):
+        ids(shards(data))
+    assert ids(shards(data, rank=5, world_size=8)) == [5, 13, 21]
+    runtime.process_count = lambda: 1
+    assert ids(shards(data)) == list(range(24))

@@ -1,8 +1,8 @@
-"""Carrying the epoch and the rank from the main process to DataLoader workers.
+"""Carrying the rank, and the epoch that `set_epoch` chose, to DataLoader workers.
 
 A worker's first pass uses what held when the worker was started, by fork or by pickling. Later
 passes, which only persistent workers make, read a few integers of shared memory that
-`set_epoch` writes.
+`set_epoch` writes. `EpochCounter` moves an iterable dataset's epoch on from there.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from tfbridge.distributed.topology import Placement, Topology
 from tfbridge.errors import ArgumentError
 from tfbridge.host import upstream
-from tfbridge.pipeline.topology import Placement, Topology
 
-_EPOCH, _REVISION, _TOPOLOGY, _STARTED_REVISION = 0, 1, slice(2, 5), 5
+_EPOCH, _REVISION, _TOPOLOGY = 0, 1, slice(2, 5)
 _UNRESOLVED = (0, 0, 0)
-_INITIAL = (0, 0, *_UNRESOLVED, -1)
+_INITIAL = (0, 0, *_UNRESOLVED)
 
 # RawArray does this itself, but too late for a pickler that is already starting a worker.
 upstream.allow_sharing(c_int64 * len(_INITIAL))
@@ -47,6 +47,10 @@ class EpochState:
         self._shared: Any = None
         self._owner = os.getpid()
         _live_states.add(self)
+
+    @property
+    def placement(self) -> Placement:
+        return self._placement
 
     def set_epoch(self, epoch: int) -> None:
         self._moment = Moment(epoch, self.now().revision + 1, self.now().topology)
@@ -76,18 +80,14 @@ class EpochState:
         self._is_moment_fresh = False
         return moment
 
-    def topology(self, moment: Moment | None = None) -> Topology:
-        """The rank and its cores at that moment, by default now."""
-        return (moment or self.now()).topology or self._placement.resolve()
+    def topology(self) -> Topology:
+        """The rank and its cores."""
+        return self.now().topology or self._placement.resolve()
 
-    def is_replay(self, moment: Moment) -> bool:
-        """Note that a pass has started, and say whether one has since the last `set_epoch`."""
-        if not self._is_in_worker():
-            self._own_shared_memory()
-        elif self._shared is None:
-            return False
-        started, self._shared[_STARTED_REVISION] = self._shared[_STARTED_REVISION], moment.revision
-        return bool(started == moment.revision)
+    def published_topology(self) -> Topology | None:
+        """Call `publish`, and return the rank that it found, if it found one."""
+        self.publish()
+        return self._moment.topology
 
     def publish(self) -> None:
         """Resolve the rank here, where the process group lives, for workers to find."""
@@ -99,7 +99,7 @@ class EpochState:
             topology = self._placement.resolve()
         self._moment = self._moment._replace(topology=topology)
         self._is_moment_fresh = True
-        self._shared[:_STARTED_REVISION] = [*self._moment[:2], *(topology or _UNRESOLVED)[:3]]
+        self._shared[:] = [*self._moment[:2], *(topology or _UNRESOLVED)[:3]]
 
     def _is_in_worker(self) -> bool:
         return self._owner != os.getpid() and get_worker_info() is not None

@@ -7,7 +7,7 @@ import pytest
 from simulated_host import Host
 from support import ids, numbered, shards, torchrun
 
-from tfbridge.pipeline import topology
+from tfbridge.distributed import topology
 
 FAMILIES = [
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import socket
 import sys
+import zlib
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from tfbridge.distributed import launchers, xla
+from tfbridge.distributed.launchers import Rank, checked_rank
 from tfbridge.errors import ArgumentError
 from tfbridge.host.cores import share_of_cores
-from tfbridge.pipeline import launchers, xla
-from tfbridge.pipeline.launchers import Rank, checked_rank
 
 _MAX_GUESSED_RANKS = 8  # On a host without GPUs.
 
@@ -57,13 +59,37 @@ class Placement:
                 raise ArgumentError("give rank and world_size together, or group, or none of them")
             self._given = Rank(*checked_rank("rank", rank, "world_size", world_size), "arguments")
         self._is_local = isinstance(group, str) and group == "local"
-        self._members: list[int] | None = None
-        if group is not None and not self._is_local:
-            if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-                raise ArgumentError(
-                    f'group must be "local" or a process group that holds this rank, not {group!r}'
-                )
-            self._members = dist.get_process_group_ranks(group)
+        self._members = None if group is None or self._is_local else _members_of(group)
+
+    def __repr__(self) -> str:
+        if self._given:
+            return f"rank={self._given.rank}, world_size={self._given.world_size}"
+        if self._members is not None:
+            return f"group=<ranks {self._members}>"
+        return 'group="local"' if self._is_local else "no rank or group"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Placement) and vars(self) == vars(other)
+
+    def peers(self, data: str) -> str | None:
+        """Return a name for the ranks of the process group that divide `data` with this one.
+
+        It is None if there are none.
+        """
+        job = _group_rank()
+        if job is None:
+            return None
+        rank, world_size, *_ = self.resolve()
+        if world_size == 1:
+            return None
+        if (rank, world_size) == job[:2]:
+            return f"all {world_size}"
+        if self._members is not None:
+            return f"ranks {zlib.crc32(repr(self._members).encode())}"
+        if self._is_local:
+            return f"host {socket.gethostname()} from {job.rank - rank}"
+        # Numbers do not say which ranks are meant. Those with other data may be another group.
+        return f"{world_size} on {data}"
 
     def resolve(self) -> Topology:
         rank, world_size, source = job = self._given or _detect()
@@ -76,6 +102,25 @@ class Placement:
         elif self._is_local and world_size > 1:
             rank, world_size, source = _detect_local(job)
         return Topology(rank, world_size, cores, source)
+
+
+def _members_of(group: Any) -> list[int]:
+    """Return the global ranks of a process group, or of a device mesh of one dimension."""
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    if meshes and isinstance(group, meshes.DeviceMesh):
+        if group.ndim > 1:
+            raise ArgumentError(
+                f"group is a mesh of {group.ndim} dimensions, {group.mesh_dim_names}. Pass the one "
+                'along which the data is divided, as in group=mesh["dp"]. If there are several, '
+                "pass this rank's number among them as rank, and their count as world_size."
+            )
+        group = group.get_group()
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise ArgumentError(
+            'group must be "local", or a process group or device mesh that holds this rank, not '
+            f"{group!r}"
+        )
+    return dist.get_process_group_ranks(group)
 
 
 def own_cores(world_size: int = 1) -> int:
@@ -96,7 +141,7 @@ def own_cores(world_size: int = 1) -> int:
 
 
 def _detect() -> Rank:
-    xla.warn_of_spmd()
+    xla.refuse_spmd()
     spawned = xla.spawned_rank()  # First, as a process group cannot tell threads apart either.
     if group := _group_rank():
         return group

@@ -1,0 +1,120 @@
+"""What one `iter(dataset)` does in any process: learn its epoch, and report how far it gets."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+
+from torch.utils.data import get_worker_info
+
+from tfbridge.distributed.agreement import Claim, PeriodicCheck
+from tfbridge.distributed.epoch_counter import EpochCounter, Progress, Resumed, Start
+from tfbridge.distributed.topology import Topology
+from tfbridge.host import upstream
+
+
+class CountedPass:
+    """One process's share of a pass. Call `prepare` once, then `count` for each item, and `end`.
+
+    In a worker it asks for its epoch only when that is needed, because an error in `iter()` kills
+    a persistent worker silently.
+    """
+
+    def __init__(self, counter: EpochCounter) -> None:
+        worker = get_worker_info()
+        self._counter = counter
+        self._worker_id = worker.id if worker else 0
+        self._proxy = counter.proxy if worker else None
+        self._topology = counter.state.begin_pass().topology
+        self._loader_pass: int | None = None  # Set if this is the first in a DataLoader's pass.
+        self._num_items = 0
+        self._items_a_batch = 1
+        self._ranks = PeriodicCheck()
+        if self._proxy is None:
+            self._progress = self._tracked()
+        else:
+            fetcher = upstream.current_fetcher()
+            self._fetcher = fetcher and weakref.ref(fetcher)
+
+    @property
+    def start(self) -> Start:
+        """Where the pass begins."""
+        return self._progress.start
+
+    @property
+    def topology(self) -> Topology:
+        """The rank for which the pass reads."""
+        _ = self._progress  # A worker is told both at once.
+        return self._topology or self._counter.state.placement.resolve()
+
+    @property
+    def resumed(self) -> Resumed | None:
+        """What StatefulDataLoader loaded for this worker, if no pass has used it up."""
+        return self.start.resumed.get(self._worker_id)
+
+    def resume(self, resumed: Resumed) -> None:
+        """Make later passes follow on from a state that was loaded into this one."""
+        self._counter.resume(self._progress, self._worker_id, resumed)
+        if self._proxy:
+            self._proxy.call("resume", self._worker_id, resumed)
+
+    def check_in_parent(self, check: Callable[[], None]) -> None:
+        """Have the first worker's parent run a `check` that can be pickled, and raise its error."""
+        if self._proxy and self._worker_id == 0:
+            self._proxy.call("run", check)
+
+    def prepare(self, claim: Claim | None) -> None:
+        """Get ready for the first item, and raise if another rank has another `claim`."""
+        self._items_a_batch = upstream.items_being_fetched()
+        if self._proxy:
+            self._proxy.call("watch")
+        if claim is None:
+            return
+        if claim.place:
+            place = {**claim.place, "the DataLoader's batch_size": self._items_a_batch}
+            claim = claim._replace(place=place)
+        if get_worker_info() is None:
+            agreement = self._counter.agreement(claim)
+            self._ranks = PeriodicCheck(agreement.check if agreement else None)
+        elif self._proxy and self._worker_id == 0 and self._loader_pass is not None:
+            check = functools.partial(self._proxy.call, "check_ranks", self._loader_pass, claim)
+            self._ranks = PeriodicCheck(check)
+        self._ranks.at(0)
+
+    def count(self) -> None:
+        """Note that an item is being handed out."""
+        self._num_items += 1
+        self._progress.batches = -(-self._num_items // self._items_a_batch)
+        self._ranks.at(self._num_items)
+
+    def end(self) -> None:
+        """Note that the pass has run to its end."""
+        self._progress.batches = math.inf
+
+    @functools.cached_property
+    def _progress(self) -> Progress:
+        """Ask for the epoch. Only a worker gets here."""
+        assert self._proxy is not None
+        counter = self._counter
+        number, start, topology = self._proxy.call("begin")
+        self._topology = topology
+        # A user's dataset may go through this one many times in one pass of the DataLoader.
+        is_repeated = counter.loader_pass == (number, self._fetcher)
+        counter.loader_pass = number, self._fetcher
+        if not is_repeated:
+            self._loader_pass = number
+        if not (is_repeated or counter.is_chosen_here):
+            counter.restart(start)
+        counter.is_chosen_here = False
+        progress = self._tracked()
+        if is_repeated:
+            self._proxy.call("reach", progress.start.next.epoch)
+        return progress
+
+    def _tracked(self) -> Progress:
+        reference = weakref.ref(self)
+        progress = Progress(self._counter.start(), lambda: reference() is not None)
+        self._counter.track(progress)
+        return progress

@@ -1,0 +1,262 @@
+"""Deciding the epoch of each pass over a dataset, from what became of the passes before it.
+
+The counter lives in the process that owns the dataset. Workers ask it through a `WorkerLink`, so
+all workers of a pass get one answer, however they were started.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from tfbridge.distributed.agreement import Agreement, Claim, new_dataset_name
+from tfbridge.distributed.epoch_state import EpochState
+from tfbridge.distributed.next_epoch import NextEpoch
+from tfbridge.distributed.topology import Topology
+from tfbridge.distributed.worker_link import Proxy, WorkerLink, starting_link
+
+# Links answer on threads of their own.
+_lock = threading.RLock()
+_live_counters: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
+
+
+class Resumed(NamedTuple):
+    """The state that StatefulDataLoader loaded into one worker's iterator."""
+
+    state: Mapping[str, Any]
+    is_at_end: bool
+
+
+class Start(NamedTuple):
+    """Where a pass begins."""
+
+    next: NextEpoch
+    is_chosen: bool = False  # Whether `set_epoch` named its epoch.
+    resumed: Mapping[int, Resumed] = {}  # By worker: what was loaded, and has not been used up.
+
+
+class Progress:
+    """How far the loop has got in one pass."""
+
+    def __init__(self, start: Start, is_open: Callable[[], bool]) -> None:
+        self.start = start
+        self.is_open = is_open
+        self.last_epoch = start.next.epoch  # Later, if a worker goes through the dataset again.
+        self.batches: float = 0  # Infinite once the pass has run to its end.
+        self.counted_batches: float = 0  # What `batches` was when the counter last looked.
+        self.resumed: dict[int, Resumed] = {}
+
+    def refresh(self) -> None:
+        """Bring `batches` up to date, for a pass that does not do so itself."""
+
+
+class EpochCounter:
+    """The epoch of a dataset's next pass, which `set_epoch` chooses and other passes move on."""
+
+    def __init__(self, state: EpochState) -> None:
+        moment = state.now()
+        self.state = state
+        self.name = new_dataset_name()
+        self.proxy: Proxy | None = None  # In a worker, it reaches the `_Workers` of the original.
+        self.loader_pass: object = None  # In a worker, the DataLoader's pass that it last served.
+        self.is_chosen_here = False  # Whether a worker has called `set_epoch` since its last pass.
+        self._start = Start(NextEpoch(moment.epoch), moment.revision > 0)
+        self._passes: list[Progress] = []
+        self._workers: list[_Workers] = []
+        _live_counters.add(self)
+
+    def anew(self) -> EpochCounter:
+        """Return another dataset's counter, which starts at this one's next epoch."""
+        other = EpochCounter(self.state.anew())
+        other._start = self.start()._replace(resumed={})
+        return other
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A loaded position in that epoch still holds."""
+        with _lock:
+            before = self.start()
+            resumed = before.resumed if before.next.epoch == epoch else {}
+            self.state.set_epoch(epoch)
+            self.restart(Start(NextEpoch(epoch), True, resumed))
+            self.is_chosen_here = get_worker_info() is not None
+
+    def restart(self, start: Start) -> None:
+        """Make the next pass begin at `start`, whatever becomes of the passes so far."""
+        self._start = start
+        self._passes = []
+
+    def start(self) -> Start:
+        """Return where a pass would begin now."""
+        with _lock:
+            self._count_passes()
+            for workers in self._workers:
+                workers.follow_loader(self._start)
+            self._workers = [workers for workers in self._workers if not workers.link.is_closed]
+            return self._start
+
+    def track(self, progress: Progress) -> None:
+        """Let a pass move the epoch on."""
+        with _lock:
+            self._passes.append(progress)
+
+    def move_on(self, start: NextEpoch, is_peek: bool) -> None:
+        """Note that a pass which began at `start` has handed out a batch, or has ended."""
+        following = self._start.next.after(start, is_peek)
+        is_moved = following.epoch != self._start.next.epoch
+        self._start = Start(following) if is_moved else self._start._replace(next=following)
+
+    def resume(self, progress: Progress, worker: int, resumed: Resumed) -> None:
+        """Go on from a state that was loaded into one worker's share of a pass."""
+        epoch = resumed.state["epoch"]
+        with _lock:
+            is_chosen = progress.start.is_chosen
+            if is_chosen and progress.start.next.epoch != epoch:
+                return
+            progress.resumed[worker] = resumed
+            progress.start = Start(NextEpoch(epoch), is_chosen, progress.resumed)
+            progress.last_epoch = epoch
+            self.restart(progress.start)
+            self.track(progress)
+            ended = [other for other in progress.resumed.values() if other.is_at_end]
+            if len(ended) == max(resumed.state["num_workers"], 1):
+                self._start = Start(NextEpoch(epoch if is_chosen else epoch + 1), is_chosen)
+
+    def agreement(self, claim: Claim) -> Agreement | None:
+        """Return a pass's comparison with the other ranks, or None if it shares with none."""
+        peers = self.state.placement.peers(claim.settings.get("data", ""))
+        return None if peers is None else Agreement(f"{peers}/{self.name}", claim)
+
+    def _count_passes(self) -> None:
+        # The oldest comes last: a peek inside its loop is not straight after another.
+        for progress in self._passes[::-1]:
+            is_open = progress.is_open()
+            progress.refresh()
+            if progress.batches != progress.counted_batches:
+                progress.counted_batches = progress.batches
+                is_peek = progress.batches == 1
+                start = progress.start.next if is_peek else NextEpoch(progress.last_epoch)
+                self.move_on(start, is_peek)
+            if not is_open:
+                self._passes.remove(progress)
+
+    def _link_to(self, link: WorkerLink | None) -> None:
+        """Prepare for a process that is about to start, which is a worker if it has a `link`."""
+        if get_worker_info() is not None:
+            return
+        with _lock:
+            if link and not any(workers.link is link for workers in self._workers):
+                start = self.start()
+                self._workers.append(_Workers(self, link, start))
+            proxies = (workers.proxy for workers in self._workers if workers.link is link)
+            self.proxy = next(proxies, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._link_to(starting_link() if get_spawning_popen() else None)
+        return {**vars(self), "_start": self.start(), "_passes": [], "_workers": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _live_counters.add(self)
+
+
+class _LoaderProgress(Progress):
+    """The progress of a pass of a DataLoader with workers, which its pending requests show."""
+
+    def __init__(self, start: Start, link: WorkerLink) -> None:
+        super().__init__(start, lambda: not link.is_closed and self._is_latest())
+        self._link = link
+        self.requests = link.pending_requests()
+        self.is_begun = False  # It may be a pass over other datasets.
+        self.topology: Topology | None = None
+        self.agreement: Agreement | None = None
+
+    def refresh(self) -> None:
+        if self.requests is None:
+            self.requests = self._link.pending_requests()
+        if self.is_begun and self.requests is not None:
+            self.batches = min(self.requests, default=math.inf)
+
+    def _is_latest(self) -> bool:
+        return self.requests is None or self.requests is self._link.pending_requests()
+
+
+class _Workers:
+    """The passes of one DataLoader iterator. Its workers call `begin` and the methods after it."""
+
+    def __init__(self, counter: EpochCounter, link: WorkerLink, start: Start) -> None:
+        self._counter = counter
+        self.link = link
+        self.proxy = link.serve(self)
+        self._number = 0
+        self._progress = _LoaderProgress(start, link)
+        counter.track(self._progress)
+
+    def follow_loader(self, start: Start) -> None:
+        """Note any pass that the iterator has started since the last call."""
+        self._progress.refresh()
+        if self._progress.requests is not self.link.pending_requests():
+            self._number += 1
+            self._progress = _LoaderProgress(start, self.link)
+            self._counter.track(self._progress)
+
+    def begin(self) -> tuple[int, Start, Topology | None]:
+        """Return the number of the DataLoader's pass, where it begins, and the rank."""
+        with _lock:
+            if not (self._progress.is_begun and self._progress.is_open()):
+                self._counter.start()  # It calls `follow_loader`.
+            progress = self._progress
+            if not progress.is_begun:
+                progress.is_begun = True
+                progress.topology = self._counter.state.published_topology()
+            return self._number, progress.start, progress.topology
+
+    def watch(self) -> None:
+        """Take hold of the pass's requests, which may not have existed at `begin`."""
+        self._progress.refresh()
+
+    def run(self, check: Callable[[], None]) -> None:
+        """Run a worker's check on the objects of this process."""
+        check()
+
+    def reach(self, epoch: int) -> None:
+        """Note that a worker has gone on to `epoch` within this pass."""
+        self._progress.last_epoch = max(self._progress.last_epoch, epoch)
+        self._progress.counted_batches = 0
+
+    def resume(self, worker: int, resumed: Resumed) -> None:
+        """Do what `EpochCounter.resume` does, for this pass."""
+        self._counter.resume(self._progress, worker, resumed)
+
+    def check_ranks(self, number: int, claim: Claim) -> bool:
+        """Do what `Agreement.check` does, for the DataLoader's pass of this `number`."""
+        progress = self._progress
+        if number != self._number:
+            return False
+        progress.agreement = progress.agreement or self._counter.agreement(claim)
+        return progress.agreement is not None and progress.agreement.check()
+
+
+def _link_all() -> None:
+    counters = list(_live_counters)
+    link = starting_link() if counters else None
+    for counter in counters:
+        counter._link_to(link)
+
+
+def _forget_parent() -> None:
+    """Drop what a forked child has inherited of its parent's threads and passes."""
+    global _lock
+    _lock = threading.RLock()
+    for counter in _live_counters:
+        counter._passes = []
+        counter._workers = []
+
+
+os.register_at_fork(before=_link_all, after_in_child=_forget_parent)

@@ -1,0 +1,28 @@
+"""The rule by which the epoch moves on from one pass to the next.
+
+A pass moves it on, unless it is a peek: a pass that was left after one batch. One rank may peek
+alone, so a peek must change nothing. But a loop of `next(iter(loader))` must not get one batch for
+ever, so a peek straight after another counts as a pass.
+
+    passes:  full  peek  full  peek  peek  peek  full
+    epoch:   0     1     1     2     2     3     4
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class NextEpoch(NamedTuple):
+    """The epoch of the next pass, and whether the last pass was a peek."""
+
+    epoch: int
+    follows_peek: bool = False
+
+    def after(self, start: NextEpoch, is_peek: bool) -> NextEpoch:
+        """Return what holds once a pass that began at `start` has handed out a batch, or ended.
+
+        Passes may overlap, so an older one never moves the epoch back.
+        """
+        is_counted = not is_peek or start.follows_peek
+        return NextEpoch(max(self.epoch, start.epoch + is_counted), is_peek)
