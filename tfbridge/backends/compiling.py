@@ -148,7 +148,11 @@ def _compiler_lock() -> Iterator[list[int]]:
 
 
 def _started(parts: list[Part]) -> Any:
-    """Do what `_spawn` does, unless that is needless. Return None while the host has a compiler."""
+    """Start a process that compiles the parts, and return it.
+
+    Return None while the host has another such process. Return False if that one has compiled
+    them, or if none can start.
+    """
     try:
         with _compiler_lock() as lock:
             is_done = all(part in _awaited and _from_cache(part) for part in parts)

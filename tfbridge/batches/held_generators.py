@@ -67,9 +67,9 @@ def _referents(value: Any, package: str) -> Iterator[object]:
     if issubclass(kind, np.random.Generator):
         yield value.bit_generator
     elif issubclass(kind, dict):
-        yield from _live_items(dict.values(value))
+        yield from _items_to_search(dict.values(value))
     elif issubclass(kind, (list, tuple)):
-        yield from _live_items(value)
+        yield from _items_to_search(value)
     elif issubclass(kind, functools.partial):
         yield from (value.func, value.args, value.keywords)
     elif issubclass(kind, types.MethodType):
@@ -91,7 +91,7 @@ def _referents(value: Any, package: str) -> Iterator[object]:
     yield kind
 
 
-def _live_items(items: Iterable[object]) -> Iterable[object]:
+def _items_to_search(items: Iterable[object]) -> Iterable[object]:
     """Return the items, or none if all are dead ends, as those of a large vocabulary are."""
     items = list(items)
     return () if all(issubclass(kind, _DEAD_ENDS) for kind in set(map(type, items))) else items

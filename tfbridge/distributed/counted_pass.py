@@ -30,8 +30,8 @@ class CountedPass:
         self._topology = counter.state.begin_pass().topology
         self._loader_pass: int | None = None  # Set if this is the first in a DataLoader's pass.
         self._num_items = 0
-        self._items_a_batch = 1
-        self._ranks = PeriodicCheck()
+        self._items_per_batch = 1
+        self._rank_check = PeriodicCheck()
         if self._proxy is None:
             self._progress = self._tracked()
         else:
@@ -67,27 +67,26 @@ class CountedPass:
 
     def prepare(self, claim: Claim | None) -> None:
         """Get ready for the first item, and raise if another rank has another `claim`."""
-        self._items_a_batch = upstream.items_being_fetched()
+        self._items_per_batch = upstream.items_being_fetched()
         if self._proxy:
             self._proxy.call("watch")
         if claim is None:
             return
         if claim.place:
-            place = {**claim.place, "the DataLoader's batch_size": self._items_a_batch}
+            place = {**claim.place, "the DataLoader's batch_size": self._items_per_batch}
             claim = claim._replace(place=place)
         if get_worker_info() is None:
-            agreement = self._counter.agreement(claim)
-            self._ranks = PeriodicCheck(agreement.check if agreement else None)
+            self._rank_check = self._counter.rank_check(claim)
         elif self._proxy and self._worker_id == 0 and self._loader_pass is not None:
             check = functools.partial(self._proxy.call, "check_ranks", self._loader_pass, claim)
-            self._ranks = PeriodicCheck(check)
-        self._ranks.at(0)
+            self._rank_check = PeriodicCheck(check)
+        self._rank_check.at(0)
 
     def count(self) -> None:
         """Note that an item is being handed out."""
         self._num_items += 1
-        self._progress.batches = -(-self._num_items // self._items_a_batch)
-        self._ranks.at(self._num_items)
+        self._progress.batches = -(-self._num_items // self._items_per_batch)
+        self._rank_check.at(self._num_items)
 
     def end(self) -> None:
         """Note that the pass has run to its end."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from tfbridge.distributed.agreement import Agreement, Claim, new_dataset_name
+from tfbridge.distributed.agreement import Agreement, Claim, PeriodicCheck, new_dataset_name
 from tfbridge.distributed.epoch_state import EpochState
 from tfbridge.distributed.next_epoch import NextEpoch
 from tfbridge.distributed.topology import Topology
@@ -133,6 +133,11 @@ class EpochCounter:
         peers = self.state.placement.peers(claim.settings.get("data", ""))
         return None if peers is None else Agreement(f"{peers}/{self.name}", claim)
 
+    def rank_check(self, claim: Claim) -> PeriodicCheck:
+        """Return the check that runs a pass's `agreement` in this process."""
+        agreement = self.agreement(claim)
+        return PeriodicCheck(agreement.check if agreement else None)
+
     def _count_passes(self) -> None:
         # The oldest comes last: a peek inside its loop is not straight after another.
         for progress in self._passes[::-1]:
@@ -231,11 +236,11 @@ class _Workers:
         self._progress.counted_batches = 0
 
     def resume(self, worker: int, resumed: Resumed) -> None:
-        """Do what `EpochCounter.resume` does, for this pass."""
+        """Go on from a state that was loaded into one worker of this pass."""
         self._counter.resume(self._progress, worker, resumed)
 
     def check_ranks(self, number: int, claim: Claim) -> bool:
-        """Do what `Agreement.check` does, for the DataLoader's pass of this `number`."""
+        """Raise if another rank differs in pass `number`. Return whether to ask again later."""
         progress = self._progress
         if number != self._number:
             return False

@@ -170,8 +170,8 @@ class Loader(FixedArguments):
         pipeline, epochs = pipeline_of(self.dataset), epochs_of(self.dataset)
         topology = epochs.state.topology()
         source = Pass(pipeline, start.epoch, topology, start.position, start.divisions)
-        ranks = self._rank_check(start) if topology.world_size > 1 else PeriodicCheck()
-        ranks.at(0)
+        rank_check = self._rank_check(start) if topology.world_size > 1 else PeriodicCheck()
+        rank_check.at(0)
         schedule = source.schedule
         end = _Place(start.epoch + 1)
         if schedule.num_steps == 0:
@@ -181,7 +181,7 @@ class Loader(FixedArguments):
         with contextlib.closing(source.batches(self._num_workers, self._device)) as batches:
             handed = 0
             for step, batch in enumerate(batches, 1):
-                ranks.at(step)
+                rank_check.at(step)
                 handed += type(batch) is not Nothing
                 # Other ranks cannot know of a batch that skipping left out here, so among several
                 # it does not count. A resumed run then repeats a batch here, and loses none there.
@@ -203,8 +203,7 @@ class Loader(FixedArguments):
 
     def _rank_check(self, start: _Place) -> PeriodicCheck:
         claim = claim_of(pipeline_of(self.dataset), start.epoch, start.position)
-        agreement = epochs_of(self.dataset).agreement(claim)
-        return PeriodicCheck(agreement.check if agreement else None)
+        return epochs_of(self.dataset).rank_check(claim)
 
     def _start(self) -> _Place:
         """Return where the next pass starts."""

@@ -41,6 +41,12 @@ class Tokenized(NamedTuple):
         """Return each token's place in its row."""
         return np.arange(len(self.ids)) - np.repeat(bounds(self.lengths)[:-1], self.lengths)
 
+    def is_text(self) -> Mask:
+        """Return whether each token is text, and not stored padding."""
+        if self.attention is None:
+            return np.ones(len(self.ids), bool)
+        return np.not_equal(self.attention, 0)
+
     def refuse(self, is_wrong: Mask, problem: str) -> None:
         """Raise for the row of the first token that `is_wrong`, if there is one."""
         if is_wrong.any():
@@ -124,13 +130,15 @@ def _attention(tokens: Tokenized, marks: Mapping[str, _Marks]) -> Ints | None:
 
 def _labels(tokens: Tokenized, sources: list[_Marks]) -> Ints:
     """Return the labels that the sources agree on. Stored padding is never learned."""
-    is_text = np.ones(len(tokens.ids), bool) if tokens.attention is None else tokens.attention != 0
+    is_text = tokens.is_text()
     labels = tokens.ids
     earlier: list[tuple[_Marks, Mask]] = []
     for source in sources:
         if is_mask_key(source.key):
             problem = "expected a mask of 0 and 1, found other values. Choose with labels_key=."
-            tokens.refuse(source.values >> 1 != 0, f"feature {source.key!r}: {problem}")
+            tokens.refuse(
+                (source.values < 0) | (source.values > 1), f"feature {source.key!r}: {problem}"
+            )
             is_learned = source.values == 1
             labels = np.where(source.is_stored & ~is_learned, IGNORED_LABEL, labels)
         else:

@@ -198,7 +198,7 @@ class Tokens(Recipe):
             marks[self._labels_key] = fields[LABELS]
         tokens = token_marks.read_tokens(fields["ids"], marks, self._labels_key)
         if self._is_packed and tokens.attention is not None:  # There is no mask to hide padding.
-            tokens = tokens.where(tokens.attention != 0)
+            tokens = tokens.where(tokens.is_text())
         tokens = self._fitted(tokens)
         is_full = self._length is not None and len(tokens.ids) == outputs[0].size
         # Without padding, the tokens of all rows lie end to end in the outputs too.
@@ -213,8 +213,8 @@ class Tokens(Recipe):
                 output[...] = padding
                 output[is_token] = values
 
-    def _write(self, flat: Mapping[str, Ints], tokens: Tokenized, number: Any) -> None:
-        """Fill each output for all tokens, end to end. `number` is the backend's `positions`."""
+    def _write(self, flat: Mapping[str, Ints], tokens: Tokenized, write_positions: Any) -> None:
+        """Fill each output for all tokens, end to end. `write_positions` is the backend's."""
         ids, labels = flat["input_ids"], flat[LABELS]
         ids[...] = tokens.ids
         labels[...] = tokens.labels
@@ -222,7 +222,8 @@ class Tokens(Recipe):
             flat["attention_mask"][...] = 1 if tokens.attention is None else tokens.attention
         if self._eos_id is not None:
             positions = flat[POSITIONS]
-            number(ids, np.array(tokens.lengths), self._eos_id, IGNORED_LABEL, positions, labels)
+            lengths = np.array(tokens.lengths)
+            write_positions(ids, lengths, self._eos_id, IGNORED_LABEL, positions, labels)
             if tokens.positions is not None:
                 tokens.refuse(
                     (tokens.positions >= 0) & (tokens.positions != positions),
@@ -242,7 +243,7 @@ class Tokens(Recipe):
         if tokens.positions is None:
             return places
         positions = np.where(tokens.positions < 0, places, tokens.positions)
-        is_text = np.ones(len(places), bool) if tokens.attention is None else tokens.attention != 0
+        is_text = tokens.is_text()
         is_lost = is_text & (positions != places) & (not self._has_positions)
         if not self._is_packed:
             follows_text = is_text[1:] & is_text[:-1] & (places[1:] > 0)

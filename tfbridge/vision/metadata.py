@@ -34,4 +34,5 @@ def unpack_metadata(packed: bytes) -> dict[Any, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Return a value with Pillow's subclasses of `str`, such as a PNG's iTXt, made plain."""
     return str(value) if isinstance(value, str) else value

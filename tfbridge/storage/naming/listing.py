@@ -59,7 +59,7 @@ class Listing:
         self.passed_directories += _absolute(subdirectories)
         # Source code has its train.py and test.py.
         if self._kind != "documents" and self._checks_directories:
-            self._object_to(shard_sets.joined_splits(directory, _names(files)))
+            self._raise_or_remark(shard_sets.joined_splits(directory, _names(files)))
         return _absolute(files)
 
     def among(self, pattern: Location, matches: dict[Location, bool]) -> list[Location]:
@@ -68,10 +68,10 @@ class Listing:
         if self.is_strict:
             root = shard_sets.common_start([*map(str, data)]).rpartition("/")[0]
             names = [path[len(root) :].lstrip("/") for path in data]
-            self._object_to(shard_sets.joined_splits(root, names, pattern))
+            self._raise_or_remark(shard_sets.joined_splits(root, names, pattern))
         return _absolute(data)
 
-    def _object_to(self, problem: str | None) -> None:
+    def _raise_or_remark(self, problem: str | None) -> None:
         if problem and self.is_strict:
             raise ArgumentError(problem)
         self.remarks += filter(None, [problem])
@@ -79,7 +79,7 @@ class Listing:
     def _sift(
         self, files: list[Location], has_sidecars: bool
     ) -> tuple[list[Location], list[Location], list[Location]]:
-        """Do what `sidecars.sift` does, and take tables that lie beside shards for sidecars."""
+        """Divide files into data, doubtful ones and others. Parquet beside shards is no data."""
         data, doubtful, others = sidecars.sift(files, has_sidecars)
         if self._kind != "shards" or not has_sidecars:
             return data, doubtful, others

@@ -8,7 +8,6 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.storage.location import Location
@@ -46,9 +45,9 @@ def check_one_complete_set(
             f"{subject} {len(sets)} sets of shards. Choose one with a glob: {choices}. To join "
             f"them on purpose, {AS_MEANT}."
         )
+    wanted = "*" if pattern is None else pattern.name
     for (prefix, tail), numbers in sets.items():
-        wanted = "*" if pattern is None else pattern.name
-        missing = next(_gaps(directory, prefix, tail, numbers, wanted), None)
+        missing = _first_gap(directory, prefix, tail, numbers, wanted)
         if missing is not None:
             number, name = missing
             raise MissingDataError(
@@ -77,10 +76,10 @@ def _count_in(tail: str) -> int:
     return int(re.split(r"\D", tail)[0])
 
 
-def _gaps(
+def _first_gap(
     directory: Location, prefix: str, tail: str, numbers: list[str], wanted: str
-) -> Iterator[tuple[int, str]]:
-    """Yield the number and name of each shard that a set lacks, and that `wanted` would match."""
+) -> tuple[int, str] | None:
+    """Return the number and name of the first missing shard that `wanted` would match."""
     count = _count_in(tail)
     width = min(map(len, numbers))
     present = set(map(int, numbers))
@@ -94,7 +93,8 @@ def _gaps(
     absent = (number for number in range(first, first + count) if number not in present)
     for number in itertools.islice(absent, _MAX_SHARDS):
         if fnmatch.fnmatchcase(name_of(number), wanted):
-            yield number, name_of(number)
+            return number, name_of(number)
+    return None
 
 
 def joined_splits(directory: str, names: list[str], pattern: str | None = None) -> str | None:
