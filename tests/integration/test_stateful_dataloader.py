@@ -1,6 +1,7 @@
 import copy
 import itertools
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,24 @@ def test_without_set_epoch_a_state_holds_the_run_and_survives_a_peek(data, worke
     assert [ids(peeked), ids(peeked)] == [epochs[1][8:], epochs[2]]
     resumed = new(after_loop)
     assert [ids(resumed), ids(resumed)] == epochs[2:]
+
+
+def test_an_ended_state_when_workers_are_reset_before_they_fetch(data, monkeypatch):
+    loader = new_loader(data, workers=2, persistent=True)
+    list(loader)
+    state = loader.state_dict()
+    expected = [ids(loader), ids(loader)]
+    kind = type(loader._iterator)
+    reset = kind._reset
+
+    def late_reset(*arguments, **options):
+        time.sleep(1)  # The workers load their states before the first pass has requests.
+        reset(*arguments, **options)
+
+    monkeypatch.setattr(kind, "_reset", late_reset)
+    monkeypatch.setattr("tfbridge.distributed.epoch_counter._Workers.watch", lambda _: None)
+    resumed = new_loader(data, workers=2, persistent=True, state=state)
+    assert [ids(resumed), ids(resumed)] == expected
 
 
 @pytest.fixture

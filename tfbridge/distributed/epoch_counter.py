@@ -52,6 +52,7 @@ class Progress:
         self.batches: float = 0  # Infinite once the pass has run to its end.
         self.counted_batches: float = 0  # What `batches` was when the counter last looked.
         self.resumed: dict[int, Resumed] = {}
+        self.is_resumed_at_end = False  # Then the next pass may start before this one is seen.
 
     def refresh(self) -> None:
         """Bring `batches` up to date, for a pass that does not do so itself."""
@@ -126,6 +127,7 @@ class EpochCounter:
             self.track(progress)
             ended = [other for other in progress.resumed.values() if other.is_at_end]
             if len(ended) == max(resumed.state["num_workers"], 1):
+                progress.is_resumed_at_end = True
                 self._start = Start(NextEpoch(epoch if is_chosen else epoch + 1), is_chosen)
 
     def agreement(self, claim: Claim) -> Agreement | None:
@@ -206,7 +208,8 @@ class _Workers:
     def follow_loader(self, start: Start) -> None:
         """Note any pass that the iterator has started since the last call."""
         self._progress.refresh()
-        if self._progress.requests is not self.link.pending_requests():
+        is_replaced = self._progress.requests is not self.link.pending_requests()
+        if is_replaced or self._progress.is_resumed_at_end:
             self._number += 1
             self._progress = _LoaderProgress(start, self.link)
             self._counter.track(self._progress)
@@ -214,7 +217,8 @@ class _Workers:
     def begin(self) -> tuple[int, Start, Topology | None]:
         """Return the number of the DataLoader's pass, where it begins, and the rank."""
         with _lock:
-            if not (self._progress.is_begun and self._progress.is_open()):
+            is_running = self._progress.is_begun and self._progress.is_open()
+            if not is_running or self._progress.is_resumed_at_end:
                 self._counter.start()  # It calls `follow_loader`.
             progress = self._progress
             if not progress.is_begun:
