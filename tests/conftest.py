@@ -149,10 +149,10 @@ def tool_backend(request, monkeypatch):
     from tfbridge.backends import selection
     from tfbridge.tools import blocks
     from tfbridge.tools.corpus import parquet, windows
-    from tfbridge.tools.tables import json_lines
+    from tfbridge.tools.tables import json_tables
 
     monkeypatch.setattr(selection, "_SMALL_JOB", 0 if request.param == "numba" else 2**62)
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 100)
     monkeypatch.setattr(parquet, "_MAX_ROWS", 3)
-    monkeypatch.setattr(json_lines, "_GROWTH", 1)
+    monkeypatch.setattr(json_tables, "_GROWTH", 1)
     monkeypatch.setattr(windows, "_TOKENS_AT_ONCE", 300)

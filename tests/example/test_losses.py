@@ -18,7 +18,6 @@ from tfbridge import (
     encode_sequence_example,
     read_records,
 )
-from tfbridge.example.losses import spoiling
 
 
 @pytest.fixture(params=["one file", "shards"])

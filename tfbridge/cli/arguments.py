@@ -6,13 +6,14 @@ import argparse
 from typing import Any, NoReturn
 
 import tfbridge
-from tfbridge.errors import ArgumentError, Unasked
+from tfbridge.errors import ArgumentError
 
 CORPUS, WINDOWS = "./wikicorpus_en_one_article_per_line2.pkl", "./tfrecords_50264_128/"
 
 _PATHS = "files, directories, globs or name@N"
 _TRANSFORM = "your own transform, or a function that returns it, as Images runs it"
 _ENCODING = "of the text, such as cp1252; by default UTF-8, UTF-16 or UTF-32, as detected"
+_ARRAY_KEY = "in a JSON file that is one object, the key of the array of rows"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -116,7 +117,7 @@ def _windows(command: _Parser) -> None:
     )
     command.flag(
         "input-file-path",
-        f"pickles, .npy, raw ids, text, JSON Lines or Parquet, joined in order (default: {CORPUS})",
+        f"token files, text, JSON, Parquet, TFRecords or TFDS, joined in order (default: {CORPUS})",
         dest="inputs",
         nargs="+",
         action="extend",
@@ -124,22 +125,36 @@ def _windows(command: _Parser) -> None:
     )
     command.flag("output-file-path", "a directory", dest="output_dir", default=WINDOWS)
     command.flag("seq-length", "tokens in a window", type=int, default=128)
-    stride = "tokens from one window's start to the next; equal to --seq-length, none repeats"
-    command.flag("stride", stride, type=int, default=Unasked(128))
+    command.flag("stride", "tokens between windows' starts; by default --seq-length", type=int)
     command.flag("num-output", "files to write", type=int, default=4)
     command.flag("seed", "of the shuffle", type=int, default=0)
-    formats = ["pickle", "npy", "raw", "text", "jsonl", "parquet", "document"]
-    command.flag("input-format", "where names do not tell; a document is a file", choices=formats)
+    command.flag(
+        "input-format",
+        "where names do not tell. A text file is one document; with text, each line is one",
+        choices=[
+            "pickle",
+            "npy",
+            "raw",
+            "document",
+            "text",
+            "json",
+            "jsonl",
+            "parquet",
+            "tfrecord",
+        ],
+    )
     command.flag("dtype", "of raw ids, little-endian", choices=["uint16", "uint32", "int32"])
     command.flag("tokenizer", "for text: a Hugging Face name or a tokenizer.json")
     command.flag("eos-token", 'ends each document; by default the usual one, and "" for none')
-    command.flag("bos-token", "starts each document; auto for the tokenizer's own")
-    command.flag("text-key", "in JSON Lines and Parquet", default="text")
+    command.flag("bos-token", 'starts each document; by default its own, and "" for none')
+    command.flag("text-key", "in JSON, Parquet and TFRecords; by default text or input_ids")
+    command.flag("array-key", _ARRAY_KEY, metavar="KEY")
+    command.flag("split", "of a TFDS directory; by default train")
     command.flag("encoding", _ENCODING)
 
 
 def _convert(command: _Parser) -> None:
-    """write the rows of Parquet, CSV or JSON Lines as shards"""
+    """write the rows of Parquet, CSV or JSON as shards"""
     command.add_argument("source", nargs="+", help="files, directories, globs, URLs or -")
     command.add_argument("prefix", help="such as shards/train")
     command.flag("num-shards", "by default, one for every 128 MiB", type=int)
@@ -155,16 +170,26 @@ def _convert(command: _Parser) -> None:
         action="append",
         metavar="KEY=TYPE",
     )
-    formats = ["parquet", "csv", "jsonl"]
+    formats = ["parquet", "csv", "json", "jsonl"]
     command.flag("input-format", "where the names do not tell", choices=formats)
     command.flag("header", "the CSV starts with one", action="store_const", const=True)
     command.flag("no-header", "every row is data", dest="header", action="store_const", const=False)
     command.flag("names", "of the CSV's columns", nargs="+", metavar="NAME")
     command.flag("delimiter", "one character, or tab; by default detected")
+    _add_quoting(command)
+    command.flag("array-key", _ARRAY_KEY, metavar="KEY")
     command.flag("decimal", "the CSV's decimal mark", choices=[".", ","], metavar="MARK")
     command.flag("encoding", _ENCODING)
     command.flag("suffix", "ends the shards' names")
     command.flag("compression", "of the shards", choices=["gzip", "zlib"])
+
+
+def _add_quoting(command: _Parser) -> None:
+    command.flag(
+        "quoting",
+        'of the CSV: "" in quoted fields, no quoting, \\" in quoted fields, or escapes anywhere',
+        choices=["double", "none", "spark", "backslash"],
+    )
 
 
 def _images(command: _Parser) -> None:
@@ -172,10 +197,15 @@ def _images(command: _Parser) -> None:
     command.add_argument("image_dir", help="holds CLASS/IMAGE")
     command.add_argument("output_prefix", help="such as shards/train")
     command.flag("num-shards", "by default, one for every 128 MB", type=int)
-    command.flag("classes", "a list of the folders, whose first gets label 1", metavar="FILE")
+    classes = "a list of the folders, whose first gets label 1; or another split's folder"
+    command.flag("classes", classes, metavar="PATH")
     command.flag("save-classes", "write that list, for another split's --classes", metavar="FILE")
     command.flag("boxes", "rows of filename, xmin, ymin, xmax, ymax", metavar="CSV")
     command.flag("box-units", "of those", choices=["fractions", "pixels"], default="fractions")
+    command.switch("skip-unmatched-boxes", "leave out boxes for images that are not here")
+    _add_quoting(command)
+    command.flag("exif", "store rotated photographs upright, or not", choices=["apply", "ignore"])
+    command.flag("bit-depth", "bits used in 16-bit images, such as 12", type=int, metavar="N")
     command.flag("encoding", _ENCODING)
     command.flag("seed", "of the shuffle", type=int, default=0)
     command.switch("skip-unreadable", "name unreadable files, and write the rest")
@@ -194,6 +224,8 @@ def _optimize(command: _Parser) -> None:
     command.add_argument("output_dir", help="gets files of the same names")
     command.flag("image-key", "only this feature; may be repeated", action="append")
     _add_shrinking(command)
+    kept = "with --short-side, copy this one as it is; may be repeated"
+    command.flag("keep-feature", kept, action="append", metavar="KEY")
 
 
 def _split(command: _Parser) -> None:
@@ -218,6 +250,7 @@ def _rebalance(command: _Parser) -> None:
     command.flag("header", "repeat the CSV header in every shard", action="store_const", const=True)
     command.flag("no-header", "every row is data", dest="header", action="store_const", const=False)
     command.flag("delimiter", "one character, or tab; by default detected")
+    _add_quoting(command)
     command.flag("encoding", _ENCODING)
     command.flag("runner", "run on Apache Beam", choices=["DirectRunner", "DataflowRunner"])
     command.flag("project", "for Dataflow")

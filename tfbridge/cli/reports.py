@@ -21,11 +21,7 @@ def written(report: Report) -> Iterator[str]:
     if repeats := report.get("repeated_headers"):
         yield f"Left out {repeats:,} row(s) that equal the header"
     if "classes" in report:
-        yield (
-            f"{len(report['classes']):,} classes, labelled from 1; {report['converted']:,} images "
-            f"converted to JPEG; {report['passed_over']:,} other files passed over"
-        )
-        yield from (f"Left out {problem}" for problem in report["unreadable"])
+        yield from _image_folder(report)
     if lossy := report.get("lossy"):
         counts = {
             name.replace("_", " "): count for name, count in report["images"].items() if count
@@ -35,6 +31,8 @@ def written(report: Report) -> Iterator[str]:
         size = f"a short side of {lossy['short_side']:,} at quality {lossy['quality']}"
         yield f"JPEGs: {resized:,} resized to {size}, {kept}"
         yield "This is lossy: the detail cannot be restored, so keep the originals."
+        if report.get("scaled"):
+            yield f"Scaled with them: {', '.join(report['scaled'])}"
         if report.get("metadata"):
             yield f"Copied {len(report['metadata'])} file(s) of TFDS metadata"
     elif outcomes := report.get("images"):
@@ -45,6 +43,21 @@ def written(report: Report) -> Iterator[str]:
         yield f"JPEGs: {outcomes['rewritten']:,} given restart markers, {kept:,} kept{reasons}"
 
 
+def _image_folder(report: Report) -> Iterator[str]:
+    yield (
+        f"{len(report['classes']):,} classes, labelled from 1; {report['converted']:,} images "
+        f"converted to JPEG; {report['passed_over']:,} other files passed over"
+    )
+    yield from (f"Left out {problem}" for problem in report["unreadable"])
+    if unmatched := report["unmatched_boxes"]:
+        yield f"Left out {unmatched:,} box(es) for images that are not here"
+    rotated = report["rotated"]
+    if rotated and report["exif"] == "apply":
+        yield f"Turned {rotated:,} image(s) upright, as their EXIF data says"
+    elif rotated:
+        yield f"{rotated:,} image(s) have an EXIF rotation; --exif apply stores them upright"
+
+
 def windowed(report: Report) -> Iterator[str]:
     """Yield the lines for a report of `write_windows`."""
     yield from written(report)
@@ -52,8 +65,18 @@ def windowed(report: Report) -> Iterator[str]:
         f"{_share(report['dropped_share'])} dropped, {_share(report['repeated_share'])} repeated"
     )
     yield f"Tokens: {report['tokens']:,} read, {report['tokens_written']:,} written; {shares}"
-    if report["eos_id"] is not None:
-        yield f"Documents end with eos_id={report['eos_id']}"
+    yield f"Ids: {report['min_id']:,} to {report['max_id']:,}"
+    if report["split"]:
+        yield f"Read the split {report['split']!r}; --split names another"
+    if report["documents"]:
+        marks = [f"{key}={report[key]}" for key in ("bos_id", "eos_id") if report[key] is not None]
+        yield "; ".join([f"Documents: {report['documents']:,}", *marks])
+    if report["null_documents"]:
+        yield f"Left out {report['null_documents']:,} null document(s)"
+    if report["mended_documents"]:
+        yield f"In {report['mended_documents']:,} document(s), half a surrogate pair became U+FFFD"
+    if report["sample"] is not None:
+        yield f"Starts with: {report['sample']!r}"
 
 
 def converted(report: Report) -> Iterator[str]:

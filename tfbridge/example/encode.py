@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Optional
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,7 @@ from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.decode import FEATURE_LISTS, FEATURES
-from tfbridge.example.losses import warn_of_rounding
-
-# Is told a key, its dtype, its stored values, and the float64 ones that those were rounded from.
-Watch = Callable[[str, Optional[str], Any, Optional[Array]], None]
+from tfbridge.example.losses import require_unspoiled
 
 _TEXT = (bytes, str, bytearray, memoryview)
 _INT64 = np.iinfo(np.int64)
@@ -26,15 +23,17 @@ def encode_example(mapping: Mapping[str, Any]) -> bytes:
 
     A value is an int, float, bool, str or bytes, or a list, array or tensor of them. Arrays are
     flattened in row-major order. None and an empty list have no type, so they are stored with no
-    kind set, which every spec reads as missing. Floats become float32, with a warning if one does
-    not survive that.
+    kind set, which every spec reads as missing. Floats become float32. One that would then move by
+    half a unit or more, or become 0, is an error.
     """
-    return watched_example(mapping, warn_of_rounding)
+    return example_and_dtypes(mapping)[0]
 
 
-def watched_example(mapping: Mapping[str, Any], watch: Watch) -> bytes:
-    """Return the serialized Example of `mapping`, and show each of its features to `watch`."""
-    return wire.delimited(FEATURES, _map(mapping, functools.partial(_feature, watch)))
+def example_and_dtypes(mapping: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
+    """Return the serialized Example of `mapping`, and the dtype of each key that is not null."""
+    dtypes: dict[str, str] = {}
+    features = _map(mapping, functools.partial(_feature, dtypes))
+    return wire.delimited(FEATURES, features), dtypes
 
 
 def encode_sequence_example(
@@ -116,7 +115,10 @@ def _narrowed(floats: Array) -> Array:
         with np.errstate(over="raise"):
             return floats.astype(np.float32)
     except FloatingPointError:
-        raise ArgumentError("a value is too large for float32; store it as bytes") from None
+        raise ArgumentError(
+            "a value is too large for float32. Write numpy.float64(value).tobytes(), and read that "
+            'with RawArray(shape, "float64").'
+        ) from None
 
 
 def _check_int64(low: int, high: int) -> None:
@@ -140,12 +142,16 @@ def _map(mapping: Mapping[str, Any], encode: Callable[[str, Any], bytes]) -> byt
     return b"".join(entries)
 
 
-def _feature(watch: Watch, key: str, value: Any) -> bytes:
-    dtype, exact = _exact_values(value)
-    values = _narrowed(exact) if dtype == "float32" else exact
-    watch(key, dtype, values, exact if dtype == "float32" and exact.itemsize > 4 else None)
+def _feature(dtypes: dict[str, str], key: str, value: Any) -> bytes:
+    """Return a serialized Feature, and enter its dtype in `dtypes`."""
+    dtype, values = _exact_values(value)
     if dtype is None:
         return b""
+    if dtype == "float32" and values.itemsize > 4:
+        exact, values = values, _narrowed(values)
+        require_unspoiled(exact, values)
+    if dtype != "bytes" or values != [b""]:  # Empty bytes also stand for a null among numbers.
+        dtypes[key] = dtype
     if isinstance(values, list):
         return wire.delimited(wire.BYTES_LIST, b"".join(wire.delimited(1, v) for v in values))
     if dtype == "float32":
@@ -159,4 +165,4 @@ def _feature_list(key: str, steps: Any) -> bytes:
     is_scalar = getattr(steps, "ndim", None) == 0 or not hasattr(steps, "__iter__")
     if is_scalar or isinstance(steps, (*_TEXT, Mapping)):
         raise ArgumentError(f"expected a sequence of steps, not {type(steps).__name__}")
-    return b"".join(wire.delimited(1, _feature(warn_of_rounding, key, step)) for step in steps)
+    return b"".join(wire.delimited(1, _feature({}, key, step)) for step in steps)

@@ -25,6 +25,7 @@ class FixedLen:
         dtype: "int64", "float32" or "bytes".
         default: stands in where the key is absent or has no kind set. As in TensorFlow, it needs
             exactly as many values as the shape holds, and does not stand in for an empty list.
+            For numbers, it also stands in for one empty bytes value, which is img2dataset's null.
     """
 
     shape: tuple[int, ...]
@@ -104,3 +105,11 @@ class FeatureList:
 
 
 Spec = Union[FixedLen, VarLen]
+
+# The serialized Feature of one empty bytes value.
+EMPTY_BYTES = b"\x0a\x02\x0a\x00"
+
+
+def takes_empty_bytes(spec: Spec | None) -> bool:
+    """Return whether a spec reads `EMPTY_BYTES` as an absent feature."""
+    return isinstance(spec, FixedLen) and spec.default is not None and spec.dtype != "bytes"

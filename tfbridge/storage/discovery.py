@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
 import warnings
@@ -18,6 +19,7 @@ from tfbridge.storage.naming.shard_sets import AS_MEANT
 from tfbridge.storage.remote import URL, Url
 
 INDEX_SUFFIX = ".tfbindex"
+_MAX_SEARCHED = 32
 
 SHARD_COUNT = re.compile(r"(?P<prefix>.+)@(?P<count>[1-9]\d*)(?P<suffix>\.[^/]*)?")
 
@@ -72,11 +74,14 @@ def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> li
 
 
 def find_sources(paths: Paths, with_markers: bool = False) -> list[Location]:
-    """`find_files` for files of any kind, with a warning if data may have been passed over.
+    """Return the files of any kind that a tool is to join, as `find_files` does.
 
+    It is an error if a subdirectory holds more like them, and a warning if others are passed over.
     `with_markers` takes every name that starts with an underscore, except those that jobs leave.
     """
-    files = find_files(paths, listing := Listing("documents" if with_markers else "sources"))
+    listing = Listing("documents" if with_markers else "sources", for_joining=True)
+    files = find_files(paths, listing)
+    _refuse_more_below(listing.passed_directories, files)
     missed = [own for own in listing.passed_files if not sidecars.is_marker(own.name)]
     missed = [own for own in missed if not sidecars.is_aside(own.parent.name)]
     missed += [own for own in listing.passed_directories if not sidecars.is_aside(own.name)]
@@ -89,6 +94,24 @@ def find_sources(paths: Paths, with_markers: bool = False) -> list[Location]:
     for remark in listing.remarks:
         warnings.warn(remark, stacklevel=2)
     return files
+
+
+def _refuse_more_below(directories: list[Location], files: list[Location]) -> None:
+    """Raise if a directory that is not searched holds a file with the ending of an input."""
+    endings = {os.path.splitext(file)[1] for file in files}
+    pending = list(directories)
+    for directory in itertools.islice(pending, _MAX_SEARCHED):
+        if sidecars.is_aside(directory.name) or sidecars.is_work_directory(directory.name):
+            continue
+        for path, is_directory in directory.entries().items():
+            if is_directory:
+                pending.append(path)
+            elif os.path.splitext(path)[1] in endings and not sidecars.is_marker(path.name):
+                raise ArgumentError(
+                    f"{path} is like the inputs, but its directory is not searched. To read it, "
+                    f'add the glob "{os.path.join(glob.escape(directory), "**")}". To leave it out '
+                    "on purpose, choose the files with a glob that does not match its directory."
+                )
 
 
 def shard_names(prefix: str, count: int, suffix: str) -> Iterator[str]:

@@ -63,14 +63,14 @@ def as_rgba(image: Image.Image) -> Bytes:
 
     Unlike that, it scales 16 bits to 8.
     """
-    if _is_16_bit(image):
+    if is_16_bit(image):
         return with_channels(np.atleast_3d(_samples(image)), 4)
     require_8_bit_range(image, "Read it with EncodedImage, and scale it in a transform")
     image.info.pop("transparency", None)  # It is dropped in any case, at times with a warning.
     return np.array(image.convert("RGB").convert("RGBX"))
 
 
-def _is_16_bit(image: Image.Image) -> bool:
+def is_16_bit(image: Image.Image) -> bool:
     """Return whether Pillow holds grey samples from 0 to 65535, which `convert` would clip."""
     return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from support import contents, saved_as_people_do
 
 from tfbridge import rebalance
-from tfbridge.tools.corpus import csv_rows, decoding
-from tfbridge.tools.corpus.csv_rows import Layout, find_layout
+from tfbridge.tools.corpus import csv_dialect, decoding
+from tfbridge.tools.corpus.csv_layout import open_table
+from tfbridge.tools.corpus.csv_rows import CsvOptions
 
 HEADER, ROWS = (
     "city,note,size\n",

@@ -17,7 +17,7 @@ compressors = pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMP
 def read(tmp_path):
     def run(data, encoding=None, name="a"):
         (tmp_path / name).write_bytes(data)
-        return "".join(decoding.text_chunks(str(tmp_path / name), encoding))
+        return "".join(decoding.decoded_chunks(str(tmp_path / name), encoding))
 
     return run
 
@@ -102,7 +102,7 @@ def test_a_failing_disk_is_not_taken_for_damage():
             raise OSError(errno.EIO, "Input/output error")
 
     with pytest.raises(OSError, match="Input/output"):
-        list(decoding.text_chunks("a", None, lambda _: Failing(b"ok")))
+        list(decoding.decoded_chunks("a", None, lambda _: Failing(b"ok")))
 
 
 @pytest.mark.parametrize("chunk", range(4, 12))

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints
+from tfbridge.arrays import Array, Bytes, Ints, Mask
 from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.backends.numba import crc
 from tfbridge.backends.numba.protobuf.wire import parse_batch
 from tfbridge.backends.python import reference
-from tfbridge.example.specs import Spec
+from tfbridge.example.specs import Spec, takes_empty_bytes
 from tfbridge.example.wire import DTYPE_OF_LIST
 from tfbridge.records.format.payloads import Payloads
 
@@ -25,14 +25,15 @@ def check(frames: Payloads) -> None:
 
 
 def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
-    dtypes = tuple((key, spec.dtype) for key, spec in specs.items())
+    wanted = tuple((key, spec.dtype, takes_empty_bytes(spec)) for key, spec in specs.items())
+    keys, key_bounds, kinds, nullable = _packed(wanted)
     succeeded, lengths, present, ints, floats, ranges = parse_batch(
-        *frames, *_packed(dtypes), all_keys
+        *frames, keys, key_bounds, kinds, nullable, all_keys
     )
     if not succeeded:
         return reference.parse(frames, specs, all_keys)
     columns = {}
-    for number, ((key, dtype), (start, end, common)) in enumerate(zip(dtypes, ranges.tolist())):
+    for number, ((key, dtype, _), (start, end, common)) in enumerate(zip(wanted, ranges.tolist())):
         values = _typed(dtype, ints[start:end], floats[start:end])
         columns[key] = Column(dtype, values, lengths[number], present[number], common)
     return columns
@@ -43,7 +44,7 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
 
     columns = {}
     for key, dtype in dtypes.items():
-        name, (_, size), (kind,) = _packed(((key, dtype),))
+        name, (_, size), (kind,), _ = _packed(((key, dtype, False),))
         succeeded, counts, lengths, ints, floats = parse_list(*frames, name[:size], kind)
         if not succeeded:
             return reference.parse_lists(frames, dtypes)
@@ -60,11 +61,13 @@ def _typed(dtype: str, ints: Ints, floats: Bytes) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _packed(
-    dtypes: tuple[tuple[str, str], ...],
-) -> tuple[Bytes, Ints, Ints]:
-    keys = [key.encode() for key, _ in dtypes]
+    wanted: tuple[tuple[str, str, bool], ...],
+) -> tuple[Bytes, Ints, Ints, Mask]:
+    """Return the kernel's arrays for keys, their dtypes, and whether they take empty bytes."""
+    keys = [key.encode() for key, _, _ in wanted]
     return (  # The padding lets the kernel load the last key a word at a time.
         np.array(list(b"".join(keys) + bytes(8)), np.uint8),
         np.cumsum([0, *map(len, keys)], dtype=np.int64),
-        np.array([_KIND_OF_DTYPE[dtype] for _, dtype in dtypes], np.int64),
+        np.array([_KIND_OF_DTYPE[dtype] for _, dtype, _ in wanted], np.int64),
+        np.array([nullable for _, _, nullable in wanted], np.bool_),
     )

@@ -17,7 +17,7 @@ from tfbridge.arrays import Array, Bytes, Ints, Mask, bounds
 from tfbridge.backends.interface import Column
 from tfbridge.backends.python import joining, reference
 from tfbridge.backends.python.reference import parse_lists
-from tfbridge.example.specs import Spec
+from tfbridge.example.specs import EMPTY_BYTES, Spec, takes_empty_bytes
 from tfbridge.example.wire import DTYPE_OF_LIST
 from tfbridge.records.format.framing import FOOTER, HEADER, header_for, masked
 from tfbridge.records.format.payloads import Payloads
@@ -79,6 +79,9 @@ def _parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[
     order = np.argsort(numbers, kind="stable")[np.count_nonzero(numbers < 0) :]
     _require(np.diff(numbers[order] * size + rows[order]).all())  # No duplicates.
     order = order[features.starts[order] < features.ends[order]]  # The others have no kind set.
+    if any(nullable := [takes_empty_bytes(spec) for spec in specs.values()]):
+        is_null = np.array(nullable)[numbers[order]] & _is_empty_bytes(data, features.where(order))
+        order = order[~is_null]
     numbers, rows, features = numbers[order], rows[order], features.where(order)
 
     tags, starts, ends = _field_at(data, features.starts, features.ends)
@@ -97,6 +100,14 @@ def _parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[
         present[rows[firsts[number] : firsts[number + 1]]] = True
         columns[key] = Column(spec.dtype, values, lengths, present)
     return columns
+
+
+def _is_empty_bytes(data: Bytes, features: _Fields) -> Mask:
+    size = len(EMPTY_BYTES)
+    found: Mask = features.ends - features.starts == size
+    stored = _slices(data, features.starts[found], size)
+    found[found] = (stored == np.frombuffer(EMPTY_BYTES, np.uint8)).all(axis=1)
+    return found
 
 
 def _entries(frames: Payloads) -> tuple[Ints, _Fields, _Fields]:

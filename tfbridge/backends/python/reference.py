@@ -18,7 +18,7 @@ from tfbridge.errors import (
     TFBridgeError,
 )
 from tfbridge.example import decode, wire
-from tfbridge.example.specs import FixedLen, Spec
+from tfbridge.example.specs import EMPTY_BYTES, FixedLen, Spec, takes_empty_bytes
 from tfbridge.example.wire import Span
 from tfbridge.records.format import framing
 from tfbridge.records.format.framing import FOOTER, HEADER
@@ -28,6 +28,7 @@ _SECTIONS = decode.FEATURES, decode.FEATURE_LISTS
 _EXAMPLE_TAGS = {(section, wire.DELIMITED) for section in _SECTIONS}
 _FEATURES_TAG = decode.FEATURES << 3 | wire.DELIMITED
 _SHOWN_FIELDS = 12
+_NULL_ADVICE = " The value is empty, so if it stands for a null, read a FixedLen with a default."
 _EMPTY: dict[str, Array] = {
     "int64": np.empty(0, np.int64),
     "float32": np.empty(0, np.float32),
@@ -59,6 +60,7 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
     data = frames.buffer.data
     dtypes = {key: spec.dtype for key, spec in specs.items()}
     wanted = {key.encode(): key for key in specs}
+    nullable = {key for key, spec in specs.items() if takes_empty_bytes(spec)}
     found: dict[str, dict[int, Array]] = {key: {} for key in specs}
     for row, record in enumerate(frames.spans()):
         try:
@@ -72,6 +74,8 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
                 ):
                     features[key] = feature
             for key, feature in features.items():
+                if key in nullable and data[slice(*feature)] == EMPTY_BYTES:
+                    continue
                 values = _values(data, key, feature, dtypes)
                 if values is not None:
                     found.setdefault(key, {})[row] = values
@@ -176,9 +180,10 @@ def _values(data: memoryview, key: str, feature: Span, dtypes: dict[str, str]) -
         if dtype is None:
             return None
         if dtypes.setdefault(key, dtype) != dtype:
+            is_null = data[slice(*feature)] == EMPTY_BYTES
             raise FeatureError(
                 f"feature {key!r}: expected {dtypes[key]}, found {dtype}. Nothing is converted: "
-                f"{USE_STORED_DTYPE}"
+                f"{USE_STORED_DTYPE}{_NULL_ADVICE if is_null else ''}"
             )
         return decode.list_values(data, dtype, lists)
     except CorruptRecordError as error:

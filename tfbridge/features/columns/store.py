@@ -13,7 +13,7 @@ from tfbridge.backends.interface import Column, Join, Parser
 from tfbridge.backends.python.reference import refuse_long_lists, refuse_other_messages
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import USE_STORED_DTYPE, CorruptRecordError, FeatureError, RowError, among
-from tfbridge.example.specs import VarLen
+from tfbridge.example.specs import FixedLen, Spec, VarLen
 from tfbridge.features.columns import stored
 from tfbridge.features.columns.stored import DAMAGED, KINDS, Kind, ShardColumn
 from tfbridge.records.format.indexes.store import Extent, IndexStore
@@ -22,13 +22,17 @@ from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources.catalog import Catalog, Stretches
 from tfbridge.records.sources.fetch import Fetcher
 
-ONE_DTYPE = "A column has one dtype: write the records again with that, or name another key."
+ONE_DTYPE = (
+    "A column has one dtype: write the records again with that, or name another key. If empty "
+    "bytes stand for nulls among numbers, call column(key, default=NUMBER)."
+)
 _BYTES_AT_ONCE = 2 << 20
 
 
 class ColumnStore(IndexStore):
     """The columns of `key` in a catalog's shards, with or without their values.
 
+    With `has_default`, empty bytes among numbers count as absent.
     `before_scan` is called whenever a shard has to be read.
     """
 
@@ -39,10 +43,13 @@ class ColumnStore(IndexStore):
         with_values: bool,
         backend: Backend,
         before_scan: Callable[[], None],
+        has_default: bool = False,
     ) -> None:
+        self._has_default = has_default
         self._catalog, self._key = catalog, key
         self._stretches = dict(zip(catalog.shards, catalog.stretches))
         what = "column" if with_values else "lengths"
+        what = "nullable" if has_default else what
         self._mark = hashlib.sha256(f"{what} {key}".encode()).digest()[:16]
         self._TAG = f".{what}-{self._mark[:8].hex()}"
         super().__init__(catalog.store.directories[0], catalog.salvages)
@@ -62,7 +69,9 @@ class ColumnStore(IndexStore):
         cuts = np.flatnonzero(np.diff(catalog.spans(records)[1] // _BYTES_AT_ONCE)) + 1
         parts: list[ShardColumn] = []
         with contextlib.closing(Fetcher(catalog, True, self._bulk)) as fetcher:
-            scan = _Scan(fetcher, self._parser, self._key, self._join, is_damaged)
+            scan = _Scan(
+                fetcher, self._parser, self._key, self._join, is_damaged, self._has_default
+            )
             try:
                 for group in np.split(records, cuts) if len(records) else ():
                     parts += scan.parts(group)
@@ -90,8 +99,15 @@ class _Scan:
     """
 
     def __init__(
-        self, fetcher: Fetcher, parser: Parser, key: str, join: Join | None, is_lenient: bool
+        self,
+        fetcher: Fetcher,
+        parser: Parser,
+        key: str,
+        join: Join | None,
+        is_lenient: bool,
+        has_default: bool,
     ) -> None:
+        self._has_default = has_default
         self._fetcher, self._parser, self._key = fetcher, parser, key
         self._join, self._is_lenient = join, is_lenient
         self._kind: Kind | None = None
@@ -138,7 +154,9 @@ class _Scan:
         if is_list:
             column, counts, _ = self._parser.parse_lists(payloads, {key: dtype})[key]
         else:
-            column = self._parser.parse(payloads, {key: VarLen(dtype)}, False)[key]
+            is_nullable = self._has_default and dtype != "bytes"
+            spec: Spec = FixedLen((), dtype, 0) if is_nullable else VarLen(dtype)
+            column = self._parser.parse(payloads, {key: spec}, False)[key]
             refuse_other_messages(payloads, {key: column}, {})
             counts = column.lengths
         if not (column.present.any() or self._kind):

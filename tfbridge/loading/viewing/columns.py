@@ -9,11 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from tfbridge.arrays import Ints, bounds
+from tfbridge.arrays import Ints, Mask, bounds
 from tfbridge.backends.selection import Backend, resolve_backend
 from tfbridge.batches.assembly import tensors_of
 from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError, FeatureError
+from tfbridge.example.encode import flat_values
 from tfbridge.features.columns.store import ONE_DTYPE, ColumnStore
 from tfbridge.features.columns.stored import DAMAGED, Kind, ShardColumn
 from tfbridge.features.fields import Field, Form
@@ -27,7 +28,7 @@ _log = logging.getLogger("tfbridge")
 class Columns(Protocol):
     """What answers a dataset's `column` and `lengths`, for the samples of a view."""
 
-    def values(self, key: str, view: View) -> Any: ...
+    def values(self, key: str, view: View, default: Any) -> Any: ...
 
     def lengths(self, key: str, view: View, in_bytes: bool) -> torch.Tensor: ...
 
@@ -39,9 +40,12 @@ class RecordColumns:
         own = backend if isinstance(backend, Backend) else Backend(resolve_backend(backend))
         self._catalog, self._backend = catalog, own.before_forking()
 
-    def values(self, key: str, view: View) -> Any:
-        kind, column, rows = self._scanned(key, True)
+    def values(self, key: str, view: View, default: Any) -> Any:
+        is_number = default is not None and flat_values(default)[0] != "bytes"
+        kind, column, rows = self._scanned(key, True, is_number)
         field, is_damaged = column.field(kind), column.counts == DAMAGED
+        if default is not None:
+            field = _with_default(key, kind, field, column.counts == 0, default)
         # Decided by all of the shards, so that every split and selection of them agrees.
         intact = field.lengths[0][~is_damaged]
         width = int(intact[0]) if not kind[1] and (intact == intact[0]).all() else 0
@@ -59,7 +63,9 @@ class RecordColumns:
         counts = (column.num_bytes if in_bytes else column.counts)[rows[samples_of(view)]]
         return torch.from_numpy(np.maximum(counts, 0, dtype=np.int64))
 
-    def _scanned(self, key: str, with_values: bool) -> tuple[Kind, ShardColumn, Ints]:
+    def _scanned(
+        self, key: str, with_values: bool, has_default: bool = False
+    ) -> tuple[Kind, ShardColumn, Ints]:
         """The key's kind, its column in the whole shards, and the row there of each record."""
         catalog = self._catalog
         if not isinstance(key, str):
@@ -71,7 +77,7 @@ class RecordColumns:
             if key not in sampled() and hints:
                 _log.warning("tfbridge: %s. They have %s", hints.pop(), sampled())
 
-        store = ColumnStore(catalog, key, with_values, self._backend, before_scan)
+        store = ColumnStore(catalog, key, with_values, self._backend, before_scan, has_default)
         store.extents(catalog.shards)
         parts: list[ShardColumn] = list(map(store.whole, catalog.shards))
         kinds = {own.kind: shard.path for shard, own in zip(catalog.shards, parts) if own.kind}
@@ -119,6 +125,33 @@ def column_of(field: Field, rows: Ints) -> Any:
     for own in reversed(levels):
         whole = Ragged(whole, torch.from_numpy(own))
     return whole
+
+
+def _with_default(key: str, kind: Kind, field: Field, is_absent: Mask, default: Any) -> Field:
+    """Return a field with `default` in the absent rows. One value fills the others' width."""
+    dtype, is_list = kind
+    default_dtype, given = flat_values(default)
+    if is_list:
+        raise ArgumentError(f"feature {key!r} is a feature list, which takes no default. Drop it.")
+    if default_dtype != dtype and (default_dtype, dtype) != ("int64", "float32"):
+        raise ArgumentError(
+            f"feature {key!r} is {dtype}, and default={default!r} is not. Change it."
+        )
+    (counts,) = field.lengths
+    widths = np.unique(counts[counts > 0])
+    row = np.array(given, field.values.dtype)
+    if len(widths) == 1 and len(row) not in (1, widths[0]):
+        raise ArgumentError(
+            f"feature {key!r} needs a default of 1 or {widths[0]} values, not {len(row)}"
+        )
+    if len(widths) == 1:
+        row = np.broadcast_to(row, widths[0])
+    counts = np.where(is_absent, len(row), counts)
+    is_filled = is_absent.repeat(counts)
+    values = np.empty(len(is_filled), row.dtype)
+    values[is_filled] = np.tile(row, np.count_nonzero(is_absent))
+    values[~is_filled] = field.values
+    return Field(values, (counts,))
 
 
 def _without_even_steps(field: Field) -> Field:

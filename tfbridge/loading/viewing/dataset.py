@@ -27,14 +27,16 @@ class ViewableDataset(PlannedDataset):
         self._columns, self._plain_order = columns, pipeline.order
         self._view = View(pipeline.order.size)
 
-    def column(self, key: str) -> Any:
+    def column(self, key: str, default: Any = None) -> Any:
         """Every sample's value of the stored feature `key`, in the dataset's unshuffled order.
 
         One value each gives a tensor of [samples] or a list of bytes, and as many numbers each a
         tensor of [samples, count]. Anything else gives a `Ragged`. The files are scanned once, and
         the result is kept beside their indexes.
+
+        `default` stands in where a record has no values, or has empty bytes in place of numbers.
         """
-        return self._columns.values(key, self._view)
+        return self._columns.values(key, self._view, default)
 
     def lengths(self, key: str, *, in_bytes: bool = False) -> Any:
         """A tensor with every sample's number of values of the stored feature `key`.

@@ -29,7 +29,9 @@ class FrameColumns:
     def __init__(self, episodes: Episodes, table: Table, indexed: Sequence[Column]) -> None:
         self._episodes, self._table, self._indexed = episodes, table, indexed
 
-    def values(self, key: str, view: View) -> Any:
+    def values(self, key: str, view: View, default: Any) -> Any:
+        if default is not None:
+            raise ArgumentError("the columns of Frames take no default. Drop it.")
         values = self._each(key, view)
         field = Field(values)
         if values.dtype == object and isinstance(values[0], np.ndarray):

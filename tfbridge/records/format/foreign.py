@@ -65,6 +65,17 @@ def refuse(path: str, head: bytes) -> None:
         )
 
 
+def binary_kind(head: bytes) -> str:
+    """Return what a file is and what to do, for tools that read text; or "" if it is unknown.
+
+    Text can start with the same few letters, so ask only once the file has failed as text.
+    """
+    kinds = (kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL))
+    kind = next((kind for kind in kinds if kind not in _STAND_INS.values()), "")
+    kind = kind.replace(_CONVERT, "Load it in Python and give its rows to write_records")
+    return kind.replace(_STORE_IMAGES, "Give folders of images to `tfbridge images`")
+
+
 def unknown_start(head: bytes) -> str | None:
     """What to say of a bad first header, unless it is plainly one that was damaged."""
     if _is_near_header(head):

@@ -53,6 +53,17 @@ def detect_compression(path: str, head: bytes) -> str | None:
     return None
 
 
+def starts_with_record(head: bytes) -> bool:
+    """Return whether a file that starts with `head` is a TFRecord file, compressed or not."""
+    if framing.starts_with_header(head):
+        return True
+    try:
+        start = zlib.decompressobj(_EITHER_WRAPPER).decompress(head, framing.HEADER.size)
+    except zlib.error:
+        return False
+    return framing.starts_with_header(start)
+
+
 def _of_files(listing: Listing) -> Iterator[str]:
     """The warning, if files that are passed over hold records."""
     alike = defaultdict(list)
@@ -72,7 +83,7 @@ def _of_files(listing: Listing) -> Iterator[str]:
 
 
 def _of_directories(listing: Listing) -> Iterator[str]:
-    """The warning, if directories that are not searched may hold records. A dataset may raise."""
+    """The warning, if directories that are not searched may hold records. It may raise."""
     for directory in sorted(listing.passed_directories):
         if directory.is_remote and sidecars.is_aside(directory.name):
             continue
@@ -91,6 +102,8 @@ def _of_directories(listing: Listing) -> Iterator[str]:
             is_certain = not (directory.is_remote or sidecars.is_work_directory(directory.name))
             if listing.is_strict and is_certain:
                 raise ArgumentError(f"{problem} Or {AS_MEANT}.")
+            if listing.for_joining and is_certain:
+                raise ArgumentError(problem)
             yield problem
             return
 
@@ -109,15 +122,13 @@ def _some_files(directory: str) -> Iterator[Location]:
 
 def _holds_records(path: Location) -> bool:
     """Whether a file starts with a record, other than the single one of a spec."""
-    with contextlib.suppress(OSError, TFBridgeError, zlib.error):
+    with contextlib.suppress(OSError, TFBridgeError):
         if (path := path.pinned()).size < framing.HEADER.size:
             return False
         with path.open(SNIFF_SIZE) as file:
             head = file.read(SNIFF_SIZE)
         if not framing.starts_with_header(head):
-            return framing.starts_with_header(
-                zlib.decompressobj(_EITHER_WRAPPER).decompress(head, framing.HEADER.size)
-            )
+            return starts_with_record(head)
         is_single = framing.is_only_frame(head, path.size)
         return not (is_single and path.endswith(sidecars.SPEC_SUFFIX))
     return False

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.example.encode import Watch, watched_example
-from tfbridge.example.losses import LossWatch, warn_of_rounding
+from tfbridge.example.encode import example_and_dtypes
+from tfbridge.example.losses import KeyTypes
 from tfbridge.records.format import framing
 from tfbridge.storage.compression import checked_compression
 from tfbridge.storage.discovery import Path, locate
@@ -24,10 +24,12 @@ Self = TypeVar("Self", bound="_Writer")
 _BUFFER_BYTES, _MAX_SHARD_BUFFER = 32 << 20, 1 << 20
 
 
-def framed(record: bytes | Mapping[str, Any], watch: Watch = warn_of_rounding) -> bytes:
-    """The frame of a payload, or of a mapping encoded as an Example."""
+def framed(record: bytes | Mapping[str, Any], key_types: KeyTypes | None = None) -> bytes:
+    """The frame of a payload, or of a mapping encoded as an Example that fits `key_types`."""
     if isinstance(record, Mapping):
-        payload = watched_example(record, watch)
+        payload, dtypes = example_and_dtypes(record)
+        if key_types is not None:
+            key_types.add(dtypes)
     elif isinstance(record, (bytes, bytearray, memoryview)):
         payload = bytes(record)
     else:
@@ -42,7 +44,8 @@ class _Writer:
 
     def __init__(self, name: str, clear: Callable[[], Any]) -> None:
         self._name, self._clear, self._is_published = name, clear, False
-        self._losses = LossWatch(name)
+        self._key_types = KeyTypes()
+        self._next_record = 0
         self._unclosed = weakref.finalize(
             self, _abandon, clear, name, type(self).__name__, os.getpid()
         )
@@ -50,12 +53,16 @@ class _Writer:
     def write(self, record: bytes | Mapping[str, Any]) -> None:
         """Append `record`: a payload, or a mapping to encode as an Example.
 
-        It warns, once for a key, if the key changes type or a float does not survive as float32.
+        A mapping is refused if a key changes type, or if float32 would spoil a value. Nothing of it
+        is then written, and the writer stays open.
         """
         if not self._unclosed.alive:
             raise ArgumentError(f"cannot write to {self._name}: the writer is closed")
-        frame = framed(record, self._losses.see)
-        self._losses.record += 1
+        try:
+            frame = framed(record, self._key_types)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self._name}: record {self._next_record}: {error}") from None
+        self._next_record += 1
         try:
             self._append(frame)
         except BaseException:

@@ -24,11 +24,15 @@ class Listing:
 
     `kind` is "shards", or else "sources" or "documents", among which JSON is no sidecar. `remarks`
     are for the caller to warn of. A listing `for_dataset` refuses to join splits, where others only
-    remark on it.
+    remark on it. One `for_joining` is for a tool that writes all its inputs as one dataset. It
+    refuses such a directory too, and takes a glob as meant, since a shell may have expanded it.
     """
 
-    def __init__(self, kind: str = "shards", for_dataset: bool = False) -> None:
+    def __init__(
+        self, kind: str = "shards", for_dataset: bool = False, for_joining: bool = False
+    ) -> None:
         self._kind = kind
+        self.for_joining = for_joining
         self._for_dataset = for_dataset
         self.is_of_list = False  # Whether the user gave a list, which is taken as meant.
         self.passed_files: list[Location] = []
@@ -59,7 +63,8 @@ class Listing:
         self.passed_directories += _absolute(subdirectories)
         # Source code has its train.py and test.py.
         if self._kind != "documents" and self._checks_directories:
-            self._raise_or_remark(shard_sets.joined_splits(directory, _names(files)))
+            problem = shard_sets.joined_splits(directory, _names(files), None, self.for_joining)
+            self._raise_or_remark(problem)
         return _absolute(files)
 
     def among(self, pattern: Location, matches: dict[Location, bool]) -> list[Location]:
@@ -72,7 +77,7 @@ class Listing:
         return _absolute(data)
 
     def _raise_or_remark(self, problem: str | None) -> None:
-        if problem and self.is_strict:
+        if problem and (self.is_strict or self.for_joining):
             raise ArgumentError(problem)
         self.remarks += filter(None, [problem])
 

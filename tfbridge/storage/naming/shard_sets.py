@@ -97,10 +97,13 @@ def _first_gap(
     return None
 
 
-def joined_splits(directory: str, names: list[str], pattern: str | None = None) -> str | None:
+def joined_splits(
+    directory: str, names: list[str], pattern: str | None = None, takes_globs: bool = False
+) -> str | None:
     """Return the message for files that are named for different splits, such as train and test.
 
     `names` are the paths below `directory` of its files, or of those that `pattern` matched.
+    `takes_globs` is whether the caller would join the splits if it were given a glob.
     """
     text = "\0".join(names)
     lowered = text.lower()
@@ -131,11 +134,17 @@ def joined_splits(directory: str, names: list[str], pattern: str | None = None) 
     narrower = _glob_of(chosen, names, word)
     choice = f'the glob "{_within(directory, narrower)}"' if narrower else "a list of its files"
     subject = f"{directory} holds" if pattern is None else f"{pattern} matches"
+    everything = pattern or _within(directory, "*")
+    remedy = f'give the glob "{everything}"' if takes_globs else f'{AS_MEANT}: ["{everything}"]'
     return (
         f"{subject} files named for {' and '.join(splits)}, which would be one dataset. Choose a "
-        f"split, as with {choice}. To join them on purpose, {AS_MEANT}: "
-        f'["{pattern or _within(directory, "*")}"]'
+        f"split, as with {choice}. To join them on purpose, {remedy}"
     )
+
+
+def names_a_split(name: str) -> bool:
+    """Return whether a name has a word such as "train" or "val" in it."""
+    return any(word.lower() in _SPLITS for word in _WORD.findall(name))
 
 
 def common_start(names: list[str]) -> str:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import io
 import json
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
+from tfbridge.records.format import foreign
+from tfbridge.records.format.sniffing import SNIFF_SIZE, starts_with_record
 from tfbridge.tools.corpus import parquet
 from tfbridge.tools.corpus.decompressing import decompressing
 from tfbridge.tools.corpus.pipes import open_input
@@ -19,15 +23,20 @@ Opener = Callable[[str], IO[bytes]]
 COMPRESSED_ENDING = re.compile(r"\.(gz|bz2|xz|zstd?)$")
 
 _LONGEST_MAGIC, _AGAIN = 6, "Copy it again."
-_CHUNK_BYTES = 1 << 20  # Also the number of characters that are read at once.
+_CHUNK_BYTES = 1 << 20
+_DECODED_BYTES = 1 << 16  # So that the text is still in the processor's cache when it is parsed.
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet or a document. Save it as text",
     parquet.MAGIC: "a Parquet file. Give it to `tfbridge convert` or `tfbridge windows`",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
-_NUL_OR_UNDECODED = re.compile(r"[\0\ud800-\udfff]")
 _ADVICE = "Name the file's encoding with --encoding, such as cp1252 or utf-16-le"
+
+
+def ending_of(path: str) -> str:
+    """Return the ending of a file's name in lower case, before that of any compression."""
+    return os.path.splitext(COMPRESSED_ENDING.sub("", path.lower()))[1]
 
 
 @contextlib.contextmanager
@@ -50,48 +59,112 @@ def decompressed(path: str, opener: Opener = open_input) -> Iterator[io.Buffered
             ) from None
 
 
-def text_chunks(
-    path: str, encoding: str | None, opener: Opener = open_input, longest_line: int = 0
-) -> Iterator[str]:
-    """Yield the `decoded_chunks` of a file, and a line end if its last line has none."""
+def decoded_chunks(path: str, encoding: str | None, opener: Opener = open_input) -> Iterator[str]:
+    """Yield a file's text in chunks of bounded size, with LF for every kind of line end."""
+    line = 1
     last = "\n"
-    for chunk in decoded_chunks(path, encoding, opener, longest_line):
-        yield chunk
-        last = chunk[-1:] or last
-    if last != "\n":
-        yield "\n"
-
-
-def decoded_chunks(
-    path: str, encoding: str | None, opener: Opener = open_input, longest_line: int = 0
-) -> Iterator[str]:
-    """Yield a file's text in chunks of bounded size, with LF for every kind of line end.
-
-    No chunk ends inside a line of up to `longest_line` characters, or inside any line if it is -1.
-    """
-    line, last = 1, "\n"
-    with decompressed(path, opener) as data:
+    with decompressed(path, opener) as file:
+        head = file.peek()[:_DECODED_BYTES]
         try:
-            encoding = encoding or _detected_encoding(data.peek())
-            # Bad bytes are let through, because a decoder's error does not tell their line.
-            reader = io.TextIOWrapper(data, encoding, "surrogateescape")
-            while text := reader.read(_CHUNK_BYTES) + reader.readline(longest_line):
-                _check_text(path, line, text, encoding)
+            encoding = encoding or _detected_encoding(head)
+            for text in _decode(file, encoding):
                 if "\ufeff" in text:  # Files that were joined keep their byte order marks.
                     text = (last + text).replace("\n\ufeff", "\n")[1:]
-                yield text
-                line, last = line + text.count("\n"), text[-1:] or last
+                if text:
+                    yield text
+                    line += text.count("\n")
+                    last = text[-1]
         except LookupError:
             raise ArgumentError(f"{encoding!r} is not an encoding; try utf-8 or cp1252") from None
         except UnicodeError as error:
-            raise InputError(f"{path}: line {line} or later: {error}. {_ADVICE}.") from None
+            refuse_binary(path, head)
+            raise InputError(f"{path}: {_undecodable(error, line, str(encoding))}") from None
+
+
+def line_chunks(
+    path: str, encoding: str | None, opener: Opener, longest_line: int
+) -> Iterator[str]:
+    """Yield a file's text in chunks of whole lines, of which the last has a line end too.
+
+    Only a line of over `longest_line` characters is cut.
+    """
+    held: list[str] = []
+    size = 0
+    for chunk in decoded_chunks(path, encoding, opener):
+        end = chunk.rfind("\n") + 1
+        size += len(chunk)
+        if (end and size >= _CHUNK_BYTES) or size > _CHUNK_BYTES + longest_line:
+            yield "".join([*held, chunk[:end]])
+            held.clear()
+            chunk = chunk[end:]
+            size = len(chunk)
+        held.append(chunk)
+    if rest := "".join(held):
+        yield rest if rest.endswith("\n") else rest + "\n"
 
 
 def numbered_lines(path: str, encoding: str | None = None) -> Iterator[tuple[int, str]]:
-    """Yield the number, from 1, and the text of each line that is not blank."""
-    chunks = text_chunks(path, encoding, longest_line=-1)
-    lines = (line for chunk in chunks for line in chunk.removesuffix("\n").split("\n"))
-    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    """Yield the number, from 1, and the text of each line of a file that is not blank."""
+    return lines_in(decoded_chunks(path, encoding))
+
+
+def lines_in(chunks: Iterable[str], number: int = 1) -> Iterator[tuple[int, str]]:
+    """Yield each line of some text that is not blank, with its number from `number` on."""
+    begun: list[str] = []
+    for chunk in chunks:
+        start = 0
+        # For long lines, `find` is several times faster than `split`.
+        while (end := chunk.find("\n", start)) >= 0:
+            line = chunk[start:end]
+            if begun:
+                line = "".join([*begun, line])
+                begun.clear()
+            if line and not line.isspace():
+                yield number, line
+            number += 1
+            start = end + 1
+        begun.append(chunk[start:])
+    if (line := "".join(begun)).strip():
+        yield number, line
+
+
+def refuse_binary(path: str, head: bytes) -> None:
+    """Raise an error that says what a file is, if it starts like a known kind of binary file."""
+    head = head[:SNIFF_SIZE]
+    if starts_with_record(head):
+        kind = "a TFRecord file. `tfbridge windows` and `tfbridge rebalance` read those"
+    elif not (kind := foreign.binary_kind(head)):
+        return
+    raise InputError(f"{path}: found what seems to be {kind}, or choose other files with a glob.")
+
+
+class _FoundNul(UnicodeError):
+    """A NUL in a chunk of text, after as many line ends as its argument says."""
+
+
+def _decode(file: IO[bytes], encoding: str) -> Iterator[str]:
+    """Yield a file's text. Raise `UnicodeError` at a NUL too."""
+    "\n".encode(encoding)  # Refuses codecs that are not for text, such as "hex".
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+    while data := file.read(min(_DECODED_BYTES, _CHUNK_BYTES)):
+        text = decoder.decode(data)
+        if b"\0" in data and "\0" in text:  # Bytes are far quicker to search.
+            raise _FoundNul(text.count("\n", 0, text.index("\0")))
+        yield text
+    yield decoder.decode(b"", final=True)
+
+
+def _undecodable(error: UnicodeError, line: int, encoding: str) -> str:
+    """Describe a failure to decode the chunk that starts on `line`."""
+    problem = str(error)
+    if isinstance(error, _FoundNul):
+        line += error.args[0]
+        problem = "expected text, found a NUL, as in a binary file"
+    elif isinstance(error, UnicodeDecodeError):
+        before = error.object[: error.start].decode(encoding, "ignore")
+        line += io.StringIO(before, newline=None).read().count("\n")
+        problem = f"expected {encoding} text, found the byte {error.object[error.start]:#x}"
+    return f"line {line}: {problem}. {_ADVICE}, or mend the line."
 
 
 def _detected_encoding(head: bytes) -> str:
@@ -102,12 +175,3 @@ def _detected_encoding(head: bytes) -> str:
     if is_unmarked and b"\n" in head and "\n" not in head.decode(encoding, "ignore"):
         raise UnicodeError(f"it starts like {encoding} text, but has no such line ends")
     return encoding
-
-
-def _check_text(path: str, line: int, text: str, encoding: str) -> None:
-    """Refuse NULs and bytes that did not decode, in a chunk of text that starts on `line`."""
-    is_suspect = "\0" in text or not text.isascii()  # Far quicker than the search.
-    if is_suspect and (bad := _NUL_OR_UNDECODED.search(text)):
-        line, byte = line + text.count("\n", 0, bad.start()), ord(bad[0]) & 0xFF
-        problem = f"{encoding} text, found the byte {byte:#x}" if byte else "text, found a NUL"
-        raise InputError(f"{path}: line {line}: expected {problem}. {_ADVICE}, or mend the line.")

@@ -1,18 +1,25 @@
-"""The documents in text, JSON Lines and Parquet files, in pieces of bounded size."""
+"""The documents of a corpus, as pieces of text of bounded size or as arrays of stored ids."""
 
 from __future__ import annotations
 
-import json
+import itertools
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Union
 
+import numpy as np
+
+from tfbridge.arrays import Array
 from tfbridge.errors import InputError
 from tfbridge.tools.corpus import parquet
-from tfbridge.tools.corpus.decoding import decoded_chunks, numbered_lines, text_chunks
+from tfbridge.tools.corpus.decoding import decoded_chunks
+from tfbridge.tools.corpus.json_rows import JsonOptions, parse_row, read_json
+
+# Where these are 0, stored ids are padding.
+PADDING_MASKS = "attention_mask", "input_mask"
 
 _MAX_PIECE = 1 << 18
-_JSON = json.JSONDecoder(strict=False)
 _LAST_WORD_END = re.compile(r"(?s:.*)\S(?= \S)")
 
 
@@ -24,85 +31,132 @@ class Piece(NamedTuple):
     ends: bool
 
 
-def text_pieces(path: str, encoding: str | None) -> Iterator[Piece]:
-    """Yield each line that is not blank as a document. One line may be the whole corpus."""
-    rest, is_begun = "", False
-    for chunk in text_chunks(path, encoding):
-        *lines, rest = (rest + chunk).split("\n")
-        for line in lines:
-            if is_begun or line.strip():
-                yield from _pieces(line, is_begun)
-            is_begun = False
-        *ready, (rest, _, _) = _pieces(rest, is_begun)
-        is_begun = is_begun or bool(ready)
-        yield from ready
+Part = Union[Piece, Array]
 
 
-def file_pieces(path: str, encoding: str | None) -> Iterator[Piece]:
-    """Yield a whole file as one document, with its line breaks, unless it is blank."""
-    rest, is_begun = "", False
-    for chunk in decoded_chunks(path, encoding):
-        *ready, (rest, _, _) = _pieces(rest + chunk, is_begun)
-        is_begun = is_begun or bool(ready)
-        yield from ready
-    if is_begun or rest.strip():
-        yield from _pieces(rest, is_begun)
+@dataclass
+class Documents:
+    """A reader of the documents in text, JSON and Parquet files, which counts the odd ones.
 
+    `key` is that of the documents in a row, or None for a usual one.
+    """
 
-def json_pieces(path: str, key: str, encoding: str | None) -> Iterator[Piece]:
-    """Yield the string under `key` in each line's JSON object as a document."""
-    for number, line in numbered_lines(path, encoding):
-        record = parsed_line(path, number, line)
-        text = record.get(key) if isinstance(record, dict) else None
-        if not isinstance(text, str):
-            found = f"the keys {list(record)[:10]}" if isinstance(record, dict) else repr(line[:40])
-            found = f"{text!r:.40}" if isinstance(record, dict) and key in record else found
+    key: str | None
+    encoding: str | None
+    has_tokenizer: bool
+    num_null: int = 0  # Documents that were left out.
+    num_mended: int = 0  # Documents in which half a surrogate pair became U+FFFD.
+
+    def in_lines(self, path: str) -> Iterator[Piece]:
+        """Yield each line that is not blank as a document. One line may be the whole corpus."""
+        rest, is_begun = "", False
+        for chunk in itertools.chain(decoded_chunks(path, self.encoding), "\n"):
+            *lines, rest = (rest + chunk).split("\n")
+            for line in lines:
+                if is_begun or line.strip():
+                    yield from _pieces(line, is_begun)
+                is_begun = False
+            *ready, (rest, _, _) = _pieces(rest, is_begun)
+            is_begun = is_begun or bool(ready)
+            yield from ready
+
+    def in_file(self, path: str) -> Iterator[Piece]:
+        """Yield a whole file as one document, with its line breaks, unless it is blank."""
+        rest, is_begun = "", False
+        for chunk in decoded_chunks(path, self.encoding):
+            *ready, (rest, _, _) = _pieces(rest + chunk, is_begun)
+            is_begun = is_begun or bool(ready)
+            yield from ready
+        if is_begun or rest.strip():
+            yield from _pieces(rest, is_begun)
+
+    def in_json(self, path: str, options: JsonOptions) -> Iterator[Part]:
+        """Yield the document in each row. An array's items may also be the documents themselves."""
+        unit, rows = read_json(path, options)
+        key = None
+        for number, text in rows:
+            row = value = parse_row(path, unit, number, text)
+            if isinstance(row, dict):
+                key = key or self.choose_key(f"{path}: {unit} {number}", row)
+                if key not in row:
+                    raise _no_key(f"{path}: {unit} {number}", repr(key), row)
+                value = row[key]
+            elif type(row) is int and unit == "item":
+                value = [row]
+            if isinstance(value, str):
+                yield from self.of_text(value)
+            else:
+                yield from self._of_other(f"{path}: {unit} {number}", value, row)
+
+    def in_parquet(self, path: str) -> Iterator[Part]:
+        """Yield the document in each row."""
+
+        def choose(columns: list[str]) -> list[str]:
+            key = self.choose_key(path, columns)
+            return [key, *(mask for mask in PADDING_MASKS if mask in columns and mask != key)]
+
+        number = 0
+        for batch in parquet.batches(path, choose):
+            for values in zip(*(column.to_pylist() for column in batch.columns)):
+                if isinstance(values[0], str):
+                    yield from self.of_text(values[0])
+                else:
+                    row = dict(zip(batch.schema.names, values))
+                    yield from self._of_other(f"{path}: row {number}", values[0], row)
+                number += 1
+
+    def choose_key(self, place: str, keys: Collection[str]) -> str:
+        """Return which of a row's keys holds its document."""
+        usual = ["text", "input_ids"] if self.has_tokenizer else ["input_ids", "text"]
+        choices = usual if self.key is None else [self.key]
+        if found := [key for key in choices if key in keys]:
+            return found[0]
+        raise _no_key(place, " or ".join(map(repr, choices)), keys)
+
+    def of_text(self, text: str) -> list[Piece]:
+        """Return the pieces of one document, of which a blank one has none."""
+        if not text or text.isspace():
+            return []
+        if not text.isascii():
+            try:
+                text.encode("utf-16")  # The quickest way to find a surrogate.
+            except UnicodeEncodeError:
+                text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+                self.num_mended += 1
+        return [Piece(text, True, True)] if len(text) <= _MAX_PIECE else list(_pieces(text))
+
+    def _of_other(self, place: str, value: Any, row: Any) -> Iterator[Array]:
+        """Yield the ids of a document that is not text, unless it is null."""
+        if value is None:
+            self.num_null += 1
+            return
+        is_ids = isinstance(value, list) and set(map(type, value)) <= {int}
+        if not is_ids or max(map(abs, value), default=0) >= 2**63:
             raise InputError(
-                f"{path}: line {number}: expected an object with a string under {key!r}, found "
-                f"{found}. Correct the line, or name the key with --text-key."
+                f"{place}: expected a string or a list of token ids, found {value!r:.40}. Correct "
+                "it, or name another key with --text-key."
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"{path}: line {number}: expected Unicode text, found half of a surrogate pair, "
-                f"{text[error.start]!a}. Remove it."
-            ) from None
-        if text and not text.isspace():
-            yield from _pieces(text)
+        ids = np.array(value, np.int64)
+        masks = [row.get(name) for name in PADDING_MASKS] if isinstance(row, dict) else []
+        mask = next((mask for mask in masks if isinstance(mask, list)), None)
+        if mask is not None and len(mask) != len(ids):
+            raise misfit_mask(place)
+        yield ids if mask is None else ids[np.array(mask, bool)]
 
 
-def parsed_line(path: str, number: int, line: str) -> Any:
-    """Return the value on one line of a JSON Lines file."""
-    try:
-        return _JSON.decode(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path}: line {number}: expected one JSON object, found {line[:40]!r} "
-            f"({getattr(error, 'msg', error)}). Put each object on a line of its own."
-        ) from None
+def misfit_mask(place: str) -> InputError:
+    """Return the error for a padding mask that is not as long as its ids."""
+    return InputError(
+        f"{place}: expected an {' or '.join(PADDING_MASKS)} with one value for each id, found "
+        "another number. Correct it, or remove it."
+    )
 
 
-def parquet_pieces(path: str, key: str) -> Iterator[Piece]:
-    """Yield each string in the column `key` as a document."""
-
-    def choose(columns: list[str]) -> list[str]:
-        if key not in columns:
-            raise InputError(
-                f"{path}: expected a column {key!r}, found {columns[:20]}. Name the one that holds "
-                "the text with --text-key."
-            )
-        return [key]
-
-    texts = (text for batch in parquet.batches(path, choose) for text in batch[0].to_pylist())
-    for number, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise InputError(
-                f"{path}: row {number}: expected a string in the column {key!r}, found "
-                f"{text!r:.40}. Remove such rows, or name another column with --text-key."
-            )
-        if text and not text.isspace():
-            yield from _pieces(text)
+def _no_key(place: str, wanted: str, keys: Collection[str]) -> InputError:
+    return InputError(
+        f"{place}: expected the key {wanted}, found {list(keys)[:20]}. Name the one that holds the "
+        "text or the ids with --text-key."
+    )
 
 
 def _pieces(document: str, is_begun: bool = False) -> Iterator[Piece]:

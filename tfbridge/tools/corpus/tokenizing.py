@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import os
-import shlex
-import warnings
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError
 from tfbridge.tools.common import in_order
 from tfbridge.tools.corpus.decoding import numbered_lines
@@ -27,21 +27,38 @@ _PROBE = "a"
 class Tokenizer:
     """A Hugging Face tokenizer that puts each document between a start and an end token.
 
-    An `eos_token` of None looks for a usual one. A `bos_token` of "auto" is the tokenizer's own,
-    and with None there is a warning if it has one. For either, "" adds none.
+    An `eos_token` of None looks for a usual one. A `bos_token` of None is the tokenizer's own, if
+    it has one, and "auto" demands that. For either, "" adds none.
     """
 
     def __init__(self, name: str, eos_token: str | None, bos_token: str | None) -> None:
         self._name, self._model = name, _for_whole_texts(_load(name))
         # It finds no offsets. In 1.0 and later, `encode_batch` finds none either.
         self._encode = getattr(self._model, "encode_batch_fast", self._model.encode_batch)
-        self._ending = np.array(self._end_ids(eos_token), np.int32)
+        self._eos_token = eos_token
         self._start = np.array(self._start_ids(bos_token), np.int32)
+        self._is_own_start = bos_token in (None, "auto")
+        self.num_documents = 0  # That it has encoded.
+
+    @property
+    def bos_id(self) -> int | None:
+        """The id that it has put before each document."""
+        return int(self._start[0]) if self.num_documents and len(self._start) else None
 
     @property
     def eos_id(self) -> int | None:
-        """The id that follows each document."""
-        return int(self._ending[0]) if len(self._ending) else None
+        """The id that it has put after each document."""
+        return int(self._ending[0]) if self.num_documents and len(self._ending) else None
+
+    @functools.cached_property
+    def _ending(self) -> NDArray[np.int32]:
+        """Found when text needs it, as a tokenizer that only decodes may have no end token."""
+        return np.array(self._end_ids(self._eos_token), np.int32)
+
+    def decode(self, ids: Array) -> str:
+        """Return the text of some ids, special ones too. Ids that it lacks are passed over."""
+        known = [number for number in ids.tolist() if 0 <= number < 2**32]
+        return str(self._model.decode(known, skip_special_tokens=False))
 
     def encode(self, pieces: Iterator[Piece]) -> Iterator[NDArray[np.int32]]:
         """Yield the token ids of the pieces, in one array for each batch.
@@ -49,20 +66,26 @@ class Tokenizer:
         Several batches run at once, so that no core waits for reading or for a long document.
         """
         size = _BATCH_CHARACTERS * _BYTES_A_CHARACTER
-        return in_order(self._ids, _batches(pieces), _MAX_THREADS, lambda _: size)
+        for ids, count in in_order(self._ids, _batches(pieces), _MAX_THREADS, lambda _: size):
+            self.num_documents += count
+            yield ids
 
-    def _ids(self, batch: list[Piece]) -> NDArray[np.int32]:
+    def _ids(self, batch: list[Piece]) -> tuple[NDArray[np.int32], int]:
+        """Return a batch's ids, and the number of documents that end in it."""
         encodings = self._encode([piece.text for piece in batch], add_special_tokens=False)
         is_array, parts = hasattr(encodings[0], "ids_dlpack"), list[Any]()  # From 1.0 on.
+        start = self._start.tolist()
         for encoding, (_, starts, ends) in zip(encodings, batch):
-            if starts and len(self._start):
-                parts.append(self._start)
-            parts.append(
-                np.from_dlpack(encoding.ids_dlpack) if is_array else array("I", encoding.ids)
-            )
+            ids = np.from_dlpack(encoding.ids_dlpack) if is_array else array("I", encoding.ids)
+            if starts and start:
+                # Text from a chat template has the start token spelled out already.
+                is_begun = self._is_own_start and ids[: len(start)].tolist() == start
+                parts += [] if is_begun else [self._start]
+            parts.append(ids)
             if ends:
                 parts.append(self._ending)
-        return np.concatenate(parts, dtype=np.int32, casting="unsafe")
+        count = sum(piece.ends for piece in batch)
+        return np.concatenate(parts, dtype=np.int32, casting="unsafe"), count
 
     def _end_ids(self, token: str | None) -> list[int]:
         candidates = _USUAL_END_TOKENS if token is None else [token] * bool(token)
@@ -76,14 +99,8 @@ class Tokenizer:
         return ids
 
     def _start_ids(self, token: str | None) -> list[int]:
-        if token is None and (own := self._own_start()):
-            shown = shlex.quote("".join(map(self._model.id_to_token, own)))
-            warnings.warn(
-                f"the tokenizer {self._name} starts each text with {shown}, which is being left "
-                'out. Pass --bos-token auto to put it before each document, or --bos-token "" to '
-                "leave it out quietly.",
-                stacklevel=1,
-            )
+        if token is None:
+            return self._own_start()
         if not token:
             return []
         ids = self._own_start() if token == "auto" else [self._model.token_to_id(token)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tfbridge.arrays import Array, part_sizes
 from tfbridge.backends.selection import backend_for, load_framer
-from tfbridge.errors import InputError, Unasked, require_int
+from tfbridge.errors import InputError, require_int
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.records.format.payloads import Payloads
@@ -19,18 +18,21 @@ from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.staging import output_set
 from tfbridge.tools.blocks import Block, deal, frames_block
 from tfbridge.tools.common import Report, in_order, progress
+from tfbridge.tools.corpus.documents import Documents
+from tfbridge.tools.corpus.formats import InputFinder
 from tfbridge.tools.corpus.inputs import Corpus
-from tfbridge.tools.corpus.pipes import find_inputs
+from tfbridge.tools.corpus.json_rows import JsonOptions
+from tfbridge.tools.corpus.tokenizing import Tokenizer
 
 _TOKENS_AT_ONCE = 1 << 19
-_DEFAULT_STRIDE = Unasked(128)
+_SAMPLE_TOKENS = 40
 
 
 def write_windows(
     inputs: Paths,
     output_dir: Path,
     seq_length: int = 128,
-    stride: int = _DEFAULT_STRIDE,
+    stride: int | None = None,
     num_output: int = 4,
     *,
     seed: int = 0,
@@ -38,10 +40,12 @@ def write_windows(
     dtype: str | None = None,
     tokenizer: Path | None = None,
     eos_token: str | None = None,
-    text_key: str = "text",
+    text_key: str | None = None,
     encoding: str | None = None,
     overwrite: bool = False,
     bos_token: str | None = None,
+    array_key: str | None = None,
+    split: str | None = None,
 ) -> Report:
     """Cut token ids or text into windows, and write them shuffled, as the feature `input_ids`.
 
@@ -53,20 +57,23 @@ def write_windows(
             They are joined in order.
         output_dir: the directory that gets data_0.tfrecord and on.
         seq_length: the tokens in a window.
-        stride: the tokens from one window's start to the next. The default does not follow
-            `seq_length`, so it warns where they differ.
+        stride: the tokens from one window's start to the next. By default it is `seq_length`, so
+            that no token repeats.
         num_output: the number of files to write.
         seed: decides the order of the windows.
-        input_format: "pickle", "npy", "raw", "text", "jsonl" or "parquet", where the names do not
-            tell; or "document", to take each file as one document, with its line breaks.
-        dtype: for raw files, "uint16", "uint32" or "int32", little-endian.
+        input_format: "pickle", "npy", "raw", "json", "jsonl", "parquet" or "tfrecord", where the
+            names do not tell. A text file is one "document", with its line breaks. With "text",
+            each of its lines is a document.
+        dtype: of raw ids, "uint16", "uint32" or "int32", little-endian. llm.c's files need none.
         tokenizer: for text, a Hugging Face name or a tokenizer.json.
         eos_token: follows each document. By default the tokenizer's usual one; "" for none.
-        text_key: for JSON Lines and Parquet, the key or column of the documents.
+        text_key: for JSON, Parquet and TFRecords, the key of the text or the ids. By default it is
+            "text" or "input_ids".
         encoding: of the text. By default UTF-8, UTF-16 or UTF-32, as detected.
         overwrite: replace existing output, and remove stale files of the same set.
-        bos_token: starts each document: "auto" for the tokenizer's own, or "" for none. By default
-            there is none, with a warning if the tokenizer has one.
+        bos_token: starts each document. By default the tokenizer's own, if it has one; "" for none.
+        array_key: for a JSON file that is one object, the key of the array of rows.
+        split: of a TFDS directory, as for `TFDSDataset`. By default "train", or its only one.
 
     Returns:
         A dict.
@@ -77,24 +84,31 @@ def write_windows(
         `tokens_written`: the number in all the windows.
         `dropped_share`, `repeated_share`: the shares of `tokens` that are in no window, and in more
             than one.
-        `eos_id`: the id that follows each document of text, for `Tokens`, or None.
+        `min_id`, `max_id`: the range of the ids.
+        `sample`: the text of the first tokens, or None without a tokenizer.
+        `documents`: the number of documents that were tokenized.
+        `bos_id`, `eos_id`: the ids around each of those, or None. `Tokens` takes `eos_id`.
+        `null_documents`: the number that were left out for being null.
+        `mended_documents`: the number in which half a surrogate pair became U+FFFD.
+        `split`: the split that was read from a TFDS directory, or None.
     """
-    is_unasked = isinstance(stride, Unasked)
-    length, stride = require_int("seq_length", seq_length, 1), require_int("stride", stride, 1)
+    length = require_int("seq_length", seq_length, 1)
+    stride = length if stride is None else require_int("stride", stride, 1)
     parts = require_int("num_output", num_output, 1)
     key = derive_key(ORDER, require_int("seed", seed))
-    model = None if tokenizer is None else os.fspath(tokenizer)
-    corpus = Corpus(input_format, dtype, model, eos_token, text_key, encoding, bos_token)
     named = listed(inputs)
-    paths = find_inputs(named, with_markers=input_format == "document")  # Such as __init__.py.
+    finder = InputFinder(input_format, dtype, encoding, tokenizer is not None, split)
+    files, split = finder.find(named)
     names = [f"data_{n}.tfrecord" for n in range(parts)]
     output = output_set(output_dir, "data", r"data_\d+\.tfrecord", overwrite, named)
     output.check(names)
-    if is_unasked and stride != length:
-        _warn_of_stride(length, stride)
+    model = None if tokenizer is None else Tokenizer(os.fspath(tokenizer), eos_token, bos_token)
+    documents = Documents(text_key, encoding, model is not None)
+    json_options = JsonOptions(encoding, array_key, input_format == "jsonl", len(files) == 1)
+    corpus = Corpus(documents, model, dtype, json_options)
     with output:
         with progress("Reading", None, " tokens") as bar:
-            tokens = corpus.tokens(paths, output.scratch("tokens"), bar.update)
+            tokens = corpus.tokens(files, output.scratch("tokens"), bar.update)
         count = _count_windows(len(tokens), length, stride)
         if count == 0:
             raise InputError(
@@ -102,19 +116,30 @@ def write_windows(
                 f"at least {length // 2 + 1}. Lower --seq-length."
             )
         deal(_blocks(tokens, length, stride, count, key), part_sizes(count, parts), output, None)
-        report = {"files": output.publish(names), "records": count, "tokens": len(tokens)}
-    return {**report, **_coverage(len(tokens), length, stride, count), "eos_id": corpus.eos_id}
+        report = {
+            "records": count,
+            "tokens": len(tokens),
+            **_coverage(len(tokens), length, stride, count),
+            **_describe_ids(tokens, model),
+            "null_documents": documents.num_null,
+            "mended_documents": documents.num_mended,
+            "split": split,
+        }
+        return {"files": output.publish(names), **report}
 
 
-def _warn_of_stride(length: int, stride: int) -> None:
-    effect = f"leaves out {1 - length / stride:.0%} of the tokens"
-    effect = effect if length < stride else f"writes each token about {length / stride:.3g} times"
-    warnings.warn(
-        f"the stride is {stride} by default, which with windows of {length} {effect}. Pass "
-        f"--stride {length} (stride={length}) to write each token once, or --stride {stride} if "
-        "that is meant.",
-        stacklevel=3,
-    )
+def _describe_ids(tokens: Array, tokenizer: Tokenizer | None) -> Report:
+    """Return the part of the report that lets a user see whether the ids are the right ones."""
+    parts = (tokens[n : n + _TOKENS_AT_ONCE] for n in range(0, len(tokens), _TOKENS_AT_ONCE))
+    lows, highs = zip(*((int(part.min()), int(part.max())) for part in parts))
+    return {
+        "min_id": min(lows),
+        "max_id": max(highs),
+        "sample": tokenizer.decode(tokens[:_SAMPLE_TOKENS]) if tokenizer else None,
+        "documents": tokenizer.num_documents if tokenizer else 0,
+        "bos_id": tokenizer.bos_id if tokenizer else None,
+        "eos_id": tokenizer.eos_id if tokenizer else None,
+    }
 
 
 def _coverage(num_tokens: int, length: int, stride: int, count: int) -> Report:

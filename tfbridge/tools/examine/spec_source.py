@@ -2,92 +2,85 @@
 
 from __future__ import annotations
 
-import json
+import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
+from tfbridge.example.specs import FeatureList, FixedLen
 from tfbridge.tools.examine.summaries import Summary, Survey
+from tfbridge.tools.specs import PLAIN, encoded_spec, feature_spec, key_source, spec_line
 
-_IMAGES = {"colour", "grey", "palette", "deep"}
+_DEFAULT_FOR_NULLS = {"int64": -1, "float32": math.nan}
 
 
 def spec_source(survey: Survey) -> str:
     """A dict, or a pair of them if a feature list has the key of a feature; or else '"raw"'."""
-    summaries = [*survey.features.values(), *survey.lists.values()]
     sampled = sum(survey.kinds.values())
-    if survey.kinds["other"] or not any(len(own.dtypes) == 1 for own in summaries):
+    context = _specs(survey.features, lambda summary: _feature(summary, sampled))
+    lists = _specs(survey.lists, lambda summary: _feature_list(summary, sampled))
+    if survey.kinds["other"] or not (context or lists):
         return '"raw"'
-    context = _lines(survey.features, lambda own: _feature(own, sampled))
-    lists = _lines(survey.lists, lambda own: _feature_list(own, sampled))
     between = ["}, {"] if survey.features.keys() & survey.lists.keys() else []
     opening, closing = ("({", "})") if between else "{}"
-    return "\n".join([opening, *context, *between, *lists, closing])
+    lines = [*_lines(survey.features, context), *between, *_lines(survey.lists, lists)]
+    return "\n".join([opening, *lines, closing])
 
 
-def key_source(key: str) -> str:
-    """A key as a string literal."""
-    # Python reads JSON's escapes too, except for its surrogate pairs.
-    return json.dumps(key) if key.isascii() else ascii(key)
+def _specs(summaries: Mapping[str, Summary], choose: Callable[[Summary], Any]) -> dict[str, Any]:
+    """Return the spec of each key that one can read."""
+    return {key: spec for key, summary in summaries.items() if (spec := choose(summary))}
 
 
-def _lines(summaries: Mapping[str, Summary], spec: Callable[[Summary], str]) -> list[str]:
+def _lines(summaries: Mapping[str, Summary], specs: Mapping[str, Any]) -> list[str]:
     lines = []
-    for key, own in sorted(summaries.items()):
-        name = key_source(key)
-        if len(own.dtypes) == 1:
-            lines.append(f"    {name}: {spec(own)},{_remark(own)}")
+    for key, summary in sorted(summaries.items()):
+        if key in specs:
+            lines.append(spec_line(key, specs[key], _remark(summary)))
         else:
-            lines.append(f"    # {name} is {' and '.join(sorted(own.dtypes)) or 'always unset'}")
+            dtypes = " and ".join(sorted(summary.dtypes)) or "always unset"
+            lines.append(f"    # {key_source(key)} is {dtypes}")
     return lines
 
 
-def _feature(own: Summary, sampled: int) -> str:
-    (dtype,), shape = own.dtypes, _shape(own)
-    if own.present < sampled or shape is None:
-        return f'VarLen("{dtype}")'
-    return _encoded(own) or f'FixedLen({shape}, "{dtype}")'
+def _feature(summary: Summary, sampled: int) -> Any:
+    if len(summary.dtypes) == 1:
+        (dtype,) = summary.dtypes
+        shape = _shape(summary.lengths) if summary.present == sampled else None
+        return feature_spec(dtype, shape, summary.encodings)
+    shape = _shape(summary.number_lengths)
+    if not summary.has_nulls_as_bytes or shape is None:
+        return None
+    (dtype,) = summary.dtypes - {"bytes"}
+    return FixedLen(shape, dtype, [_DEFAULT_FOR_NULLS[dtype]] * math.prod(shape))
 
 
-def _feature_list(own: Summary, sampled: int) -> str:
-    (dtype,), shape = own.dtypes, _shape(own)
-    if own.has_unset or shape is None:
-        return f'FeatureList("{dtype}")'
-    steps = _encoded(own) or f'"{dtype}", {shape}'
-    return f"FeatureList({steps}{', allow_missing=True' * (own.listed < sampled)})"
+def _feature_list(summary: Summary, sampled: int) -> FeatureList | None:
+    if len(summary.dtypes) != 1:
+        return None
+    (dtype,) = summary.dtypes
+    shape = _shape(summary.lengths)
+    if summary.has_unset or shape is None:
+        return FeatureList(dtype)
+    allow_missing = summary.listed < sampled
+    if shape == () and (encoded := encoded_spec(summary.encodings)):
+        return FeatureList(encoded, allow_missing=allow_missing)
+    return FeatureList(dtype, shape, allow_missing=allow_missing)
 
 
-def _shape(own: Summary) -> tuple[int, ...] | None:
-    if len(own.lengths) > 1 or not (length := min(own.lengths)):
+def _shape(lengths: set[int]) -> tuple[int, ...] | None:
+    """Return the shape of a feature that was seen with these lengths, or None if it varies."""
+    if len(lengths) != 1 or not (length := min(lengths)):
         return None
     return () if length == 1 else (length,)
 
 
-def _encoded(own: Summary) -> str | None:
-    """The spec that decodes all the values that were seen, if each was alone in its feature."""
-    kinds = own.encodings
-    if own.lengths != {1} or not kinds:
-        return None
-    if kinds <= _IMAGES:
-        if "deep" in kinds:
-            return 'EncodedImage(0, "uint16", like="pillow")'
-        if kinds == {"grey"}:
-            return "EncodedImage(1)"
-        return "EncodedImage()" if "colour" in kinds else 'EncodedImage(0, like="pillow")'
-    if not all(isinstance(kind, tuple) for kind in kinds):
-        return None
-    if len({(dtype, len(shape)) for dtype, shape in kinds}) > 1:
-        return None
-    dtypes, shapes = zip(*kinds)
-    shape = tuple(sizes[0] or -1 if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes))
-    return f'SerializedTensor({shape}, "{dtypes[0]}")'
-
-
-def _remark(own: Summary) -> str:
-    is_mask = "palette" in own.encodings and own.encodings <= {"palette", "grey"}
-    if is_mask and own.lengths == {1}:
-        return "  # A palette's indexes. For its colours, use EncodedImage()."
+def _remark(summary: Summary) -> str:
+    if summary.has_nulls_as_bytes:
+        return "Some records have empty bytes for a null. Choose the default that they get."
     # Short text of one length is a name. A value for each pixel can look like it too.
-    is_name = own.encodings == {"text"} and own.lengths == {1}
-    is_plain = "bytes" in own.encodings or own.encodings == {"text"}
-    if len(own.sizes) != 1 or not is_plain or is_name or not (size := min(own.sizes)):
+    is_name = summary.is_short_text and summary.lengths == {1}
+    if len(summary.sizes) != 1 or PLAIN not in summary.encodings or is_name:
         return ""
-    return f'  # Always {size} bytes: it may be a RawArray, such as RawArray(({size},), "uint8").'
+    if not (size := min(summary.sizes)):
+        return ""
+    return f'Always {size} bytes: it may be a RawArray, such as RawArray(({size},), "uint8").'

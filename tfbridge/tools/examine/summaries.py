@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,27 +13,24 @@ from tfbridge.backends.interface import Column
 from tfbridge.backends.python.reference import refuse_long_lists
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
-from tfbridge.example import decode, tensor_proto, wire
-from tfbridge.example.encoded import ARRAY_DTYPES
+from tfbridge.example import decode, wire
 from tfbridge.example.specs import VarLen
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.tools.common import Report
 from tfbridge.tools.examine.sampling import image_format
+from tfbridge.tools.specs import Encoding, encoding_of
 
-_EXAMINED_VALUES, _HEAD_BYTES = 64, 32
-_PNG_DEPTH, _PNG_COLOUR = 24, 25  # Their places in the file.
-_PNG_KINDS = {b"\0": "grey", b"\3": "palette"}
+_EXAMINED_VALUES, _SHORT_TEXT = 64, 32
 
 
 class Summary:
-    """One feature so far, or the steps of one feature list.
-
-    `encodings` has what its bytes values were: a kind of image, a tensor's dtype and shape, "text"
-    or "bytes".
-    """
+    """One feature so far, or the steps of one feature list."""
 
     def __init__(self) -> None:
-        self.dtypes, self.images, self.encodings = set[str](), set[str](), set[Any]()
+        self.dtypes, self.images = set[str](), set[str]()
+        self.encodings: set[Encoding] = set()
+        self.is_short_text = True  # Whether all bytes values were.
+        self.number_lengths: set[int] = set()  # As `lengths`, of numbers only.
         self.lengths, self.sizes = set[int](), set[int]()  # Each with its extremes, at least.
         self.present = self.listed = 0  # Records in which it is set, and that have it at all.
         self.has_unset = False
@@ -53,7 +49,15 @@ class Summary:
             self.sizes.update(_extremes(totals[column.present]))
             for start, end in column.values[_examined(sizes)].tolist():
                 self.images.update(filter(None, [image_format(bytes(data[start:end][:12]))]))
-                self.encodings.add(_encoding(data[start:end]))
+                self.encodings.add(encoding_of(data[start:end]))
+                self.is_short_text = self.is_short_text and _is_short_text(data[start:end])
+        else:
+            self.number_lengths.update(_extremes(column.lengths[column.present]))
+
+    @property
+    def has_nulls_as_bytes(self) -> bool:
+        """Whether it is numbers of one dtype, except for empty bytes."""
+        return len(self.dtypes) == 2 and self.sizes == {0}
 
     def report(self) -> Report:
         return {
@@ -133,16 +137,9 @@ def _examined(sizes: Ints) -> Any:
     return [*spread, sizes.argmin(), sizes.argmax()]
 
 
-def _encoding(value: memoryview) -> Any:
-    head = bytes(value[:_HEAD_BYTES])
-    if (image := image_format(head)) == "PNG":
-        is_deep = head[_PNG_DEPTH:][:1] == b"\x10"
-        return "deep" if is_deep else _PNG_KINDS.get(head[_PNG_COLOUR:][:1], "colour")
-    if image:
-        return "colour"
-    if head[:1] + head[2:3] == b"\x08\x12":  # A dtype, and then a shape.
-        with contextlib.suppress(FeatureError):
-            if (tensor := tensor_proto.read_tensor(value)).dtype in ARRAY_DTYPES:
-                return tensor.dtype, tensor.shape
-    is_text = len(value) < _HEAD_BYTES and head.isascii() and head.decode().isprintable()
-    return "text" if is_text else "bytes"
+def _is_short_text(value: memoryview) -> bool:
+    return (
+        len(value) < _SHORT_TEXT
+        and (text := bytes(value)).isascii()
+        and text.decode().isprintable()
+    )

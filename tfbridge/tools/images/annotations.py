@@ -11,7 +11,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.csv_rows import find_layout
+from tfbridge.tools.corpus.csv_layout import open_table
+from tfbridge.tools.corpus.csv_rows import CsvOptions
 from tfbridge.tools.corpus.decoding import numbered_lines
 
 SIDES = "xmin", "ymin", "xmax", "ymax"
@@ -29,11 +30,32 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", decoded)
 
 
+def is_hidden(name: str) -> bool:
+    """Return whether a folder is the operating system's or a tool's, and holds no images."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def class_folders(directory: str) -> list[str]:
+    """Return the sorted names of the class folders in a directory."""
+    with os.scandir(directory) as entries:
+        names = [entry.name for entry in entries if entry.is_dir() and not is_hidden(entry.name)]
+    return sorted(map(canonical, names))
+
+
 def read_classes(path: str, folders: Sequence[str], encoding: str | None) -> list[str]:
     """Return the class names in a list, in its order.
 
-    Each line has a folder's name, which a space and a description may follow.
+    Each line has a folder's name, which a space and a description may follow. A directory stands
+    for the list of its own class folders.
     """
+    if os.path.isdir(directory := os.path.expanduser(path)):
+        names = class_folders(directory)
+        if missing := sorted(set(folders).difference(names)):
+            raise InputError(
+                f"{path} has no folder for the class {missing[0]!r} ({len(missing)} in all). List "
+                "all the classes in a file, and give it to every split with --classes."
+            )
+        return names
     classes: dict[str, int] = {}
     known = set(folders)
     for number, line in numbered_lines(path, encoding):
@@ -59,16 +81,20 @@ def read_classes(path: str, folders: Sequence[str], encoding: str | None) -> lis
 
 
 def read_boxes(
-    path: str, images: Sequence[str], in_pixels: bool, encoding: str | None
-) -> dict[str, list[Box]]:
-    """Return the boxes in a CSV file as `SIDES`, under each image's path within the folder."""
-    layout = find_layout([path], False, encoding=encoding)
+    path: str, options: CsvOptions, images: Sequence[str], in_pixels: bool, skip_unmatched: bool
+) -> tuple[dict[str, list[Box]], int]:
+    """Return the boxes in a CSV file, and the number that are for images that are not here.
+
+    Boxes are given as `SIDES`, under each image's path within the folder.
+    """
+    batches = open_table([path], options, needs_cells=True).rows(path)
+    rows = (row for batch in batches for row in zip(batch.texts, batch.cells()))
     by_name = _by_any_name(images)
     boxes: dict[str, list[Box]] = defaultdict(list)
     columns: Sequence[int] = range(5)
     width, unknown = 5, []
-    for number, row in enumerate((row for rows in layout.rows(path) for row in rows), 1):
-        fields = [field.strip() for field in layout.fields(row)]
+    for number, (row, cells) in enumerate(rows, 1):
+        fields = [cell.strip() for cell in cells]
         names = [re.sub(r"[\W_]", "", field.lower()) for field in fields]
         if not any(fields):
             continue
@@ -92,10 +118,15 @@ def read_boxes(
             unknown.append(name)
     if not boxes:
         raise InputError(f"{path} names none of the images, such as {images[0]}")
-    if unknown:
-        message = f"{path}: {len(unknown)} box(es) are for images that are not here"
-        warnings.warn(f"{message}, such as {unknown[0]!r}", stacklevel=3)
-    return boxes
+    # One file may serve several splits. But an image without boxes may be one of those, misnamed.
+    bare = next((image for image in images if image not in boxes), None)
+    if unknown and bare and not skip_unmatched:
+        raise InputError(
+            f"{path}: {len(unknown):,} box(es) are for images that are not here, such as "
+            f"{unknown[0]!r}, while images such as {bare} have none. Correct the names, or pass "
+            "--skip-unmatched-boxes if those boxes are another split's."
+        )
+    return boxes, len(unknown)
 
 
 def _by_any_name(images: Sequence[str]) -> dict[str, list[str]]:

@@ -33,6 +33,7 @@ def optimize_images(
     overwrite: bool = False,
     short_side: int | None = None,
     quality: int | None = None,
+    keep_feature: str | Sequence[str] | None = None,
 ) -> Report:
     """Copy shards with restart markers in their JPEGs, so that the loader can decode only a crop.
 
@@ -40,7 +41,8 @@ def optimize_images(
     file's records grow by at most 3%. An image that cannot be rewritten exactly is kept as it is.
 
     With `short_side` it is lossy, and needs no jpegtran: larger JPEGs are resized and encoded
-    again, the stored height and width follow, and a TFDS directory's metadata is copied too.
+    again. The stored height and width, PNG masks and boxes in pixels follow, and any other feature
+    that seems tied to the pixels is an error. A TFDS directory's metadata is copied too.
 
     Args:
         paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
@@ -49,6 +51,7 @@ def optimize_images(
         overwrite: replace existing output.
         short_side: resize the JPEGs whose short side is longer than this.
         quality: of the resized JPEGs, from 1 to 100; by default 90.
+        keep_feature: with `short_side`, the feature or features to copy as they are.
 
     Returns:
         A dict.
@@ -63,10 +66,14 @@ def optimize_images(
         `damaged_images`: for the first 100 records with a damaged JPEG, the input's `path` and
             the number of the `record` in that file, from 0.
         `lossy`: present only with `short_side`. It has the `short_side` and the `quality`.
+        `scaled`: present only with `short_side`. The keys of the masks and boxes that changed.
         `metadata`: present only with `short_side`. The paths of TFDS's files that were written.
     """
     shrinker = shrinker_for(short_side, quality)
-    keys = [image_key] if isinstance(image_key, str) else list(image_key or ())
+    keys = _as_list(image_key)
+    kept = _as_list(keep_feature)
+    if kept and not shrinker:
+        raise ArgumentError("--keep-feature needs --short-side, without which nothing is scaled")
     inputs = listed(paths)
     files = find_shards(with_all_splits(inputs) if shrinker else inputs)
     names = [path.name for path in files]
@@ -76,7 +83,7 @@ def optimize_images(
             f"{count} inputs are named {name}, and the output keeps their names. Optimize each "
             "directory into one of its own."
         )
-    change: Any = Shrinking(keys, shrinker) if shrinker else Marking(keys)
+    change: Any = Shrinking(keys, kept, shrinker) if shrinker else Marking(keys)
     metadata = metadata_beside(files) if shrinker else []
     # One split after another may go into the same directory.
     metadata = [
@@ -95,7 +102,11 @@ def optimize_images(
             done = in_order(
                 change.prepared, payloads, MAX_IMAGE_THREADS, lambda p: IMAGE_INFLATION * len(p)
             )
-            for record, (payload, is_damaged) in enumerate(map(change.finished, done)):
+            for record, prepared in enumerate(done):
+                try:
+                    payload, is_damaged = change.finished(prepared)
+                except InputError as error:
+                    raise InputError(f"{shard.path}: record {record}: {error}") from None
                 sink.write(framed(payload))
                 if is_damaged and len(report["damaged_images"]) < _MAX_DAMAGE_NAMED:
                     report["damaged_images"].append({"path": shard.path.reported, "record": record})
@@ -116,4 +127,9 @@ def optimize_images(
     report = {"files": written[: len(shards)], **report, "images": dict(change.outcomes)}
     if shrinker:
         report.update(lossy=shrinker._asdict(), metadata=written[len(shards) :])
+        report["scaled"] = sorted(change.scaled)
     return report
+
+
+def _as_list(keys: str | Sequence[str] | None) -> list[str]:
+    return [keys] if isinstance(keys, str) else list(keys or ())

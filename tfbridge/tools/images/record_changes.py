@@ -6,19 +6,17 @@ In each, `prepared` may run on any thread, and `finished` takes its results in t
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from tfbridge.errors import InputError
 from tfbridge.example.wire import Span
-from tfbridge.tools.examine.sampling import image_format
 from tfbridge.tools.images import shrinking
+from tfbridge.tools.images.dependents import Resize, scaled_images, scaled_numbers
 from tfbridge.tools.images.record_editing import Stored, features_in, integers, jpegs_in, replaced
 from tfbridge.tools.images.restart_markers import DAMAGED, Rewriter, Versions
-from tfbridge.tools.images.shrinking import Shrinker, Size
-
-_COORDINATES = re.compile(r"(^|[/_])(b?box(es)?|[xy]_?m(in|ax)s?|keypoints?(/[xy])?)$")
+from tfbridge.tools.images.shrinking import Shrinker, Shrunk, Size
 
 
 class Marking:
@@ -43,53 +41,84 @@ class _Shrunk(NamedTuple):
     payload: bytes
     outcomes: list[str]
     sizes: dict[str, set[Size | None]]
-    stale: dict[str, str]  # What each feature holds that no longer fits the image.
+    scaled: set[str]
 
 
 class Shrinking:
-    """Resizes a record's JPEGs, updates its height and width, and counts the JPEGs' `outcomes`.
+    """Resizes a record's JPEGs with what depends on them, and counts the JPEGs' `outcomes`.
 
-    `sizes` has the new sizes in each feature of bytes, and None if any value in it was kept.
+    The features in `kept` are copied as they are. `scaled` has the keys of the masks and
+    coordinates that changed. `sizes` has the new sizes in each feature of bytes, and None if any
+    value in it was kept.
     """
 
-    def __init__(self, keys: Collection[str], shrinker: Shrinker) -> None:
-        self._keys, self._shrinker, self._warned = keys, shrinker, set[str]()
+    def __init__(self, keys: Collection[str], kept: Collection[str], shrinker: Shrinker) -> None:
+        self._keys = keys
+        self._kept = kept
+        self._shrinker = shrinker
         self.outcomes = Counter(dict.fromkeys(shrinking.OUTCOMES, 0))
         self.sizes: dict[str, set[Size | None]] = defaultdict(set)
+        self.scaled: set[str] = set()
 
     def begin_file(self) -> None:
         """No file depends on another."""
 
-    def prepared(self, payload: bytes) -> _Shrunk:
-        features = features_in(payload, ["bytes", "int64", "float32"])
-        jpegs = jpegs_in(payload, features, self._keys)
-        made = {span: self._shrinker.from_jpeg(payload[slice(*span)]) for span in jpegs}
-        changes, sizes = {span: own.data for span, own in made.items()}, {}
-        for key, stored in features.items():
-            if stored.dtype != "bytes":
-                continue
-            own = [made.get(tuple(span)) for span in stored.values]
-            sizes[key] = {image.after if image else None for image in own}
-            if len(sizes[key]) == 1 and own[0] and own[0].before and own[0].after:
-                changes.update(_new_sizes(features, key, own[0].before, own[0].after))
-        outcomes = [own.outcome for own in made.values()]
-        stale = _stale(payload, features, jpegs) if shrinking.RESIZED in outcomes else {}
-        return _Shrunk(replaced(payload, changes), outcomes, sizes, stale)
+    def prepared(self, payload: bytes) -> _Shrunk | InputError:
+        """Return the changed record, or the error that `finished` is to raise in its turn."""
+        try:
+            return self._shrink(payload)
+        except InputError as error:
+            return error
 
-    def finished(self, prepared: _Shrunk) -> tuple[bytes, bool]:
+    def finished(self, prepared: _Shrunk | InputError) -> tuple[bytes, bool]:
         """Return the new payload, and whether it holds a damaged JPEG."""
+        if isinstance(prepared, InputError):
+            raise prepared
         self.outcomes.update(prepared.outcomes)
+        self.scaled |= prepared.scaled
         for key, sizes in prepared.sizes.items():
             if len(self.sizes[key]) < 2:  # Enough to tell that they vary.
                 self.sizes[key] |= sizes
-        for key in sorted(prepared.stale.keys() - self._warned):
-            self._warned.add(key)
-            message = (
-                f"feature {key!r} {prepared.stale[key]}, and is copied as it is, so it may not fit "
-                "the resized image. Scale it as you load it, or optimize without --short-side."
-            )
-            warnings.warn(message, stacklevel=3)
         return prepared.payload, DAMAGED in prepared.outcomes
+
+    def _shrink(self, payload: bytes) -> _Shrunk:
+        features = features_in(payload, ["bytes", "int64", "float32"])
+        features = {key: stored for key, stored in features.items() if key not in self._kept}
+        jpegs = jpegs_in(payload, features, self._keys)
+        images = {span: self._shrinker.from_jpeg(payload[slice(*span)]) for span in jpegs}
+        outcomes = [image.outcome for image in images.values()]
+        masks, changes = _scale_dependents(payload, features, images)
+        scaled = {key for key, stored in features.items() if stored.span in changes}
+        images.update(masks)
+        changes.update({span: image.data for span, image in images.items()})
+        sizes = {}
+        for key, stored in features.items():
+            if stored.dtype != "bytes":
+                continue
+            spans = [(start, end) for start, end in stored.values]
+            if not masks.keys().isdisjoint(spans):
+                scaled.add(key)
+            sizes[key] = {images[span].after if span in images else None for span in spans}
+            first = images.get(spans[0]) if len(sizes[key]) == 1 else None
+            if first and first.before and first.after:
+                changes.update(_new_sizes(features, key, first.before, first.after))
+        return _Shrunk(replaced(payload, changes), outcomes, sizes, scaled)
+
+
+def _scale_dependents(
+    payload: bytes, features: Mapping[str, Stored], jpegs: Mapping[Span, Shrunk]
+) -> tuple[dict[Span, Shrunk], dict[Span, bytes]]:
+    """Return a record's resized masks, and its scaled features of numbers."""
+    resizes = {Resize(j.before, j.after) for j in jpegs.values() if j.before and j.after}
+    if not resizes:
+        return {}, {}
+    numbers = {key: stored for key, stored in features.items() if stored.dtype != "bytes"}
+    others = {
+        key: stored._replace(values=[span for span in stored.values if tuple(span) not in jpegs])
+        for key, stored in features.items()
+        if stored.dtype == "bytes"
+    }
+    return scaled_images(payload, others, resizes), scaled_numbers(numbers, resizes)
 
 
 def _new_sizes(
@@ -107,17 +136,3 @@ def _new_sizes(
                 yield width.span, integers([after[1]])
         if shape and shape.dtype == "int64" and shape.values in ([*before, n] for n in (1, 3, 4)):
             yield shape.span, integers([*after, shape.values[2]])
-
-
-def _stale(
-    payload: bytes, features: Mapping[str, Stored], jpegs: Mapping[Span, str]
-) -> dict[str, str]:
-    """Return the features that seem tied to the pixels of the original, such as a mask."""
-    found = {}
-    for key, (_, dtype, values) in features.items():
-        if dtype == "bytes" and key not in jpegs.values():
-            if any(image_format(payload[start : min(start + 12, end)]) for start, end in values):
-                found[key] = "holds another image"
-        elif dtype != "bytes" and _COORDINATES.search(key) and max(values, default=0) > 2:
-            found[key] = "seems to be in pixels"
-    return found

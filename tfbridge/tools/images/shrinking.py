@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from tfbridge.backends.augment.sampling import by_short_side
 from tfbridge.errors import ArgumentError, CorruptRecordError, require_int
 from tfbridge.tools.images.restart_markers import DAMAGED, restart_intervals
+from tfbridge.tools.images.source_pixels import orientation_of
 from tfbridge.vision.decode import decode_like_pillow
 from tfbridge.vision.jpeg_header import read_jpeg
 
@@ -39,13 +40,12 @@ class Shrinker(NamedTuple):
     def from_jpeg(self, data: bytes) -> Shrunk:
         """Return a JPEG resized, or as it is if it is small enough or does not decode."""
         try:
-            jpeg, rgba = read_jpeg(data), decode_like_pillow(data)
+            image = jpeg_image(data)
         except CorruptRecordError:
             return Shrunk(data, DAMAGED)
-        if min(jpeg.height, jpeg.width) <= self.short_side:
+        if min(image.size) <= self.short_side:
             return Shrunk(data, SMALL)
-        image = Image.frombuffer("RGBX", (jpeg.width, jpeg.height), rgba, "raw", "RGBX", 0, 1)
-        return self.from_pixels(image.convert("L" if jpeg.components == 1 else "RGB"), _turn(data))
+        return self.from_pixels(image, _turn(data))
 
     def from_pixels(self, image: Image.Image, exif: bytes = b"") -> Shrunk:
         """Return a grey or RGB image whose short side is too long as a smaller JPEG."""
@@ -57,6 +57,14 @@ class Shrinker(NamedTuple):
         options = {"quality": self.quality, "optimize": True, "restart_marker_blocks": interval}
         smaller.save(file, "JPEG", subsampling=0 if image.mode == "L" else 2, exif=exif, **options)
         return Shrunk(file.getvalue(), RESIZED, (image.height, image.width), (height, width))
+
+
+def jpeg_image(data: bytes) -> Image.Image:
+    """Return a JPEG as a grey or RGB image. Unlike Pillow, it refuses a damaged one."""
+    jpeg = read_jpeg(data)
+    size = jpeg.width, jpeg.height
+    image = Image.frombuffer("RGBX", size, decode_like_pillow(data), "raw", "RGBX", 0, 1)
+    return image.convert("L" if jpeg.components == 1 else "RGB")
 
 
 def shrinker_for(short_side: int | None, quality: int | None) -> Shrinker | None:
@@ -73,11 +81,7 @@ def shrinker_for(short_side: int | None, quality: int | None) -> Shrinker | None
 
 def _turn(jpeg: bytes) -> bytes:
     """Return EXIF data with only the JPEG's orientation. The rest can outweigh a small image."""
-    try:
-        orientation = Image.open(io.BytesIO(jpeg)).getexif().get(ExifTags.Base.Orientation)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-        return b""
-    if orientation not in range(2, 9):
+    if (orientation := orientation_of(jpeg)) is None:
         return b""
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation

@@ -19,9 +19,11 @@ from tfbridge.errors import ArgumentError, InputError, MissingDataError, TFBridg
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import find_sources
 from tfbridge.storage.naming import sidecars
+from tfbridge.storage.naming.listing import Listing
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
-from tfbridge.tools.corpus.csv_rows import find_layout
+from tfbridge.tools.corpus.csv_layout import open_table
+from tfbridge.tools.corpus.csv_rows import CsvOptions
 
 try:
     import apache_beam as beam
@@ -61,30 +63,29 @@ def rebalance(
     names: ShardNames,
     parts: int,
     compression: str | None,
-    table: tuple[bool | None, str | None, str | None] | None,
+    csv_options: CsvOptions | None,
     options: list[str],
     overwrite: bool,
 ) -> Report:
     """Rewrite the inputs into `parts` equal shards on Beam, and return the report.
 
-    `table` is the header, delimiter and encoding that `find_layout` takes, or None for TFRecords.
-    `options` are Beam's pipeline options.
+    `csv_options` is None for TFRecords. `options` are Beam's pipeline options.
     """
     inputs = list(map(str, inputs))  # Beam has its own file systems.
     is_remote = "--runner=DataflowRunner" in options
     if is_remote and not all(locate(name).is_remote for name in inputs):
         raise ArgumentError("Dataflow cannot read local files. Copy the input to gs:// first.")
-    paths = [path for name in inputs for path in _expanded(name, table is not None)]
+    paths = [path for name in inputs for path in _expanded(name, csv_options is not None)]
     is_url = locate(names.directory).is_remote
     output = _BucketSet(names, overwrite, inputs) if is_url else names.output_set(overwrite, inputs)
     output.check(names.of(parts))
-    layout = find_layout(paths, *table, open_any) if table else None
+    table = open_table(paths, csv_options, False, open_any) if csv_options else None
     with output, tempfile.TemporaryDirectory(prefix="tfbridge-") as scratch:
         if is_remote:
             options = [*options, f"--extra_package={worker_wheel(scratch)}"]
         with _errors_unwrapped():
             pipeline = beam.Pipeline(options=PipelineOptions(options))
-            Steps(output.staged(""), parts, compression, layout).add_to(pipeline, paths)
+            Steps(output.staged(""), parts, compression, table).add_to(pipeline, paths)
             _wait_for(pipeline.run())
         with open_any(output.staged("count")) as file:
             total, repeats = map(int, file.read().split())
@@ -161,7 +162,8 @@ def _errors_unwrapped() -> Iterator[None]:
 def _expanded(name: str, is_csv: bool) -> list[str]:
     """Return the files that an input names. Beam lists remote ones."""
     if not locate(name).is_remote:
-        return list(map(str, find_sources(name) if is_csv else find_shards(name)))
+        listing = Listing(for_joining=True)
+        return list(map(str, find_sources(name) if is_csv else find_shards(name, listing=listing)))
     paths = _match(name)
     if paths != [name]:  # A file that is named outright is read, whatever it is called.
         data, doubtful, _ = sidecars.sift(paths, not is_csv)

@@ -11,13 +11,14 @@ from pyarrow import types
 
 from tfbridge.arrays import Bytes, Ints, Mask
 from tfbridge.errors import TFBridgeError
+from tfbridge.features.fields import row_of
 from tfbridge.storage.discovery import locate
-from tfbridge.tools.tables import encoded_values, python_values
+from tfbridge.tools.tables import python_values
 from tfbridge.tools.tables.columns import MAX_DEPTH, Batch, Nesting, option
 
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
-_BYTES = {pa.string(), pa.large_string(), pa.string_view()}
-_BYTES |= {pa.binary(), pa.large_binary(), pa.binary_view()}
+_BYTES = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
+_PLAIN_OF_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def add_table(batch: Batch, table: Any, may_open_paths: bool = False) -> None:
@@ -58,6 +59,9 @@ class _Reading:
 
     def add(self, key: str, nesting: Nesting, array: Any) -> None:
         batch = self._batch
+        batch.keys.add(key)
+        if (plain := _without_views(array.type)) != array.type:
+            array = array.cast(plain)
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
         kind, wanted = array.type, batch.choices.types.get(key)
@@ -125,6 +129,9 @@ class _Reading:
         if not is_array or nesting.levels or key in self._batch.choices.types:
             return self.add(key, nesting, array.storage)
         nesting, array = _without_nulls(nesting, array)
+        if (row := _first_row_with_null(array.storage)) is not None:
+            advice = f"Fill it in, or keep the null with {option(key, 'json')}."
+            raise self._batch.error(key, nesting, row, f"its tensor holds a null. {advice}")
         if len(array):
             is_arrows = isinstance(array.type, pa.FixedShapeTensorType)
             arrays = array.to_numpy_ndarray() if is_arrows else array.to_numpy(False)
@@ -140,8 +147,7 @@ class _Reading:
             self.add(f"{key}/path", nesting, fields["path"])
         nesting = nesting.without(np.array([file is None for file in files], bool))
         files = [file for file in files if file is not None]
-        modes = frozenset(map(encoded_values.mode_of, files))
-        self._batch.add_each(key, nesting, files, modes=modes)
+        self._batch.add_each(key, nesting, files)
 
     def _file_at(self, key: str, nesting: Nesting, place: int, path: str) -> bytes:
         # A stranger's table must not have any file of this machine copied into the shards.
@@ -160,6 +166,36 @@ class _Reading:
 def _is_file(kind: Any) -> bool:
     is_pair = types.is_struct(kind) and sorted(field.name for field in kind) == ["bytes", "path"]
     return is_pair and kind.field("bytes").type in (pa.binary(), pa.large_binary())
+
+
+def _without_views(kind: Any) -> Any:
+    """Return a type with plain text and bytes for its views, which few of Arrow's kernels take."""
+    if kind in _PLAIN_OF_VIEW:
+        return _PLAIN_OF_VIEW[kind]
+    if types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    fields = [kind.field(number) for number in range(kind.num_fields)]
+    plain = [field.with_type(_without_views(field.type)) for field in fields]
+    if plain == fields:
+        return kind
+    if types.is_struct(kind):
+        return pa.struct(plain)
+    if types.is_map(kind):
+        return pa.map_(*plain[0].type)
+    if types.is_fixed_size_list(kind):
+        return pa.list_(plain[0], kind.list_size)
+    return pa.large_list(plain[0]) if types.is_list(kind) or types.is_large_list(kind) else kind
+
+
+def _first_row_with_null(lists: Any) -> int | None:
+    """Return the first row of an array of nested lists that has a null at any depth."""
+    if lists.null_count:
+        return int(mask_of(lists.is_null()).argmax())
+    if not isinstance(lists.type, _LISTS):
+        return None
+    if (item := _first_row_with_null(lists.flatten())) is None:
+        return None
+    return row_of(item, [pc.list_value_length(lists).to_numpy()])
 
 
 def _without_nulls(nesting: Nesting, array: Any) -> tuple[Nesting, Any]:

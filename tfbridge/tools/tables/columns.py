@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +14,9 @@ import numpy as np
 from tfbridge.arrays import Array, Bytes, Ints, Mask, bounds, sums
 from tfbridge.backends.interface import OutColumn
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.example.losses import spoiling
+from tfbridge.example.losses import first_spoiled
 from tfbridge.features.fields import row_of
+from tfbridge.tools.specs import Encoding, encodings_of
 
 TYPES = "int64", "float32", "text", "json", "float64", "uint64"  # Those that users may ask for.
 RAW_NUMBERS = "float64", "uint64"
@@ -95,10 +97,18 @@ class Facts(NamedTuple):
     rows: int
     sizes: tuple[tuple[int, int], ...]  # The least and most of each level of lists, or each axis.
     unit: str = ""  # The dtype of arrays, or the unit of times.
-    modes: frozenset[str] = frozenset()  # Pillow's, of images; "" is for other bytes.
+    encodings: frozenset[Encoding] = frozenset()  # Of bytes.
     part_of: str | None = None  # The key whose lists it describes.
     # Of CSV: the cells that are given, those like numbers, and words for the first odd one.
     cells: tuple[int, int, str] = (0, 0, "")
+
+
+class Loss(NamedTuple):
+    """A value that its column's usual kind would spoil, so that the user must choose a kind."""
+
+    problem: str  # With its place.
+    exact_kind: str
+    usual_kind: str
 
 
 class Batch:
@@ -109,7 +119,9 @@ class Batch:
         self._label, self._numbers = label, numbers
         self.columns: list[OutColumn] = []
         self.facts: list[tuple[str, Facts]] = []
-        self.notes: dict[tuple[str, str], str] = {}  # Warnings, by key and subject.
+        self.notes: dict[str, str] = {}  # Warnings, by key.
+        self.losses: dict[str, Loss] = {}
+        self.keys: set[str] = set()  # All that were met, even with no value.
         self.has_open_keys = False  # Each row brings its own, so they may be countless.
 
     def all_rows(self) -> Nesting:
@@ -134,11 +146,10 @@ class Batch:
         elif kind == "float32":
             with np.errstate(over="ignore"):
                 narrow = values.astype(np.float32)
-            is_narrow = is_float and values.itemsize <= 4
-            change = None if is_narrow else spoiling(values.astype(np.float64, copy=False), narrow)
-            if change:
-                advice = f"Keep them with {option(key, 'float64')}, or pass {kind} there to agree."
-                self._note(key, "rounding", f"is stored as float32, so {change}. {advice}")
+            if not wanted and not (is_float and values.itemsize <= 4):
+                item = first_spoiled(values.astype(np.float64, copy=False), narrow)
+                if item is not None:
+                    self._lose(key, nesting, item, values[item], narrow[item], "float64")
             self._add(key, nesting, kind, kind, _NO_NUMBERS, narrow.view(np.uint8), **facts)
         else:
             facts = facts if wanted else {"fits": frozenset({"int64", "float32"}), **facts}
@@ -148,7 +159,10 @@ class Batch:
         self, key: str, nesting: Nesting, cuts: Ints, data: Bytes, /, **facts: Any
     ) -> None:
         """Add the values that lie in `data` between these bounds."""
-        self._add(key, nesting, "text", "bytes", cuts, data, **{"modes": frozenset({""}), **facts})
+        if "kind" not in facts:  # Otherwise they are arrays that were just encoded.
+            spans = zip(cuts, itertools.islice(cuts, 1, None))
+            facts["encodings"] = encodings_of(data.data[start:end] for start, end in spans)
+        self._add(key, nesting, "text", "bytes", cuts, data, **facts)
 
     def add_each(self, key: str, nesting: Nesting, values: Sequence[Any], /, **facts: Any) -> None:
         """Add a list of bytes."""
@@ -202,16 +216,18 @@ class Batch:
         own = Nesting(rows[nulls > 0]).inside(nulls[nulls > 0])
         self._add(name, own, "int64", "int64", places, part_of=key)
         problem = f"has nulls inside its lists. They are left out, and {name!r} holds their places."
-        self._note(key, "nulls", f"{problem} To keep them in place, pass {option(key, 'json')}.")
+        advice = f"To keep them in place, pass {option(key, 'json')}."
+        self.notes.setdefault(key, f"column {key!r} {problem} {advice}")
         return counts - nulls
 
     def _int64(self, key: str, nesting: Nesting, values: Array) -> Ints:
         if values.dtype.kind == "f":
             return self._exactly(key, nesting, values, "int64")
-        if values.dtype == np.uint64 and (most := int(values.max(initial=0))) >= 2**63:
-            change = f"is stored as int64, with the same bits, so {most} became {most - 2**64}"
-            self._note(key, "wrapping", f"{change}. Keep them with {option(key, 'uint64')}.")
-        return values.astype(np.int64, copy=False)
+        signed = values.astype(np.int64, copy=False)
+        if values.dtype == np.uint64 and key not in self.choices.types and (signed < 0).any():
+            item = int(np.argmax(signed < 0))
+            self._lose(key, nesting, item, values[item], signed[item], "uint64")
+        return signed
 
     def _exactly(self, key: str, nesting: Nesting, values: Array, dtype: str) -> Array:
         with np.errstate(invalid="ignore"):
@@ -225,7 +241,10 @@ class Batch:
             raise self.error(key, nesting, item, problem)
         return cast
 
-    def _note(self, key: str, subject: str, message: str) -> None:
-        is_agreed = subject != "nulls" and key in self.choices.types
-        if not is_agreed:
-            self.notes.setdefault((key, subject), f"column {key!r} {message}")
+    def _lose(
+        self, key: str, nesting: Nesting, item: int, value: Any, stored: Any, exact_kind: str
+    ) -> None:
+        """Note a spoiled value. It is not raised yet, so that one error can name every column."""
+        change = f"{stored.dtype} would turn {value.item()!r} into {stored.item()!r}"
+        problem = f"{self.place(nesting, item)}: column {key!r}: {change}"
+        self.losses.setdefault(key, Loss(problem, exact_kind, stored.dtype.name))

@@ -43,7 +43,9 @@ def write_records(
     input_format: str | None = None,
     header: bool | None = None,
     delimiter: str | None = None,
+    quoting: str | None = None,
     decimal: str | None = None,
+    array_key: str | None = None,
     encoding: str | None = None,
     suffix: str = "",
     compression: str | None = None,
@@ -53,10 +55,11 @@ def write_records(
 
     A null is an absent feature, a list is a list, and a dict gives keys such as "parent/child". A
     Pillow image is stored as PNG, and an array or a tensor as its bytes. Each key is stored as one
-    type, which fits all its values. What a value loses by that is a warning, once for a key.
+    type, which fits all its values. A number that this would spoil, as float32 does a timestamp,
+    is an error until `types` chooses for its key.
 
     Args:
-        source: Parquet, CSV or JSON Lines, as a file, directory, glob, fsspec URL, "-" for standard
+        source: Parquet, CSV or JSON, as a file, directory, glob, fsspec URL, "-" for standard
             input, or a list of those. Or an Arrow table, a pandas frame, a Hugging Face dataset, or
             anything that has a length and gives a dict or a tuple for each index.
         prefix: the shards are named PREFIX-00000-of-0000N and on, and then `suffix`.
@@ -72,11 +75,16 @@ def write_records(
             "uint64", which are kept exactly, as bytes.
         names: of a tuple's values, or of the columns of CSV. By default "0", "1" and on, where
             there is no header.
-        input_format: "parquet", "csv" or "jsonl", where the files' names do not tell.
+        input_format: "parquet", "csv", "json" or "jsonl", where the files' names do not tell.
+            With "jsonl", even a file of one object is a row.
         header: whether CSV starts with one. By default it does, unless `names` is given.
         delimiter: of CSV, as one character or "tab"; by default it is detected.
+        quoting: of CSV: "double" as in the standard, "none", "spark" for backslashes in quoted
+            fields, or "backslash" for escapes in any field. By default it is "double", or "none"
+            for a TSV that is valid only so, and a file that can be read in two ways is an error.
         decimal: the decimal mark of CSV, "." or ","; by default a point, unless it is plainly not.
-        encoding: of CSV and JSON Lines. By default UTF-8, UTF-16 or UTF-32, as detected.
+        array_key: for a JSON file that is one object, the key of the array of rows.
+        encoding: of CSV and JSON. By default UTF-8, UTF-16 or UTF-32, as detected.
         suffix: the end of the shards' names.
         compression: None, "gzip" or "zlib".
         overwrite: replace existing output, and remove stale shards of the same set.
@@ -94,7 +102,7 @@ def write_records(
     """
     if num_shards is not None and max_shard_bytes is not None:
         raise ArgumentError("give num_shards or max_shard_bytes, not both")
-    require_choice("input_format", input_format, (None, "parquet", "csv", "jsonl"))
+    require_choice("input_format", input_format, (None, "parquet", "csv", "json", "jsonl"))
     require_choice("decimal", decimal, (None, ".", ","))
     require_choice("shuffle", shuffle, (False, True))
     key = derive_key(ORDER, require_int("seed", seed))
@@ -109,7 +117,8 @@ def write_records(
     workers = None if num_workers is None else require_int("num_workers", num_workers, 0)
     threads = _MAX_WORKERS if workers is None else max(workers, 1)
     choices = Choices(_checked_names("columns", columns), _checked_types(types))
-    text = TextOptions(header, _checked_names("names", names), delimiter, decimal, encoding)
+    names = _checked_names("names", names)
+    text = TextOptions(header, names, delimiter, decimal, encoding, quoting, array_key)
     inputs = listed(source) if _is_paths(source) else []
     if inputs and os.path.isfile(prefix):  # As when a shell's glob is given, and no prefix.
         raise ArgumentError(
@@ -125,7 +134,9 @@ def write_records(
 
             rows = file_source(find_inputs(inputs), input_format, text, threads > 1, held)
         elif input_format or text._replace(names=None) != TextOptions():
-            raise ArgumentError("input_format, encoding and the options of CSV are for files")
+            raise ArgumentError(
+                "input_format, encoding and the options of CSV and JSON are for files"
+            )
         else:
             rows = _in_memory(source, text.names, workers, seed)
         with output:

@@ -6,7 +6,6 @@ says which kinds its cells fit, and the survey of all rows chooses.
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import pyarrow.compute as pc
 from tfbridge.tools.tables import arrow_values
 from tfbridge.tools.tables.arrow_values import bytes_in, mask_of
 from tfbridge.tools.tables.columns import Batch, Facts, Nesting, option
+from tfbridge.tools.tables.number_text import DecimalMark, ambiguous_pattern, without_grouping
 
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N"]
 _WHOLE = "(0|[1-9][0-9]*)"  # With a leading zero it is a code, such as a postcode.
@@ -28,21 +28,12 @@ _FORMATTED = (
     f"([,.'\u2019]|{_SPACE})[0-9]{{3}}|[0-9]+)([.,][0-9]+)?([eE][-+]?[0-9]+)?"
     f"({_SPACE}?(%|{_MONEY}))?[-)]?$"
 )
-_DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)")  # Not 1,234.
-_DECIMAL_POINT = re.compile(r"[-+]?(\d*\.(\d{1,2}|\d{4,})|(0?|\d{4,})\.\d+)")  # Not 1.234.
 
 
-def decimal_mark(delimiter: str, cells: list[str]) -> str:
-    """The decimal mark of a file that starts with these cells. A comma has to be plain to see.
-
-    Only spreadsheets' semicolons go with it for sure. Between tabs, 8,20 is as often two labels.
-    """
-    has_commas = delimiter == ";" and any(map(_DECIMAL_COMMA.fullmatch, cells))
-    return "," if has_commas and not any(map(_DECIMAL_POINT.fullmatch, cells)) else "."
-
-
-def add_cells(batch: Batch, key: str, cells: Any, point: str) -> None:
+def add_cells(batch: Batch, key: str, cells: Any, mark: DecimalMark) -> None:
     """Add an array of text with a cell for each row, as numbers if all of them are."""
+    batch.keys.add(key)
+    point = mark.char
     wanted, least = batch.choices.types.get(key), batch.choices.widened.get(key)
     if wanted in ("text", "json"):
         return arrow_values.add_column(batch, key, pc.if_else(pc.equal(cells, ""), None, cells))
@@ -50,7 +41,7 @@ def add_cells(batch: Batch, key: str, cells: Any, point: str) -> None:
     is_missing = mask_of(pc.is_in(trimmed, pa.array(_MISSING)))
     nesting, values = batch.all_rows().without(is_missing), trimmed.filter(pa.array(~is_missing))
     if wanted:
-        return batch.add_numbers(key, nesting, _asked_for(batch, key, nesting, values, point))
+        return batch.add_numbers(key, nesting, _asked_for(batch, key, nesting, values, mark))
     counts = len(values), len(values), ""
     is_plain = _matches(values, _FRACTION.format(whole=_WHOLE, point=point))
     numbers = _parsed(values, point) if is_plain.all() else None
@@ -79,7 +70,16 @@ def add_cells(batch: Batch, key: str, cells: Any, point: str) -> None:
         batch.add_bytes(key, batch.all_rows().without(is_empty), *text, cells=counts)
 
 
-def _asked_for(batch: Batch, key: str, nesting: Nesting, values: Any, point: str) -> Any:
+def _asked_for(batch: Batch, key: str, nesting: Nesting, values: Any, mark: DecimalMark) -> Any:
+    """Return the numbers in a column whose type the user gave."""
+    point = mark.char
+    pattern = ambiguous_pattern(mark, is_integer="int" in batch.choices.types[key])
+    if pattern and (is_ambiguous := _matches(values, pattern)).any():
+        place = int(is_ambiguous.argmax())
+        advice = "Name the decimal mark with --decimal . or --decimal , (decimal=)."
+        problem = f"{values[place].as_py()!r} can be read in two ways. {advice}"
+        raise batch.error(key, nesting, place, problem)
+    values = without_grouping(values, point)
     is_number = _matches(values, _FRACTION.format(whole="[0-9]+", point=point))
     if not is_number.all():
         place = int(is_number.argmin())

@@ -17,7 +17,6 @@ from tfbridge.tools.tables.columns import Batch, Nesting, option
 
 _PNG_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "I;16"
 _NUMBER_MODES = "F", "I", "I;16B", "I;16L"
-_FORMATS = "JPEG", "PNG", "GIF", "WEBP", "BMP"  # Those that TensorFlow decodes too.
 
 
 def add_arrays(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any]) -> None:
@@ -61,7 +60,7 @@ def _bits(value: Any) -> tuple[str, Array]:
 
 def add_images(batch: Batch, key: str, nesting: Nesting, images: Sequence[Image.Image]) -> None:
     """Add Pillow's images as PNG, which changes no pixel, or as arrays if PNG cannot hold them."""
-    files, modes = [], set()
+    files = []
     for place, image in enumerate(images):
         if image.mode in _NUMBER_MODES:
             if nesting.levels or any(own.mode != image.mode for own in images):
@@ -76,13 +75,4 @@ def add_images(batch: Batch, key: str, nesting: Nesting, images: Sequence[Image.
             problem = f"the image cannot be read or encoded ({error}). Mend it, or leave it out."
             raise batch.error(key, nesting, place, problem) from None
         files.append(file.getvalue())
-        modes.add(image.mode)
-    batch.add_each(key, nesting, files, modes=frozenset(modes))
-
-
-def mode_of(file: bytes) -> str:
-    """The mode of an image file, by its header, or "" if it is something else."""
-    try:
-        return Image.open(io.BytesIO(file), formats=_FORMATS).mode
-    except Exception:  # Each of Pillow's readers has errors of its own.
-        return ""
+    batch.add_each(key, nesting, files)

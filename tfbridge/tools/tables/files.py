@@ -1,4 +1,4 @@
-"""The source of Parquet, CSV and JSON Lines files."""
+"""The source of Parquet, CSV and JSON files."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from tfbridge.errors import InputError
+from tfbridge.errors import ArgumentError, InputError
 from tfbridge.tools.corpus import parquet
-from tfbridge.tools.corpus.decoding import text_chunks
-from tfbridge.tools.corpus.inputs import JSON_OBJECT_START, ending_of
+from tfbridge.tools.corpus.decoding import decoded_chunks, ending_of
+from tfbridge.tools.corpus.json_rows import JSON_ENDINGS, JSON_START, JsonOptions
 from tfbridge.tools.corpus.pipes import as_file, open_input
-from tfbridge.tools.tables import arrow_values, csv_cells, json_lines
+from tfbridge.tools.tables import arrow_values, csv_cells, json_tables
 from tfbridge.tools.tables.columns import Batch, Choices
 from tfbridge.tools.tables.csv_tables import CsvFiles
+from tfbridge.tools.tables.number_text import DecimalMark
 from tfbridge.tools.tables.sources import Source, Task, Tasks, TextOptions
 
 _FORMAT_OF_ENDING = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys(JSON_ENDINGS, "json"),
 }
 _PARTITION = re.compile(r"(?<=/)([^/=]+)=([^/]*)(?=/)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -42,6 +43,13 @@ def file_source(
     paths = [held.enter_context(as_file(name)) for name in names]
     formats = [input_format or _format(path, text.encoding) for path in paths]
     tables = CsvFiles([path for path, kind in zip(paths, formats) if kind == "csv"], text)
+    if text.array_key is not None and {"json", "jsonl"}.isdisjoint(formats):
+        raise ArgumentError("--array-key is for JSON")
+    json_options = JsonOptions(
+        text.encoding, text.array_key, input_format == "jsonl", len(paths) == 1
+    )
+    parquets = [path for path, kind in zip(paths, formats) if kind == "parquet"]
+    int96_unit = functools.cache(functools.partial(parquet.int96_unit, parquets))
     partitions, counts = _partitions(names), Counter[str]()
 
     def tasks(choices: Choices) -> Tasks:
@@ -50,11 +58,11 @@ def file_source(
         for path, kind, folders in zip(paths, formats, partitions):
             choose = functools.partial(choices.among, source=path, others=folders)
             if kind == "parquet":
-                own = _parquet_tasks(path, choices, choose, on_threads)
+                own = _parquet_tasks(path, choices, choose, on_threads, int96_unit(choices.columns))
             elif kind == "csv":
                 own = tables.tasks(path, choices, choose, counts)
             else:
-                own = json_lines.tasks(path, choices, text.encoding)
+                own = json_tables.tasks(path, choices, json_options)
             yield from (functools.partial(_with_partitions, task, folders) for task in own)
 
     is_counted = set(formats) == {"parquet"}
@@ -68,23 +76,23 @@ def _format(path: str, encoding: str | None) -> str:
             return "parquet"
     if kind := _FORMAT_OF_ENDING.get(ending_of(path)):
         return kind
-    if JSON_OBJECT_START.match(next(text_chunks(path, encoding), "")):
-        return "jsonl"
+    if JSON_START.match(next(decoded_chunks(path, encoding), "")):
+        return "json"
     raise InputError(
-        f"{path}: expected Parquet, CSV or JSON Lines, and its name does not say which. Name the "
+        f"{path}: expected Parquet, CSV or JSON, and its name does not say which. Name the "
         "format with --input-format, or choose the files with a glob."
     )
 
 
 def _parquet_tasks(
-    path: str, choices: Choices, choose: Callable[..., list[str]], on_threads: bool
+    path: str, choices: Choices, choose: Callable[..., list[str]], on_threads: bool, int96_unit: str
 ) -> Tasks:
     def read(table: Any, numbers: range) -> Batch:
         arrow_values.add_table(batch := Batch(f"{path}: row", numbers, choices), table)
         return batch
 
     first = 0
-    for table in parquet.batches(path, choose, on_threads):
+    for table in parquet.batches(path, choose, on_threads, int96_unit):
         yield functools.partial(read, table, range(first, first + table.num_rows))
         first += table.num_rows
 
@@ -102,5 +110,5 @@ def _with_partitions(task: Task, folders: dict[str, str]) -> Batch:
     stored = {column.key for column in batch.columns} if folders else ()
     for key, value in folders.items():
         if key not in stored and batch.choices.wants(key) and value != _NULL_PARTITION:
-            csv_cells.add_cells(batch, key, pa.repeat(value, batch.size), ".")
+            csv_cells.add_cells(batch, key, pa.repeat(value, batch.size), DecimalMark())
     return batch

@@ -12,6 +12,7 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError, add_place
 from tfbridge.host import upstream
+from tfbridge.tools.specs import IMAGE_KINDS
 from tfbridge.tools.tables import python_values
 from tfbridge.tools.tables.columns import Batch, Choices
 from tfbridge.tools.tables.sources import Source, Tasks
@@ -63,7 +64,7 @@ class _Ranges:
     def note(self, batch: Batch) -> None:
         size = sum(own.numbers.nbytes + own.data.nbytes for own in batch.columns)
         fitting = _BATCH_BYTES * batch.size // max(size, 1)
-        if any(facts.modes - {""} for _, facts in batch.facts):
+        if any(facts.encodings & IMAGE_KINDS for _, facts in batch.facts):
             self._most = min(self._most, _MAX_IMAGES)
         self._step = max(min(2 * self._step, fitting, self._most), 1)
 

@@ -41,6 +41,7 @@ def add_records(batch: Batch, records: Sequence[Mapping[Any, Any]]) -> None:
 
 def add_values(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any]) -> None:
     """Add a value for each item of `nesting`, under `key` or under keys that start with it."""
+    batch.keys.add(key)
     if batch.choices.types.get(key) == "json":
         values = [
             None if _is_missing(own) else _as_json(batch, key, nesting, n, own)

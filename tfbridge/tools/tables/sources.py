@@ -27,13 +27,15 @@ class Source(NamedTuple):
 
 
 class TextOptions(NamedTuple):
-    """What the user said of CSV, of which `encoding` is for JSON Lines too."""
+    """What the user said of CSV and JSON files."""
 
     header: bool | None = None
     names: tuple[str, ...] | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    quoting: str | None = None
+    array_key: str | None = None
 
 
 def is_a(thing: Any, module: str, name: str) -> bool:

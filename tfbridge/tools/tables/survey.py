@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import shlex
 from collections import Counter, defaultdict
 from typing import Any
 
-from tfbridge.errors import InputError
-from tfbridge.example.encoded import EncodedImage, RawArray, SerializedTensor
-from tfbridge.example.specs import FixedLen, VarLen
-from tfbridge.tools.examine.spec_source import key_source
+from tfbridge.errors import ArgumentError, InputError
+from tfbridge.example.encoded import RawArray, SerializedTensor
+from tfbridge.example.specs import FixedLen
+from tfbridge.tools.specs import IMAGE_KINDS, feature_spec, size_range, spec_line
 from tfbridge.tools.tables.columns import (
-    MAX_DEPTH,
     MAX_KEYS,
     RAW_NUMBERS,
     Batch,
     Choices,
     Facts,
+    Loss,
     option,
     too_many_keys,
 )
@@ -33,14 +34,18 @@ class Survey:
     def __init__(self, choices: Choices) -> None:
         self.choices, self.rows = choices, 0
         self.facts: dict[str, Facts] = {}
-        self.notes: dict[tuple[str, str], str] = {}
+        self.notes: dict[str, str] = {}
+        self._keys: set[str] = set()
+        # A type for a column that is left out is harmless.
+        typed = [key for key in choices.types if choices.wants(key.partition("/")[0])]
+        self._named = [*(choices.columns or ()), *typed]
         self._stored_as: dict[str, set[str]] = defaultdict(set)
         self._nans: dict[str, Facts] = {}
 
     def add(self, batch: Batch) -> None:
         self.rows += batch.size
-        for subject, note in batch.notes.items():
-            self.notes.setdefault(subject, note)
+        self.notes.update(batch.notes)
+        self._keys.update(batch.keys.intersection(self._named))
         for key, facts in batch.facts:
             if facts.kind == "nan":
                 self._nans[key] = _merged(key, self._nans.get(key), facts)
@@ -51,22 +56,28 @@ class Survey:
             self._revise(key)
             if (doubt := _doubt_about(key, self.facts[key])) and doubt[0]:
                 raise InputError(doubt[1])
+        # In a column that has turned out to be text, the numbers will be stored as text too.
+        losses = {k: loss for k, loss in batch.losses.items() if self.facts[k].fits != {"text"}}
+        if losses:
+            raise _must_choose(losses)
         if batch.has_open_keys and len(self._stored_as) > MAX_KEYS:
             parents = Counter(key.rpartition("/")[0] for key in self._stored_as)
             raise too_many_keys(batch.place(batch.all_rows()), parents.most_common(1)[0][0])
 
+    def require_named_keys(self) -> None:
+        """Raise if no row had a key that the user chose, or gave a type."""
+        if unknown := [key for key in self._named if key not in self._keys]:
+            raise ArgumentError(
+                f"no row has the column {unknown[0]!r}. Correct its spelling, or leave it out of "
+                f"--columns and --type. The rows have {list(self.facts)[:50]}"
+            )
+
     def warnings(self) -> list[str]:
-        """What was lost or is in doubt, once for a key and subject."""
+        """What was stored in a way that the user may not expect."""
         notes, choices = list(self.notes.values()), self.choices
         notes += [own[1] for key, facts in self.facts.items() if (own := _doubt_about(key, facts))]
         for key in sorted(choices.nan_is_null):
             notes.append(f"column {key!r} has NaN among other values, which is taken for a null.")
-        names = {
-            "/".join(key.split("/")[:n]) for key in self._stored_as for n in range(1, MAX_DEPTH)
-        }
-        for name in dict.fromkeys([*(choices.columns or ()), *choices.types]):
-            if name not in names:
-                notes.append(f"no row has a value for the column {name!r}. Check its spelling.")
         return notes
 
     def specs(self) -> dict[str, Any]:
@@ -89,8 +100,7 @@ class Survey:
         for key, spec in self.specs().items():
             facts = self.facts.get(key)
             unit = facts.unit if facts and facts.kind not in ("array", "tensor") else ""
-            remark = f"  # {ascii(unit)[1:-1]}" if unit else ""
-            lines.append(f"    {key_source(key)}: {source_of(spec)},{remark}")
+            lines.append(spec_line(key, spec, ascii(unit)[1:-1]))
         return "\n".join(["{", *lines, "}"])
 
     def _revise(self, key: str) -> None:
@@ -111,6 +121,19 @@ class Survey:
             self.choices = dataclasses.replace(choices, widened={**choices.widened, key: best})
 
 
+def _must_choose(losses: dict[str, Loss]) -> InputError:
+    """Return the error for columns with values that their usual kind would spoil."""
+    key, first = next(iter(losses.items()))
+    others = f" The same goes for {list(losses)[1:]}." if len(losses) > 1 else ""
+    exact = {name: loss.exact_kind for name, loss in losses.items()}
+    flags = " ".join(f"--type {shlex.quote(f'{name}={kind}')}" for name, kind in exact.items())
+    whole = ", or int64 there for whole numbers" if first.usual_kind == "float32" else ""
+    return InputError(
+        f"{first.problem}.{others} To keep the values, pass {flags} (types={exact!r}){whole}. To "
+        f"accept the change, pass {option(key, first.usual_kind)}."
+    )
+
+
 def _doubt_about(key: str, facts: Facts) -> tuple[bool, str] | None:
     """For a column of text that is mostly numbers: whether to refuse it, and the message."""
     given, alike, odd = facts.cells
@@ -123,8 +146,9 @@ def _doubt_about(key: str, facts: Facts) -> tuple[bool, str] | None:
     if alike < given:
         return False, f"column {key!r} is mostly numbers, but is text because {odd}. {as_text}"
     return True, (
-        f"{odd} in the column {key!r}, which can be read in several ways. Save the numbers without "
-        f"grouping or symbols, and name a decimal comma with --decimal , (decimal=','). {as_text}"
+        f"{odd} in the column {key!r}, which can be read in several ways. For digits in groups, "
+        f"pass {option(key, 'int64')}, or float32 there. Name a decimal comma with --decimal , "
+        f"(decimal=','), and remove any symbols. {as_text}"
     )
 
 
@@ -146,19 +170,19 @@ def _merged(key: str, old: Facts | None, new: Facts) -> Facts:
         )
     sizes = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in zip(old.sizes, new.sizes))
     cells = old.cells[0] + new.cells[0], old.cells[1] + new.cells[1], old.cells[2] or new.cells[2]
-    rows, modes = old.rows + new.rows, old.modes | new.modes
-    return old._replace(fits=fits, rows=rows, sizes=sizes, modes=modes, cells=cells)
+    rows, encodings = old.rows + new.rows, old.encodings | new.encodings
+    return old._replace(fits=fits, rows=rows, sizes=sizes, encodings=encodings, cells=cells)
 
 
 def _described(facts: Facts) -> str:
     if facts.kind in ("array", "tensor"):
         return f"{facts.unit} arrays of {len(facts.sizes)} dimension(s)"
-    what = "images" if facts.modes - {""} else facts.unit or facts.kind
+    what = "images" if facts.encodings & IMAGE_KINDS else facts.unit or facts.kind
     return "lists of " * len(facts.sizes) + what
 
 
 def _spec(facts: Facts, is_in_all: bool) -> Any:
-    shape = tuple(low if low == high and low else -1 for low, high in facts.sizes)
+    shape = tuple(size_range(low, high) for low, high in facts.sizes)
     if facts.kind == "tensor" and is_in_all:
         return SerializedTensor(shape, facts.unit)
     if facts.kind == "array":
@@ -166,30 +190,5 @@ def _spec(facts: Facts, is_in_all: bool) -> Any:
     is_fixed = is_in_all and -1 not in shape
     if facts.kind in RAW_NUMBERS:
         return RawArray(shape if is_fixed else (-1,), facts.kind)
-    if is_fixed and not shape and facts.modes and "" not in facts.modes:
-        return _image_spec(facts.modes)
     dtype = _DTYPE_OF_KIND.get(facts.kind, "bytes")
-    return FixedLen(shape, dtype) if is_fixed else VarLen(dtype)
-
-
-def _image_spec(modes: frozenset[str]) -> EncodedImage:
-    if modes <= {"L", "1"}:
-        return EncodedImage(1)
-    if modes <= {"L", "P"}:  # As masks are: the indexes, not the colours.
-        return EncodedImage(0, like="pillow")
-    if modes <= {"L", "I", "I;16"}:
-        return EncodedImage(0, "uint16", like="pillow")
-    return EncodedImage(4 if modes <= {"LA", "RGBA"} else 3)
-
-
-def source_of(spec: Any) -> str:
-    """The shortest call that makes a spec."""
-    given = [
-        f'"{value}"' if isinstance(value := getattr(spec, own.name), str) else repr(value)
-        for own in dataclasses.fields(spec)
-    ]
-    while given[-1] in ("None", '"tensorflow"') or (
-        type(spec) is EncodedImage and given[-1] == '"uint8"'
-    ):
-        given.pop()
-    return f"{type(spec).__name__}({', '.join(given)})"
+    return feature_spec(dtype, shape if is_fixed else None, facts.encodings)

@@ -16,12 +16,14 @@ from tfbridge.arrays import Bytes, Ints, Mask
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.primitives.bits import load_little, trailing_zeros
 from tfbridge.backends.numba.protobuf import varints
+from tfbridge.example.specs import EMPTY_BYTES
 from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
 
 FIELD_1, FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
 DECLINED = -1
 SOURCES = ["protobuf/varints", "primitives/bits", "primitives/pointers", "primitives/vectors"]
 _ROWS_A_TILE = 16
+_EMPTY_BYTES = u64(int.from_bytes(EMPTY_BYTES, "little") << 32)  # As `_word` gives it.
 # A row of the hash table: a key's number, its size, its start among the keys, and its `_ends`.
 _KEY, _SIZE, _START, _FIRST, _LAST = range(5)
 _checked = helper(boundscheck=True, inline=True)
@@ -101,6 +103,12 @@ def _is_single(data: Bytes, start: int, end: int, kind: int) -> bool:
 
 
 @_checked
+def _is_empty_bytes(data: Bytes, start: int, end: int) -> bool:
+    """Whether a feature is one bytes value of no length."""
+    return end - start == 4 and _word(data, start, end) == _EMPTY_BYTES
+
+
+@_checked
 def map_entry(data: Bytes, start: int, end: int) -> tuple[int, int, int, int]:
     """The spans of a map entry's key and value, which may come in either order."""
     if start < end:
@@ -156,7 +164,7 @@ def _locate(data: Bytes, position: int, end: int, wanted: Any, all_keys: bool, f
 
     For a value that `_is_single`, the start is that of the value, negated.
     """
-    keys, table, kinds = wanted
+    keys, table, kinds, nullable = wanted
     while position < end:
         tag = data[position]
         entry_at, position = content(data, position, end)
@@ -178,6 +186,8 @@ def _locate(data: Bytes, position: int, end: int, wanted: Any, all_keys: bool, f
                 return False
             elif _is_single(data, start, feature_end, kinds[key]):
                 found[key, 0], found[key, 1], found[key, 2] = -start - 4, feature_end, 1
+            elif nullable[key] and _is_empty_bytes(data, start, feature_end):
+                continue
             elif start < feature_end:
                 list_start, list_end = content(data, start, feature_end)
                 if data[start] != (kinds[key] << 3 | 2) or list_end != feature_end:
@@ -228,14 +238,24 @@ def copy_values(
 
 
 @kernel(
-    "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1], boolean)",
+    "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64[::1], int64[::1],"
+    " boolean[::1], boolean)",
     True,
     SOURCES,
 )
 def parse_batch(
-    data: Bytes, starts: Ints, ends: Ints, keys: Bytes, bounds: Ints, kinds: Ints, all_keys: bool
+    data: Bytes,
+    starts: Ints,
+    ends: Ints,
+    keys: Bytes,
+    bounds: Ints,
+    kinds: Ints,
+    nullable: Mask,
+    all_keys: bool,
 ) -> tuple[bool, Ints, Mask, Ints, Bytes, Ints]:
     """Parse the keys `keys[bounds[k]:bounds[k + 1]]`, which must be of `kinds[k]`.
+
+    If `nullable[k]`, empty bytes count as absent.
 
     Returns whether it succeeded; lengths and presence by key and row; the integers and bytes
     spans; the floats' bytes; and each key's range in one of those two, and common length or -1.
@@ -253,7 +273,7 @@ def parse_batch(
         entry[_FIRST], entry[_LAST] = _ends(keys, start, end)
 
     found = np.empty((num_rows, num_keys, 3), np.int64)
-    wanted, succeeded = (keys, table, kinds), True
+    wanted, succeeded = (keys, table, kinds, nullable), True
     for row in range(num_rows):
         for key in range(num_keys):
             found[row, key, 2] = -1

@@ -1,4 +1,4 @@
-"""JSON Lines as batches. pyarrow parses them, unless it would refuse or change a value."""
+"""JSON rows as batches. pyarrow parses them, unless it would refuse or change a value."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.decoding import numbered_lines
-from tfbridge.tools.corpus.documents import parsed_line
+from tfbridge.tools.corpus.json_rows import JsonOptions, parse_row, read_json
 from tfbridge.tools.tables import arrow_values, python_values
 from tfbridge.tools.tables.columns import MAX_DEPTH, Batch, Choices
 from tfbridge.tools.tables.sources import Tasks
@@ -23,22 +22,23 @@ _GROWTH = 128
 _MAX_BRACKETS = 1000
 
 
-def tasks(path: str, choices: Choices, encoding: str | None) -> Tasks:
+def tasks(path: str, choices: Choices, options: JsonOptions) -> Tasks:
     """The tasks of one file."""
     lines, size, most = list[tuple[int, str]](), 0, _GROWTH
-    for line in numbered_lines(path, encoding):
+    unit, rows = read_json(path, options)
+    for line in rows:
         lines.append(line)
         size += len(line[1])
         if size >= _BATCH_CHARACTERS or len(lines) >= most:
-            yield functools.partial(_read, path, lines, choices)
+            yield functools.partial(_read, path, unit, lines, choices)
             lines, size, most = [], 0, min(most + _GROWTH, _MAX_LINES)
     if lines:
-        yield functools.partial(_read, path, lines, choices)
+        yield functools.partial(_read, path, unit, lines, choices)
 
 
-def _read(path: str, numbered: list[tuple[int, str]], choices: Choices) -> Batch:
+def _read(path: str, unit: str, numbered: list[tuple[int, str]], choices: Choices) -> Batch:
     numbers, lines = zip(*numbered)
-    new_batch = functools.partial(Batch, f"{path}: line", numbers, choices)
+    new_batch = functools.partial(Batch, f"{path}: {unit}", numbers, choices)
     # `types` needs each value as it was written, and pyarrow cannot pass over keys.
     if not (choices.types or choices.columns) and (table := _table(lines)):
         arrow_values.add_table(batch := new_batch(), table)
@@ -46,12 +46,12 @@ def _read(path: str, numbered: list[tuple[int, str]], choices: Choices) -> Batch
         floats = (own.data.view(np.float32) for own in batch.columns if own.dtype == "float32")
         if not any((np.abs(own) >= 2.0**63).any() for own in floats):  # Perhaps integers once.
             return batch
-    records = [parsed_line(path, number, line) for number, line in numbered]
+    records = [parse_row(path, unit, number, line) for number, line in numbered]
     for (number, line), record in zip(numbered, records):
         if not isinstance(record, dict):
             raise InputError(
-                f"{path}: line {number}: expected one JSON object, found {line[:40]!r}. Put each "
-                "object on a line of its own."
+                f"{path}: {unit} {number}: expected one JSON object, found {line[:40]!r}. Write "
+                'each row as an object, such as {"name": value}.'
             )
     python_values.add_records(batch := new_batch(), records)
     return batch
