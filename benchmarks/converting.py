@@ -1,6 +1,6 @@
 """Time `windows` on text, `convert` on a table, and the position ids of `Tokens`.
 
-    python benchmarks/converting.py [text] [table] [memory] [positions]
+    python benchmarks/converting.py [text] [reader] [table] [memory] [positions]
 
 It needs about 12 GB of temporary space. Contenders take turns, each in a fresh process.
 """
@@ -36,15 +36,18 @@ WINDOWS, MEAN_DOCUMENT, EOS = 40_000, 300, 50256
 
 
 def write_text(path: str, megabytes: int) -> None:
-    """JSON Lines of Python's own library, in documents of about 4 KB: real text that all have."""
+    """JSON Lines of Python's own library, in documents of about 4 KB: real text that all have.
+
+    Each document gets a typographic apostrophe, because few real corpora are plain ASCII.
+    """
     root = Path(sysconfig.get_path("stdlib"))
     files = sorted(own for own in root.rglob("*.py") if "site-packages" not in own.parts)
-    with open(path, "w") as corpus:
+    with open(path, "w", encoding="utf-8") as corpus:
         for file in itertools.cycle(files):
             lines = file.read_text("utf-8", "ignore").splitlines(keepends=True)
             for first in range(0, len(lines), DOCUMENT_LINES):
                 text = "".join(lines[first : first + DOCUMENT_LINES])
-                print(json.dumps({"text": text}), file=corpus)
+                print(json.dumps({"text": f"{text}\u2019"}, ensure_ascii=False), file=corpus)
             if corpus.tell() > megabytes * 1e6:
                 return
 
@@ -56,7 +59,7 @@ def tokenizers_rate(path: str, takes_ids: bool) -> float:
     model = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
     model = model.compile() if hasattr(model, "compile") else model
     encode = getattr(model, "encode_batch_fast", model.encode_batch)
-    with open(path) as lines:
+    with open(path, encoding="utf-8") as lines:
         texts = [text for line in lines if (text := json.loads(line)["text"]).strip()]
     started, count = time.perf_counter(), len(texts)  # With an end token for each.
     for first in range(0, len(texts), TOKENIZER_BATCH):
@@ -85,6 +88,36 @@ def measure_text(args: argparse.Namespace) -> None:
         "the call and its ids": functools.partial(apart, tokenizers_rate, "text.jsonl", True),
     }
     show(f"tokenizers {tokenizers.__version__}, tokens", interleaved(contenders, args.rounds))
+
+
+def bare_loop_seconds(path: str) -> float:
+    started = time.perf_counter()
+    with open(path, encoding="utf-8") as lines:
+        for line in lines:
+            json.loads(line)
+    return time.perf_counter() - started
+
+
+def reader_seconds(path: str) -> float:
+    """The time for all that `windows` does to JSON Lines before the tokenizer."""
+    from tfbridge.tools.corpus.documents import Documents
+    from tfbridge.tools.corpus.json_rows import JsonOptions
+
+    started = time.perf_counter()
+    for _ in Documents(None, None, True).in_json(path, JsonOptions()):
+        pass
+    return time.perf_counter() - started
+
+
+def measure_reader(args: argparse.Namespace) -> None:
+    write_text("text.jsonl", args.text_mb)
+    contenders = {
+        "reader": functools.partial(apart, reader_seconds, "text.jsonl"),
+        "loop": functools.partial(apart, bare_loop_seconds, "text.jsonl"),
+    }
+    reader, loop = interleaved(contenders, 2 * args.rounds).values()
+    ratios = spread(np.divide(reader, loop))
+    print(f"The reader: {spread(reader)} s; {ratios} times a json.loads loop", flush=True)
 
 
 def table_of(count: int, seed: int) -> pa.Table:
@@ -228,6 +261,7 @@ def show(title: str, figures: dict[str, list[float]], of_first: bool = True) -> 
 def main() -> None:
     parts = {
         "text": measure_text,
+        "reader": measure_reader,
         "table": measure_table,
         "memory": measure_memory,
         "positions": measure_positions,

@@ -17,7 +17,7 @@ import simplejpeg
 from PIL import Image
 
 import tfbridge
-from tfbridge import FixedLen, RecordWriter
+from tfbridge import FixedLen, RecordWriter, encode_example
 from tfbridge.example.tensor_proto import usual_header
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +35,11 @@ def write(path, records, compression=None):
         for record in records:
             writer.write(record)
     return path
+
+
+def write_unchecked(path, records):
+    """For records whose keys change type, which a writer refuses as mappings."""
+    return write(path, map(encode_example, records))
 
 
 def numbered(directory, *sizes, compression=None):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import encoded, jpeg_kinds, picture, plain, serialized, write
+from support import encoded, jpeg_kinds, picture, plain, serialized, write, write_unchecked
 from torch.utils.data import DataLoader
 
 import tfbridge
@@ -146,7 +146,7 @@ def test_misfits_are_errors_with_their_place(tmp_path, spec, sound, odd, message
         records = [encode_sequence_example({}, {"x": [sound, own["x"]]}) for own in records]
     features = {"x": FeatureList(spec) if in_steps else spec}
     dataset = TFRecordShards(
-        write(tmp_path / "f", records), features, batch_size=4, on_error="skip"
+        write_unchecked(tmp_path / "f", records), features, batch_size=4, on_error="skip"
     )
     with pytest.raises(
         FeatureError, match=rf"f: record 2 at byte offset \d+: feature 'x': .*{message}"

@@ -3,7 +3,17 @@ import random
 
 import pytest
 import torch
-from support import encoded, ids, image_records, numbered, picture, plain, shards, write
+from support import (
+    encoded,
+    ids,
+    image_records,
+    numbered,
+    picture,
+    plain,
+    shards,
+    write,
+    write_unchecked,
+)
 from torch.utils.data import DataLoader
 
 from tfbridge import FeatureError, FixedLen, ImageNet, Loader, Mix, TFRecordShards, Tokens
@@ -158,7 +168,7 @@ def test_recipes_whose_arrays_only_look_alike_are_not_merged(tmp_path):
 
 
 def test_it_is_a_kind_of_shards_and_names_its_members_records(tmp_path):
-    wrong = write(tmp_path / "b", [{"id": 0}, {"id": 0}, {"id": 0.5}])
+    wrong = write_unchecked(tmp_path / "b", [{"id": 0}, {"id": 0}, {"id": 0.5}])
     dataset = Mix([shards(numbered(tmp_path / "a", 9)), shards(wrong)], [3, 1], batch_size=12)
     assert isinstance(dataset, TFRecordShards)
     with pytest.raises(FeatureError, match="b: record 2 at"):

@@ -88,7 +88,9 @@ def test_the_original_pipeline_reads_converted_images(tmp_path):
     for name, data in files.items():
         (tmp_path / "in" / "cat" / name).write_bytes(data)
     (tmp_path / "boxes").write_text("0.jpg,0.1,0.2,0.8,0.9\n")
-    report = tfbridge.write_images(tmp_path / "in", tmp_path / "out/t", 2, boxes=tmp_path / "boxes")
+    report = tfbridge.write_images(
+        tmp_path / "in", tmp_path / "out/t", 2, boxes=tmp_path / "boxes", exif="ignore"
+    )
 
     ((_, labels),) = tf_pipeline.create_dataset(report["files"], len(files))
     assert labels.numpy().argmax(1).tolist() == [0] * len(files)

@@ -16,6 +16,7 @@ from support import (
     run_code,
     shards,
     write,
+    write_unchecked,
 )
 from torch.utils.data import DataLoader
 
@@ -171,7 +172,7 @@ def test_too_many_is_an_error(tmp_path, count, victims, limit, is_error):
 
 def test_what_is_not_damage_is_not_skipped(tmp_path):
     with pytest.raises(FeatureError):
-        list(skipping(write(tmp_path / "wrong", [{"id": 1}, {"id": 0.5}])))
+        list(skipping(write_unchecked(tmp_path / "wrong", [{"id": 1}, {"id": 0.5}])))
     with pytest.raises(CorruptRecordError, match="no record can stand in"):
         list(skipping(damaged(tmp_path, 2, 0, 1)))
     (tmp_path / "page").write_text("<html>Not found</html>")

@@ -1,6 +1,7 @@
 """Programs written against a release keep working, and what they pickled keeps opening.
 
-The fixtures were written by the release that introduced them. Never regenerate them.
+The fixtures were written by the release that introduced them. Never regenerate them. A default
+that is changed on purpose is edited there by hand, and has its upgrade step in the changelog.
 """
 
 import json

@@ -235,12 +235,17 @@ def test_sources_follow_the_same_rule(tree, name):
     assert sources(tree, name) == sources(tree, name, with_markers=True) == ["_0.json", "a0.json"]
 
 
-def test_sources_warn_of_what_is_left_out_or_joined(tree):
+def test_sources_are_not_left_out_or_joined_in_silence(tree):
     tree.add("a/_schema.json", "a/rows.json", "b/train.py", "b/test.py")
     with pytest.warns(UserWarning, match="_schema.json is passed over"):
         assert sources(tree, "a") == ["rows.json"]
-    with pytest.warns(UserWarning, match="named for train and test"):
-        assert sources(tree, "b") == ["test.py", "train.py"]
+    with pytest.raises(ValueError, match=r"named for train and test.*give the glob .*b/\*"):
+        sources(tree, "b")
+    assert sources(tree, "b/*") == ["test.py", "train.py"]
+    tree.add("c/a.csv", "c/2024/may/b.csv")
+    with pytest.raises(ValueError, match=r"b.csv is like the inputs.*may/\*\*"):
+        sources(tree, "c")
+    assert sources(tree, "c/*.csv") == ["a.csv"]
     assert sources(tree, "b", with_markers=True) == ["test.py", "train.py"]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from prepared import sequence, tensor
 from robots import FRONT, STEP, all_ids, columns, in_order, rlds, stored_image
-from support import ROOT, numbered, plain, shards, write
+from support import ROOT, numbered, plain, shards, write, write_unchecked
 
 from tfbridge import (
     CorruptRecordError,
@@ -99,7 +99,7 @@ def test_keys_that_give_no_column(varied, caplog):
         dataset.column(["id"])
     with pytest.raises(ArgumentError, match="in_bytes needs a feature of bytes, and 'id' is int64"):
         dataset.lengths("id", in_bytes=True)
-    write(varied / "3", [{"id": 0.5, "pair": [1, 2]}, {"id": 1.5, "pair": b"x"}])
+    write_unchecked(varied / "3", [{"id": 0.5, "pair": [1, 2]}, {"id": 1.5, "pair": b"x"}])
     with pytest.raises(FeatureError, match=r"found int64 in .*2 and float32 in .*3. A column"):
         shards(varied).column("id")
     with pytest.raises(FeatureError, match=r"3: record 1 .*expected int64, found bytes. A column"):

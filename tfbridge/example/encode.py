@@ -12,7 +12,7 @@ from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.decode import FEATURE_LISTS, FEATURES
-from tfbridge.example.losses import require_unspoiled
+from tfbridge.example.losses import first_rounded_integer, require_unspoiled
 
 _TEXT = (bytes, str, bytearray, memoryview)
 _INT64 = np.iinfo(np.int64)
@@ -77,7 +77,10 @@ def _exact_values(value: Any) -> tuple[str | None, Any]:
             raise ArgumentError(
                 f"expected only numbers or only str and bytes, found {type(leaf).__name__}"
             )
-    return _numbers(np.array(leaves, np.float64))
+    floats = np.array(leaves, np.float64)
+    if (index := first_rounded_integer(leaves, floats)) is not None:
+        raise ArgumentError(f"no float holds {leaves[index]}; store it apart from the floats")
+    return _numbers(floats)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

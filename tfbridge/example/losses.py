@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,14 @@ def first_spoiled(wide: Array, narrow: Floats) -> int | None:
         errors = np.abs(narrow - wide)
     is_spoiled = (errors >= 0.5) | ((narrow == 0) & (errors > 0))
     return int(is_spoiled.argmax()) if is_spoiled.any() else None
+
+
+def first_rounded_integer(values: Sequence[Any], floats: Array) -> int | None:
+    """Return the index of the first int among `values` that even its float64 does not equal."""
+    large = np.flatnonzero(np.abs(floats) >= 2**53).tolist()
+    return next(
+        (n for n in large if isinstance(values[n], int) and values[n] != float(floats[n])), None
+    )
 
 
 def require_unspoiled(wide: Array, narrow: Floats) -> None:

@@ -5,7 +5,6 @@ import json
 import pickle
 import random
 import sys
-import warnings
 from pathlib import Path
 
 import fsspec
@@ -27,17 +26,22 @@ from corpora import (
 from support import contents
 
 from tfbridge import write_windows
+from tfbridge.records.format.writer import framed
 from tfbridge.tools.corpus import decoding, documents, pipes, tokenizing
 
 _rng = random.Random(0)
 CORPUS = [" ".join(_rng.choices(WORDS[4:], k=_rng.randrange(40))) for _ in range(300)]
 LINES = "".join(json.dumps({"id": n, "text": t}) + "\n" for n, t in enumerate(CORPUS)).encode()
 PLAIN = "".join(f"{text}\n" for text in CORPUS).encode()
+RECORDS = b"".join(framed({"text": text}) for text in CORPUS)
 CONTAINERS = {
     "a.txt": PLAIN,
     **{f"a.txt.{ending}": pack(PLAIN) for ending, pack in COMPRESSORS.items()},
     **{f"a.jsonl.{ending}": pack(LINES) for ending, pack in COMPRESSORS.items()},
     "a.json.zstd": COMPRESSORS["zst"](LINES),
+    "a.json.gz": COMPRESSORS["gz"](json.dumps([{"text": t} for t in CORPUS], indent=1).encode()),
+    "a.tfrecord": RECORDS,
+    "a.tfrecord.gz": COMPRESSORS["gz"](RECORDS),
     "a.parquet": as_parquet({"id": range(300), "text": CORPUS}, write_page_checksum=True),
     "groups.parquet": as_parquet({"text": pa.array(CORPUS, pa.large_string())}, row_group_size=7),
     "nameless": as_parquet({"text": pa.array(CORPUS).dictionary_encode()}, compression="zstd"),
@@ -80,13 +84,14 @@ def tokens_of(*inputs, **options):
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_every_container_gives_the_same_shards(cli, monkeypatch, shards_of_json_lines, name):
     Path(name).write_bytes(CONTAINERS[name])
+    flags = [*FLAGS, "--input-format", "text"] if ".txt" in name else FLAGS
     fsspec.filesystem("memory").pipe_file(f"corpus/{name}", CONTAINERS[name])
     for source in name, f"memory://corpus/{name}":
-        cli("windows", source, "out", *FLAGS)
+        cli("windows", source, "out", *flags)
         assert contents(Path("out")) == shards_of_json_lines, source
     for is_named in False, True:
         with piped(monkeypatch, CONTAINERS[name]) as pipe:
-            cli("windows", pipe if is_named else "-", "out", *FLAGS)
+            cli("windows", pipe if is_named else "-", "out", *flags)
         assert contents(Path("out")) == shards_of_json_lines
 
 
@@ -125,7 +130,7 @@ def test_a_cut_or_damaged_file_is_named_and_nothing_is_published(cli, monkeypatc
         with piped(monkeypatch, data):
             assert "standard input: " in cli("windows", "-", "out", *FLAGS, code=1)
         assert contents(Path("out")) == {}
-    for size in 0, 1, 5:
+    for size in (1, 5) if "tfrecord" in name else (0, 1, 5):  # A shard may have no records.
         Path(name).write_bytes(whole[:size])
         assert f"{name}: " in cli("windows", "good.txt", name, "out", *FLAGS, code=1)
 
@@ -133,9 +138,11 @@ def test_a_cut_or_damaged_file_is_named_and_nothing_is_published(cli, monkeypatc
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"content": ["a"]}, "expected a column 'text', found ['content']. Name the one"),
-        ({"text": ["a", None]}, "row 1: expected a string in the column 'text', found None"),
-        ({"text": [[1]]}, "row 0: expected a string"),
+        (
+            {"content": ["a"]},
+            "expected the key 'text' or 'input_ids', found ['content']. Name the one",
+        ),
+        ({"text": [[1.5]]}, "row 0: expected a string"),
     ],
 )
 def test_parquet_without_text(cli, columns, message):
@@ -162,8 +169,10 @@ def test_a_whole_file_is_one_document_with_its_line_breaks(monkeypatch, piece):
         Path("src", name).write_bytes(text.encode())
     expected = word_ids("<s> cat ! <|endoftext|> <s> the cat ! ! sat on the mat <|endoftext|>")
     assert tokens_of("src", input_format="document", bos_token="<s>") == expected
-    with pytest.warns(UserWarning, match="a.py seems to be source code.*--input-format document"):
-        assert WORDS.index("!") not in tokens_of("src/a.py")
+    assert tokens_of("src", bos_token="<s>") == expected
+    assert tokens_of("src/a.py", input_format="text") == word_ids(
+        "the cat <|endoftext|> sat on the mat <|endoftext|>"
+    )
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
@@ -176,12 +185,15 @@ def test_the_start_token(monkeypatch, name):
     def between(start):
         return [n for text in DOCUMENTS for n in [*word_ids(f"{start} {text}"), 0]]
 
-    with pytest.warns(UserWarning, match="starts each text with '<s>'.*--bos-token auto"):
-        assert tokens_of(name) == between("")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        for given, start in ("auto", "<s>"), ("!", "!"), ("", ""):
-            assert tokens_of(name, bos_token=given) == between(start)
+    lines = {"input_format": "text"} if name == "a.txt" else {}
+    for given, start in (None, "<s>"), ("auto", "<s>"), ("!", "!"), ("", ""):
+        assert tokens_of(name, bos_token=given, **lines) == between(start)
+
+
+def test_a_start_token_in_the_text_is_not_doubled():
+    save_tokenizer("tokenizer.json", post_processor=STARTS_WITH_S)
+    Path("a.json").write_text(json.dumps(["<s> cat", "mat"]))
+    assert tokens_of("a.json") == word_ids("<s> cat <|endoftext|> <s> mat <|endoftext|>")
 
 
 def test_a_start_token_that_the_tokenizer_lacks(cli):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import contents, saved_as_people_do
 
 from tfbridge import rebalance
-from tfbridge.tools.corpus import csv_dialect, decoding
+from tfbridge.tools.corpus import csv_dialect, csv_layout, csv_rows, decoding
 from tfbridge.tools.corpus.csv_layout import open_table
-from tfbridge.tools.corpus.csv_rows import CsvOptions
+from tfbridge.tools.corpus.csv_rows import CsvOptions, CsvTable
 
 HEADER, ROWS = (
     "city,note,size\n",
@@ -129,8 +129,8 @@ def test_what_cannot_be_read_names_its_cause(reshard, files, message):
     ],
 )
 def test_the_delimiter_is_the_one_that_gives_even_rows(text, delimiter):
-    layout = find_layout(["a"], False, opener=lambda _: io.BytesIO(text.encode()))
-    assert layout.delimiter == delimiter
+    table = open_table(["a"], CsvOptions(header=False), True, lambda _: io.BytesIO(text.encode()))
+    assert table.dialect.delimiter == delimiter
 
 
 def test_long_fields_are_read_and_the_csv_modules_limit_is_kept(reshard):
@@ -149,7 +149,8 @@ def test_headers_are_compared_to_their_ends(reshard):
 @pytest.mark.parametrize("row", ["x" * 999, '"' + "x\n" * 999 + '"'], ids=["line", "lines"])
 def test_a_row_cannot_fill_the_memory(reshard, monkeypatch, row):
     monkeypatch.setattr(decoding, "_CHUNK_BYTES", 16)
-    monkeypatch.setattr(csv_rows, "_MAX_ROW", 100)
+    for module in csv_dialect, csv_layout, csv_rows:
+        monkeypatch.setattr(module, "MAX_ROW", 100)
     assert "a: line 2: the row" in reshard({"a": f"1,2\n{row}\n"}, "--no-header", code=1)
 
 
@@ -162,5 +163,6 @@ def test_rows_are_those_of_the_csv_module(monkeypatch, table, delimiter, chunk):
     monkeypatch.setattr(decoding, "_CHUNK_BYTES", chunk)
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows(table)
-    batches = Layout(delimiter).rows("a", lambda _: io.BytesIO(text.getvalue().encode()))
-    assert [Layout(delimiter).fields(row) for rows in batches for row in rows] == table
+    reader = CsvTable(csv_dialect.Dialect(delimiter), None, CsvOptions(), needs_cells=True)
+    batches = reader.rows("a", lambda _: io.BytesIO(text.getvalue().encode()))
+    assert [cells for rows in batches for cells in rows.cells()] == table

@@ -2,7 +2,6 @@ import gzip
 import lzma
 import os
 import pickle
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -36,22 +35,12 @@ def test_the_defaults_are_the_originals(cli):
     assert [len(windows_in(file)) for file in files] == [3, 3, 2, 2]
 
 
-@pytest.mark.parametrize(
-    ("length", "effect"), [(64, "leaves out 50% of the tokens"), (1024, "about 8 times")]
-)
-def test_a_stride_that_was_not_asked_for_warns(cli, length, effect):
-    np.save("a.npy", np.arange(12_800))
-    with pytest.warns(UserWarning, match=f"stride is 128 by default.*{effect}.*--stride {length}"):
-        unasked = write_windows("a.npy", "x", length)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert write_windows("a.npy", "x", length, 128, overwrite=True) == unasked
-        write_windows("a.npy", "y")
-        once = cli("windows", "a.npy", "z", "--seq-length", length, "--stride", length)
-        assert "0.0% repeated" in once
-        cli("windows", "a.npy", "w", "--seq-length", length, "--stride", 128)
-    printed = cli("windows", "a.npy", "v", "--seq-length", length)
-    assert effect in printed and ("50.0% dropped" in printed) == (length == 64)
+@pytest.mark.parametrize("length", [64, 1024])
+def test_each_token_is_written_once_by_default(cli, length):
+    np.save("a.npy", np.arange(7, 7 + 10_240))
+    printed = cli("windows", "a.npy", "out", "--seq-length", length)
+    assert sorted(np.concatenate(windows_in())) == list(range(7, 7 + 10_240))
+    assert "0.0% dropped, 0.0% repeated" in printed and "Ids: 7 to 10,246" in printed
 
 
 @given(st.integers(1, 60), st.integers(1, 12), st.integers(1, 14))
@@ -198,9 +187,10 @@ def expected(tokenizer):
     ("name", "text"), [("A.TXT", TEXT), ("A.JSONL", JSON_LINES)], ids=["text", "jsonl"]
 )
 def test_text_however_it_is_saved(convert, expected, name, text):
+    flags = ["--input-format", "text"] if name == "A.TXT" else []
     for way, data in {"clean": text.encode(), **saved_as_people_do(text)}.items():
         Path(name).write_bytes(data)
-        found = convert(name, "--tokenizer", "tokenizer.json", length=len(expected))
+        found = convert(name, "--tokenizer", "tokenizer.json", *flags, length=len(expected))
         assert found == [expected], way
 
 
@@ -215,7 +205,9 @@ def test_a_line_longer_than_any_buffer(convert, tokenizer, monkeypatch):
     line = " ".join(DOCUMENTS * 9)
     Path("a.txt").write_bytes(f"{line}\r\n{line}".encode())
     expected = [*word_ids(line), 0] * 2
-    assert convert("a.txt", "--tokenizer", ".", length=len(expected)) == [expected]
+    assert convert("a.txt", "--tokenizer", ".", "--input-format", "text", length=len(expected)) == [
+        expected
+    ]
 
 
 def test_options_for_text(tokenize, tokenizer):
@@ -225,7 +217,7 @@ def test_options_for_text(tokenize, tokenizer):
     assert tokenize(
         "a", "café".encode("cp1252"), "--encoding", "cp1252", "--eos-token", ""
     ) == each("café")
-    found = tokenize("a.json", b'{"body": "cat"}', "--text-key", "body", "--eos-token", "!")
+    found = tokenize("a.jsonl", b'{"body": "cat"}', "--text-key", "body", "--eos-token", "!")
     assert found == each("cat !")
     assert "no token '</s>'" in tokenize("a", b"cat", "--eos-token", "</s>", code=2)
 
@@ -239,10 +231,8 @@ def test_options_for_text(tokenize, tokenizer):
         ("a.txt", JSON_LINES.encode(), "seems to be JSON Lines"),
         ("a.csv", b"text\ncat\n", "seems to be a table"),
         ("a.pt", b"PK\x03\x04...", "zip archive"),
-        ("a.json", b'[\n{"text": "cat"}\n]', "line 1: expected one JSON object"),
-        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: expected an object with a string"),
-        ("a.jsonl", b'{"text": null}', "found None"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "half of a surrogate pair"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: expected the key 'text'"),
+        ("a.jsonl", b'{"text": 5}', "line 1: expected a string or a list of token ids, found 5"),
     ],
 )
 def test_bad_text_names_its_cause(tokenize, name, data, message):

@@ -88,15 +88,6 @@ def test_the_stored_size_follows_and_nothing_else_changes(cli, key, sizes, chang
     assert {**after, key: 0} == {**expected, key: 0} and opened(after, key).size == (128, 75)
 
 
-def test_masks_and_boxes_in_pixels_are_named_once(cli):
-    record = {"image/encoded": JPEG, "mask": encoded(PHOTO, "PNG"), "depth": JPEG, "boxes": [3, 90]}
-    write("in", [record] * 3)
-    printed = cli("optimize", "in", "out", "--short-side", 75, "--image-key", "image/encoded")
-    for warning in "'mask' holds another image", "'depth' holds another", "'boxes' seems to be in":
-        assert printed.count(warning) == 1
-    assert examples("out")[0]["depth"] == [JPEG]
-
-
 @pytest.mark.parametrize("has_png", [False, True])
 def test_a_tfds_directory_opens_afterwards_though_it_fixed_the_size(tmp_path, has_png):
     frames = prepared.sequence(prepared.features_dict(feature=prepared.image(150, -1, 3)))
@@ -109,7 +100,8 @@ def test_a_tfds_directory_opens_afterwards_though_it_fixed_the_size(tmp_path, ha
         "clip/feature": [JPEG] * 2,
         "icon": encoded(picture(6, 8)),
     }
-    records = [record, {**record, "image": encoded(PHOTO, "PNG" if has_png else "JPEG")}]
+    other = {"image": encoded(PHOTO, "PNG"), "clip/feature": []} if has_png else {}
+    records = [record, {**record, **other}]
     source = prepared.prepare(tmp_path / "toy" / "1.0.0", features, {"train": [records]})
     (source / "label.labels.txt").write_text("cat\ndog\nowl\n")
     report = optimize_images(source, tmp_path / "out", short_side=75)

@@ -8,7 +8,7 @@ from converted import convert, read_back, stored
 from corpora import COMPRESSORS, as_parquet, piped
 from support import contents, saved_as_people_do
 
-from tfbridge import FixedLen, VarLen
+from tfbridge import FixedLen, TFBridgeError, VarLen
 from tfbridge.tools.corpus import decoding
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -89,7 +89,51 @@ def test_types_that_are_asked_for(read):
         {"a": [b"1.0"]},
         {"a": [b"x"]},
     ]
-    read("a\n1\n", types={"b": "text"}, warns="no row has a value for the column 'b'")
+
+
+def test_a_misspelt_column_is_refused_and_an_empty_one_is_not(read):
+    with pytest.raises(ValueError, match="no row has the column 'b'"):
+        read("a\n1\n", types={"b": "text"})
+    with pytest.raises(ValueError, match="no row has the column 'lable'"):
+        read('{"a": 1, "label": 2}\n' * 2, "a.jsonl", columns=["a", "lable"])
+    assert read("a,b\n1,\n", types={"b": "int64"}) == [{"a": [1]}]
+    assert read("a,b\n1,2\n", types={"b": "int64"}, columns=["a"]) == [{"a": [1]}]
+    assert read('{"a": 1, "o": {"b": null}}\n', "a.jsonl", types={"o/b": "text"}) == [{"a": [1]}]
+
+
+def test_in_a_single_column_a_row_may_equal_the_header(read):
+    assert read("word\nwood\nword\n") == [{"word": [b"wood"]}, {"word": [b"word"]}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "options", "values"),
+    [
+        (["2,192,098", "-1,250", "12", "12,34,567"], "int64", {}, [2192098, -1250, 12, 1234567]),
+        (["1,250"], "int64", {}, [1250]),
+        (["1 250", "1'250", "1\u202f250"], "int64", {}, [1250] * 3),
+        (["2,192,098", "1,250", "1,250.5"], "float32", {}, [2192098, 1250, 1250.5]),
+        (["1,250"], "float32", {"decimal": "."}, [1250]),
+        (["1,250", "2.192.098,5"], "float32", {"decimal": ","}, [1.25, 2192098.5]),
+    ],
+)
+def test_digits_in_groups_are_numbers_once_the_type_is_given(read, cells, kind, options, values):
+    text = "n,x\n" + "".join(f'0,"{cell}"\n' for cell in cells)
+    assert [row["x"][0] for row in read(text, types={"x": kind}, **options)] == values
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "message"),
+    [
+        ('n,x\n0,"1,250"\n', "float32", "'1,250' can be read in two ways.*--decimal"),
+        ("n;x\n0;12.000\n", "int64", "'12.000' can be read in two ways.*--decimal"),
+        ('n,x\n0,"8,20"\n', "int64", "expected a number"),
+        ('n,x\n0,"0,250"\n', "int64", "expected a number"),
+        ('n,x\n0,"1,2345"\n', "float32", "expected a number"),
+    ],
+)
+def test_what_is_not_plainly_grouped_is_refused(read, text, kind, message):
+    with pytest.raises(TFBridgeError, match=message):
+        read(text, types={"x": kind})
 
 
 def test_a_space_after_each_delimiter(read):
@@ -160,7 +204,6 @@ def test_rows_that_are_left_out_are_counted(cli):
         ("a.jsonl", '{"a": 1}\n{"a": 2', "", "a.jsonl: line 2: expected one JSON object"),
         ("a.jsonl", '{"a": 1}{"a": 2}\n', "", "line 1: expected one JSON object"),
         ("a.jsonl", "null\n", "", "line 1: expected one JSON object"),
-        ("a.json", '[\n{"a": 1}\n]', "", "line 1: expected one JSON object"),
         ("a.jsonl", '{"a": "\\ud83d"}', "", "half of a surrogate pair"),
         ("a.jsonl", f'{{"a": {2**70}}}', "", "does not fit in 64 bits"),
         ("a.jsonl", '{"a":' + "[" * 10**5 + "]" * 10**5 + "}", "", "line 1: expected"),

@@ -307,28 +307,6 @@ def test_files_in_hugging_faces_form_are_kept_as_they_are():
         convert(table)
 
 
-@pytest.mark.parametrize(
-    ("value", "kind", "change"),
-    [
-        (1700000050.5, "float64", "1700000050.5 became 1700000000.0"),
-        (1e300, "float64", "1e+300 became inf"),
-        (2**64 - 2, "uint64", "18446744073709551614 became -2"),
-    ],
-)
-def test_what_does_not_survive_is_reported_once_and_can_be_kept(tool_backend, value, kind, change):
-    rows = [{"x": own} for own in [type(value)(1), *[value] * 9]]
-    Path("t.csv").write_text("x\n" + "".join(f"{row['x']}\n" for row in rows))
-    for source in [*in_every_form(rows, pa.schema({"x": kind})), "t.csv"]:
-        assert f"--type x={kind}" in convert(source, warns=change)["warnings"][0]
-        report = convert(source, types={"x": kind})
-        assert report["features"] == {"x": RawArray((), kind)}
-        assert [np.frombuffer(own["x"][0], kind).item() for own in stored(report)] == [
-            1,
-            *[value] * 9,
-        ]
-        convert(source, types={"x": "float32" if kind == "float64" else "int64"})
-
-
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize(
     ("usual", "odd", "expected", "warns"),

@@ -93,7 +93,8 @@ def line_chunks(
     for chunk in decoded_chunks(path, encoding, opener):
         end = chunk.rfind("\n") + 1
         size += len(chunk)
-        if (end and size >= _CHUNK_BYTES) or size > _CHUNK_BYTES + longest_line:
+        is_full = end > 0 and size - len(chunk) + end >= _CHUNK_BYTES
+        if is_full or size > _CHUNK_BYTES + longest_line:
             yield "".join([*held, chunk[:end]])
             held.clear()
             chunk = chunk[end:]

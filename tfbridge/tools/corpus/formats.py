@@ -19,7 +19,7 @@ from tfbridge.tfds.splits import resolve
 from tfbridge.tools.corpus import parquet
 from tfbridge.tools.corpus.decoding import COMPRESSED_ENDING, decoded_chunks, ending_of
 from tfbridge.tools.corpus.json_rows import JSON_ENDINGS, JSON_START
-from tfbridge.tools.corpus.pipes import Pipe, find_inputs, open_input
+from tfbridge.tools.corpus.pipes import Pipe, find_inputs, open_input, require_one_standard_input
 from tfbridge.tools.corpus.token_files import RAW_DTYPES, is_llm_c
 
 FORMATS = "pickle", "npy", "raw", "document", "text", "json", "jsonl", "parquet", "tfrecord"
@@ -60,8 +60,7 @@ class InputFinder:
 
     def find(self, names: Sequence[Location]) -> tuple[list[Input], str | None]:
         """Return the files that the user named, in order, and the split that TFDS gave, if any."""
-        if names.count("-") > 1:
-            raise ArgumentError('standard input can be read once only: give "-" once')
+        require_one_standard_input(names)
         inputs: list[Input] = []
         split = None
         for name in names:

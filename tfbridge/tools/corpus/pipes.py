@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from tfbridge.errors import ArgumentError, InputError
@@ -26,12 +26,15 @@ class Pipe(str):
     _start: bytearray
     _taken: int
 
-    def open(self) -> IO[bytes]:
-        """A file that reads from the start, and can go back until it has passed what is kept."""
+    def open(self, is_seekable: bool = True) -> IO[bytes]:
+        """A file that reads from the start, and can go back until it has passed what is kept.
+
+        It cannot find its end, so it must not be `is_seekable` for a reader that would try.
+        """
         if self._file is None:
             self._file = sys.stdin.buffer if self == _STANDARD_INPUT else open_file(self)
             self._start, self._taken = bytearray(), 0
-        return io.BufferedReader(_Reader(self))
+        return io.BufferedReader(_Reader(self, is_seekable))
 
     def read_at(self, position: int, size: int) -> bytes:
         """Return up to `size` bytes, from the start that is kept or from where the pipe is."""
@@ -49,14 +52,15 @@ class Pipe(str):
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, pipe: Pipe) -> None:
+    def __init__(self, pipe: Pipe, is_seekable: bool) -> None:
         self._pipe, self._position = pipe, 0
+        self._is_seekable = is_seekable
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return True
+        return self._is_seekable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position)[whence]
@@ -100,11 +104,16 @@ def as_file(name: str, must_be_local: bool = False) -> Iterator[str]:
         yield copy
 
 
+def require_one_standard_input(names: Sequence[str]) -> None:
+    """Raise if "-" is among the names more than once."""
+    if names.count("-") > 1:
+        raise ArgumentError('standard input can be read once only: give "-" once')
+
+
 def find_inputs(inputs: Paths, with_markers: bool = False) -> list[str]:
     """The files of `find_sources`, with a `Pipe` for "-" and for each named pipe."""
     names, found = listed(inputs), list[str]()
-    if names.count("-") > 1:  # type: ignore[arg-type]
-        raise ArgumentError('standard input can be read once only: give "-" once')
+    require_one_standard_input(names)
     for name in names:
         if name == "-":
             found.append(Pipe(_STANDARD_INPUT))

@@ -20,7 +20,7 @@ from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.sources.catalog import Stretch
 from tfbridge.tools.corpus import token_files
 from tfbridge.tools.corpus.documents import PADDING_MASKS, Documents, Part, misfit_mask
-from tfbridge.tools.corpus.pipes import open_input
+from tfbridge.tools.corpus.pipes import Pipe, open_input
 
 _BLOCK_BYTES = 1 << 20
 _BYTES_A_RECORD = 64  # So that a block of empty records ends too.
@@ -101,7 +101,7 @@ class StoredDocuments:
 def _payloads(path: str, stretch: Stretch | None) -> Iterator[bytes]:
     with open_input(path) as file:
         head = file.read(SNIFF_SIZE)
-        file.seek(0)
+    with path.open(is_seekable=False) if isinstance(path, Pipe) else open_input(path) as file:
         count = 0
         for payload in payloads(path, file, head):  # type: ignore[arg-type]
             if stretch is None or count in stretch.records:

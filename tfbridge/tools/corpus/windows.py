@@ -98,10 +98,10 @@ def write_windows(
     key = derive_key(ORDER, require_int("seed", seed))
     named = listed(inputs)
     finder = InputFinder(input_format, dtype, encoding, tokenizer is not None, split)
-    files, split = finder.find(named)
     names = [f"data_{n}.tfrecord" for n in range(parts)]
     output = output_set(output_dir, "data", r"data_\d+\.tfrecord", overwrite, named)
     output.check(names)
+    files, split = finder.find(named)
     model = None if tokenizer is None else Tokenizer(os.fspath(tokenizer), eos_token, bos_token)
     documents = Documents(text_key, encoding, model is not None)
     json_options = JsonOptions(encoding, array_key, input_format == "jsonl", len(files) == 1)

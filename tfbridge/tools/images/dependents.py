@@ -26,11 +26,11 @@ _SHAPE = r"(b?box(es)?|keypoints?|landmarks?|points?)"
 _MEASURES = {
     "x": rf"(^|_)(x_?(min|max)s?|(min|max)_?x|{_SHAPE}_(x[012]?|cx|w|width|left|right|center_x))$",
     "y": rf"(^|_)(y_?(min|max)s?|(min|max)_?y|{_SHAPE}_(y[012]?|cy|h|height|top|bottom|center_y))$",
-    "both": r"(^|_)(b?box(es)?(_(xyxy|yxyx|xywh|coords?))?|objects?_[xy][12])$",
+    "both": r"(^|_)b?box(es)?(_(xyxy|yxyx|xywh|coords?))?$",
     "area": r"(^|_)(objects?|b?box(es)?|annotations?)_areas?$",
     "unknown": (
-        r"(?<!num_)(?<!num)(keypoints|landmarks|polygons?|segmentations?|masks?|rle|counts"
-        r"|intrinsics?|(^|_)points)$"
+        r"(?<!num_)(?<!num)(keypoints|landmarks|polygons?|segmentations?|masks?|rle"
+        r"|(rle|segmentation)_counts|intrinsics?|(^|_)points)$"
     ),
 }
 _CORNERS = {"x1", "y1", "x2", "y2"}  # Alone, each could be anything.
@@ -96,11 +96,14 @@ def _measure(key: str, others: Mapping[str, Stored] | None = None) -> str | None
 
 def _group(key: str, measure: str) -> str:
     """Return a name that the keys of one set of coordinates share."""
-    return key.rpartition("/")[0] + "/" if measure in ("x", "y") else key
+    if measure not in ("x", "y"):
+        return key
+    parent, _, name = key.rpartition("/")
+    return f"{parent}/ sides" if re.search("min|max", name) else f"{parent}/ others"
 
 
 def _scaled(key: str, stored: Stored, measure: str, resizes: set[Resize]) -> bytes:
-    if measure == "unknown" or (measure == "both" and len(stored.values) % 4 and "box" in key):
+    if measure == "unknown" or (measure == "both" and len(stored.values) % 4):
         raise _cannot_scale(key, "seems to be in pixels, in a layout that is not known")
     if len(resizes) > 1:
         raise _cannot_scale(key, "seems to be in pixels, of one of several images")

@@ -47,8 +47,13 @@ def read_pixels(data: bytes, bit_depth: int | None) -> Bytes:
         pixels = np.array(image.convert("RGB"))
     except (ValueError, SyntaxError, RuntimeError) as error:
         raise OSError(str(error)) from None
-    if stored_bits == 16:  # Of colour, Pillow gives only the high bytes.
-        return _to_8_bits(pixels.astype(np.uint16) << 8, bit_depth)
+    # Of colour, Pillow gives only the high bytes, which is too little to brighten.
+    if stored_bits == 16 and (bit_depth < 16 if bit_depth else _is_dark(int(pixels.max()) << 8)):
+        raise InputError(
+            "it has 16-bit colour, of which only the high 8 bits can be read in this format, so it "
+            "would be stored nearly black. Save it as PNG, or pass --bit-depth 16 if it is meant "
+            "to be dark."
+        )
     return pixels
 
 
@@ -77,10 +82,15 @@ def _stored_bits(image: Image.Image) -> int:
     return 16 if isinstance(arguments, tuple) and arguments[-1] == 0xFFFF else 8
 
 
+def _is_dark(brightest: int) -> bool:
+    """Return whether a 16-bit image uses no more bits than scanners and sensors give."""
+    return 0 < brightest < 1 << _MOST_SCANNER_BITS
+
+
 def _to_8_bits(samples: Array, bit_depth: int | None) -> Bytes:
     """Return the highest 8 of the bits that are used. One scale must serve all images."""
     most = int(samples.max())
-    if bit_depth is None and 0 < most < 1 << _MOST_SCANNER_BITS:
+    if bit_depth is None and _is_dark(most):
         usual = max(most.bit_length() + most.bit_length() % 2, 12)
         raise InputError(
             f"its 16-bit samples reach only {most}, so it would be stored nearly black. Say how "

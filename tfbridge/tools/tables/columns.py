@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, Mask, bounds, sums
+from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask, bounds, sums
 from tfbridge.backends.interface import OutColumn
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.example.losses import first_spoiled
@@ -146,10 +146,8 @@ class Batch:
         elif kind == "float32":
             with np.errstate(over="ignore"):
                 narrow = values.astype(np.float32)
-            if not wanted and not (is_float and values.itemsize <= 4):
-                item = first_spoiled(values.astype(np.float64, copy=False), narrow)
-                if item is not None:
-                    self._lose(key, nesting, item, values[item], narrow[item], "float64")
+            if not wanted and (item := _first_spoiled(values, narrow)) is not None:
+                self._lose(key, nesting, item, values[item], narrow[item], "float64")
             self._add(key, nesting, kind, kind, _NO_NUMBERS, narrow.view(np.uint8), **facts)
         else:
             facts = facts if wanted else {"fits": frozenset({"int64", "float32"}), **facts}
@@ -248,3 +246,12 @@ class Batch:
         change = f"{stored.dtype} would turn {value.item()!r} into {stored.item()!r}"
         problem = f"{self.place(nesting, item)}: column {key!r}: {change}"
         self.losses.setdefault(key, Loss(problem, exact_kind, stored.dtype.name))
+
+
+def _first_spoiled(values: Array, narrow: Floats) -> int | None:
+    """Return the index of the first number of any dtype that its float32 spoils, or None."""
+    if values.dtype.kind == "f":
+        return first_spoiled(values, narrow) if values.itemsize > 4 else None
+    with np.errstate(invalid="ignore"):  # As integers, since float64 too rounds large ones.
+        differs = narrow.astype(values.dtype) != values
+    return int(differs.argmax()) if differs.any() else None

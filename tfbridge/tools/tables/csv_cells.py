@@ -6,6 +6,7 @@ says which kinds its cells fit, and the survey of all rows chooses.
 
 from __future__ import annotations
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -90,15 +91,23 @@ def _asked_for(batch: Batch, key: str, nesting: Nesting, values: Any, mark: Deci
     if numbers is None and "float" not in batch.choices.types[key]:
         problem = f"a number does not fit in 64 bits. Keep it with {option(key, 'text')}."
         raise batch.error(key, nesting, int(np.argmax(pc.utf8_length(values))), problem)
-    return values.cast("float64").to_numpy() if numbers is None else numbers
+    if numbers is None:
+        return pc.replace_substring(values, point, ".").cast("float64").to_numpy()
+    return numbers
 
 
 def _parsed(values: Any, point: str) -> Any:
-    """The numbers in an array of text, or None if they are whole and do not fit in 64 bits."""
+    """The numbers in an array of text, or None if a whole one does not fit in 64 bits."""
     values = pc.utf8_ltrim(values, "+")
     if not pc.all(pc.ascii_is_decimal(pc.utf8_ltrim(values, "-")), min_count=0).as_py():
         values = pc.replace_substring(values, point, ".") if point != "." else values
-        return values.cast("float64").to_numpy()
+        floats = values.cast("float64").to_numpy()
+        is_large = np.abs(floats) >= 2**53
+        large = values.filter(is_large).to_pylist() if is_large.any() else []
+        is_rounded = any(
+            text.lstrip("-").isdigit() and Decimal(text) != float(text) for text in large
+        )
+        return None if is_rounded else floats
     for dtype in "int64", "uint64":
         try:
             return values.cast(dtype).to_numpy()

@@ -44,7 +44,7 @@ def _read(path: str, unit: str, numbered: list[tuple[int, str]], choices: Choice
         arrow_values.add_table(batch := new_batch(), table)
         batch.has_open_keys = True
         floats = (own.data.view(np.float32) for own in batch.columns if own.dtype == "float32")
-        if not any((np.abs(own) >= 2.0**63).any() for own in floats):  # Perhaps integers once.
+        if not any((np.abs(own) >= 2.0**53).any() for own in floats):  # Perhaps integers once.
             return batch
     records = [parse_row(path, unit, number, line) for number, line in numbered]
     for (number, line), record in zip(numbered, records):

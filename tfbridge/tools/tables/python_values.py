@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tfbridge.example.losses import first_rounded_integer
 from tfbridge.tools.tables import encoded_values
 from tfbridge.tools.tables.columns import (
     MAX_DEPTH,
@@ -142,7 +143,12 @@ def _numbers(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any], so
     try:
         if sort == "float":
             is_narrow = set(map(type, values)) <= {np.float32, np.float16}
-            return np.array(values, np.float32 if is_narrow else np.float64)
+            floats = np.array(values, np.float32 if is_narrow else np.float64)
+            place = None if key in batch.choices.types else first_rounded_integer(values, floats)
+            if place is not None:
+                problem = f"no float holds {values[place]}. Keep it with {option(key, 'json')}."
+                raise batch.error(key, nesting, place, problem)
+            return floats
         # As Python's own, as NumPy would wrap its scalars round.
         integers = list(map(int, values))
         is_unsigned = max(integers) >= 2**63 and min(integers) >= 0
