@@ -1,7 +1,7 @@
 """Fine-tune a causal language model on packed windows, with Hugging Face's Trainer.
 
     python examples/train_hf.py
-    tfbridge windows corpus.jsonl.zst train/ --tokenizer distilbert/distilgpt2 --stride 128
+    tfbridge windows corpus.jsonl.zst train/ --tokenizer distilbert/distilgpt2
     torchrun --standalone --nproc-per-node 8 examples/train_hf.py train/ --output run/
 
 Without a directory, the script makes a small corpus of its own. Run again with the same --output,

@@ -43,6 +43,15 @@ def test_csv_gives_the_shards_of_the_local_run(cli):
     assert contents(Path("beam")) == contents(Path("local"))
 
 
+def test_quoting_is_detected_and_compared_on_the_workers(cli):
+    Path("a.tsv").write_text('"We left\t1\nIt rained.\t2\n"So\t3\n')
+    Path("b.tsv").write_text('"two\nlines"\t4\n')
+    flags = *DIRECT, "--filetype", "csv", "--no-header", "--overwrite", "--output_path", "beam/x"
+    assert "Wrote 3 records" in cli(*flags, "--input_path", "a.tsv")
+    assert "--quoting none" in cli(*flags, "--input_path", "*.tsv", code=1)
+    assert "Wrote 5 records" in cli(*flags, "--input_path", "*.tsv", "--quoting", "none")
+
+
 @pytest.mark.parametrize("mode", [[], TWO_PROCESSES])
 def test_a_failed_job_says_why_and_leaves_the_old_set(cli, mode):
     path = numbered(Path("in"), 9) / "part-0"

@@ -10,9 +10,14 @@ from tfbridge.tools.corpus import documents
 def test_gpt2_by_name(cli):
     Path("a.txt").write_text("Hello world\n\nThe cat sat.\n")
     flags = "--output-file-path", "out", "--seq-length", 8, "--tokenizer", "openai-community/gpt2"
-    cli("windows", "--input-file-path", "a.txt", *flags)
+    cli("windows", "--input-file-path", "a.txt", *flags, "--input-format", "text")
     (window,) = (decode_example(data)["input_ids"].tolist() for data in read_records("out"))
     assert window == [15496, 995, 50256, 464, 3797, 3332, 13, 50256]
+    printed = cli(
+        "windows", "--input-file-path", "a.txt", *flags, "--seq-length", 10, "--overwrite"
+    )
+    assert windows_in() == [[15496, 995, 198, 198, 464, 3797, 3332, 13, 198, 50256]]
+    assert r"Starts with: 'Hello world\n\nThe cat sat.\n<|endoftext|>'" in printed
 
 
 def test_cutting_a_long_document_changes_no_token(cli, monkeypatch):
@@ -37,11 +42,9 @@ def test_cutting_a_long_document_changes_no_token(cli, monkeypatch):
 
 
 def test_the_start_token_of_a_real_tokenizer(cli):
-    Path("a.txt").write_text("Hello world\n")
-    name, flags = "FacebookAI/roberta-base", ["--seq-length", 4, "--stride", 4, "--overwrite"]
-    flags += ["--eos-token", "</s>"]
-    assert "starts each text with '<s>'" in cli(
-        "windows", "a.txt", "out", "--tokenizer", name, *flags
+    Path("a.txt").write_text("Hello world")
+    name = "FacebookAI/roberta-base"
+    assert "bos_id=0; eos_id=2" in cli(
+        "windows", "a.txt", "out", "--tokenizer", name, "--seq-length", 4
     )
-    cli("windows", "a.txt", "out", "--tokenizer", name, *flags, "--bos-token", "auto")
     assert windows_in() == [tokenizers.Tokenizer.from_pretrained(name).encode("Hello world").ids]

@@ -8,7 +8,15 @@ import pytest
 from converted import convert, examples, read_back, stored
 from support import encoded, picture, plain
 
-from tfbridge import EncodedImage, FixedLen, RawArray, TFRecordShards, Tokens, write_records
+from tfbridge import (
+    EncodedImage,
+    FixedLen,
+    RawArray,
+    TFBridgeError,
+    TFRecordShards,
+    Tokens,
+    write_records,
+)
 
 pytestmark = pytest.mark.usefixtures("cli")
 
@@ -63,6 +71,14 @@ def test_images_arrays_and_labels():
     assert plain([second["grid"], second["points"]]) == plain([grid[1], grid[1, :1]])
     dataset.select([1]).to_parquet("saved.parquet")
     assert np.array_equal(examples(convert("saved.parquet"))[0]["image"], image)
+
+
+def test_a_null_in_an_array_is_refused_with_advice_that_works():
+    features = datasets.Features({"x": datasets.Array2D((1, 2), "int32")})
+    dataset = datasets.Dataset.from_dict({"x": [[[1, 2]], [[3, None]]]}, features)
+    with pytest.raises(TFBridgeError, match=r"row 1: .*holds a null.*x=json"):
+        convert(dataset)
+    assert stored(convert(dataset, types={"x": "json"}))[1] == {"x": [b"[[3, null]]"]}
 
 
 def test_splits_and_streams_are_refused_with_advice():

@@ -46,6 +46,8 @@ def test_utf_16_that_cannot_be_recognised_is_not_misread(read, text, encoding):
     ("data", "encoding", "message"),
     [
         (b"ok\r" * 99 + b"caf\xe9\r", None, "line 100: expected utf-8 text, found the byte 0xe9"),
+        ("é\n".encode() * 99 + b"caf\xe9\n", None, "line 100: expected utf-8 text"),
+        (b"ok\r\n" * 99 + b"a\0\r\n", None, "line 100: expected text, found a NUL"),
         (b"ok\n\xc3", None, "line 2: expected utf-8 text"),
         (b"a\0bc\nd\n\n", None, "--encoding"),
         (TEXT.encode("utf-16")[:-1], None, "--encoding"),

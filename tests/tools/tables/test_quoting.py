@@ -181,23 +181,19 @@ def written(table, dialect, delimiter, writer):
     return text.getvalue()
 
 
-def is_also_standard(text, dialect, delimiter):
-    """Whether a writer of standard quoting gives the same file for the cells that it reads as."""
-    try:
-        table = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True))
-    except csv.Error:
+def is_ambiguous(table, text, dialect, delimiter, writer):
+    """Whether the file is also what standard quoting gives for another table."""
+    if WRITERS[writer][0] == "double":
         return False
+    if WRITERS[writer][0] != "none":  # Only an escaped quote shows that backslashes escape.
+        return not any('"' in cell for row in table for cell in row)
+    other = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True))
     if delimiter != "\t":
-        return '\\"' not in text or text == written(table, dialect, delimiter, "minimal")
-    as_excel = [[cell.replace(",", ",\t\t") for cell in row] for row in table]
-    return (
-        text
-        in (
-            written(table, dialect, delimiter, "minimal"),
-            written(table, dialect, delimiter, "all"),
-            written(as_excel, dialect, delimiter, "minimal").replace(",\t\t", ","),
-        )
-        or '"' not in text
+        return True
+    as_excel = [[cell.replace(",", ",\t\t") for cell in row] for row in other]
+    return text in (
+        written(other, dialect, delimiter, "minimal"),
+        written(as_excel, dialect, delimiter, "minimal").replace(",\t\t", ","),
     )
 
 
@@ -227,10 +223,7 @@ def test_a_random_table_gives_its_cells_or_is_refused(writer, pairs, dialect):
     try:
         found = cells()
     except TFBridgeError as error:
-        assert "--quoting" in str(error)
+        assert re.search("--quoting|--delimiter", str(error))
         assert WRITERS[writer][0] != "double" or dialect[1] == "\t" or '\\"' in text
         return
-    # No reader can tell two tables apart whose files are the same.
-    assert found == table[1:] or (
-        WRITERS[writer][0] != "double" and is_also_standard(text, *dialect)
-    )
+    assert found == table[1:] or is_ambiguous(table, text, *dialect, writer)

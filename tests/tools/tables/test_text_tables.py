@@ -101,6 +101,24 @@ def test_a_misspelt_column_is_refused_and_an_empty_one_is_not(read):
     assert read('{"a": 1, "o": {"b": null}}\n', "a.jsonl", types={"o/b": "text"}) == [{"a": [1]}]
 
 
+def test_a_second_header_does_not_become_a_record(read):
+    text = "Details,Values\nname,size\n" + "a,1\n" * 9
+    with pytest.raises(TFBridgeError, match=r"data row 1 has 'size' .* header.*Values=text"):
+        read(text)
+    assert len(read(text, types={"Values": "text"})) == 10
+    assert len(read(text + "b,some\n", warns="mostly numbers")) == 11
+
+
+def test_numbers_in_strings_take_a_type_too(read):
+    texts = ["2,192,098", "1,250", "7"]
+    lines = "".join(json.dumps({"x": text}) + "\n" for text in texts)
+    for name, data in ("a.jsonl", lines), ("a.parquet", as_parquet({"x": texts})):
+        for kind in "int64", "float32":
+            assert read(data, name, types={"x": kind}) == [{"x": [n]} for n in (2192098, 1250, 7)]
+    with pytest.raises(TFBridgeError, match="1,250"):
+        read('{"x": "1,250"}', "a.jsonl", types={"x": "float32"})
+
+
 def test_in_a_single_column_a_row_may_equal_the_header(read):
     assert read("word\nwood\nword\n") == [{"word": [b"wood"]}, {"word": [b"word"]}]
 

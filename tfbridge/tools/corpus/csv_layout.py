@@ -97,8 +97,9 @@ def _sample(path: str, options: CsvOptions, opener: Opener) -> _Sample | None:
     best = max(samples, key=_fit)
     if _fit(best)[0]:
         return best
-    delimiter = options.delimiter or ("\t" if ending_of(path) == ".tsv" else ",")  # One column.
-    return next(sample for sample in samples if sample.dialect.delimiter == delimiter)
+    # Most rows have one cell. If the first has more, the others are to be reported as uneven.
+    usual = "\t" if ending_of(path) == ".tsv" else ","
+    return max(samples, key=lambda s: (len(s.table[0]), s.dialect.delimiter == usual))
 
 
 def _candidates(options: CsvOptions) -> Iterator[Dialect]:

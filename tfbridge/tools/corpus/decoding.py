@@ -11,6 +11,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
+import numpy as np
+
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
 from tfbridge.records.format import foreign
 from tfbridge.records.format.sniffing import SNIFF_SIZE, starts_with_record
@@ -61,24 +63,21 @@ def decompressed(path: str, opener: Opener = open_input) -> Iterator[io.Buffered
 
 def decoded_chunks(path: str, encoding: str | None, opener: Opener = open_input) -> Iterator[str]:
     """Yield a file's text in chunks of bounded size, with LF for every kind of line end."""
-    line = 1
     last = "\n"
     with decompressed(path, opener) as file:
         head = file.peek()[:_DECODED_BYTES]
         try:
-            encoding = encoding or _detected_encoding(head)
-            for text in _decode(file, encoding):
+            for text in _decode(file, encoding or _detected_encoding(head)):
                 if "\ufeff" in text:  # Files that were joined keep their byte order marks.
                     text = (last + text).replace("\n\ufeff", "\n")[1:]
                 if text:
                     yield text
-                    line += text.count("\n")
                     last = text[-1]
         except LookupError:
             raise ArgumentError(f"{encoding!r} is not an encoding; try utf-8 or cp1252") from None
         except UnicodeError as error:
             refuse_binary(path, head)
-            raise InputError(f"{path}: {_undecodable(error, line, str(encoding))}") from None
+            raise InputError(f"{path}: {error}. {_ADVICE}, or mend the file.") from None
 
 
 def line_chunks(
@@ -139,33 +138,31 @@ def refuse_binary(path: str, head: bytes) -> None:
     raise InputError(f"{path}: found what seems to be {kind}, or choose other files with a glob.")
 
 
-class _FoundNul(UnicodeError):
-    """A NUL in a chunk of text, after as many line ends as its argument says."""
-
-
 def _decode(file: IO[bytes], encoding: str) -> Iterator[str]:
-    """Yield a file's text. Raise `UnicodeError` at a NUL too."""
+    """Yield a file's text. A NUL or a bad byte raises a `UnicodeError` that names its line."""
     "\n".encode(encoding)  # Refuses codecs that are not for text, such as "hex".
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-    while data := file.read(min(_DECODED_BYTES, _CHUNK_BYTES)):
-        text = decoder.decode(data)
-        if b"\0" in data and "\0" in text:  # Bytes are far quicker to search.
-            raise _FoundNul(text.count("\n", 0, text.index("\0")))
+    line = 1
+    while True:
+        data = file.read(min(_DECODED_BYTES, _CHUNK_BYTES))
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(encoding, "ignore")
+            line += io.StringIO(before, newline=None).read().count("\n")
+            found = f"the byte {error.object[error.start]:#x}"
+            raise UnicodeError(f"line {line}: expected {encoding} text, found {found}") from None
+        # Here and below, bytes are several times quicker to search than text that is not ASCII.
+        if b"\0" in data and "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise UnicodeError(f"line {line}: expected text, found a NUL, as in a binary file")
         yield text
-    yield decoder.decode(b"", final=True)
-
-
-def _undecodable(error: UnicodeError, line: int, encoding: str) -> str:
-    """Describe a failure to decode the chunk that starts on `line`."""
-    problem = str(error)
-    if isinstance(error, _FoundNul):
-        line += error.args[0]
-        problem = "expected text, found a NUL, as in a binary file"
-    elif isinstance(error, UnicodeDecodeError):
-        before = error.object[: error.start].decode(encoding, "ignore")
-        line += io.StringIO(before, newline=None).read().count("\n")
-        problem = f"expected {encoding} text, found the byte {error.object[error.start]:#x}"
-    return f"line {line}: {problem}. {_ADVICE}, or mend the line."
+        if not data:
+            return
+        if encoding == "utf-8" and decoder.newlines == "\n":
+            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+        else:
+            line += text.count("\n")
 
 
 def _detected_encoding(head: bytes) -> str:

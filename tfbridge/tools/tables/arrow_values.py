@@ -15,6 +15,7 @@ from tfbridge.features.fields import row_of
 from tfbridge.storage.discovery import locate
 from tfbridge.tools.tables import python_values
 from tfbridge.tools.tables.columns import MAX_DEPTH, Batch, Nesting, option
+from tfbridge.tools.tables.number_text import without_plain_grouping
 
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 _BYTES = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
@@ -31,9 +32,9 @@ def add_table(batch: Batch, table: Any, may_open_paths: bool = False) -> None:
             _Reading(batch, may_open_paths).add(name, batch.all_rows(), column)
 
 
-def add_column(batch: Batch, key: str, column: Any) -> None:
-    """Add one array, which has a value for each row."""
-    _Reading(batch, False).add(key, batch.all_rows(), column)
+def add_column(batch: Batch, key: str, column: Any, nesting: Nesting | None = None) -> None:
+    """Add one array, which has a value for each item of `nesting`, or else for each row."""
+    _Reading(batch, False).add(key, nesting or batch.all_rows(), column)
 
 
 def holds_files(kind: Any) -> bool:
@@ -66,7 +67,9 @@ class _Reading:
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
         kind, wanted = array.type, batch.choices.types.get(key)
         if wanted == "json" or len(nesting.levels) + key.count("/") > MAX_DEPTH:
-            python_values.add_values(batch, key, nesting, array.to_pylist())
+            # Hugging Face's arrays cannot list themselves if they hold a null.
+            stored = array.storage if _is_tensor(kind) else array
+            python_values.add_values(batch, key, nesting, stored.to_pylist())
         elif isinstance(kind, pa.BaseExtensionType):
             self._add_extension(key, nesting, array)
         elif types.is_dictionary(kind):
@@ -94,9 +97,8 @@ class _Reading:
         wanted = batch.choices.types.get(key)
         try:
             if kind in _BYTES and wanted not in (None, "text"):
-                array = array.cast(pa.large_string()).cast(
-                    "float64" if "float" in wanted else wanted
-                )
+                text = without_plain_grouping(array.cast(pa.large_string()), "int" in wanted)
+                array = text.cast("float64" if "float" in wanted else wanted)
             elif kind in _BYTES or wanted == "text":
                 text = array if kind in _BYTES else array.cast(pa.large_string())
                 return batch.add_bytes(key, nesting, *bytes_in(text))
@@ -125,8 +127,7 @@ class _Reading:
 
     def _add_extension(self, key: str, nesting: Nesting, array: Any) -> None:
         """Add Arrow's tensors and Hugging Face's arrays as arrays, and others as stored."""
-        is_array = hasattr(array.type, "shape") and hasattr(array.type, "value_type")
-        if not is_array or nesting.levels or key in self._batch.choices.types:
+        if not _is_tensor(array.type) or nesting.levels or key in self._batch.choices.types:
             return self.add(key, nesting, array.storage)
         nesting, array = _without_nulls(nesting, array)
         if (row := _first_row_with_null(array.storage)) is not None:
@@ -161,6 +162,10 @@ class _Reading:
             except (OSError, TFBridgeError) as error:
                 problem = f"its file cannot be read ({error}). Restore it, or leave the row out."
         raise self._batch.error(key, nesting, place, problem)
+
+
+def _is_tensor(kind: Any) -> bool:
+    return hasattr(kind, "shape") and hasattr(kind, "value_type")
 
 
 def _is_file(kind: Any) -> bool:

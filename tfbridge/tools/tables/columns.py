@@ -84,6 +84,24 @@ class Nesting(NamedTuple):
         return counts
 
 
+class Cells(NamedTuple):
+    """How far the cells of a column of CSV are numbers."""
+
+    given: int = 0
+    numeric: int = 0  # Those that look like numbers, in any spelling.
+    leading_words: int = 0  # Other cells that are in the first row of their file.
+    odd: str = ""  # The place and text of the first that is not a plain number.
+
+    def merged(self, other: Cells) -> Cells:
+        """Return the counts of both."""
+        return Cells(
+            self.given + other.given,
+            self.numeric + other.numeric,
+            self.leading_words + other.leading_words,
+            self.odd or other.odd,
+        )
+
+
 class Facts(NamedTuple):
     """What some rows show of a key.
 
@@ -99,8 +117,7 @@ class Facts(NamedTuple):
     unit: str = ""  # The dtype of arrays, or the unit of times.
     encodings: frozenset[Encoding] = frozenset()  # Of bytes.
     part_of: str | None = None  # The key whose lists it describes.
-    # Of CSV: the cells that are given, those like numbers, and words for the first odd one.
-    cells: tuple[int, int, str] = (0, 0, "")
+    cells: Cells = Cells()
 
 
 class Loss(NamedTuple):
@@ -116,7 +133,7 @@ class Batch:
 
     def __init__(self, label: str, numbers: Sequence[int], choices: Choices) -> None:
         self.choices, self.size = choices, len(numbers)
-        self._label, self._numbers = label, numbers
+        self._label, self.numbers = label, numbers
         self.columns: list[OutColumn] = []
         self.facts: list[tuple[str, Facts]] = []
         self.notes: dict[str, str] = {}  # Warnings, by key.
@@ -131,7 +148,7 @@ class Batch:
         """Where the row is that holds this item, counting those that are not null."""
         item = item if nesting.is_null is None else int(np.flatnonzero(~nesting.is_null)[item])
         row = min(row_of(item, nesting.levels), len(nesting.rows) - 1)
-        return f"{self._label} {self._numbers[nesting.rows[row]]}"
+        return f"{self._label} {self.numbers[nesting.rows[row]]}"
 
     def error(self, key: str, nesting: Nesting, item: int, problem: str) -> InputError:
         return InputError(f"{self.place(nesting, item)}: column {key!r}: {problem}")

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from tfbridge.tools.tables import arrow_values
 from tfbridge.tools.tables.arrow_values import bytes_in, mask_of
-from tfbridge.tools.tables.columns import Batch, Facts, Nesting, option
+from tfbridge.tools.tables.columns import Batch, Cells, Facts, Nesting, option
 from tfbridge.tools.tables.number_text import DecimalMark, ambiguous_pattern, without_grouping
 
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N"]
@@ -43,7 +43,7 @@ def add_cells(batch: Batch, key: str, cells: Any, mark: DecimalMark) -> None:
     nesting, values = batch.all_rows().without(is_missing), trimmed.filter(pa.array(~is_missing))
     if wanted:
         return batch.add_numbers(key, nesting, _asked_for(batch, key, nesting, values, mark))
-    counts = len(values), len(values), ""
+    counts = Cells(len(values), len(values))
     is_plain = _matches(values, _FRACTION.format(whole=_WHOLE, point=point))
     numbers = _parsed(values, point) if is_plain.all() else None
     if least != "text" and not len(values):
@@ -60,12 +60,10 @@ def add_cells(batch: Batch, key: str, cells: Any, mark: DecimalMark) -> None:
             odd = int(
                 is_plain.argmin() if not is_plain.all() else np.argmax(pc.utf8_length(values))
             )
-            alike = int((is_plain | _matches(values, _FORMATTED)).sum())
-            counts = (
-                len(values),
-                alike,
-                f"{batch.place(nesting, odd)} has {values[odd].as_py()[:40]!r}",
-            )
+            is_numeric = is_plain | _matches(values, _FORMATTED)
+            starts_with_word = batch.numbers[nesting.rows[0]] == 1 and not is_numeric[0]
+            first_odd = f"{batch.place(nesting, odd)} has {values[odd].as_py()[:40]!r}"
+            counts = Cells(len(values), int(is_numeric.sum()), int(starts_with_word), first_odd)
         is_empty = mask_of(pc.equal(cells, ""))
         text = bytes_in(cells.filter(pa.array(~is_empty)))
         batch.add_bytes(key, batch.all_rows().without(is_empty), *text, cells=counts)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)")  # Not 1,234.
 _DECIMAL_POINT = re.compile(r"[-+]?(\d*\.(\d{1,2}|\d{4,})|(0?|\d{4,})\.\d+)")  # Not 1.234.
 _GROUPING_COMMA = re.compile(r"[-+]?[1-9]\d{0,2}((,\d{2,3})+,\d{3}(\.\d+)?|,\d{3}\.\d+)")
+_SAMPLE_VALUES = 100
 _OTHER_SEPARATORS = " \u00a0\u202f'\u2019"
 
 
@@ -55,3 +56,12 @@ def without_grouping(values: Any, point: str) -> Any:
     if not pc.any(is_grouped).as_py():
         return values
     return pc.if_else(is_grouped, pc.replace_substring_regex(values, separator, ""), values)
+
+
+def without_plain_grouping(values: Any, is_integer: bool) -> Any:
+    """Return the same for text that has no --decimal option. What is ambiguous stays as it is."""
+    mark = decimal_mark("", values[:_SAMPLE_VALUES].to_pylist())
+    pattern = ambiguous_pattern(mark, is_integer)
+    if pattern and pc.any(pc.match_substring_regex(values, pattern)).as_py():
+        return values
+    return without_grouping(values, mark.char)

@@ -62,7 +62,7 @@ def _frames(source: Source, survey: Survey, num_threads: int) -> Generator[Paylo
         raise _Revised
     if not survey.rows:
         raise InputError(f"{source.name} holds no rows")
-    survey.require_named_keys()
+    survey.finish()
 
 
 class _Encoder:

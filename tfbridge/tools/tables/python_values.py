@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image
 
 from tfbridge.example.losses import first_rounded_integer
+from tfbridge.tools.corpus.parquet import arrow
 from tfbridge.tools.tables import encoded_values
 from tfbridge.tools.tables.columns import (
     MAX_DEPTH,
@@ -119,6 +120,11 @@ def _add_alike(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any], 
         encoded_values.add_images(batch, key, nesting, values)
     elif sort in ("int", "float") and wanted != "text":
         batch.add_numbers(key, nesting, _numbers(batch, key, nesting, values, sort))
+    elif sort == "text" and wanted in _NUMBER_TYPES:
+        text = arrow().array(_encoded(batch, key, nesting, values))
+        from tfbridge.tools.tables import arrow_values
+
+        arrow_values.add_column(batch, key, text, nesting)
     elif wanted in _NUMBER_TYPES or (sort == "other" and wanted != "text"):
         advice = f"Convert it, or store its str() with {option(key, 'text')}."
         expected = "numbers" if wanted else "numbers, text, lists, dicts, arrays or images"

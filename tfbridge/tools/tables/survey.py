@@ -64,8 +64,16 @@ class Survey:
             parents = Counter(key.rpartition("/")[0] for key in self._stored_as)
             raise too_many_keys(batch.place(batch.all_rows()), parents.most_common(1)[0][0])
 
-    def require_named_keys(self) -> None:
-        """Raise if no row had a key that the user chose, or gave a type."""
+    def finish(self) -> None:
+        """Raise for what only all the rows can show: a misspelt key, or a header among the data."""
+        for key, facts in self.facts.items():
+            given, numeric, leading_words, odd = facts.cells
+            if 0 < leading_words == given - numeric < numeric:
+                raise InputError(
+                    f"{odd} in the column {key!r}, above nothing but numbers, like a header "
+                    "or a row of units. Remove the extra row, or pass --header if it is the only "
+                    f"header. If the column is text, say so with {option(key, 'text')}."
+                )
         if unknown := [key for key in self._named if key not in self._keys]:
             raise ArgumentError(
                 f"no row has the column {unknown[0]!r}. Correct its spelling, or leave it out of "
@@ -136,7 +144,7 @@ def _must_choose(losses: dict[str, Loss]) -> InputError:
 
 def _doubt_about(key: str, facts: Facts) -> tuple[bool, str] | None:
     """For a column of text that is mostly numbers: whether to refuse it, and the message."""
-    given, alike, odd = facts.cells
+    given, alike, _, odd = facts.cells
     if not odd or alike * 2 <= given:
         return None
     as_text = f"If it is text, say so with {option(key, 'text')}."
@@ -169,7 +177,7 @@ def _merged(key: str, old: Facts | None, new: Facts) -> Facts:
             f"{option(key, 'text' if is_flat else 'json')}."
         )
     sizes = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in zip(old.sizes, new.sizes))
-    cells = old.cells[0] + new.cells[0], old.cells[1] + new.cells[1], old.cells[2] or new.cells[2]
+    cells = old.cells.merged(new.cells)
     rows, encodings = old.rows + new.rows, old.encodings | new.encodings
     return old._replace(fits=fits, rows=rows, sizes=sizes, encodings=encodings, cells=cells)
 
