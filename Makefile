@@ -20,8 +20,8 @@ ALONE := tests/pipeline/test_leaving_early.py
 PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
-BENCHMARKS := benchmark $(addprefix benchmark-,against bounds cold-disk converting files footprint \
-	frames gpu loader scale tfds tools views)
+BENCHMARKS := benchmark $(addprefix benchmark-,against bounds cold-disk converting \
+	converting-against files footprint frames gpu loader scale tfds tools views)
 
 .PHONY: demo test test-slow test-integration test-frameworks test-horovod test-newest test-install \
 	test-gpu lint fuzz kernels $(BENCHMARKS)
@@ -127,6 +127,10 @@ benchmark-tools: .venv/.integration
 
 benchmark-converting: .venv/.dev
 	$(BIN)/python benchmarks/converting.py $(ARGS)
+
+benchmark-converting-against: .venv/.dev
+	$(if $(OTHER),,$(error Run make benchmark-converting-against OTHER=checkout))
+	$(BIN)/python benchmarks/converting_against.py "$(OTHER)" $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

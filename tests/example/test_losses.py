@@ -59,6 +59,8 @@ def test_empty_bytes_among_numbers_are_a_null(writer, tmp_path):
         (torch.tensor([2**23 + 0.5], dtype=torch.float64), "turn 8388608.5 into 8388608.0"),
         ([2**24 + 1, 0.5], "turn 16777217.0 into 16777216.0"),
         ([2**60 + 1, 0.5], "no float holds 1152921504606846977"),
+        ([0.0] * 99 + [-1e-60], "turn -1e-60 into -0.0"),
+        ([np.nan] * 99 + [-16777217.0], "turn -16777217.0"),
         (1e-60, "turn 1e-60 into 0.0"),
         (1e300, "too large for float32"),
     ],

@@ -44,7 +44,8 @@ def test_cutting_a_long_document_changes_no_token(cli, monkeypatch):
 def test_the_start_token_of_a_real_tokenizer(cli):
     Path("a.txt").write_text("Hello world")
     name = "FacebookAI/roberta-base"
+    flags = "--eos-token", "</s>"
     assert "bos_id=0; eos_id=2" in cli(
-        "windows", "a.txt", "out", "--tokenizer", name, "--seq-length", 4
+        "windows", "a.txt", "out", "--tokenizer", name, "--seq-length", 4, *flags
     )
     assert windows_in() == [tokenizers.Tokenizer.from_pretrained(name).encode("Hello world").ids]

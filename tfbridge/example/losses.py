@@ -10,6 +10,9 @@ import numpy as np
 from tfbridge.arrays import Array, Floats
 from tfbridge.errors import ArgumentError
 
+# Between these, a float32 is never 0, and is within a quarter of a unit.
+_SMALLEST, _LARGEST = 1e-44, 2.0**23
+_FEW = 32  # So few values are quicker in Python than in NumPy.
 _MAX_KEYS = 1 << 16  # Records may each bring keys of their own.
 
 
@@ -19,14 +22,26 @@ def first_spoiled(wide: Array, narrow: Floats) -> int | None:
     That is one which moves by half a unit or more, as timestamps and ids do, or which becomes 0.
     Any smaller change is the ordinary rounding of a measurement.
     """
+    if _are_ordinary(wide, narrow):
+        return None
     with np.errstate(invalid="ignore"):
         errors = np.abs(narrow - wide)
     is_spoiled = (errors >= 0.5) | ((narrow == 0) & (errors > 0))
     return int(is_spoiled.argmax()) if is_spoiled.any() else None
 
 
+def _are_ordinary(wide: Array, narrow: Floats) -> bool:
+    """Return whether the floats' sizes alone show that none is spoiled, which is quick to see."""
+    if len(wide) <= _FEW:
+        return all(not value or _SMALLEST < abs(value) < _LARGEST for value in wide.tolist())
+    is_small = narrow.min() > -_LARGEST and narrow.max() < _LARGEST
+    return bool(is_small) and np.array_equal(narrow == 0, wide == 0)
+
+
 def first_rounded_integer(values: Sequence[Any], floats: Array) -> int | None:
     """Return the index of the first int among `values` that even its float64 does not equal."""
+    if int not in map(type, values):
+        return None
     large = np.flatnonzero(np.abs(floats) >= 2**53).tolist()
     return next(
         (n for n in large if isinstance(values[n], int) and values[n] != float(floats[n])), None

@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import lzma
 import os
 import pickle
@@ -33,6 +34,13 @@ def test_the_defaults_are_the_originals(cli):
     files = sorted(Path("tfrecords_50264_128").iterdir())
     assert [file.name for file in files] == [f"data_{n}.tfrecord" for n in range(4)]
     assert [len(windows_in(file)) for file in files] == [3, 3, 2, 2]
+
+
+def test_the_defaults_write_the_bytes_of_the_first_release(cli):
+    np.save("a.npy", np.arange(100_003) ** 2 % 50_257)
+    cli("windows", "a.npy", "out")
+    digest = hashlib.sha256(b"".join(contents(Path("out")).values())).hexdigest()
+    assert digest == "ce9cf362e8b8c4d296bf998359a7e6745d79a48c9a07063b5b86704809c815df"
 
 
 @pytest.mark.parametrize("length", [64, 1024])

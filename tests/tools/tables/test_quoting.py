@@ -87,6 +87,16 @@ def test_a_tsv_that_is_valid_both_ways_needs_the_flag(chunks, cli, odd):
 )
 def test_a_spreadsheets_tsv_needs_no_flag(chunks, fields, expected):
     assert texts(save(fields)) == expected
+    assert texts(save(fields * 60)) == expected * 60
+
+
+def test_a_corpus_of_dialogue_keeps_every_row():
+    sentences = [f"Sentence {number}." for number in range(10_000)]
+    sentences[::100] = ['"We left early.'] * 100
+    assert texts(save(sentences)) == sentences
+    sentences[50::100] = ['So we came home."'] * 100
+    with pytest.raises(TFBridgeError, match=r"5,001 row.* and 10,001 if not"):
+        convert(save(sentences))
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])

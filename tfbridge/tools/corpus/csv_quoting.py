@@ -1,10 +1,11 @@
-"""Telling how a CSV file is quoted, by trying each way of reading all of it.
+"""Telling how a CSV file is quoted, by trying each way of reading it.
 
 A reading is *valid* if no quote is malformed and all rows have as many cells as the first.
 """
 
 from __future__ import annotations
 
+import csv
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ Chunks = Callable[[], Iterator[str]]  # Reads the file from its start.
 # Files with these follow the CSV standard. With any other delimiter, many have no quoting at all.
 STANDARD_DELIMITERS = ",;"
 
+_CONVINCING_FIELDS = 50
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _LETTER = re.compile(r"[^\W\deE_]")  # Numbers have none, except for an exponent.
 
@@ -30,6 +32,17 @@ def refuse_escaped_quotes(path: str, chunks: Chunks, dialect: Dialect) -> None:
                 f"--quoting {quoting}. If the backslashes are ordinary text, pass --quoting "
                 "double, or --quoting none if the quotes are too."
             )
+
+
+def is_plainly_quoted(sample: str, dialect: Dialect) -> bool:
+    """Return whether some rows have enough well quoted fields to spare a trial of the rest."""
+    if sample.count(f'{dialect.delimiter}"') + sample.count('\n"') < _CONVINCING_FIELDS:
+        return False
+    try:
+        whole_rows = sample.removesuffix(dialect.cut(sample)[-1])
+        return detect_quoting("", lambda: iter([whole_rows]), dialect, True) == "double"
+    except (csv.Error, InputError):
+        return False
 
 
 def detect_quoting(path: str, chunks: Chunks, dialect: Dialect, needs_cells: bool) -> str | None:

@@ -91,7 +91,7 @@ class CsvTable:
         dialect = self.dialect
         for chunk in chunks():
             if self._options.quoting is None and '"' in chunk:
-                dialect = self._dialect_of(path, chunks, '\\"' in chunk)
+                dialect = self._dialect_of(path, chunks, chunk)
             yield Rows(cutter.feed(chunk, dialect), dialect)
         cutter.finish()
 
@@ -103,15 +103,17 @@ class CsvTable:
         yield first[hint.end() - 1 :] if hint else first
         yield from chunks
 
-    def _dialect_of(self, path: str, chunks: csv_quoting.Chunks, may_escape: bool) -> Dialect:
-        """Return the dialect of a file that has quotes."""
-        if may_escape and path not in self._checked_for_escapes:
+    def _dialect_of(self, path: str, chunks: csv_quoting.Chunks, chunk: str) -> Dialect:
+        """Return the dialect of a file that has quotes in `chunk`."""
+        if path not in self._checked_for_escapes and '\\"' in chunk:
             csv_quoting.refuse_escaped_quotes(path, chunks, self.dialect)
             self._checked_for_escapes.add(path)
         if self.dialect.delimiter in csv_quoting.STANDARD_DELIMITERS:
             return self.dialect
         if path not in self._detected:
-            quoting = csv_quoting.detect_quoting(path, chunks, self.dialect, self._needs_cells)
+            quoting: str | None = "double"
+            if not csv_quoting.is_plainly_quoted(chunk, self.dialect):
+                quoting = csv_quoting.detect_quoting(path, chunks, self.dialect, self._needs_cells)
             if quoting:
                 self.quotings.setdefault(quoting, path)
                 require_one_quoting(self.quotings)

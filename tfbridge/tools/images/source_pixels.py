@@ -11,6 +11,7 @@ from tfbridge.arrays import Array, Bytes
 from tfbridge.errors import InputError
 from tfbridge.vision import pillow_formats, png
 from tfbridge.vision.decode import decode_image
+from tfbridge.vision.jpeg_header import MAGIC, read_jpeg
 
 # How to make an image upright, by its EXIF orientation.
 UPRIGHT = {
@@ -59,7 +60,8 @@ def read_pixels(data: bytes, bit_depth: int | None) -> Bytes:
 
 def orientation_of(data: bytes) -> int | None:
     """Return a file's key in `UPRIGHT`, or None if it decodes upright, as a TIFF always does."""
-    if not any(mark in data for mark in _ORIENTATION_MARKS):  # Far quicker than opening it.
+    header = data[: read_jpeg(data).scan_at] if data.startswith(MAGIC) else data
+    if not any(mark in header for mark in _ORIENTATION_MARKS):  # Far quicker than opening it.
         return None
     try:
         image = Image.open(io.BytesIO(data), formats=_known("JPEG", "PNG", "WEBP", "AVIF"))
