@@ -57,6 +57,10 @@ def flat_values(value: Any) -> tuple[str | None, Array | list[bytes]]:
 
 def _exact_values(value: Any) -> tuple[str | None, Any]:
     """As `flat_values`, with floats in their own precision."""
+    if type(value) is float:  # The commonest values are spared the search for nested ones.
+        return "float32", np.array([value])
+    if type(value) is str:
+        return "bytes", [value.encode()]
     if hasattr(value, "detach"):  # A tensor, recognised without importing torch.
         tensor = value.detach().cpu()
         is_small = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks some.

@@ -190,6 +190,14 @@ def test_the_start_token(monkeypatch, name):
         assert tokens_of(name, bos_token=given, **lines) == between(start)
 
 
+def test_the_start_token_of_a_vocabulary_with_no_unknown_token():
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "absent"}
+    save_tokenizer("tokenizer.json", post_processor=STARTS_WITH_S, model=model)
+    Path("a.txt").write_text("cat")
+    assert tokens_of("a.txt") == word_ids("<s> cat <|endoftext|>")
+
+
 def test_a_start_token_in_the_text_is_not_doubled():
     save_tokenizer("tokenizer.json", post_processor=STARTS_WITH_S)
     Path("a.json").write_text(json.dumps(["<s> cat", "mat"]))

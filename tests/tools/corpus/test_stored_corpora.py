@@ -37,6 +37,9 @@ def test_a_directory_of_shards_is_read_without_its_sidecars(tool_backend):
     for name in "c4", "c4/*", "c4/x@2":
         assert tokens_of(name, **TOKENIZER) == word_ids(f"the cat {END} sat {END} on {END}")
     assert write_windows("c4", "o", 1, **TOKENIZER)["null_documents"] == 1
+    Path("c4/README.md").write_text("the cat sat on the mat")
+    with pytest.raises(TFBridgeError, match=r"README.md: .*expected a TFRecord file"):
+        tokens_of("c4", **TOKENIZER)
     Path("c4/x-00000-of-00002").unlink()
     with pytest.raises(TFBridgeError, match="number 0 is missing"):
         tokens_of("c4", **TOKENIZER)

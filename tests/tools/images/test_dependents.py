@@ -99,7 +99,10 @@ def test_what_cannot_be_scaled_is_named_and_can_be_kept(cli, key, value):
     assert after[key] == before[key] and after["image"] != before["image"]
 
 
-def test_boxes_of_one_of_several_images_are_refused(cli):
-    write("in", [{"left": JPEG, "right": encoded(picture(200, 200)), "boxes": [1, 2, 30, 40]}])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_boxes_of_one_of_several_images_are_refused(cli, kind):
+    write(
+        "in", [{"left": JPEG, "right": encoded(picture(200, 200), kind), "boxes": [1, 2, 30, 40]}]
+    )
     assert "one of several images" in cli("optimize", "in", "out", "--short-side", 50, code=1)
     assert "needs --short-side" in cli("optimize", "in", "out", "--keep-feature", "x", code=2)

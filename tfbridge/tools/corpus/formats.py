@@ -156,7 +156,11 @@ def _lists_shards(name: Location) -> bool:
         for path in files
         if not (sidecars.is_sidecar(path.name) or path.endswith(sidecars.TABLE_SUFFIX))
     ]
-    if not (data and data[0].is_file()):
+    return any(map(_is_shard, {*data[:1], *data[-1:]}))  # One of the two may be a README.
+
+
+def _is_shard(path: Location) -> bool:
+    if not path.is_file():  # A named pipe must not be read here.
         return False
-    with data[0].open(SNIFF_SIZE) as file:
+    with path.open(SNIFF_SIZE) as file:
         return starts_with_record(file.read(SNIFF_SIZE))

@@ -86,7 +86,7 @@ class StoredDocuments:
         key = next(iter(self._specs))
         try:
             text = str(value, self._documents.encoding or "utf-8", "surrogatepass")
-        except UnicodeError:
+        except (UnicodeError, LookupError):
             text = None
         # Web pages hold a stray NUL now and then, but small ids are full of them.
         if text is None or (key != "text" and "\0" in text):

@@ -21,7 +21,7 @@ from tfbridge.tools.corpus.documents import Piece
 _BATCH_CHARACTERS, _BYTES_A_CHARACTER = 1 << 18, 100
 _MAX_THREADS = 64
 _USUAL_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
-_PROBE = "a"
+_PROBED_TOKENS = 8
 
 
 class Tokenizer:
@@ -114,11 +114,16 @@ class Tokenizer:
 
     def _own_start(self) -> list[int]:
         """The ids that the tokenizer would put before a text."""
+        # A small vocabulary may lack "a", so some of its own tokens are tried too.
+        probes = ["a", *filter(None, map(self._model.id_to_token, range(_PROBED_TOKENS)))]
+        return max(map(self._ids_before, probes), key=len)
+
+    def _ids_before(self, text: str) -> list[int]:
         try:
-            bare = self._model.encode(_PROBE, add_special_tokens=False).ids
+            bare = self._model.encode(text, add_special_tokens=False).ids
         except Exception:  # A vocabulary with neither this word nor an unknown one.
             return []
-        whole: list[int] = self._model.encode(_PROBE).ids
+        whole: list[int] = self._model.encode(text).ids
         starts = (n for n in range(len(whole)) if whole[n : n + len(bare)] == bare)
         return whole[: next(starts, 0)]
 

@@ -6,6 +6,7 @@ Coordinates are known by their keys. Masks are known by having the image's size.
 from __future__ import annotations
 
 import io
+import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -53,22 +54,45 @@ class Resize(NamedTuple):
         return {"x": across, "y": down, "both": min(down, across), "area": down * across}[measure]
 
 
-def scaled_images(
+def scale_dependents(
+    payload: bytes, features: Mapping[str, Stored], jpegs: Mapping[Span, Shrunk]
+) -> tuple[dict[Span, Shrunk], dict[Span, bytes]]:
+    """Return a record's resized masks, and its scaled features of numbers, by their spans."""
+    resizes = {Resize(j.before, j.after) for j in jpegs.values() if j.before and j.after}
+    if not resizes:
+        return {}, {}
+    numbers = {key: stored for key, stored in features.items() if stored.dtype != "bytes"}
+    others = {
+        key: stored._replace(values=[span for span in stored.values if tuple(span) not in jpegs])
+        for key, stored in features.items()
+        if stored.dtype == "bytes"
+    }
+    images = _other_images(payload, others, resizes)
+    masks = {span: image for span, image in images.items() if image.after}
+    # Coordinates may as well be those of a larger image that is kept.
+    smallest = min(math.prod(resize.before) for resize in resizes)
+    for image in images.values():
+        if image.before and not image.after and math.prod(image.before) >= smallest:
+            resizes.add(Resize(image.before, image.before))
+    return masks, _scaled_numbers(numbers, resizes)
+
+
+def _other_images(
     payload: bytes, features: Mapping[str, Stored], resizes: set[Resize]
 ) -> dict[Span, Shrunk]:
-    """Return the resized masks among these features of bytes. Raise for any that cannot be."""
+    """Return the images in these features of bytes, of which the masks are resized."""
     # A mask may be upright where its photograph has an EXIF rotation.
     sizes = {resize.before[::-1]: resize.after[::-1] for resize in resizes}
     sizes.update(resizes)
-    masks = {}
+    images = {}
     for key, stored in features.items():
         for start, end in stored.values:
-            if mask := _scaled_value(key, payload[start:end], sizes):
-                masks[start, end] = mask
-    return masks
+            if image := _scaled_value(key, payload[start:end], sizes):
+                images[start, end] = image
+    return images
 
 
-def scaled_numbers(features: Mapping[str, Stored], resizes: set[Resize]) -> dict[Span, bytes]:
+def _scaled_numbers(features: Mapping[str, Stored], resizes: set[Resize]) -> dict[Span, bytes]:
     """Return new values for those features of numbers that are in pixels, or raise."""
     measures = {}
     for key, stored in features.items():
@@ -114,11 +138,9 @@ def _scaled(key: str, stored: Stored, measure: str, resizes: set[Resize]) -> byt
         raise _cannot_scale(
             key, f"reaches {max(stored.values):g} in an image of {width} x {height}"
         )
-    values = np.array(stored.values, np.float64) * resize.factor(measure)
-    if stored.dtype == "float32":
-        return floats(values)
-    # -1 marks padding, and must stay so.
-    return integers([old if old == -1 else round(new) for old, new in zip(stored.values, values)])
+    old = np.array(stored.values, np.float64)
+    new = np.where(old == -1, old, old * resize.factor(measure))  # -1 marks padding.
+    return floats(new) if stored.dtype == "float32" else integers(list(map(round, new.tolist())))
 
 
 def _scaled_value(key: str, value: bytes, sizes: Mapping[Size, Size]) -> Shrunk | None:
@@ -136,7 +158,7 @@ def _scaled_value(key: str, value: bytes, sizes: Mapping[Size, Size]) -> Shrunk 
     return None
 
 
-def _scaled_image(key: str, data: bytes, sizes: Mapping[Size, Size]) -> Shrunk | None:
+def _scaled_image(key: str, data: bytes, sizes: Mapping[Size, Size]) -> Shrunk:
     """Return a PNG of the old size resized with the nearest pixels, which makes no new values."""
     try:
         image = Image.open(io.BytesIO(data), formats=(*pillow_formats.ALL_FORMATS, "JPEG"))
@@ -144,7 +166,7 @@ def _scaled_image(key: str, data: bytes, sizes: Mapping[Size, Size]) -> Shrunk |
         if before not in sizes:
             if re.search("mask|segment", key.lower()):
                 raise _cannot_scale(key, "seems to be a mask, of another size than its image")
-            return None
+            return Shrunk(data, "kept", before)
         if image.format != "PNG" or (png.is_deep(data) and image.mode[0] != "I"):
             raise _cannot_scale(
                 key, f"holds another image of that size, as a {image.format} that is not resized"

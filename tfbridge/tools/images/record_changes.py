@@ -13,10 +13,10 @@ from typing import NamedTuple
 from tfbridge.errors import InputError
 from tfbridge.example.wire import Span
 from tfbridge.tools.images import shrinking
-from tfbridge.tools.images.dependents import Resize, scaled_images, scaled_numbers
+from tfbridge.tools.images.dependents import scale_dependents
 from tfbridge.tools.images.record_editing import Stored, features_in, integers, jpegs_in, replaced
 from tfbridge.tools.images.restart_markers import DAMAGED, Rewriter, Versions
-from tfbridge.tools.images.shrinking import Shrinker, Shrunk, Size
+from tfbridge.tools.images.shrinking import Shrinker, Size
 
 
 class Marking:
@@ -87,7 +87,7 @@ class Shrinking:
         jpegs = jpegs_in(payload, features, self._keys)
         images = {span: self._shrinker.from_jpeg(payload[slice(*span)]) for span in jpegs}
         outcomes = [image.outcome for image in images.values()]
-        masks, changes = _scale_dependents(payload, features, images)
+        masks, changes = scale_dependents(payload, features, images)
         scaled = {key for key, stored in features.items() if stored.span in changes}
         images.update(masks)
         changes.update({span: image.data for span, image in images.items()})
@@ -103,22 +103,6 @@ class Shrinking:
             if first and first.before and first.after:
                 changes.update(_new_sizes(features, key, first.before, first.after))
         return _Shrunk(replaced(payload, changes), outcomes, sizes, scaled)
-
-
-def _scale_dependents(
-    payload: bytes, features: Mapping[str, Stored], jpegs: Mapping[Span, Shrunk]
-) -> tuple[dict[Span, Shrunk], dict[Span, bytes]]:
-    """Return a record's resized masks, and its scaled features of numbers."""
-    resizes = {Resize(j.before, j.after) for j in jpegs.values() if j.before and j.after}
-    if not resizes:
-        return {}, {}
-    numbers = {key: stored for key, stored in features.items() if stored.dtype != "bytes"}
-    others = {
-        key: stored._replace(values=[span for span in stored.values if tuple(span) not in jpegs])
-        for key, stored in features.items()
-        if stored.dtype == "bytes"
-    }
-    return scaled_images(payload, others, resizes), scaled_numbers(numbers, resizes)
 
 
 def _new_sizes(
