@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -184,10 +185,8 @@ CELLS = st.lists(st.sampled_from([*'"""a,;\t\n\\ é', '""', "word"]), max_size=5
 
 def written(table, dialect, delimiter, writer):
     text = io.StringIO()
-    options = WRITERS[writer][1]
-    csv.writer(
-        text, dialect, delimiter=delimiter, **{"quoting": csv.QUOTE_MINIMAL, **options}
-    ).writerows(table)
+    options = {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL, **WRITERS[writer][1]}
+    csv.writer(text, dialect, **options).writerows(table)
     return text.getvalue()
 
 
@@ -216,13 +215,11 @@ def is_ambiguous(table, text, dialect, delimiter, writer):
 def test_a_random_table_gives_its_cells_or_is_refused(writer, pairs, dialect):
     if writer == "none":
         pairs = [[re.sub(f"[{dialect[1]}\n]", "", cell) for cell in pair] for pair in pairs]
+    elif WRITERS[writer][0] != "double" and sys.version_info < (3, 10):
+        # That writer does not escape a backslash, so not even its own reader gets the cells back.
+        pairs = [[cell.replace("\\", "") for cell in pair] for pair in pairs]
     table = [["text", "name", "id"], *([*pair, "x"] for pair in pairs)]
     text = written(table, *dialect, writer)
-    if (
-        list(csv.reader(io.StringIO(text, newline=""), delimiter=dialect[1], **WRITERS[writer][1]))
-        != table
-    ):
-        return  # Before Python 3.10, the writer does not escape a backslash.
     Path("a.csv").write_bytes(text.encode())
 
     def cells(**options):
