@@ -39,7 +39,7 @@ def write(path, records, compression=None):
 
 def write_unchecked(path, records):
     """For records whose keys change type, which a writer refuses as mappings."""
-    return write(path, map(encode_example, records))
+    return write(path, (encode_example(r) if isinstance(r, dict) else r for r in records))
 
 
 def numbered(directory, *sizes, compression=None):
