@@ -74,7 +74,7 @@ def write_demo_corpus(tokenizer: str, scratch: str) -> str:
             animal, place = choose(["cat", "dog", "fox", "owl"]), choose(["barn", "wood", "town"])
             print(f"Seen: one {animal}, near the {place}. Only the {animal}.", file=file)
     directory = os.path.join(scratch, "windows")
-    write_windows(text, directory, DEMO_LENGTH, DEMO_LENGTH, tokenizer=tokenizer)
+    write_windows(text, directory, DEMO_LENGTH, tokenizer=tokenizer, input_format="text")
     return directory
 
 

@@ -62,6 +62,14 @@ def test_a_tfds_directory_gives_one_split(cli):
         tokens_of(directory, **options)
 
 
+def test_a_tfds_directory_without_its_shards_says_so():
+    directory = prepared.prepare(Path("toy/1.0.0"))
+    for shard in directory.glob("*.tfrecord*"):
+        shard.unlink()
+    with pytest.raises(TFBridgeError, match="00000-of-00002 is missing"):
+        tokens_of(directory, **TOKENIZER)
+
+
 def test_stored_ids_are_taken_as_they_are_without_their_padding(tool_backend):
     rows = [
         {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0], "text": "cat"},

@@ -143,7 +143,10 @@ def _is_tfds(name: Location) -> bool:
     if name == "-" or name.is_pattern or not (name.is_dir() and (name / INFO_FILE).is_file()):
         return False
     # Hugging Face has a file of that name too.
-    return any(re.search(r"\.(tfrecord|array_record)", path.name) for path in name.entries())
+    return any(
+        re.search(r"\.(tfrecord|array_record)|^features\.json$", path.name)
+        for path in name.entries()
+    )
 
 
 def _lists_shards(name: Location) -> bool:
