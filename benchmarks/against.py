@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import operator
 import os
 import statistics
 import subprocess
@@ -19,13 +18,13 @@ import tempfile
 from pathlib import Path
 
 from compare import TIMED_RECORDS, write_data
-from rounds import interleaved, spread
+from rounds import checkouts_against, interleaved, speed_against
 from trial import in_new_process
 from workloads import WORKLOADS
 
 
 def rate(checkout: Path, seconds: float, workload: str, name: str, files: list[str]) -> float:
-    os.environ["PYTHONPATH"] = str(checkout.resolve())
+    os.environ["PYTHONPATH"] = str(checkout)
     return in_new_process("rate", seconds, workload, name, files)
 
 
@@ -37,9 +36,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=3, help="timed, in each trial")
     args = parser.parse_args()
-    if not (args.other / "tfbridge").is_dir():
-        raise SystemExit(f"{args.other} holds no tfbridge/")
-    checkouts = {"this": Path(__file__).parents[1], "other": args.other, "again": args.other}
+    checkouts = checkouts_against(args.other)
     for checkout in checkouts.values():  # One from before this command compiles as it starts.
         subprocess.run(
             [sys.executable, "-m", "tfbridge", "compile"], cwd=checkout, capture_output=True
@@ -58,13 +55,9 @@ def main() -> None:
             for name in (own for own in names_of if own.startswith(("tfbridge", "Images"))):
                 trial = args.seconds, workload, name, files.get(name, files[""])
                 timers = {key: functools.partial(rate, at, *trial) for key, at in checkouts.items()}
-                this, other, again = interleaved(timers, args.rounds).values()
-                print(
-                    f"{workload:<20}{name:<26}{statistics.median(this):>10,.0f} records/s  "
-                    f"{spread(list(map(operator.truediv, this, other)))} times the other; "
-                    f"noise {spread(list(map(operator.truediv, again, other)))}",
-                    flush=True,
-                )
+                rates = interleaved(timers, args.rounds)
+                median = f"{statistics.median(rates['this']):>10,.0f} records/s"
+                print(f"{workload:<20}{name:<26}{median}  {speed_against(rates)}", flush=True)
 
 
 if __name__ == "__main__":

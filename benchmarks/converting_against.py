@@ -24,7 +24,7 @@ import pyarrow as pa
 import pyarrow.parquet
 from converting import convert_command, windows_command, write_table, write_text, write_text_tables
 from PIL import Image
-from rounds import interleaved, spread
+from rounds import checkouts_against, interleaved, speed_against
 from tools import run
 
 WRITER_LOOP = """
@@ -87,9 +87,9 @@ def write_inputs() -> dict[str, list[Any]]:
     }
 
 
-def seconds(checkout: Path, arguments: list[Any]) -> float:
+def runs_a_second(checkout: Path, arguments: list[Any]) -> float:
     os.environ["PYTHONPATH"] = str(checkout)
-    return run(*arguments).seconds
+    return 1 / run(*arguments).seconds
 
 
 def main() -> None:
@@ -98,28 +98,21 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="JOB")
     parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
-    other = args.other.resolve()
-    if not (other / "tfbridge").is_dir():
-        raise SystemExit(f"{other} holds no tfbridge/")
-    checkouts = {"this": Path(__file__).resolve().parents[1], "other": other, "again": other}
+    checkouts = checkouts_against(args.other)
     with tempfile.TemporaryDirectory(prefix="tfbridge-benchmark-") as scratch:
         os.chdir(scratch)
         os.environ["TFBRIDGE_CACHE"] = scratch
         jobs = write_inputs()
         for name in args.only or jobs:
             timers = {
-                key: functools.partial(seconds, checkout, jobs[name])
+                key: functools.partial(runs_a_second, checkout, jobs[name])
                 for key, checkout in checkouts.items()
             }
             timers["this"]()  # Each compiles its kernels, and the input is then in the page cache.
             timers["other"]()
-            this, other_times, again = interleaved(timers, args.rounds).values()
-            print(
-                f"{name:<16}{statistics.median(this):>6.2f} s; "
-                f"{spread(np.divide(other_times, this))} times as fast as the other; "
-                f"noise {spread(np.divide(other_times, again))}",
-                flush=True,
-            )
+            rates = interleaved(timers, args.rounds)
+            seconds = 1 / statistics.median(rates["this"])
+            print(f"{name:<16}{seconds:>6.2f} s; speed {speed_against(rates)}", flush=True)
         os.chdir("/")
 
 

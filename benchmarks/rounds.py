@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import operator
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -37,3 +38,20 @@ def counter(file: str, name: str) -> int:
 def spread(values: Sequence[float], form: str = ".2f") -> str:
     """The median and the range."""
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def checkouts_against(other: Path) -> dict[str, Path]:
+    """This checkout, and another one twice: the ratio of its two runs is the noise."""
+    other = other.resolve()
+    if not (other / "tfbridge").is_dir():
+        raise SystemExit(f"{other} holds no tfbridge/")
+    return {"this": Path(__file__).resolve().parents[1], "other": other, "again": other}
+
+
+def speed_against(rates: Figures) -> str:
+    """Describe the rates that were measured for `checkouts_against`."""
+    speed, noise = (
+        spread(list(map(operator.truediv, rates[name], rates["other"])))
+        for name in ("this", "again")
+    )
+    return f"{speed} times the other; noise {noise}"

@@ -36,6 +36,11 @@ def example_and_dtypes(mapping: Mapping[str, Any]) -> tuple[bytes, dict[str, str
     return wire.delimited(FEATURES, features), dtypes
 
 
+def encode_feature(value: Any) -> bytes:
+    """Return the serialized Feature of one value, as `encode_example` would store it."""
+    return _feature({}, "", value)
+
+
 def encode_sequence_example(
     context: Mapping[str, Any] | None, feature_lists: Mapping[str, Any]
 ) -> bytes:
@@ -168,8 +173,8 @@ def _feature(dtypes: dict[str, str], key: str, value: Any) -> bytes:
     return wire.delimited(number, wire.delimited(1, packed) if packed else b"")
 
 
-def _feature_list(key: str, steps: Any) -> bytes:
+def _feature_list(_key: str, steps: Any) -> bytes:
     is_scalar = getattr(steps, "ndim", None) == 0 or not hasattr(steps, "__iter__")
     if is_scalar or isinstance(steps, (*_TEXT, Mapping)):
         raise ArgumentError(f"expected a sequence of steps, not {type(steps).__name__}")
-    return b"".join(wire.delimited(1, _feature({}, key, step)) for step in steps)
+    return b"".join(wire.delimited(1, encode_feature(step)) for step in steps)

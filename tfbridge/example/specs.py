@@ -110,6 +110,6 @@ Spec = Union[FixedLen, VarLen]
 EMPTY_BYTES = b"\x0a\x02\x0a\x00"
 
 
-def takes_empty_bytes(spec: Spec | None) -> bool:
+def takes_empty_bytes(spec: Spec) -> bool:
     """Return whether a spec reads `EMPTY_BYTES` as an absent feature."""
     return isinstance(spec, FixedLen) and spec.default is not None and spec.dtype != "bytes"

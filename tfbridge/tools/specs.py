@@ -151,8 +151,9 @@ def _source(value: Any) -> str:
         if argument is None or argument is False or argument == field.default:
             is_positional = False
         elif field.name == "default":
-            times = f"] * {len(argument)}" if value.shape else ""  # type: ignore[union-attr]
-            arguments.append(f"default={'[' * bool(times)}{_source(argument[0])}{times}")
+            fill = _source(argument[0])  # The defaults that are advised repeat one value.
+            default = fill if len(argument) == 1 else f"[{fill}] * {len(argument)}"
+            arguments.append(f"default={default}")
         elif is_positional and field.name not in ("like", "allow_missing"):
             arguments.append(_source(argument))
         else:

@@ -70,8 +70,9 @@ def binary_kind(head: bytes) -> str:
 
     Text can start with the same few letters, so ask only once the file has failed as text.
     """
-    kinds = (kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL))
-    kind = next((kind for kind in kinds if kind not in _STAND_INS.values()), "")
+    kind = _by_magic_number(head)
+    if kind is None or kind in _STAND_INS.values():
+        return ""
     kind = kind.replace(_CONVERT, "Load it in Python and give its rows to write_records")
     return kind.replace(_STORE_IMAGES, "Give folders of images to `tfbridge images`")
 
@@ -92,10 +93,13 @@ def _is_near_header(head: bytes) -> bool:
     return framing.starts_with_header(head[:4] + bytes(4) + head[8:12])
 
 
+def _by_magic_number(head: bytes) -> str | None:
+    return next((kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL)), None)
+
+
 def _seeming(head: bytes) -> str | None:
-    for start, kind in _KINDS.items():
-        if re.match(start, head, re.DOTALL):
-            return kind
+    if kind := _by_magic_number(head):
+        return kind
     if len(head) > 8 and _is_text(head):
         return f"text, starting {head[:24]!r}. Remove it"
     return _compressed_blocks(head) if len(head) > framing.HEADER.size else None

@@ -74,7 +74,7 @@ def _of_files(listing: Listing) -> Iterator[str]:
         else:
             alike[name[:4] if sidecars.is_marker(name) else name].append(path)
     some = [path for own in alike.values() for path in own[:_MAX_OPENED_ALIKE]][:_MAX_OPENED]
-    if found := list(itertools.compress(some, each(_holds_records, some, any_remote(some)))):
+    if found := list(itertools.compress(some, each(holds_records, some, any_remote(some)))):
         others = ", as do others" if len(found) > 1 else ""
         yield (
             f"{min(found)} holds records{others}, but it is passed over as a marker, a sidecar or "
@@ -88,7 +88,7 @@ def _of_directories(listing: Listing) -> Iterator[str]:
         if directory.is_remote and sidecars.is_aside(directory.name):
             continue
         # To look into a remote one would be to list all of it.
-        if directory.is_remote or any(map(_holds_records, _some_files(directory))):
+        if directory.is_remote or any(map(holds_records, _some_files(directory))):
             holds = "may hold" if directory.is_remote else "holds"
             if sidecars.is_work_directory(directory.name):
                 holds = f"{holds} the unfinished output of a job, whose data may be incomplete,"
@@ -120,7 +120,7 @@ def _some_files(directory: str) -> Iterator[Location]:
             yield from map(LocalPath, files[: 2 * _MAX_OPENED_ALIKE])
 
 
-def _holds_records(path: Location) -> bool:
+def holds_records(path: Location) -> bool:
     """Whether a file starts with a record, other than the single one of a spec."""
     with contextlib.suppress(OSError, TFBridgeError):
         if (path := path.pinned()).size < framing.HEADER.size:

@@ -9,6 +9,7 @@ import csv
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tfbridge.errors import InputError
 from tfbridge.tools.corpus.csv_dialect import CHOOSE_QUOTING, Dialect, QuotingError, RowCutter
@@ -50,21 +51,24 @@ def detect_quoting(path: str, chunks: Chunks, dialect: Dialect, needs_cells: boo
 
     Without `needs_cells`, it matters only where the rows end.
     """
-    quoted = _try_quoted(path, chunks, dialect)
-    if isinstance(quoted, QuotingError):
-        if not _try_unquoted(path, chunks, dialect)[0]:
-            raise quoted
-        return "none"
-    is_even, num_rows = quoted
-    style = _Style(dialect)
-    is_even_unquoted, num_lines = _try_unquoted(path, chunks, dialect, style.see)
-    if is_even != is_even_unquoted:
-        return "double" if is_even else "none"
-    if num_rows != num_lines:
-        problem = f"has {num_rows:,} row(s) if its quotes enclose fields, and {num_lines:,} if not"
+    try:
+        quoted = _try_quoted(path, chunks, dialect)
+    except QuotingError:
+        if _try_unquoted(path, chunks, dialect).is_even:
+            return "none"
+        raise
+    style = _QuoteStyle(dialect)
+    unquoted = _try_unquoted(path, chunks, dialect, style)
+    if quoted.is_even != unquoted.is_even:
+        return "double" if quoted.is_even else "none"
+    if quoted.num_rows != unquoted.num_rows:
+        problem = (
+            f"has {quoted.num_rows:,} row(s) if its quotes enclose fields, and "
+            f"{unquoted.num_rows:,} if not"
+        )
     elif not style.example:
         return None
-    elif style.is_writers:
+    elif style.is_from_csv_writer:
         return "double"
     elif not needs_cells:
         return None
@@ -73,7 +77,14 @@ def detect_quoting(path: str, chunks: Chunks, dialect: Dialect, needs_cells: boo
     raise InputError(f"{path} {problem}. {CHOOSE_QUOTING}")
 
 
-class _Style:
+class _Trial(NamedTuple):
+    """What one way of reading a file gave."""
+
+    is_even: bool  # Whether all rows have equally many cells.
+    num_rows: int
+
+
+class _QuoteStyle:
     """Where a file's quotes stand, and whether a program that quotes would have put them there.
 
     Such a program quotes all text, or just the cells that need it. Excel also quotes every cell
@@ -92,7 +103,7 @@ class _Style:
         self._has_needless = self._has_quoted_comma = False
         self._has_bare_quote = self._has_bare_comma = self._has_bare_word = False
 
-    def see(self, rows: list[str]) -> None:
+    def add(self, rows: list[str]) -> None:
         """Look at more rows, which have no line breaks in them."""
         text = self._delimiter.join(["", *rows, ""])
         if self._quotes_first_row is None and rows:
@@ -108,7 +119,7 @@ class _Style:
         self._has_bare_word = self._has_bare_word or bool(_LETTER.search(bare))
 
     @property
-    def is_writers(self) -> bool:
+    def is_from_csv_writer(self) -> bool:
         """Whether the quotes are as such a program puts them."""
         if self._has_bare_quote:
             return False
@@ -124,31 +135,29 @@ def _batches(path: str, chunks: Chunks, dialect: Dialect) -> Iterator[list[str]]
     cutter.finish()
 
 
-def _try_quoted(path: str, chunks: Chunks, dialect: Dialect) -> tuple[bool, int] | QuotingError:
-    """Return whether the rows are even, and their number, if quotes enclose fields."""
+def _try_quoted(path: str, chunks: Chunks, dialect: Dialect) -> _Trial:
+    """Read a file with quotes that enclose fields. Malformed ones raise `QuotingError`."""
     widths: set[int] = set()
     num_rows = 0
-    try:
-        for rows in _batches(path, chunks, dialect):
-            widths.update(map(len, dialect.cells(row for row in rows if '"' in row)))
-            widths.update(row.count(dialect.delimiter) + 1 for row in rows if '"' not in row)
-            num_rows += len(rows)
-    except QuotingError as error:
-        return error
-    return len(widths) <= 1, num_rows
+    for rows in _batches(path, chunks, dialect):
+        widths.update(map(len, dialect.cells(row for row in rows if '"' in row)))
+        widths.update(row.count(dialect.delimiter) + 1 for row in rows if '"' not in row)
+        num_rows += len(rows)
+    return _Trial(len(widths) <= 1, num_rows)
 
 
 def _try_unquoted(
-    path: str, chunks: Chunks, dialect: Dialect, see: Callable[[list[str]], object] = len
-) -> tuple[bool, int]:
-    """Return whether the lines are even rows, and their number. `see` is shown each batch."""
+    path: str, chunks: Chunks, dialect: Dialect, style: _QuoteStyle | None = None
+) -> _Trial:
+    """Read a file with a row on each line, and add the rows to `style`."""
     widths: set[int] = set()
     num_rows = 0
     for rows in _batches(path, chunks, Dialect(dialect.delimiter, "none")):
         widths.update([row.count(dialect.delimiter) for row in rows])
         num_rows += len(rows)
-        see(rows)
-    return len(widths) <= 1, num_rows
+        if style:
+            style.add(rows)
+    return _Trial(len(widths) <= 1, num_rows)
 
 
 def _escapes_every_quote(path: str, chunks: Chunks, dialect: Dialect) -> bool:

@@ -12,12 +12,10 @@ import numpy as np
 
 from tfbridge.arrays import Array
 from tfbridge.errors import InputError
+from tfbridge.recipes.token_marks import ATTENTION_MASKS
 from tfbridge.tools.corpus import parquet
 from tfbridge.tools.corpus.decoding import decoded_chunks
 from tfbridge.tools.corpus.json_rows import JsonOptions, parse_row, read_json
-
-# Where these are 0, stored ids are padding.
-PADDING_MASKS = "attention_mask", "input_mask"
 
 _MAX_PIECE = 1 << 18
 _LAST_WORD_END = re.compile(r"(?s:.*)\S(?= \S)")
@@ -93,7 +91,7 @@ class Documents:
 
         def choose(columns: list[str]) -> list[str]:
             key = self.choose_key(path, columns)
-            return [key, *(mask for mask in PADDING_MASKS if mask in columns and mask != key)]
+            return [key, *(mask for mask in ATTENTION_MASKS if mask in columns and mask != key)]
 
         number = 0
         for batch in parquet.batches(path, choose):
@@ -137,17 +135,17 @@ class Documents:
                 "it, or name another key with --text-key."
             )
         ids = np.array(value, np.int64)
-        masks = [row.get(name) for name in PADDING_MASKS] if isinstance(row, dict) else []
+        masks = [row.get(name) for name in ATTENTION_MASKS] if isinstance(row, dict) else []
         mask = next((mask for mask in masks if isinstance(mask, list)), None)
         if mask is not None and len(mask) != len(ids):
-            raise misfit_mask(place)
+            raise mask_length_error(place)
         yield ids if mask is None else ids[np.array(mask, bool)]
 
 
-def misfit_mask(place: str) -> InputError:
+def mask_length_error(place: str) -> InputError:
     """Return the error for a padding mask that is not as long as its ids."""
     return InputError(
-        f"{place}: expected an {' or '.join(PADDING_MASKS)} with one value for each id, found "
+        f"{place}: expected an {' or '.join(ATTENTION_MASKS)} with one value for each id, found "
         "another number. Correct it, or remove it."
     )
 

@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfbridge.errors import ArgumentError, InputError, require_choice
-from tfbridge.records.format.sniffing import SNIFF_SIZE, find_shards, starts_with_record
+from tfbridge.records.format.sniffing import (
+    SNIFF_SIZE,
+    find_shards,
+    holds_records,
+    starts_with_record,
+)
 from tfbridge.records.sources.catalog import Stretch
 from tfbridge.storage.discovery import find_files
 from tfbridge.storage.location import Location
@@ -159,11 +164,4 @@ def _lists_shards(name: Location) -> bool:
         for path in files
         if not (sidecars.is_sidecar(path.name) or path.endswith(sidecars.TABLE_SUFFIX))
     ]
-    return any(map(_is_shard, {*data[:1], *data[-1:]}))  # One of the two may be a README.
-
-
-def _is_shard(path: Location) -> bool:
-    if not path.is_file():  # A named pipe must not be read here.
-        return False
-    with path.open(SNIFF_SIZE) as file:
-        return starts_with_record(file.read(SNIFF_SIZE))
+    return any(map(holds_records, {*data[:1], *data[-1:]}))  # One of the two may be a README.

@@ -132,11 +132,11 @@ def _opened(path: str, int96_unit: str = "us") -> Iterator[Any]:
     parquet, place = arrow("parquet"), stored_at(path)
     # A buffer would make a remote file's many columns compete for its few chunks.
     source: IO[bytes] = place.open() if place.is_remote else arrow().OSFile(str(place))
-    options: dict[str, Any] = {
+    options = {
         "buffer_size": 0 if place.is_remote else 1 << 18,
         "pre_buffer": False,
+        "coerce_int96_timestamp_unit": int96_unit,
     }
-    options["coerce_int96_timestamp_unit"] = int96_unit
     try:
         with source:
             yield parquet.ParquetFile(source, page_checksum_verification=True, **options)

@@ -14,12 +14,13 @@ from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import CorruptRecordError, InputError, RowError
 from tfbridge.example import decode
 from tfbridge.example.specs import Spec, VarLen
+from tfbridge.recipes.token_marks import ATTENTION_MASKS
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.reading import payloads
 from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.sources.catalog import Stretch
 from tfbridge.tools.corpus import token_files
-from tfbridge.tools.corpus.documents import PADDING_MASKS, Documents, Part, misfit_mask
+from tfbridge.tools.corpus.documents import Documents, Part, mask_length_error
 from tfbridge.tools.corpus.pipes import Pipe, open_input
 
 _BLOCK_BYTES = 1 << 20
@@ -61,7 +62,7 @@ class StoredDocuments:
         key = self._documents.choose_key(path, dtypes)
         if dtypes[key] == "float32":
             raise InputError(f"{path}: feature {key!r} holds floats. Name another with --text-key.")
-        masks = [mask for mask in PADDING_MASKS if dtypes.get(mask) == dtypes[key] == "int64"]
+        masks = [mask for mask in ATTENTION_MASKS if dtypes.get(mask) == dtypes[key] == "int64"]
         return {name: VarLen(dtypes[name]) for name in [key, *masks[:1]]}
 
     def _parts(self, block: Payloads, columns: dict[str, Column], path: str) -> Iterator[Part]:
@@ -99,9 +100,8 @@ class StoredDocuments:
 
 
 def _payloads(path: str, stretch: Stretch | None) -> Iterator[bytes]:
-    with open_input(path) as file:
-        head = file.read(SNIFF_SIZE)
     with path.open(is_seekable=False) if isinstance(path, Pipe) else open_input(path) as file:
+        head = file.peek(SNIFF_SIZE)[:SNIFF_SIZE]  # type: ignore[attr-defined]
         count = 0
         for payload in payloads(path, file, head):  # type: ignore[arg-type]
             if stretch is None or count in stretch.records:
@@ -124,9 +124,9 @@ def _blocks(records: Iterator[bytes]) -> Iterator[Payloads]:
 
 
 def _without_padding(ids: Column, mask: Column) -> Array:
-    misfits = mask.present & (mask.lengths != ids.lengths)
-    if misfits.any():
-        raise RowError(int(misfits.argmax()), misfit_mask("its features differ"))
+    mismatches = mask.present & (mask.lengths != ids.lengths)
+    if mismatches.any():
+        raise RowError(int(mismatches.argmax()), mask_length_error("its features differ"))
     is_kept = np.ones(len(ids.values), bool)
     is_kept[mask.present.repeat(ids.lengths)] = mask.values != 0
     kept: Array = ids.values[is_kept]

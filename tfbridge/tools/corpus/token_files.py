@@ -21,6 +21,7 @@ _LLM_C_HEADER_BYTES = 1024
 # Only magic numbers so long that no ids would spell them by chance.
 _ARCHIVE = re.compile(rb"PK\x03\x04|.{257}ustar[\0 ]|\x89HDF\r\n|ARROW1", re.DOTALL)
 _CHECKED_IDS, _FEWEST_CHECKED = 1 << 16, 16
+_HALF_RATIO = 2048  # How many times larger the lower halves get than the upper ones, at least.
 _LARGEST_VOCABULARY = 1 << 21
 
 
@@ -102,7 +103,7 @@ def require_plausible_width(name: str, ids: Array) -> None:
 def _are_halves(ids: Array) -> bool:
     """Return whether every second id is as small as the upper half of a wider one would be."""
     lower, upper = (int(np.abs(ids[first::2], dtype=np.int64).max()) for first in (0, 1))
-    return upper * 2048 < lower and (upper == 0 or ids.itemsize == 2)
+    return upper * _HALF_RATIO < lower and (upper == 0 or ids.itemsize == 2)
 
 
 def _are_pairs(ids: Array) -> bool:

@@ -79,8 +79,9 @@ class Tokenizer:
             ids = np.from_dlpack(encoding.ids_dlpack) if is_array else array("I", encoding.ids)
             if starts and start:
                 # Text from a chat template has the start token spelled out already.
-                is_begun = self._is_own_start and ids[: len(start)].tolist() == start
-                parts += [] if is_begun else [self._start]
+                has_start = self._is_own_start and ids[: len(start)].tolist() == start
+                if not has_start:
+                    parts.append(self._start)
             parts.append(ids)
             if ends:
                 parts.append(self._ending)

@@ -16,8 +16,9 @@ import numpy as np
 from PIL import Image
 
 from tfbridge.errors import InputError
+from tfbridge.example.encode import encode_feature
 from tfbridge.example.wire import Span
-from tfbridge.tools.images.record_editing import Stored, floats, integers
+from tfbridge.tools.images.record_editing import Stored
 from tfbridge.tools.images.shrinking import RESIZED, Shrunk, Size
 from tfbridge.tools.specs import PLAIN, Tensor, encoding_of
 from tfbridge.vision import pillow_formats, png
@@ -102,7 +103,9 @@ def _scaled_numbers(features: Mapping[str, Stored], resizes: set[Resize]) -> dic
             measures[key] = measure
     # A box's sides are judged together, as one of them may be near 0 in pixels too.
     in_pixels = {
-        _group(k, measures[k]) for k in measures if max(features[k].values) > _LARGEST_FRACTION
+        _group(key, measure)
+        for key, measure in measures.items()
+        if max(features[key].values) > _LARGEST_FRACTION
     }
     changes = {}
     for key, measure in measures.items():
@@ -140,7 +143,9 @@ def _scaled(key: str, stored: Stored, measure: str, resizes: set[Resize]) -> byt
         )
     old = np.array(stored.values, np.float64)
     new = np.where(old == -1, old, old * resize.factor(measure))  # -1 marks padding.
-    return floats(new) if stored.dtype == "float32" else integers(list(map(round, new.tolist())))
+    if stored.dtype == "int64":
+        return encode_feature([round(value) for value in new.tolist()])
+    return encode_feature(new.astype(np.float32))
 
 
 def _scaled_value(key: str, value: bytes, sizes: Mapping[Size, Size]) -> Shrunk | None:

@@ -11,10 +11,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from tfbridge.errors import InputError
+from tfbridge.example.encode import encode_feature
 from tfbridge.example.wire import Span
 from tfbridge.tools.images import shrinking
 from tfbridge.tools.images.dependents import scale_dependents
-from tfbridge.tools.images.record_editing import Stored, features_in, integers, jpegs_in, replaced
+from tfbridge.tools.images.record_editing import Stored, features_in, jpegs_in, replaced
 from tfbridge.tools.images.restart_markers import DAMAGED, Rewriter, Versions
 from tfbridge.tools.images.shrinking import Shrinker, Size
 
@@ -116,7 +117,7 @@ def _new_sizes(
             # Away from the image's own key, only the values can tell that they are its size.
             is_own = prefix == f"{stem}/" and len(height.values) == len(width.values) == 1
             if is_own or (*height.values, *width.values) == before:
-                yield height.span, integers([after[0]])
-                yield width.span, integers([after[1]])
+                yield height.span, encode_feature([after[0]])
+                yield width.span, encode_feature([after[1]])
         if shape and shape.dtype == "int64" and shape.values in ([*before, n] for n in (1, 3, 4)):
-            yield shape.span, integers([*after, shape.values[2]])
+            yield shape.span, encode_feature([*after, shape.values[2]])

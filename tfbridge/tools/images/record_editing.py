@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from tfbridge.arrays import Array
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example import decode, wire
 from tfbridge.example.wire import Span
@@ -45,17 +44,6 @@ def jpegs_in(
         for start, end in stored.values
         if payload.startswith(MAGIC, start, end)
     }
-
-
-def integers(values: list[int]) -> bytes:
-    """Return what takes the place of a feature's span to give it these values."""
-    packed = b"".join(wire.varint(value % 2**64) for value in values)
-    return wire.delimited(wire.INT64_LIST, wire.delimited(1, packed))
-
-
-def floats(values: Array) -> bytes:
-    """Return the same for floats."""
-    return wire.delimited(wire.FLOAT_LIST, wire.delimited(1, values.astype("<f4").tobytes()))
 
 
 def replaced(data: bytes, values: Mapping[Span, bytes], message: Span | None = None) -> bytes:

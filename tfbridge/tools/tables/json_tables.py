@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from tfbridge.backends.interface import OutColumn
 from tfbridge.errors import InputError
 from tfbridge.tools.corpus.json_rows import JsonOptions, parse_row, read_json
 from tfbridge.tools.tables import arrow_values, python_values
@@ -43,8 +44,7 @@ def _read(path: str, unit: str, numbered: list[tuple[int, str]], choices: Choice
     if not (choices.types or choices.columns) and (table := _table(lines)):
         arrow_values.add_table(batch := new_batch(), table)
         batch.has_open_keys = True
-        floats = (own.data.view(np.float32) for own in batch.columns if own.dtype == "float32")
-        if not any((np.abs(own) >= 2.0**53).any() for own in floats):  # Perhaps integers once.
+        if not any(map(_may_be_rounded_integers, batch.columns)):
             return batch
     records = [parse_row(path, unit, number, line) for number, line in numbered]
     for (number, line), record in zip(numbered, records):
@@ -55,6 +55,11 @@ def _read(path: str, unit: str, numbered: list[tuple[int, str]], choices: Choice
             )
     python_values.add_records(batch := new_batch(), records)
     return batch
+
+
+def _may_be_rounded_integers(column: OutColumn) -> bool:
+    """Return whether a column has floats so large that pyarrow may have made them of integers."""
+    return column.dtype == "float32" and bool((abs(column.data.view(np.float32)) >= 2.0**53).any())
 
 
 def _table(lines: tuple[str, ...]) -> Any:
