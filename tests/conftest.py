@@ -148,7 +148,8 @@ def tool_backend(request, monkeypatch):
     """The tools choose by the input's size. This makes them use one backend, in small blocks."""
     from tfbridge.backends import selection
     from tfbridge.tools import blocks
-    from tfbridge.tools.corpus import parquet, windows
+    from tfbridge.tools.corpus import windows
+    from tfbridge.tools.inputs import parquet
     from tfbridge.tools.tables import json_tables
 
     monkeypatch.setattr(selection, "_SMALL_JOB", 0 if request.param == "numba" else 2**62)

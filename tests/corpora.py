@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 
 from tfbridge import decode_example, read_records
-from tfbridge.tools.corpus.decompressing import ZSTD_MODULE
+from tfbridge.tools.inputs.decompressing import ZSTD_MODULE
 
 zstd = importlib.import_module(ZSTD_MODULE)
 

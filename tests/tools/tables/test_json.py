@@ -20,8 +20,8 @@ from support import contents, encoded, picture, saved_as_people_do
 
 from tfbridge import TFBridgeError
 from tfbridge.records.format.writer import framed
-from tfbridge.tools.corpus import decoding, json_cursor
-from tfbridge.tools.corpus.json_rows import JsonOptions, read_json
+from tfbridge.tools.inputs import decoding, json_cursor
+from tfbridge.tools.inputs.json_rows import JsonOptions, read_json
 
 pytestmark = pytest.mark.usefixtures("cli")
 ROWS = [{"ask": 'é "],[" {', "n": 10, "o": {"ids": [1, 2]}}, {"ask": "b", "n": 2000}]

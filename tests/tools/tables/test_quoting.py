@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import contents, encoded, picture, saved_as_people_do
 
 from tfbridge import TFBridgeError, rebalance, write_images
-from tfbridge.tools.corpus import decoding
+from tfbridge.tools.inputs import decoding
 
 pytestmark = pytest.mark.usefixtures("cli")
 

@@ -9,7 +9,7 @@ from corpora import COMPRESSORS, as_parquet, piped
 from support import contents, saved_as_people_do
 
 from tfbridge import FixedLen, TFBridgeError, VarLen
-from tfbridge.tools.corpus import decoding
+from tfbridge.tools.inputs import decoding
 
 pytestmark = pytest.mark.usefixtures("cli")
 CSV = 'city,size,share,open,day\n"Köln\nam ""Rhein""",1,0.5,True,2024-01-02\nNA,NA,-2,false,\n'

@@ -29,7 +29,7 @@ from tfbridge import (
 )
 from tfbridge.backends import selection
 from tfbridge.backends.numba import crc
-from tfbridge.tools.corpus import parquet
+from tfbridge.tools.inputs import parquet
 
 pytestmark = pytest.mark.usefixtures("cli")
 NAN = float("nan")

@@ -19,7 +19,7 @@ from support import contents, numbered, picture, run_code, shards, stored_ids
 from torch.utils.data import TensorDataset
 
 from tfbridge import IndexedShards, TFBridgeError, read_records, write_records
-from tfbridge.tools.corpus import parquet
+from tfbridge.tools.inputs import parquet
 from tfbridge.tools.tables import sharding
 
 pytestmark = pytest.mark.usefixtures("cli")

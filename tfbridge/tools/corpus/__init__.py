@@ -1,1 +1,1 @@
-"""`tfbridge windows`, and the readers of text, CSV and token files that the tools share."""
+"""`tfbridge windows`: from documents and token files to shuffled windows of ids."""

@@ -13,9 +13,9 @@ import numpy as np
 from tfbridge.arrays import Array
 from tfbridge.errors import InputError
 from tfbridge.recipes.token_marks import ATTENTION_MASKS
-from tfbridge.tools.corpus import parquet
-from tfbridge.tools.corpus.decoding import decoded_chunks
-from tfbridge.tools.corpus.json_rows import JsonOptions, parse_row, read_json
+from tfbridge.tools.inputs import parquet
+from tfbridge.tools.inputs.decoding import decoded_chunks
+from tfbridge.tools.inputs.json_rows import JsonOptions, parse_row, read_json
 
 _MAX_PIECE = 1 << 18
 _LAST_WORD_END = re.compile(r"(?s:.*)\S(?= \S)")

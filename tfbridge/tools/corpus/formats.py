@@ -21,11 +21,11 @@ from tfbridge.storage.naming import sidecars
 from tfbridge.storage.naming.listing import Listing
 from tfbridge.tfds.info import INFO_FILE, read_info
 from tfbridge.tfds.splits import resolve
-from tfbridge.tools.corpus import parquet
-from tfbridge.tools.corpus.decoding import COMPRESSED_ENDING, decoded_chunks, ending_of
-from tfbridge.tools.corpus.json_rows import JSON_ENDINGS, JSON_START
-from tfbridge.tools.corpus.pipes import Pipe, find_inputs, open_input, require_one_standard_input
 from tfbridge.tools.corpus.token_files import RAW_DTYPES, is_llm_c
+from tfbridge.tools.inputs import parquet
+from tfbridge.tools.inputs.decoding import COMPRESSED_ENDING, decoded_chunks, ending_of
+from tfbridge.tools.inputs.json_rows import JSON_ENDINGS, JSON_START
+from tfbridge.tools.inputs.pipes import Pipe, find_inputs, open_input, require_one_standard_input
 
 FORMATS = "pickle", "npy", "raw", "document", "text", "json", "jsonl", "parquet", "tfrecord"
 

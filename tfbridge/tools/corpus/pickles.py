@@ -15,7 +15,7 @@ import numpy as np
 
 from tfbridge.arrays import Array
 from tfbridge.errors import InputError, TFBridgeError
-from tfbridge.tools.corpus.decoding import decompressed
+from tfbridge.tools.inputs.decoding import decompressed
 
 _OPCODES: dict[bytes, Any] = {code.code.encode("latin-1"): code for code in pickletools.opcodes}
 # Integers, and the opcodes that put them in lists: nearly all of a corpus.

@@ -21,7 +21,7 @@ from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.sources.catalog import Stretch
 from tfbridge.tools.corpus import token_files
 from tfbridge.tools.corpus.documents import Documents, Part, mask_length_error
-from tfbridge.tools.corpus.pipes import Pipe, open_input
+from tfbridge.tools.inputs.pipes import Pipe, open_input
 
 _BLOCK_BYTES = 1 << 20
 _BYTES_A_RECORD = 64  # So that a block of empty records ends too.

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfbridge.arrays import Array
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.decoding import refuse_binary
+from tfbridge.tools.inputs.decoding import refuse_binary
 
 RAW_DTYPES = "uint16", "uint32", "int32"
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError
 from tfbridge.tools.common import in_order
-from tfbridge.tools.corpus.decoding import numbered_lines
 from tfbridge.tools.corpus.documents import Piece
+from tfbridge.tools.inputs.decoding import numbered_lines
 
 # A tokenizer needs a few hundred bytes for each character that it is working on.
 _BATCH_CHARACTERS, _BYTES_A_CHARACTER = 1 << 18, 100

@@ -20,9 +20,9 @@ from tfbridge.tools.blocks import Block, deal, frames_block
 from tfbridge.tools.common import Report, in_order, progress
 from tfbridge.tools.corpus.documents import Documents
 from tfbridge.tools.corpus.formats import InputFinder
-from tfbridge.tools.corpus.inputs import Corpus
-from tfbridge.tools.corpus.json_rows import JsonOptions
+from tfbridge.tools.corpus.joining import Corpus
 from tfbridge.tools.corpus.tokenizing import Tokenizer
+from tfbridge.tools.inputs.json_rows import JsonOptions
 
 _TOKENS_AT_ONCE = 1 << 19
 _SAMPLE_TOKENS = 40

@@ -24,7 +24,7 @@ from tfbridge.storage.local import LocalPath
 from tfbridge.tfds.features import read_features
 from tfbridge.tfds.info import INFO_FILE, read_info
 from tfbridge.tools.common import Report
-from tfbridge.tools.corpus.decoding import numbered_lines
+from tfbridge.tools.inputs.decoding import numbered_lines
 
 _TEXT_ENDINGS = ".idx", ".index", ".tfindex"
 _HEADERS_CHECKED = 16

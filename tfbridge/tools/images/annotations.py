@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.csv_layout import open_table
-from tfbridge.tools.corpus.csv_rows import CsvOptions
-from tfbridge.tools.corpus.decoding import numbered_lines
+from tfbridge.tools.inputs.csv_layout import open_table
+from tfbridge.tools.inputs.csv_rows import CsvOptions
+from tfbridge.tools.inputs.decoding import numbered_lines
 
 SIDES = "xmin", "ymin", "xmax", "ymax"
 Box = tuple[float, ...]

@@ -16,7 +16,6 @@ from tfbridge.records.format.writer import ShardedWriter
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
-from tfbridge.tools.corpus.csv_rows import CsvOptions
 from tfbridge.tools.images.annotations import (
     Box,
     class_folders,
@@ -28,6 +27,7 @@ from tfbridge.tools.images.image_files import IMAGE_KEY, ImageReader, Outcome
 from tfbridge.tools.images.labels import check_against_folders, check_against_shards
 from tfbridge.tools.images.restart_markers import Rewriter
 from tfbridge.tools.images.shrinking import RESIZED, SMALL, shrinker_for
+from tfbridge.tools.inputs.csv_rows import CsvOptions
 
 _SHARD_BYTES = 128 << 20
 _NOT_IMAGES = ".txt", ".xml", ".json", ".csv", ".tsv", ".md", ".db", ".ini"

@@ -21,7 +21,7 @@ from tfbridge.errors import CHANGED, InputError
 from tfbridge.records.format.reading import payloads
 from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.format.writer import framed
-from tfbridge.tools.corpus.csv_rows import CsvTable, header_line, require_one_quoting
+from tfbridge.tools.inputs.csv_rows import CsvTable, header_line, require_one_quoting
 
 Chunk = tuple[int, bytes]  # A number of items, and their bytes.
 

@@ -22,8 +22,8 @@ from tfbridge.storage.naming import sidecars
 from tfbridge.storage.naming.listing import Listing
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
-from tfbridge.tools.corpus.csv_layout import open_table
-from tfbridge.tools.corpus.csv_rows import CsvOptions
+from tfbridge.tools.inputs.csv_layout import open_table
+from tfbridge.tools.inputs.csv_rows import CsvOptions
 
 try:
     import apache_beam as beam

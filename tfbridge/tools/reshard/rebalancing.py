@@ -16,8 +16,8 @@ from tfbridge.storage.naming.listing import Listing
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.blocks import Block, count, deal, record_blocks, rows_block
 from tfbridge.tools.common import Report
-from tfbridge.tools.corpus.csv_layout import open_table
-from tfbridge.tools.corpus.csv_rows import CsvOptions, header_line
+from tfbridge.tools.inputs.csv_layout import open_table
+from tfbridge.tools.inputs.csv_rows import CsvOptions, header_line
 
 _COMPRESSION_OF_ENDING = {".gz": "gzip", ".deflate": "zlib"}  # As Beam reads them.
 

@@ -15,8 +15,8 @@ from tfbridge.storage.compression import checked_compression
 from tfbridge.storage.discovery import Path, listed
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
-from tfbridge.tools.corpus.parquet import arrow
-from tfbridge.tools.corpus.pipes import find_inputs
+from tfbridge.tools.inputs.parquet import arrow
+from tfbridge.tools.inputs.pipes import find_inputs
 from tfbridge.tools.tables import sources
 from tfbridge.tools.tables.columns import TYPES, Choices
 from tfbridge.tools.tables.indexable import indexable_source

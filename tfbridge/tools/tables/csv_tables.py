@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.tools.corpus.csv_layout import is_figure, open_table
-from tfbridge.tools.corpus.csv_rows import CsvOptions, Rows
+from tfbridge.tools.inputs.csv_layout import is_figure, open_table
+from tfbridge.tools.inputs.csv_rows import CsvOptions, Rows
 from tfbridge.tools.tables import csv_cells
 from tfbridge.tools.tables.columns import Batch, Choices
 from tfbridge.tools.tables.number_text import DecimalMark, decimal_mark

@@ -13,10 +13,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.tools.corpus import parquet
-from tfbridge.tools.corpus.decoding import decoded_chunks, ending_of
-from tfbridge.tools.corpus.json_rows import JSON_ENDINGS, JSON_START, JsonOptions
-from tfbridge.tools.corpus.pipes import as_file, open_input
+from tfbridge.tools.inputs import parquet
+from tfbridge.tools.inputs.decoding import decoded_chunks, ending_of
+from tfbridge.tools.inputs.json_rows import JSON_ENDINGS, JSON_START, JsonOptions
+from tfbridge.tools.inputs.pipes import as_file, open_input
 from tfbridge.tools.tables import arrow_values, csv_cells, json_tables
 from tfbridge.tools.tables.columns import Batch, Choices
 from tfbridge.tools.tables.csv_tables import CsvFiles

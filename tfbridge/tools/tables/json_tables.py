@@ -11,7 +11,7 @@ import pyarrow.json
 
 from tfbridge.backends.interface import OutColumn
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.json_rows import JsonOptions, parse_row, read_json
+from tfbridge.tools.inputs.json_rows import JsonOptions, parse_row, read_json
 from tfbridge.tools.tables import arrow_values, python_values
 from tfbridge.tools.tables.columns import MAX_DEPTH, Batch, Choices
 from tfbridge.tools.tables.sources import Tasks

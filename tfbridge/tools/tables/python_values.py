@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from tfbridge.example.losses import first_rounded_integer
-from tfbridge.tools.corpus.parquet import arrow
+from tfbridge.tools.inputs.parquet import arrow
 from tfbridge.tools.tables import encoded_values
 from tfbridge.tools.tables.columns import (
     MAX_DEPTH,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from tfbridge.tools.corpus.parquet import arrow, bytes_of, rows_at_once
+from tfbridge.tools.inputs.parquet import arrow, bytes_of, rows_at_once
 from tfbridge.tools.tables import python_values
 from tfbridge.tools.tables.columns import Batch, Choices
 

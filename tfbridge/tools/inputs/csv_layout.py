@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.csv_dialect import MAX_ROW, Dialect
-from tfbridge.tools.corpus.csv_quoting import STANDARD_DELIMITERS
-from tfbridge.tools.corpus.csv_rows import EXCEL_HINT, CsvOptions, CsvTable
-from tfbridge.tools.corpus.decoding import Opener, ending_of, line_chunks
-from tfbridge.tools.corpus.pipes import open_input
+from tfbridge.tools.inputs.csv_dialect import MAX_ROW, Dialect
+from tfbridge.tools.inputs.csv_quoting import STANDARD_DELIMITERS
+from tfbridge.tools.inputs.csv_rows import EXCEL_HINT, CsvOptions, CsvTable
+from tfbridge.tools.inputs.decoding import Opener, ending_of, line_chunks
+from tfbridge.tools.inputs.pipes import open_input
 
 _DELIMITERS = "\t;|,"  # In a tie the rarer wins: commas also turn up inside fields.
 _SAMPLE_ROWS, _SAMPLE_LINES = 50, 1000

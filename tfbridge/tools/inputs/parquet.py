@@ -11,7 +11,7 @@ import numpy as np
 
 from tfbridge.arrays import Ints
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
-from tfbridge.tools.corpus.pipes import stored_at
+from tfbridge.tools.inputs.pipes import stored_at
 
 MAGIC = b"PAR1\x15"
 

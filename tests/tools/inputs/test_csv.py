@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import contents, saved_as_people_do
 
 from tfbridge import rebalance
-from tfbridge.tools.corpus import csv_dialect, csv_layout, csv_rows, decoding
-from tfbridge.tools.corpus.csv_layout import open_table
-from tfbridge.tools.corpus.csv_rows import CsvOptions, CsvTable
+from tfbridge.tools.inputs import csv_dialect, csv_layout, csv_rows, decoding
+from tfbridge.tools.inputs.csv_layout import open_table
+from tfbridge.tools.inputs.csv_rows import CsvOptions, CsvTable
 
 HEADER, ROWS = (
     "city,note,size\n",

@@ -14,11 +14,11 @@ from tfbridge.storage.sink import Sink
 from tfbridge.tools.corpus import token_files
 from tfbridge.tools.corpus.documents import Documents, Part, Piece
 from tfbridge.tools.corpus.formats import Input
-from tfbridge.tools.corpus.json_rows import JsonOptions
 from tfbridge.tools.corpus.pickles import read_pickle
-from tfbridge.tools.corpus.pipes import as_file, stored_at
 from tfbridge.tools.corpus.stored_documents import StoredDocuments
 from tfbridge.tools.corpus.tokenizing import Tokenizer
+from tfbridge.tools.inputs.json_rows import JsonOptions
+from tfbridge.tools.inputs.pipes import as_file, stored_at
 
 _COPIED_AT_ONCE = 1 << 22
 

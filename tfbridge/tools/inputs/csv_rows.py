@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tfbridge.errors import ArgumentError, InputError, require_choice
-from tfbridge.tools.corpus import csv_quoting
-from tfbridge.tools.corpus.csv_dialect import MAX_ROW, QUOTINGS, Dialect, RowCutter
-from tfbridge.tools.corpus.decoding import Opener, line_chunks
-from tfbridge.tools.corpus.pipes import open_input
+from tfbridge.tools.inputs import csv_quoting
+from tfbridge.tools.inputs.csv_dialect import MAX_ROW, QUOTINGS, Dialect, RowCutter
+from tfbridge.tools.inputs.decoding import Opener, line_chunks
+from tfbridge.tools.inputs.pipes import open_input
 
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 

@@ -16,9 +16,9 @@ import numpy as np
 from tfbridge.errors import ArgumentError, InputError, TFBridgeError
 from tfbridge.records.format import foreign
 from tfbridge.records.format.sniffing import SNIFF_SIZE, starts_with_record
-from tfbridge.tools.corpus import parquet
-from tfbridge.tools.corpus.decompressing import decompressing
-from tfbridge.tools.corpus.pipes import open_input
+from tfbridge.tools.inputs import parquet
+from tfbridge.tools.inputs.decompressing import decompressing
+from tfbridge.tools.inputs.pipes import open_input
 
 Opener = Callable[[str], IO[bytes]]
 

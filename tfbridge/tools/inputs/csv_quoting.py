@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.csv_dialect import CHOOSE_QUOTING, Dialect, QuotingError, RowCutter
+from tfbridge.tools.inputs.csv_dialect import CHOOSE_QUOTING, Dialect, QuotingError, RowCutter
 
 Chunks = Callable[[], Iterator[str]]  # Reads the file from its start.
 

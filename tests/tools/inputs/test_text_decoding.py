@@ -7,7 +7,7 @@ import pytest
 from corpora import COMPRESSORS, zstd
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.tools.corpus import decoding
+from tfbridge.tools.inputs import decoding
 
 TEXT = "café\nthé\n"
 compressors = pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)

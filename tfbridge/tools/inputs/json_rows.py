@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tfbridge.errors import InputError
-from tfbridge.tools.corpus.decoding import decoded_chunks, ending_of, lines_in
-from tfbridge.tools.corpus.json_cursor import DECODER, Cursor, ValueTooLarge
+from tfbridge.tools.inputs.decoding import decoded_chunks, ending_of, lines_in
+from tfbridge.tools.inputs.json_cursor import DECODER, Cursor, ValueTooLarge
 
 JSON_ENDINGS = ".jsonl", ".ndjson", ".json"
 # The start of an object, or of an array of them.
