@@ -100,8 +100,8 @@ def bare_loop_seconds(path: str) -> float:
 
 def reader_seconds(path: str) -> float:
     """The time for all that `windows` does to JSON Lines before the tokenizer."""
-    from tfbridge.tools.corpus.documents import Documents
     from tfbridge.tools.inputs.json_rows import JsonOptions
+    from tfbridge.tools.windows.documents import Documents
 
     started = time.perf_counter()
     for _ in Documents(None, None, True).in_json(path, JsonOptions()):

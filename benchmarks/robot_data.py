@@ -13,11 +13,12 @@ from PIL import Image
 
 import tfbridge
 from tfbridge.backends.selection import Backend
-from tfbridge.episodes.index.columns import CELL, IN_HEAP, NUMBERS, TEXT, columns_of
-from tfbridge.episodes.index.store import FrameStore
-from tfbridge.episodes.index.stored import FrameIndex, Head
+from tfbridge.episodes.index.codec import FrameIndexes
+from tfbridge.episodes.index.file_format import FrameIndex, Head
+from tfbridge.episodes.index.schema import CELL, IN_HEAP, NUMBERS, TEXT, columns_of
 from tfbridge.records.format.framing import OVERHEAD, header_for
 from tfbridge.records.format.shard import Shard
+from tfbridge.sidecars.store import sidecar_directories
 from tfbridge.storage.discovery import locate
 from tfbridge.tfds.features import read_features
 from tfbridge.tfds.info import read_info
@@ -100,7 +101,10 @@ def write_large_index(directory: Path, index_dir: Path, num_shards: int) -> None
     }
     paths = _describe(directory, [DROID_EPISODES_A_SHARD] * num_shards, **step)
     columns = columns_of("robot", read_features(read_info(locate(directory))))[0]
-    store, index = FrameStore(columns, Backend("python"), index_dir), _shard_index(columns)
+    store, index = (
+        FrameIndexes(columns, Backend("python"), sidecar_directories(index_dir)).store,
+        _shard_index(columns),
+    )
     for path in paths:
         path.write_bytes(header_for(int(index.head.offsets[1]) - OVERHEAD))
         os.truncate(path, int(index.head.offsets[-1]))

@@ -23,9 +23,9 @@ from shards import write_shards
 
 import tfbridge
 from tfbridge.backends.numba.primitives.calls import address_of, pread
+from tfbridge.plan.range_sequence import RangeSequence
 from tfbridge.plan.schedule import EpochPlan, Schedule
 from tfbridge.plan.stream import StreamPlan
-from tfbridge.plan.tape import Tape
 
 IMAGES, DELAY = 16_384, 0.02
 
@@ -99,11 +99,11 @@ def first_batch(is_stream: bool, is_traced: bool) -> float:
     schedule = Schedule(int(bounds[-1]), 256, "repeat", 777, 1024)
     if is_stream:
         plan: Any = StreamPlan(
-            schedule, [Tape.between(bounds).shuffled(np.uint64(1))], 1 << 16, 0, 0
+            schedule, [RangeSequence.between(bounds).shuffled(np.uint64(1))], 1 << 16, 0, 0
         )
     else:
         plan = EpochPlan(schedule, True, 0, 0)
-    records = plan.slots(range(1)).records
+    records = plan.indices(range(1)).records
     assert len(set(records)) == len(np.searchsorted(bounds, records)) == 256
     return tracemalloc.get_traced_memory()[1] if is_traced else time.perf_counter() - started
 

@@ -20,14 +20,10 @@ import simplejpeg
 from PIL import Image
 
 import tfbridge
-from tfbridge.backends.augment import code, operations
-from tfbridge.backends.interface import Column, PixelFormat
 from tfbridge.backends.numba import framer as numba_framer
 from tfbridge.backends.numba import joining as numba_joining
 from tfbridge.backends.numba import parser as numba_parser
-from tfbridge.backends.numba import pixels as numba_pixels
-from tfbridge.backends.numba import png as numba_png
-from tfbridge.backends.numba.jpeg import decoder
+from tfbridge.backends.protocols import Column
 from tfbridge.backends.python import joining
 from tfbridge.backends.python import parser as numpy_parser
 from tfbridge.backends.python import reference as python_parser
@@ -35,18 +31,24 @@ from tfbridge.backends.selection import Backend
 from tfbridge.errors import RowError, TFBridgeError
 from tfbridge.example.tensor_proto import usual_header
 from tfbridge.features import encoded
-from tfbridge.features.fields import Leaf, Parsed, check_episodes, leaves_of
+from tfbridge.features.fields import ImageCodecs, Leaf, Parsed, check_episodes, leaves_of
+from tfbridge.images.augment import augmenter
+from tfbridge.images.augment.drawing import code, operations
+from tfbridge.images.codecs import png_kernel as numba_png
+from tfbridge.images.codecs.decode import as_rgba, decode_as, decode_like_pillow, decode_with
+from tfbridge.images.codecs.jpeg_header import read_jpeg
+from tfbridge.images.codecs.jpeg_kernels import decoder
+from tfbridge.images.imagenet import crops as views
+from tfbridge.images.imagenet import kernels as numba_pixels
+from tfbridge.images.imagenet.protocols import PixelFormat
+from tfbridge.images.imagenet.rendering import render_encoded
 from tfbridge.records.format import framing, index, salvage
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.writer import framed
 from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
-from tfbridge.tools.corpus.pickles import read_pickle
-from tfbridge.vision import augmenting, views
-from tfbridge.vision.decode import as_rgba, decode_as, decode_like_pillow, decode_with
-from tfbridge.vision.jpeg_header import read_jpeg
-from tfbridge.vision.rendering import render_encoded
+from tfbridge.tools.windows.pickles import read_pickle
 
 DTYPES = {"i": "int64", "f": "float32", "b": "bytes"}
 SPECS = {key: tfbridge.VarLen(dtype) for key, dtype in DTYPES.items()}
@@ -65,7 +67,7 @@ CROP = [
     (code.RESIZE, operations.BICUBIC, code.DOWN_FIRST_IF_CHEAPER),
 ]
 LEVELS = np.tile(np.arange(256, dtype="f4").view("u4"), (1, 3, 1))
-AUGMENTER = augmenting.Augmenter(Backend("numba"), [(CROP, operations.Encoding(LEVELS, 4, True))])
+AUGMENTER = augmenter.Augmenter(Backend("numba"), [(CROP, operations.Encoding(LEVELS, 4, True))])
 
 
 def outcome(action: Callable[..., Any], *arguments: Any) -> Any:
@@ -138,7 +140,9 @@ def arrays_target(data: bytes, _: Path) -> None:
 def field_of(leaf: Leaf, frames: Payloads, parser: Any, join: Any) -> Any:
     columns = parser.parse(frames, leaf.specs, False)
     lists = parser.parse_lists(frames, leaf.lists) if leaf.lists else {}
-    parsed = Parsed(frames.buffer.data, columns, lists, decode_with, None, frames, join)
+    parsed = Parsed(
+        frames, frames.buffer.data, columns, lists, join, ImageCodecs(decode_with, decode_as)
+    )
     values, lengths, _ = leaf.read(parsed)
     return (tuple(values) if values.dtype == object else values), values.shape, lengths
 
@@ -170,7 +174,7 @@ def image_target(data: bytes, _: Path) -> None:
 
     whole = outcome(decode_like_pillow, data)
     with contextlib.suppress(RowError):
-        targets = [augmenting.Target(from_area)], [augmenting.Target(from_whole)]
+        targets = [augmenter.Target(from_area)], [augmenter.Target(from_whole)]
         AUGMENTER.from_encoded(memoryview(bytearray(data)), spans, seeds[:, 0], targets[0])
         if isinstance(whole, np.ndarray):
             AUGMENTER.from_pixels({0: whole}, seeds[:, 0], targets[1])
@@ -213,7 +217,8 @@ def tfds_target(data: bytes, scratch: Path) -> None:
         fields = {}
         for leaf in leaves_of(tree):
             columns = numba_parser.parse(frames, leaf.specs, False)
-            parsed = Parsed(frames.buffer.data, columns, {}, decode_with, numba_png.decode_alike)
+            codecs = ImageCodecs(decode_with, decode_as, numba_png.decode_alike)
+            parsed = Parsed(frames, frames.buffer.data, columns, {}, codecs=codecs)
             fields[leaf] = leaf.read(parsed)
         check_episodes(tree, fields)
 

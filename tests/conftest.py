@@ -148,9 +148,9 @@ def tool_backend(request, monkeypatch):
     """The tools choose by the input's size. This makes them use one backend, in small blocks."""
     from tfbridge.backends import selection
     from tfbridge.tools import blocks
-    from tfbridge.tools.corpus import windows
+    from tfbridge.tools.convert import json_tables
     from tfbridge.tools.inputs import parquet
-    from tfbridge.tools.tables import json_tables
+    from tfbridge.tools.windows import windows
 
     monkeypatch.setattr(selection, "_SMALL_JOB", 0 if request.param == "numba" else 2**62)
     monkeypatch.setattr(blocks, "_BLOCK_BYTES", 100)

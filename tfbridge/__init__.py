@@ -21,32 +21,33 @@ from tfbridge.records.format.writer import RecordWriter, ShardedWriter
 
 if TYPE_CHECKING:
     from tfbridge.batches.ragged import Ragged
+    from tfbridge.datasets.create_dataset import create_dataset
+    from tfbridge.datasets.exports import as_numpy, as_tf_dataset
+    from tfbridge.datasets.from_tf_data import FromTFData
+    from tfbridge.datasets.indexed import IndexedShards
+    from tfbridge.datasets.loader import Loader
+    from tfbridge.datasets.mix import Mix
+    from tfbridge.datasets.shards import TFRecordShards
+    from tfbridge.datasets.tfds_dataset import TFDSDataset
+    from tfbridge.episodes.dataset import Frames
     from tfbridge.episodes.normalizing import Normalizer
-    from tfbridge.loading.dataset import TFRecordShards
-    from tfbridge.loading.exports import as_numpy, as_tf_dataset
-    from tfbridge.loading.frames import Frames
-    from tfbridge.loading.from_tf_data import FromTFData
-    from tfbridge.loading.indexed import IndexedShards
-    from tfbridge.loading.loader import Loader, create_dataset
-    from tfbridge.loading.mix import Mix
-    from tfbridge.loading.statistics_files import read_statistics, write_statistics
-    from tfbridge.loading.tfds_dataset import TFDSDataset
-    from tfbridge.recipes.imagenet import ImageNet
-    from tfbridge.recipes.images import Images
-    from tfbridge.recipes.tokens import Tokens
+    from tfbridge.episodes.statistics_files import read_statistics, write_statistics
+    from tfbridge.images.augment.recipe import Images
+    from tfbridge.images.codecs.decode import decode_image
+    from tfbridge.images.imagenet.recipe import ImageNet
+    from tfbridge.text.recipe import Tokens
     from tfbridge.tools.bench.report import bench_records
-    from tfbridge.tools.compiling import compile_kernels
-    from tfbridge.tools.corpus.windows import write_windows
-    from tfbridge.tools.examine.contact_sheet import write_contact_sheet
-    from tfbridge.tools.examine.indexing import build_indexes
-    from tfbridge.tools.examine.inspection import inspect_records
-    from tfbridge.tools.examine.verification import verify_records
+    from tfbridge.tools.compile.compiling import compile_kernels
+    from tfbridge.tools.convert.converting import write_records
     from tfbridge.tools.images.folders import write_images
-    from tfbridge.tools.images.optimizing import optimize_images
-    from tfbridge.tools.reshard.rebalancing import rebalance
-    from tfbridge.tools.reshard.split import split_records
-    from tfbridge.tools.tables.converting import write_records
-    from tfbridge.vision.decode import decode_image
+    from tfbridge.tools.index.indexing import build_indexes
+    from tfbridge.tools.inspect.contact_sheet import write_contact_sheet
+    from tfbridge.tools.inspect.inspection import inspect_records
+    from tfbridge.tools.optimize.optimizing import optimize_images
+    from tfbridge.tools.rebalance.rebalancing import rebalance
+    from tfbridge.tools.split.splitting import split_records
+    from tfbridge.tools.verify.verification import verify_records
+    from tfbridge.tools.windows.windows import write_windows
 
 __version__ = version.VERSION
 
@@ -104,37 +105,49 @@ __all__ = [
 
 # Imported on first use, so that working with files does not wait for torch.
 _DEFERRED = {
-    "Frames": "tfbridge.loading.frames",
+    "Frames": "tfbridge.episodes.dataset",
     "Normalizer": "tfbridge.episodes.normalizing",
-    "read_statistics": "tfbridge.loading.statistics_files",
-    "write_statistics": "tfbridge.loading.statistics_files",
-    "FromTFData": "tfbridge.loading.from_tf_data",
-    "as_numpy": "tfbridge.loading.exports",
-    "as_tf_dataset": "tfbridge.loading.exports",
-    "ImageNet": "tfbridge.recipes.imagenet",
-    "Images": "tfbridge.recipes.images",
-    "IndexedShards": "tfbridge.loading.indexed",
-    "Loader": "tfbridge.loading.loader",
-    "Mix": "tfbridge.loading.mix",
-    "Ragged": "tfbridge.batches.collation",  # Which tells torch.load of it.
-    "TFDSDataset": "tfbridge.loading.tfds_dataset",
-    "TFRecordShards": "tfbridge.loading.dataset",
-    "create_dataset": "tfbridge.loading.loader",
-    "decode_image": "tfbridge.vision.decode",
-    "Tokens": "tfbridge.recipes.tokens",
+    "read_statistics": "tfbridge.episodes.statistics_files",
+    "write_statistics": "tfbridge.episodes.statistics_files",
+    "FromTFData": "tfbridge.datasets.from_tf_data",
+    "as_numpy": "tfbridge.datasets.exports",
+    "as_tf_dataset": "tfbridge.datasets.exports",
+    "ImageNet": "tfbridge.images.imagenet.recipe",
+    "Images": "tfbridge.images.augment.recipe",
+    "IndexedShards": "tfbridge.datasets.indexed",
+    "Loader": "tfbridge.datasets.loader",
+    "Mix": "tfbridge.datasets.mix",
+    "Ragged": "tfbridge.batches.ragged",
+    "TFDSDataset": "tfbridge.datasets.tfds_dataset",
+    "TFRecordShards": "tfbridge.datasets.shards",
+    "create_dataset": "tfbridge.datasets.create_dataset",
+    "decode_image": "tfbridge.images.codecs.decode",
+    "Tokens": "tfbridge.text.recipe",
     "bench_records": "tfbridge.tools.bench.report",
-    "build_indexes": "tfbridge.tools.examine.indexing",
-    "compile_kernels": "tfbridge.tools.compiling",
-    "inspect_records": "tfbridge.tools.examine.inspection",
-    "optimize_images": "tfbridge.tools.images.optimizing",
-    "rebalance": "tfbridge.tools.reshard.rebalancing",
-    "split_records": "tfbridge.tools.reshard.split",
-    "verify_records": "tfbridge.tools.examine.verification",
-    "write_contact_sheet": "tfbridge.tools.examine.contact_sheet",
+    "build_indexes": "tfbridge.tools.index.indexing",
+    "compile_kernels": "tfbridge.tools.compile.compiling",
+    "inspect_records": "tfbridge.tools.inspect.inspection",
+    "optimize_images": "tfbridge.tools.optimize.optimizing",
+    "rebalance": "tfbridge.tools.rebalance.rebalancing",
+    "split_records": "tfbridge.tools.split.splitting",
+    "verify_records": "tfbridge.tools.verify.verification",
+    "write_contact_sheet": "tfbridge.tools.inspect.contact_sheet",
     "write_images": "tfbridge.tools.images.folders",
-    "write_records": "tfbridge.tools.tables.converting",
-    "write_windows": "tfbridge.tools.corpus.windows",
+    "write_records": "tfbridge.tools.convert.converting",
+    "write_windows": "tfbridge.tools.windows.windows",
 }
+# Users get objects of these kinds but never construct them. Pickles find them here.
+_DEFERRED.update(
+    AtomicList="tfbridge.batches.nesting",
+    DatasetInfo="tfbridge.datasets.tfds_metadata",
+    ListRow="tfbridge.batches.markers",
+    OpenExample="tfbridge.batches.markers",
+    PickledByValue="tfbridge.batches.markers",
+    RankInfo="tfbridge.distributed.topology",
+    Row="tfbridge.batches.markers",
+    VariableSizeTensor="tfbridge.batches.markers",
+    restore_tensor="tfbridge.batches.markers",
+)
 
 
 def __getattr__(name: str) -> Any:

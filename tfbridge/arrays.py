@@ -57,31 +57,31 @@ def narrowest(largest: int) -> type[np.integer[Any]]:
     return np.uint32 if largest < 2**32 else np.int64
 
 
-def objects(items: Sequence[Any]) -> Array:
+def object_array(items: Sequence[Any]) -> Array:
     """A flat array of objects, even where they are arrays of one shape."""
     return np.fromiter(items, object, len(items))
 
 
-def bounds(counts: Any) -> Ints:
+def run_bounds(counts: Any) -> Ints:
     """Where runs of these lengths start when laid end to end, and where the last one ends."""
     ends = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=ends[1:])
     return ends
 
 
-def owners(cuts: Ints, places: Any) -> Any:
-    """The number of the run that holds each place, given the runs' `bounds`."""
+def run_index(cuts: Ints, places: Any) -> Any:
+    """The number of the run that holds each place, given the runs' `run_bounds`."""
     return np.searchsorted(cuts, places, "right") - 1
 
 
-def sums(values: Array, counts: Ints) -> Ints:
+def run_sums(values: Array, counts: Ints) -> Ints:
     """The total of each run of `counts` values."""
-    return np.diff(bounds(values)[bounds(counts)])
+    return np.diff(run_bounds(values)[run_bounds(counts)])
 
 
-def runs(items: Any, counts: Ints) -> list[Any]:
+def split_runs(items: Any, counts: Ints) -> list[Any]:
     """`items` cut into consecutive slices of these lengths."""
-    cuts = bounds(counts).tolist()
+    cuts = run_bounds(counts).tolist()
     return [items[start:end] for start, end in zip(cuts, cuts[1:])]
 
 

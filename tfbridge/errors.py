@@ -9,17 +9,22 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 RESTORE = "Copy or write the file again."
-# Advice for those who gave `features=`. Under a recipe it is replaced.
-READ_RAW = 'read them with features="raw" or read_records().'
-USE_STORED_DTYPE = "give `features` the dtype that is stored, or leave the key out."
 CHANGED = "the input changed while it was read. Run the command again."
+
+Self = TypeVar("Self", bound="TFBridgeError")
+Advised = TypeVar("Advised", bound="ErrorWithAdvice")
 
 
 class TFBridgeError(Exception):
     """The base of every error that tfbridge raises."""
+
+    def within(self: Self, location: str) -> Self:
+        """Put a location, such as a record or a feature, in front of the message. Return self."""
+        self.args = (f"{location}: {self}",)
+        return self
 
 
 class CorruptRecordError(TFBridgeError):
@@ -46,6 +51,56 @@ class ForeignFile(CorruptRecordError):
 
 class FeatureError(TFBridgeError):
     """A well-formed record does not fit the features asked of it."""
+
+
+class ErrorWithAdvice(TFBridgeError):
+    """An error that keeps its problem apart from its advice, for callers that know better advice.
+
+    The message is the `problem`, then the advice, then a `hint` that holds in any case.
+    """
+
+    problem = ""
+    hint = ""
+
+    @classmethod
+    def of(cls: type[Advised], problem: str, advice: str, hint: str = "") -> Advised:
+        """Return the error that has these parts."""
+        error = cls()
+        error.problem = problem
+        error.hint = hint
+        error.set_advice(advice)
+        return error
+
+    def set_advice(self, advice: str) -> None:
+        self.args = (f"{self.problem} {advice}{self.hint}",)
+
+    def within(self: Advised, location: str) -> Advised:
+        self.problem = f"{location}: {self.problem}"
+        return super().within(location)
+
+
+class WrongDtype(ErrorWithAdvice, FeatureError):
+    """A feature is stored with another dtype than was asked for."""
+
+    mismatch = ""  # The first sentence of the problem, which names the key and both dtypes.
+
+
+class NotAnExample(ErrorWithAdvice):
+    """A record is not a serialized Example. The advice says how to read its payload."""
+
+    READ_RAW = 'read them with features="raw" or read_records().'
+
+
+class MalformedExample(NotAnExample, CorruptRecordError):
+    """A record is not a well-formed protobuf message."""
+
+
+class OtherMessage(NotAnExample, FeatureError):
+    """A record is a protobuf message of another type."""
+
+
+class UndecodableImage(ErrorWithAdvice, CorruptRecordError):
+    """An image is damaged, or has a format that is not known."""
 
 
 class StorageError(TFBridgeError, OSError):
@@ -77,12 +132,11 @@ class RowError(Exception):
 
     def at(self, where: str) -> TFBridgeError:
         """Return the error for users, with the record's place in front of its message."""
-        self.error.args = (f"{where}: {self.error}",)
-        return self.error
+        return self.error.within(where)
 
 
 @contextlib.contextmanager
-def among(rows: Any) -> Iterator[None]:
+def remap_error_rows(rows: Any) -> Iterator[None]:
     """Renumber a `RowError` raised by code that works on these `rows` of a larger batch.
 
     The error is raised again with the row's number in that batch. It serves as a context manager or
@@ -94,25 +148,25 @@ def among(rows: Any) -> Iterator[None]:
         raise RowError(int(rows[failure.row]), failure.error) from None
 
 
-def place(path: str, record: int, offset: int, compressed: bool = False) -> str:
+def describe_record(path: str, record: int, offset: int, compressed: bool = False) -> str:
     """Say where a record is, the same way in every message."""
     unit = "uncompressed byte" if compressed else "byte"
     return f"{path}: record {record} at {unit} offset {offset}"
 
 
-def add_place(error: Exception, place: str, doing: str) -> None:
+def add_location(error: Exception, location: str, doing: str) -> None:
     """Name where a user's function failed, without changing the type that they may be catching."""
     if isinstance(error, TFBridgeError):
-        error.args = (f"{place}: {error}",)
+        error.within(location)
     elif hasattr(error, "add_note"):  # Python 3.11 and later.
-        error.add_note(f"while {doing} {place}")
+        error.add_note(f"while {doing} {location}")
 
 
-class Unasked(int):
+class DefaultInt(int):
     """A default that can be told from the same number given on purpose."""
 
 
-class UnaskedChoice(str):
+class DefaultStr(str):
     """A default that can be told from the same string given on purpose."""
 
 

@@ -41,7 +41,7 @@ class FixedArguments:
 def _argument_names(kind: type) -> frozenset[str]:
     names = set(_HABITUAL)
     for base in kind.__mro__:
-        if base.__module__.startswith("tfbridge.") and "__init__" in vars(base):
+        if base.__module__.partition(".")[0] == "tfbridge" and "__init__" in vars(base):
             names.update(inspect.signature(vars(base)["__init__"]).parameters)
     # A property decides for itself.
     return frozenset(name for name in names if not isinstance(getattr(kind, name, None), property))

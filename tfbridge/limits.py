@@ -33,16 +33,16 @@ def set_limits(**limits: int) -> dict[str, int]:
     return before
 
 
-class Carried:
+class LimitsSnapshot:
     """A token that, when pickled for a spawned process, sets the current limits there."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return _arrived, (dict(current) if get_spawning_popen() else {},)
 
 
-def _arrived(limits: dict[str, int]) -> Carried:
+def _arrived(limits: dict[str, int]) -> LimitsSnapshot:
     current.update(limits)
-    return Carried()
+    return LimitsSnapshot()
 
 
 class Exceeded(CorruptRecordError):

@@ -13,7 +13,7 @@ from tfbridge import VarLen, encode_example, encode_sequence_example
 from tfbridge.backends.numba import crc as numba_crc
 from tfbridge.backends.python import parser as numpy_parser
 from tfbridge.backends.python import reference as python_parser
-from tfbridge.backends.selection import load_parser
+from tfbridge.backends.selection import Backend
 from tfbridge.errors import RowError
 
 SPECS = {key: VarLen(dtype) for key, dtype in DTYPES.items()}
@@ -24,7 +24,7 @@ def parser(request, monkeypatch):
     require_backend(request)
     monkeypatch.setattr(numpy_parser, "_MIN_BYTES", 0)
     monkeypatch.setattr(numpy_parser, "_MIN_SPANS_A_STEP", 0)
-    return load_parser(request.param)
+    return Backend(request.param).parser()
 
 
 def outcome(parser, payloads, all_keys):

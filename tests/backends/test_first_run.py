@@ -75,7 +75,7 @@ def test_the_reference_serves_meanwhile_even_by_number(path, cold, monkeypatch):
 def test_operations_whose_backends_may_differ_wait_for_their_kernels(
     path, cold, monkeypatch, steps
 ):
-    monkeypatch.delattr("tfbridge.backends.python.augment.run", raising=True)
+    monkeypatch.delattr("tfbridge.images.augment.reference.run", raising=True)
     dataset = TFRecordShards(path, transform=Images(transforms.Compose(steps)))
     assert len(list(DataLoader(dataset, batch_size=None))) == 60
 
@@ -106,7 +106,7 @@ def test_a_real_first_run_says_so_in_a_log_and_fills_the_cache(tmp_path):
 
 
 def test_without_a_process_to_compile_in_it_compiles_in_place(path, monkeypatch):
-    part = compiling.Part("parser")
+    part = compiling.KernelModule("backends.numba.parser")
     monkeypatch.setattr(compiling, "_compilers", {part: None})
     monkeypatch.setattr("sys.executable", str(path) + "-absent")
     assert compiling.load_if_compiled(part) is compiling.load(part)
@@ -141,12 +141,17 @@ def test_the_command_leaves_nothing_to_compile():
     report = json.loads(run("-m", "tfbridge", "compile", "--json").stdout)
     assert report["directory"] == jit.cache_directory() and report["processor"]
     code = """
-        import importlib, pkgutil
-        from tfbridge.backends import compiling, numba
+        import importlib, pathlib
+        import tfbridge
+        from tfbridge.backends import compiling
         compiling.may_compile.set(False)
-        for found in pkgutil.walk_packages(numba.__path__, f"{numba.__name__}."):
-            importlib.import_module(found.name)
-        print(numba.augment.running.prepare(numba.augment.running._FUNCTIONS).any())
+        root = pathlib.Path(tfbridge.__file__).parent
+        for path in root.rglob("*.py"):
+            if "backends.numba.jit import" in path.read_text():
+                name = ".".join(path.relative_to(root).with_suffix("").parts)
+                importlib.import_module(f"tfbridge.{name}")
+        from tfbridge.images.augment.kernels import running
+        print(running.prepare(running._FUNCTIONS).any())
     """
     assert run_code(code).stdout == "True\n"
 
@@ -158,7 +163,7 @@ def test_the_command_says_when_it_has_nowhere_to_write(cli, monkeypatch):
 
 
 def test_a_host_has_one_compiler(tmp_path, monkeypatch):
-    part, spawned = compiling.Part("parser"), []
+    part, spawned = compiling.KernelModule("backends.numba.parser"), []
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(compiling, "_compilers", {part: None})
     monkeypatch.setattr(compiling, "_awaited", set())

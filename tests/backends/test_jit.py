@@ -9,7 +9,9 @@ from tfbridge.backends.numba.jit import kernel
 def test_a_kernel_that_names_a_missing_module_is_refused():
     """Otherwise an edit to a module that has moved would leave a stale kernel in use."""
     with pytest.raises(FileNotFoundError, match="moved_away"):
-        kernel("int64(int64)", uses=["primitives/bits", "moved_away"])(lambda number: number)
+        kernel("int64(int64)", uses=["backends/numba/primitives/bits", "moved_away"])(
+            lambda number: number
+        )
 
 
 def test_kernels_compile_from_a_zip_archive(tmp_path):
@@ -19,7 +21,7 @@ def test_kernels_compile_from_a_zip_archive(tmp_path):
         import sys
         sys.path.insert(0, sys.argv[1])
         from tfbridge.backends.numba import jit
-        uses = ["primitives/bits", "../philox"]
+        uses = ["backends/numba/primitives/bits", "images/philox"]
         double = jit.kernel("int64(int64)", uses=uses)(lambda n: 2 * n)
         print(jit.__file__.startswith(sys.argv[1]), double(21))
     """

@@ -44,7 +44,7 @@ def batches(request, tmp_path, backend):
         dataset = TFRecordShards(path, features, backend=backend)
         workers = {"num_workers": 1} if "worker" in request.param else {}
         if workers and backend == "tensorflow":  # It is running here, so a fork would refuse.
-            multiprocessing.set_forkserver_preload(["tensorflow", "tfbridge.loading.dataset"])
+            multiprocessing.set_forkserver_preload(["tensorflow", "tfbridge.datasets.shards"])
             workers["multiprocessing_context"] = "forkserver"
         return drained(DataLoader(dataset, size, **workers))
 

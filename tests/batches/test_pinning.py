@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 
 from tfbridge import Frames, ImageNet, Images, Loader, Ragged, TFDSDataset, TFRecordShards, VarLen
-from tfbridge.batches.devices import each_leaf
+from tfbridge.batches.nesting import map_leaves
 from tfbridge.batches.pinning import pinned
 
 
@@ -44,7 +44,7 @@ KINDS = {
 
 def tensors_in(batch):
     found = []
-    each_leaf(found.append, batch)
+    map_leaves(found.append, batch)
     return found
 
 

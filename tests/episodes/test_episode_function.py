@@ -24,7 +24,7 @@ from support import ids, plain, run_code
 from torch.utils.data import DataLoader
 
 from tfbridge import FeatureError, Frames, TFBridgeError, decode_image
-from tfbridge.episodes import pieces
+from tfbridge.episodes import cells
 from tfbridge.host.shared_log import SharedLog
 
 
@@ -35,7 +35,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture
 def no_reads(monkeypatch):
-    monkeypatch.setattr(pieces.Pieces, "read", lambda *_: pytest.fail("a shard was read"))
+    monkeypatch.setattr(cells.Pieces, "read", lambda *_: pytest.fail("a shard was read"))
     return monkeypatch
 
 

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 
 from tfbridge import CorruptRecordError, FeatureError, Frames, Images, Mix, decode_image
 from tfbridge.backends.selection import Backend
+from tfbridge.images.resizing.loading import load_lanczos
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def test_the_kernel_equals_the_reference(sides, channels):
     rgba = np.random.default_rng(sides).integers(0, 256, (*sides[:2], 4), np.uint8)
     outs = np.full((2, 3, *sides[2:], channels), 7, np.uint8)
     for backend, out in zip(["python", "numba"], outs):
-        Backend(backend).lanczos()(rgba, out[1])
+        load_lanczos(Backend(backend))(rgba, out[1])
     assert np.array_equal(outs[0, ..., :3], outs[1, ..., :3]) and (outs[:, ::2] == 7).all()
 
 

@@ -11,7 +11,7 @@ from support import contents, numbered, run, stored_ids, write
 
 import tfbridge
 from tfbridge import read_records
-from tfbridge.tools.reshard import on_beam
+from tfbridge.tools.rebalance import on_beam
 
 DIRECT = ["rebalance", "--runner", "DirectRunner", "--num_output_files", 5]
 TWO_PROCESSES = [
@@ -142,9 +142,9 @@ def test_the_workers_wheel_installs_and_needs_no_more_than_beam_has(tmp_path, mo
 
 
 def test_without_beam_the_error_names_the_install(cli, monkeypatch):
-    import tfbridge.tools.reshard
+    import tfbridge.tools.rebalance
 
     monkeypatch.setitem(sys.modules, "apache_beam", None)
-    monkeypatch.delitem(sys.modules, "tfbridge.tools.reshard.on_beam")
+    monkeypatch.delitem(sys.modules, "tfbridge.tools.rebalance.on_beam")
     monkeypatch.delattr(tfbridge.tools.reshard, "on_beam")
     assert "pip install" in cli(*DIRECT, "--input_path", "a", "--output_path", "b", code=2)

@@ -4,7 +4,7 @@ import tokenizers
 from corpora import windows_in
 
 from tfbridge import decode_example, read_records
-from tfbridge.tools.corpus import documents
+from tfbridge.tools.windows import documents
 
 
 def test_gpt2_by_name(cli):

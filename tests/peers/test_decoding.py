@@ -9,7 +9,7 @@ from PIL import Image
 from support import encoded, jpeg_kinds, picture
 
 from tfbridge import decode_image
-from tfbridge.vision.decode import decode_with
+from tfbridge.images.codecs.decode import decode_with
 
 IMAGE = picture(45, 61)
 WITH_ALPHA = Image.merge("RGBA", [*IMAGE.split(), picture(45, 61, 1).convert("L")])

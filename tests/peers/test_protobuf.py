@@ -8,7 +8,7 @@ from parsing import DTYPES, VALUES, comparable, encodings, examples, parsed, val
 from tensorflow.core.example.example_pb2 import Example, SequenceExample
 
 import tfbridge
-from tfbridge.backends.selection import load_parser
+from tfbridge.backends.selection import Backend
 
 KINDS = {"int64": "int64_list", "float32": "float_list", "bytes": "bytes_list"}
 any_steps = st.sampled_from(list(VALUES)).flatmap(
@@ -58,7 +58,7 @@ def test_backends_parse_batches(name, batch, keys):
     stored = [Example.FromString(payload).features.feature for payload in batch]
     specs = {key: tfbridge.VarLen(DTYPES[key]) for key in sorted(keys)}
     expected = {key: [expected_of(features[key]) for features in stored] for key in keys}
-    assert parsed(load_parser(name), batch, specs) == expected
+    assert parsed(Backend(name).parser(), batch, specs) == expected
 
 
 @given(examples())

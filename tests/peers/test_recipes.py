@@ -7,7 +7,8 @@ import tf_pipeline
 from support import encoded, image_records, jpeg_kinds, one_crop, picture, write
 
 from tfbridge import ImageNet, TFRecordShards, create_dataset
-from tfbridge.backends.selection import load_pixels
+from tfbridge.backends.selection import Backend
+from tfbridge.images.imagenet.protocols import load_imagenet_kernels
 from tfbridge.plan.schedule import EpochPlan, Schedule
 
 NO_BOXES = np.empty((0, 4), "f4")
@@ -39,7 +40,7 @@ def random_boxes(rng):
 
 @pytest.mark.slow
 def test_the_crop_sampler_seed_for_seed(backend):
-    rng, pixels = np.random.default_rng(0), load_pixels(backend)
+    rng, pixels = np.random.default_rng(0), load_imagenet_kernels(Backend(backend))
     for _ in range(3000):
         height, width = rng.integers(1, rng.choice([8, 600, 600, 6000]), 2).tolist()
         case = height, width, random_boxes(rng), rng.integers(0, 2**64, 2, np.uint64)
@@ -72,7 +73,7 @@ def test_training_pixels_for_the_same_crop_and_flip(tmp_path, images, recipe, ep
     dataset = TFRecordShards(write(tmp_path / "f", records), transform=transform, seed=3)
     dataset.set_epoch(epoch)
     plan = EpochPlan(Schedule(len(images), 1, "repeat", 0, 1), False, 3, epoch)
-    seeds = plan.slots(range(len(images))).seeds.tolist()
+    seeds = plan.indices(range(len(images))).seeds.tolist()
     assert {seed % 2 for seed in seeds} == {0, 1}
     assert len(dataset) == len(images)
 

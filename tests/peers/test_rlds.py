@@ -12,6 +12,7 @@ from support import picture, run
 
 from tfbridge import Frames, as_tf_dataset
 from tfbridge.backends.selection import Backend
+from tfbridge.images.resizing.loading import load_lanczos
 
 F = tfds.features
 LENGTHS = [5, 1, 0, 9, 2, 4, 3]
@@ -164,7 +165,7 @@ def test_lanczos3(backend, stored, size):
     # Sharp edges make it overshoot.
     noise = np.random.default_rng(0).choice(np.array([0, 255], "u1"), (*stored, 4))
     for rgba in np.array(picture(*stored).convert("RGBA")), noise:
-        Backend(backend).lanczos()(rgba, out := np.zeros((*size, 3), np.uint8))
+        load_lanczos(Backend(backend))(rgba, out := np.zeros((*size, 3), np.uint8))
         assert_near([(out, like_dlimp(rgba[..., :3], size))])
 
 
@@ -172,7 +173,7 @@ def test_lanczos3_of_real_photographs(shared_data):
     pairs = []
     for path in sorted((shared_data / "imagenet" / "images").iterdir())[::10]:
         rgba = np.array(Image.open(path).convert("RGBA"))
-        Backend("numba").lanczos()(rgba, out := np.zeros((224, 224, 3), np.uint8))
+        load_lanczos(Backend("numba"))(rgba, out := np.zeros((224, 224, 3), np.uint8))
         pairs.append((out, like_dlimp(rgba[..., :3], (224, 224))))
     assert_near(pairs)
 

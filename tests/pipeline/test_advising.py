@@ -12,7 +12,6 @@ from support import ids, numbered, shards, write
 
 from tfbridge import Frames, Mix, TFRecordShards
 from tfbridge.backends.numba import reads
-from tfbridge.episodes import pieces
 from tfbridge.pipeline import advising
 from tfbridge.records.sources import held_windows
 from tfbridge.records.sources.fetch import Fetcher
@@ -31,8 +30,7 @@ def from_disk(monkeypatch):
             return future
 
     monkeypatch.setattr(advising, "_blocks_read", itertools.count().__next__)
-    for module in held_windows, pieces:
-        monkeypatch.setattr(module, "ThreadPoolExecutor", AtOnce)
+    monkeypatch.setattr(held_windows, "ThreadPoolExecutor", AtOnce)
 
 
 @pytest.fixture

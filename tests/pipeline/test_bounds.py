@@ -13,7 +13,7 @@ from support import encoded, ids, image_records, numbered, picture, plain, shard
 
 from tfbridge import CorruptRecordError, ImageNet, Loader, Mix, TFDSDataset
 from tfbridge.host import prefetch
-from tfbridge.pipeline import pipeline
+from tfbridge.pipeline import runner
 from tfbridge.records.sources.sequential import Cursor
 
 
@@ -30,7 +30,7 @@ def started(monkeypatch):
     def run_ahead(own, *options):
         return prefetch.run_ahead((job._replace(tasks=Tasks(job.tasks)) for job in own), *options)
 
-    monkeypatch.setattr(pipeline, "run_ahead", run_ahead)
+    monkeypatch.setattr(runner, "run_ahead", run_ahead)
     return jobs
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import tfbridge
 from tfbridge import CorruptRecordError, FixedLen, ImageNet, Tokens, VarLen
 from tfbridge.features import cache as cache_module
-from tfbridge.pipeline import caching
+from tfbridge.pipeline.wrappers import cache_budget
 from tfbridge.records.sources.fetch import Fetcher
 
 SPECS = {
@@ -128,7 +128,7 @@ def test_auto_caches_all_or_nothing(opened, monkeypatch):
     dataset = opened(cache="auto")
     list(dataset)
     assert dataset.cached_bytes > 0
-    monkeypatch.setattr(caching, "total_memory", lambda: dataset.cached_bytes)
+    monkeypatch.setattr(cache_budget, "total_memory", lambda: dataset.cached_bytes)
     assert opened(cache="auto").cached_bytes == 0
 
 

@@ -38,7 +38,7 @@ def test_orders():
     for epoch, order in enumerate(stored("orders")["epochs"]):
         assert epoch_steps(DATA, epoch, batch_size=23, seed=7) == [order]
     plan = EpochPlan(Schedule(1_281_167, 8, "repeat", 5, 16), True, 0, 89)
-    assert plan.slots(range(10_000, 10_001)).records.tolist() == stored("orders")["large"]
+    assert plan.indices(range(10_000, 10_001)).records.tolist() == stored("orders")["large"]
 
 
 @pytest.mark.parametrize("remainder", ["repeat", "drop", "mask", "uneven"])

@@ -149,7 +149,7 @@ def test_workers_divide_the_ranks_cores(host, photos, pools, forking):
 def test_random_access_has_the_same_share(host, photos):
     host.launch(**TORCHRUN)
     host.bind(range(84, 112))
-    with mock.patch("tfbridge.pipeline.pipeline.run_now", wraps=prefetch.run_now) as run_now:
+    with mock.patch("tfbridge.pipeline.runner.run_now", wraps=prefetch.run_now) as run_now:
         photos().indexed()[0]
     run_now.assert_called_once_with(mock.ANY, 28)
 

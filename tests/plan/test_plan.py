@@ -17,7 +17,7 @@ def rank_steps(count, world_size, batch_size, remainder, rank, workers=1):
     plan = EpochPlan(Schedule(count, batch_size, remainder, rank, world_size), True, 5, 2)
     steps = [None] * plan.schedule.num_steps
     for worker in range(workers):
-        records, valid, *_ = plan.slots(range(worker, len(steps), workers))
+        records, valid, *_ = plan.indices(range(worker, len(steps), workers))
         cuts = range(0, len(records), batch_size)
         steps[worker::workers] = [
             (records[cut : cut + batch_size].tolist(), valid[cut : cut + batch_size].tolist())
@@ -117,14 +117,14 @@ def test_neighbours_are_unrelated():
 
 def test_a_trillion_records_need_no_memory():
     plan = EpochPlan(Schedule(10**12, 64, "repeat", 3, 8), True, 0, 0)
-    records = plan.slots(range(10**9, 10**9 + 1)).records
+    records = plan.indices(range(10**9, 10**9 + 1)).records
     assert len(set(records)) == 64
     assert 0 <= records.min() < 10**11 < records.max() < 10**12
 
 
 def test_seed_and_epoch_are_not_interchangeable():
     schedule = Schedule(50, 50, "repeat", 0, 1)
-    slots = [EpochPlan(schedule, True, *key).slots(range(1)) for key in [(0, 1), (1, 0), (-1, 2)]]
+    slots = [EpochPlan(schedule, True, *key).indices(range(1)) for key in [(0, 1), (1, 0), (-1, 2)]]
     assert len({tuple(slot.records) for slot in slots}) == 3
     assert len({seed for slot in slots for seed in slot.seeds}) == 150
 

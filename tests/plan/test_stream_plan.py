@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfbridge.plan.mixture import MixedOrder, apportion
+from tfbridge.plan.range_sequence import RangeSequence
 from tfbridge.plan.schedule import Schedule
 from tfbridge.plan.stream import StreamPlan
-from tfbridge.plan.tape import Tape
 
 shard_sizes = st.lists(st.integers(0, 30), min_size=1, max_size=12).filter(any)
 small = st.integers(1, 7)
@@ -21,12 +21,12 @@ def plans(tapes, window, batch_size, world_size, remainder, start=0, divisions=(
 
 
 def drawn(plan, steps=None):
-    slots = plan.slots(range(plan.schedule.num_steps if steps is None else steps))
+    slots = plan.indices(range(plan.schedule.num_steps if steps is None else steps))
     return slots.records[slots.valid].tolist()
 
 
 def tape_of(sizes):
-    return Tape.between(np.cumsum([0, *sizes])).shuffled(np.uint64(1))
+    return RangeSequence.between(np.cumsum([0, *sizes])).shuffled(np.uint64(1))
 
 
 @pytest.mark.slow
@@ -52,7 +52,7 @@ def test_resuming_on_any_ranks_repeats_and_loses_nothing(sizes, window, runs):
 def test_a_window_is_bounded_draws_on_several_shards_and_reads_them_forwards():
     (_, plan, _) = plans([tape_of([500] * 48)], 200, 10, 3, "drop")
     reached = {}
-    for window in plan.windows(plan.slots(range(plan.schedule.num_steps)).places):
+    for window in plan.windows(plan.indices(range(plan.schedule.num_steps)).places):
         assert len(window.records) <= 208 and len(set(window.records // 500)) >= 8
         assert len(set(window.records[:20] // 500)) >= 4
         for _, (first, *rest) in window.runs:

@@ -243,9 +243,6 @@ def test_normalising_and_erasing_on_the_device_give_the_same_values(path, device
         lambda mean=None: ImageNet(
             size=9, mean=mean, label_key=None, keep=["id"], on_device="normalize"
         ),
-        lambda mean=None: ImageNet(
-            size=9, mean=mean, label_key=None, keep=["id"], on_device="decode"
-        ),
     ],
 )
 def test_a_mix_finishes_on_the_device_if_its_recipes_are_alike(path, device, make):

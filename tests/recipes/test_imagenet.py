@@ -4,11 +4,11 @@ import torch
 from support import encoded, image_records, jpeg_kinds, one_crop, picture, write
 from torch.utils.data import DataLoader
 
-from tfbridge import FeatureError, ImageNet, TFRecordShards, decode_image
-from tfbridge.backends.interface import PixelFormat, View
-from tfbridge.backends.numba.jpeg import decoder
-from tfbridge.backends.selection import load_pixels
-from tfbridge.vision import rendering, scratch
+from tfbridge import FeatureError, ImageNet, TFRecordShards
+from tfbridge.backends.selection import Backend
+from tfbridge.images import scratch
+from tfbridge.images.codecs.jpeg_kernels import decoder
+from tfbridge.images.imagenet.protocols import CropSpec, PixelFormat, load_imagenet_kernels
 
 IMAGES = [*jpeg_kinds(picture(90, 70)).values(), encoded(picture(50, 80), "PNG")]
 BOX = {f"image/object/bbox/{side}": [0.5] for side in ("ymin", "xmin", "ymax", "xmax")}
@@ -54,7 +54,7 @@ def test_the_crop_sampler_gives_tensorflows_vectors(backend):
         (-1, 2**40): (61, 19, 302, 313),
     }.items():
         pair, boxes = np.array(seeds).view(np.uint64), np.empty((0, 4), "f4")
-        assert one_crop(load_pixels(backend), 375, 500, boxes, pair) == crop
+        assert one_crop(load_imagenet_kernels(Backend(backend)), 375, 500, boxes, pair) == crop
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -100,7 +100,6 @@ def test_stopping_the_decode_early_changes_no_pixel(tmp_path, monkeypatch):
     cases = [{"train": train, "size": size} for train in (False, True) for size in (1, 9, 37, 128)]
     early = [whole(path, **case)[0] for case in cases]
     monkeypatch.setattr(decoder, "read_sizes", lambda _, spans, __: np.zeros_like(spans))
-    monkeypatch.setattr(rendering, "decode_top", lambda jpeg, *_: decode_image(jpeg.data, 4))
     assert all(whole(path, **case)[0].equal(images) for case, images in zip(cases, early))
 
 
@@ -180,8 +179,8 @@ def test_bad_options(options, message):
 )
 def test_the_kernel_refuses_a_view_outside_the_image(change):
     form = PixelFormat(8, True, "float32", np.zeros(3, "f4"), np.ones(3, "f4"))
-    view = np.array(View(0, 0, 8, 8, False, 8, 8, 0, 0)._replace(**change))
+    view = np.array(CropSpec(0, 0, 8, 8, False, 8, 8, 0, 0)._replace(**change))
     with pytest.raises(IndexError, match="does not fit"):
-        load_pixels("numba").render(
+        load_imagenet_kernels(Backend("numba")).render(
             np.zeros((8, 8, 4), "u1"), view, form, np.empty((3, 8, 8), "f4")
         )

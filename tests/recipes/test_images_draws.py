@@ -21,10 +21,11 @@ from torchvision.transforms import v2
 from transforming import MEAN, STD, as_tensor, coordinates, ours, stored
 
 from tfbridge import Images, TFRecordShards
-from tfbridge.backends.augment import code
-from tfbridge.backends.augment import operations as op
 from tfbridge.backends.selection import Backend
-from tfbridge.recipes.reading.view import read_view
+from tfbridge.images.augment.drawing import code
+from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.augment.protocols import load_augment_kernels
+from tfbridge.images.augment.reading.transform import compile_transform
 
 COUNT = 1500
 LIMIT = 2.3 * (2 / COUNT) ** 0.5  # Equal distributions pass it once in 20,000 comparisons.
@@ -272,9 +273,12 @@ def pinned_draws(backend):
     transforms = {name: own for name, (_, own, _) in CASES.items()}
     transforms.update(trivial=v2.TrivialAugmentWide(), auto=v1.AutoAugment())
     for name, transform in transforms.items():
-        program = read_view(transform).code
+        program = compile_transform(transform).code
         rows = np.zeros((len(sizes), code.most_operations(program), op.COLUMNS))
-        draw, areas = Backend(backend).augmenting([]).draw, np.zeros((len(sizes), 4), np.int64)
+        draw, areas = (
+            load_augment_kernels(Backend(backend), []).draw,
+            np.zeros((len(sizes), 4), np.int64),
+        )
         assert draw(code.assembled(program), 1, sizes, seeds, 2**30, rows, areas) == -1
         rows[..., op.IS_VERTICAL_FIRST] = 0  # It follows the installed Pillow.
         numbers = np.rint(rows[rows[..., op.KIND] != op.END] * 1e3 + 0.123).astype("<i8")

@@ -15,12 +15,12 @@ from torchvision.transforms import InterpolationMode, functional, v2
 from transforming import MEAN, STD, as_tensor, assert_close, opened, ours, stored, theirs
 
 from tfbridge import Images, TFRecordShards
-from tfbridge.backends.augment import code
-from tfbridge.backends.augment import operations as op
-from tfbridge.backends.augment.drawing import draw
-from tfbridge.recipes.reading.geometry import pass_order
-from tfbridge.recipes.reading.view import read_view
-from tfbridge.vision import scratch
+from tfbridge.images import scratch
+from tfbridge.images.augment.drawing import code
+from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.augment.drawing.interpreter import draw
+from tfbridge.images.augment.reading.geometry import pass_order
+from tfbridge.images.augment.reading.transform import compile_transform
 
 NEAREST, BILINEAR, BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
 SIZES = (1, 1), (1, 9), (9, 1), (2, 3), (7, 8), (33, 17), (64, 64), (40, 231), (350, 3), (300, 257)
@@ -153,7 +153,10 @@ def drawn_for(path, images, transform):
             super()._fill(outputs, fields, own_seeds, pixels)
 
     list(TFRecordShards(path, transform=Recording(transform, label_key=None), num_threads=1))
-    program, sizes = read_view(transform).code, np.array([opened(i).size[::-1] for i in images])
+    program, sizes = (
+        compile_transform(transform).code,
+        np.array([opened(i).size[::-1] for i in images]),
+    )
     rows = np.zeros((len(images), code.most_operations(program), op.COLUMNS))
     areas = np.zeros((len(images), 4), np.int64)
     draw(code.assembled(program), 0, sizes, np.array(seeds), 2**30, rows, areas)
@@ -201,7 +204,7 @@ def test_v2_on_uint8_tensors_gets_torchs_own_resize(any_images):
     steps += [v2.Resize((57, 71), how) for how in (NEAREST, InterpolationMode.NEAREST_EXACT)]
     steps += [v2.Compose([v2.Resize(40, antialias=True), v2.CenterCrop(32)])]
     transforms = [v2.Compose([v2.ToImage(), step]) for step in steps]
-    transforms = [own for own in transforms if not read_view(own).python_steps]
+    transforms = [own for own in transforms if not compile_transform(own).python_steps]
     assert len(transforms) >= 2  # The others go through floats on some processors.
     views = ours(path, transforms)
     for number, transform in enumerate(transforms):

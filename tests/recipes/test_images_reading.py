@@ -209,7 +209,7 @@ def test_only_the_operations_in_use_are_compiled_and_no_library_is_imported(tmp_
         from torchvision.transforms import ColorJitter, RandomResizedCrop
         for step in RandomResizedCrop(8), ColorJitter(0.5, 0.5):
             tfbridge.TFRecordShards(sys.argv[1], transform=tfbridge.Images(step))
-            print(sys.modules["tfbridge.backends.numba.augment.running"]._compiled.cache_info().currsize)
-        print("tfbridge.backends.numba.pixels" in sys.modules)
+            print(sys.modules["tfbridge.images.augment.kernels.running"]._compiled.cache_info().currsize)
+        print("tfbridge.images.imagenet.kernels" in sys.modules)
     """
     assert run_code(code, stored(tmp_path, IMAGES)).stdout == "\n0\n1\nFalse\n"

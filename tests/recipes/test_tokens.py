@@ -114,7 +114,7 @@ def test_batches_that_share_a_job_are_as_they_would_be_alone(
     monkeypatch.setattr(Tokens, "_fill", lambda *own: sizes.append(len(own[3])) or real(*own))
     together = plain(list(TFRecordShards(path, transform=Tokens(seq_length), **options)))
     assert len(sizes) == 2
-    monkeypatch.setattr("tfbridge.pipeline.transforms._MAX_BUNDLE", 0)
+    monkeypatch.setattr("tfbridge.text.decoder._MAX_BUNDLED_ROWS", 0)
     assert plain(list(TFRecordShards(path, transform=Tokens(seq_length), **options))) == together
     assert max(sizes[2:]) == 7 and len(sizes[2:]) == len(together)
 

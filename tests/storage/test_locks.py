@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tfbridge.errors import ArgumentError
-from tfbridge.records.format.indexes.shelf import Shelf
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.writer import framed
+from tfbridge.sidecars.index_cache import IndexCache
 from tfbridge.storage import locks
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.staging import output_set
@@ -30,7 +30,7 @@ def building(tmp_path, directory):
     lot = [Shard.at(str(tmp_path / "shard"))]
 
     def enter(held, patience=0):
-        shelf = Shelf([LocalPath(directory)], "", False)
+        shelf = IndexCache([LocalPath(directory)], "", False)
         return not held.enter_context(shelf.locked(lot, patience))
 
     return enter

@@ -8,7 +8,7 @@ from prepared import MODULE, PICTURES, picture_records, prepare
 from support import ids, picture, write
 
 from tfbridge import CorruptRecordError, Frames, Loader, TFDSDataset
-from tfbridge.loading import tfds_metadata
+from tfbridge.datasets import tfds_metadata
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import numbered, shards
 
 from tfbridge import Loader, Mix
-from tfbridge.pipeline import pipeline
+from tfbridge.pipeline import runner
 
 SHARDS = {0: (7, 0, 12, 4), 100: (9, 6)}  # By the first id.
 
@@ -104,7 +104,7 @@ def through_workers(new_dataset, count):
     parts = []
     for worker in range(count):
         info = SimpleNamespace(id=worker, num_workers=count)
-        with mock.patch.object(pipeline, "get_worker_info", lambda own=info: own):
+        with mock.patch.object(runner, "get_worker_info", lambda own=info: own):
             parts.append(list(new_dataset()))
     return [own for turn in itertools.zip_longest(*parts) for own in turn if own is not None]
 

@@ -16,10 +16,10 @@ from support import ROOT, ids, numbered, run_code, shards, write
 from torch.utils.data import DataLoader
 
 from tfbridge import Frames, Loader, Mix, TFDSDataset
+from tfbridge.datasets.base import pipeline_of
 from tfbridge.errors import ArgumentError
 from tfbridge.host import shared_array
 from tfbridge.host.shared_array import hold
-from tfbridge.loading.planned import pipeline_of
 from tfbridge.plan import buckets
 from tfbridge.plan.schedule import Schedule
 from tfbridge.plan.weights import Weights
@@ -196,7 +196,7 @@ def planned(dataset, world_size=1, start=0, divisions=()):
         Schedule(order.size, size, "drop", r, world_size, start) for r in range(world_size)
     )
     plans = [order.plan(own, dataset._state.now().epoch, divisions) for own in schedules]
-    parts = [own.slots(range(own.schedule.num_steps)).records.reshape(-1, size) for own in plans]
+    parts = [own.indices(range(own.schedule.num_steps)).records.reshape(-1, size) for own in plans]
     return np.concatenate(parts, axis=1), plans[0].divisions
 
 

@@ -19,7 +19,7 @@ from tfbridge import (
     encode_sequence_example,
 )
 from tfbridge.errors import ArgumentError
-from tfbridge.features.columns import store, stored
+from tfbridge.features.columns import codec, stored
 
 
 def record(n):
@@ -31,7 +31,7 @@ def record(n):
 
 @pytest.fixture
 def varied(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_BYTES_AT_ONCE", 500)
+    monkeypatch.setattr(codec, "_BYTES_AT_ONCE", 500)
     write(tmp_path / "d" / "0", map(record, range(6)), "gzip")
     write(tmp_path / "d" / "1", [])
     write(tmp_path / "d" / "2", map(record, range(6, 10)))
@@ -40,8 +40,12 @@ def varied(tmp_path, monkeypatch):
 
 @pytest.fixture
 def scans(monkeypatch):
-    scanned, scan = [], store.ColumnStore._scan
-    monkeypatch.setattr(store.ColumnStore, "_scan", lambda *own: scanned.append(1) or scan(*own))
+    scanned, scan = [], codec.ColumnCodec.scan
+    monkeypatch.setattr(
+        codec.ColumnCodec,
+        "scan",
+        lambda *args, **keywords: scanned.append(1) or scan(*args, **keywords),
+    )
     return scanned
 
 

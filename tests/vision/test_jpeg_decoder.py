@@ -11,8 +11,8 @@ from support import encoded, image_records, picture, write
 from torchvision import transforms
 
 from tfbridge import CorruptRecordError, ImageNet, Images, TFRecordShards, decode_image
-from tfbridge.backends.numba.jpeg import decoder
-from tfbridge.vision.decode import as_rgba
+from tfbridge.images.codecs.decode import as_rgba
+from tfbridge.images.codecs.jpeg_kernels import decoder
 
 SAMPLINGS = "4:4:4", "4:2:2", "4:2:0", "4:4:0", "grey"
 

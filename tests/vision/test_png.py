@@ -12,8 +12,8 @@ from PIL import Image
 from support import encoded, picture
 
 from tfbridge import CorruptRecordError, decode_image
-from tfbridge.backends.numba.png import decode_alike
-from tfbridge.vision import png
+from tfbridge.images.codecs import png
+from tfbridge.images.codecs.png_kernel import decode_alike
 
 
 def chunk(kind, content):

@@ -21,7 +21,6 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tfbridge.backends.augment import operations
 from tfbridge.storage import locks
 
 _AHEAD = "Later runs reuse them, and `tfbridge compile` does it ahead."
@@ -30,19 +29,11 @@ _PROGRAM = "from tfbridge.backends import compiling; compiling.main()"
 _log = logging.getLogger("tfbridge")
 
 
-class Part(NamedTuple):
-    """A module of `backends.numba`, and the kinds of operation for it to `prepare`, if any."""
+class KernelModule(NamedTuple):
+    """A module of Numba kernels, by its name after "tfbridge.", and what it should `prepare`."""
 
-    module: str
-    kinds: tuple[int, ...] = ()
-
-
-AUGMENTING = "augment.running"
-EVERYTHING = [
-    *map(Part, ("reads", "parser", "protobuf.lists", "joining", "positions", "framer", "encoder")),
-    *map(Part, ("png", "jpeg.decoder", "pixels", "lanczos")),
-    Part(AUGMENTING, tuple(range(operations.ERASE))),
-]
+    name: str
+    operations: tuple[int, ...] = ()
 
 
 class NotCompiled(BaseException):
@@ -51,30 +42,32 @@ class NotCompiled(BaseException):
 
 may_compile = contextvars.ContextVar("may_compile", default=True)
 # The parts that were found missing. For each, None until it is given to a process.
-_compilers: dict[Part, Any] = {}
-_awaited: set[Part] = set()  # Those for which another process's compiler has been waited for.
+_compilers: dict[KernelModule, Any] = {}
+_awaited: set[KernelModule] = (
+    set()
+)  # Those for which another process's compiler has been waited for.
 _said: set[str] = set()
-num_refusals = 0  # Tells a caller whether anything that it opened got a stand-in.
+num_fallbacks = 0  # Tells a caller whether anything that it opened got the reference.
 
 
-def load(part: Part) -> Any:
+def load(part: KernelModule) -> Any:
     """Return a part's module, compiling whatever the cache lacks."""
-    module = imported(f"tfbridge.backends.numba.{part.module}")
-    if part.kinds:
-        module.prepare(part.kinds)
+    module = import_without_gc(f"tfbridge.{part.name}")
+    if part.operations:
+        module.prepare(part.operations)
     return module
 
 
-def load_if_compiled(part: Part) -> Any:
+def load_if_compiled(part: KernelModule) -> Any:
     """Return a part's module, or None until it has been compiled. `start` begins that."""
-    global num_refusals
+    global num_fallbacks
     if part not in _compilers:
         if module := _from_cache(part):
             return module
         _compilers[part] = None
     elif not is_waiting():
         return load(part)  # If that process failed, this compiles, or shows the error.
-    num_refusals += 1
+    num_fallbacks += 1
     return None
 
 
@@ -101,7 +94,7 @@ def say_once(doing: str, is_kept: bool = True) -> None:
         _log.warning("tfbridge is compiling its kernels%s. %s", doing, outlook)
 
 
-def imported(name: str) -> Any:
+def import_without_gc(name: str) -> Any:
     """Import a module with the garbage collector paused.
 
     Numba makes many objects, and each collection that they set off walks all of torch's.
@@ -115,7 +108,7 @@ def imported(name: str) -> Any:
             gc.enable()
 
 
-def _from_cache(part: Part) -> Any:
+def _from_cache(part: KernelModule) -> Any:
     """Return a part's module, or None if the cache lacks any of its kernels."""
     token = may_compile.set(False)
     try:
@@ -147,7 +140,7 @@ def _compiler_lock() -> Iterator[list[int]]:
         yield held
 
 
-def _started(parts: list[Part]) -> Any:
+def _started(parts: list[KernelModule]) -> Any:
     """Start a process that compiles the parts, and return it.
 
     Return None while the host has another such process. Return False if that one has compiled
@@ -162,7 +155,7 @@ def _started(parts: list[Part]) -> Any:
         return None
 
 
-def _spawn(parts: Iterable[Part], lock: list[int]) -> Any:
+def _spawn(parts: Iterable[KernelModule], lock: list[int]) -> Any:
     """Start a process that compiles and holds `lock`, and return it, or False if none can start.
 
     It may outlive this one, so that short runs fill the cache too.
@@ -182,5 +175,5 @@ def _spawn(parts: Iterable[Part], lock: list[int]) -> Any:
 
 
 def main() -> None:
-    for module, kinds in json.loads(sys.argv[1]):
-        load(Part(module, tuple(kinds)))
+    for name, operations in json.loads(sys.argv[1]):
+        load(KernelModule(name, tuple(operations)))

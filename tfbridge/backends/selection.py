@@ -1,4 +1,4 @@
-"""Choosing a backend and loading its parts. Loading may compile, so do it before threads start."""
+"""Choosing a backend and loading its kernels. That may compile, so do it before threads start."""
 
 from __future__ import annotations
 
@@ -6,21 +6,11 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from tfbridge.arrays import Bytes
 from tfbridge.backends import compiling
-from tfbridge.backends.augment import code
-from tfbridge.backends.compiling import AUGMENTING, Part, imported
-from tfbridge.backends.interface import (
-    Augmenting,
-    Framer,
-    Join,
-    JpegDecoder,
-    OutColumn,
-    Parser,
-    Pixels,
-)
+from tfbridge.backends.compiling import KernelModule, import_without_gc
+from tfbridge.backends.protocols import Framer, Join, OutColumn, Parser
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 from tfbridge.records.format.payloads import Payloads
@@ -28,103 +18,104 @@ from tfbridge.records.format.payloads import Payloads
 _SMALL_JOB = 1 << 18
 
 
+class Kernels(NamedTuple):
+    """Modules that offer the same functions, one for each backend. Names follow "tfbridge.".
+
+    Attributes:
+        numba: the compiled kernels.
+        reference: plain Python that the others must equal. None if callers can do without.
+        tensorflow: TensorFlow's own ops. None if that backend uses the reference.
+        operations: the numbers that the Numba module's `prepare` function gets, if it has one.
+        is_exact: whether the reference equals the kernels bit for bit. Only then may it serve
+            while they are being compiled.
+    """
+
+    numba: str
+    reference: str | None = None
+    tensorflow: str | None = None
+    operations: tuple[int, ...] = ()
+    is_exact: bool = True
+
+    @property
+    def numba_module(self) -> KernelModule:
+        return KernelModule(self.numba, self.operations)
+
+
+PARSER = Kernels("backends.numba.parser", "backends.python.parser", "backends.tensorflow.parser")
+_LIST_PARSER = Kernels("backends.numba.protobuf.lists")
+_BULK_READS = Kernels("backends.numba.reads")
+_JOINING = Kernels("backends.numba.joining", "backends.python.joining")
+_FRAMER = Kernels("backends.numba.framer", "backends.python.framer")
+_ENCODER = Kernels("backends.numba.encoder", "backends.python.encoder")
+RECORD_KERNELS = _BULK_READS, PARSER, _LIST_PARSER, _JOINING, _FRAMER, _ENCODER
+
+
 @dataclass(frozen=True)
 class Backend:
-    """A backend by name, whose parts are loaded when they are asked for."""
+    """A backend by name: "numba", "python" or "tensorflow". It loads kernels when asked."""
 
     name: str
 
+    def load(self, kernels: Kernels) -> Any:
+        """Return this backend's module of these kernels, or None if it has none."""
+        if self.name == "numba" and (module := self._load_numba(kernels)):
+            return module
+        name = kernels.reference
+        if self.name == "tensorflow" and kernels.tensorflow:
+            name = kernels.tensorflow
+        return import_without_gc(f"tfbridge.{name}") if name else None
+
     def before_forking(self) -> Backend:
-        """The backend for work in a constructor. TensorFlow must not start before workers fork."""
+        """Return the backend for work in a constructor. TensorFlow must not start before a fork."""
         return Backend("python") if self.name == "tensorflow" else self
 
     def parser(self, with_lists: bool = False) -> Parser:
-        """Return its parser. `with_lists` also loads Numba's kernel for feature lists."""
-        own = self._own("parser")
-        if self.name == "numba" and with_lists and not self._kernels("protobuf.lists"):
-            own = _reference("parser")
-        return cast(Parser, own)
+        """Return the parser of Examples. `with_lists` also loads the kernel for feature lists."""
+        parser = self.load(PARSER)
+        if self.name == "numba" and with_lists and not self.load(_LIST_PARSER):
+            parser = Backend("python").load(PARSER)
+        return cast(Parser, parser)
+
+    def framer(self) -> Framer:
+        """Return the module that finds the frames in a buffer."""
+        return cast(Framer, self.load(_FRAMER))
 
     def joiner(self) -> Join:
-        """Return its function that joins bytes values. TensorFlow has none of its own."""
-        return cast(Join, self._part("joining").join)
+        """Return the function that joins bytes values."""
+        return cast(Join, self.load(_JOINING).join)
 
     def encoder(self) -> Callable[[Sequence[OutColumn], int], Payloads]:
-        """Return its function that makes framed Examples of the columns of so many rows."""
-        return self._part("encoder").encode  # type: ignore[no-any-return]
-
-    def positions(self) -> Callable[..., None]:
-        """Return its function that numbers packed tokens. TensorFlow has none of its own."""
-        return self._part("positions").number  # type: ignore[no-any-return]
-
-    def pixels(self) -> Pixels:
-        """Return its functions for cropping and rendering images."""
-        return cast(Pixels, self._own("pixels"))
-
-    def augmenting(self, codes: Sequence[code.Code]) -> Augmenting:
-        """Return its functions for the `Images` of this code. TensorFlow has none of its own."""
-        kinds = tuple(sorted({kind for own in codes for kind in code.kinds_in(own)}))
-        return cast(Augmenting, self._kernels(AUGMENTING, kinds) or _reference("augment"))
-
-    def lanczos(self) -> Callable[[Bytes, Bytes], None]:
-        """Return its function that resizes a colour image. TensorFlow's is the reference."""
-        return self._part("lanczos").resize  # type: ignore[no-any-return]
-
-    def image_decoder(self) -> Pixels | None:
-        """Its `pixels` if those decode images, which only TensorFlow's do."""
-        return self.pixels() if self.name == "tensorflow" else None
-
-    def jpeg_decoder(self) -> JpegDecoder | None:
-        """Return its own decoder of ordinary JPEGs, or None. Only Numba has one."""
-        return self._kernels("jpeg.decoder")  # type: ignore[no-any-return]
+        """Return the function that makes framed Examples from the columns of so many rows."""
+        return self.load(_ENCODER).encode  # type: ignore[no-any-return]
 
     def bulk_reads(self) -> Any:
-        """Return its module of kernels that read a whole batch, or None. Only Numba has one."""
-        return self._kernels("reads")
+        """Return the module that reads a whole batch in one call, or None. Only Numba has one."""
+        return self.load(_BULK_READS)
 
-    def png_kernel(self) -> Any:
-        """Return its function that decodes a batch of PNGs, or None. Only Numba has one."""
-        return (own := self._kernels("png")) and own.decode_alike
-
-    def _own(self, module: str) -> Any:
-        """Import a module that every backend has."""
-        is_tensorflow = self.name == "tensorflow"
-        return (
-            imported(f"tfbridge.backends.tensorflow.{module}")
-            if is_tensorflow
-            else self._part(module)
-        )
-
-    def _part(self, module: str) -> Any:
-        """Import a module that Numba and the reference have."""
-        return self._kernels(module) or _reference(module)
-
-    def _kernels(self, module: str, kinds: tuple[int, ...] = ()) -> Any:
-        """Return one of Numba's modules, or None to do without it."""
-        return compiling.load(Part(module, kinds)) if self.name == "numba" else None
+    def _load_numba(self, kernels: Kernels) -> Any:
+        return compiling.load(kernels.numba_module)
 
 
 @dataclass(frozen=True)
 class WarmingBackend(Backend):
-    """Numba's backend, in which the reference stands in for the parts that are being compiled."""
+    """Numba's backend, which falls back on the reference for kernels that are being compiled."""
 
-    def augmenting(self, codes: Sequence[code.Code]) -> Augmenting:
-        # No result may depend on when compiling ends.
-        is_exact = all(map(code.is_exact, codes))
-        return super().augmenting(codes) if is_exact else Backend(self.name).augmenting(codes)
-
-    def _kernels(self, module: str, kinds: tuple[int, ...] = ()) -> Any:
-        return compiling.load_if_compiled(Part(module, kinds))
+    def _load_numba(self, kernels: Kernels) -> Any:
+        if not kernels.is_exact:  # No result may depend on when compiling ends.
+            return super()._load_numba(kernels)
+        return compiling.load_if_compiled(kernels.numba_module)
 
 
 def backend_named(name: str) -> Backend:
-    """The backend for a dataset's `backend=`. "auto" does not wait for Numba to compile."""
+    """Return the backend for a dataset's `backend=`. "auto" does not wait for Numba to compile."""
     resolved = resolve_backend(name)
-    return WarmingBackend(resolved) if name == "auto" and resolved == "numba" else Backend(resolved)
+    if name == "auto" and resolved == "numba":
+        return WarmingBackend(resolved)
+    return Backend(resolved)
 
 
 def resolve_backend(name: str) -> str:
-    """The backend that a `backend=` argument stands for, if it can run here."""
+    """Return the name that a `backend=` argument stands for. Raise if it cannot run here."""
     require_choice("backend", name, ("auto", "numba", "python", "tensorflow"))
     if name == "auto":
         return _best_available()
@@ -136,24 +127,8 @@ def resolve_backend(name: str) -> str:
 
 
 def backend_for(size: int) -> str:
-    """The backend for a job of so many bytes or tokens. Loading Numba pays only for large ones."""
+    """Name the backend for a job of so many bytes or tokens. Numba pays only for large ones."""
     return "python" if size < _SMALL_JOB else _best_available()
-
-
-def load_parser(backend: str) -> Parser:
-    return Backend(backend).parser()
-
-
-def load_framer(backend: str) -> Framer:
-    return cast(Framer, imported(f"tfbridge.backends.{backend}.framer"))
-
-
-def load_pixels(backend: str) -> Pixels:
-    return Backend(backend).pixels()
-
-
-def _reference(module: str) -> Any:
-    return imported(f"tfbridge.backends.python.{module}")
 
 
 @functools.cache
@@ -166,7 +141,7 @@ def _best_available() -> str:
 
 def _numba_problem() -> str | None:
     try:
-        numba = imported("numba")
+        numba = import_without_gc("numba")
     except (ImportError, OSError) as error:
         return f"Numba cannot be imported ({error}). Run `pip install --upgrade numba`."
     return "NUMBA_DISABLE_JIT is set." if numba.config.DISABLE_JIT else None

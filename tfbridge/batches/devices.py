@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import functools
 import gc
 import os
-import threading
-from collections.abc import Callable, Generator, Iterator, MutableMapping
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 
+from tfbridge.batches.nesting import map_leaves
 from tfbridge.batches.pinning import pinned
-from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError
 from tfbridge.host.prefetch import thread_pool
 
@@ -36,7 +33,7 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return checked
 
 
-def delivered(
+def copy_ahead(
     batches: Iterator[Any], device: torch.device, finish: Finish
 ) -> Generator[Any, None, None]:
     """Yield `finish` of each batch once it is on the device, with errors in their turn.
@@ -78,11 +75,11 @@ class _Lane:
 
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         """Return the batch, and whatever `receive` needs to know that it has arrived."""
-        sent = each_leaf(lambda leaf: self._copied(leaf) if _is_dense(leaf) else leaf, batch)
+        sent = map_leaves(lambda leaf: self._copied(leaf) if _is_dense(leaf) else leaf, batch)
         return finish(sent), None
 
     def receive(self, batch: Any, arrival: Any) -> Any:
-        return each_leaf(
+        return map_leaves(
             lambda leaf: self._claimed(leaf) if _is_dense(leaf) else leaf.to(self.device), batch
         )
 
@@ -98,15 +95,12 @@ class _CudaLane(_Lane):
         # Each thread has its own current GPU, so a bare "cuda" is settled in the caller's.
         index = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", index))
-        self._stream, self._turn = _side_stream(index)
+        self._stream = _side_stream(index)
 
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         torch.cuda.set_device(self.device)  # Or pinning would open a context on GPU 0.
-        batch = each_leaf(lambda own: pinned(own) if _is_dense(own) and own.is_cpu else own, batch)
-        # nvJPEG takes memory that was freed on this stream, and writes it without waiting for the
-        # kernels that still read it. So the stream is emptied, and no other loader adds to it.
-        with self._turn, torch.cuda.stream(self._stream):
-            self._stream.synchronize()
+        batch = map_leaves(lambda own: pinned(own) if _is_dense(own) and own.is_cpu else own, batch)
+        with torch.cuda.stream(self._stream):
             return super().send(batch, finish)[0], self._stream.record_event()
 
     def receive(self, batch: Any, arrival: Any) -> Any:
@@ -130,36 +124,12 @@ def _is_dense(leaf: Any) -> bool:
 
 
 @functools.cache
-def _side_stream(index: int) -> tuple[Any, threading.Lock]:
-    """Return the CUDA stream on which batches are copied to a GPU, and the lock for using it.
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """Return the CUDA stream on which batches are copied to a GPU.
 
     There is one for all passes, because PyTorch caches freed memory for each stream separately.
     """
     # A forked worker that collected one of this process's batches as garbage would call CUDA to
     # free it, and abort.
     os.register_at_fork(after_in_child=gc.freeze)
-    return torch.cuda.Stream(index), threading.Lock()  # type: ignore[no-untyped-call]
-
-
-def each_leaf(change: Callable[[Any], Any], item: Any) -> Any:
-    """Rebuild nested containers, with `change` applied to whatever has a `to` method."""
-    if isinstance(item, (bytes, str)):  # First, as a batch can hold thousands.
-        return item
-    inside = functools.partial(each_leaf, change)
-    if isinstance(item, Ragged):
-        return Ragged(inside(item.values), inside(item.lengths))
-    if isinstance(item, MutableMapping):
-        changed = copy.copy(item)
-        changed.update({key: inside(value) for key, value in item.items()})
-        return changed
-    if callable(getattr(item, "to", None)):
-        return change(item)
-    if isinstance(item, (list, tuple)):
-        values = [inside(value) for value in item]
-        return type(item)(*values) if hasattr(item, "_fields") else type(item)(values)
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        record = copy.copy(item)
-        for field in dataclasses.fields(item):
-            object.__setattr__(record, field.name, inside(getattr(item, field.name)))
-        return record
-    return item
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]

@@ -10,26 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from tfbridge.arrays import STORED_AS
+from tfbridge.batches.dtypes import LACKED_BY_NUMPY
+from tfbridge.batches.markers import as_row
 from tfbridge.batches.pinning import pinned
 from tfbridge.errors import ArgumentError, require_int
+from tfbridge.pickling import pickled_publicly
 
-# Each with the dtype that holds its bits.
-LACKED_BY_NUMPY = {
-    getattr(torch, name): getattr(torch, bits)
-    for name, bits in STORED_AS.items()
-    if hasattr(torch, name)
-}
-# torch cannot index into most of those either, or into its wider unsigned types.
+# torch cannot index into most dtypes that NumPy lacks, or into its wider unsigned types.
 _TWINS = {f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (16, 32, 64)}
 _TWINS.update({str(own): bits for own, bits in LACKED_BY_NUMPY.items() if own != torch.bfloat16})
 
 
-def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a tensor in a dtype that NumPy has."""
-    return tensor.view(LACKED_BY_NUMPY[tensor.dtype]) if tensor.dtype in LACKED_BY_NUMPY else tensor
-
-
+@pickled_publicly
 class Ragged:
     """A batch of rows of different lengths, laid end to end.
 
@@ -52,8 +44,6 @@ class Ragged:
         It is for a transform whose result varies in length. It takes a tensor, an array or a list
         of numbers or bytes.
         """
-        from tfbridge.batches.collation import as_row  # That module builds on this one.
-
         return as_row(values)
 
     def __len__(self) -> int:

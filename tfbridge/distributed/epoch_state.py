@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from tfbridge import moved
 from tfbridge.distributed.topology import Placement, Topology
 from tfbridge.errors import ArgumentError
 from tfbridge.host import upstream
@@ -29,7 +30,7 @@ _INITIAL = (0, 0, *_UNRESOLVED)
 upstream.allow_sharing(c_int64 * len(_INITIAL))
 
 
-class Moment(NamedTuple):
+class EpochSnapshot(NamedTuple):
     """The epoch and the rank as they stood when a pass began."""
 
     epoch: int
@@ -42,7 +43,7 @@ class EpochState:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._moment = Moment(0, 0, None)
+        self._moment = EpochSnapshot(0, 0, None)
         self._is_moment_fresh = False
         self._shared: Any = None
         self._owner = os.getpid()
@@ -53,7 +54,7 @@ class EpochState:
         return self._placement
 
     def set_epoch(self, epoch: int) -> None:
-        self._moment = Moment(epoch, self.now().revision + 1, self.now().topology)
+        self._moment = EpochSnapshot(epoch, self.now().revision + 1, self.now().topology)
         self._is_moment_fresh = True
         if not self._is_in_worker():
             self.publish()
@@ -65,7 +66,7 @@ class EpochState:
             other.set_epoch(moment.epoch)
         return other
 
-    def now(self) -> Moment:
+    def now(self) -> EpochSnapshot:
         """The epoch and the rank that a pass started now would use."""
         if not self._is_in_worker():
             return self._moment._replace(topology=None)
@@ -73,9 +74,9 @@ class EpochState:
             return self._moment
         topology = tuple(self._shared[_TOPOLOGY])
         resolved = None if topology == _UNRESOLVED else Topology(*topology)
-        return Moment(self._shared[_EPOCH], self._shared[_REVISION], resolved)
+        return EpochSnapshot(self._shared[_EPOCH], self._shared[_REVISION], resolved)
 
-    def begin_pass(self) -> Moment:
+    def begin_pass(self) -> EpochSnapshot:
         moment = self.now()
         self._is_moment_fresh = False
         return moment
@@ -129,3 +130,6 @@ def _publish_all() -> None:
 
 
 os.register_at_fork(before=_publish_all)
+
+
+moved.keep_old_names(__name__)

@@ -14,10 +14,12 @@ from tfbridge.distributed import launchers, xla
 from tfbridge.distributed.launchers import Rank, checked_rank
 from tfbridge.errors import ArgumentError
 from tfbridge.host.cores import share_of_cores
+from tfbridge.pickling import pickled_publicly
 
 _MAX_GUESSED_RANKS = 8  # On a host without GPUs.
 
 
+@pickled_publicly
 class RankInfo(Rank):
     """A tuple of a rank, the number of ranks and their source, with `threads` beside those."""
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array, objects
-from tfbridge.episodes.readings import Reading
+from tfbridge.arrays import Array, object_array
+from tfbridge.episodes.value_readers import ValueReader
 from tfbridge.errors import ArgumentError
 from tfbridge.tfds.info import Shape
 
@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     """The episode that cells belong to: its heap, and a function that reads values now."""
 
     heap: memoryview
-    read: Callable[[Reading, Array], list[Any]]
+    read: Callable[[ValueReader, Array], list[Any]]
 
 
 class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
@@ -29,7 +29,7 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
     else that NumPy does with it reads all its values at once.
     """
 
-    def __init__(self, origin: Origin, reading: Reading, cells: Array) -> None:
+    def __init__(self, origin: Origin, reading: ValueReader, cells: Array) -> None:
         self.origin, self.reading, self.cells = origin, reading, cells
 
     def __len__(self) -> int:
@@ -96,7 +96,9 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
             return np.empty([size or 0 for size in self.shape], dtype or self.dtype)
         is_alike = len({np.shape(value) for value in values}) == 1
         whole = (
-            np.stack(values) if is_alike and not isinstance(values[0], bytes) else objects(values)
+            np.stack(values)
+            if is_alike and not isinstance(values[0], bytes)
+            else object_array(values)
         )
         return whole if dtype is None else whole.astype(dtype)
 
@@ -124,7 +126,7 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
         if self.dtype == object:
             raise ArgumentError(f"{self!r} holds bytes, so only its steps can be chosen")
         changed = LazyColumn(self.origin, self.reading.then(function, before, after), self.cells)
-        changed.reading.form  # noqa: B018  # So that a misfit is raised in the user's own line.
+        changed.reading.form  # So that a misfit is raised in the user's own line.  # noqa: B018  # So that a mismatch is raised in the user's own line.
         return changed
 
 

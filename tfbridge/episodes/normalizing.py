@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from tfbridge import moved
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.fixed_arguments import FixedArguments
+from tfbridge.pickling import pickled_publicly, require_known_version
 
 _NEEDED = {"normal": ("mean", "std"), "bounds": ("min", "max"), "quantiles": ("q01", "q99")}
 _STATE_VERSION = 1
 
 
+@pickled_publicly
 class Normalizer(FixedArguments):
     """A scaling of each dimension by its statistics, for `Frames(normalize=...)` and for inference.
 
@@ -91,10 +94,7 @@ class Normalizer(FixedArguments):
         return {"version": _STATE_VERSION, "arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _STATE_VERSION:
-            raise ArgumentError(
-                "this Normalizer was saved by a later tfbridge. Upgrade to open it."
-            )
+        require_known_version("Normalizer", state["version"], _STATE_VERSION)
         Normalizer.__init__(self, **state["arguments"])
 
     def _options(self) -> dict[str, Any]:
@@ -174,4 +174,4 @@ def _flags(mask: Any) -> Array:
 
 
 if torch.__version__ >= "2.6":  # So that a checkpoint which holds one opens by default.
-    torch.serialization.add_safe_globals([Normalizer])
+    torch.serialization.add_safe_globals(moved.with_old_names(Normalizer))

@@ -6,17 +6,17 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tfbridge.episodes.index.columns import STEPS, Column, columns_of
-from tfbridge.episodes.readings import undecoded
-from tfbridge.episodes.results import KEEP
-from tfbridge.episodes.standardising import EpisodeFunction, standardised
-from tfbridge.episodes.tables import Episodes, StoredTable, Table
+from tfbridge.episodes.index.schema import STEPS, IndexColumn, columns_of
+from tfbridge.episodes.mapped_episodes import KEEP
+from tfbridge.episodes.mapped_table import EpisodeFunction, standardised
+from tfbridge.episodes.table import Episodes, StoredTable, Table
+from tfbridge.episodes.value_readers import undecoded
 from tfbridge.errors import ArgumentError
 
 
 def chosen_columns(
     name: str, features: Any, chosen: Sequence[str] | None, skipped: Sequence[str] | bool
-) -> tuple[list[Column], list[Column]]:
+) -> tuple[list[IndexColumn], list[IndexColumn]]:
     """All the columns of a dataset's index; and those that are chosen, as they are to be read."""
     indexed, left_out = columns_of(name, features)
     keys = [*(column.key for column in indexed), *left_out]
@@ -42,7 +42,7 @@ def chosen_columns(
 
 def table_of(
     episodes: Episodes,
-    columns: Sequence[Column],
+    columns: Sequence[IndexColumn],
     function: EpisodeFunction | None,
     seed: int,
     optional: Sequence[str],

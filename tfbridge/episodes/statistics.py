@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfbridge.arrays import Array, owners
-from tfbridge.episodes.tables import Table
+from tfbridge.arrays import Array, run_index
+from tfbridge.episodes.table import Table
 from tfbridge.errors import ArgumentError, FeatureError
 
 NAMES = "mean", "std", "min", "max", "q01", "q99"
@@ -29,7 +29,7 @@ def statistics_of(table: Table, key: str) -> dict[str, Array]:
     for dimension in np.ndindex(column.shape[1:]):
         values = column[(slice(None), *dimension)].astype(np.float64)
         if not (is_finite := np.isfinite(values)).all():
-            episode = int(owners(table.bounds, row := int(is_finite.argmin())))
+            episode = int(run_index(table.bounds, row := int(is_finite.argmin())))
             raise FeatureError(
                 f"episode {episode}, step {row - table.bounds[episode]}: key {key!r}: expected "
                 f"finite numbers, found {values[row]}. Mend or drop it in the episode function."

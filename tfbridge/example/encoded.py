@@ -10,6 +10,7 @@ import numpy as np
 
 from tfbridge.arrays import STORED_AS
 from tfbridge.errors import ArgumentError, require_choice, require_int
+from tfbridge.pickling import pickled_publicly
 
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _REAL = "bool", *_INTEGERS, "float16", "float32", "float64"
@@ -17,6 +18,7 @@ ARRAY_DTYPES = *_REAL, "complex64", "complex128", *STORED_AS
 _SCALED = "uint8", "uint16", "float32"  # Those of TensorFlow's own decoder.
 
 
+@pickled_publicly
 @dataclass(frozen=True, init=False)
 class RawArray:
     """The spec of an array that is stored as its bytes, as from `ndarray.tobytes()`.
@@ -42,6 +44,7 @@ class RawArray:
             )
 
 
+@pickled_publicly
 @dataclass(frozen=True, init=False)
 class SerializedTensor:
     """The spec of a tensor that `tf.io.serialize_tensor` wrote.
@@ -60,6 +63,7 @@ class SerializedTensor:
         object.__setattr__(self, "dtype", _dtype_name(dtype, ARRAY_DTYPES))
 
 
+@pickled_publicly
 @dataclass(frozen=True)
 class EncodedImage:
     """The spec of an image file, which is decoded on threads to [H, W, C]. A batch is a list.

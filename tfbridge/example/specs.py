@@ -12,10 +12,12 @@ import numpy as np
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.example.encode import flat_values
 from tfbridge.example.encoded import ENCODED, Encoded
+from tfbridge.pickling import pickled_publicly
 
 DTYPES = ("int64", "float32", "bytes")
 
 
+@pickled_publicly
 @dataclass(frozen=True, init=False)
 class FixedLen:
     """The spec of a feature with the same shape in every record.
@@ -56,6 +58,7 @@ class FixedLen:
         return tuple(values.tolist() if isinstance(values, np.ndarray) else values)
 
 
+@pickled_publicly
 @dataclass(frozen=True)
 class VarLen:
     """The spec of a feature of any length. A batch of it is a `Ragged`.
@@ -69,6 +72,7 @@ class VarLen:
         require_choice("dtype", self.dtype, DTYPES)
 
 
+@pickled_publicly
 @dataclass(frozen=True, init=False)
 class FeatureList:
     """The spec of a feature list of a SequenceExample.

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Union
 
-from tfbridge.errors import READ_RAW, CorruptRecordError
+from tfbridge.errors import CorruptRecordError, MalformedExample
 
 Buffer = Union[bytes, memoryview]
 Span = tuple[int, int]
@@ -22,9 +22,9 @@ UINT64_MASK = 2**64 - 1
 
 def malformed(problem: str) -> CorruptRecordError:
     """Return the error for bytes that are not an Example. `problem` is what was found."""
-    return CorruptRecordError(
-        f"expected a serialized Example, found {problem}. "
-        f"If the records hold something else, {READ_RAW}"
+    return MalformedExample.of(
+        f"expected a serialized Example, found {problem}. If the records hold something else,",
+        MalformedExample.READ_RAW,
     )
 
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfbridge.arrays import Ints, bounds
-from tfbridge.errors import among
+from tfbridge.arrays import Ints, run_bounds
+from tfbridge.errors import remap_error_rows
 from tfbridge.features import packing
-from tfbridge.features.fields import Field, Form
+from tfbridge.features.fields import Field, TensorSpec
 from tfbridge.features.packing import Part
 from tfbridge.host import shared_memory
 from tfbridge.host.memory import free_memory, total_memory
@@ -35,12 +35,17 @@ class Cache:
     """
 
     def __init__(
-        self, identity: str, forms: Sequence[Form], num_records: int, limit: int, is_cautious: bool
+        self,
+        identity: str,
+        forms: Sequence[TensorSpec],
+        num_records: int,
+        limit: int,
+        is_cautious: bool,
     ) -> None:
         self._forms, self._limit, self._is_cautious = forms, limit, is_cautious
         self._widths = [width for form in forms for width in packing.widths(form)]
         sizes = [_SPAN_BYTES if width is None else width for width in self._widths]
-        *self._starts, self._head_bytes = bounds(np.array(sizes)).tolist()
+        *self._starts, self._head_bytes = run_bounds(np.array(sizes)).tolist()
         self.record_bytes = np.inf if None in self._widths else self._head_bytes  # At most.
         # The pointers take at most a quarter. Later records are then never kept.
         self._capacity = min(num_records, limit // 32)
@@ -63,7 +68,7 @@ class Cache:
     def through(
         self, records: Ints, decode: Callable[[Ints], list[Field]], may_share: bool = False
     ) -> list[Field]:
-        """Return the fields of `records`, calling `decode` for those that are not cached.
+        """Return the fields of `records`, calling `decode` with the rows that are not cached.
 
         What it decodes is stored if there is room. With `may_share`, loose arrays must not be
         written to.
@@ -72,8 +77,8 @@ class Cache:
         if pointers.all():
             return self._unpacked(self._read(pointers), may_share)
         hits, misses = np.flatnonzero(pointers), np.flatnonzero(pointers == 0)
-        with among(misses):
-            fields = decode(records[misses])
+        with remap_error_rows(misses):
+            fields = decode(misses)
         if not len(hits) and self.used_bytes + self._head_bytes > self._limit:
             return fields
         fresh = [part for pair in zip(self._forms, fields) for part in packing.pack(*pair)]
@@ -116,7 +121,7 @@ class Cache:
         if not len(rows):
             return
         sizes, aligned = sizes[:, rows], aligned[:, rows]
-        starts = first_byte + len(rows) * head_bytes + bounds(aligned.ravel())[:-1]
+        starts = first_byte + len(rows) * head_bytes + run_bounds(aligned.ravel())[:-1]
         starts = starts.reshape(sizes.shape)
         spans = iter(np.stack([starts, starts + sizes], axis=-1).view(np.uint8))
         heads = np.zeros((len(rows), head_bytes), np.uint8)

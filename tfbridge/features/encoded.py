@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, objects, storage_dtype
-from tfbridge.backends.interface import Column
+from tfbridge.arrays import Array, Bytes, Ints, object_array, storage_dtype
+from tfbridge.backends.protocols import Column
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.example import tensor_proto
 from tfbridge.example.encoded import ARRAY_DTYPES, Encoded, EncodedImage, RawArray, SerializedTensor
 from tfbridge.example.specs import Spec, VarLen
 from tfbridge.example.tensor_proto import item_bytes
-from tfbridge.features.fields import Field, Form, Leaf, Parsed, row_of
+from tfbridge.features.fields import Field, ImageCodecs, Leaf, Parsed, TensorSpec, row_of
 from tfbridge.features.leaves import NO_LIST
 
 Levels = tuple[Ints, ...]
@@ -40,10 +40,10 @@ class _Encoded(Leaf):
     may_lack: bool
 
     @functools.cached_property
-    def form(self) -> Form:
+    def form(self) -> TensorSpec:
         dtype, shape = self.spec.dtype, tuple(None if n < 0 else n for n in self.spec.shape)
         is_ragged = shape[:1] == (None,) and None not in shape[1:]
-        return Form(dtype, shape[is_ragged:], self.in_steps + is_ragged)
+        return TensorSpec(dtype, shape[is_ragged:], self.in_steps + is_ragged)
 
     @property
     def specs(self) -> Mapping[str, Spec]:
@@ -93,7 +93,7 @@ class _Encoded(Leaf):
         """The error for a row of a column. `found` describes it, if it is there."""
         problem = f"expected {expected}, found {found if column.present[row] else _ABSENT}."
         if column.present[row] or self.in_steps:
-            return self.misfit(row, levels, problem)
+            return self.mismatch(row, levels, problem)
         return self.absence(parsed, row, problem)
 
     def _each(
@@ -104,7 +104,7 @@ class _Encoded(Leaf):
             for start, end in spans.tolist():
                 arrays.append(decode(parsed.data[start:end]))
         except FeatureError as error:
-            raise self.misfit(len(arrays), levels, str(error)) from None
+            raise self.mismatch(len(arrays), levels, str(error)) from None
         except CorruptRecordError as error:
             failure = CorruptRecordError(f"feature {self.key!r}: {error}")
             raise RowError(row_of(len(arrays), levels), failure) from None
@@ -134,14 +134,14 @@ class _Serialized(_Encoded):
         if usual := self._after_usual_headers(parsed, column):
             return self._field(*usual, levels)
         arrays = self._each(parsed, column.values, levels, self._array)
-        if self.form.is_loose:
-            return Field(objects([array.copy() for array in arrays]), levels)
+        if self.form.has_variable_size:
+            return Field(object_array([array.copy() for array in arrays]), levels)
         data = np.frombuffer(bytearray().join(array.tobytes() for array in arrays), np.uint8)
         return self._field(data, np.array([array.nbytes for array in arrays], np.int64), levels)
 
     def _after_usual_headers(self, parsed: Parsed, column: Column) -> tuple[Bytes, Ints] | None:
         """The tensors' bytes and sizes, if each starts as TensorFlow starts one of its size."""
-        if self.form.is_loose:
+        if self.form.has_variable_size:
             return None
         (starts, ends), spec, buffer = column.values.T, self.spec, parsed.payloads.buffer
         headers = [_header_for(spec.dtype, spec.shape, size) for size in (ends - starts).tolist()]
@@ -171,13 +171,19 @@ class _Image(_Encoded):
     decodes_images = True
 
     @functools.cached_property
-    def form(self) -> Form:
-        return Form(self.spec.dtype, (None, None, self.spec.channels or None), int(self.in_steps))
+    def form(self) -> TensorSpec:
+        return TensorSpec(
+            self.spec.dtype, (None, None, self.spec.channels or None), int(self.in_steps)
+        )
 
     def _decoded(self, parsed: Parsed, column: Column, levels: Levels) -> Field:
         self._require_one_each(parsed, column, levels, "image")
-        decode = functools.partial(parsed.decode_as, spec=self.spec)
-        return Field(objects(self._each(parsed, column.values, levels, decode)), levels)
+        decode = functools.partial(_decode_image, parsed.image_codecs, self.spec)
+        return Field(object_array(self._each(parsed, column.values, levels, decode)), levels)
+
+
+def _decode_image(codecs: ImageCodecs, spec: EncodedImage, data: memoryview) -> Array:
+    return codecs.decode_as(data, spec)
 
 
 def _typed(data: Bytes, dtype: str) -> Array:

@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, Mask, objects
-from tfbridge.backends.interface import Column, Join, StepColumn
+from tfbridge import moved
+from tfbridge.arrays import Array, Bytes, Ints, Mask, object_array
+from tfbridge.backends.protocols import Column, Join, StepColumn
 from tfbridge.backends.python.joining import join
 from tfbridge.errors import FeatureError, RowError
+from tfbridge.example.encoded import EncodedImage
 from tfbridge.example.specs import Spec
 from tfbridge.features.hints import StoredKeys
+from tfbridge.records.format.payloads import Payloads
 
+Tree = Any  # A `Leaf`, an `Episode`, or a dict or tuple of trees.
 ImageDecoder = Callable[[memoryview, int, str], Array]  # Of data, channels and dtype.
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """The type of a leaf's values in any record: items of a shape, under `depth` levels of lists.
 
     `batching` says how rows of unequal length meet: "ragged", "padded" or "stacked" (not at all).
@@ -32,7 +36,7 @@ class Form(NamedTuple):
     padding: Any = None
 
     @property
-    def is_loose(self) -> bool:
+    def has_variable_size(self) -> bool:
         """Whether items may differ in shape, so that each is an array of its own."""
         return None in self.shape
 
@@ -48,23 +52,36 @@ class Field(NamedTuple):
     data: Any = None  # Where bytes were not copied: the buffer of which `values` are spans.
 
 
-class Parsed(NamedTuple):
-    """What leaves read from: a batch's columns, whose bytes are spans of `data`, and decoders."""
+class ImageCodecs(NamedTuple):
+    """A backend's image decoders. A dataset passes them in, as the core does not import them."""
 
-    data: memoryview
+    decode: ImageDecoder
+    decode_as: Callable[[memoryview, EncodedImage], Array]
+    # Decodes the PNG in each span into an array of images, and returns which it could.
+    decode_pngs: Callable[[memoryview, Ints, Bytes], Mask] | None = None
+
+
+class Parsed(NamedTuple):
+    """What leaves read from: a batch's payloads, and their columns, whose bytes are in `data`."""
+
+    payloads: Payloads
+    data: memoryview  # The buffer of `payloads`.
     columns: Mapping[str, Column]
     lists: Mapping[str, StepColumn]
-    decode_image: ImageDecoder
-    decode_alike: Callable[[memoryview, Ints, Bytes], Mask] | None = None
-    payloads: Any = None
     join: Join = join
-    decode_as: Any = None  # From an image's data and its spec to an array.
+    codecs: ImageCodecs | None = None
+
+    @property
+    def image_codecs(self) -> ImageCodecs:
+        """The `codecs`, for a leaf that needs them."""
+        assert self.codecs is not None, "a tree that decodes images is parsed with codecs"
+        return self.codecs
 
     def values(self, column: Column) -> Array:
         """Return a column's values, with bytes copied out of `data` into an array of objects."""
         if column.dtype != "bytes":
             return column.values
-        return objects([bytes(self.data[start:end]) for start, end in column.values.tolist()])
+        return object_array([bytes(self.data[start:end]) for start, end in column.values.tolist()])
 
 
 class Leaf(ABC):
@@ -78,7 +95,7 @@ class Leaf(ABC):
 
     @property
     @abstractmethod
-    def form(self) -> Form:
+    def form(self) -> TensorSpec:
         """The dtype, shape and nesting of its values."""
 
     @property
@@ -104,9 +121,9 @@ class Leaf(ABC):
         """An error about a record that lacks its key, with a hint from the keys that it has."""
         start, end = parsed.payloads.starts[row], parsed.payloads.ends[row]
         hint = StoredKeys.of(parsed.data[start:end]).hint(self.key, self.key in self.lists)
-        return self.misfit(row, (), f"{problem} {hint}")
+        return self.mismatch(row, (), f"{problem} {hint}")
 
-    def misfit(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
+    def mismatch(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
         """An error about the item at `place`, below lists of these lengths."""
         return RowError(row_of(place, levels), FeatureError(f"feature {self.key!r}: {problem}"))
 
@@ -137,7 +154,7 @@ def check_episodes(tree: Any, fields: Mapping[Leaf, Field], level: int = 0) -> N
             if (own != steps).any():
                 at = int((own != steps).argmax())
                 problem = f"expected {steps[at]} steps, as {first.key!r} has, found {own[at]}."
-                raise leaf.misfit(at, above, f"{problem} Leave one of them out with features=.")
+                raise leaf.mismatch(at, above, f"{problem} Leave one of them out with features=.")
     for branch in () if isinstance(tree, Leaf) else _branches(tree):
         check_episodes(branch, fields, level + isinstance(tree, Episode))
 
@@ -153,3 +170,6 @@ def row_of(place: int, levels: Sequence[Ints]) -> int:
     for lengths in reversed(levels):
         place = int(np.searchsorted(np.cumsum(lengths), place, "right"))
     return place
+
+
+moved.keep_old_names(__name__)

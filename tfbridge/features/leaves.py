@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge import limits
-from tfbridge.arrays import Ints, objects, runs, sums
-from tfbridge.backends.interface import Column
+from tfbridge import limits, moved
+from tfbridge.arrays import Ints, object_array, run_sums, split_runs
+from tfbridge.backends.protocols import Column
 from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
-from tfbridge.features.fields import Field, Form, Leaf, Parsed
+from tfbridge.features.fields import Field, Leaf, Parsed, TensorSpec
 
 NO_LIST = "expected a feature list, found none. Check its spelling, or allow_missing."
 
@@ -29,8 +29,8 @@ class Dense(Leaf):
     if_misshapen = "Correct the shape, or use VarLen if the length varies"
 
     @property
-    def form(self) -> Form:
-        return Form(self.spec.dtype, self.spec.shape)
+    def form(self) -> TensorSpec:
+        return TensorSpec(self.spec.dtype, self.spec.shape)
 
     @property
     def specs(self) -> Mapping[str, Spec]:
@@ -62,7 +62,7 @@ class Dense(Leaf):
         expected = f"expected {spec.size} {spec.dtype} value(s) for shape {spec.shape}"
         if column.present[row]:
             found = f"found {column.lengths[row]}. {self.if_misshapen}."
-            raise self.misfit(row, (), f"{expected}, {found}")
+            raise self.mismatch(row, (), f"{expected}, {found}")
         found = f"found none: the key is absent or unset. {self.if_absent}."
         raise self.absence(parsed, row, f"{expected}, {found}")
 
@@ -79,10 +79,10 @@ class InPlace(Dense):
 class WholePayload(Leaf):
     """The leaf of a record's whole payload, which need not be an Example."""
 
-    form = Form("bytes")
+    form = TensorSpec("bytes")
 
     def read(self, parsed: Parsed) -> Field:
-        return Field(objects(parsed.payloads.copies()))
+        return Field(object_array(parsed.payloads.copies()))
 
 
 class Partition(NamedTuple):
@@ -118,8 +118,10 @@ class Variable(Leaf):
     padding: Any = None
 
     @property
-    def form(self) -> Form:
-        return Form(self.dtype, self.shape, 1 + len(self.partitions), self.batching, self.padding)
+    def form(self) -> TensorSpec:
+        return TensorSpec(
+            self.dtype, self.shape, 1 + len(self.partitions), self.batching, self.padding
+        )
 
     @property
     def specs(self) -> Mapping[str, Spec]:
@@ -145,16 +147,16 @@ class Variable(Leaf):
             if (counts % size).any():
                 row = int((counts % size > 0).argmax())
                 problem = f"expected a multiple of {size} values, found {counts[row]}."
-                raise self.misfit(row, (), f"{problem} Correct the shape, {self.shape}.")
+                raise self.mismatch(row, (), f"{problem} Correct the shape, {self.shape}.")
             counts = counts // size
         inner: list[Ints] = []
         for partition in reversed(self.partitions):
             lengths, own_counts = _grouped(parsed, partition, counts)
             is_wild = (lengths < 0) | (lengths > counts.max(initial=0))  # Their sum could wrap.
-            wrong = (sums(lengths, own_counts) != counts) | (sums(is_wild, own_counts) > 0)
+            wrong = (run_sums(lengths, own_counts) != counts) | (run_sums(is_wild, own_counts) > 0)
             if wrong.any():
                 row = int(wrong.argmax())
-                raise self.misfit(
+                raise self.mismatch(
                     row,
                     (),
                     f"expected {partition.kind}({partition.source!r}) to divide its {counts[row]} "
@@ -171,13 +173,13 @@ def _grouped(parsed: Parsed, partition: Partition, counts: Ints) -> tuple[Ints, 
         column = parsed.columns[partition.source]
         if partition.kind == "RowLengths":
             return column.values, column.lengths
-        stored = runs(column.values, column.lengths)
+        stored = split_runs(column.values, column.lengths)
     rows = list(map(partition.lengths, stored, counts.tolist()))
     return np.concatenate(rows), np.array(list(map(len, rows)), np.int64)
 
 
 @dataclass(frozen=True)
-class Steps(Leaf):
+class FeatureListLeaf(Leaf):
     """The leaf of a SequenceExample's feature list."""
 
     key: str
@@ -185,9 +187,9 @@ class Steps(Leaf):
     batching: str = "ragged"
 
     @property
-    def form(self) -> Form:
+    def form(self) -> TensorSpec:
         shape = self.spec.shape
-        return Form(self.spec.dtype, shape or (), 2 if shape is None else 1, self.batching, 0)
+        return TensorSpec(self.spec.dtype, shape or (), 2 if shape is None else 1, self.batching, 0)
 
     @property
     def lists(self) -> Mapping[str, str]:
@@ -205,10 +207,13 @@ class Steps(Leaf):
             return Field(parsed.values(steps), (counts, steps.lengths))
         if (wrong := steps.lengths != math.prod(shape)).any():
             step = int(wrong.argmax())
-            raise self.misfit(
+            raise self.mismatch(
                 step,
                 [counts],
                 f"expected {math.prod(shape)} value(s) in each step, found {steps.lengths[step]}. "
                 "Correct the shape, or leave it out if the length varies.",
             )
         return Field(parsed.values(steps).reshape(-1, *shape), (counts,))
+
+
+moved.keep_old_names(__name__)

@@ -12,44 +12,44 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, objects, runs, storage_dtype, sums
-from tfbridge.features.fields import Field, Form
+from tfbridge.arrays import Array, Bytes, Ints, object_array, run_sums, split_runs, storage_dtype
+from tfbridge.features.fields import Field, TensorSpec
 
 Part = Any
 
 
-def widths(form: Form) -> list[int | None]:
+def widths(form: TensorSpec) -> list[int | None]:
     """Return the width in bytes of each of a form's parts, or None where that varies.
 
     The form must not be loose bytes.
     """
     if _has_blobs(form):
-        item_bytes = 8 * (len(form.shape) if form.is_loose else _size(form))
+        item_bytes = 8 * (len(form.shape) if form.has_variable_size else _size(form))
     else:
         item_bytes = _size(form) * _dtype(form).itemsize
     first: list[int | None] = [8 if form.depth else item_bytes]
     return first + [None] * (form.depth + _has_blobs(form))
 
 
-def pack(form: Form, field: Field) -> list[Part]:
+def pack(form: TensorSpec, field: Field) -> list[Part]:
     """Split a field into parts, each of which has an entry for every record."""
     parts, counts = [], None
     for lengths in field.lengths:
         parts.append(_part(lengths, counts))
-        counts = lengths if counts is None else sums(lengths, counts)
+        counts = lengths if counts is None else run_sums(lengths, counts)
     if not _has_blobs(form):
         return [*parts, _part(field.values, counts)]
-    if form.is_loose:
+    if form.has_variable_size:
         sizes = np.array([item.shape for item in field.values], np.int64)
         sizes, blobs = sizes.reshape(-1, len(form.shape)), [_flat(v).data for v in field.values]
     else:
         blobs = field.values.ravel().tolist()
         sizes = np.array(list(map(len, blobs)), np.int64).reshape(field.values.shape)
-    groups = runs(blobs, _blobs_in_rows(form, counts, len(sizes)))
+    groups = split_runs(blobs, _blobs_in_rows(form, counts, len(sizes)))
     return [*parts, _part(sizes, counts), [g[0] if len(g) == 1 else b"".join(g) for g in groups]]
 
 
-def unpack(form: Form, parts: Iterator[Part], may_share: bool) -> Field:
+def unpack(form: TensorSpec, parts: Iterator[Part], may_share: bool) -> Field:
     """Rebuild a field from the next of `parts`: the reverse of `pack`.
 
     With `may_share`, loose arrays are views of the parts.
@@ -61,33 +61,33 @@ def unpack(form: Form, parts: Iterator[Part], may_share: bool) -> Field:
         return Field(values.reshape(-1 if levels else len(part), *form.shape), levels)
     counts = None
     for lengths in levels:
-        counts = lengths if counts is None else sums(lengths, counts)
+        counts = lengths if counts is None else run_sums(lengths, counts)
     sizes, rows, dtype = _array(next(parts), np.int64), next(parts), _dtype(form)
-    if form.is_loose:
+    if form.has_variable_size:
         shapes = sizes.reshape(-1, len(form.shape))
         sizes = shapes.prod(axis=1) * dtype.itemsize
     blobs = _cut(rows, _blobs_in_rows(form, counts, len(rows)), sizes)
-    if not form.is_loose:
-        return Field(objects(list(map(bytes, blobs))).reshape(-1, *form.shape), levels)
+    if not form.has_variable_size:
+        return Field(object_array(list(map(bytes, blobs))).reshape(-1, *form.shape), levels)
     arrays = [np.frombuffer(b, dtype).reshape(shape) for b, shape in zip(blobs, shapes.tolist())]
-    return Field(objects(arrays if may_share else [array.copy() for array in arrays]), levels)
+    return Field(object_array(arrays if may_share else [array.copy() for array in arrays]), levels)
 
 
-def _has_blobs(form: Form) -> bool:
-    return form.dtype == "bytes" or form.is_loose
+def _has_blobs(form: TensorSpec) -> bool:
+    return form.dtype == "bytes" or form.has_variable_size
 
 
-def _size(form: Form) -> int:
+def _size(form: TensorSpec) -> int:
     return math.prod(size or 0 for size in form.shape)
 
 
-def _dtype(form: Form) -> np.dtype[Any]:
+def _dtype(form: TensorSpec) -> np.dtype[Any]:
     return np.dtype("uint8" if form.dtype == "bytes" else storage_dtype(form.dtype))
 
 
-def _blobs_in_rows(form: Form, counts: Ints | None, num_rows: int) -> Ints:
+def _blobs_in_rows(form: TensorSpec, counts: Ints | None, num_rows: int) -> Ints:
     items = np.ones(num_rows, np.int64) if counts is None else counts
-    return items if form.is_loose else items * _size(form)
+    return items if form.has_variable_size else items * _size(form)
 
 
 def _flat(array: Array) -> Bytes:
@@ -98,7 +98,7 @@ def _part(array: Array, counts: Ints | None) -> Part:
     item_bytes = math.prod(array.shape[1:]) * array.itemsize
     if counts is None:
         return _flat(array).reshape(len(array), item_bytes)
-    return runs(_flat(array).data, counts * item_bytes)
+    return split_runs(_flat(array).data, counts * item_bytes)
 
 
 def _array(part: Part, dtype: Any) -> Array:

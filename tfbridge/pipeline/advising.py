@@ -1,4 +1,4 @@
-"""Telling the system of coming reads, so that a disk has many in flight and not one a thread."""
+"""Telling the system about coming reads, so that a disk has many requests in flight."""
 
 from __future__ import annotations
 
@@ -9,44 +9,55 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tfbridge.pipeline.parts import Reader
-from tfbridge.plan.schedule import Slots
+from tfbridge.pipeline.protocols import Prefetcher
+from tfbridge.plan.schedule import BatchIndices
 
-# Groups are advised in bundles of about this many bytes or groups, so many bundles ahead.
-_BUNDLE_BYTES, _BUNDLE_GROUPS, _BUNDLES_AHEAD = 4 << 20, 32, 8
+# One piece of advice covers a chunk of groups, of about this many bytes or groups.
+_CHUNK_BYTES = 4 << 20
+_CHUNK_GROUPS = 32
+_CHUNKS_AHEAD = 8
 
 
-def advised(groups: Iterable[Slots], reader: Reader) -> Iterator[Slots]:
-    """Yield each group, some time after the reader was advised of it.
+def advise_readahead(
+    groups: Iterable[BatchIndices], prefetcher: Prefetcher
+) -> Iterator[BatchIndices]:
+    """Yield each group, some time after the system was advised of its samples.
 
     Advice costs about as much as a read from the page cache. So it is given only while this
     process is reading from a device.
     """
-    bundles, blocks = _bundles(groups), _blocks_read()
-    coming = collections.deque(itertools.islice(bundles, 1))
-    num_advised = 0  # Of the first of those.
-    while coming:
-        if blocks < (blocks := _blocks_read()):
-            coming += itertools.islice(bundles, _BUNDLES_AHEAD - len(coming))
-            for bundle in list(coming)[num_advised:]:
-                reader.advise(np.concatenate([slots.records for slots in bundle]))
-            num_advised = len(coming)
-        yield from coming.popleft()
+    chunks = _split_into_chunks(groups)
+    blocks_before = _blocks_read()
+    upcoming = collections.deque(itertools.islice(chunks, 1))
+    num_advised = 0  # The first so many of `upcoming`.
+    while upcoming:
+        blocks_now = _blocks_read()
+        if blocks_now > blocks_before:
+            upcoming += itertools.islice(chunks, _CHUNKS_AHEAD - len(upcoming))
+            for chunk in list(upcoming)[num_advised:]:
+                prefetcher.advise(np.concatenate([group.records for group in chunk]))
+            num_advised = len(upcoming)
+        blocks_before = blocks_now
+        yield from upcoming.popleft()
         num_advised = max(num_advised - 1, 0)
-        coming += itertools.islice(bundles, int(not coming))
+        if not upcoming:
+            upcoming += itertools.islice(chunks, 1)
 
 
-def _bundles(groups: Iterable[Slots]) -> Iterator[list[Slots]]:
-    bundle, size = [], 0
-    for slots in groups:
-        bundle.append(slots)
-        size += slots.num_bytes
-        if size >= _BUNDLE_BYTES or len(bundle) >= _BUNDLE_GROUPS:
-            yield bundle
-            bundle, size = [], 0
-    if bundle:
-        yield bundle
+def _split_into_chunks(groups: Iterable[BatchIndices]) -> Iterator[list[BatchIndices]]:
+    chunk = []
+    num_bytes = 0
+    for group in groups:
+        chunk.append(group)
+        num_bytes += group.num_bytes
+        if num_bytes >= _CHUNK_BYTES or len(chunk) >= _CHUNK_GROUPS:
+            yield chunk
+            chunk = []
+            num_bytes = 0
+    if chunk:
+        yield chunk
 
 
 def _blocks_read() -> int:
+    """Return how many blocks this process has read from devices, and not from the page cache."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock

@@ -7,10 +7,10 @@ from typing import Any
 
 from tfbridge.distributed.agreement import Claim
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.pipeline.parts import Contents
-from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.plan.schedule import Divisions
-from tfbridge.plan.views import VIEW_KEYS
+from tfbridge.pipeline.definition import Pipeline
+from tfbridge.pipeline.protocols import SourceInfo
+from tfbridge.plan.sampling import SAMPLING_KEYS
+from tfbridge.plan.schedule import ReshardHistory
 
 _VERSION = 1
 _ADVICE = (
@@ -21,12 +21,12 @@ _ADVICE = (
 
 def make_state(pipeline: Pipeline, epoch: int, **place: Any) -> dict[str, Any]:
     """A state: its version, the place in a run, and what identifies the order and the data."""
-    contents = pipeline.source.contents
+    info = pipeline.source.info
     state = {"version": _VERSION, "epoch": epoch, **place, **_identity(pipeline)}
-    if any(contents.samples):
-        state["samples"] = list(contents.samples)
-    if contents.mix_counts:
-        state["mix_counts"] = list(contents.mix_counts)
+    if any(info.samples):
+        state["samples"] = list(info.samples)
+    if info.mix_counts:
+        state["mix_counts"] = list(info.mix_counts)
     return state
 
 
@@ -39,16 +39,16 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
             f"the state has version {version}, and this tfbridge reads up to {_VERSION}. "
             "Upgrade tfbridge."
         )
-    required = {"epoch", counter, *expected} - {"shuffle_window", *VIEW_KEYS}
+    required = {"epoch", counter, *expected} - {"shuffle_window", *SAMPLING_KEYS}
     if version != _VERSION or not state.keys() >= required:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise ArgumentError(f"expected what this loader's state_dict() returned, found {found}")
     if any(state.get(key) != expected.get(key) for key in ("num_records", "frame_counts")):
         del expected["data"]  # It would say nothing more.
     elif state["data"] != expected["data"]:
-        _refuse_other_weights(state, pipeline.source.contents)
-    require_same(state, {**dict.fromkeys(VIEW_KEYS), **expected}, _ADVICE)
-    _refuse_rewritten_files(state, pipeline.source.contents)
+        _refuse_other_weights(state, pipeline.source.info)
+    require_same(state, {**dict.fromkeys(SAMPLING_KEYS), **expected}, _ADVICE)
+    _refuse_rewritten_files(state, pipeline.source.info)
     return (
         require_int("the state's epoch", state["epoch"], 0),
         require_int(f"the state's {counter}", state[counter], 0),
@@ -58,7 +58,7 @@ def read_state(pipeline: Pipeline, state: Any, counter: str) -> tuple[int, int]:
 def claim_of(pipeline: Pipeline, epoch: int, position: int = 0) -> Claim:
     """Return what all ranks must agree on to divide the records of a pass among them."""
     settings = _identity(pipeline)
-    settings["weights of the Mix"] = list(pipeline.source.contents.mix_counts)
+    settings["weights of the Mix"] = list(pipeline.source.info.mix_counts)
     settings["batch_size"] = pipeline.batching.size
     settings["remainder"] = pipeline.batching.remainder
     place = {"epoch": epoch, "position": position}
@@ -67,8 +67,8 @@ def claim_of(pipeline: Pipeline, epoch: int, position: int = 0) -> Claim:
     return Claim.of(settings, place)
 
 
-def read_divisions(state: Mapping[str, Any], position: int) -> Divisions:
-    """The `Divisions` of a streamed or bucketed state, checked against its position."""
+def read_divisions(state: Mapping[str, Any], position: int) -> ReshardHistory:
+    """The `ReshardHistory` of a streamed or bucketed state, checked against its position."""
     stored = state.get("divisions")
     try:
         divisions = tuple((int(start), int(ranks)) for start, ranks in stored)  # type: ignore[union-attr]
@@ -94,9 +94,9 @@ def require_same(state: Mapping[str, Any], expected: dict[str, Any], advice: str
         raise ArgumentError(f"the state was saved with {' and '.join(differences)}. {advice}")
 
 
-def _refuse_other_weights(state: Mapping[str, Any], contents: Contents) -> None:
+def _refuse_other_weights(state: Mapping[str, Any], info: SourceInfo) -> None:
     """Raise if a mixture's weights are, or may be, why its digest differs from the state's."""
-    counts = list(contents.mix_counts)
+    counts = list(info.mix_counts)
     saved = state.get("mix_counts")
     if counts and saved is None:  # Version 0.1 did not record them.
         raise ArgumentError(f"the state was saved with other weights, or other data. {_ADVICE}")
@@ -107,9 +107,9 @@ def _refuse_other_weights(state: Mapping[str, Any], contents: Contents) -> None:
         )
 
 
-def _refuse_rewritten_files(state: Mapping[str, Any], contents: Contents) -> None:
+def _refuse_rewritten_files(state: Mapping[str, Any], info: SourceInfo) -> None:
     """Raise if files that are stored as they were when the state was saved have other samples."""
-    for saved, now in zip(state.get("samples") or (), contents.samples):
+    for saved, now in zip(state.get("samples") or (), info.samples):
         is_comparable = str(saved).partition(":")[0] == now.partition(":")[0]
         if is_comparable and saved != now:
             raise ArgumentError(
@@ -121,7 +121,7 @@ def _refuse_rewritten_files(state: Mapping[str, Any], contents: Contents) -> Non
 def _difference(key: str, saved: Any, now: Any) -> str:
     if key == "data":
         return "other data (as many records, but the files differ in content or order)"
-    if key not in VIEW_KEYS:
+    if key not in SAMPLING_KEYS:
         return f"{key}={saved!r} (now {now!r})"
     article, other = ("a ", "another") if key == "selection" else ("", "other")
     if saved and now:
@@ -130,8 +130,8 @@ def _difference(key: str, saved: Any, now: Any) -> str:
 
 
 def _identity(pipeline: Pipeline) -> dict[str, Any]:
-    contents, is_streamed = pipeline.source.contents, pipeline.order.shuffle == "stream"
+    info, is_streamed = pipeline.source.info, pipeline.order.shuffle == "stream"
     return {
         **pipeline.order.settings(),
-        "data": contents.digest + contents.stream_mark * is_streamed,
+        "data": info.digest + info.stream_mark * is_streamed,
     }

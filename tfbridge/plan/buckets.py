@@ -17,7 +17,7 @@ import numpy as np
 from tfbridge.arrays import Array, Ints, chunks
 from tfbridge.plan.hashing import BUCKET, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import Divisions, EpochPlan, Slots, continued
+from tfbridge.plan.schedule import BatchIndices, EpochPlan, ReshardHistory, continued
 
 # The padding falls with the steps in a pool, and every rank has to sort all of it.
 _MIN_STEPS, _MAX_STEPS, _POOL_SAMPLES = 16, 1024, 1 << 20
@@ -42,7 +42,7 @@ class BucketPlan(EpochPlan):
         inner: EpochPlan,
         lengths: Callable[[Ints], Array],
         is_shuffled: bool,
-        divisions: Divisions,
+        divisions: ReshardHistory,
     ) -> None:
         schedule = inner.schedule
         super().__init__(schedule, False, inner.seed, inner.epoch)
@@ -53,7 +53,7 @@ class BucketPlan(EpochPlan):
             self._stretch = _Stretch(start, step_size, self._left_at(start))
         self._pools: list[tuple[int, Ints]] = []
 
-    def at(self, places: Ints) -> Slots:
+    def at(self, places: Ints) -> BatchIndices:
         origins, pools = places.copy(), (places - self._stretch.start) // self._pool_size()
         # Earlier places are asked for only as stand-ins, for which any sample will do.
         for number in np.unique(pools[pools >= 0]).tolist():

@@ -18,8 +18,8 @@ import numpy as np
 from tfbridge.arrays import Ints, Mask
 from tfbridge.plan.hashing import ORDER, SOURCE, derive_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import EpochPlan, Schedule, Slots
-from tfbridge.plan.tape import Tape
+from tfbridge.plan.range_sequence import RangeSequence
+from tfbridge.plan.schedule import BatchIndices, EpochPlan, Schedule
 
 _MAX_TWINS = 1 << 18
 
@@ -80,10 +80,10 @@ class MixedOrder:
     def _draws(self) -> Permutation:
         return Permutation(sum(self.counts), derive_key(ORDER, self.seed, self.epoch))
 
-    def tapes(self) -> list[Tape]:
+    def tapes(self) -> list[RangeSequence]:
         """Each source's records for streaming, where the fixed order is one of shards."""
         return [
-            Tape.between(bounds)
+            RangeSequence.between(bounds)
             .shuffled(derive_key(SOURCE, self.seed, source))
             .looped(self.epoch * count, (self.epoch + 1) * count)
             .shuffled(derive_key(ORDER, self.seed, self.epoch, source))
@@ -98,7 +98,7 @@ class MixedPlan(EpochPlan):
         super().__init__(schedule, False, order.seed, order.epoch)
         self._order = self._mixture = order
 
-    def at(self, places: Ints) -> Slots:
+    def at(self, places: Ints) -> BatchIndices:
         slots = super().at(places)
         if self._mixture.has_repeats:
             self._draw_anew(slots.seeds, places, self._mixture.repeats(places))

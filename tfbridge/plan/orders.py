@@ -13,9 +13,9 @@ from typing import Any, ClassVar, Protocol
 from tfbridge.arrays import Ints
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.mixture import MixedOrder, MixedPlan
-from tfbridge.plan.schedule import Divisions, EpochPlan, Schedule
+from tfbridge.plan.range_sequence import RangeSequence
+from tfbridge.plan.schedule import EpochPlan, ReshardHistory, Schedule
 from tfbridge.plan.stream import StreamPlan
-from tfbridge.plan.tape import Tape
 
 
 class Order(Protocol):
@@ -32,7 +32,7 @@ class Order(Protocol):
     def settings(self) -> dict[str, Any]:
         """What a saved state records of it."""
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
         """One rank's share of one epoch. `divisions` are those of a resumed state."""
 
 
@@ -47,7 +47,7 @@ class FileOrder:
     def settings(self) -> dict[str, Any]:
         return {"seed": self.seed, "shuffle": self.shuffle, "num_records": self.size}
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
         return EpochPlan(schedule, bool(self.shuffle), self.seed, epoch)
 
 
@@ -68,8 +68,10 @@ class Streamed(FileOrder):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "shuffle_window": self.window}
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
-        tape = Tape.between(self.shard_bounds).shuffled(derive_key(ORDER, self.seed, epoch))
+    def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
+        tape = RangeSequence.between(self.shard_bounds).shuffled(
+            derive_key(ORDER, self.seed, epoch)
+        )
         return StreamPlan(schedule, [tape], self.window, self.seed, epoch, divisions)
 
 
@@ -80,7 +82,7 @@ class Mixture(Shuffled):
     shard_bounds: Sequence[Ints]  # For each source.
     counts: Sequence[int]
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
         return MixedPlan(schedule, MixedOrder(self.shard_bounds, self.counts, self.seed, epoch))
 
 
@@ -90,7 +92,7 @@ class StreamedMixture(Streamed):
 
     counts: Sequence[int]
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
         order = MixedOrder(self.shard_bounds, self.counts, self.seed, epoch)
         tapes, may_repeat = order.tapes(), order.has_repeats
         return StreamPlan(schedule, tapes, self.window, self.seed, epoch, divisions, may_repeat)
@@ -114,7 +116,7 @@ class Recorded:
     def settings(self) -> dict[str, Any]:
         return {**self.order.settings(), **self.facts}
 
-    def plan(self, schedule: Schedule, epoch: int, divisions: Divisions = ()) -> EpochPlan:
+    def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
         return self.order.plan(schedule, epoch, divisions)
 
 

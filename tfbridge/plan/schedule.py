@@ -29,13 +29,13 @@ from tfbridge.plan.permutation import Permutation
 
 REMAINDERS = ("repeat", "drop", "mask", "uneven")
 
-Run = tuple[int, Ints]  # A lane, and some records of one shard, in ascending order.
+RecordRun = tuple[int, Ints]  # A lane, and some records of one shard, in ascending order.
 # Each position from which an epoch went on in some way: for a stream with so many ranks, and for
 # buckets with so many samples a step.
-Divisions = tuple[tuple[int, int], ...]
+ReshardHistory = tuple[tuple[int, int], ...]
 
 
-def continued(divisions: Divisions, start: int, way: int) -> Divisions:
+def continued(divisions: ReshardHistory, start: int, way: int) -> ReshardHistory:
     """The divisions of an epoch that goes on from position `start` in this way."""
     earlier = tuple(own for own in divisions if own[0] < start)
     return earlier if earlier and earlier[-1][1] == way else (*earlier, (start, way))
@@ -118,7 +118,7 @@ class Schedule:
         return self.num_records - left + places % left, count
 
 
-class Slots(NamedTuple):
+class BatchIndices(NamedTuple):
     """Some `places` of an epoch, with the record and seed of each, and which are not filler."""
 
     records: Ints
@@ -127,23 +127,34 @@ class Slots(NamedTuple):
     places: Ints
     sizes: Any = None  # About how many bytes each record has. A pipeline adds that for decoders.
 
+    @classmethod
+    def of(cls, records: Ints, seeds: UInts | None = None) -> BatchIndices:
+        """Return the indices of records that are read outside any epoch."""
+        if seeds is None:
+            seeds = np.zeros(len(records), np.uint64)
+        return cls(records, np.ones(len(records), bool), seeds, places=records)
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.records)
+
     @property
     def num_bytes(self) -> int:
         """The total of `sizes`. Summing lets go of the GIL, which small records cannot afford."""
         is_uniform = self.sizes.strides == (0,)
         return int(self.sizes[0] * len(self.sizes) if is_uniform else self.sizes.sum())
 
-    def rows(self, index: Any) -> Slots:
+    def rows(self, index: Any) -> BatchIndices:
         records, valid, seeds, places, sizes = self
         sizes = None if sizes is None else sizes[index]
-        return Slots(records[index], valid[index], seeds[index], places[index], sizes)
+        return BatchIndices(records[index], valid[index], seeds[index], places[index], sizes)
 
 
 class Window(NamedTuple):
     """Consecutive places of a streaming shuffle, whose records are read together as `runs`."""
 
     start: int
-    runs: list[Run]
+    runs: list[RecordRun]
     records: Ints
     seeds: UInts = np.empty(0, np.uint64)  # Only for the plan that drew the window.
 
@@ -158,7 +169,7 @@ class EpochPlan:
     It holds all records, in file order or in one permutation. Other orders' plans extend it.
     """
 
-    divisions: Divisions = ()  # The order is the same for any number of ranks.
+    divisions: ReshardHistory = ()  # The order is the same for any number of ranks.
 
     def __init__(self, schedule: Schedule, shuffle: bool, seed: int, epoch: int) -> None:
         self.schedule, self.epoch, self.seed = schedule, epoch, seed
@@ -167,18 +178,18 @@ class EpochPlan:
             self._order = Permutation(schedule.num_records, derive_key(ORDER, seed, epoch))
         self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
 
-    def slots(self, steps: range) -> Slots:
+    def indices(self, steps: range) -> BatchIndices:
         """The slots of the given steps, end to end."""
         places, valid = self.schedule.positions(steps)
         return self.at(places)._replace(valid=valid)
 
-    def at(self, places: Ints) -> Slots:
+    def at(self, places: Ints) -> BatchIndices:
         """The slots of any places, which are in ascending order."""
         records = self._order(places)
         seeds = keyed(self._augmentation_key, records)
-        return Slots(records, np.ones(len(places), bool), seeds, places)
+        return BatchIndices(records, np.ones(len(places), bool), seeds, places)
 
-    def stand_ins(self, place: int) -> Iterator[int]:
+    def replacement_places(self, place: int) -> Iterator[int]:
         """Every other place, in the order in which its record may stand in for this one's."""
         return itertools.chain(range(place + 1, self.schedule.num_records), range(place))
 

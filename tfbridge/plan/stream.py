@@ -21,11 +21,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfbridge.arrays import Ints, owners, part_bounds
+from tfbridge.arrays import Ints, part_bounds, run_index
 from tfbridge.plan.hashing import WINDOW, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import Divisions, EpochPlan, Schedule, Slots, Window, continued
-from tfbridge.plan.tape import Tape
+from tfbridge.plan.range_sequence import RangeSequence
+from tfbridge.plan.schedule import (
+    BatchIndices,
+    EpochPlan,
+    ReshardHistory,
+    Schedule,
+    Window,
+    continued,
+)
 
 LANES, _MIN_LANES_OF_SOURCE = 8, 2
 _WINDOW_BYTES, _MIN_WINDOW, _MAX_WINDOW = 128 << 20, 16, 1 << 16
@@ -46,11 +53,11 @@ class StreamPlan(EpochPlan):
     def __init__(
         self,
         schedule: Schedule,
-        tapes: Sequence[Tape],
+        tapes: Sequence[RangeSequence],
         window: int,
         seed: int,
         epoch: int,
-        divisions: Divisions = (),
+        divisions: ReshardHistory = (),
         may_repeat: bool = False,
     ) -> None:
         super().__init__(schedule, False, seed, epoch)
@@ -60,9 +67,9 @@ class StreamPlan(EpochPlan):
         self._own = _places_of(schedule.rank, schedule.num_records, self.divisions)
         self._done = (schedule.start - self.divisions[-1][0]) // schedule.world_size
         self._latest: list[Window] = []
-        self._latest_lanes: dict[int, list[Tape]] = {}  # By share.
+        self._latest_lanes: dict[int, list[RangeSequence]] = {}  # By share.
 
-    def slots(self, steps: range) -> Slots:
+    def indices(self, steps: range) -> BatchIndices:
         valid, size = self.schedule.positions(steps)[1], self.schedule.batch_size
         own = (
             np.arange(steps.start, steps.stop, steps.step)[:, None] * size + np.arange(size)
@@ -73,15 +80,15 @@ class StreamPlan(EpochPlan):
             places = np.full(len(valid), self.schedule.num_records - 1)
         return self.at(places)._replace(valid=valid)
 
-    def at(self, places: Ints) -> Slots:
+    def at(self, places: Ints) -> BatchIndices:
         records, seeds = np.empty_like(places), np.empty(len(places), np.uint64)
         for window in self.windows(places):
             rows = slice(*np.searchsorted(places, [window.start, window.stop]))
             within = places[rows] - window.start
             records[rows], seeds[rows] = window.records[within], window.seeds[within]
-        return Slots(records, np.ones(len(places), bool), seeds, places)
+        return BatchIndices(records, np.ones(len(places), bool), seeds, places)
 
-    def stand_ins(self, place: int) -> Iterator[int]:
+    def replacement_places(self, place: int) -> Iterator[int]:
         window, end = self._window_at(place), self.schedule.num_records
         at_hand = range(place + 1, window.stop), range(window.start, place)
         return itertools.chain(*at_hand, range(window.stop, end), range(window.start))
@@ -104,7 +111,7 @@ class StreamPlan(EpochPlan):
         for window in self._latest:
             if window.start <= place < window.stop:
                 return window
-        share = int(owners(self._shares, place))
+        share = int(run_index(self._shares, place))
         if share not in self._latest_lanes:  # Cutting them takes long on a tape of many runs.
             self._latest_lanes = {share: self._lanes(share)}
         lanes, first = self._latest_lanes[share], int(self._shares[share])
@@ -119,7 +126,10 @@ class StreamPlan(EpochPlan):
             for lane, part in enumerate(parts)
             for at, length in zip(part.firsts.tolist(), part.lengths.tolist())
         ]
-        content, key = Tape.joined(parts), derive_key(WINDOW, self.seed, self.epoch, share, number)
+        content, key = (
+            RangeSequence.joined(parts),
+            derive_key(WINDOW, self.seed, self.epoch, share, number),
+        )
         records = content(Permutation(content.size, key)(np.arange(content.size)))
         start, seeds = first + starts[number], keyed(self._augmentation_key, records)
         if self._may_repeat:
@@ -127,12 +137,12 @@ class StreamPlan(EpochPlan):
             before += [tape.cut(0, start) for tape, start, _ in self._shares_of_tapes(share)]
             is_repeat = np.ones(len(records), bool)
             is_repeat[np.unique(records, return_index=True)[1]] = False
-            is_repeat |= Tape.joined(before).holds(records)
+            is_repeat |= RangeSequence.joined(before).holds(records)
             self._draw_anew(seeds, start + np.arange(len(records)), is_repeat)
         self._latest = [window := Window(start, runs, records, seeds), *self._latest[:15]]
         return window
 
-    def _shares_of_tapes(self, share: int) -> Iterator[tuple[Tape, int, int]]:
+    def _shares_of_tapes(self, share: int) -> Iterator[tuple[RangeSequence, int, int]]:
         """Each tape, and where this share of it starts and stops."""
         ranks, extra_before = len(self._shares) - 1, 0
         for tape in self._tapes:
@@ -141,8 +151,8 @@ class StreamPlan(EpochPlan):
             extra_before += tape.size % ranks
             yield tape, int(sizes[:share].sum()), int(sizes[: share + 1].sum())
 
-    def _lanes(self, share: int) -> list[Tape]:
-        lanes: list[Tape] = []
+    def _lanes(self, share: int) -> list[RangeSequence]:
+        lanes: list[RangeSequence] = []
         for tape, start, stop in self._shares_of_tapes(share):
             own = tape.cut(start, stop)
             count = max(LANES // len(self._tapes), _MIN_LANES_OF_SOURCE)
@@ -163,9 +173,9 @@ class _WindowStarts(Sequence[int]):
         return sum(number * size // self._count for size in self._lane_sizes)
 
 
-def _places_of(rank: int, total: int, divisions: Divisions) -> Tape:
-    left = Tape.between(np.array([0, total]))
+def _places_of(rank: int, total: int, divisions: ReshardHistory) -> RangeSequence:
+    left = RangeSequence.between(np.array([0, total]))
     for (start, ranks), (stop, _) in zip(divisions, divisions[1:]):
         bounds, done = part_bounds(left.size, ranks).tolist(), (stop - start) // ranks
-        left = Tape.joined([left.cut(a + done, b) for a, b in zip(bounds, bounds[1:])])
+        left = RangeSequence.joined([left.cut(a + done, b) for a, b in zip(bounds, bounds[1:])])
     return left.cut(*part_bounds(left.size, divisions[-1][1])[rank : rank + 2].tolist())

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, Hold, Ints, Mask, chunks, digest_of, narrowest, owners
+from tfbridge.arrays import Array, Hold, Ints, Mask, chunks, digest_of, narrowest, run_index
 from tfbridge.plan.hashing import LINE, PHASE, derive_key
 from tfbridge.plan.permutation import Permutation
 
@@ -50,7 +50,7 @@ class Weights:
         self._shift = max(int(bounds[-1]).bit_length() - max(size.bit_length() - 2, 0), 0)
         marks = range((int(bounds[-1]) >> self._shift) + 1)
         points = (np.arange(own.start, own.stop) << self._shift for own in chunks(marks))
-        found = (owners(bounds, own).astype(index) for own in points)
+        found = (run_index(bounds, own).astype(index) for own in points)
         self._marks = hold(f"marks {self.digest}", len(marks), found)
 
     def of(self, samples: Ints) -> Ints:
@@ -70,7 +70,7 @@ class Weights:
         for stride in _STRIDES:
             at += stride * (bounds.take(at + stride, mode="clip") <= points)
         far = np.flatnonzero(at - marks == sum(_STRIDES))
-        at[far] = owners(bounds, points[far])
+        at[far] = run_index(bounds, points[far])
         before = ((draws - 1 + phase) * spacing).astype(np.int64)
         is_repeat = (before >= bounds.take(at)) & (draws > 0)
         return self._samples.values.take(at).astype(np.int64), is_repeat

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from tfbridge import limits
-from tfbridge.arrays import Array, Ints, Mask, objects, runs, storage_dtype
+from tfbridge.arrays import Array, Ints, Mask, object_array, split_runs, storage_dtype
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.example.specs import Spec
-from tfbridge.features.fields import Field, Form, ImageDecoder, Leaf, Parsed, row_of
+from tfbridge.features.fields import Field, ImageDecoder, Leaf, Parsed, TensorSpec, row_of
 from tfbridge.features.leaves import Partition, Variable
 from tfbridge.tfds.features import Item
 from tfbridge.tfds.info import Shape
@@ -51,7 +51,7 @@ class _Stored(Leaf):
         if (wrong := counts != expected).any():
             row = int(wrong.argmax())
             wanted = np.broadcast_to(expected, counts.shape)[row]
-            raise self.misfit(
+            raise self.mismatch(
                 row, (), f"expected {wanted} {unit}, found {counts[row]}. {DISAGREES}"
             )
 
@@ -77,10 +77,10 @@ class Listed(_Stored):
         return unknown <= (not self._depth) and is_known_elsewhere
 
     @functools.cached_property
-    def form(self) -> Form:
+    def form(self) -> TensorSpec:
         if self._shape[:1] == (None,):
-            return Form(self.item.dtype, self._shape[1:], 1)
-        return Form(self.item.dtype, self._shape, self._depth)
+            return TensorSpec(self.item.dtype, self._shape[1:], 1)
+        return TensorSpec(self.item.dtype, self._shape, self._depth)
 
     def read(self, parsed: Parsed) -> Field:
         (source,), form = self._sources, self.form
@@ -88,9 +88,11 @@ class Listed(_Stored):
         values = _cast(values, form.dtype)
         if form.depth:
             return Field(values, lengths)
-        if form.is_loose:
+        if form.has_variable_size:
             shape = [size or -1 for size in form.shape]
-            return Field(objects([row.reshape(shape).copy() for row in runs(values, lengths[0])]))
+            return Field(
+                object_array([row.reshape(shape).copy() for row in split_runs(values, lengths[0])])
+            )
         size = math.prod(form.shape)  # type: ignore[arg-type]
         # TFDS leaves out only a text that is optional, and cannot leave one out of a list.
         is_optional = self.item.is_optional or (self.item.is_text and not self.levels)
@@ -112,7 +114,7 @@ class Listed(_Stored):
     def _sources(self) -> Sequence[Variable]:
         form = self.form
         known = tuple(size for size in form.shape if size is not None)
-        unit = known if form.depth or form.is_loose else ()
+        unit = known if form.depth or form.has_variable_size else ()
         return [self._source(self.key, stored_dtype(form.dtype), unit)]
 
 
@@ -125,13 +127,15 @@ class Encoded(_Stored):
         return self.item.encoding == "image"
 
     @functools.cached_property
-    def form(self) -> Form:
+    def form(self) -> TensorSpec:
         dtype, shape, depth = self.item.dtype, self.item.shape, len(self.levels)
         if self._is_row:
-            return Form(dtype, shape[1:], depth + 1)
+            return TensorSpec(dtype, shape[1:], depth + 1)
         if self._is_stacked:
-            return Form(dtype, (self.levels[-1][1] if depth == 1 else None, *shape), depth - 1)
-        return Form(dtype, shape, depth)
+            return TensorSpec(
+                dtype, (self.levels[-1][1] if depth == 1 else None, *shape), depth - 1
+            )
+        return TensorSpec(dtype, shape, depth)
 
     def read(self, parsed: Parsed) -> Field:
         source, item = self._sources[0], self.item
@@ -144,19 +148,18 @@ class Encoded(_Stored):
         spans, shape = column.values, item.shape
         pixels = math.prod(size or 0 for size in shape[:2]) * bool(shape[2:] and shape[2])
         is_alike = self.decodes_images and item.dtype == "uint8" and 0 < pixels <= _MAX_ALIKE_PIXELS
-        if parsed.decode_alike and is_alike and pixels <= limits.current["image_pixels"]:
+        codecs = parsed.image_codecs
+        if codecs.decode_pngs and is_alike and pixels <= limits.current["image_pixels"]:
             arrays: Any = np.empty((len(spans), *shape), np.uint8)
-            left = np.flatnonzero(~parsed.decode_alike(parsed.data, spans, arrays)).tolist()
+            left = np.flatnonzero(~codecs.decode_pngs(parsed.data, spans, arrays)).tolist()
         else:
             arrays, left = [None] * len(spans), list(range(len(spans)))
         shapes = self._shapes(parsed) if len(self._sources) > 1 else [shape] * len(spans)
         for place, (start, end) in zip(left, spans[left].tolist()):
             try:
-                arrays[place] = decoded(
-                    item, parsed.data[start:end], shapes[place], parsed.decode_image
-                )
+                arrays[place] = decoded(item, parsed.data[start:end], shapes[place], codecs.decode)
             except FeatureError as error:
-                raise self.misfit(place, lengths, str(error)) from None
+                raise self.mismatch(place, lengths, str(error)) from None
             except CorruptRecordError as error:
                 failure = CorruptRecordError(f"feature {self.key!r}: {error}")
                 raise RowError(row_of(place, lengths), failure) from None
@@ -202,14 +205,14 @@ class Encoded(_Stored):
                 np.concatenate([self._stack([], self.form.shape), *arrays]), (*lengths, own)
             )
         if self._is_stacked:
-            groups, lengths = runs(arrays, lengths[-1]), lengths[:-1]
+            groups, lengths = split_runs(arrays, lengths[-1]), lengths[:-1]
             for place, group in enumerate(groups):
                 if len(sizes := {frame.shape for frame in group}) > 1:
                     problem = f"expected frames of one size, found {sorted(sizes)[:2]}."
-                    raise self.misfit(place, lengths, f"{problem} Read them with skip_decoding.")
+                    raise self.mismatch(place, lengths, f"{problem} Read them with skip_decoding.")
             arrays = [self._stack(group, self.item.shape) for group in groups]
-        if self.form.is_loose:
-            return Field(objects(list(map(np.ascontiguousarray, arrays))), lengths)
+        if self.form.has_variable_size:
+            return Field(object_array(list(map(np.ascontiguousarray, arrays))), lengths)
         return Field(self._stack(arrays, self.form.shape), lengths)
 
     def _stack(self, arrays: list[Array], shape: Shape) -> Array:

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfbridge.example.decode import dtype_of
+from tfbridge.images.codecs import png
 from tfbridge.tfds.features import Item, Repeated
 from tfbridge.tfds.info import Info, shape_of
 from tfbridge.tfds.labels import label_file
 from tfbridge.tfds.protojson import reading
-from tfbridge.vision import png
 
 
 def infer_features(info: Info, sample: Mapping[str, list[Any]]) -> dict[str, Any]:

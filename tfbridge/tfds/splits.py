@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.records.sources.catalog import Stretch, Stretches
+from tfbridge.records.sources.catalog import ShardSlice, ShardSlices
 from tfbridge.storage.discovery import locate
 from tfbridge.storage.location import Location, each
 from tfbridge.tfds.info import INFO_FILE, Info
@@ -17,7 +17,7 @@ _HELD_OUT = re.compile("val|test|dev", re.IGNORECASE)
 _FORMS = '"train", "train[:80%]", "train[10:-10]", "train[2shard]", "all" or "train+test"'
 
 
-def resolve(info: Info, expression: str) -> Stretches:
+def resolve(info: Info, expression: str) -> ShardSlices:
     """Return the stretches of shards that a split expression selects. Each shard must exist."""
     if not isinstance(expression, str):
         raise ArgumentError(f"split must be one string, such as {_FORMS}, not {expression!r}")
@@ -27,7 +27,7 @@ def resolve(info: Info, expression: str) -> Stretches:
             split_name, start, stop = _span(info, name)
             for path, length in zip(*info.splits[split_name]):
                 if records := range(max(start, 0), min(stop, length)):
-                    stretches.append(Stretch(locate(path), records, length, listed_in))
+                    stretches.append(ShardSlice(locate(path), records, length, listed_in))
                 start, stop = start - length, stop - length
     if not stretches:
         counts = {name: sum(split.lengths) for name, split in info.splits.items()}
@@ -40,7 +40,7 @@ def resolve(info: Info, expression: str) -> Stretches:
             f"{missing[0]} is missing ({len(missing)} of the {len(files)} shards that {INFO_FILE} "
             f"lists for {expression!r}). Copy the shards there, or prepare the dataset anew."
         )
-    return Stretches(stretch._replace(path=files[stretch.path]) for stretch in stretches)
+    return ShardSlices(stretch._replace(path=files[stretch.path]) for stretch in stretches)
 
 
 def is_for_training(info: Info, expression: str) -> bool:

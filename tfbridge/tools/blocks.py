@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tfbridge import limits
-from tfbridge.backends.selection import backend_for, load_framer, load_parser
+from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import CHANGED, CorruptRecordError, DamagedFile, InputError, RowError
 from tfbridge.records.format import framing
 from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
@@ -25,7 +25,7 @@ _BLOCK_BYTES = 1 << 20
 def frame_blocks(shard: Shard) -> Iterator[Payloads]:
     """Yield a shard's frames in checked blocks, whose buffers hold nothing else."""
     backend = backend_for(shard.size)
-    framer, parser = load_framer(backend), load_parser(backend)
+    framer, parser = Backend(backend).framer(), Backend(backend).parser()
     limit = min(limits.current["record_bytes"], 2**62 if shard.compression else shard.size)
     with shard.open() as file:
         rest, size = np.empty(0, np.uint8), _BLOCK_BYTES

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tfbridge.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from tfbridge.recipes.images import Images
+    from tfbridge.images.augment.recipe import Images
 
 
 class NamedTransform(NamedTuple):
@@ -28,17 +28,17 @@ class NamedTransform(NamedTuple):
 
     def code(self, image_key: str) -> str:
         """Return the expression for the recipe of `recipe`, or for the user's own `Images`."""
-        from tfbridge.recipes.images import Images
+        from tfbridge.images.augment.recipe import Images
 
         own = f"tfbridge.Images({self.expression}, image_key={image_key!r}, label_key=None)"
         return self.expression if isinstance(self.transform, Images) else own
 
     def recipe(self, image_key: str) -> Images:
         """Return the recipe whose items are `(image,)`, for the images under this key."""
-        from tfbridge.recipes.images import Images  # It loads torch.
+        from tfbridge.images.augment.recipe import Images, transform_of  # It loads torch.
 
         is_recipe = isinstance(self.transform, Images)
-        transform = self.transform._transform if is_recipe else self.transform
+        transform = transform_of(self.transform) if is_recipe else self.transform
         return Images(transform, image_key=image_key, label_key=None)
 
 

@@ -21,7 +21,7 @@ from tfbridge.example import tensor_proto
 from tfbridge.example.encoded import ARRAY_DTYPES, ENCODED, EncodedImage, SerializedTensor
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.example.wire import Buffer
-from tfbridge.tools.examine.sampling import image_format
+from tfbridge.tools.sampling import image_format
 
 
 class Tensor(NamedTuple):

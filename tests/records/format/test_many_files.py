@@ -15,9 +15,10 @@ from support import ids, shards
 import tfbridge
 from tfbridge import CorruptRecordError, Loader
 from tfbridge.records.format import index
-from tfbridge.records.format.indexes import roster, shelf, store
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.writer import framed
+from tfbridge.records.sources import offset_index
+from tfbridge.sidecars import index_cache, stat_cache
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "bundle-v1"
 MANY = 20
@@ -25,7 +26,7 @@ MANY = 20
 
 @pytest.fixture(autouse=True)
 def few_are_many(monkeypatch):
-    monkeypatch.setattr(shelf, "MANY", MANY)
+    monkeypatch.setattr(index_cache, "MANY", MANY)
 
 
 @pytest.fixture
@@ -134,7 +135,7 @@ def test_prepared_bundles_serve_another_host(tmp_path, scans, monkeypatch):
 def test_with_nowhere_to_write(tmp_path, scans, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TFBRIDGE_CACHE", str(tmp_path / "file"))
-    monkeypatch.setattr(store, "_KEPT_OFFSETS", 0)
+    monkeypatch.setattr(offset_index, "_KEPT_OFFSETS", 0)
     with pytest.warns(UserWarning, match="cannot store indexes"):
         assert ids(shards(files(tmp_path / "data", [2] * MANY))) == list(range(2 * MANY))
     assert len(scans) == MANY
@@ -157,7 +158,7 @@ def test_a_stored_bundle_of_version_1(tmp_path, scans):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_only_files_that_were_touched_are_opened_again(tmp_path, cache, monkeypatch, pack):
-    monkeypatch.setattr(roster, "MANY", MANY)
+    monkeypatch.setattr(stat_cache, "MANY", MANY)
     data, opened, at = files(tmp_path / "data", [1, 2] * 10, pack), [], Shard.at
     state = Loader(shards(data, batch_size=2)).state_dict()
     monkeypatch.setattr(Shard, "at", lambda path, *a: opened.append(path.name) or at(path, *a))

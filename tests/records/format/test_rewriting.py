@@ -8,9 +8,9 @@ import pytest
 from support import write
 
 from tfbridge import Loader, TFRecordShards
-from tfbridge.features.columns.store import ColumnStore
+from tfbridge.features.columns.codec import ColumnCodec
 from tfbridge.records.format import index
-from tfbridge.records.format.indexes import roster
+from tfbridge.sidecars import stat_cache
 from tfbridge.storage import local
 
 
@@ -30,7 +30,7 @@ def loader(path):
 )
 @pytest.mark.parametrize("has_roster", [False, True])
 def test_columns_and_states_follow_the_middle(tmp_path, monkeypatch, count, marked, has_roster):
-    monkeypatch.setattr(roster, "MANY", 1 if has_roster else 1000)
+    monkeypatch.setattr(stat_cache, "MANY", 1 if has_roster else 1000)
     path = labels(tmp_path / "f", count)
     state = loader(path).state_dict()
     assert TFRecordShards(path).column("label").sum() == 0
@@ -57,7 +57,7 @@ def test_sidecars_of_version_0_1_serve_until_their_file_changes(tmp_path, monkey
         TFRecordShards(path).column("label")
     with monkeypatch.context() as unscanned:
         unscanned.delattr(index, "scan")
-        unscanned.setattr(ColumnStore, "_scan", None)
+        unscanned.setattr(ColumnCodec, "scan", None)
         for _ in range(2):
             assert TFRecordShards(path).column("label").tolist() == [0] * 6000
     labels(path, 6000, range(2000, 4000))

@@ -17,12 +17,12 @@ from support import contents, encoded, picture, write
 
 import tfbridge
 from tfbridge.backends.numba import parser as numba_parser
-from tfbridge.backends.numba import pixels as numba_pixels
-from tfbridge.backends.numba.jpeg import decoder
-from tfbridge.pipeline import timing as bench_stages
-from tfbridge.pipeline.transforms import Rendered
+from tfbridge.images.codecs.jpeg_kernels import decoder
+from tfbridge.images.imagenet import kernels as numba_pixels
+from tfbridge.pipeline.outputs import DecodedBatch
 from tfbridge.records.sources.fetch import Fetcher
 from tfbridge.tools.bench import sweep as bench_sweep
+from tfbridge.tools.bench import timing as bench_stages
 from tfbridge.tools.bench.advice import Situation, advice_for, sampled_jpegs
 from tfbridge.tools.bench.charts import Panel, write_chart
 from tfbridge.tools.bench.sweep import Outcome, Setting, best, settings_to_try
@@ -55,7 +55,7 @@ def test_without_a_path_it_makes_its_own_data_and_leaves_nothing(cli, cache, mon
         ("parse", numba_parser, "parse"),
         ("decode", decoder, "decode_area"),
         ("transform", numba_pixels, "render"),
-        ("hand-over", Rendered, "batch"),
+        ("hand-over", DecodedBatch, "as_batch"),
     ],
     ids=STAGES,
 )

@@ -27,8 +27,8 @@ from support import contents
 
 from tfbridge import write_windows
 from tfbridge.records.format.writer import framed
-from tfbridge.tools.corpus import documents, tokenizing
 from tfbridge.tools.inputs import decoding, pipes
+from tfbridge.tools.windows import documents, tokenizing
 
 _rng = random.Random(0)
 CORPUS = [" ".join(_rng.choices(WORDS[4:], k=_rng.randrange(40))) for _ in range(300)]

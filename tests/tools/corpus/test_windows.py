@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import contents, original_windows, saved_as_people_do
 
 from tfbridge import write_windows
-from tfbridge.tools.corpus import documents
 from tfbridge.tools.inputs import decoding
+from tfbridge.tools.windows import documents
 
 TOKENS = list(range(65000, 65100))
 

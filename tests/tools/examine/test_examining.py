@@ -34,7 +34,7 @@ from tfbridge import (
 )
 from tfbridge.records.format import index
 from tfbridge.records.sources.fetch import Fetcher
-from tfbridge.tools.examine import sampling
+from tfbridge.tools import sampling
 
 
 def pasted(printed):

@@ -11,7 +11,7 @@ from support import contents, encoded, image_records, jpeg_kinds, picture, write
 import tfbridge
 from tfbridge import ImageNet, TFRecordShards, decode_example, decode_image, read_records
 from tfbridge.example.wire import delimited
-from tfbridge.tools.images import restart_markers
+from tfbridge.images.reencoding import restart_markers
 
 pytestmark = pytest.mark.usefixtures("jpegtran")
 

@@ -11,7 +11,7 @@ from PIL import Image
 from support import contents, encoded, image_records, jpeg_kinds, picture, plain, write
 
 from tfbridge import TFDSDataset, decode_example, optimize_images, read_records
-from tfbridge.tools.images import restart_markers
+from tfbridge.images.reencoding import restart_markers
 
 PHOTO = picture(150, 256)
 JPEG = encoded(PHOTO, quality=95)

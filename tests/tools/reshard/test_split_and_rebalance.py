@@ -7,7 +7,7 @@ import pytest
 from support import contents, numbered, stored_ids, write
 
 from tfbridge import CorruptRecordError, read_records, rebalance
-from tfbridge.tools.reshard import rebalancing
+from tfbridge.tools.rebalance import rebalancing
 
 
 @pytest.fixture

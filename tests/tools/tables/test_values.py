@@ -318,7 +318,7 @@ def test_files_in_hugging_faces_form_are_kept_as_they_are():
     ],
 )
 def test_a_key_has_one_type_whichever_row_differs(monkeypatch, late, usual, odd, expected, warns):
-    from tfbridge.tools.tables import passes
+    from tfbridge.tools.convert import passes
 
     monkeypatch.setattr(passes, "_CHEAP_TO_REPEAT", 0 if late else 1 << 20)
     rows = [{"x": usual, "y": 1}] * 20 + [{"x": odd, "y": 1}] + [{"x": usual, "y": 0.5}]

@@ -19,8 +19,8 @@ from support import contents, numbered, picture, run_code, shards, stored_ids
 from torch.utils.data import TensorDataset
 
 from tfbridge import IndexedShards, TFBridgeError, read_records, write_records
+from tfbridge.tools.convert import sharding
 from tfbridge.tools.inputs import parquet
-from tfbridge.tools.tables import sharding
 
 pytestmark = pytest.mark.usefixtures("cli")
 ROWS = [{"id": n, "text": "x" * (n % 50)} for n in range(1, 301)]

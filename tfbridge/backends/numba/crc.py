@@ -107,5 +107,7 @@ def _all_intact(buffer: Bytes, starts: Ints, ends: Ints) -> bool:
 
 all_intact = seal = None
 if _has_instruction():
-    _compiled = kernel("(uint8[::1], int64[::1], int64[::1])", True, ["primitives/pointers"])
+    _compiled = kernel(
+        "(uint8[::1], int64[::1], int64[::1])", True, ["backends/numba/primitives/pointers"]
+    )
     all_intact, seal = _compiled(_all_intact), _compiled(_seal)

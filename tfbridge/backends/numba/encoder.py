@@ -9,10 +9,10 @@ import numpy as np
 from numpy import uint64 as u64
 
 from tfbridge.arrays import Bytes, Ints
-from tfbridge.backends.interface import OutColumn
 from tfbridge.backends.numba import crc
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.protobuf.writing import field_size, open_field, put_values, varint_size
+from tfbridge.backends.protocols import OutColumn
 from tfbridge.example import wire
 from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from tfbridge.records.format import framing
@@ -64,7 +64,7 @@ def _put_bytes(out: Bytes, position: int, data: Bytes, start: int, size: int) ->
     return position + size
 
 
-@kernel(f"int64[::1](int64[::1], {_COLUMN})", uses=["protobuf/writing"])
+@kernel(f"int64[::1](int64[::1], {_COLUMN})", uses=["backends/numba/protobuf/writing"])
 def _measure(
     sizes: Ints, key: Bytes, kind: int, rows: Ints, counts: Ints, numbers: Ints, data: Bytes
 ) -> Ints:
@@ -93,7 +93,7 @@ def _measure(
     return contents
 
 
-@kernel("(int64[::1],)", uses=["protobuf/writing"])
+@kernel("(int64[::1],)", uses=["backends/numba/protobuf/writing"])
 def _open_records(sizes: Ints) -> tuple[Bytes, Ints, Ints]:
     """Return a buffer for the frames, where each payload starts, and where its entries do."""
     starts, positions = np.empty(len(sizes), np.int64), np.empty(len(sizes), np.int64)
@@ -107,7 +107,9 @@ def _open_records(sizes: Ints) -> tuple[Bytes, Ints, Ints]:
     return out, starts, positions
 
 
-@kernel(f"(uint8[::1], int64[::1], int64[::1], {_COLUMN})", uses=["protobuf/writing"])
+@kernel(
+    f"(uint8[::1], int64[::1], int64[::1], {_COLUMN})", uses=["backends/numba/protobuf/writing"]
+)
 def _write(
     out: Bytes,
     positions: Ints,

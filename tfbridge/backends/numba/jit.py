@@ -7,7 +7,6 @@ import functools
 import inspect
 import os
 import pkgutil
-import posixpath
 import re
 import threading
 import zlib
@@ -39,7 +38,7 @@ def kernel(
 
     A kernel has one signature: with several, ranks that fill Numba's cache at once can mix them
     up. Numba notices edits to the kernel's own file only, so `uses` names the other modules of
-    its helpers, by their paths from this folder.
+    its helpers, by their paths from `tfbridge/`.
     """
 
     compiler = functools.partial(numba.njit, signature, nogil=True, boundscheck=boundscheck)
@@ -56,8 +55,7 @@ def callback(signature: str, function: Callable[..., Any], uses: Sequence[str]) 
 
 def _compiled(compiler: Callable[..., Any], function: Any, uses: Sequence[str]) -> Any:
     if uses and __file__.endswith(".py"):  # Without sources, nothing is cached either.
-        files = (posixpath.normpath(f"numba/{name}.py") for name in uses)
-        sources = (pkgutil.get_data("tfbridge.backends", file) or b"" for file in files)
+        sources = (pkgutil.get_data("tfbridge", f"{path}.py") or b"" for path in uses)
         function.__qualname__ += f"_{zlib.crc32(b''.join(sources)):08x}"
     # Hosts that share a cache share no lock, so other processors must write to other files.
     function.__qualname__ += f"_{_processor_tag()}"

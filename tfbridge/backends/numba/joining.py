@@ -17,7 +17,7 @@ def join(data: Bytes, spans: Ints, counts: Ints) -> tuple[Bytes, Ints]:
     return _join(_MEMCPY, data, np.ascontiguousarray(spans), np.ascontiguousarray(counts))
 
 
-@kernel("(uint64, uint8[::1], int64[:, ::1], int64[::1])", uses=["primitives/calls"])
+@kernel("(uint64, uint8[::1], int64[:, ::1], int64[::1])", uses=["backends/numba/primitives/calls"])
 def _join(address: int, data: Bytes, spans: Ints, counts: Ints) -> tuple[Bytes, Ints]:
     sizes, first, total = np.empty(len(counts), np.int64), 0, 0
     for row in range(len(counts)):

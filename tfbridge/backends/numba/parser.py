@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfbridge.arrays import Array, Bytes, Ints, Mask
-from tfbridge.backends.interface import Column, StepColumn
 from tfbridge.backends.numba import crc
 from tfbridge.backends.numba.protobuf.wire import parse_batch
+from tfbridge.backends.protocols import Column, StepColumn
 from tfbridge.backends.python import reference
 from tfbridge.example.specs import Spec, takes_empty_bytes
 from tfbridge.example.wire import DTYPE_OF_LIST

@@ -82,7 +82,7 @@ def _shard_of(first_records: Ints, record: int) -> int:
 @kernel(
     "(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64)",
     True,
-    ["primitives/calls"],
+    ["backends/numba/primitives/calls"],
 )
 def _read_frames(
     address: int,
@@ -124,7 +124,9 @@ def _read_frames(
     return True, buffer, starts, ends, runs[:num_left], used[:num_used]
 
 
-@kernel("(uint64, int64, int64, int64[::1], int64[:, ::1])", True, ["primitives/calls"])
+@kernel(
+    "(uint64, int64, int64, int64[::1], int64[:, ::1])", True, ["backends/numba/primitives/calls"]
+)
 def _advise(address: int, advice: int, most: int, descriptors: Ints, runs: Ints) -> None:
     for run in range(len(runs)):
         descriptor, size = descriptors[runs[run, 0]], runs[run, 3] - runs[run, 2]
@@ -132,7 +134,7 @@ def _advise(address: int, advice: int, most: int, descriptors: Ints, runs: Ints)
             posix_fadvise(address, (descriptor, runs[run, 1] + at, min(size - at, most), advice))
 
 
-@kernel("(uint64, int64[::1])", True, ["primitives/calls"])
+@kernel("(uint64, int64[::1])", True, ["backends/numba/primitives/calls"])
 def _statuses(address: int, descriptors: Ints) -> Ints:
     rows = np.zeros((len(descriptors), _STATUS_BYTES // 8), np.int64)
     for number in range(len(descriptors)):
@@ -141,7 +143,7 @@ def _statuses(address: int, descriptors: Ints) -> Ints:
     return rows
 
 
-@kernel("(uint64, int64[:, ::1], int64[:, ::1])", True, ["primitives/calls"])
+@kernel("(uint64, int64[:, ::1], int64[:, ::1])", True, ["backends/numba/primitives/calls"])
 def _gather(address: int, extents: Ints, places: Ints) -> Bytes:
     total = 0
     for row in range(len(places)):

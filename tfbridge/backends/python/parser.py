@@ -13,8 +13,8 @@ import google_crc32c
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tfbridge.arrays import Array, Bytes, Ints, Mask, bounds
-from tfbridge.backends.interface import Column
+from tfbridge.arrays import Array, Bytes, Ints, Mask, run_bounds
+from tfbridge.backends.protocols import Column
 from tfbridge.backends.python import joining, reference
 from tfbridge.backends.python.reference import parse_lists
 from tfbridge.example.specs import EMPTY_BYTES, Spec, takes_empty_bytes
@@ -186,7 +186,7 @@ def _values(data: Bytes, runs: _Fields, dtype: str) -> tuple[Array, Ints]:
     _require((data[runs.ends[sizes > 0] - 1] < 0x80).all())
     goes_on = joined >= 0x80
     lasts = np.flatnonzero(~goes_on)
-    return _varints(joined, goes_on, lasts), np.diff(np.searchsorted(lasts, bounds(sizes)))
+    return _varints(joined, goes_on, lasts), np.diff(np.searchsorted(lasts, run_bounds(sizes)))
 
 
 def _varints(joined: Bytes, goes_on: Mask, lasts: Ints) -> Ints:

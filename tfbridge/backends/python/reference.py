@@ -8,14 +8,14 @@ import numpy as np
 
 from tfbridge import limits
 from tfbridge.arrays import Array
-from tfbridge.backends.interface import Column, StepColumn
+from tfbridge.backends.protocols import Column, StepColumn
 from tfbridge.errors import (
-    READ_RAW,
-    USE_STORED_DTYPE,
     CorruptRecordError,
     FeatureError,
+    OtherMessage,
     RowError,
     TFBridgeError,
+    WrongDtype,
 )
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import EMPTY_BYTES, FixedLen, Spec, takes_empty_bytes
@@ -148,9 +148,10 @@ def _tags(data: memoryview, record: Span) -> set[tuple[int, int]]:
 
 def _other_message(tags: set[tuple[int, int]]) -> FeatureError:
     numbers = sorted({number for number, _ in tags})[:_SHOWN_FIELDS]
-    return FeatureError(
+    return OtherMessage.of(
         f"expected a serialized Example, found another protobuf message, with the fields {numbers}."
-        f" To parse the records with that message's own class, {READ_RAW}"
+        " To parse the records with that message's own class,",
+        OtherMessage.READ_RAW,
     )
 
 
@@ -181,13 +182,21 @@ def _values(data: memoryview, key: str, feature: Span, dtypes: dict[str, str]) -
             return None
         if dtypes.setdefault(key, dtype) != dtype:
             is_null = data[slice(*feature)] == EMPTY_BYTES
-            raise FeatureError(
-                f"feature {key!r}: expected {dtypes[key]}, found {dtype}. Nothing is converted: "
-                f"{USE_STORED_DTYPE}{_NULL_ADVICE if is_null else ''}"
-            )
+            raise _wrong_dtype(key, dtypes[key], dtype, is_null)
         return decode.list_values(data, dtype, lists)
     except CorruptRecordError as error:
-        raise CorruptRecordError(f"feature {key!r}: {error}") from None
+        raise error.within(f"feature {key!r}") from None
+
+
+def _wrong_dtype(key: str, expected: str, found: str, is_null: bool) -> WrongDtype:
+    mismatch = f"feature {key!r}: expected {expected}, found {found}."
+    error = WrongDtype.of(
+        f"{mismatch} Nothing is converted:",
+        "give `features` the dtype that is stored, or leave the key out.",
+        hint=_NULL_ADVICE if is_null else "",
+    )
+    error.mismatch = mismatch
+    return error
 
 
 def _column(dtype: str, rows: dict[int, Array], size: int) -> Column:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, runs, sums
-from tfbridge.backends.interface import Column, StepColumn
+from tfbridge.arrays import Array, run_sums, split_runs
+from tfbridge.backends.protocols import Column, StepColumn
 from tfbridge.backends.python import reference
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example import decode, wire
@@ -68,7 +68,7 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
     columns = {}
     for key, dtype in dtypes.items():
         counts, lengths = (np.diff(splits.numpy()) for splits in parsed[key].nested_row_splits)
-        values = _values(frames, payloads, parsed[key], sums(lengths, counts))
+        values = _values(frames, payloads, parsed[key], run_sums(lengths, counts))
         steps_column = Column(dtype, values, lengths, np.array(has_kind[key], bool))
         columns[key] = StepColumn(steps_column, counts, present[key])
     return columns
@@ -124,7 +124,7 @@ def _values(frames: Payloads, payloads: list[bytes], ragged: Any, counts: Any) -
     if values.dtype != object:
         return np.array(values)
     spans = []  # Bytes are spans of the frames. Any place that holds the same bytes will do.
-    for payload, base, row in zip(payloads, frames.starts.tolist(), runs(values, counts)):
+    for payload, base, row in zip(payloads, frames.starts.tolist(), split_runs(values, counts)):
         end = 0
         for value in row:
             start = payload.index(value, end)

@@ -9,23 +9,23 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, bounds, runs
-from tfbridge.backends.interface import Parser
+from tfbridge.arrays import Array, Bytes, Ints, run_bounds, split_runs
+from tfbridge.backends.protocols import Parser
 from tfbridge.backends.python.reference import refuse_long_lists
-from tfbridge.episodes.index import columns as kinds
-from tfbridge.episodes.index.columns import CELL, IN_HEAP, SMALL_BYTES, Column, size_of
-from tfbridge.episodes.index.stored import DAMAGED, FrameIndex, Head
+from tfbridge.episodes.index import schema as kinds
+from tfbridge.episodes.index.file_format import DAMAGED, FrameIndex, Head
+from tfbridge.episodes.index.schema import CELL, IN_HEAP, SMALL_BYTES, IndexColumn, size_of
 from tfbridge.episodes.index.values import packed_array
-from tfbridge.errors import CorruptRecordError, FeatureError, RowError, place
+from tfbridge.errors import CorruptRecordError, FeatureError, RowError, describe_record
 from tfbridge.example import decode, wire
-from tfbridge.features.fields import Parsed
+from tfbridge.features.fields import ImageCodecs, Parsed
+from tfbridge.images.codecs.decode import decode_as, decode_with
 from tfbridge.records.format import salvage
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.walking import checked_payload, walk
 from tfbridge.tfds.leaves import DISAGREES, stored_dtype
-from tfbridge.vision.decode import decode_with
 
 _VARINT_BYTES_AT_ONCE = 1 << 20
 
@@ -36,7 +36,9 @@ class _Episode(NamedTuple):
     heap: bytes
 
 
-def scan(shard: Shard, columns: Sequence[Column], parser: Parser, is_damaged: bool) -> FrameIndex:
+def scan(
+    shard: Shard, columns: Sequence[IndexColumn], parser: Parser, is_damaged: bool
+) -> FrameIndex:
     """A shard's index. With `is_damaged`, each damaged stretch is an episode without steps."""
     unread = _Episode(DAMAGED, [np.zeros(int(not c.is_of_steps), c.held) for c in columns], b"")
     offsets, episodes = [0], []
@@ -46,12 +48,14 @@ def scan(shard: Shard, columns: Sequence[Column], parser: Parser, is_damaged: bo
                 episodes.append(unread if payload is None else _taken(payload, columns, parser))
             except RowError as failure:
                 if not (is_damaged and isinstance(failure.error, CorruptRecordError)):
-                    where = place(shard.path, len(episodes), offsets[-1], bool(shard.compression))
+                    where = describe_record(
+                        shard.path, len(episodes), offsets[-1], bool(shard.compression)
+                    )
                     raise failure.at(where) from None
                 episodes.append(unread)
             offsets.append(offsets[-1] + size)
     steps, heaps = [own.steps for own in episodes], [own.heap for own in episodes]
-    head = Head(np.array(offsets), np.array(steps, np.int64), bounds(list(map(len, heaps))))
+    head = Head(np.array(offsets), np.array(steps, np.int64), run_bounds(list(map(len, heaps))))
     entries = {
         column.key: np.concatenate([np.zeros(0, column.held), *(e.entries[n] for e in episodes)])
         for n, column in enumerate(columns)
@@ -70,7 +74,7 @@ def _salvaged(shard: Shard) -> Iterator[tuple[int, bytes | None]]:
         yield end - start, payload
 
 
-def _taken(payload: bytes, columns: Sequence[Column], parser: Parser) -> _Episode:
+def _taken(payload: bytes, columns: Sequence[IndexColumn], parser: Parser) -> _Episode:
     """What the index holds of one record. Raises `RowError`."""
     if len(payload) >= IN_HEAP:
         raise RowError(0, _too_large(f"{len(payload)} bytes"))
@@ -78,7 +82,13 @@ def _taken(payload: bytes, columns: Sequence[Column], parser: Parser) -> _Episod
     refuse_long_lists(payloads)
     listed = [column.leaf for column in columns if column.kind != kinds.PACKED]
     specs = {key: spec for leaf in listed for key, spec in leaf.specs.items()}
-    parsed = Parsed(payloads.buffer.data, parser.parse(payloads, specs, False), {}, decode_with)
+    parsed = Parsed(
+        payloads,
+        payloads.buffer.data,
+        parser.parse(payloads, specs, False),
+        {},
+        codecs=ImageCodecs(decode_with, decode_as),
+    )
     record = _Record(payload, parsed)
     entries = [record.entries(column) for column in columns]
     first = next(number for number, column in enumerate(columns) if column.is_of_steps)
@@ -119,7 +129,7 @@ class _Record:
     def __init__(self, payload: bytes, parsed: Parsed) -> None:
         self._payload, self._parsed, self.heap = payload, parsed, Heap()
 
-    def entries(self, column: Column) -> Array:
+    def entries(self, column: IndexColumn) -> Array:
         if column.kind == kinds.PACKED:
             return self._cells(self._stretches(column))
         if column.kind in (kinds.ENCODED, kinds.TEXT):
@@ -134,7 +144,7 @@ class _Record:
         values, lengths, _ = column.leaf.read(self._parsed)
         inner = lengths[column.is_of_steps :]
         if column.kind == kinds.ARRAY:
-            items = runs(values, inner[0]) if inner else list(values)
+            items = split_runs(values, inner[0]) if inner else list(values)
             dtype = object if column.item.dtype == "bytes" else None
             return self.heap.cells([packed_array(np.asarray(own, dtype)) for own in items])
         if inner and (inner[0] != column.item.shape[0]).any():
@@ -148,7 +158,7 @@ class _Record:
             [(a, b - a, google_crc32c.value(data[a:b])) for a, b in spans.tolist()], CELL
         )
 
-    def _stretches(self, column: Column) -> Ints:
+    def _stretches(self, column: IndexColumn) -> Ints:
         """The span of each value in a long list of numbers, which is not decoded."""
         data, size = self._payload, size_of(column.item.shape)
         try:
@@ -185,5 +195,5 @@ def _too_large(found: str) -> FeatureError:
     return FeatureError(f"expected an episode of under 2 GiB, found {found}. Divide it.")
 
 
-def _misfit(column: Column, problem: str) -> RowError:
-    return column.leaf.misfit(0, (), f"{problem}. {DISAGREES}")
+def _misfit(column: IndexColumn, problem: str) -> RowError:
+    return column.leaf.mismatch(0, (), f"{problem}. {DISAGREES}")

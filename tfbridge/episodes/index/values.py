@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, objects, runs
-from tfbridge.episodes.index.columns import ARRAY, ENCODED, TEXT, Column, size_of
+from tfbridge.arrays import Array, Bytes, Ints, object_array, split_runs
+from tfbridge.episodes.index.schema import ARRAY, ENCODED, TEXT, IndexColumn, size_of
 from tfbridge.errors import FeatureError
 from tfbridge.features.fields import ImageDecoder
+from tfbridge.images.codecs.decode import decode_with
 from tfbridge.tfds import leaves
-from tfbridge.vision.decode import decode_with
 
 _MAX_VARINT_BYTES = 10
 
 
-def value_of(column: Column, data: memoryview, decode_image: ImageDecoder = decode_with) -> Any:
+def value_of(
+    column: IndexColumn, data: memoryview, decode_image: ImageDecoder = decode_with
+) -> Any:
     """One value: bytes or an array. Raises `FeatureError` or `CorruptRecordError`."""
     item = column.item
     if column.kind == TEXT:
@@ -44,7 +46,7 @@ def _unpacked_array(data: memoryview, dtype: str, rank: int) -> Any:
     if dtype != "bytes":
         return np.frombuffer(rest, np.dtype(dtype).newbyteorder("<")).astype(dtype).reshape(shape)
     lengths = np.frombuffer(rest, "<u4", size_of(shape)).astype(np.int64)
-    return objects(runs(bytes(rest[4 * len(lengths) :]), lengths)).reshape(shape)[()]
+    return object_array(split_runs(bytes(rest[4 * len(lengths) :]), lengths)).reshape(shape)[()]
 
 
 def _varints(data: Bytes) -> Ints:

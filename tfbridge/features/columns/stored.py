@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, bounds, objects, runs
+from tfbridge.arrays import Array, Bytes, object_array, run_bounds, split_runs
 from tfbridge.features.fields import Field
-from tfbridge.records.format.sealing import sealed, unsealed
+from tfbridge.records.format.checksums import with_checksum, without_checksum
 
 DAMAGED = -1  # In place of a record's count.
 # What a key is stored as: a dtype, and whether that is of a feature list.
@@ -47,7 +47,7 @@ class ShardColumn(NamedTuple):
         dtype, is_list = kind
         levels = (np.maximum(self.counts, 0), self.step_lengths)[: 1 + is_list]
         if dtype == "bytes":
-            values = objects(runs(self.data.tobytes(), self.sizes))
+            values = object_array(split_runs(self.data.tobytes(), self.sizes))
         else:
             values = np.frombuffer(self.data, np.dtype(dtype).newbyteorder("<"))
         return Field(values, tuple(own.astype(np.int64) for own in levels))
@@ -58,16 +58,16 @@ def serialize(fingerprint: bytes, name: bytes, column: ShardColumn) -> bytes:
     kind = KINDS.index(column.kind) + 1 if column.kind else 0
     parts = [array.astype(dtype).tobytes() for array, dtype in zip(column[1:], _DTYPES)]
     preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, name, kind, *map(len, parts))
-    return sealed(b"".join([preamble, *parts]))
+    return with_checksum(b"".join([preamble, *parts]))
 
 
 def deserialize(fingerprint: bytes, name: bytes, data: bytes) -> ShardColumn | None:
     """A stored column, or None if it is damaged, or of another file, key or version."""
-    if len(body := unsealed(data)) < _PREAMBLE.size:
+    if len(body := without_checksum(data)) < _PREAMBLE.size:
         return None
     magic, version, *marks = _PREAMBLE.unpack_from(body)
     if (magic, version, *marks[:2]) != (_MAGIC, _VERSION, fingerprint, name):
         return None
-    kind, cuts = marks[2], (bounds(marks[3:]) + _PREAMBLE.size).tolist()
+    kind, cuts = marks[2], (run_bounds(marks[3:]) + _PREAMBLE.size).tolist()
     arrays = (np.frombuffer(body[a:b], dtype) for a, b, dtype in zip(cuts, cuts[1:], _DTYPES))
     return ShardColumn(KINDS[kind - 1] if kind else None, *arrays)

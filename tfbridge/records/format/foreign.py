@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 
-from tfbridge.errors import CorruptRecordError, ForeignFile, place
+from tfbridge.errors import CorruptRecordError, ForeignFile, describe_record
 from tfbridge.records.format import framing
 
 _CONVERT = "Convert it to TFRecord"
@@ -60,7 +60,8 @@ def refuse(path: str, head: bytes) -> None:
     if not _is_near_header(head) and (seeming := _seeming(head)):
         error = CorruptRecordError if seeming in _STAND_INS.values() else ForeignFile
         raise error(
-            f"{place(path, 0, 0)}: expected a TFRecord file, found what seems to be {seeming}, "
+            f"{describe_record(path, 0, 0)}: expected a TFRecord file, found what seems to be "
+            f"{seeming}, "
             "or name only the shards with a glob."
         )
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge import limits
-from tfbridge.arrays import Bytes, Ints, bounds
+from tfbridge.arrays import Bytes, Ints, run_bounds
 from tfbridge.errors import RESTORE, CorruptRecordError, RowError
 from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
 
@@ -31,7 +31,7 @@ class Payloads(NamedTuple):
     @classmethod
     def joined(cls, payloads: Sequence[Any]) -> Payloads:
         """A copy of payloads that were checked before."""
-        cuts = bounds(list(map(len, payloads)))
+        cuts = run_bounds(list(map(len, payloads)))
         return cls(np.frombuffer(bytearray().join(payloads), np.uint8), cuts[:-1], cuts[1:])
 
     def spans(self) -> Iterator[tuple[int, int]]:
@@ -54,14 +54,14 @@ class DamagedFrames(RowError):
 
 
 def frame_bounds(sizes: Ints) -> Ints:
-    """The `bounds` of frames of these sizes. Raises `RowError` for one that must not be read."""
+    """The bounds of frames of these sizes. Raises `RowError` for one that must not be read."""
     if len(sizes) and sizes.max() - OVERHEAD > limits.current["record_bytes"]:
         row = int(sizes.argmax())
         raise RowError(row, limits.refusal("record_bytes", sizes[row] - OVERHEAD))
     if len(sizes) and sizes.min() < OVERHEAD:  # Only the index of a damaged file has these.
         problem = f"expected a record, found {sizes.min()} bytes of a damaged file. {RESTORE}"
         raise RowError(int(sizes.argmin()), CorruptRecordError(problem))
-    return bounds(sizes)
+    return run_bounds(sizes)
 
 
 def admitted(sizes: Ints) -> Ints:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 
 from tfbridge import limits
-from tfbridge.errors import DamagedFile, place
+from tfbridge.errors import DamagedFile, describe_record
 from tfbridge.records.format import foreign, framing
 from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
 from tfbridge.records.format.sniffing import SNIFF_SIZE
@@ -52,7 +52,9 @@ def walk(
             record, offset, length = record + 1, offset + length + OVERHEAD, 0
     except (_Problem, DamagedFile) as error:
         problem = getattr(error, "problem", str(error))
-        raise DamagedFile.at(place(path, record, offset, is_compressed), problem, length) from None
+        raise DamagedFile.at(
+            describe_record(path, record, offset, is_compressed), problem, length
+        ) from None
 
 
 def frame_size(file: IO[bytes], _header: bytes, length: int) -> int:

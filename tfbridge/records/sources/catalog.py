@@ -5,18 +5,21 @@ from __future__ import annotations
 import functools
 import hashlib
 import struct
-from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from tfbridge.arrays import Ints, bounds, owners
-from tfbridge.errors import CorruptRecordError, place
+from tfbridge import moved
+from tfbridge.arrays import Ints, run_bounds, run_index
+from tfbridge.errors import CorruptRecordError, describe_record
 from tfbridge.host import shared_memory
-from tfbridge.records.format.indexes.roster import remembered_shards
-from tfbridge.records.format.indexes.store import Extent, IndexStore
 from tfbridge.records.format.payloads import admitted
+from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.sniffing import find_shards
+from tfbridge.records.sources.offset_index import Extent, OffsetIndex
+from tfbridge.sidecars.stat_cache import remembered_shards
+from tfbridge.sidecars.store import sidecar_directories
 from tfbridge.storage.discovery import Path, Paths
 from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.location import Location, any_remote
@@ -27,7 +30,7 @@ _NARROW_BYTES = 1 << 32
 _MAX_LOADED_FOR_SIZES, _SMALL_RECORD = 16, 4096
 
 
-class Stretch(NamedTuple):
+class ShardSlice(NamedTuple):
     """Some records of a file, whose number of records is on record in `listed_in`."""
 
     path: Location
@@ -42,8 +45,22 @@ class Stretch(NamedTuple):
         )
 
 
-class Stretches(tuple[Stretch, ...]):
+class ShardSlices(tuple[ShardSlice, ...]):
     """The parts of files that metadata selects, which a `Catalog` takes in place of paths."""
+
+
+class RecordIndex(Protocol):
+    """Tells a catalog where the records of its shards are."""
+
+    @property
+    def directories(self) -> Sequence[Location]:
+        """Where the dataset's sidecars are kept."""
+
+    def extents(self, shards: Sequence[Shard]) -> list[Extent]:
+        """Return the size of each shard."""
+
+    def offsets(self, shard: Shard) -> Ints:
+        """Return where each record of a shard starts, and then where the last one ends."""
 
 
 class Catalog:
@@ -54,21 +71,21 @@ class Catalog:
     into memory that the host's processes share.
 
     With `salvages`, each damaged place in a file counts as a record that cannot be read. With
-    `is_sequential`, nothing needs offsets where metadata gives the counts. `store` replaces the
-    usual indexes.
+    `is_sequential`, nothing needs offsets where metadata gives the counts. `index` replaces the
+    usual `OffsetIndex`.
     """
 
     def __init__(
         self,
-        paths: Paths | Stretches,
+        paths: Paths | ShardSlices,
         index_dir: Path | None = None,
         storage_options: Mapping[str, Any] | None = None,
         disk_cache: DiskCache | None = None,
         salvages: bool = False,
         is_sequential: bool = False,
-        store: IndexStore | None = None,
+        index: RecordIndex | None = None,
     ) -> None:
-        listed = paths if isinstance(paths, Stretches) else ()
+        listed = paths if isinstance(paths, ShardSlices) else ()
         files = [stretch.path for stretch in listed] or find_shards(
             cast(Paths, paths), storage_options, Listing(for_dataset=True)
         )
@@ -76,16 +93,16 @@ class Catalog:
         self.salvages, self.disk_cache = salvages, disk_cache
         self.is_remote, is_compressed = any_remote(files), any(s.compression for s in shards)
         self.can_seek = not (self.is_remote or is_compressed)  # Cheaply, that is.
-        self.store = store or IndexStore(index_dir, salvages, storage_options)
+        self.index = index or OffsetIndex(sidecar_directories(index_dir, storage_options), salvages)
         # Metadata that gives the counts spares a download of everything.
         is_spared = listed and self.is_remote and is_sequential
         self.is_indexed = not is_spared or salvages or is_compressed
         if self.is_indexed:
-            extents = self.store.extents(shards)
+            extents = self.index.extents(shards)
         else:
             extents = [Extent(own.num_records, s.size) for own, s in zip(listed, shards)]
         self.stretches = listed or [
-            Stretch(shard.path, range(extent.num_records), extent.num_records, "its index")
+            ShardSlice(shard.path, range(extent.num_records), extent.num_records, "its index")
             for shard, extent in zip(shards, extents)
         ]
         for stretch, extent in zip(self.stretches, extents):
@@ -93,7 +110,7 @@ class Catalog:
                 raise stretch.miscounted(extent.num_records)
         self._file_bytes = [extent.num_bytes for extent in extents]  # Uncompressed.
         self._mean_sizes: Ints = np.array([size // max(count, 1) for count, size, _ in extents])
-        self.first_records = bounds([len(own.records) for own in self.stretches])
+        self.first_records = run_bounds([len(own.records) for own in self.stretches])
         self.num_records = int(self.first_records[-1])
         self.num_bytes = sum(  # Of a slice, an estimate.
             size * len(own.records) // max(own.num_records, 1)
@@ -124,8 +141,10 @@ class Catalog:
 
     @functools.cached_property
     def inflated_bounds(self) -> Ints:
-        """The `bounds` of the shards once decompressed, in which plain ones take no room."""
-        return bounds([n if s.compression else 0 for s, n in zip(self.shards, self._file_bytes)])
+        """The `run_bounds` of the shards once decompressed, in which plain ones take no room."""
+        return run_bounds(
+            [n if s.compression else 0 for s, n in zip(self.shards, self._file_bytes)]
+        )
 
     @property
     def inflated_bytes(self) -> int:
@@ -171,7 +190,7 @@ class Catalog:
 
     def spans(self, records: Ints) -> tuple[Ints, Ints, Ints]:
         """Each record's shard, and its start and end in that file's uncompressed bytes."""
-        shards, table = owners(self.first_records, records), self.table()
+        shards, table = run_index(self.first_records, records), self.table()
         if not (is_loaded := table[shards]).all():
             for number in np.unique(shards[is_loaded == 0]).tolist():
                 self._load(number)
@@ -186,7 +205,7 @@ class Catalog:
         """
         largest = self.table()[: len(self.shards)]
         if not largest.all():
-            shards: Ints = owners(self.first_records, records)
+            shards: Ints = run_index(self.first_records, records)
             missing = np.unique(shards[largest[shards] == 0])
             if len(missing) > _MAX_LOADED_FOR_SIZES or not self.is_indexed:
                 return self._mean_sizes[shards]
@@ -197,7 +216,7 @@ class Catalog:
 
     def mean_size(self, record: int) -> int:
         """The mean bytes of the records in the same shard as this one."""
-        return int(self._mean_sizes[owners(self.first_records, record)])
+        return int(self._mean_sizes[run_index(self.first_records, record)])
 
     def evict(self, records: Ints) -> bool:
         """Drop the kept downloads of records that seem damaged, and say whether there were any."""
@@ -209,7 +228,7 @@ class Catalog:
         """Where a record is: its file, its number there and its byte offset."""
         (number,), (offset,), _ = self.spans(np.array([record]))
         shard, within = self.shards[number], int(record - self.first_records[number])
-        return place(
+        return describe_record(
             shard.path, self.stretches[number].records[within], offset, bool(shard.compression)
         )
 
@@ -221,7 +240,7 @@ class Catalog:
 
     def _load(self, number: int, offsets: Ints | None = None) -> None:
         table, stretch = self.table(), self.stretches[number]
-        offsets = self.store.offsets(self.shards[number]) if offsets is None else offsets
+        offsets = self.index.offsets(self.shards[number]) if offsets is None else offsets
         if len(offsets) - 1 != stretch.num_records:
             raise stretch.miscounted(len(offsets) - 1)
         own = offsets[stretch.records.start : stretch.records.stop + 1]
@@ -234,3 +253,6 @@ class Catalog:
             self._shared.write(start, own.astype(self._dtype).tobytes())
             with self._shared.locked():  # Makes the offsets visible before their flag.
                 table[number] = largest
+
+
+moved.keep_old_names(__name__)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Bytes, Ints, bounds, owners
+from tfbridge.arrays import Bytes, Ints, run_bounds, run_index
 from tfbridge.errors import RESTORE, CorruptRecordError
 from tfbridge.records.format.payloads import Payloads, admitted
 from tfbridge.records.format.shard import Shard
@@ -67,7 +67,7 @@ class Cursor:
         parts = list(map(self._sifted, near_each_other(self._catalog, records)))
         if len(parts) == 1:
             return parts[0]
-        cuts = bounds([len(own.data) for own in parts])
+        cuts = run_bounds([len(own.data) for own in parts])
         starts = np.concatenate([own.starts + cut for own, cut in zip(parts, cuts)])
         data = memoryview(b"".join(own.data for own in parts))
         return HeldRun(data, starts, np.concatenate([own.sizes for own in parts]))
@@ -89,11 +89,11 @@ class Cursor:
         held = np.diff(run.starts, append=len(run.data))[rows]
         places = np.stack([np.zeros_like(rows), starts, starts + held], axis=1)
         data = gathered([run.data], places, self._bulk).data
-        return HeldRun(data, bounds(held)[:-1], sizes)
+        return HeldRun(data, run_bounds(held)[:-1], sizes)
 
     def _consecutive(self, first: int, count: int) -> HeldRun:
         catalog = self._catalog
-        number = int(owners(catalog.first_records, first))
+        number = int(run_index(catalog.first_records, first))
         shard, stretch = catalog.shards[number], catalog.stretches[number]
         within = stretch.records[first - int(catalog.first_records[number])]
         try:
@@ -105,7 +105,7 @@ class Cursor:
                 if len(frames) < count or (is_last and next(self._frames, None) is not None):
                     raise stretch.miscounted("fewer" if len(frames) < count else "more")
                 sizes = np.array(list(map(len, frames)))
-                run = HeldRun(memoryview(b"".join(frames)), bounds(sizes)[:-1], sizes)
+                run = HeldRun(memoryview(b"".join(frames)), run_bounds(sizes)[:-1], sizes)
         except BaseException:
             self.close()
             raise
@@ -116,7 +116,7 @@ class Cursor:
     def _indexed(self, shard: Shard, records: Ints) -> HeldRun:
         _, starts, ends = self._catalog.spans(records)
         sizes = ends - starts
-        cuts = bounds(wanted := admitted(sizes))
+        cuts = run_bounds(wanted := admitted(sizes))
         data = np.empty(cuts[-1], np.uint8).data
         stops = [*np.flatnonzero(wanted != sizes).tolist(), len(records)]
         for before, stop in zip([-1, *stops], stops):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example.decode import decode_example
-from tfbridge.pipeline import timing
+from tfbridge.images.codecs.jpeg_header import MAGIC, Jpeg, read_jpeg
 from tfbridge.records.format.reading import read_records
-from tfbridge.vision.jpeg_header import MAGIC, Jpeg, read_jpeg
+from tfbridge.tools.bench import timing
 
 _SAMPLE, _SMALL_SIDE = 16, 320
 

@@ -10,21 +10,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfbridge.backends.selection import resolve_backend
+from tfbridge.datasets.base import pipeline_of
+from tfbridge.datasets.shards import TFRecordShards
 from tfbridge.distributed.topology import own_cores
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
-from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.planned import pipeline_of
-from tfbridge.pipeline import timing
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.location import any_remote
+from tfbridge.tools.bench import timing
 from tfbridge.tools.bench.advice import Situation, advice_for, sampled_jpegs
 from tfbridge.tools.bench.charts import Panel, checked_chart_path, write_chart
 from tfbridge.tools.bench.stages import seconds_a_record
 from tfbridge.tools.bench.sweep import Progress, Setting, best, label, settings_to_try, sweep
 from tfbridge.tools.bench.workload import workload_for, write_photographs
 from tfbridge.tools.common import Report, picture_path
-from tfbridge.tools.examine.inspection import inspect_records
+from tfbridge.tools.inspect.inspection import inspect_records
 from tfbridge.tools.named_transform import named_transform
 
 _SAMPLE = 200
@@ -135,7 +135,7 @@ def bench_records(
         stages = seconds_a_record(alone, backend.clock, 2 * seconds)
         outcomes = sweep(settings, dataset_for, seconds, rounds, bar)
 
-    chosen, record_bytes = best(outcomes), alone.source.contents.num_bytes / alone.order.size
+    chosen, record_bytes = best(outcomes), alone.source.info.num_bytes / alone.order.size
     if error := outcomes[chosen].error:
         raise InputError(f"no setting worked: {error} Try --workers 0.")
 
@@ -143,8 +143,8 @@ def bench_records(
         return {"records_per_second": rate, "mb_per_second": rate * record_bytes / 1e6}
 
     bottleneck = max(stages, key=stages.__getitem__)
-    has_recipe, traits = "transform" in options, alone.decoder.traits
-    situation = Situation(backend.name, shuffle, has_recipe, traits.runs_user_code, jpegs)
+    has_recipe = "transform" in options
+    situation = Situation(backend.name, shuffle, has_recipe, bool(alone.sample_stages), jpegs)
     imports = own_transform.imports if own_transform else ""
     report: Report = {
         "generated": paths is None,

@@ -7,9 +7,10 @@ import itertools
 import time
 
 from tfbridge.distributed.topology import Topology
-from tfbridge.pipeline import timing
-from tfbridge.pipeline.pipeline import Pipeline
-from tfbridge.pipeline.timing import CRC, DECODE, HAND_OVER, PARSE, READ, TRANSFORM, Clock
+from tfbridge.pipeline.definition import Pipeline
+from tfbridge.pipeline.runner import run_pass
+from tfbridge.tools.bench import timing
+from tfbridge.tools.bench.timing import CRC, DECODE, HAND_OVER, PARSE, READ, TRANSFORM, Clock
 
 _MIN_BATCHES = 3
 
@@ -28,18 +29,18 @@ def seconds_a_record(pipeline: Pipeline, clock: Clock, seconds: float) -> dict[s
 
     for epoch in itertools.takewhile(lambda _: not is_done(), itertools.count()):
         plan = timed.order.plan(timed.schedule(Topology(0, 1, 1)), epoch)
-        with contextlib.closing(timed.run(plan, 1)) as batches:
+        with contextlib.closing(run_pass(timed, plan, cores=1)) as batches:
             for step, _ in enumerate(batches):
                 counts.append(min(size, total - step * size))
                 if is_done():
                     break
 
-    spent, traits = clock.seconds, pipeline.decoder.traits
+    spent, decoder = clock.seconds, pipeline.decoder
     hand_over, tasks = spent.pop(HAND_OVER), spent.pop(timing.TASKS)
     spent[READ] -= spent[CRC]
     rest = PARSE if PARSE in spent else READ  # Raw payloads are only copied out.
-    if traits.layout is not None:  # A recipe.
-        rest = DECODE if traits.decodes_images else TRANSFORM
+    if decoder.output.arrays:  # It does more than parse.
+        rest = DECODE if decoder.job_limits.decodes_images else TRANSFORM
     spent[rest] += tasks - sum(spent.values())
     each = {stage: spent[stage] / clock.samples for stage in timing.STAGES if stage in spent}
     return {**each, HAND_OVER: hand_over / sum(counts)}

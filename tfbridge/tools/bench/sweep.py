@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from tfbridge.datasets.base import pipeline_of
+from tfbridge.datasets.shards import TFRecordShards
 from tfbridge.errors import TFBridgeError
-from tfbridge.loading.dataset import TFRecordShards
-from tfbridge.loading.planned import pipeline_of
 from tfbridge.tools.common import progress
 
 _log = logging.getLogger("tfbridge.bench")

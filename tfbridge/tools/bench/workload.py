@@ -11,9 +11,9 @@ from PIL import Image
 
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.example.specs import FeatureList, VarLen
-from tfbridge.recipes.imagenet import ImageNet
-from tfbridge.recipes.tokens import Tokens
+from tfbridge.images.imagenet.recipe import ImageNet
 from tfbridge.records.format.writer import RecordWriter
+from tfbridge.text.recipe import Tokens
 from tfbridge.tools.common import Report
 from tfbridge.tools.named_transform import NamedTransform
 

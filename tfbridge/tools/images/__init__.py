@@ -1,1 +1,1 @@
-"""The commands that write image shards: `images` and `optimize`."""
+"""The `tfbridge images` command."""

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfbridge.errors import ArgumentError, InputError, MissingDataError, require_int
+from tfbridge.images.codecs.decode import IMAGE_INFLATION
+from tfbridge.images.reencoding.restart_markers import Rewriter
+from tfbridge.images.reencoding.shrinking import RESIZED, SMALL, shrinker_for
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.recipes.recipe import IMAGE_INFLATION
 from tfbridge.records.format.writer import ShardedWriter
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import ShardNames
@@ -25,8 +27,6 @@ from tfbridge.tools.images.annotations import (
 )
 from tfbridge.tools.images.image_files import IMAGE_KEY, ImageReader, Outcome
 from tfbridge.tools.images.labels import check_against_folders, check_against_shards
-from tfbridge.tools.images.restart_markers import Rewriter
-from tfbridge.tools.images.shrinking import RESIZED, SMALL, shrinker_for
 from tfbridge.tools.inputs.csv_rows import CsvOptions
 
 _SHARD_BYTES = 128 << 20

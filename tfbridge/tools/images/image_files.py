@@ -16,13 +16,14 @@ from tfbridge.errors import (
     ArgumentError,
     CorruptRecordError,
     InputError,
+    UndecodableImage,
     require_choice,
     require_int,
 )
+from tfbridge.images.codecs.jpeg_header import MAGIC
+from tfbridge.images.reencoding.shrinking import Shrinker, jpeg_image
+from tfbridge.images.reencoding.source_pixels import UPRIGHT, orientation_of, read_pixels
 from tfbridge.tools.images.annotations import SIDES, Box, canonical
-from tfbridge.tools.images.shrinking import Shrinker, jpeg_image
-from tfbridge.tools.images.source_pixels import UPRIGHT, orientation_of, read_pixels
-from tfbridge.vision.jpeg_header import MAGIC
 
 IMAGE_KEY = "image/encoded"
 _MAX_JPEG_SIDE = 65500
@@ -64,8 +65,10 @@ class ImageReader:
             pixels = read_pixels(data, self.bit_depth)
         except OSError as error:
             return Outcome(str(error.strerror or error))
+        except UndecodableImage as error:
+            return Outcome(error.problem.removesuffix("."))
         except CorruptRecordError as error:
-            return Outcome(str(error).partition(". Replace")[0])
+            return Outcome(str(error))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         orientation = orientation_of(data)

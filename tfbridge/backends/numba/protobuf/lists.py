@@ -76,7 +76,7 @@ def _measure_list(data: Bytes, position: int, end: int, kind: int) -> tuple[int,
 @kernel(
     "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64)",
     True,
-    ["protobuf/wire", *SOURCES],
+    ["backends/numba/protobuf/wire", *SOURCES],
 )
 def parse_list(
     data: Bytes, starts: Ints, ends: Ints, key: Bytes, kind: int

@@ -21,7 +21,12 @@ from tfbridge.example.wire import BYTES_LIST, FLOAT_LIST, INT64_LIST
 
 FIELD_1, FIELD_2, _SINGLE_INT, _SINGLE_FLOAT = 0x0A, 0x12, 0x08, 0x0D
 DECLINED = -1
-SOURCES = ["protobuf/varints", "primitives/bits", "primitives/pointers", "primitives/vectors"]
+SOURCES = [
+    "backends/numba/protobuf/varints",
+    "backends/numba/primitives/bits",
+    "backends/numba/primitives/pointers",
+    "backends/numba/primitives/vectors",
+]
 _ROWS_A_TILE = 16
 _EMPTY_BYTES = u64(int.from_bytes(EMPTY_BYTES, "little") << 32)  # As `_word` gives it.
 # A row of the hash table: a key's number, its size, its start among the keys, and its `_ends`.

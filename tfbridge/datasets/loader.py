@@ -1,0 +1,234 @@
+"""A loader that keeps its place in a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from tfbridge.batches.devices import checked_device
+from tfbridge.datasets.base import PlannedDataset, epochs_of, pipeline_of
+from tfbridge.datasets.old_pickles import upgrade_loader_state
+from tfbridge.datasets.passes import Pass
+from tfbridge.distributed.agreement import PeriodicCheck
+from tfbridge.distributed.next_epoch import NextEpoch
+from tfbridge.errors import ArgumentError, require_int
+from tfbridge.fixed_arguments import FixedArguments
+from tfbridge.pickling import pickled_publicly
+from tfbridge.pipeline.checkpoint import claim_of, make_state, read_divisions, read_state
+from tfbridge.pipeline.stages import SkippedStep
+from tfbridge.plan.sampling import is_bucketed
+from tfbridge.plan.schedule import ReshardHistory, Schedule
+
+
+class _Place(NamedTuple):
+    epoch: int
+    position: int = 0  # The records of the epoch's order that all ranks together were handed.
+    divisions: ReshardHistory = ()
+
+
+@pickled_publicly
+class Loader(FixedArguments):
+    """A replacement for the DataLoader that keeps the epoch, and resumes on any number of ranks.
+
+    Each pass is a new epoch, unless `set_epoch` or `load_state_dict` has said where it starts. A
+    peek, which is a pass that is left after one batch, does not count.
+
+    It is no `DataLoader` subclass, so that frameworks which shard those again leave it alone.
+
+    Args:
+        dataset: a `TFRecordShards`, `TFDSDataset`, `Frames` or `Mix` that has `batch_size` set.
+        num_workers: processes to read in. Recipes are fastest with 0, as they use threads.
+        device: where to move the tensors of each batch, however they are nested, a batch ahead.
+    """
+
+    def __init__(
+        self,
+        dataset: PlannedDataset,
+        num_workers: int = 0,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        if not isinstance(dataset, PlannedDataset) or pipeline_of(dataset).batching.size is None:
+            raise ArgumentError("Loader needs a TFRecordShards that has batch_size set")
+        self.dataset = dataset
+        order = pipeline_of(dataset).order
+        self._has_divisions = order.shuffle == "stream" or is_bucketed(order)
+        self._num_workers = require_int("num_workers", num_workers, 0)
+        self._device = None if device is None else checked_device(device)
+        self._revision = epochs_of(dataset).state.now().revision
+        self._next = epochs_of(dataset).start().next
+        self._place = _Place(self._next.epoch)  # After the last batch that was handed out.
+        self._loaded: _Place | None = None  # The start of the next pass, until a pass counts.
+        self._is_place_loaded = False  # Whether nothing has been drawn since the state was loaded.
+        self._num_jumps = 0  # A pass that began before a jump no longer moves the place.
+        self._num_open_passes = 0
+        # Under "uneven", where the other ranks are while this one has no last step to take.
+        self._others_place: _Place | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch. After a `break`, it moves on only at the next `iter()`."""
+        self._follow_dataset()
+        return self._next.epoch if self._has_just_peeked() else self._place.epoch
+
+    @property
+    def step(self) -> int:
+        """How many batches of this epoch the loop has been handed.
+
+        After a resume at another global batch size, it is `len(self)` less the steps to come.
+        """
+        self._follow_dataset()
+        return self._schedule().global_steps - self._schedule(self._place.position).global_steps
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """An object that has only `set_epoch`, for Lightning and for scripts that call it there."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch on this rank."""
+        return len(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the `epoch` of the next pass. A loaded position in that epoch still holds."""
+        epoch = require_int("epoch", epoch, 0)
+        if epoch != self.epoch:
+            self._jump_to(_Place(epoch))
+        elif self._has_just_peeked():
+            self._go_to(self._start())
+        self._set_next(NextEpoch(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the loop was handed: the same on every rank."""
+        self._follow_dataset()
+        epoch, position, divisions = self._others_place or self._place
+        pipeline = pipeline_of(self.dataset)
+        more = {"divisions": list(map(list, divisions))} if self._has_divisions else {}
+        return make_state(pipeline, epoch, position=position, **more)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state`, under any world size, batch size and worker count."""
+        place = _Place(*read_state(pipeline_of(self.dataset), state, "position"))
+        if place.position >= max(self.dataset.num_records, 1):
+            raise ArgumentError(
+                f"the state is damaged: its position is {place.position}, in an epoch of "
+                f"{self.dataset.num_records} records"
+            )
+        if self._has_divisions:
+            place = place._replace(divisions=read_divisions(state, place.position))
+        self._follow_dataset()
+        self._jump_to(place)
+        self._loaded = place
+        self._is_place_loaded = True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._follow_dataset()
+        if not (self._is_place_loaded or self._num_open_passes):
+            self._go_to(self._start())
+        return self._batches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_num_open_passes": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_loader_state(state))
+
+    def _batches(self) -> Generator[Any, None, None]:
+        """Yield the rest of the epoch.
+
+        The place is read at the first draw, because Lightning sets the epoch after `iter`.
+        """
+        self._follow_dataset()
+        place_before = self._place
+        jumps_before = self._num_jumps
+        self._num_open_passes += 1
+        try:
+            yield from self._rest_of_epoch()
+            while self._is_place_loaded:  # A state was loaded inside the loop, to roll back.
+                yield from self._rest_of_epoch()
+        finally:
+            self._num_open_passes -= 1
+            is_inner_peek = self._next.follows_peek and self._num_open_passes > 0
+            if is_inner_peek and self._num_jumps == jumps_before:
+                self._place = place_before  # The outer loop may save its state next.
+
+    def _rest_of_epoch(self) -> Generator[Any, None, None]:
+        first = self._next
+        start = self._start()
+        jumps = self._num_jumps
+        pipeline, epochs = pipeline_of(self.dataset), epochs_of(self.dataset)
+        topology = epochs.state.topology()
+        source = Pass(pipeline, start.epoch, topology, start.position, start.divisions)
+        rank_check = self._rank_check(start) if topology.world_size > 1 else PeriodicCheck()
+        rank_check.at(0)
+        schedule = source.schedule
+        end = _Place(start.epoch + 1)
+        if schedule.num_steps == 0:
+            self._go_to(end)
+            self._move_on(first, is_peek=False)
+            return
+        with contextlib.closing(source.batches(self._num_workers, self._device)) as batches:
+            handed = 0
+            for step, batch in enumerate(batches, 1):
+                rank_check.at(step)
+                handed += type(batch) is not SkippedStep
+                # Other ranks cannot know of a batch that skipping left out here, so among several
+                # it does not count. A resumed run then repeats a batch here, and loses none there.
+                done = handed if schedule.world_size > 1 else step
+                self._follow_dataset()
+                if self._num_jumps == jumps:
+                    reached = _Place(start.epoch, schedule.position_after(done), source.divisions)
+                    self._go_to(reached if step < schedule.num_steps else end)
+                    if step == schedule.num_steps and done < schedule.global_steps:
+                        self._others_place = reached
+                    self._move_on(first, is_peek=handed <= 1)
+                if type(batch) is not SkippedStep:
+                    yield batch
+                if self._is_place_loaded:
+                    return
+        self._others_place = None
+        if self._num_jumps == jumps:
+            self._move_on(first, is_peek=False)
+
+    def _rank_check(self, start: _Place) -> PeriodicCheck:
+        claim = claim_of(pipeline_of(self.dataset), start.epoch, start.position)
+        return epochs_of(self.dataset).rank_check(claim)
+
+    def _start(self) -> _Place:
+        """Return where the next pass starts."""
+        return self._loaded or _Place(self._next.epoch)
+
+    def _has_just_peeked(self) -> bool:
+        return self._next.follows_peek and not self._num_open_passes
+
+    def _move_on(self, first: NextEpoch, is_peek: bool) -> None:
+        """Note that a pass which began at `first` has handed out a batch, or has ended."""
+        self._set_next(self._next.after(first, is_peek))
+        epochs_of(self.dataset).move_on(first, is_peek)  # For a new Loader in each epoch.
+
+    def _set_next(self, following: NextEpoch) -> None:
+        self._next = following
+        if self._loaded and self._loaded.epoch != following.epoch:
+            self._loaded = None
+
+    def _jump_to(self, place: _Place) -> None:
+        self._go_to(place)
+        self._next = NextEpoch(place.epoch)
+        self._loaded = None
+        self._num_jumps += 1
+
+    def _go_to(self, place: _Place) -> None:
+        self._place, self._is_place_loaded, self._others_place = place, False, None
+
+    def _schedule(self, start: int = 0) -> Schedule:
+        return pipeline_of(self.dataset).schedule(epochs_of(self.dataset).state.topology(), start)
+
+    def _follow_dataset(self) -> None:
+        """Take up any `dataset.set_epoch`, which scripts written for a DataLoader call."""
+        epoch, revision, _ = epochs_of(self.dataset).state.now()
+        if revision != self._revision:
+            self._revision = revision
+            self.set_epoch(epoch)

@@ -1,0 +1,1 @@
+"""Everything about images: codecs, resizing, and the `Images` and `ImageNet` recipes."""

@@ -1,0 +1,1 @@
+"""The `Images` recipe: reading a transform, drawing its parameters, and executing it."""

@@ -1,0 +1,112 @@
+"""Compiling a whole transform into a program for the kernels, and the steps left to Python."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tfbridge.errors import ArgumentError
+from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.augment.drawing.code import Code
+
+# Importing these registers their readers.
+from tfbridge.images.augment.reading import (  # noqa: F401
+    colour,
+    erasing,
+    geometry,
+    policies,
+    timm_policies,
+)
+from tfbridge.images.augment.reading.image_state import ImageState, Size, Unknown
+from tfbridge.images.augment.reading.steps import flattened, read_step
+
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class CompiledTransform(NamedTuple):
+    """A transform, divided into the part that kernels run and the part that is left to Python.
+
+    Attributes:
+        code: the program for the kernels.
+        state: what is known about the image that the program leaves.
+        python_steps: the first step that has no kernel, and all steps after it.
+        reason: why that step has no kernel.
+    """
+
+    code: Code
+    state: ImageState
+    python_steps: list[Any]
+    reason: str = ""
+
+    @property
+    def first_python_step(self) -> str:
+        """The name of the first step that has no kernel."""
+        step = self.python_steps[0]
+        return getattr(step, "__name__", type(step).__name__)
+
+    def python_warning(self, runner: str) -> str:
+        """Return the warning that `runner`, such as "Images", leaves some steps to Python."""
+        return (
+            f"{runner} runs {self.first_python_step} and the steps after it in Python, because "
+            f"{self.reason}. That is slower: put such a step as late as you can, or add DataLoader "
+            "workers."
+        )
+
+    def tables(self, dtype: torch.dtype | None) -> torch.Tensor:
+        """Return the lookup tables for the output, as [tables, channels, entries] of `dtype`.
+
+        The first has the value of each level. Each other has the noise of one erasing step.
+        """
+        levels = self.state.levels()
+        tables = levels.new_zeros(1 + len(self.state.erasers), len(levels), op.TABLE_SIZE)
+        tables[0, :, :256] = levels
+        for table, eraser in zip(tables[1:], self.state.erasers):
+            table[:] = eraser[:, 0]
+        return tables.to(dtype or tables.dtype)
+
+
+def compile_transform(transform: Any, size: Size | None = None) -> CompiledTransform:
+    """Read a transform, for images of this size or of any."""
+    code: Code = []
+    state = ImageState(size)
+    steps = list(flattened(transform))
+    for number, step in enumerate(steps):
+        state_after = copy.copy(state)  # Reading a step changes it, even if that then fails.
+        try:
+            code += read_step(step, state_after)
+        except Unknown as unknown:
+            return CompiledTransform(code, state, steps[number:], str(unknown))
+        state = state_after
+    return CompiledTransform(code, state, [])
+
+
+def encoding_of(tables: torch.Tensor, planar: bool) -> op.Encoding:
+    """Return lookup tables as the kernels take them: the bits of each value, in a uint32."""
+    item_size = tables.element_size()
+    bits = tables.view(_INTEGERS_BY_SIZE[item_size]).numpy()
+    return op.Encoding(bits.view(f"u{item_size}").astype(np.uint32), item_size, planar)
+
+
+def snapshot_transforms(transforms: Sequence[Any]) -> object:
+    """Return a value that changes whenever an edit makes these transforms give other images."""
+    snapshots = []
+    for compiled in map(compile_transform, transforms):
+        tables = encoding_of(compiled.tables(None), planar=True).tables.tobytes()
+        snapshots.append((compiled.code, tables, list(map(id, compiled.python_steps))))
+    return snapshots
+
+
+def checked_transforms(argument: str, given: Any) -> list[Any]:
+    """Return the transform of each view, from an argument that is one transform or a list."""
+    transforms = list(given) if isinstance(given, (list, tuple)) else [given]
+    are_functions = [callable(each) and not isinstance(each, type) for each in transforms]
+    if not transforms or not all(are_functions):
+        raise ArgumentError(
+            f"{argument} must be a function of an image, such as Compose([...]) or "
+            f"weights.transforms(), or a list of them for several views, not {given!r}"
+        )
+    return transforms

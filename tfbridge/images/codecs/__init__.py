@@ -1,0 +1,1 @@
+"""Decoding JPEG, PNG and the other image formats."""

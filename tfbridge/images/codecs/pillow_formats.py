@@ -1,0 +1,122 @@
+"""Decoding through Pillow, with TensorFlow's conversions between channel counts."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from tfbridge import limits
+from tfbridge.arrays import Array, Bytes
+from tfbridge.errors import FeatureError
+from tfbridge.example.wire import Buffer
+from tfbridge.images.codecs.jpeg_header import undecodable
+
+FORMATS = "PNG", "GIF", "BMP", "WEBP"
+ALL_FORMATS = *FORMATS, "TIFF", "PPM"  # `ImageFolder` takes these too.
+_LUMA_WEIGHTS = np.array([9797, 19234, 3737], np.uint32)  # libpng's, in 32768ths.
+
+
+class _Source(io.BytesIO):
+    """An in-memory file that raises when a decoder reads past its end.
+
+    Pillow would pad a short image if any code had set LOAD_TRUNCATED_IMAGES.
+    """
+
+    is_decoding = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if self.is_decoding and size and not data:
+            raise OSError("it is truncated")
+        return data
+
+
+def decode(
+    data: Buffer,
+    formats: tuple[str, ...] = FORMATS,
+    convert: Callable[[Image.Image], Bytes] | None = None,
+) -> Bytes:
+    """Return the first frame as [H, W, C], by default with the channels that the file has."""
+    source = _Source(data)
+    try:
+        with Image.open(source, formats=formats) as image:
+            limits.require_pixels(image.height, image.width)
+            source.is_decoding = True
+            image.load()
+            return np.atleast_3d((convert or _samples)(image))
+    except UnidentifiedImageError:
+        raise undecodable(f"{len(data)} bytes starting {bytes(data[:12])!r}") from None
+    except Image.DecompressionBombError as error:
+        raise limits.Exceeded(
+            f"{error} If the image is sound, raise PIL.Image.MAX_IMAGE_PIXELS, and image_pixels "
+            "with tfbridge.set_limits."
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise undecodable(f"a truncated or damaged one ({error})") from None
+
+
+def as_rgba(image: Image.Image) -> Bytes:
+    """Return the colours of `convert("RGB")`, with a fourth channel that means nothing.
+
+    Unlike that, it scales 16 bits to 8.
+    """
+    if is_16_bit(image):
+        return with_channels(np.atleast_3d(_samples(image)), 4)
+    require_8_bit_range(image, "Read it with EncodedImage, and scale it in a transform")
+    image.info.pop("transparency", None)  # It is dropped in any case, at times with a warning.
+    return np.array(image.convert("RGB").convert("RGBX"))
+
+
+def is_16_bit(image: Image.Image) -> bool:
+    """Return whether Pillow holds grey samples from 0 to 65535, which `convert` would clip."""
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+
+
+def require_8_bit_range(image: Image.Image, advice: str) -> None:
+    """Raise if `convert` would clip an image's samples to white, or cut them to black."""
+    if image.mode[0] not in "IF":
+        return
+    samples = np.array(image)
+    low, high = samples.min(), samples.max()
+    is_fractions = image.mode == "F" and 0 < high <= 1
+    if low < 0 or high > 255 or is_fractions:
+        raise FeatureError(
+            f"expected an image of 8-bit levels, found {samples.dtype.name} from {low} to {high}. "
+            f'{advice}: channels=0, dtype="float32" and like="pillow" keep its values.'
+        )
+
+
+def _samples(image: Image.Image) -> Bytes:
+    if image.mode.startswith("I"):  # 16 bits: TensorFlow keeps the high byte, Pillow would clip.
+        return np.array(np.array(image) >> 8, np.uint8)
+    if image.mode == "CMYK":
+        return np.array(image)
+    mode = "L" if image.mode in ("1", "L", "LA") and image.format != "GIF" else "RGB"
+    if not image.has_transparency_data:
+        return np.array(image if image.mode == mode else image.convert(mode))
+    samples = np.array(image.convert(mode + "A"))
+    if image.format == "GIF":  # TensorFlow shows a black canvas through transparent pixels.
+        return np.where(samples[..., 3:] > 0, samples[..., :3], np.uint8(0))
+    return samples
+
+
+def with_channels(image: Array, channels: int) -> Array:
+    """Convert a grey or RGB image, with or without alpha, to `channels` channels.
+
+    0 leaves it as it is. Alpha is dropped without compositing.
+    """
+    found = image.shape[2]
+    if channels in (0, found):
+        return image
+    colour = image[..., : 1 if found < 3 else 3]
+    if channels == 1 and found >= 3:
+        rounding = (image.itemsize > 1) << 14  # libpng rounds only 16-bit samples.
+        colour = (colour @ _LUMA_WEIGHTS + rounding >> 15)[..., None]
+    converted = np.empty((*image.shape[:2], channels), image.dtype)
+    converted[..., :3] = colour
+    if channels == 4:
+        converted[..., 3] = image[..., -1] if found == 2 else np.iinfo(image.dtype).max
+    return converted

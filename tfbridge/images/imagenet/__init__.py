@@ -1,0 +1,1 @@
+"""The `ImageNet` recipe, whose pixels equal those of TensorFlow."""

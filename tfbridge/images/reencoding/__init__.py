@@ -1,0 +1,1 @@
+"""Changing stored images, for the `images` and `optimize` commands."""

@@ -1,0 +1,1 @@
+"""TensorFlow's antialiased resizing, for the cameras of `Frames`."""

@@ -1,0 +1,79 @@
+"""The source whose samples are whole records. This is where a pipeline checks their CRCs."""
+
+from __future__ import annotations
+
+import warnings
+
+from tfbridge.arrays import Ints
+from tfbridge.backends.selection import Backend
+from tfbridge.pipeline.protocols import Prefetcher, Reader, SourceInfo
+from tfbridge.plan.schedule import BatchIndices
+from tfbridge.records.format.payloads import DamagedFrames, Payloads
+from tfbridge.records.sources.catalog import Catalog
+from tfbridge.records.sources.record_windows import WindowedFetcher
+from tfbridge.records.sources.shared_spool import hold_spool
+from tfbridge.records.sources.slow_storage import slowness
+
+
+class RecordSource:
+    """A `Source[Payloads]` of the records of a catalog."""
+
+    def __init__(self, catalog: Catalog, backend: Backend) -> None:
+        self.catalog = catalog
+        self.backend = backend
+        hold_spool(catalog)
+        self.info = SourceInfo(
+            shard_bounds=catalog.first_records,
+            num_bytes=catalog.num_bytes,
+            digest=catalog.digest,
+            is_remote=catalog.is_remote,
+            slowness=slowness(catalog, catalog.num_records),
+            samples=(catalog.samples,),
+        )
+
+    def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader[Payloads]:
+        warn_of_repeated_downloads(self.catalog, shuffle, num_workers)
+        return _RecordReader(self.catalog, self.backend, in_order=shuffle is not True)
+
+
+class _RecordReader:
+    def __init__(self, catalog: Catalog, backend: Backend, in_order: bool) -> None:
+        self._catalog = catalog
+        self._fetcher = WindowedFetcher(catalog, in_order, backend.bulk_reads())
+        self._check_crcs = backend.parser().check
+
+    @property
+    def prefetcher(self) -> Prefetcher:
+        return self._fetcher
+
+    def read(self, indices: BatchIndices) -> Payloads:
+        records = indices.records
+        try:
+            payloads = self._fetcher.fetch(records)
+            self._check_crcs(payloads)
+        except DamagedFrames as damage:
+            # The damage may be in the disk cache alone, so download those records once more.
+            if not self._catalog.evict(records[list(damage.errors)]):
+                raise
+            payloads = self._fetcher.fetch_from_files(records)
+            self._check_crcs(payloads)
+        return payloads
+
+    def sizes(self, samples: Ints) -> Ints:
+        return self._catalog.sizes(samples)
+
+    def describe(self, sample: int) -> str:
+        return self._catalog.describe(sample)
+
+    def close(self) -> None:
+        self._fetcher.close()
+
+
+def warn_of_repeated_downloads(catalog: Catalog, shuffle: bool | str, num_workers: int) -> None:
+    """Warn if every worker is about to download the same windows."""
+    if shuffle == "stream" and num_workers > 1 and catalog.is_remote and not catalog.disk_cache:
+        warnings.warn(
+            f"each of the {num_workers} workers downloads all of this rank's records. Pass "
+            "disk_cache= so that they share their downloads, or use num_workers=0.",
+            stacklevel=1,
+        )

@@ -1,0 +1,1 @@
+"""Caching, skipping and mixing: parts of a pipeline that wrap other parts."""

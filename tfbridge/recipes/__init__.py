@@ -1,1 +1,0 @@
-"""Transforms that run on threads, from fields straight into a batch."""

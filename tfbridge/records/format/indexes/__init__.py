@@ -1,1 +1,0 @@
-"""Building and keeping indexes, so that a dataset opens quickly the next time."""

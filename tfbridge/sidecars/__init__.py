@@ -1,0 +1,1 @@
+"""Files that are derived from a shard and kept for later runs, such as its index."""

@@ -1,0 +1,1 @@
+"""The `Tokens` recipe, which makes batches for language models."""

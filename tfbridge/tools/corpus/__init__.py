@@ -1,1 +1,0 @@
-"""`tfbridge windows`: from documents and token files to shuffled windows of ids."""

@@ -1,1 +1,0 @@
-"""The commands that only read shards: `inspect`, `verify` and `index`."""

@@ -1,1 +1,0 @@
-"""The commands that deal records into new shards: `split` and `rebalance`."""

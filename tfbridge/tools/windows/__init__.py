@@ -1,0 +1,1 @@
+"""The `tfbridge windows` command."""
