@@ -35,7 +35,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture
 def no_reads(monkeypatch):
-    monkeypatch.setattr(cells.Pieces, "read", lambda *_: pytest.fail("a shard was read"))
+    monkeypatch.setattr(cells.CellReader, "read", lambda *_: pytest.fail("a shard was read"))
     return monkeypatch
 
 

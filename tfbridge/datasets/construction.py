@@ -10,6 +10,7 @@ from tfbridge.backends.selection import Backend, backend_named
 from tfbridge.errors import ArgumentError
 from tfbridge.features.cache import Cache
 from tfbridge.features.feature_trees import RAW, LeafTree, build_tree
+from tfbridge.features.fields import Leaf
 from tfbridge.features.schema import dtype_learner, sample_schema, warn_of_absent_keys
 from tfbridge.images.codecs.loading import load_codecs
 from tfbridge.pipeline.batching import Batching
@@ -88,9 +89,12 @@ def build_record_parts(
     if isinstance(transform, Recipe):
         context = RecipeContext(files.open_catalog, backend, files.declared)
         decoding = build_decoding(transform, context)
-    else:
-        decoder = _features_decoder(files, features, backend)
+    elif features is None:
+        decoder = AllKeysDecoder(sample_schema(files.open_catalog()), backend)
         decoding = Decoding(decoder, transform_stages(transform))
+    else:
+        decoding = _tree_decoding(files, features, backend, transform_stages(transform))
+    warn_of_absent_keys(files.open_catalog(), decoding.named_leaves)
     source = RecordSource(files.open_catalog(), backend)
     load_kernels(source, decoding.decoder)
     cached = add_cache(source, decoding.decoder, cache)
@@ -111,17 +115,19 @@ def load_kernels(source: Source[Any], decoder: Decoder[Any]) -> None:
     compiling.start()
 
 
-def _features_decoder(files: RecordFiles, features: Any, backend: Backend) -> Decoder[Payloads]:
-    if features is None:
-        return AllKeysDecoder(sample_schema(files.open_catalog()), backend)
+def _tree_decoding(
+    files: RecordFiles, features: Any, backend: Backend, stages: tuple[Stage, ...]
+) -> Decoding:
+    named_leaves: tuple[Leaf, ...] = ()
     if isinstance(features, LeafTree):
         tree = features
     elif isinstance(features, str) and features == "raw":
         tree = RAW
     else:
         tree = LeafTree(build_tree(features, dtype_learner(files.open_catalog)))
-        warn_of_absent_keys(files.open_catalog(), tree.leaves)
-    return TreeDecoder(FieldParser(tree, backend, load_codecs))
+        named_leaves = tree.leaves
+    decoder = TreeDecoder(FieldParser(tree, backend, load_codecs))
+    return Decoding(decoder, stages, named_leaves=named_leaves)
 
 
 def _check_transform(features: Any, transform: Any) -> None:

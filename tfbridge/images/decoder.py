@@ -20,7 +20,7 @@ from tfbridge.batches.assembly import make_batch, make_examples
 from tfbridge.features.feature_trees import LeafTree
 from tfbridge.features.fields import Field, Leaf
 from tfbridge.features.keeping import join_rows, kept_leaves, split_into_rows
-from tfbridge.features.schema import dtype_learner, warn_of_absent_keys
+from tfbridge.features.schema import dtype_learner
 from tfbridge.host.prefetch import Job
 from tfbridge.images.codecs.decode import IMAGE_INFLATION
 from tfbridge.images.codecs.loading import load_codecs
@@ -46,10 +46,7 @@ KeptLeaves = tuple[tuple[str, Leaf], ...]
 
 def image_parser(leaves: dict[str, Leaf], keys: ItemKeys, context: RecipeContext) -> FieldParser:
     """Return the parser whose tree is a pair: the recipe's `leaves`, and those that it keeps."""
-    kept = {}
-    if keys.keep:
-        kept = kept_leaves(keys.keep, dtype_learner(context.open_catalog))
-        warn_of_absent_keys(context.open_catalog(), kept.values())
+    kept = kept_leaves(keys.keep or [], dtype_learner(context.open_catalog))
     return FieldParser(LeafTree((leaves, kept)), context.backend, load_codecs)
 
 
@@ -140,6 +137,10 @@ class ImageDecoder(FieldDecoder, ABC):
         return None if self.keys.keep is None else tuple(kept.items())
 
     @property
+    def kept_leaves(self) -> list[Leaf]:
+        return [leaf for _, leaf in self.kept or ()]
+
+    @property
     def kept_specs(self) -> list[ArraySpec]:
         """The last arrays of a batch."""
         return [ArraySpec(key, "object") for key, _ in self.kept or ()]
@@ -147,7 +148,7 @@ class ImageDecoder(FieldDecoder, ABC):
     @property
     def has_fixed_kept_shapes(self) -> bool:
         # A padded or stacked batch is as wide as its longest record.
-        return all(leaf.form.batching == "ragged" for _, leaf in self.kept or ())
+        return all(leaf.form.batching == "ragged" for leaf in self.kept_leaves)
 
     def tree_to_cache(self) -> LeafTree:
         leaves, kept = self.parser.tree.tree

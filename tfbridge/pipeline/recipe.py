@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import NotAnExample, RowError, WrongDtype
+from tfbridge.features.fields import Leaf
 from tfbridge.fixed_arguments import FixedArguments
 from tfbridge.pipeline.protocols import Decoder
 from tfbridge.pipeline.stages import Stage
@@ -44,11 +45,19 @@ class RecipeContext(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    """A decoder, the stages that complete its samples, and the checks to make before each pass."""
+    """How a dataset's records become samples.
+
+    Attributes:
+        decoder: makes the samples.
+        stages: complete them.
+        watches: the checks to make before each pass.
+        named_leaves: those whose keys the user has named, and so may have misspelt.
+    """
 
     decoder: Decoder[Payloads]
     stages: tuple[Stage, ...] = ()
     watches: tuple[ChangeWatch, ...] = ()
+    named_leaves: Sequence[Leaf] = ()
 
 
 @functools.singledispatch

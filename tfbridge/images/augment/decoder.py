@@ -71,7 +71,7 @@ def images_decoding(
         finish = FinishOnDevice(views, options.has_view_list)
         stages.append(Stage("normalize", finish, RunsOn.DEVICE))
     watch = ChangeWatch(functools.partial(snapshot_transforms, watched_transforms))
-    return Decoding(decoder, tuple(stages), (watch,))
+    return Decoding(decoder, tuple(stages), (watch,), decoder.kept_leaves)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def imagenet_decoding(
         finish = NormalizeOnDevice(options.image, normalization)
         stages.append(Stage("normalize", finish, RunsOn.DEVICE))
     watch = ChangeWatch(settings=functools.partial(_mean_and_std, normalization))
-    return Decoding(decoder, tuple(stages), (watch,))
+    return Decoding(decoder, tuple(stages), (watch,), decoder.kept_leaves)
 
 
 def _mean_and_std(normalization: Normalization) -> object:
