@@ -28,51 +28,47 @@ from tfbridge.errors import FeatureError
 from tfbridge.host import upstream
 
 
-def _collate_rows(rows: Sequence[Any], **_: Any) -> Any:
+def _collate_rows(rows: Sequence[Any], **_: object) -> Any:
     if isinstance(rows[0], Row) and not all(isinstance(row, (Row, ListRow)) for row in rows):
         # The user padded the others.
         return default_collate([row.as_subclass(torch.Tensor) for row in rows])
     filled = [row for row in rows if len(row)] or rows  # An empty list does not know its dtype.
     ragged = Ragged(
-        _joined(filled),
+        _concatenate(filled),
         torch.tensor([len(row) for row in rows]),
     )
     padding = getattr(rows[0], "padding", None)
     return ragged if padding is None else ragged.padded(value=padding)
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def _concatenate(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], Ragged):
-        return Ragged(_joined([p.values for p in parts]), torch.cat([p.lengths for p in parts]))
+        return Ragged(
+            _concatenate([part.values for part in parts]),
+            torch.cat([part.lengths for part in parts]),
+        )
     if isinstance(parts[0], list):
         return [value for part in parts for value in part]
     return torch.cat(list(parts))
 
 
-def _collate_loose(items: Sequence[Any], **_: Any) -> Any:
+def _collate_variable_size(items: Sequence[Any], **_: object) -> Any:
     if all(type(item) is VariableSizeTensor for item in items):
         return AtomicList(items)
     return default_collate([item.as_subclass(torch.Tensor) for item in items])  # Resized to fit.
 
 
-def _collate_whole(items: Sequence[Any], **_: Any) -> list[Any]:
+def _collate_as_list(items: Sequence[Any], **_: object) -> list[Any]:
     return AtomicList(items) if isinstance(items[0], AtomicList) else list(items)
 
 
-def _collate_open_examples(examples: Sequence[Any], **_: Any) -> dict[Any, Any]:
+def _collate_open_examples(examples: Sequence[OpenExample], **_: object) -> dict[Any, Any]:
+    """Collate every key that any example has. An example that lacks a row gets an empty one."""
     batch = {}
     for key in dict.fromkeys(key for example in examples for key in example):
-        values = [example[key] for example in examples if key in example]
-        if isinstance(values[0], (Row, ListRow)):
-            kinds = {str(getattr(value, "dtype", "bytes")) for value in values if len(value)}
-            if len(kinds) > 1:
-                raise FeatureError(
-                    f"feature {key!r}: expected one dtype, found {' and '.join(sorted(kinds))}. "
-                    "Name the keys you need in `features`."
-                )
-            # A row with no values may not know the key's dtype, so the longest one decides.
-            longest = max(values, key=len)
-            empty = longest[:0].as_subclass(Row) if isinstance(longest, Row) else ListRow()
+        present = [example[key] for example in examples if key in example]
+        if isinstance(present[0], (Row, ListRow)):
+            empty = _empty_row_like(key, present)
             values = [example[key] if len(example.get(key, ())) else empty for example in examples]
         else:
             values = [example[key] for example in examples]
@@ -80,12 +76,24 @@ def _collate_open_examples(examples: Sequence[Any], **_: Any) -> dict[Any, Any]:
     return batch
 
 
+def _empty_row_like(key: object, rows: Sequence[Any]) -> Row | ListRow:
+    """Return an empty row of the dtype that these have. Raise if they have several."""
+    dtypes = {str(getattr(row, "dtype", "bytes")) for row in rows if len(row)}
+    if len(dtypes) > 1:
+        raise FeatureError(
+            f"feature {key!r}: expected one dtype, found {' and '.join(sorted(dtypes))}. "
+            "Name the keys you need in `features`."
+        )
+    longest = max(rows, key=len)  # A row with no values may not know the key's dtype.
+    return longest[:0].as_subclass(Row) if isinstance(longest, Row) else ListRow()
+
+
 _registry = upstream.collation_registry()
 _registry.update(dict.fromkeys([Row, ListRow, Ragged], _collate_rows))
-_registry[VariableSizeTensor] = _collate_loose
-_registry[AtomicList] = _collate_whole
+_registry[VariableSizeTensor] = _collate_variable_size
+_registry[AtomicList] = _collate_as_list
 _registry[OpenExample] = _collate_open_examples
-_registry.setdefault(bytes, _collate_whole)  # torch 2.1 takes bytes for numbers.
+_registry.setdefault(bytes, _collate_as_list)  # torch 2.1 takes bytes for numbers.
 
 if torch.__version__ >= "2.6":  # From then on, a default torch.load refuses unknown classes.
     _MARKERS = Row, VariableSizeTensor, ListRow, AtomicList, OpenExample, PickledByValue

@@ -41,15 +41,15 @@ def copy_ahead(
     Batches are drawn in the caller's thread, where plain transforms must run. Pinning, copying
     and finishing happen on another, while the caller works on the batch before.
     """
-    lane = _CudaLane(device) if device.type == "cuda" else _Lane(device)
+    transfer = _CudaTransfer(device) if device.type == "cuda" else _Transfer(device)
     if device.type not in ("cuda", "cpu", "meta"):  # Others, such as MPS, are not thread-safe.
-        yield from (lane.receive(*lane.send(batch, finish)) for batch in batches)
+        yield from (transfer.receive(*transfer.send(batch, finish)) for batch in batches)
         return
     with thread_pool(1) as pool:
 
         def start_next() -> Future[Any]:
             try:
-                return pool.submit(lane.send, next(batches), finish)
+                return pool.submit(transfer.send, next(batches), finish)
             except Exception as error:  # StopIteration too.
                 failed: Future[Any] = Future()
                 failed.set_exception(error)
@@ -57,14 +57,15 @@ def copy_ahead(
 
         upcoming = start_next()
         while True:
-            current, upcoming = upcoming, start_next()
+            current = upcoming
+            upcoming = start_next()
             if isinstance(current.exception(), StopIteration):
                 return
-            yield lane.receive(*current.result())
+            yield transfer.receive(*current.result())
 
 
-class _Lane:
-    """The way to one device. `send` runs on the helper thread, and `receive` on the caller's.
+class _Transfer:
+    """Moves batches to one device. `send` runs on the helper thread, `receive` on the caller's.
 
     Only dense tensors go ahead. Other things with a `to` method hide their memory from us, so it
     could not be handed from one stream to another.
@@ -75,22 +76,24 @@ class _Lane:
 
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         """Return the batch, and whatever `receive` needs to know that it has arrived."""
-        sent = map_leaves(lambda leaf: self._copied(leaf) if _is_dense(leaf) else leaf, batch)
+        sent = map_leaves(lambda leaf: self._copy(leaf) if _is_dense(leaf) else leaf, batch)
         return finish(sent), None
 
     def receive(self, batch: Any, arrival: Any) -> Any:
-        return map_leaves(
-            lambda leaf: self._claimed(leaf) if _is_dense(leaf) else leaf.to(self.device), batch
-        )
+        """Return a batch that was sent, ready for use in the caller's thread."""
+        return map_leaves(self._receive_leaf, batch)
 
-    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _receive_leaf(self, leaf: Any) -> Any:
+        return self._hand_to_caller(leaf) if _is_dense(leaf) else leaf.to(self.device)
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)
 
-    def _claimed(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _hand_to_caller(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
 
-class _CudaLane(_Lane):
+class _CudaTransfer(_Transfer):
     def __init__(self, device: torch.device) -> None:
         # Each thread has its own current GPU, so a bare "cuda" is settled in the caller's.
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -99,27 +102,32 @@ class _CudaLane(_Lane):
 
     def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         torch.cuda.set_device(self.device)  # Or pinning would open a context on GPU 0.
-        batch = map_leaves(lambda own: pinned(own) if _is_dense(own) and own.is_cpu else own, batch)
+        batch = map_leaves(_pin_if_on_host, batch)
         with torch.cuda.stream(self._stream):
-            return super().send(batch, finish)[0], self._stream.record_event()
+            sent, _ = super().send(batch, finish)
+            return sent, self._stream.record_event()
 
     def receive(self, batch: Any, arrival: Any) -> Any:
         torch.cuda.current_stream(self.device).wait_event(arrival)
         return super().receive(batch, arrival)
 
-    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu:  # A transform made it there, with kernels that may still be running.
             torch.cuda.synchronize(tensor.device)
             return tensor.to(self.device)
         return tensor.to(self.device, non_blocking=True)
 
-    def _claimed(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _hand_to_caller(self, tensor: torch.Tensor) -> torch.Tensor:
         # Or the side stream could reuse this memory while the caller's kernels still read it.
         tensor.record_stream(torch.cuda.current_stream(self.device))
         return tensor
 
 
-def _is_dense(leaf: Any) -> bool:
+def _pin_if_on_host(leaf: Any) -> Any:
+    return pinned(leaf) if _is_dense(leaf) and leaf.is_cpu else leaf
+
+
+def _is_dense(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
 
 

@@ -15,5 +15,5 @@ LACKED_BY_NUMPY = {
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a tensor in a dtype that NumPy has."""
+    """Return a view of a tensor in a dtype that NumPy has."""
     return tensor.view(LACKED_BY_NUMPY[tensor.dtype]) if tensor.dtype in LACKED_BY_NUMPY else tensor

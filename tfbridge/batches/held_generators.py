@@ -23,7 +23,7 @@ Generator = Union[random.Random, np.random.RandomState, np.random.BitGenerator, 
 _GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator
 _GLOBAL_METHODS: tuple[Any, ...] = random.random, np.random.rand
 _GLOBAL_GENERATORS = *(method.__self__ for method in _GLOBAL_METHODS), torch.default_generator
-# These hold none, or lead to the whole program.
+# The search stops at these, which hold no generator or lead to the whole program.
 _DEAD_ENDS = (
     *(str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor),
     *(types.ModuleType, logging.Logger, DataLoader, random.SystemRandom),
@@ -44,7 +44,8 @@ def find_generators(function: object) -> list[Generator]:
     Of installed code it reads only the function's own package: other libraries may keep generators
     that must not repeat, as tempfile does for its names.
     """
-    package = _package_of(function.func if isinstance(function, functools.partial) else function)
+    wrapped = function.func if isinstance(function, functools.partial) else function
+    package = _package_of(wrapped)
     # It holds each object, so that no other can take its id.
     seen: dict[int, object] = {id(generator): generator for generator in _GLOBAL_GENERATORS}
     found: list[Generator] = []
@@ -101,7 +102,9 @@ def _attributes(value: object) -> Iterator[object]:
     with contextlib.suppress(AttributeError):
         yield object.__getattribute__(value, "__dict__")
     for base in type(value).__mro__:
-        for member in vars(base).values() if "__slots__" in vars(base) else ():
+        if "__slots__" not in vars(base):
+            continue
+        for member in vars(base).values():
             if isinstance(member, types.MemberDescriptorType):
                 with contextlib.suppress(AttributeError):  # The slot is empty.
                     yield member.__get__(value)

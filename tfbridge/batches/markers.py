@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -27,15 +27,15 @@ class _Marked(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(torch.Tensor))
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Any:
         return restore_tensor(self.detach().clone(), self.dtype, type(self), vars(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickle by value. PyTorch would spend a file descriptor on each, and fails on uint16."""
         content: Any = self.as_subclass(torch.Tensor)
         if self.is_cpu and not self.requires_grad:
             array = as_bits(content).numpy()
-            # Built-in types, which a default torch.load takes, though not if they are empty.
+            # A default torch.load takes these built-in types, but not an empty bytearray.
             content = array.shape, array.dtype.str, bytearray(array.tobytes() or b"\0")
         return restore_tensor, (content, self.dtype, type(self), vars(self))
 
@@ -47,10 +47,13 @@ class PickledByValue(_Marked):
 
 @pickled_publicly
 def restore_tensor(content: Any, dtype: torch.dtype, kind: Any, attributes: dict[str, Any]) -> Any:
-    """The tensor of a pickle, whose `content` is a tensor, an array or an array's arguments."""
-    if not isinstance(content, torch.Tensor):
-        content = torch.from_numpy(np.ndarray(*content) if isinstance(content, tuple) else content)
-        content = content.view(dtype) if dtype in LACKED_BY_NUMPY else content
+    """Rebuild a pickled tensor. `content` is a tensor, an array, or the arguments of an array."""
+    if isinstance(content, tuple):
+        content = np.ndarray(*content)
+    if isinstance(content, np.ndarray):
+        content = torch.from_numpy(content)
+        if dtype in LACKED_BY_NUMPY:
+            content = content.view(dtype)
     tensor = content if kind is PickledByValue else content.as_subclass(kind)
     vars(tensor).update(attributes)
     return tensor
@@ -74,7 +77,7 @@ class ListRow(list[Any]):
 
     padding: Any = None
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return ListRow, (list(self),), vars(self)
 
 
@@ -82,12 +85,12 @@ class ListRow(list[Any]):
 class OpenExample(dict[Any, Any]):
     """An example read with `features=None`, whose neighbours may have keys that it lacks."""
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return OpenExample, (dict(self),)
 
 
 def as_row(values: Any) -> Row | ListRow:
-    """A `Row` of numbers, or a `ListRow` of bytes or text."""
+    """Return a `Row` of numbers, or a `ListRow` of bytes or text."""
     if isinstance(values, (list, tuple)) and values and isinstance(values[0], (bytes, str)):
         return ListRow(values)
     try:
@@ -100,7 +103,7 @@ def as_row(values: Any) -> Row | ListRow:
 
 
 def padded_row(values: Any, padding: int) -> Row:
-    """A `Row` of a copy of an array, which is padded with this value in a batch."""
+    """Return a copy of an array as a `Row`, which is padded with this value in a batch."""
     row = torch.tensor(values).as_subclass(Row)
     row.padding = padding
     return row

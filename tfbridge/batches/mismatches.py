@@ -1,8 +1,8 @@
-"""Saying why a plain transform's results make no batch, and what to do about it."""
+"""Explaining why the results of a plain transform cannot be collated, and what to do about it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tfbridge.batches.markers import Row, VariableSizeTensor
@@ -15,40 +15,55 @@ NONE_RETURNED = (
 )
 
 
-def find_mismatch(examples: Sequence[Any]) -> RowError | None:
-    """The error about the first example that cannot share a batch, if we can tell which."""
-    if (row := next((n for n, own in enumerate(examples) if own is None), None)) is not None:
-        return RowError(row, FeatureError(NONE_RETURNED))
-    return _unequal(examples, "result")
+def find_mismatch(examples: Sequence[object]) -> RowError | None:
+    """Return the error about the first example that cannot share a batch, if we can tell which."""
+    for row, example in enumerate(examples):
+        if example is None:
+            return RowError(row, FeatureError(NONE_RETURNED))
+    return _find_other_shape(examples, "result")
 
 
-def _unequal(values: Sequence[Any], name: str) -> RowError | None:
+def _find_other_shape(values: Sequence[Any], name: str) -> RowError | None:
+    """Search one part of all examples, which messages call `name`, and the parts inside it."""
+    keys = _shared_keys(values)
+    if keys is None:
+        return _compare_shapes(values, name)
+    for key in keys:
+        if error := _find_other_shape([value[key] for value in values], f"{name}[{key!r}]"):
+            return error
+    return None
+
+
+def _shared_keys(values: Sequence[object]) -> Iterable[object] | None:
+    """Return the keys or indexes that all values have, or None if the first is no container."""
     first = values[0]
-    if isinstance(first, (list, tuple)) and not _is_numbers(first):
-        keys: Any = range(min(len(own) if isinstance(own, (list, tuple)) else 0 for own in values))
-    elif isinstance(first, Mapping):
-        keys = [k for k in first if all(isinstance(own, Mapping) and k in own for own in values)]
-    elif all(isinstance(own, (Row, VariableSizeTensor)) for own in values):
-        return None
-    else:
-        return _of_other_shape(list(map(_shape, values)), name)
-    inner = (_unequal([own[key] for own in values], f"{name}[{key!r}]") for key in keys)
-    return next(filter(None, inner), None)
+    if isinstance(first, Mapping):
+        mappings = [value if isinstance(value, Mapping) else {} for value in values]
+        return [key for key in first if all(key in mapping for mapping in mappings)]
+    if isinstance(first, (list, tuple)) and not _is_list_of_numbers(first):
+        return range(min(len(value) if isinstance(value, (list, tuple)) else 0 for value in values))
+    return None
 
 
-def _of_other_shape(shapes: list[tuple[int, ...]], name: str) -> RowError | None:
-    if (row := next((n for n, own in enumerate(shapes) if own != shapes[0]), None)) is None:
+def _compare_shapes(values: Sequence[object], name: str) -> RowError | None:
+    if all(isinstance(value, (Row, VariableSizeTensor)) for value in values):
+        return None  # These may differ.
+    shapes = list(map(_shape, values))
+    expected = shapes[0]
+    row = next((row for row, shape in enumerate(shapes) if shape != expected), None)
+    if row is None:
         return None
-    advice = "Resize or pad them to one shape, or give collate_fn"
-    if all(own and own[1:] == shapes[0][1:] for own in shapes):
+    if all(shape and shape[1:] == expected[1:] for shape in shapes):
         advice = "Return Ragged.row(values) for a batch that is a Ragged, or pad them to one length"
-    problem = f"expected the shape {shapes[0]}, as its batch's first has, found {shapes[row]}"
+    else:
+        advice = "Resize or pad them to one shape, or give collate_fn"
+    problem = f"expected the shape {expected}, as its batch's first has, found {shapes[row]}"
     return RowError(row, FeatureError(f"the transform's {name}: {problem}. {advice}."))
 
 
-def _is_numbers(items: Sequence[Any]) -> bool:
-    return isinstance(items, list) and all(isinstance(own, (int, float)) for own in items)
+def _is_list_of_numbers(items: Sequence[object]) -> bool:
+    return isinstance(items, list) and all(isinstance(item, (int, float)) for item in items)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def _shape(value: object) -> tuple[int, ...]:
     return (len(value),) if isinstance(value, list) else tuple(getattr(value, "shape", ()))

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 
@@ -22,7 +22,7 @@ class AtomicList(list[Any]):
     def __copy__(self) -> AtomicList:
         return AtomicList(self)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickle its tensors by value.
 
         An episode has thousands of tensors, which is more than a worker has descriptors.
@@ -50,7 +50,8 @@ def map_leaves(change: Callable[[Any], Any], item: Any) -> Any:
         return change(item)
     if isinstance(item, (list, tuple)):
         values = [inside(value) for value in item]
-        return type(item)(*values) if hasattr(item, "_fields") else type(item)(values)
+        is_named_tuple = hasattr(item, "_fields")
+        return type(item)(*values) if is_named_tuple else type(item)(values)
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         record = copy.copy(item)
         for field in dataclasses.fields(item):

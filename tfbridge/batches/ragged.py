@@ -16,9 +16,11 @@ from tfbridge.batches.pinning import pinned
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.pickling import pickled_publicly
 
-# torch cannot index into most dtypes that NumPy lacks, or into its wider unsigned types.
-_TWINS = {f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (16, 32, 64)}
-_TWINS.update({str(own): bits for own, bits in LACKED_BY_NUMPY.items() if own != torch.bfloat16})
+# torch cannot index into these dtypes. Each has an integer dtype of the same size that it can.
+_INDEXABLE_DTYPES = {
+    **{f"torch.uint{bits}": getattr(torch, f"int{bits}") for bits in (16, 32, 64)},
+    **{str(dtype): bits for dtype, bits in LACKED_BY_NUMPY.items() if dtype != torch.bfloat16},
+}
 
 
 @pickled_publicly
@@ -50,7 +52,7 @@ class Ragged:
         return len(self.lengths)
 
     def __getitem__(self, row: int | slice) -> Any:
-        """One row as a tensor or a list of bytes, or a slice of rows as a `Ragged`."""
+        """Return one row as a tensor or a list of bytes, or a slice of rows as a `Ragged`."""
         if isinstance(row, slice):
             first, stop, step = row.indices(len(self))
             if step != 1:
@@ -66,9 +68,12 @@ class Ragged:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
-        kind = getattr(self.values, "dtype", "bytes")
-        kind = repr(self.values) if isinstance(self.values, Ragged) else kind
-        kind = "tensors" if _holds_tensors(self.values) else kind
+        if isinstance(self.values, Ragged):
+            kind = repr(self.values)
+        elif _holds_tensors(self.values):
+            kind = "tensors"
+        else:
+            kind = getattr(self.values, "dtype", "bytes")
         return f"Ragged({len(self)} rows, {len(self.values)} values of {kind})"
 
     def padded(self, length: int | None = None, value: Any = 0, *, truncate: bool = False) -> Any:
@@ -89,23 +94,23 @@ class Ragged:
                 f"length={length}. Raise length, or pass truncate=True to cut long rows."
             )
         values = self.values
-        values = values.padded(None, value) if isinstance(values, Ragged) else values
+        if isinstance(values, Ragged):
+            values = values.padded(None, value)
         if isinstance(values, list):
             filler = _filled_like(values[0] if values else b"", value or b"")
             return [(row + [filler] * length)[:length] for row in Ragged(values, self.lengths)]
+        width = max(length, longest)  # Long rows are cut after they are laid out.
+        shape = (len(self), width, *values.shape[1:])
         if isinstance(values, np.ndarray):
-            rows = np.full(
-                (len(self), max(length, longest), *values.shape[1:]), value, values.dtype
-            )
-            rows[np.arange(rows.shape[1]) < self.lengths[:, None]] = values
+            rows = np.full(shape, value, values.dtype)
+            rows[np.arange(width) < self.lengths[:, None]] = values
             return np.ascontiguousarray(rows[:, :length])
-        width = max(length, longest)
-        filled = torch.arange(width, device=self.lengths.device) < self.lengths[:, None]
-        padded = values.new_full((len(self), width, *values.shape[1:]), value)
-        if twin := _TWINS.get(str(values.dtype)):
-            padded.view(twin)[filled] = values.view(twin)
+        has_value = torch.arange(width, device=self.lengths.device) < self.lengths[:, None]
+        padded = values.new_full(shape, value)
+        if indexable := _INDEXABLE_DTYPES.get(str(values.dtype)):
+            padded.view(indexable)[has_value] = values.view(indexable)
         else:
-            padded[filled] = values
+            padded[has_value] = values
         return padded[:, :length].contiguous()
 
     def to(self, *args: Any, **kwargs: Any) -> Ragged:
@@ -113,18 +118,20 @@ class Ragged:
 
         The lengths follow to the device and stay integers; bytes stay put.
         """
-        values = self._changed(lambda part: part.to(*args, **kwargs))
+        values = self._map_tensors(lambda part: part.to(*args, **kwargs))
         device = self.lengths.new_empty(0).to(*args, **kwargs).device
         non_blocking = kwargs.get("non_blocking", False)
         return Ragged(values, self.lengths.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Ragged:
         """Return a `Ragged` with its tensors in pinned memory."""
-        is_nested = isinstance(self.values, Ragged)
-        values = self.values.pin_memory() if is_nested else self._changed(pinned)
+        if isinstance(self.values, Ragged):
+            values = self.values.pin_memory()
+        else:
+            values = self._map_tensors(pinned)
         return Ragged(values, pinned(self.lengths))
 
-    def _changed(self, change: Callable[[Any], Any]) -> Any:
+    def _map_tensors(self, change: Callable[[Any], Any]) -> Any:
         if _holds_tensors(self.values):
             return list(map(change, self.values))
         return self.values if isinstance(self.values, list) else change(self.values)
@@ -134,11 +141,12 @@ class Ragged:
         return [0, *self.lengths.cumsum(0).tolist()]
 
 
-def _holds_tensors(values: Any) -> bool:
+def _holds_tensors(values: object) -> bool:
     return isinstance(values, list) and bool(values) and hasattr(values[0], "shape")
 
 
-def _filled_like(item: Any, value: bytes) -> Any:
+def _filled_like(item: object, value: bytes) -> object:
+    """Return `value` in place of each bytes in an item, which may be nested lists."""
     if hasattr(item, "shape"):
         raise ArgumentError("these rows hold tensors of different shapes; resize them first")
     return [_filled_like(part, value) for part in item] if isinstance(item, list) else value

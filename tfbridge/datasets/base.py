@@ -1,4 +1,4 @@
-"""The bases of the iterable datasets: an epoch and a rank, and a pipeline to run for them."""
+"""The base classes of the iterable datasets."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class ShardedDataset(FixedArguments, IterableDataset[Any]):
 
         Without it, each pass is the epoch after the last. Use the same number on every rank.
         """
-        if is_called_by_accelerate():  # Its one call that reaches the main process of every rank.
+        # This is the one call of accelerate that reaches the main process of every rank.
+        if is_called_by_accelerate():
             refuse_sharding_again(self._state.topology().world_size)
         self._epochs.set_epoch(require_int("epoch", epoch, 0))
 
@@ -77,7 +78,7 @@ class PlannedDataset(ShardedDataset):
         return RankInfo(rank, world_size, source, self._pipeline.num_threads(cores))
 
     def map_batches(self: Self, fn: Callable[[Any], Any], on_threads: bool = False) -> Self:
-        """A dataset that yields `fn(batch)` in place of each batch. It needs `batch_size`.
+        """Return a dataset that yields `fn(batch)` for each batch. It needs `batch_size`.
 
         Args:
             fn: a function of one batch, such as MixUp. The generators of torch, NumPy and `random`
@@ -95,7 +96,7 @@ class PlannedDataset(ShardedDataset):
                 "or apply the function to each batch in the training loop."
             )
         stage = Stage("map_batches", fn, RunsOn.POOL if on_threads else RunsOn.CONSUMER)
-        return self._with(dataclasses.replace(pipeline, stages=(*pipeline.stages, stage)))
+        return self._with_pipeline(dataclasses.replace(pipeline, stages=(*pipeline.stages, stage)))
 
     def __len__(self) -> int:
         """The number of items, batches or examples, that this rank yields in an epoch."""
@@ -104,8 +105,8 @@ class PlannedDataset(ShardedDataset):
     def __iter__(self) -> Iterator[Any]:
         return ShardsIterator(self, self._pipeline, self._epochs)
 
-    def _with(self: Self, pipeline: Pipeline) -> Self:
-        """A copy that runs this pipeline, with an epoch and a count of skips of its own."""
+    def _with_pipeline(self: Self, pipeline: Pipeline) -> Self:
+        """Return a copy that runs this pipeline. It counts its own epochs and skipped records."""
         other = copy.copy(self)
         other._epochs = self._epochs.anew()
         other._state = other._epochs.state
@@ -115,10 +116,10 @@ class PlannedDataset(ShardedDataset):
 
 
 def pipeline_of(dataset: PlannedDataset) -> Pipeline:
-    """A dataset's parts, for what builds on it. As a member, it would be public."""
+    """Return a dataset's parts. As a method, this would be part of the public interface."""
     return dataset._pipeline
 
 
 def epochs_of(dataset: PlannedDataset) -> EpochCounter:
-    """A dataset's epoch and rank, for what builds on it."""
+    """Return what keeps a dataset's epoch and rank."""
     return dataset._epochs

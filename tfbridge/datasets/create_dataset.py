@@ -17,7 +17,7 @@ def create_dataset(
     validation: bool = False,
     **options: Any,
 ) -> Loader:
-    """The TensorFlow ImageNet input: full batches of float32 HWC images and one-hot labels.
+    """Return TensorFlow's ImageNet input: full batches of float32 HWC images, one-hot labels.
 
     Args:
         data_dir: the shards, named in any of the ways of `TFRecordShards`.

@@ -1,4 +1,4 @@
-"""Our stream for other frameworks: as NumPy, and as a tf.data.Dataset."""
+"""Handing a dataset's stream to other frameworks: as NumPy arrays, and as a tf.data.Dataset."""
 
 from __future__ import annotations
 
@@ -24,37 +24,46 @@ from tfbridge.pipeline.stages import SkippedStep
 
 
 def as_numpy(source: Iterable[Any]) -> Iterator[Any]:
-    """One pass over `source`, a dataset or loader, with arrays that share the tensors' memory.
+    """Make one pass over `source`, a dataset or loader, with arrays in place of its tensors.
 
-    A `Ragged` holds arrays too. bfloat16 and float8, which NumPy lacks, become float32.
+    The arrays share the tensors' memory. A `Ragged` holds arrays too. bfloat16 and float8, which
+    NumPy lacks, become float32.
     """
     for item in source:
-        yield map_leaves(_array, item)
+        yield map_leaves(_to_array, item)
 
 
 def as_tf_dataset(source: PlannedDataset | Loader) -> Any:
-    """This rank's stream as a `tf.data.Dataset`. Each iteration is one pass of `source`."""
-    tf, dataset = import_tensorflow(), source.dataset if isinstance(source, Loader) else source
+    """Return this rank's stream as a `tf.data.Dataset`. Each iteration is one pass of `source`."""
+    tf = import_tensorflow()
+    dataset = source.dataset if isinstance(source, Loader) else source
     if not isinstance(dataset, PlannedDataset):
         raise ArgumentError(f"expected a tfbridge dataset or Loader, not {type(source).__name__}")
     pipeline = pipeline_of(dataset)
     pipeline.refuse_device_stages()
-    plan = pipeline.order.plan(pipeline.schedule(Topology(0, 1, 1)), 0)
-    with contextlib.closing(run_pass(pipeline, plan, cores=1)) as items:
-        signature = _signature(next(own for own in items if type(own) is not SkippedStep), pipeline)
     stream = tf.data.Dataset.from_generator(
-        lambda: map(_for_tensorflow, source), output_signature=signature
+        lambda: map(_to_tensorflow, source),
+        output_signature=_signature(_first_item(pipeline), pipeline),
     )
-    options = tf.data.Options()
-    # It is sharded already.
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     # A resumed Loader's first pass is shorter, and so is one that leaves damaged records out.
-    if source is dataset and not (pipeline.skip_log and pipeline.batching.remainder == "uneven"):
+    may_leave_out = pipeline.skip_log and pipeline.batching.remainder == "uneven"
+    if source is dataset and not may_leave_out:
         stream = stream.apply(tf.data.experimental.assert_cardinality(len(dataset)))
+    options = tf.data.Options()
+    # The stream is sharded already.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return stream.with_options(options)
 
 
-def _array(leaf: Any) -> Any:
+def _first_item(pipeline: Pipeline) -> object:
+    """Return an item to learn the structure from. No epoch of the dataset is used up."""
+    schedule = pipeline.schedule(Topology(rank=0, world_size=1, cores=1))
+    plan = pipeline.order.plan(schedule, 0)
+    with contextlib.closing(run_pass(pipeline, plan, cores=1)) as items:
+        return next(item for item in items if type(item) is not SkippedStep)
+
+
+def _to_array(leaf: object) -> object:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     if leaf.dtype in LACKED_BY_NUMPY:
@@ -62,54 +71,63 @@ def _array(leaf: Any) -> Any:
     return leaf.numpy(force=True)
 
 
-def _is_strings(item: Any) -> bool:
-    if isinstance(item, (AtomicList, ListRow)) and not _holds_only_strings(item):
+def _is_string_tensor(item: object) -> bool:
+    """Return whether an item becomes one tensor of strings. Raise if it cannot become any."""
+    holds_only_strings = _holds_only_strings(item)
+    if isinstance(item, (AtomicList, ListRow)) and not holds_only_strings:
         raise ArgumentError(
             "tf.data cannot hold a list of episodes or of tensors of different shapes. Make one "
             "tensor of them in a transform, or leave batch_size out."
         )
-    return isinstance(item, (bytes, str, list)) and _holds_only_strings(item)
+    return holds_only_strings
 
 
-def _holds_only_strings(item: Any) -> bool:
-    is_list = isinstance(item, list)
-    return all(map(_holds_only_strings, item)) if is_list else isinstance(item, (bytes, str))
+def _holds_only_strings(item: object) -> bool:
+    if isinstance(item, list):
+        return all(map(_holds_only_strings, item))
+    return isinstance(item, (bytes, str))
 
 
-def _for_tensorflow(item: Any) -> Any:
+def _to_tensorflow(item: Any) -> Any:
     tf = import_tensorflow()
     if isinstance(item, Ragged):
-        return tf.RaggedTensor.from_row_lengths(_for_tensorflow(item.values), _array(item.lengths))
-    if _is_strings(item):
+        values = _to_tensorflow(item.values)
+        return tf.RaggedTensor.from_row_lengths(values, _to_array(item.lengths))
+    if _is_string_tensor(item):
         return tf.constant(list(item) if isinstance(item, list) else item, tf.string)
     if isinstance(item, Mapping):
-        return {key: _for_tensorflow(value) for key, value in item.items()}
+        return {key: _to_tensorflow(value) for key, value in item.items()}
     if isinstance(item, (list, tuple)):
-        return tuple(map(_for_tensorflow, item))
-    is_bfloat16 = getattr(item, "dtype", None) is torch.bfloat16
-    return np.asarray(_array(item), tf.bfloat16.as_numpy_dtype if is_bfloat16 else None)
+        return tuple(map(_to_tensorflow, item))
+    if getattr(item, "dtype", None) is torch.bfloat16:
+        return np.asarray(_to_array(item), tf.bfloat16.as_numpy_dtype)
+    return np.asarray(_to_array(item))
 
 
-def _signature(item: Any, pipeline: Pipeline) -> Any:
-    """The TensorFlow spec of an item. A size is stated only where no record can change it."""
+def _signature(item: object, pipeline: Pipeline) -> object:
+    """Return the TensorFlow spec of an item. It states only sizes that cannot change."""
     tf = import_tensorflow()
     if isinstance(item, Mapping):
         return {key: _signature(value, pipeline) for key, value in item.items()}
-    if isinstance(item, (list, tuple)) and not _is_strings(item):
+    if isinstance(item, (list, tuple)) and not _is_string_tensor(item):
         return tuple(_signature(value, pipeline) for value in item)
-    value = _for_tensorflow(item)
-    is_changed = pipeline.batching.collate_fn or pipeline.host_stages
-    is_known = (
-        pipeline.decoder_with_sample_stages().output.has_fixed_shapes
-        and not is_changed
-        and not isinstance(item, VariableSizeTensor)
-    )
-    shape = [size if is_known else None for size in value.shape]
+    value = _to_tensorflow(item)
+    shape = list(value.shape)
+    if isinstance(item, VariableSizeTensor) or not _has_fixed_shapes(pipeline):
+        shape = [None] * len(shape)
     if isinstance(item, Ragged):
-        inner = shape[value.ragged_rank + 1 :]
-        outer = [None] * (value.ragged_rank + 1)
-        return tf.RaggedTensorSpec(outer + inner, value.dtype, value.ragged_rank)
-    is_full = pipeline.batching.remainder in ("drop", "mask")
-    if shape and (isinstance(item, (Row, ListRow)) or (pipeline.batching.size and not is_full)):
+        num_ragged_axes = value.ragged_rank + 1
+        shape[:num_ragged_axes] = [None] * num_ragged_axes
+        return tf.RaggedTensorSpec(shape, value.dtype, value.ragged_rank)
+    if isinstance(item, list) and not item:  # An empty list does not show how deep it is nested.
+        return tf.TensorSpec(None, value.dtype)
+    batching = pipeline.batching
+    last_batch_may_be_short = batching.size and batching.remainder not in ("drop", "mask")
+    if shape and (last_batch_may_be_short or isinstance(item, (Row, ListRow))):
         shape[0] = None
-    return tf.TensorSpec(None if isinstance(item, list) and not item else shape, value.dtype)
+    return tf.TensorSpec(shape, value.dtype)
+
+
+def _has_fixed_shapes(pipeline: Pipeline) -> bool:
+    runs_user_code = pipeline.stages or pipeline.batching.collate_fn
+    return pipeline.decoder.output.has_fixed_shapes and not runs_user_code

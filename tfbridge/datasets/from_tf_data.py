@@ -26,7 +26,7 @@ from tfbridge.plan.hashing import AUGMENTATION, ORDER, derive_key
 
 # Where each op that orders elements at random takes its two seeds.
 _SEED_INPUTS = {"Shuffle": slice(2, 4), "SamplingDataset": slice(2, 4), "RandomDataset": slice(2)}
-_ADVANCING = "reshuffle", "rerandomize"
+_EACH_PASS_ATTRIBUTES = "reshuffle_each_iteration", "rerandomize_each_iteration"
 
 
 @pickled_publicly
@@ -59,7 +59,9 @@ class FromTFData(ShardedDataset):
         require_choice("remainder", remainder, ("repeat", "drop", "uneven"))
         if not callable(source):
             _require_dataset(source, "source")
-        self._source, self._then, self._remainder = source, then, remainder
+        self._source = source
+        self._then = then
+        self._remainder = remainder
         self._seed = require_int("seed", seed)
         super().__init__(Placement(rank, world_size, group))
 
@@ -67,27 +69,32 @@ class FromTFData(ShardedDataset):
         return self._elements(CountedPass(self._epochs))
 
     def _elements(self, counted: CountedPass) -> Iterator[Any]:
-        rank, world_size, *_ = counted.topology
+        rank = counted.topology.rank
+        world_size = counted.topology.world_size
         epoch = counted.start.next.epoch
         refuse_sharding_again(world_size)
-        worker, tf = get_worker_info(), import_tensorflow()
-        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        tf = import_tensorflow()
+        worker = get_worker_info()
+        worker_id = worker.id if worker else 0
+        num_workers = worker.num_workers if worker else 1
         is_built = not callable(self._source)
         with on_cpu():
-            tf.random.set_seed(int(derive_key(ORDER, self._seed, epoch)) % 2**31)
+            # All processes build the source under one seed, so that they see one order.
+            _set_seed(derive_key(ORDER, self._seed, epoch))
             source = self._source if is_built else _require_dataset(self._source(), "source()")
-            is_shuffled = world_size * workers > 1 and _check_order(source, is_built)
+            is_shuffled = world_size * num_workers > 1 and _check_order(source, is_built)
             counted.prepare(self._claim(epoch, is_shuffled) if world_size > 1 else None)
-            share = _share(source, rank, world_size, self._remainder).shard(workers, number)
-            key = derive_key(AUGMENTATION, self._seed, epoch, rank, number)
-            tf.random.set_seed(int(key) % 2**31)
-            share = _require_dataset(self._then(share), "then()") if self._then else share
+            share = _share_of_rank(source, rank, world_size, self._remainder)
+            share = share.shard(num_workers, worker_id)
+            _set_seed(derive_key(AUGMENTATION, self._seed, epoch, rank, worker_id))
+            if self._then:
+                share = _require_dataset(self._then(share), "then()")
             options = tf.data.Options()
             options.deterministic = True
             elements = iter(share.with_options(options))
         for element in elements:
             counted.count()
-            yield tf.nest.map_structure(_converted, element)
+            yield tf.nest.map_structure(_to_torch, element)
         counted.end()
 
     def _claim(self, epoch: int, is_shuffled: bool) -> Claim:
@@ -97,25 +104,34 @@ class FromTFData(ShardedDataset):
         return Claim.of({**settings, "seed": self._seed}, {"epoch": epoch})
 
 
-def _require_dataset(dataset: Any, name: str) -> Any:
+def _set_seed(key: np.uint64) -> None:
+    import_tensorflow().random.set_seed(int(key) % 2**31)
+
+
+def _require_dataset(dataset: object, name: str) -> Any:
     if not isinstance(dataset, import_tensorflow().data.Dataset):
         raise ArgumentError(f"{name} must be a tf.data.Dataset, not {type(dataset).__name__}")
     return dataset
 
 
-def _share(source: Any, rank: int, world_size: int, remainder: str) -> Any:
+def _share_of_rank(source: Any, rank: int, world_size: int, remainder: str) -> Any:
+    """Return a rank's elements. Unless `remainder` is "uneven", all ranks get equally many."""
     if world_size == 1 or remainder == "uneven":
         return source.shard(world_size, rank)
-    zipped = import_tensorflow().data.Dataset.zip
-    # In pairs, so that every element has the same outer structure.
+    tf = import_tensorflow()
+
+    def element_of_rank(numbers: Any, elements: Any) -> Any:
+        # Repeating gives every rank an element from a last step that is short.
+        return tf.data.Dataset.zip((numbers, elements)).repeat().skip(rank).take(1)
+
+    # With their numbers, elements are pairs, whatever their own structure is.
     steps = source.enumerate().window(world_size, drop_remainder=remainder == "drop")
-    own = steps.flat_map(lambda *pair: zipped(pair).repeat().skip(rank).take(1))
-    return own.map(lambda _, element: element)
+    return steps.flat_map(element_of_rank).map(lambda number, element: element)
 
 
 def _check_order(source: Any, is_built: bool) -> bool:
-    """Refuse an order on which processes would disagree, and say whether it is random at all."""
-    tf, is_shuffled = import_tensorflow(), False
+    """Refuse an order on which processes would disagree. Return whether it is random at all."""
+    tf = import_tensorflow()
     try:
         variant = tf.data.experimental.to_variant(source)
         stored = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
@@ -128,36 +144,46 @@ def _check_order(source: Any, is_built: bool) -> bool:
             ) from None
         warnings.warn(problem, stacklevel=3)
         return False
-    for nodes in graph.node, *(function.node_def for function in graph.library.function):
-        constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
-        for node in nodes:
-            if node.attr["deterministic"].s == b"false":
-                raise ArgumentError(
-                    f"the pipeline's {node.op} has deterministic=False, so ranks and workers would "
-                    "repeat and miss elements. Drop that argument, or move the step to then=."
-                )
-            places = next((at for op, at in _SEED_INPUTS.items() if node.op.startswith(op)), None)
-            if places is None:
-                continue
-            seeds = [constants.get(name.partition(":")[0]) for name in node.input[places]]
-            is_seeded = any(seed is None or tf.make_ndarray(seed).any() for seed in seeds)
-            # A built pipeline counts its own passes, so one peek would set the ranks apart.
-            advances = any(node.attr[f"{verb}_each_iteration"].b for verb in _ADVANCING)
-            if not is_seeded or (is_built and advances):
-                raise ArgumentError(
-                    "the pipeline shuffles in a way on which ranks and workers could disagree, and "
-                    "so repeat and miss elements. Build all of it inside a function, and pass that."
-                )
-            is_shuffled = True
+    node_lists = [graph.node, *(function.node_def for function in graph.library.function)]
+    are_shuffled = [_check_nodes(nodes, is_built) for nodes in node_lists]
+    return any(are_shuffled)
+
+
+def _check_nodes(nodes: Any, is_built: bool) -> bool:
+    """Do as `_check_order` does, for the nodes of a graph or of one of its functions."""
+    tf = import_tensorflow()
+    constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
+    is_shuffled = False
+    for node in nodes:
+        if node.attr["deterministic"].s == b"false":
+            raise ArgumentError(
+                f"the pipeline's {node.op} has deterministic=False, so ranks and workers would "
+                "repeat and miss elements. Drop that argument, or move the step to then=."
+            )
+        random_op = next((op for op in _SEED_INPUTS if node.op.startswith(op)), None)
+        if random_op is None:
+            continue
+        seed_inputs = node.input[_SEED_INPUTS[random_op]]
+        seeds = [constants.get(name.partition(":")[0]) for name in seed_inputs]
+        # TensorFlow takes two constant seeds of 0 to mean "choose at random".
+        is_seeded = any(seed is None or tf.make_ndarray(seed).any() for seed in seeds)
+        # A built pipeline counts its own passes, so one peek would set the ranks apart.
+        changes_each_pass = any(node.attr[name].b for name in _EACH_PASS_ATTRIBUTES)
+        if not is_seeded or (is_built and changes_each_pass):
+            raise ArgumentError(
+                "the pipeline shuffles in a way on which ranks and workers could disagree, and "
+                "so repeat and miss elements. Build all of it inside a function, and pass that."
+            )
+        is_shuffled = True
     return is_shuffled
 
 
-def _converted(value: Any) -> Any:
+def _to_torch(value: Any) -> Any:
     tf = import_tensorflow()
     if isinstance(value, tf.RaggedTensor):
-        return Ragged(_converted(value.values), _converted(value.row_lengths()).long())
+        return Ragged(_to_torch(value.values), _to_torch(value.row_lengths()).long())
     if isinstance(value, tf.data.Dataset):
-        return AtomicList(tf.nest.map_structure(_converted, step) for step in value)
+        return AtomicList(tf.nest.map_structure(_to_torch, step) for step in value)
     if isinstance(value, tf.SparseTensor):
         return _from_sparse(value)
     if value is None:
@@ -166,14 +192,15 @@ def _converted(value: Any) -> Any:
         return AtomicList(value.numpy().tolist()) if value.shape.rank else value.numpy()
     array = np.array(value.numpy())
     dtype = value.dtype.name
-    return to_tensors(TensorSpec(dtype), [array.view(np.int16) if dtype == "bfloat16" else array])[
-        0
-    ]
+    if dtype == "bfloat16":
+        array = array.view(np.int16)  # `to_tensors` takes its bits.
+    return to_tensors(TensorSpec(dtype), [array])[0]
 
 
 def _from_sparse(value: Any) -> Any:
     tf = import_tensorflow()
     if value.dtype == tf.string:  # torch has no sparse strings.
-        return _converted(tf.sparse.to_dense(value))
-    indices, shape = _converted(value.indices).T, value.dense_shape.numpy().tolist()
-    return torch.sparse_coo_tensor(indices, _converted(value.values), shape, check_invariants=True)
+        return _to_torch(tf.sparse.to_dense(value))
+    indices = _to_torch(value.indices).T
+    shape = value.dense_shape.numpy().tolist()
+    return torch.sparse_coo_tensor(indices, _to_torch(value.values), shape, check_invariants=True)

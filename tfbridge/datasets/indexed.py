@@ -110,7 +110,7 @@ class IndexedShards(FixedArguments, Dataset[Any]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """The examples at `indices`, read at once. A DataLoader calls this for each batch."""
+        """Read the examples at `indices` at once. A DataLoader calls this for each batch."""
         records = self._records(indices)
         if not len(records):
             return []
@@ -122,8 +122,8 @@ class IndexedShards(FixedArguments, Dataset[Any]):
         self._state.set_epoch(require_int("epoch", epoch, 0))
 
     def describe(self, index: int) -> str:
-        """Where record `index` is: its file, its number there, and its byte offset."""
-        with contextlib.closing(self._pipeline.source.open(True)) as reader:
+        """Say where record `index` is: its file, its number there, and its byte offset."""
+        with contextlib.closing(self._pipeline.source.open(shuffle=True)) as reader:
             return reader.describe(int(self._records([index])[0]))
 
     def _records(self, indices: Sequence[int]) -> Ints:
@@ -179,12 +179,12 @@ class IndexedShards(FixedArguments, Dataset[Any]):
         vars(self).update(upgrade_dataset_state(state))
 
 
-def by_number(
-    pipeline: Pipeline, view: Sampling, seed: int, moment: EpochSnapshot
+def as_indexed(
+    pipeline: Pipeline, sampling: Sampling, seed: int, snapshot: EpochSnapshot
 ) -> IndexedShards:
-    """An iterable dataset's samples as a map-style one, which takes over an epoch that was set."""
+    """Return an iterable dataset's samples as a map-style dataset. An epoch that was set holds."""
     indexed = IndexedShards.__new__(IndexedShards)
-    indexed._assemble(pipeline, view, seed, is_seeded=False)
-    if moment.revision:
-        indexed.set_epoch(moment.epoch)
+    indexed._assemble(pipeline, sampling, seed, is_seeded=False)
+    if snapshot.revision:
+        indexed.set_epoch(snapshot.epoch)
     return indexed

@@ -33,8 +33,8 @@ class ShardsIterator(Iterator[Any]):
         self._dataset = dataset
         self._pipeline = pipeline
         self._pass = CountedPass(epochs)
-        self._epoch: int | None = None  # With `_yielded`, it is known once `_locate` has run.
-        self._yielded = 0
+        self._epoch: int | None = None  # `_find_start` sets it, and `_num_yielded`.
+        self._num_yielded = 0
         self._items: Generator[Any, None, None] | None = None
         self._is_closed = False
 
@@ -42,7 +42,7 @@ class ShardsIterator(Iterator[Any]):
         if self._items is None:
             self._items = self._start()
         for item in self._items:
-            self._yielded += 1
+            self._num_yielded += 1
             if type(item) is not SkippedStep:
                 self._pass.count()
                 return item
@@ -57,32 +57,34 @@ class ShardsIterator(Iterator[Any]):
             self._is_closed = True
 
     def state_dict(self) -> dict[str, Any]:
-        epoch = self._locate()
-        return make_state(self._pipeline, epoch, yielded=self._yielded, **self._division())
+        """Return this process's place. StatefulDataLoader calls it in each worker."""
+        epoch = self._find_start()
+        return make_state(self._pipeline, epoch, yielded=self._num_yielded, **self._layout())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a place that this worker saved."""
         epoch, yielded = read_state(self._pipeline, state, "yielded")
         advice = (
             "StatefulDataLoader resumes only as it was saved; tfbridge.Loader has no such limit."
         )
-        require_same(state, self._division(), advice)
+        require_same(state, self._layout(), advice)
         self._epoch = epoch
-        self._yielded = yielded
+        self._num_yielded = yielded
         self._items = None
         steps = steps_of_process(self._pipeline.schedule(self._pass.topology))
         self._pass.resume(Resumed(dict(state), is_at_end=yielded >= len(steps)))
 
-    def _locate(self) -> int:
+    def _find_start(self) -> int:
         """Return the pass's epoch, and take up any loaded position that only a peek has used."""
         if self._epoch is None:
             self._epoch = self._pass.start.next.epoch
             resumed = self._pass.resumed
-            if resumed and self._division().items() <= resumed.state.items():
-                self._yielded = resumed.state["yielded"]
+            if resumed and self._layout().items() <= resumed.state.items():
+                self._num_yielded = resumed.state["yielded"]
         return self._epoch
 
-    def _division(self) -> dict[str, Any]:
-        """What decides which records this process's count of items stands for."""
+    def _layout(self) -> dict[str, Any]:
+        """Return the settings that decide which records this process's count of items means."""
         worker = get_worker_info()
         return {
             "world_size": self._pass.topology.world_size,
@@ -92,13 +94,14 @@ class ShardsIterator(Iterator[Any]):
 
     def _start(self) -> Generator[Any, None, None]:
         pipeline = self._pipeline
-        epoch = self._locate()
+        epoch = self._find_start()
         topology = self._pass.topology
         refuse_sharding_again(topology.world_size)
         pipeline.refuse_device_stages()
         if pipeline.batching.size is not None:
             _refuse_batching_again(self._dataset)
-        # Not when loading: a state from after a loop is loaded too, but nothing is drawn from it.
+        # `load_state_dict` cannot check this. A state from after a finished loop is loaded too,
+        # and is harmless because nothing is drawn from it.
         start = self._pass.start
         if start.is_chosen and start.next.epoch != epoch:
             raise ArgumentError(
@@ -109,13 +112,14 @@ class ShardsIterator(Iterator[Any]):
             self._pass.check_in_parent(watch.check_for_parent())
         plan = pipeline.order.plan(pipeline.schedule(topology), epoch)
         self._pass.prepare(claim_of(pipeline, epoch) if topology.world_size > 1 else None)
-        return run_pass(pipeline, plan, topology.cores, self._yielded)
+        return run_pass(pipeline, plan, topology.cores, self._num_yielded)
 
 
 def _refuse_batching_again(dataset: object) -> None:
     """Raise if the caller is a DataLoader that is about to stack this dataset's batches.
 
-    A marked batch type could not cover what a `collate_fn` returns, and would leak into user code.
+    It inspects the call stack. Marking batches with a type of our own could not cover what a
+    `collate_fn` returns, and would leak into user code.
     """
     for source, _ in upstream.datasets_being_batched():
         members = source.datasets if isinstance(source, ChainDataset) else [source]

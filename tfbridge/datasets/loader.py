@@ -25,6 +25,8 @@ from tfbridge.plan.schedule import ReshardHistory, Schedule
 
 
 class _Place(NamedTuple):
+    """A place in a run."""
+
     epoch: int
     position: int = 0  # The records of the epoch's order that all ranks together were handed.
     divisions: ReshardHistory = ()
@@ -55,15 +57,18 @@ class Loader(FixedArguments):
             raise ArgumentError("Loader needs a TFRecordShards that has batch_size set")
         self.dataset = dataset
         order = pipeline_of(dataset).order
+        # These orders depend on the number of ranks, so a state must say how that has changed.
         self._has_divisions = order.shuffle == "stream" or is_bucketed(order)
         self._num_workers = require_int("num_workers", num_workers, 0)
         self._device = None if device is None else checked_device(device)
-        self._revision = epochs_of(dataset).state.now().revision
-        self._next = epochs_of(dataset).start().next
+        epochs = epochs_of(dataset)
+        self._revision = epochs.state.now().revision  # Shows a later `dataset.set_epoch`.
+        self._next = epochs.start().next  # The epoch of the next pass.
         self._place = _Place(self._next.epoch)  # After the last batch that was handed out.
-        self._loaded: _Place | None = None  # The start of the next pass, until a pass counts.
+        self._loaded: _Place | None = None  # A loaded start, until a pass that is no peek uses it.
         self._is_place_loaded = False  # Whether nothing has been drawn since the state was loaded.
-        self._num_jumps = 0  # A pass that began before a jump no longer moves the place.
+        # A jump is a `set_epoch` or a load. A pass that began before one no longer moves the place.
+        self._num_jumps = 0
         self._num_open_passes = 0
         # Under "uneven", where the other ranks are while this one has no last step to take.
         self._others_place: _Place | None = None
@@ -81,7 +86,8 @@ class Loader(FixedArguments):
         After a resume at another global batch size, it is `len(self)` less the steps to come.
         """
         self._follow_dataset()
-        return self._schedule().global_steps - self._schedule(self._place.position).global_steps
+        steps_to_come = self._schedule(self._place.position).global_steps
+        return self._schedule().global_steps - steps_to_come
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -102,12 +108,13 @@ class Loader(FixedArguments):
         self._set_next(NextEpoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the loop was handed: the same on every rank."""
+        """Return the place after the last batch that the loop got. It is the same on all ranks."""
         self._follow_dataset()
         epoch, position, divisions = self._others_place or self._place
         pipeline = pipeline_of(self.dataset)
-        more = {"divisions": list(map(list, divisions))} if self._has_divisions else {}
-        return make_state(pipeline, epoch, position=position, **more)
+        if not self._has_divisions:
+            return make_state(pipeline, epoch, position=position)
+        return make_state(pipeline, epoch, position=position, divisions=list(map(list, divisions)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state`, under any world size, batch size and worker count."""
@@ -156,42 +163,51 @@ class Loader(FixedArguments):
                 self._place = place_before  # The outer loop may save its state next.
 
     def _rest_of_epoch(self) -> Generator[Any, None, None]:
-        first = self._next
+        """Yield batches until the epoch ends or a state is loaded, and keep the place current."""
+        next_at_start = self._next
+        jumps_at_start = self._num_jumps
         start = self._start()
-        jumps = self._num_jumps
-        pipeline, epochs = pipeline_of(self.dataset), epochs_of(self.dataset)
-        topology = epochs.state.topology()
-        source = Pass(pipeline, start.epoch, topology, start.position, start.divisions)
+        topology = epochs_of(self.dataset).state.topology()
+        pipeline = pipeline_of(self.dataset)
+        this_pass = Pass(pipeline, start.epoch, topology, start.position, start.divisions)
         rank_check = self._rank_check(start) if topology.world_size > 1 else PeriodicCheck()
         rank_check.at(0)
-        schedule = source.schedule
-        end = _Place(start.epoch + 1)
-        if schedule.num_steps == 0:
-            self._go_to(end)
-            self._move_on(first, is_peek=False)
+        if this_pass.schedule.num_steps == 0:
+            self._go_to(_Place(start.epoch + 1))
+            self._move_on(next_at_start, is_peek=False)
             return
-        with contextlib.closing(source.batches(self._num_workers, self._device)) as batches:
-            handed = 0
-            for step, batch in enumerate(batches, 1):
-                rank_check.at(step)
-                handed += type(batch) is not SkippedStep
-                # Other ranks cannot know of a batch that skipping left out here, so among several
-                # it does not count. A resumed run then repeats a batch here, and loses none there.
-                done = handed if schedule.world_size > 1 else step
+        with contextlib.closing(this_pass.batches(self._num_workers, self._device)) as batches:
+            num_handed = 0
+            for num_steps, batch in enumerate(batches, 1):
+                rank_check.at(num_steps)
+                is_skipped = type(batch) is SkippedStep
+                if not is_skipped:
+                    num_handed += 1
                 self._follow_dataset()
-                if self._num_jumps == jumps:
-                    reached = _Place(start.epoch, schedule.position_after(done), source.divisions)
-                    self._go_to(reached if step < schedule.num_steps else end)
-                    if step == schedule.num_steps and done < schedule.global_steps:
-                        self._others_place = reached
-                    self._move_on(first, is_peek=handed <= 1)
-                if type(batch) is not SkippedStep:
+                if self._num_jumps == jumps_at_start:
+                    self._advance(this_pass, start.epoch, num_steps, num_handed)
+                    self._move_on(next_at_start, is_peek=num_handed <= 1)
+                if not is_skipped:
                     yield batch
                 if self._is_place_loaded:
                     return
         self._others_place = None
-        if self._num_jumps == jumps:
-            self._move_on(first, is_peek=False)
+        if self._num_jumps == jumps_at_start:
+            self._move_on(next_at_start, is_peek=False)
+
+    def _advance(self, this_pass: Pass, epoch: int, num_steps: int, num_handed: int) -> None:
+        """Move the place past so many steps of a pass, of which `num_handed` had a batch."""
+        schedule = this_pass.schedule
+        # Other ranks cannot know of a batch that skipping left out here, so among several it does
+        # not count. A resumed run then repeats a batch here, and loses none there.
+        num_counted = num_handed if schedule.world_size > 1 else num_steps
+        reached = _Place(epoch, schedule.position_after(num_counted), this_pass.divisions)
+        if num_steps < schedule.num_steps:
+            self._go_to(reached)
+            return
+        self._go_to(_Place(epoch + 1))
+        if num_counted < schedule.global_steps:
+            self._others_place = reached
 
     def _rank_check(self, start: _Place) -> PeriodicCheck:
         claim = claim_of(pipeline_of(self.dataset), start.epoch, start.position)
@@ -204,10 +220,11 @@ class Loader(FixedArguments):
     def _has_just_peeked(self) -> bool:
         return self._next.follows_peek and not self._num_open_passes
 
-    def _move_on(self, first: NextEpoch, is_peek: bool) -> None:
-        """Note that a pass which began at `first` has handed out a batch, or has ended."""
-        self._set_next(self._next.after(first, is_peek))
-        epochs_of(self.dataset).move_on(first, is_peek)  # For a new Loader in each epoch.
+    def _move_on(self, next_at_start: NextEpoch, is_peek: bool) -> None:
+        """Choose the next epoch, now that a pass has handed out a batch or has ended."""
+        self._set_next(self._next.after(next_at_start, is_peek))
+        # The dataset moves on too, for programs that make a new Loader in each epoch.
+        epochs_of(self.dataset).move_on(next_at_start, is_peek)
 
     def _set_next(self, following: NextEpoch) -> None:
         self._next = following
@@ -221,7 +238,9 @@ class Loader(FixedArguments):
         self._num_jumps += 1
 
     def _go_to(self, place: _Place) -> None:
-        self._place, self._is_place_loaded, self._others_place = place, False, None
+        self._place = place
+        self._is_place_loaded = False
+        self._others_place = None
 
     def _schedule(self, start: int = 0) -> Schedule:
         return pipeline_of(self.dataset).schedule(epochs_of(self.dataset).state.topology(), start)

@@ -38,9 +38,9 @@ class Mix(PlannedDataset):
 
         dataset = Mix([web, code], [0.8, 0.2], batch_size=64)
 
-    The datasets bring their files, features, transforms, views, caches and `on_error`. Order and
-    batching are the mix's own. Settings such as `seed` and `rank` may be given to the mix, or alike
-    to all of its datasets.
+    The datasets bring their files, features, transforms, selections, caches and `on_error`. Order
+    and batching are the mix's own. Settings such as `seed` and `rank` may be given to the mix, or
+    alike to all of its datasets.
 
     Args:
         datasets: `TFRecordShards`, `TFDSDataset`s or `Frames` that yield alike, without
@@ -91,10 +91,7 @@ class Mix(PlannedDataset):
         ordering = OrderOptions(shuffle, seed, shuffle_window)
         batching = Batching(batch_size, collate_fn, remainder)
         errors = ErrorOptions("skip" if members[0].skip_log else "raise", max_skipped)
-        resources = Resources(
-            _tightest(num_threads, [member.resources.num_threads for member in members], None),
-            _tightest(read_ahead, [member.resources.read_ahead for member in members], READ_AHEAD),
-        )
+        resources = _shared_resources(members, Resources(num_threads, read_ahead))
 
         self._counts = _counts_per_epoch(members, weights, epoch_size)
         decoders = [member.decoder_with_sample_stages() for member in members]
@@ -128,9 +125,13 @@ def _inherited(
 ) -> Value:
     """Return the mix's setting, or else the one that its datasets share. Raise on a conflict."""
     if is_given or given != default:
-        source, chosen, allowed = "the Mix", given, [given, default]
+        source = "the Mix"
+        chosen = given
+        allowed = [given, default]
     else:
-        source, chosen, allowed = "dataset 0", of_datasets[0], of_datasets[:1]
+        source = "dataset 0"
+        chosen = of_datasets[0]
+        allowed = [chosen]
     for number, value in enumerate(of_datasets):
         if value not in allowed:
             raise ArgumentError(
@@ -140,10 +141,17 @@ def _inherited(
     return chosen
 
 
-def _tightest(given: Any, of_datasets: list[Any], default: Any) -> Any:
-    """Return the mix's limit on a resource, or else the least that any dataset was given."""
-    limits = (limit for limit in of_datasets if limit != default)
-    return given if given != default else min(limits, default=default)
+def _shared_resources(members: list[Pipeline], given: Resources) -> Resources:
+    """Return the mix's limits. Where it was given none, take the least that a dataset was given."""
+    num_threads = given.num_threads
+    if num_threads is None:
+        counts = [member.resources.num_threads for member in members]
+        num_threads = min(filter(None, counts), default=None)
+    read_ahead = given.read_ahead
+    if read_ahead == READ_AHEAD:
+        budgets = {member.resources.read_ahead for member in members} - {READ_AHEAD}
+        read_ahead = min(budgets, default=READ_AHEAD)
+    return Resources(num_threads, read_ahead)
 
 
 def _counts_per_epoch(
@@ -159,25 +167,33 @@ def _counts_per_epoch(
 
 
 def _order(
-    members: list[Pipeline], views: list[Sampling], counts: list[int], seed: int, window: int
+    members: list[Pipeline], samplings: list[Sampling], counts: list[int], seed: int, window: int
 ) -> Order:
-    for number, view in enumerate(views):
-        if window and view.needs_random_access:
+    """Return the order of a mixture. `window` is 0 unless it is streamed."""
+    for number, sampling in enumerate(samplings):
+        if window and sampling.needs_random_access:
             raise ArgumentError(
-                f"dataset {number} has {view.needs_random_access}, which needs random access, and "
-                'shuffle="stream" reads in sequence. Give the Mix shuffle=True.'
+                f"dataset {number} has {sampling.needs_random_access}, which needs random access, "
+                'and shuffle="stream" reads in sequence. Give the Mix shuffle=True.'
             )
-    # Weights hold for each epoch, so a weighted view is drawn from just as often as is needed.
-    views = [v._replace(epoch_size=n or 1) if v.weights else v for v, n in zip(views, counts)]
-    sizes = [view.num_draws for view in views]
-    shard_bounds = [
-        view.draw_bounds(member.source.info.shard_bounds) + base
-        for view, member, base in zip(views, members, run_bounds(sizes))
+    # Weights hold for each epoch, so a weighted dataset is drawn from just as often as is needed.
+    samplings = [
+        sampling._replace(epoch_size=count or 1) if sampling.weights else sampling
+        for sampling, count in zip(samplings, counts)
     ]
-    draws: Order = Mixture(sum(counts), seed, shard_bounds, counts)
+    first_draws = run_bounds([sampling.num_draws for sampling in samplings])
+    shard_bounds = [
+        sampling.draw_bounds(member.source.info.shard_bounds) + first_draw
+        for sampling, member, first_draw in zip(samplings, members, first_draws)
+    ]
+    draws: Order
     if window:
         draws = StreamedMixture(sum(counts), seed, window, shard_bounds, counts)
-    return draws if all(view.is_plain for view in views) else SampledOrder(draws, views)
+    else:
+        draws = Mixture(sum(counts), seed, shard_bounds, counts)
+    if all(sampling.is_plain for sampling in samplings):
+        return draws
+    return SampledOrder(draws, samplings)
 
 
 def _common_host_stages(members: list[Pipeline]) -> tuple[Stage, ...]:
@@ -197,7 +213,8 @@ def _checked_members(datasets: Sequence[TFRecordShards]) -> list[Pipeline]:
     for number, dataset in enumerate(datasets):
         if not isinstance(dataset, SelectableDataset):
             raise ArgumentError(f"dataset {number} must be a TFRecordShards, TFDSDataset or Frames")
-        members.append(member := pipeline_of(dataset))
+        member = pipeline_of(dataset)
+        members.append(member)
         if member.batching.size is not None:
             raise ArgumentError(f"dataset {number} has batch_size set. Give that to the Mix.")
         if not dataset.num_records:
@@ -224,8 +241,10 @@ def _common_device_stages(members: list[Pipeline]) -> tuple[Stage, ...]:
 
 def _checked_weights(weights: Sequence[float], count: int) -> list[float]:
     given = list(weights.tolist() if hasattr(weights, "tolist") else weights)
-    is_sound = all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in given)
-    if len(given) != count or not is_sound or not any(given):
+    are_valid = all(
+        isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf for weight in given
+    )
+    if len(given) != count or not are_valid or not any(given):
         raise ArgumentError(
             f"weights must be {count} numbers, none negative and not all 0, not {weights!r}"
         )

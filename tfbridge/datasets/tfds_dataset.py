@@ -12,9 +12,10 @@ from tfbridge.datasets.construction import RecordFiles, build_record_parts
 from tfbridge.datasets.options import ErrorOptions, OrderOptions, StorageOptions
 from tfbridge.datasets.sampling.dataset import with_sampling
 from tfbridge.datasets.shards import TFRecordShards
-from tfbridge.datasets.tfds_metadata import Described, preferred, supervised_names
+from tfbridge.datasets.tfds_metadata import Described, prefer_supervised, supervised_names
 from tfbridge.errors import ArgumentError
 from tfbridge.features.feature_trees import LeafTree
+from tfbridge.features.fields import Tree
 from tfbridge.features.schema import sample_values
 from tfbridge.pickling import pickled_publicly
 from tfbridge.pipeline.batching import Batching
@@ -98,7 +99,7 @@ class TFDSDataset(Described, TFRecordShards):
         self._catalog = catalog()
 
     def read_single_image(self) -> TFDSDataset:
-        """This rank's `(image, label)` pairs, one at a time. The epoch is this dataset's."""
+        """Return a dataset of this rank's `(image, label)` pairs. It shares this one's epoch."""
         single = copy.copy(self)
         pipeline = self._pipeline
         if not self._is_supervised:
@@ -120,7 +121,8 @@ class TFDSDataset(Described, TFRecordShards):
         single._is_supervised = True
         return single
 
-    def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: Sampler) -> Any:
+    def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: Sampler) -> Tree:
+        """Return the leaves of the `chosen` features, or of all, nested as an example is."""
         selection = Selection(self._features, chosen, self._skipped, sample)
         keys = supervised_names(self._info)
         if not as_supervised:
@@ -147,11 +149,14 @@ class TFDSDataset(Described, TFRecordShards):
         image_keys = [key for key, item in items.items() if item.encoding == "image"]
         num_classes = {key: item.num_classes for key, item in items.items() if item.is_label}
         return DeclaredFeatures(
-            preferred(self._info, image_keys), preferred(self._info, num_classes), num_classes
+            prefer_supervised(self._info, image_keys),
+            prefer_supervised(self._info, num_classes),
+            num_classes,
         )
 
 
 def _is_names(features: Any) -> bool:
+    """Return whether a `features=` argument names TFDS's features, and is not specs or "raw"."""
     if isinstance(features, str):
         return features != "raw"
     is_list = isinstance(features, (list, tuple, set, frozenset))

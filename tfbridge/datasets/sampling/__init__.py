@@ -1,1 +1,1 @@
-"""Views of a dataset: its columns, and the samples and orders that users choose by them."""
+"""`column`, `lengths`, `select`, `weighted` and `bucketed`: examining and choosing samples."""

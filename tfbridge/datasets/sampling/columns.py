@@ -1,10 +1,11 @@
-"""`column` and `lengths` of a dataset of records."""
+"""`column` and `lengths` of a dataset of records: one feature of all of its samples at once."""
 
 from __future__ import annotations
 
 import functools
 import logging
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,110 +27,136 @@ _log = logging.getLogger("tfbridge")
 
 
 class Columns(Protocol):
-    """What answers a dataset's `column` and `lengths`, for the samples of a view."""
+    """Answers a dataset's `column` and `lengths`, for the samples that a `Sampling` has chosen."""
 
-    def values(self, key: str, view: Sampling, default: Any) -> Any: ...
+    def values(self, key: str, sampling: Sampling, default: Any, /) -> Any: ...
 
-    def lengths(self, key: str, view: Sampling, in_bytes: bool) -> torch.Tensor: ...
+    def lengths(self, key: str, sampling: Sampling, in_bytes: bool, /) -> torch.Tensor: ...
+
+
+class _ScannedColumn(NamedTuple):
+    """A key's values in all records of a catalog's shards, of which a split may take a part."""
+
+    kind: Kind  # The stored dtype, and whether the key is a feature list.
+    column: ShardColumn
+    rows: Ints  # The row in `column` of each of the catalog's records.
 
 
 class RecordColumns:
     """The `Columns` of a catalog's records."""
 
     def __init__(self, catalog: Catalog, backend: str | Backend) -> None:
-        own = backend if isinstance(backend, Backend) else Backend(resolve_backend(backend))
-        self._catalog, self._backend = catalog, own.before_forking()
+        if not isinstance(backend, Backend):
+            backend = Backend(resolve_backend(backend))
+        self._catalog = catalog
+        self._backend = backend.before_forking()
 
-    def values(self, key: str, view: Sampling, default: Any) -> Any:
-        is_number = default is not None and flat_values(default)[0] != "bytes"
-        kind, column, rows = self._scanned(key, True, is_number)
-        field, is_damaged = column.field(kind), column.counts == DAMAGED
+    def values(self, key: str, sampling: Sampling, default: Any) -> Any:
+        has_numeric_default = default is not None and flat_values(default)[0] != "bytes"
+        kind, column, rows = self._scan(key, with_values=True, has_default=has_numeric_default)
+        field = column.field(kind)
         if default is not None:
-            field = _with_default(key, kind, field, column.counts == 0, default)
-        # Decided by all of the shards, so that every split and selection of them agrees.
-        intact = field.lengths[0][~is_damaged]
-        width = int(intact[0]) if not kind[1] and (intact == intact[0]).all() else 0
-        if width == 1 or (width and kind[0] != "bytes"):
-            values = np.full(
-                (len(is_damaged), width), b"" if kind[0] == "bytes" else 0, field.values.dtype
-            )
-            values[~is_damaged] = field.values.reshape(-1, width)
-            return column_of(Field(values[:, 0] if width == 1 else values), rows[samples_of(view)])
-        return column_of(_without_even_steps(field) if kind[1] else field, rows[samples_of(view)])
+            field = _fill_absent(key, kind, field, column.counts == 0, default)
+        dtype, is_list = kind
+        # All of the shards decide the shape, so that every split and selection of them agrees.
+        if is_list:
+            field = _stack_even_steps(field)
+        else:
+            field = _stack_even_rows(field, dtype, column.counts == DAMAGED)
+        return column_of(field, rows[samples_of(sampling)])
 
-    def lengths(self, key: str, view: Sampling, in_bytes: bool) -> torch.Tensor:
-        (dtype, _), column, rows = self._scanned(key, False)
+    def lengths(self, key: str, sampling: Sampling, in_bytes: bool) -> torch.Tensor:
+        (dtype, _), column, rows = self._scan(key, with_values=False)
         require_bytes_for(in_bytes, key, dtype)
-        counts = (column.num_bytes if in_bytes else column.counts)[rows[samples_of(view)]]
-        return torch.from_numpy(np.maximum(counts, 0, dtype=np.int64))
+        counts = column.num_bytes if in_bytes else column.counts
+        chosen = counts[rows[samples_of(sampling)]]
+        return torch.from_numpy(np.maximum(chosen, 0, dtype=np.int64))  # A damaged record has 0.
 
-    def _scanned(
-        self, key: str, with_values: bool, has_default: bool = False
-    ) -> tuple[Kind, ShardColumn, Ints]:
-        """The key's kind, its column in the whole shards, and the row there of each record."""
+    def _scan(self, key: str, with_values: bool, has_default: bool = False) -> _ScannedColumn:
+        """Load the key's column from its sidecars, and scan the shards that have none."""
         catalog = self._catalog
         if not isinstance(key, str):
             raise ArgumentError(f"key must be the name of one stored feature, not {key!r}")
-        sampled = functools.cache(lambda: sample_keys(catalog))
-        hints = [f"the sampled records lack the feature {key!r}, which is now sought in all"]
+        sampled_keys = functools.cache(lambda: sample_keys(catalog))
+        # Threads scan, and only the one that takes this from the list logs it.
+        warnings = [f"the sampled records lack the feature {key!r}, which is now sought in all"]
 
-        def before_scan() -> None:  # A misspelt key should not go unnoticed for a whole scan.
-            if key not in sampled() and hints:
-                _log.warning("tfbridge: %s. They have %s", hints.pop(), sampled())
+        def warn_if_misspelt() -> None:
+            if key not in sampled_keys() and warnings:
+                _log.warning("tfbridge: %s. They have %s", warnings.pop(), sampled_keys())
 
-        codec = ColumnCodec(catalog, key, with_values, self._backend, before_scan, has_default)
+        codec = ColumnCodec(catalog, key, with_values, self._backend, warn_if_misspelt, has_default)
         parts = load_columns(catalog, codec)
-        kinds = {own.kind: shard.path for shard, own in zip(catalog.shards, parts) if own.kind}
-        if not kinds:
+        kind = self._common_kind(key, parts)
+        if kind is None:
             raise ArgumentError(
-                f"feature {key!r} is in none of the records; a sample of them has {sampled()}. "
-                "Check its spelling."
+                f"feature {key!r} is in none of the records; a sample of them has "
+                f"{sampled_keys()}. Check its spelling."
             )
-        if len(kinds) > 1:
-            found = (f"{'lists of ' * own[1]}{own[0]} in {path}" for own, path in kinds.items())
-            raise FeatureError(f"feature {key!r}: found {' and '.join(found)}. {ONE_DTYPE}")
-        firsts = run_bounds([len(own.counts) for own in parts])
-        ranges = zip(firsts, (stretch.records for stretch in catalog.stretches))
-        rows = np.concatenate([first + np.arange(own.start, own.stop) for first, own in ranges])
         column = ShardColumn.joined(parts)
-        if len(damaged := np.flatnonzero(column.counts[rows] == DAMAGED)):
+        rows = self._rows_of_records(parts)
+        damaged = np.flatnonzero(column.counts[rows] == DAMAGED)
+        if len(damaged):
             message = "tfbridge gave %d damaged record(s) zeros or no values for %r. The first: %s"
             _log.warning(message, len(damaged), key, catalog.describe(int(damaged[0])))
-        return next(iter(kinds)), column, rows
+        return _ScannedColumn(kind, column, rows)
+
+    def _common_kind(self, key: str, parts: Sequence[ShardColumn]) -> Kind | None:
+        """Return how all shards store the key, or None if none has it. Raise if they differ."""
+        shards = self._catalog.shards
+        path_by_kind = {part.kind: shard.path for shard, part in zip(shards, parts) if part.kind}
+        if len(path_by_kind) > 1:
+            found = [
+                f"lists of {dtype} in {path}" if is_list else f"{dtype} in {path}"
+                for (dtype, is_list), path in path_by_kind.items()
+            ]
+            raise FeatureError(f"feature {key!r}: found {' and '.join(found)}. {ONE_DTYPE}")
+        return next(iter(path_by_kind), None)
+
+    def _rows_of_records(self, parts: Sequence[ShardColumn]) -> Ints:
+        first_rows = run_bounds([len(part.counts) for part in parts])
+        rows = [
+            first_row + np.arange(shard_slice.records.start, shard_slice.records.stop)
+            for first_row, shard_slice in zip(first_rows, self._catalog.stretches)
+        ]
+        return np.concatenate(rows)
 
 
-def samples_of(view: Sampling) -> Ints:
-    """The stored number of each of a view's samples."""
-    return view.stored(np.arange(view.num_samples))
+def samples_of(sampling: Sampling) -> Ints:
+    """Return the stored number of each sample that has been chosen."""
+    return sampling.stored(np.arange(sampling.num_samples))
 
 
 def require_bytes_for(in_bytes: bool, key: str, dtype: str) -> None:
+    """Raise if `lengths(in_bytes=True)` is asked of a key that does not hold bytes."""
     if in_bytes and dtype != "bytes":
         raise ArgumentError(f"in_bytes needs a feature of bytes, and {key!r} is {dtype}. Drop it.")
 
 
 def column_of(field: Field, rows: Ints) -> Any:
-    """Some rows of a field as a tensor, a list of bytes or a `Ragged`."""
-    levels = []
-    for lengths in field.lengths:
-        levels.append(own := lengths[rows])
-        cuts = run_bounds(own)
-        rows = (run_bounds(lengths)[rows] - cuts[:-1]).repeat(own) + np.arange(cuts[-1])
+    """Return some rows of a field as a tensor, a list of bytes or a `Ragged`."""
+    chosen_lengths = []
+    for lengths in field.lengths:  # Each level turns `rows` into those of the level below.
+        counts = lengths[rows]
+        chosen_lengths.append(counts)
+        bounds = run_bounds(counts)
+        shifts = run_bounds(lengths)[rows] - bounds[:-1]
+        rows = shifts.repeat(counts) + np.arange(bounds[-1])
     values = field.values[rows]
-    whole = (
-        values.tolist()
-        if values.dtype == object
-        else to_tensors(TensorSpec(values.dtype.name), [values])[0]
-    )
-    for own in reversed(levels):
-        whole = Ragged(whole, torch.from_numpy(own))
-    return whole
+    column: Any
+    if values.dtype == object:
+        column = values.tolist()
+    else:
+        (column,) = to_tensors(TensorSpec(values.dtype.name), [values])
+    for counts in reversed(chosen_lengths):
+        column = Ragged(column, torch.from_numpy(counts))
+    return column
 
 
-def _with_default(key: str, kind: Kind, field: Field, is_absent: Mask, default: Any) -> Field:
+def _fill_absent(key: str, kind: Kind, field: Field, is_absent: Mask, default: Any) -> Field:
     """Return a field with `default` in the absent rows. One value fills the others' width."""
     dtype, is_list = kind
-    default_dtype, given = flat_values(default)
+    default_dtype, default_values = flat_values(default)
     if is_list:
         raise ArgumentError(f"feature {key!r} is a feature list, which takes no default. Drop it.")
     if default_dtype != dtype and (default_dtype, dtype) != ("int64", "float32"):
@@ -138,25 +165,38 @@ def _with_default(key: str, kind: Kind, field: Field, is_absent: Mask, default: 
         )
     (counts,) = field.lengths
     widths = np.unique(counts[counts > 0])
-    row = np.array(given, field.values.dtype)
-    if len(widths) == 1 and len(row) not in (1, widths[0]):
-        raise ArgumentError(
-            f"feature {key!r} needs a default of 1 or {widths[0]} values, not {len(row)}"
-        )
+    default_row = np.array(default_values, field.values.dtype)
     if len(widths) == 1:
-        row = np.broadcast_to(row, widths[0])
-    counts = np.where(is_absent, len(row), counts)
-    is_filled = is_absent.repeat(counts)
-    values = np.empty(len(is_filled), row.dtype)
-    values[is_filled] = np.tile(row, np.count_nonzero(is_absent))
-    values[~is_filled] = field.values
+        if len(default_row) not in (1, widths[0]):
+            raise ArgumentError(
+                f"feature {key!r} needs a default of 1 or {widths[0]} values, not "
+                f"{len(default_row)}"
+            )
+        default_row = np.broadcast_to(default_row, widths[0])
+    counts = np.where(is_absent, len(default_row), counts)
+    is_default = is_absent.repeat(counts)
+    values = np.empty(len(is_default), default_row.dtype)
+    values[is_default] = np.tile(default_row, np.count_nonzero(is_absent))
+    values[~is_default] = field.values
     return Field(values, (counts,))
 
 
-def _without_even_steps(field: Field) -> Field:
-    """A feature list's field, with steps that are all of one length as an axis or as scalars."""
-    values, (counts, step_lengths), _ = field
+def _stack_even_rows(field: Field, dtype: str, is_damaged: Mask) -> Field:
+    """Make an axis of a feature's values if all intact records have as many. One gives scalars."""
+    counts = field.lengths[0][~is_damaged]
+    width = int(counts[0])
+    if not width or (counts != width).any() or (width > 1 and dtype == "bytes"):
+        return field
+    filler = b"" if dtype == "bytes" else 0
+    values = np.full((len(is_damaged), width), filler, field.values.dtype)
+    values[~is_damaged] = field.values.reshape(-1, width)
+    return Field(values[:, 0] if width == 1 else values)
+
+
+def _stack_even_steps(field: Field) -> Field:
+    """Make an axis of a feature list's values if all steps have as many. One gives scalars."""
+    values, (step_counts, step_lengths), _ = field
     width = int(step_lengths[0])
     if not width or (step_lengths != width).any() or (width > 1 and values.dtype == object):
         return field
-    return Field(values if width == 1 else values.reshape(-1, width), (counts,))
+    return Field(values if width == 1 else values.reshape(-1, width), (step_counts,))

@@ -1,12 +1,14 @@
-"""The methods that choose and shape a dataset's samples, each by giving a new dataset."""
+"""The methods that examine a dataset's samples, or give a new dataset of some of them."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any, TypeVar
 
+import torch
+
 from tfbridge.datasets.base import PlannedDataset
-from tfbridge.datasets.indexed import IndexedShards, by_number
+from tfbridge.datasets.indexed import IndexedShards, as_indexed
 from tfbridge.datasets.options import warn_of_slow_shuffle
 from tfbridge.datasets.sampling import arguments
 from tfbridge.datasets.sampling.columns import Columns
@@ -24,22 +26,23 @@ class SelectableDataset(PlannedDataset):
 
     def __init__(self, placement: Placement, pipeline: Pipeline, columns: Columns) -> None:
         super().__init__(placement, pipeline)
-        self._columns, self._plain_order = columns, pipeline.order
+        self._columns = columns
+        self._plain_order = pipeline.order  # Before any selection, weights or buckets.
         self._sampling = Sampling(pipeline.order.size)
 
     def column(self, key: str, default: Any = None) -> Any:
-        """Every sample's value of the stored feature `key`, in the dataset's unshuffled order.
+        """Return every sample's value of the stored feature `key`, in unshuffled order.
 
-        One value each gives a tensor of [samples] or a list of bytes, and as many numbers each a
-        tensor of [samples, count]. Anything else gives a `Ragged`. The files are scanned once, and
-        the result is kept beside their indexes.
+        If every sample has one value, the result is a tensor of [samples], or a list of bytes. If
+        all have the same count of numbers, it is a tensor of [samples, count]. Anything else gives
+        a `Ragged`. The files are scanned once, and the result is kept beside their indexes.
 
-        `default` stands in where a record has no values, or has empty bytes in place of numbers.
+        `default` is used where a record has no values, or has empty bytes in place of numbers.
         """
         return self._columns.values(key, self._sampling, default)
 
-    def lengths(self, key: str, *, in_bytes: bool = False) -> Any:
-        """A tensor with every sample's number of values of the stored feature `key`.
+    def lengths(self, key: str, *, in_bytes: bool = False) -> torch.Tensor:
+        """Return a tensor with every sample's number of values of the stored feature `key`.
 
         For a feature list, it is the number of steps. With `in_bytes`, it is the total size of a
         feature of bytes, such as a `RawArray`'s. It scans as `column` does, and keeps no values.
@@ -47,78 +50,83 @@ class SelectableDataset(PlannedDataset):
         return self._columns.lengths(key, self._sampling, bool(in_bytes))
 
     def select(self: Self, samples: Any) -> Self:
-        """A dataset of some of the `samples`: a boolean mask, or numbers in the order wanted.
+        """Return a dataset of some `samples`: a boolean mask, or numbers in the order wanted.
 
         Each has the augmentation that it has here. The new dataset numbers them from 0.
         """
-        return with_sampling(self, arguments.selected(self._sampling, samples))
+        return with_sampling(self, arguments.with_selection(self._sampling, samples))
 
     def weighted(self: Self, weights: Any, epoch_size: int | None = None) -> Self:
-        """A shuffled dataset that draws each sample in proportion to its weight.
+        """Return a shuffled dataset that draws each sample in proportion to its weight.
 
         Args:
             weights: a number for each sample. In every epoch, sample i comes within one of
                 `epoch_size * weights[i] / sum(weights)` times, with new augmentations each time.
             epoch_size: draws in an epoch, over all ranks; by default the number of samples.
         """
-        return with_sampling(self, arguments.weighted(self._sampling, weights, epoch_size))
+        return with_sampling(self, arguments.with_weights(self._sampling, weights, epoch_size))
 
     def bucketed(self: Self, lengths: Any) -> Self:
-        """A dataset in which the samples of a step have like `lengths`, on all ranks.
+        """Return a dataset in which the samples of a step have similar `lengths`, on all ranks.
 
         It takes a number for each sample, and needs `batch_size`, here or on its `Mix`.
         """
-        return with_sampling(self, arguments.bucketed(self._sampling, lengths))
+        return with_sampling(self, arguments.with_lengths(self._sampling, lengths))
 
     def indexed(self) -> IndexedShards:
-        """The samples as a map-style dataset, unbatched and unsharded, for use with a sampler.
+        """Return the samples as a map-style dataset, unbatched and unsharded, for a sampler.
 
         Augmentations draw from PyTorch's generator until `set_epoch` is called. From then on they
         are this dataset's for that epoch.
         """
-        pipeline, view = self._pipeline, self._sampling
         _require_random_access(self._plain_order, "indexed()")
-        parts = {
-            "weighted": view.weights,
-            "bucketed": view.lengths,
-            "map_batches": pipeline.host_stages,
+        effects = {
+            "weighted()": self._sampling.weights,
+            "bucketed()": self._sampling.lengths,
+            "map_batches()": self._pipeline.host_stages,
         }
-        if left_out := [f"{name}()" for name, part in parts.items() if part]:
+        if dropped := [method for method, effect in effects.items() if effect]:
             raise ArgumentError(
                 "indexed() leaves the order and the batches to a DataLoader, so it would drop "
-                f"{' and '.join(left_out)}. Call it on the dataset from before that, and give the "
+                f"{' and '.join(dropped)}. Call it on the dataset from before that, and give the "
                 "DataLoader a sampler or a collate_fn instead."
             )
-        return by_number(pipeline, view, self._plain_order.settings()["seed"], self._state.now())
+        seed = self._plain_order.settings()["seed"]
+        return as_indexed(self._pipeline, self._sampling, seed, self._state.now())
 
 
 def sampling_of(dataset: SelectableDataset) -> Sampling:
-    """What has been chosen of a dataset, for what builds on it."""
+    """Return the selection, weights and lengths that a dataset has been given."""
     return dataset._sampling
 
 
-def with_sampling(dataset: Self, view: Sampling) -> Self:
-    """A copy of the dataset that has this view in place of its own."""
-    plain, contents = dataset._plain_order, dataset._pipeline.source.info
-    _require_random_access(plain, view.needs_random_access)
-    settings, size = plain.settings(), view.num_draws
-    shuffle, window = bool(view.weights or plain.shuffle), settings.get("shuffle_window", 0)
+def with_sampling(dataset: Self, sampling: Sampling) -> Self:
+    """Return a copy of the dataset that has this sampling in place of its own."""
+    plain_order = dataset._plain_order
+    source = dataset._pipeline.source.info
+    _require_random_access(plain_order, sampling.needs_random_access)
+    settings = plain_order.settings()
+    # The epoch is first planned over draws, which the sampling then turns into stored samples.
     draws = single_order(
-        size, settings["seed"], shuffle, window, view.draw_bounds(contents.shard_bounds)
+        sampling.num_draws,
+        settings["seed"],
+        bool(sampling.weights or plain_order.shuffle),
+        settings.get("shuffle_window", 0),
+        sampling.draw_bounds(source.shard_bounds),
     )
-    if isinstance(plain, Recorded):
-        draws = Recorded(draws, plain.facts)
-    order = SampledOrder(draws, [view])
+    if isinstance(plain_order, Recorded):
+        draws = Recorded(draws, plain_order.facts)
+    order = SampledOrder(draws, [sampling])
     if order.shuffle and not dataset._pipeline.order.shuffle:
-        warn_of_slow_shuffle(contents)
-    changed = dataset._with(dataclasses.replace(dataset._pipeline, order=order))
-    changed._sampling = view
-    return changed
+        warn_of_slow_shuffle(source)
+    sampled = dataset._with_pipeline(dataclasses.replace(dataset._pipeline, order=order))
+    sampled._sampling = sampling
+    return sampled
 
 
-def _require_random_access(order: Order, needing: str | None) -> None:
-    if needing and order.shuffle == "stream":
+def _require_random_access(order: Order, method: str | None) -> None:
+    if method and order.shuffle == "stream":
         raise ArgumentError(
-            f'{needing} needs random access, and shuffle="stream" reads in sequence. Create the '
+            f'{method} needs random access, and shuffle="stream" reads in sequence. Create the '
             "dataset with shuffle=True. A boolean mask in select() works with either."
         )
