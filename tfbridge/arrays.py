@@ -1,4 +1,7 @@
-"""The array types and the small array helpers that every layer uses."""
+"""The array types and the small array helpers that every layer uses.
+
+A run is a group of consecutive items in a flat array, such as the values of one record.
+"""
 
 from __future__ import annotations
 
@@ -16,36 +19,46 @@ Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 Bytes = NDArray[np.uint8]
 
-# The dtypes of torch that NumPy lacks, and those that hold their bits.
-_EIGHT_BITS = "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"
-STORED_AS = {"bfloat16": "int16", "complex32": "int32"}
-STORED_AS.update({f"float8_{kind}": "uint8" for kind in _EIGHT_BITS})
+# For each torch dtype that NumPy lacks, the NumPy dtype that stores its bits.
+STORED_AS = {
+    "bfloat16": "int16",
+    "complex32": "int32",
+    "float8_e4m3fn": "uint8",
+    "float8_e4m3fnuz": "uint8",
+    "float8_e5m2": "uint8",
+    "float8_e5m2fnuz": "uint8",
+    "float8_e8m0fnu": "uint8",
+}
 
-_CHUNK = 1 << 16  # Work on this many stays in the processor's cache.
+_CHUNK_ITEMS = 1 << 16  # Work on this many stays in the processor's cache.
 
 
 class Held(Protocol):
-    """An array that never changes, wherever it is held."""
+    """An immutable array, which may be in private or in shared memory."""
 
     @property
     def values(self) -> Array: ...
 
 
-Hold = Callable[[str, int, Iterable[Array]], Held]  # From a name, a size and the chunks.
+# Builds an immutable array from a name, its number of items, and its chunks.
+Hold = Callable[[str, int, Iterable[Array]], Held]
 
 
 def storage_dtype(dtype: str) -> str:
-    """The NumPy dtype that holds `dtype`."""
+    """Return the NumPy dtype that stores values of `dtype`."""
     return STORED_AS.get(dtype, dtype)
 
 
 def chunks(items: Any) -> Iterator[Any]:
-    """Consecutive slices of a long sequence, for work that should not copy all of it."""
-    return (items[at : at + _CHUNK] for at in range(0, len(items), _CHUNK))
+    """Return consecutive slices of a long sequence, for work that should not copy all of it."""
+    return (items[start : start + _CHUNK_ITEMS] for start in range(0, len(items), _CHUNK_ITEMS))
 
 
 def digest_of(parts: Iterable[Array]) -> str:
-    """A hash of these integers, whatever their dtype. Saved states hold it."""
+    """Return a hash of these integers that does not depend on their dtype.
+
+    Saved states contain it, so it must not change.
+    """
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part.astype("<i8").tobytes())
@@ -53,48 +66,64 @@ def digest_of(parts: Iterable[Array]) -> str:
 
 
 def narrowest(largest: int) -> type[np.integer[Any]]:
-    """The dtype for numbers from 0 to `largest`."""
-    return np.uint32 if largest < 2**32 else np.int64
+    """Return uint32 if it can store the numbers from 0 to `largest`, and otherwise int64."""
+    if largest < 2**32:
+        return np.uint32
+    return np.int64
 
 
 def object_array(items: Sequence[Any]) -> Array:
-    """A flat array of objects, even where they are arrays of one shape."""
+    """Return a flat array of objects, even if the items are arrays of one shape."""
     return np.fromiter(items, object, len(items))
 
 
 def run_bounds(counts: Any) -> Ints:
-    """Where runs of these lengths start when laid end to end, and where the last one ends."""
-    ends = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=ends[1:])
-    return ends
+    """Return where consecutive runs of these lengths start, and where the last one ends."""
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=bounds[1:])
+    return bounds
 
 
 def run_index(cuts: Ints, places: Any) -> Any:
-    """The number of the run that holds each place, given the runs' `run_bounds`."""
+    """Return the index of the run that contains each position in `places`.
+
+    `cuts` is what `run_bounds` returns for the runs.
+    """
     return np.searchsorted(cuts, places, "right") - 1
 
 
 def run_sums(values: Array, counts: Ints) -> Ints:
-    """The total of each run of `counts` values."""
-    return np.diff(run_bounds(values)[run_bounds(counts)])
+    """Return the sum of each run of `values`, for runs of the lengths `counts`."""
+    cumulative_sums = run_bounds(values)
+    return np.diff(cumulative_sums[run_bounds(counts)])
 
 
 def split_runs(items: Any, counts: Ints) -> list[Any]:
-    """`items` cut into consecutive slices of these lengths."""
-    cuts = run_bounds(counts).tolist()
-    return [items[start:end] for start, end in zip(cuts, cuts[1:])]
+    """Split `items` into consecutive slices of these lengths."""
+    bounds = run_bounds(counts).tolist()
+    return [items[start:end] for start, end in zip(bounds, bounds[1:])]
 
 
 def part_bounds(count: int, parts: int) -> Ints:
-    """Where each part starts, and where the last ends. The longer parts come first."""
-    numbers = np.arange(parts + 1)
-    return numbers * (count // parts) + np.minimum(numbers, count % parts)
+    """Divide `count` items evenly. Return where each part starts, and where the last one ends.
+
+    The longer parts come first.
+    """
+    part_numbers = np.arange(parts + 1)
+    return part_numbers * (count // parts) + np.minimum(part_numbers, count % parts)
 
 
 def part_sizes(count: int, parts: int) -> list[int]:
+    """Return the size of each of the parts that `part_bounds` makes."""
     return list(map(int, np.diff(part_bounds(count, parts))))
 
 
 def without_repeats(column: Array) -> Array:
-    """A column's first row if all rows have the same bytes, or objects; otherwise all of it."""
-    return column[:1] if column.tobytes() == column[:1].tobytes() * len(column) else column
+    """Return only a column's first row if all its rows are the same, and otherwise all of it.
+
+    Rows are compared by their bytes, so objects are compared by identity.
+    """
+    first_row = column[:1]
+    if column.tobytes() == first_row.tobytes() * len(column):
+        return first_row
+    return column

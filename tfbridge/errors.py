@@ -32,21 +32,22 @@ class CorruptRecordError(TFBridgeError):
 
 
 class DamagedFile(CorruptRecordError):
-    """Damage met while reading a file in order, with its parts for a caller that goes on."""
+    """Damage found while reading a file in order. Its attributes let a caller read on past it."""
 
-    problem = ""
-    length = 0  # What the damaged frame's header claims, if that header is sound.
+    problem = ""  # The message, without the location.
+    length = 0  # The payload length in the damaged record's header, if that header is intact.
 
     @classmethod
     def at(cls, where: str, problem: str, length: int = 0) -> DamagedFile:
-        """Return the error for `problem` at the place `where`, with its parts kept."""
+        """Return the error for `problem` at the location `where`."""
         error = cls(f"{where}: {problem}")
-        error.problem, error.length = problem, length
+        error.problem = problem
+        error.length = length
         return error
 
 
 class ForeignFile(CorruptRecordError):
-    """A file that is recognisably of another kind, and for all we know intact."""
+    """A file is recognisably in another format, and may well be intact."""
 
 
 class FeatureError(TFBridgeError):
@@ -72,6 +73,7 @@ class ErrorWithAdvice(TFBridgeError):
         return error
 
     def set_advice(self, advice: str) -> None:
+        """Replace the advice in the message."""
         self.args = (f"{self.problem} {advice}{self.hint}",)
 
     def within(self: Advised, location: str) -> Advised:
@@ -106,8 +108,8 @@ class UndecodableImage(ErrorWithAdvice, CorruptRecordError):
 class StorageError(TFBridgeError, OSError):
     """A remote store failed or refused."""
 
-    is_transient = False
-    is_denied = False
+    is_transient = False  # Whether trying again later may succeed.
+    is_denied = False  # Whether the store answered with status 401 or 403.
 
 
 class InputError(TFBridgeError):
@@ -131,7 +133,7 @@ class RowError(Exception):
         self.error = error
 
     def at(self, where: str) -> TFBridgeError:
-        """Return the error for users, with the record's place in front of its message."""
+        """Return the error for users, with the record's location in front of its message."""
         return self.error.within(where)
 
 
@@ -149,13 +151,16 @@ def remap_error_rows(rows: Any) -> Iterator[None]:
 
 
 def describe_record(path: str, record: int, offset: int, compressed: bool = False) -> str:
-    """Say where a record is, the same way in every message."""
+    """Return a record's location, worded the same way for every message."""
     unit = "uncompressed byte" if compressed else "byte"
     return f"{path}: record {record} at {unit} offset {offset}"
 
 
 def add_location(error: Exception, location: str, doing: str) -> None:
-    """Name where a user's function failed, without changing the type that they may be catching."""
+    """Add to an error the location of the record on which a user's function failed.
+
+    The error keeps its type, because the user may be catching it.
+    """
     if isinstance(error, TFBridgeError):
         error.within(location)
     elif hasattr(error, "add_note"):  # Python 3.11 and later.
@@ -189,4 +194,6 @@ def require_int(name: str, value: Any, minimum: int | None = None) -> int:
 
 def require_bytes(name: str, size: Any) -> int:
     """Return a number of bytes as an int. It may be written as a float, such as 8e9."""
-    return require_int(name, int(size) if isinstance(size, float) and size % 1 == 0 else size, 0)
+    if isinstance(size, float) and size % 1 == 0:
+        size = int(size)
+    return require_int(name, size, minimum=0)

@@ -1,4 +1,4 @@
-"""Refusing an assignment to an argument that was read when the object was created."""
+"""Refusing assignments such as `dataset.shuffle = True`, which would silently have no effect."""
 
 from __future__ import annotations
 
@@ -8,10 +8,18 @@ import sys
 
 from tfbridge.errors import ArgumentError
 
-# What programs assign to other libraries' datasets and loaders.
-_HABITUAL = (
-    *("transform", "transforms", "target_transform", "epoch"),
-    *("batch_size", "shuffle", "seed", "collate_fn", "drop_last", "pin_memory"),
+# Attributes that programs often assign on other libraries' datasets and loaders.
+_COMMONLY_ASSIGNED = (
+    "transform",
+    "transforms",
+    "target_transform",
+    "epoch",
+    "batch_size",
+    "shuffle",
+    "seed",
+    "collate_fn",
+    "drop_last",
+    "pin_memory",
 )
 
 
@@ -22,31 +30,36 @@ class FixedArgumentError(ArgumentError, AttributeError):
 class FixedArguments:
     """A base for classes whose constructor arguments cannot be assigned as attributes later.
 
-    Any other attribute can. So can these in a constructor, where a subclass may keep its own.
+    Any other attribute can be. So can these inside `__init__`, where a subclass may store them.
     """
 
     def __setattr__(self, name: str, value: object) -> None:
-        is_fixed = name[0] != "_" and name in _argument_names(type(self))  # type: ignore[arg-type]
+        is_fixed = name[0] != "_" and name in _fixed_names(type(self))  # type: ignore[arg-type]
         if is_fixed and not _is_under_construction(self):
-            kind = type(self).__name__
-            advice = f"Create a new {kind}, with the arguments that you want."
+            class_name = type(self).__name__
+            if name == "epoch":
+                advice = "Call set_epoch."
+            else:
+                advice = f"Create a new {class_name}, with the arguments that you want."
             raise FixedArgumentError(
-                f"assigning to {kind}.{name} would have no effect. "
-                + ("Call set_epoch." if name == "epoch" else advice)
+                f"assigning to {class_name}.{name} would have no effect. {advice}"
             )
         super().__setattr__(name, value)
 
 
 @functools.cache
-def _argument_names(kind: type) -> frozenset[str]:
-    names = set(_HABITUAL)
-    for base in kind.__mro__:
-        if base.__module__.partition(".")[0] == "tfbridge" and "__init__" in vars(base):
+def _fixed_names(cls: type) -> frozenset[str]:
+    """Return the attributes that cannot be assigned on instances of a class."""
+    names = set(_COMMONLY_ASSIGNED)
+    for base in cls.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package == "tfbridge" and "__init__" in vars(base):
             names.update(inspect.signature(vars(base)["__init__"]).parameters)
-    # A property decides for itself.
-    return frozenset(name for name in names if not isinstance(getattr(kind, name, None), property))
+    # A property decides for itself whether it can be assigned.
+    return frozenset(name for name in names if not isinstance(getattr(cls, name, None), property))
 
 
 def _is_under_construction(instance: object) -> bool:
-    assigner = sys._getframe(2)
+    """Return whether the assignment is made in the instance's `__init__`."""
+    assigner = sys._getframe(2)  # The caller of `__setattr__`.
     return assigner.f_code.co_name == "__init__" and assigner.f_locals.get("self") is instance

@@ -1,4 +1,4 @@
-"""Sizes beyond which data is taken for damaged or hostile, before memory is spent on it."""
+"""Size limits, which reject damaged or hostile data before memory is allocated for it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from multiprocessing.context import get_spawning_popen
 from tfbridge.errors import ArgumentError, CorruptRecordError, require_int
 
 current = {
-    "record_bytes": 2**31,  # Protobuf's own.
+    "record_bytes": 2**31,  # Protobuf's limit.
     "feature_values": 2**28,
-    "image_pixels": 178_956_970,  # Pillow's own.
+    "image_pixels": 178_956_970,  # Pillow's limit.
     "decompressed_bytes": 2**38,
 }
 
@@ -37,10 +37,13 @@ class LimitsSnapshot:
     """A token that, when pickled for a spawned process, sets the current limits there."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _arrived, (dict(current) if get_spawning_popen() else {},)
+        if get_spawning_popen():
+            return _arrived, (dict(current),)
+        return _arrived, ({},)  # An ordinary pickle must not change the limits where it is loaded.
 
 
 def _arrived(limits: dict[str, int]) -> LimitsSnapshot:
+    """Set the limits when a `LimitsSnapshot` is unpickled. Stored pickles name this function."""
     current.update(limits)
     return LimitsSnapshot()
 
