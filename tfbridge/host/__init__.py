@@ -1,1 +1,1 @@
-"""What this machine offers a process: cores, memory, threads, and the libraries beside us."""
+"""The resources of a process's host: cores, memory, threads, and other loaded libraries."""

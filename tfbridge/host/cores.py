@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""How many cores this process may use, given its CPU affinity and its control groups' limits."""
 
 from __future__ import annotations
 
@@ -12,57 +12,77 @@ from tfbridge.host.cgroups import groups_of, text_of
 
 
 def allowed_cores() -> int:
-    """The number of cores that this process may run on, or its CPU quota if that is less."""
+    """Return the number of cores that this process may run on, or its CPU quota if that is less."""
     return share_of_cores(1)
 
 
 def share_of_cores(ranks: int) -> int:
-    """The cores of one of this host's `ranks`.
+    """Return the number of cores for one of the `ranks` processes on this host.
 
-    What is divided is what the ranks have together. The cores that this process is bound to only
-    cap its share, because a launcher may have divided them already.
+    Only what the ranks have together is divided. This process's affinity just caps its share,
+    because a launcher may have divided the cores already.
     """
-    bound = _bound_cores()
-    shares = [len(bound), _common_cores(bound, ranks) / ranks]
+    affinity = _affinity()
+    limits = [len(affinity), _count_shared_cores(affinity, ranks) / ranks]
     groups = groups_of("cpu")
-    common = _common(groups, ranks)
-    shares += (_quota(group) / (ranks if group in common else 1) for group in groups)
-    return math.ceil(min(shares))
+    shared_groups = _shared_groups(groups, ranks)
+    for group in groups:
+        quota = _read_quota(group)
+        if group in shared_groups:
+            quota /= ranks
+        limits.append(quota)
+    return math.ceil(min(limits))
 
 
-def _bound_cores() -> set[int]:
+def _affinity() -> set[int]:
+    """Return the cores that this process is bound to."""
     if hasattr(os, "sched_getaffinity"):
         return set(os.sched_getaffinity(0))
     return set(range(os.cpu_count() or 1))
 
 
-def _common_cores(bound: set[int], ranks: int) -> int:
-    """How many cores the container or the job has, or failing that the host."""
-    for group in _common(groups_of("cpuset"), ranks) if ranks > 1 else ():
-        listed = text_of(group / "cpuset.cpus.effective") or text_of(group / "cpuset.cpus")
-        spans = re.findall(r"(\d+)(?:-(\d+))?", listed)
-        cores = {
-            core for first, last in spans for core in range(int(first), int(last or first) + 1)
-        }
-        if cores >= bound:
-            return len(cores)
-    return max(os.cpu_count() or 1, len(bound))
+def _count_shared_cores(affinity: set[int], ranks: int) -> int:
+    """Return how many cores the container or the job has, or failing that the host."""
+    if ranks > 1:
+        for group in _shared_groups(groups_of("cpuset"), ranks):
+            cores = _read_cpuset(group)
+            if cores >= affinity:
+                return len(cores)
+    return max(os.cpu_count() or 1, len(affinity))
 
 
-def _quota(group: Path) -> float:
-    """The cores' worth of time that a group may take."""
-    words = text_of(group / "cpu.max").split() or [
-        text_of(group / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    ]
+def _read_cpuset(group: Path) -> set[int]:
+    """Return the cores of a group, which it lists as in "0-3,8"."""
+    text = text_of(group / "cpuset.cpus.effective") or text_of(group / "cpuset.cpus")
+    cores: set[int] = set()
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
+        cores.update(range(int(first), int(last or first) + 1))
+    return cores
+
+
+def _read_quota(group: Path) -> float:
+    """Return how many cores' worth of time a group may use. It is infinite if there is no limit."""
+    fields = text_of(group / "cpu.max").split()
+    if not fields:  # Version 1 has a file for each.
+        fields = [text_of(group / "cpu.cfs_quota_us"), text_of(group / "cpu.cfs_period_us")]
     try:
-        quota, period = map(int, words)
+        quota, period = map(int, fields)
     except ValueError:  # There is none, or it is "max".
         return math.inf
-    return quota / period if quota > 0 and period > 0 else math.inf
+    if quota > 0 and period > 0:
+        return quota / period
+    return math.inf
 
 
 @functools.lru_cache(maxsize=16)  # Workers that start later must not change the answer.
-def _common(groups: tuple[Path, ...], ranks: int) -> tuple[Path, ...]:
-    """The groups that hold all the ranks: all but an innermost that has too few processes."""
-    processes = text_of(groups[0] / "cgroup.procs").split() if groups else []
-    return groups[1:] if 0 < len(processes) < ranks else groups
+def _shared_groups(groups: tuple[Path, ...], ranks: int) -> tuple[Path, ...]:
+    """Return the groups that contain all the ranks.
+
+    That is all of them, unless the innermost has too few processes.
+    """
+    if not groups:
+        return groups
+    num_processes = len(text_of(groups[0] / "cgroup.procs").split())
+    if 0 < num_processes < ranks:
+        return groups[1:]
+    return groups

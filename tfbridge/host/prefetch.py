@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 READ_AHEAD = 1 << 30
 _MIN_JOBS_AHEAD = 2
+_TASKS_PER_THREAD = 2  # So that a thread that finishes a task finds another in the queue.
 _THREAD_PREFIX = "tfbridge-load"
 
 
@@ -26,13 +26,16 @@ class Job(NamedTuple):
     size: float = 0
 
     def then(self, change: Callable[[Any], Any]) -> Job:
-        """The same job, with `change` applied to its result."""
+        """Return the same job, with `change` applied to its result."""
         return Job(self.tasks, lambda results: change(self.finish(results)), self.size)
 
 
 @contextlib.contextmanager
 def thread_pool(num_threads: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool for one pass. None lives on a dataset: a pool that is used and then forked hangs."""
+    """Create a pool for one pass, and shut it down at the end.
+
+    Never keep one on a dataset: a pool that is used and then forked hangs.
+    """
     pool = ThreadPoolExecutor(num_threads, _THREAD_PREFIX)
     try:
         yield pool
@@ -48,7 +51,7 @@ def shut_down(pool: ThreadPoolExecutor, wait: bool = True) -> None:
 
 
 def run_now(job: Job, num_threads: int) -> Any:
-    """The result of one job."""
+    """Run one job, and return its result."""
     if num_threads == 1 or len(job.tasks) <= 1:
         return job.finish([task() for task in job.tasks])
     with thread_pool(num_threads) as pool:
@@ -61,39 +64,62 @@ def run_ahead(
     """Yield the result of each job. The threads end when the generator does.
 
     It starts enough jobs to keep the threads busy, as far as their sizes fit in `room()` bytes.
-    Two are always let in, whatever their size.
+    Two are always started, whatever their size.
     """
-    pending: deque[tuple[Job, list[Future[Any]]]] = deque()
-    waiting: list[Job] = []  # The next one, if it has been made and lacks room.
-    sizes: deque[float] = deque()  # Of the pending jobs, and of the one that is awaited.
-    num_tasks = 0
+    with thread_pool(num_threads) as pool:
+        queue = _JobQueue(jobs, pool, num_threads, room)
+        queue.start_jobs(num_awaited=0)
+        while queue.started:
+            yield queue.take_result()
 
-    def top_up(awaited: int) -> None:
-        nonlocal num_tasks
-        while len(pending) < _MIN_JOBS_AHEAD or num_tasks < 2 * num_threads:
-            waiting[:] = waiting or itertools.islice(jobs, 1)
-            if not waiting:
-                return
-            if len(pending) + awaited >= _MIN_JOBS_AHEAD and sum(sizes) + waiting[0].size > room():
-                return
-            pending.append((job := waiting.pop(), list(map(pool.submit, job.tasks))))
-            sizes.append(job.size)
-            num_tasks += len(job.tasks) or 1
 
-    def take() -> Any:
-        nonlocal num_tasks
-        job, futures = pending.popleft()
-        num_tasks -= len(futures) or 1
-        top_up(1)
+class _JobQueue:
+    """The jobs that `run_ahead` has started, oldest first."""
+
+    def __init__(
+        self,
+        jobs: Iterator[Job],
+        pool: ThreadPoolExecutor,
+        num_threads: int,
+        room: Callable[[], int],
+    ) -> None:
+        self._jobs = jobs
+        self._pool = pool
+        self._wanted_tasks = _TASKS_PER_THREAD * num_threads
+        self._room = room
+        self.started: deque[tuple[Job, list[Future[object]]]] = deque()
+        self._num_tasks = 0  # In `started`. A job without tasks counts as one.
+        self._sizes: deque[float] = deque()  # Of those jobs, and of the one that is awaited.
+        self._next_job: Job | None = None  # It has been made, and waits for room.
+
+    def start_jobs(self, num_awaited: int) -> None:
+        """Start jobs until there are enough, or the next does not fit.
+
+        `num_awaited` jobs have left `started`, but still use memory.
+        """
+        while len(self.started) < _MIN_JOBS_AHEAD or self._num_tasks < self._wanted_tasks:
+            if self._next_job is None:
+                self._next_job = next(self._jobs, None)
+            job = self._next_job
+            if job is None:
+                return
+            has_minimum = len(self.started) + num_awaited >= _MIN_JOBS_AHEAD
+            if has_minimum and sum(self._sizes) + job.size > self._room():
+                return
+            self._next_job = None
+            self.started.append((job, list(map(self._pool.submit, job.tasks))))
+            self._sizes.append(job.size)
+            self._num_tasks += len(job.tasks) or 1
+
+    def take_result(self) -> object:
+        """Wait for the oldest job, and return its result."""
+        job, futures = self.started.popleft()
+        self._num_tasks -= len(futures) or 1
+        self.start_jobs(num_awaited=1)
         if len(futures) > 1:
             wait(futures)  # Wakes this thread once, not once a task.
         result = job.finish([future.result() for future in futures])
-        sizes.popleft()
-        if waiting:
-            top_up(0)
+        self._sizes.popleft()
+        if self._next_job is not None:
+            self.start_jobs(num_awaited=0)
         return result
-
-    with thread_pool(num_threads) as pool:
-        top_up(0)
-        while pending:
-            yield take()

@@ -1,30 +1,35 @@
-"""Arrays that never change, held once by all the processes of a host that make the same."""
+"""Immutable arrays, stored once for all the processes of a host that build the same array."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from tfbridge.arrays import Array, Held
 from tfbridge.host.shared_log import SharedLog
 
-_MAX_PRIVATE = 1 << 17  # Sharing takes file descriptors, which are dearer than this many items.
+_MAX_PRIVATE = 1 << 17  # Sharing takes file descriptors, which cost more than this many items.
 
 
 def hold(name: str, size: int, chunks: Iterable[Array]) -> Held:
-    """The array of `size` items that these chunks make. Equal ones of one `name` share memory."""
-    return _Private(chunks) if size <= _MAX_PRIVATE else _Shared(name, chunks)
+    """Join chunks into an array of `size` items. Large, equal arrays of one `name` share memory."""
+    if size <= _MAX_PRIVATE:
+        return _Private(chunks)
+    return _Shared(name, chunks)
 
 
 class _Private:
+    """An array in this process's own memory."""
+
     def __init__(self, chunks: Iterable[Array]) -> None:
         self.values = np.concatenate(list(chunks))
 
 
 class _Shared:
+    """An array in shared memory."""
+
     def __init__(self, name: str, chunks: Iterable[Array]) -> None:
         self._log = SharedLog(name)
         for chunk in chunks:
@@ -35,5 +40,5 @@ class _Shared:
     def values(self) -> Array:
         return np.frombuffer(self._log.data(), self._dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: own for name, own in vars(self).items() if name != "values"}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "values"}

@@ -1,4 +1,4 @@
-"""Bytes that grow at their end, held once by all the processes of a host that make the same."""
+"""Append-only bytes, stored once for all the processes of a host that append the same bytes."""
 
 from __future__ import annotations
 
@@ -9,52 +9,60 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.host import shared_memory
+from tfbridge.arrays import Array, Ints
+from tfbridge.host.shared_memory import KEY_BYTES, SharedMemory
 
-_HEADER = 64  # The memory's key, and then how many bytes it holds.
-_STEP = 16 << 20
+_HEADER_BYTES = 64  # The memory's key, and then how many bytes follow the header.
+_CHUNK_BYTES = 16 << 20
 
 
 class SharedLog:
     """A sequence of bytes in shared memory.
 
-    Logs of one `name` share memory for as long as they agree, byte for byte. So nothing rests on
-    the name: one that differs moves to memory of its own.
+    Logs of one `name` share memory for as long as they agree, byte for byte. So correctness does
+    not depend on the name: a log that differs moves to memory of its own.
     """
 
     def __init__(self, name: str) -> None:
-        self.size, self._name = 0, name
-        self._memory = self._attached(b"")
+        self.size = 0
+        self._name = name
+        self._memory = self._attach(b"")
 
-    def append(self, content: Any) -> None:
-        """Add the bytes of any contiguous buffer."""
+    def append(self, content: bytes | bytearray | memoryview | Array) -> None:
+        """Add the bytes of a contiguous buffer."""
         chunk = np.frombuffer(content, np.uint8).data
-        if not _agrees(self._memory, self.size, chunk):
-            fork, at = self._attached(self.digest() + hashlib.sha256(chunk).digest()), 0
-            for own in self._chunks():
-                _agrees(fork, at, own)
-                at += len(own)
-            _agrees(fork, at, chunk)
-            self._memory = fork
+        if not _write_or_compare(self._memory, self.size, chunk):
+            self._memory = self._branch_off(chunk)
         self.size += len(chunk)
 
     def data(self) -> memoryview:
-        """A new read-only mapping of the content."""
-        return self._memory.mapped(_HEADER + self.size)[_HEADER:]
+        """Return a new read-only mapping of the content."""
+        return self._memory.mapped(_HEADER_BYTES + self.size)[_HEADER_BYTES:]
 
     def digest(self) -> bytes:
+        """Return the SHA-256 of the content."""
         digest = hashlib.sha256()
         for chunk in self._chunks():
             digest.update(chunk)
         return digest.digest()
 
     def _chunks(self) -> Iterator[bytes]:
-        for at in range(0, self.size, _STEP):
-            yield self._memory.read(_HEADER + at, min(_STEP, self.size - at))
+        for offset in range(0, self.size, _CHUNK_BYTES):
+            yield self._memory.read(_HEADER_BYTES + offset, min(_CHUNK_BYTES, self.size - offset))
 
-    def _attached(self, mark: bytes) -> shared_memory.SharedMemory:
-        key = hashlib.sha256(f"log {self._name}".encode() + mark).digest()
-        return shared_memory.SharedMemory.attach(key, _HEADER, _HEADER)
+    def _branch_off(self, new_chunk: memoryview) -> SharedMemory:
+        """Return other memory, which has this log's content followed by `new_chunk`."""
+        memory = self._attach(self.digest() + hashlib.sha256(new_chunk).digest())
+        offset = 0
+        for chunk in self._chunks():
+            _write_or_compare(memory, offset, chunk)
+            offset += len(chunk)
+        _write_or_compare(memory, offset, new_chunk)
+        return memory
+
+    def _attach(self, branch_id: bytes) -> SharedMemory:
+        key = hashlib.sha256(f"log {self._name}".encode() + branch_id).digest()
+        return SharedMemory.attach(key, _HEADER_BYTES, _HEADER_BYTES)
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a process that is being started is sure to find the memory still there.
@@ -67,23 +75,24 @@ class SharedLog:
             SharedLog.__init__(self, state["name"])
             for chunk in state["chunks"]:
                 self.append(chunk)
-        elif _used(state["_memory"])[0] >= state["size"]:
+        elif _size_field(state["_memory"])[0] >= state["size"]:
             vars(self).update(state)
         else:
             raise OSError("a worker cannot reach its parent's memory. Start workers with fork.")
 
 
-def _used(memory: shared_memory.SharedMemory) -> Any:
-    return np.frombuffer(memory.data, np.int64, 1, shared_memory.KEY_BYTES)
+def _size_field(memory: SharedMemory) -> Ints:
+    """Return a writable view of the header's one number: how many bytes follow the header."""
+    return np.frombuffer(memory.data, np.int64, count=1, offset=KEY_BYTES)
 
 
-def _agrees(memory: shared_memory.SharedMemory, at: int, chunk: Any) -> bool:
-    """Write what the memory lacks of a chunk, unless it holds other bytes there."""
+def _write_or_compare(memory: SharedMemory, offset: int, chunk: bytes | memoryview) -> bool:
+    """Write what the memory lacks of a chunk. Return False if it has other bytes at `offset`."""
     with memory.locked():
-        used = _used(memory)
-        held = min(int(used[0]) - at, len(chunk))
-        if memory.read(_HEADER + at, held) != bytes(chunk[:held]):
+        size_field = _size_field(memory)
+        num_present = min(int(size_field[0]) - offset, len(chunk))
+        if memory.read(_HEADER_BYTES + offset, num_present) != bytes(chunk[:num_present]):
             return False
-        memory.write(_HEADER + at + held, chunk[held:])
-        used[0] += len(chunk) - held
+        memory.write(_HEADER_BYTES + offset + num_present, chunk[num_present:])
+        size_field[0] += len(chunk) - num_present
     return True

@@ -1,7 +1,8 @@
 """Memory that unrelated processes of one user find by a key, and that ends with the last of them.
 
 A named file in /dev/shm would outlive a killed job, and Docker gives that directory 64 MB. So the
-memory has no name: each holder leaves an empty marker that says where in /proc to find it.
+memory is an anonymous file. Each process that has it open leaves a marker: an empty file named
+KEY.PID.DESCRIPTOR.INODE, from which the others can open it through /proc.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-Shared = TypeVar("Shared", bound="SharedMemory")
+Self = TypeVar("Self", bound="SharedMemory")
 
 KEY_BYTES = 32  # The memory starts with its key.
 _POLL_SECONDS = 0.005
@@ -40,39 +41,43 @@ os.register_at_fork(after_in_child=_renew_thread_lock)
 
 
 class SharedMemory:
-    """One process's hold on the memory of a key, which is mapped as `data`."""
+    """One process's handle on the memory of a key, which is mapped as `data`. Use `attach`."""
 
     def __init__(self, key: bytes, size: int, reserved: int) -> None:
-        self._recipe = key, size, reserved
-        with _markers() as directory:
-            found = None if directory is None else _find(directory, key)
-            self._descriptor = self._create(key, size, reserved) if found is None else found
+        self._recipe = (key, size, reserved)  # The arguments of `attach`.
+        with _lock_marker_directory() as directory:
+            descriptor = None
+            if directory is not None:
+                descriptor = _open_existing(directory, key)
+            if descriptor is None:
+                descriptor = self._create(key, size, reserved)
+            self._descriptor = descriptor
             marker = None
             if directory is not None:
-                inode = os.fstat(self._descriptor).st_ino
-                marker = directory / f"{key.hex()}.{os.getpid()}.{self._descriptor}.{inode}"
-                marker.touch()
+                marker = _leave_marker(directory, key, descriptor)
         self.can_be_found = marker is not None and os.path.isdir("/proc/self/fd")
-        weakref.finalize(self, _release, self._descriptor, marker, os.getpid())
-        self.data = memoryview(mmap.mmap(self._descriptor, size))
+        weakref.finalize(self, _release, descriptor, marker, os.getpid())
+        self.data = memoryview(mmap.mmap(descriptor, size))
 
     @classmethod
-    def attach(cls: type[Shared], key: bytes, size: int, reserved: int) -> Shared:
-        """The memory of this key, which is made, and zero, if no process holds it.
+    def attach(cls: type[Self], key: bytes, size: int, reserved: int) -> Self:
+        """Return the memory of this key. If no process has it, create it, filled with zeros.
 
-        Its first `reserved` bytes exist; `write` any others before reading.
+        Only its first `reserved` bytes are allocated. `write` any others before reading them.
         """
         with _thread_lock:
-            memory: Any = _attached.get(key) or cls(key, size, reserved)
+            memory = _attached.get(key)
+            if memory is None:
+                memory = cls(key, size, reserved)
             _attached[key] = memory
-            return memory  # type: ignore[no-any-return]
+            return cast(Self, memory)
 
     def __reduce__(self) -> tuple[object, ...]:
         return self.attach, self._recipe
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """A block that excludes other threads and processes. A killed holder's lock is released."""
+        """Exclude other threads and processes for a block. A killed holder's lock is released."""
         with _thread_lock:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
             try:
@@ -81,22 +86,23 @@ class SharedMemory:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Bytes that were written, which may lie beyond the mapped `data`."""
+        """Read bytes that were written. They may lie beyond the mapped `data`."""
         return os.pread(self._descriptor, size, offset)
 
     def mapped(self, size: int) -> memoryview:
-        """The first `size` bytes, read-only. They must exist, and may lie beyond `data`."""
+        """Map the first `size` bytes, read-only. They must exist, and may lie beyond `data`."""
         return memoryview(mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ))
 
     def write(self, offset: int, content: Any) -> None:
-        """Store bytes. Where memory runs out this raises, while `data` would give a bus error."""
-        _write(self._descriptor, offset, content)
+        """Store any buffer. Where memory runs out this raises, while `data` gives a bus error."""
+        _write_all(self._descriptor, offset, memoryview(content))
 
     def _create(self, key: bytes, size: int, reserved: int) -> int:
+        """Create the memory, and return its descriptor."""
         descriptor = self._new_file()
         try:
             os.ftruncate(descriptor, size)
-            _write(descriptor, 0, key.ljust(reserved, b"\0"))
+            _write_all(descriptor, 0, memoryview(key.ljust(reserved, b"\0")))
         except OSError:
             os.close(descriptor)
             raise
@@ -105,11 +111,13 @@ class SharedMemory:
     def _new_file(self) -> int:
         if hasattr(os, "memfd_create"):
             return os.memfd_create("tfbridge-cache")
-        return _nameless("/dev/shm" if os.path.isdir("/dev/shm") else None)
+        if os.path.isdir("/dev/shm"):
+            return _create_anonymous_file("/dev/shm")
+        return _create_anonymous_file()
 
 
 class SharedFile(SharedMemory):
-    """The same in the temporary directory, for what may not fit in memory."""
+    """A `SharedMemory` that is kept in the temporary directory, for what may not fit in memory."""
 
     @property
     def descriptor(self) -> int:
@@ -117,9 +125,9 @@ class SharedFile(SharedMemory):
 
     @contextlib.contextmanager
     def claimed(self, offset: int) -> Iterator[None]:
-        """A block that no other process is in for the same `offset`. It excludes no thread."""
+        """Lock the byte at `offset` for a block. That excludes other processes, but no thread."""
         while True:
-            # Not a waiting lock, which takes the threads of two processes for a deadlock.
+            # Poll, because a blocking lock takes the threads of two processes for a deadlock.
             with contextlib.suppress(BlockingIOError, PermissionError):
                 fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
                 break
@@ -130,30 +138,38 @@ class SharedFile(SharedMemory):
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, offset)
 
     def _new_file(self) -> int:
-        return _nameless(None)
+        return _create_anonymous_file()
 
 
-def _nameless(directory: str | None) -> int:
+def _create_anonymous_file(directory: str | None = None) -> int:
+    """Return the descriptor of a new file without a name, by default in the temporary directory."""
     with tempfile.TemporaryFile(dir=directory, prefix="tfbridge-") as file:
         return os.dup(file.fileno())
 
 
-def _write(descriptor: int, offset: int, content: Any) -> None:
-    rest = memoryview(content)
-    while rest:
-        count = os.pwrite(descriptor, rest, offset)
-        rest, offset = rest[count:], offset + count
+def _write_all(descriptor: int, offset: int, data: memoryview) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data = data[count:]
+        offset += count
 
 
-def _find(directory: Path, key: bytes) -> int | None:
-    """A descriptor of this key's memory, or None. It clears the markers of killed processes."""
+def _leave_marker(directory: Path, key: bytes, descriptor: int) -> Path:
+    inode = os.fstat(descriptor).st_ino
+    marker = directory / f"{key.hex()}.{os.getpid()}.{descriptor}.{inode}"
+    marker.touch()
+    return marker
+
+
+def _open_existing(directory: Path, key: bytes) -> int | None:
+    """Return a descriptor of this key's memory, or None. Remove the markers of killed processes."""
     for marker in directory.glob("*.*.*.*"):
-        name, pid, number, inode = marker.name.split(".")
-        link = f"/proc/{pid}/fd/{number}"
+        hex_key, pid, descriptor, inode = marker.name.split(".")
+        link = f"/proc/{pid}/fd/{descriptor}"
         with contextlib.suppress(OSError):
             if os.stat(link).st_ino == int(inode):
-                if name != key.hex():
-                    continue
+                if hex_key != key.hex():
+                    continue  # The marker is valid, but for other memory.
                 with open(link, "r+b", buffering=0) as file:
                     if file.read(KEY_BYTES) == key:
                         return os.dup(file.fileno())
@@ -162,15 +178,17 @@ def _find(directory: Path, key: bytes) -> int | None:
 
 
 @contextlib.contextmanager
-def _markers() -> Iterator[Path | None]:
+def _lock_marker_directory() -> Iterator[Path | None]:
+    """Lock and yield the directory of this user's markers. If that fails, warn and yield None."""
     directory = Path(tempfile.gettempdir(), f"tfbridge-{os.getuid()}-{socket.gethostname()}")
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         try:
             directory.mkdir(0o700, exist_ok=True)
             status = directory.lstat()
             if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
                 raise PermissionError(f"{directory} is not this user's")
-            fcntl.lockf(held.enter_context(open(directory / "lock", "ab")), fcntl.LOCK_EX)
+            lock_file = stack.enter_context(open(directory / "lock", "ab"))
+            fcntl.lockf(lock_file, fcntl.LOCK_EX)
         except OSError as error:
             warnings.warn(
                 f"each rank will keep a cache of its own ({error}). Point TMPDIR at a local "
@@ -182,7 +200,8 @@ def _markers() -> Iterator[Path | None]:
             yield directory
 
 
-def _release(descriptor: int, marker: Path | None, owner: int) -> None:
-    if marker is not None and os.getpid() == owner:
+def _release(descriptor: int, marker: Path | None, owner_pid: int) -> None:
+    """Close the memory. A forked child leaves its parent's marker alone."""
+    if marker is not None and os.getpid() == owner_pid:
         marker.unlink(missing_ok=True)
     os.close(descriptor)

@@ -23,7 +23,7 @@ os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 def import_tensorflow() -> Any:
-    """The `tensorflow` module. Importing does not start it, so workers can still be forked."""
+    """Return the `tensorflow` module. Importing starts no threads, so workers can still fork."""
     try:
         return importlib.import_module("tensorflow")
     except ImportError as error:
@@ -32,20 +32,21 @@ def import_tensorflow() -> Any:
 
 @functools.cache
 def hide_gpus() -> None:
-    """Keep TensorFlow off the GPUs, as it takes all of every one that it sees.
+    """Keep TensorFlow off the GPUs, as it takes all the memory of each that it sees.
 
-    If it runs already, that was the user's choice.
+    If it is running already, this does nothing: that was the user's choice.
     """
     with contextlib.suppress(RuntimeError):
         import_tensorflow().config.set_visible_devices([], "GPU")
 
 
-def on_cpu() -> Any:
-    """The context in which to run ops."""
+def on_cpu() -> contextlib.AbstractContextManager[object]:
+    """Return the context in which to run TensorFlow's ops. Raise if they would hang."""
     if _is_forked_while_running:
         raise ArgumentError(
             "TensorFlow was already running when this worker was forked, so its threads are gone "
             "and it would hang. Use num_workers=0, or multiprocessing_context='spawn'."
         )
     hide_gpus()
-    return import_tensorflow().device("/CPU:0")
+    device: contextlib.AbstractContextManager[object] = import_tensorflow().device("/CPU:0")
+    return device
