@@ -1,4 +1,8 @@
-"""What one `iter(dataset)` does in any process: learn its epoch, and report how far it gets."""
+"""What one `iter(dataset)` does in any process: learn its epoch, and report how far it gets.
+
+In a DataLoader's worker it does both through a proxy, whose calls are methods of `_Workers` in
+`epoch_counter.py`, and run in the parent process.
+"""
 
 from __future__ import annotations
 
@@ -25,18 +29,22 @@ class CountedPass:
     def __init__(self, counter: EpochCounter) -> None:
         worker = get_worker_info()
         self._counter = counter
-        self._worker_id = worker.id if worker else 0
-        self._proxy = counter.proxy if worker else None
+        self._worker_id = 0
+        self._proxy = None
+        if worker:
+            self._worker_id = worker.id
+            self._proxy = counter.proxy
         self._topology = counter.state.begin_pass().topology
-        self._loader_pass: int | None = None  # Set if this is the first in a DataLoader's pass.
+        # The number of the DataLoader's pass, if this is the worker's first pass within that.
+        self._loader_pass: int | None = None
         self._num_items = 0
         self._items_per_batch = 1
         self._rank_check = PeriodicCheck()
+        self._fetcher: weakref.ref[object] | None = None
         if self._proxy is None:
-            self._progress = self._tracked()
-        else:
-            fetcher = upstream.current_fetcher()
-            self._fetcher = fetcher and weakref.ref(fetcher)
+            self._progress = self._track_new_progress()
+        elif fetcher := upstream.current_fetcher():
+            self._fetcher = weakref.ref(fetcher)
 
     @property
     def start(self) -> Start:
@@ -46,7 +54,7 @@ class CountedPass:
     @property
     def topology(self) -> Topology:
         """The rank for which the pass reads."""
-        _ = self._progress  # A worker is told both at once.
+        _ = self._progress  # A worker learns its rank when it asks for its epoch.
         return self._topology or self._counter.state.placement.resolve()
 
     @property
@@ -61,20 +69,20 @@ class CountedPass:
             self._proxy.call("resume", self._worker_id, resumed)
 
     def check_in_parent(self, check: Callable[[], None]) -> None:
-        """Have the first worker's parent run a `check` that can be pickled, and raise its error."""
+        """In worker 0, have the parent process run a picklable `check`, and raise its error."""
         if self._proxy and self._worker_id == 0:
-            self._proxy.call("run", check)
+            self._proxy.call("run_check", check)
 
     def prepare(self, claim: Claim | None) -> None:
-        """Get ready for the first item, and raise if another rank has another `claim`."""
+        """Get ready for the first item, and raise if another rank's values differ from these."""
         self._items_per_batch = upstream.items_being_fetched()
         if self._proxy:
             self._proxy.call("watch")
         if claim is None:
             return
-        if claim.place:
-            place = {**claim.place, "the DataLoader's batch_size": self._items_per_batch}
-            claim = claim._replace(place=place)
+        if claim.progress:
+            progress = {**claim.progress, "the DataLoader's batch_size": self._items_per_batch}
+            claim = claim._replace(progress=progress)
         if get_worker_info() is None:
             self._rank_check = self._counter.rank_check(claim)
         elif self._proxy and self._worker_id == 0 and self._loader_pass is not None:
@@ -85,35 +93,37 @@ class CountedPass:
     def count(self) -> None:
         """Note that an item is being handed out."""
         self._num_items += 1
-        self._progress.batches = -(-self._num_items // self._items_per_batch)
+        self._progress.num_batches = -(-self._num_items // self._items_per_batch)  # Rounded up.
         self._rank_check.at(self._num_items)
 
     def end(self) -> None:
         """Note that the pass has run to its end."""
-        self._progress.batches = math.inf
+        self._progress.num_batches = math.inf
 
     @functools.cached_property
     def _progress(self) -> Progress:
-        """Ask for the epoch. Only a worker gets here."""
+        """Ask the parent process for the epoch. Only a worker gets here."""
         assert self._proxy is not None
         counter = self._counter
-        number, start, topology = self._proxy.call("begin")
+        pass_number, start, topology = self._proxy.call("begin_pass")
         self._topology = topology
         # A user's dataset may go through this one many times in one pass of the DataLoader.
-        is_repeated = counter.loader_pass == (number, self._fetcher)
-        counter.loader_pass = number, self._fetcher
+        loader_pass = (pass_number, self._fetcher)
+        is_repeated = counter.loader_pass == loader_pass
+        counter.loader_pass = loader_pass
         if not is_repeated:
-            self._loader_pass = number
-        if not (is_repeated or counter.is_chosen_here):
-            counter.restart(start)
+            self._loader_pass = pass_number
+            if not counter.is_chosen_here:
+                counter.restart(start)
         counter.is_chosen_here = False
-        progress = self._tracked()
+        progress = self._track_new_progress()
         if is_repeated:
-            self._proxy.call("reach", progress.start.next.epoch)
+            self._proxy.call("report_epoch", progress.start.next.epoch)
         return progress
 
-    def _tracked(self) -> Progress:
-        reference = weakref.ref(self)
-        progress = Progress(self._counter.start(), lambda: reference() is not None)
+    def _track_new_progress(self) -> Progress:
+        """Register this pass with the counter, which takes it as open until it is collected."""
+        weak_self = weakref.ref(self)
+        progress = Progress(self._counter.start(), is_open=lambda: weak_self() is not None)
         self._counter.track(progress)
         return progress

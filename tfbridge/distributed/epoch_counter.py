@@ -1,4 +1,7 @@
-"""Deciding the epoch of each pass over a dataset, from what became of the passes before it.
+"""Deciding the epoch of each pass over a dataset, from how far the passes before it got.
+
+A pass is one iteration over the dataset. A peek is a pass that was left after one batch, and
+`next_epoch.py` has the rule for both.
 
 The counter lives in the process that owns the dataset. Workers ask it through a `WorkerLink`, so
 all workers of a pass get one answer, however they were started.
@@ -22,8 +25,7 @@ from tfbridge.distributed.next_epoch import NextEpoch
 from tfbridge.distributed.topology import Topology
 from tfbridge.distributed.worker_link import Proxy, WorkerLink, starting_link
 
-# Links answer on threads of their own.
-_lock = threading.RLock()
+_lock = threading.RLock()  # Each `WorkerLink` calls a counter from a thread of its own.
 _live_counters: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
 
 
@@ -43,53 +45,53 @@ class Start(NamedTuple):
 
 
 class Progress:
-    """How far the loop has got in one pass."""
+    """How far the training loop has got in one pass. `is_open()` is whether it may get further."""
 
     def __init__(self, start: Start, is_open: Callable[[], bool]) -> None:
         self.start = start
         self.is_open = is_open
         self.last_epoch = start.next.epoch  # Later, if a worker goes through the dataset again.
-        self.batches: float = 0  # Infinite once the pass has run to its end.
-        self.counted_batches: float = 0  # What `batches` was when the counter last looked.
+        self.num_batches: float = 0  # Infinite once the pass has run to its end.
+        self.num_counted_batches: float = 0  # What `num_batches` was when the counter last looked.
         self.resumed: dict[int, Resumed] = {}
         self.is_resumed_at_end = False  # Then the next pass may start before this one is seen.
 
     def refresh(self) -> None:
-        """Bring `batches` up to date, for a pass that does not do so itself."""
+        """Bring `num_batches` up to date, for a pass that does not do so itself."""
 
 
 class EpochCounter:
-    """The epoch of a dataset's next pass, which `set_epoch` chooses and other passes move on."""
+    """The epoch of a dataset's next pass, which `set_epoch` chooses and other passes advance."""
 
     def __init__(self, state: EpochState) -> None:
-        moment = state.now()
+        snapshot = state.now()
         self.state = state
         self.name = new_dataset_name()
-        self.proxy: Proxy | None = None  # In a worker, it reaches the `_Workers` of the original.
+        self.proxy: Proxy | None = None  # In a worker, it reaches the parent's `_Workers`.
         self.loader_pass: object = None  # In a worker, the DataLoader's pass that it last served.
         self.is_chosen_here = False  # Whether a worker has called `set_epoch` since its last pass.
-        self._start = Start(NextEpoch(moment.epoch), moment.revision > 0)
+        self._start = Start(NextEpoch(snapshot.epoch), is_chosen=snapshot.revision > 0)
         self._passes: list[Progress] = []
         self._workers: list[_Workers] = []
         _live_counters.add(self)
 
     def anew(self) -> EpochCounter:
-        """Return another dataset's counter, which starts at this one's next epoch."""
+        """Return a counter for another dataset, which starts at this one's next epoch."""
         other = EpochCounter(self.state.anew())
         other._start = self.start()._replace(resumed={})
         return other
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. A loaded position in that epoch still holds."""
+        """Choose the next pass's epoch. A position that was loaded for that epoch is kept."""
         with _lock:
             before = self.start()
             resumed = before.resumed if before.next.epoch == epoch else {}
             self.state.set_epoch(epoch)
-            self.restart(Start(NextEpoch(epoch), True, resumed))
+            self.restart(Start(NextEpoch(epoch), is_chosen=True, resumed=resumed))
             self.is_chosen_here = get_worker_info() is not None
 
     def restart(self, start: Start) -> None:
-        """Make the next pass begin at `start`, whatever becomes of the passes so far."""
+        """Make the next pass begin at `start`, however far the passes so far get."""
         self._start = start
         self._passes = []
 
@@ -98,20 +100,22 @@ class EpochCounter:
         with _lock:
             self._count_passes()
             for workers in self._workers:
-                workers.follow_loader(self._start)
+                workers.detect_new_pass(self._start)
             self._workers = [workers for workers in self._workers if not workers.link.is_closed]
             return self._start
 
     def track(self, progress: Progress) -> None:
-        """Let a pass move the epoch on."""
+        """Follow a pass, so that it can advance the epoch."""
         with _lock:
             self._passes.append(progress)
 
     def move_on(self, start: NextEpoch, is_peek: bool) -> None:
         """Note that a pass which began at `start` has handed out a batch, or has ended."""
         following = self._start.next.after(start, is_peek)
-        is_moved = following.epoch != self._start.next.epoch
-        self._start = Start(following) if is_moved else self._start._replace(next=following)
+        if following.epoch == self._start.next.epoch:
+            self._start = self._start._replace(next=following)
+        else:
+            self._start = Start(following)
 
     def resume(self, progress: Progress, worker: int, resumed: Resumed) -> None:
         """Go on from a state that was loaded into one worker's share of a pass."""
@@ -128,47 +132,55 @@ class EpochCounter:
             ended = [other for other in progress.resumed.values() if other.is_at_end]
             if len(ended) == max(resumed.state["num_workers"], 1):
                 progress.is_resumed_at_end = True
-                self._start = Start(NextEpoch(epoch if is_chosen else epoch + 1), is_chosen)
+                next_epoch = epoch if is_chosen else epoch + 1
+                self._start = Start(NextEpoch(next_epoch), is_chosen)
 
     def agreement(self, claim: Claim) -> Agreement | None:
-        """Return a pass's comparison with the other ranks, or None if it shares with none."""
+        """Return a pass's comparison with the other ranks, or None if none shares its data."""
         peers = self.state.placement.peers(claim.settings.get("data", ""))
-        return None if peers is None else Agreement(f"{peers}/{self.name}", claim)
+        if peers is None:
+            return None
+        return Agreement(f"{peers}/{self.name}", claim)
 
     def rank_check(self, claim: Claim) -> PeriodicCheck:
         """Return the check that runs a pass's `agreement` in this process."""
         agreement = self.agreement(claim)
-        return PeriodicCheck(agreement.check if agreement else None)
+        if agreement is None:
+            return PeriodicCheck()
+        return PeriodicCheck(agreement.check)
 
     def _count_passes(self) -> None:
-        # The oldest comes last: a peek inside its loop is not straight after another.
+        """Advance the epoch for each pass that has made progress, and drop the closed passes."""
+        # The oldest comes last, so that peeks inside its loop do not count as consecutive.
         for progress in self._passes[::-1]:
             is_open = progress.is_open()
             progress.refresh()
-            if progress.batches != progress.counted_batches:
-                progress.counted_batches = progress.batches
-                is_peek = progress.batches == 1
-                start = progress.start.next if is_peek else NextEpoch(progress.last_epoch)
-                self.move_on(start, is_peek)
+            if progress.num_batches != progress.num_counted_batches:
+                progress.num_counted_batches = progress.num_batches
+                if progress.num_batches == 1:
+                    self.move_on(progress.start.next, is_peek=True)
+                else:
+                    self.move_on(NextEpoch(progress.last_epoch), is_peek=False)
             if not is_open:
                 self._passes.remove(progress)
 
     def _link_to(self, link: WorkerLink | None) -> None:
-        """Prepare for a process that is about to start, which is a worker if it has a `link`."""
+        """Set `proxy` for a process that is about to start. It is a worker if it has a `link`."""
         if get_worker_info() is not None:
             return
         with _lock:
             if link and not any(workers.link is link for workers in self._workers):
-                start = self.start()
+                start = self.start()  # First, because it replaces the list.
                 self._workers.append(_Workers(self, link, start))
             proxies = (workers.proxy for workers in self._workers if workers.link is link)
             self.proxy = next(proxies, None)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._link_to(starting_link() if get_spawning_popen() else None)
+    def __getstate__(self) -> dict[str, object]:
+        link = starting_link() if get_spawning_popen() else None
+        self._link_to(link)
         return {**vars(self), "_start": self.start(), "_passes": [], "_workers": []}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         _live_counters.add(self)
 
@@ -177,10 +189,10 @@ class _LoaderProgress(Progress):
     """The progress of a pass of a DataLoader with workers, which its pending requests show."""
 
     def __init__(self, start: Start, link: WorkerLink) -> None:
-        super().__init__(start, lambda: not link.is_closed and self._is_latest())
+        super().__init__(start, is_open=lambda: not link.is_closed and self._is_latest())
         self._link = link
         self.requests = link.pending_requests()
-        self.is_begun = False  # It may be a pass over other datasets.
+        self.is_begun = False  # Until a worker asks, it may be a pass over other datasets.
         self.topology: Topology | None = None
         self.agreement: Agreement | None = None
 
@@ -188,73 +200,81 @@ class _LoaderProgress(Progress):
         if self.requests is None:
             self.requests = self._link.pending_requests()
         if self.is_begun and self.requests is not None:
-            self.batches = min(self.requests, default=math.inf)
+            # The loop has taken every batch before the first one that is pending.
+            self.num_batches = min(self.requests, default=math.inf)
 
     def _is_latest(self) -> bool:
         return self.requests is None or self.requests is self._link.pending_requests()
 
 
 class _Workers:
-    """The passes of one DataLoader iterator. Its workers call `begin` and the methods after it."""
+    """Follows the passes of one DataLoader iterator, and answers its workers.
+
+    They call `begin_pass` and the methods after it, through `proxy`.
+    """
 
     def __init__(self, counter: EpochCounter, link: WorkerLink, start: Start) -> None:
         self._counter = counter
         self.link = link
         self.proxy = link.serve(self)
-        self._number = 0
+        self._pass_number = 0
         self._progress = _LoaderProgress(start, link)
         counter.track(self._progress)
 
-    def follow_loader(self, start: Start) -> None:
-        """Note any pass that the iterator has started since the last call."""
+    def detect_new_pass(self, start: Start) -> None:
+        """Track any pass that the iterator has started since the last call, as from `start`."""
         self._progress.refresh()
         is_replaced = self._progress.requests is not self.link.pending_requests()
         if is_replaced or self._progress.is_resumed_at_end:
-            self._number += 1
+            self._pass_number += 1
             self._progress = _LoaderProgress(start, self.link)
             self._counter.track(self._progress)
 
-    def begin(self) -> tuple[int, Start, Topology | None]:
+    def begin_pass(self) -> tuple[int, Start, Topology | None]:
         """Return the number of the DataLoader's pass, where it begins, and the rank."""
         with _lock:
             is_running = self._progress.is_begun and self._progress.is_open()
             if not is_running or self._progress.is_resumed_at_end:
-                self._counter.start()  # It calls `follow_loader`.
+                self._counter.start()  # It calls `detect_new_pass`.
             progress = self._progress
             if not progress.is_begun:
                 progress.is_begun = True
-                progress.topology = self._counter.state.published_topology()
-            return self._number, progress.start, progress.topology
+                progress.topology = self._counter.state.publish_topology()
+            return self._pass_number, progress.start, progress.topology
 
     def watch(self) -> None:
-        """Take hold of the pass's requests, which may not have existed at `begin`."""
+        """Keep a reference to the pass's requests, which may not have existed at `begin_pass`."""
         self._progress.refresh()
 
-    def run(self, check: Callable[[], None]) -> None:
+    def run_check(self, check: Callable[[], None]) -> None:
         """Run a worker's check on the objects of this process."""
         check()
 
-    def reach(self, epoch: int) -> None:
+    def report_epoch(self, epoch: int) -> None:
         """Note that a worker has gone on to `epoch` within this pass."""
         self._progress.last_epoch = max(self._progress.last_epoch, epoch)
-        self._progress.counted_batches = 0
+        self._progress.num_counted_batches = 0  # So that the counter counts the pass again.
 
     def resume(self, worker: int, resumed: Resumed) -> None:
         """Go on from a state that was loaded into one worker of this pass."""
         self._counter.resume(self._progress, worker, resumed)
 
-    def check_ranks(self, number: int, claim: Claim) -> bool:
-        """Raise if another rank differs in pass `number`. Return whether to ask again later."""
+    def check_ranks(self, pass_number: int, claim: Claim) -> bool:
+        """Raise if another rank differs in this pass. Return whether to ask again later."""
         progress = self._progress
-        if number != self._number:
+        if pass_number != self._pass_number:
             return False
-        progress.agreement = progress.agreement or self._counter.agreement(claim)
+        if progress.agreement is None:
+            progress.agreement = self._counter.agreement(claim)
         return progress.agreement is not None and progress.agreement.check()
 
 
 def _link_all() -> None:
+    """Prepare every counter for a fork, which may be that of a worker."""
     counters = list(_live_counters)
-    link = starting_link() if counters else None
+    if not counters:
+        return
+    link = starting_link()
     for counter in counters:
         counter._link_to(link)
 

@@ -1,6 +1,6 @@
-"""The rule by which the epoch moves on from one pass to the next.
+"""The rule by which the epoch advances from one pass over a dataset to the next.
 
-A pass moves it on, unless it is a peek: a pass that was left after one batch. One rank may peek
+A pass advances it, unless it is a peek: a pass that was left after one batch. One rank may peek
 alone, so a peek must change nothing. But a loop of `next(iter(loader))` must not get one batch for
 ever, so a peek straight after another counts as a pass.
 
@@ -20,9 +20,11 @@ class NextEpoch(NamedTuple):
     follows_peek: bool = False
 
     def after(self, start: NextEpoch, is_peek: bool) -> NextEpoch:
-        """Return what holds once a pass that began at `start` has handed out a batch, or ended.
+        """Return the next epoch once a pass that began at `start` has given a batch, or ended.
 
         Passes may overlap, so an older one never moves the epoch back.
         """
-        is_counted = not is_peek or start.follows_peek
-        return NextEpoch(max(self.epoch, start.epoch + is_counted), is_peek)
+        epoch = start.epoch
+        if not is_peek or start.follows_peek:
+            epoch += 1
+        return NextEpoch(max(self.epoch, epoch), follows_peek=is_peek)

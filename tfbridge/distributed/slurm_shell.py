@@ -20,21 +20,22 @@ def is_alone_in_shell() -> bool:
 
     Raises where that cannot be told.
     """
-    variables = os.environ
-    tasks = variables.get("SLURM_STEP_NUM_TASKS", "1")
-    if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_PROCID") != "0" or tasks == "1":
+    num_tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    is_first_of_several = os.environ.get("SLURM_PROCID") == "0" and num_tasks != "1"
+    if "SLURM_PTY_PORT" not in os.environ or not is_first_of_several:
         return False
-    task = variables.get("SLURM_TASK_PID", "")
-    if task == str(os.getpid()):
+    task_pid = os.environ.get("SLURM_TASK_PID", "")
+    if task_pid == str(os.getpid()):
         return False
-    if _is_interactive_shell(task):
+    if _is_interactive_shell(task_pid):
         return True
-    if variables.get("SLURM_STEP_ID", "0") != "0" and not _has_terminal():
+    is_later_step = os.environ.get("SLURM_STEP_ID", "0") != "0"
+    if is_later_step and not _has_terminal():
         return False
     raise ArgumentError(
-        f"Slurm says that this process is task 0 of {tasks}, but it runs under srun --pty, where "
-        "it may well be alone. If it is, run `unset SLURM_STEP_NUM_TASKS` first, or pass rank=0 "
-        "and world_size=1. To run it as several tasks, start it with srun, without --pty."
+        f"Slurm says that this process is task 0 of {num_tasks}, but it runs under srun --pty, "
+        "where it may well be alone. If it is, run `unset SLURM_STEP_NUM_TASKS` first, or pass "
+        "rank=0 and world_size=1. To run it as several tasks, start it with srun, without --pty."
     )
 
 

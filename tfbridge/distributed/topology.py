@@ -1,10 +1,15 @@
-"""This process's rank, and its share of the host's cores."""
+"""Finding this process's rank, and its share of the host's cores.
+
+The rank comes from the user's arguments, or else from torch.distributed, Horovod, torch_xla or a
+launcher's environment variables, in that order.
+"""
 
 from __future__ import annotations
 
 import socket
 import sys
 import zlib
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -34,12 +39,14 @@ class RankInfo(Rank):
 
     def _replace(self, **changes: Any) -> RankInfo:
         threads = changes.pop("threads", self.threads)
-        return RankInfo(*super()._replace(**changes), threads)
+        rank, world_size, source = super()._replace(**changes)
+        return RankInfo(rank, world_size, source, threads)
 
     __replace__ = _replace
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, threads={self.threads})"
+        start = super().__repr__().removesuffix(")")
+        return f"{start}, threads={self.threads})"
 
 
 class Topology(NamedTuple):
@@ -54,21 +61,26 @@ class Topology(NamedTuple):
 class Placement:
     """The caller's `rank`, `world_size` and `group`, in a form that can be pickled."""
 
-    def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
+    def __init__(self, rank: int | None, world_size: int | None, group: object) -> None:
         self._given: Rank | None = None
         if rank is not None or world_size is not None:
             if rank is None or world_size is None or group is not None:
                 raise ArgumentError("give rank and world_size together, or group, or none of them")
-            self._given = Rank(*checked_rank("rank", rank, "world_size", world_size), "arguments")
+            rank, world_size = checked_rank("rank", rank, "world_size", world_size)
+            self._given = Rank(rank, world_size, "arguments")
         self._is_local = isinstance(group, str) and group == "local"
-        self._members = None if group is None or self._is_local else _members_of(group)
+        self._members: list[int] | None = None  # The group's ranks in the whole job.
+        if group is not None and not self._is_local:
+            self._members = _members_of(group)
 
     def __repr__(self) -> str:
         if self._given:
             return f"rank={self._given.rank}, world_size={self._given.world_size}"
         if self._members is not None:
             return f"group=<ranks {self._members}>"
-        return 'group="local"' if self._is_local else "no rank or group"
+        if self._is_local:
+            return 'group="local"'
+        return "no rank or group"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Placement) and vars(self) == vars(other)
@@ -81,10 +93,12 @@ class Placement:
         job = _group_rank()
         if job is None:
             return None
-        rank, world_size, *_ = self.resolve()
+        topology = self.resolve()
+        rank = topology.rank
+        world_size = topology.world_size
         if world_size == 1:
             return None
-        if (rank, world_size) == job[:2]:
+        if rank == job.rank and world_size == job.world_size:
             return f"all {world_size}"
         if self._members is not None:
             return f"ranks {zlib.crc32(repr(self._members).encode())}"
@@ -94,22 +108,29 @@ class Placement:
         return f"{world_size} on {data}"
 
     def resolve(self) -> Topology:
-        rank, world_size, source = job = self._given or _detect()
-        cores = own_cores(1 if self._given else world_size)
+        """Return this process's rank among those that divide the data, and its cores."""
+        if self._given:
+            job = self._given
+            cores = own_cores()
+        else:
+            job = _detect_rank()
+            cores = own_cores(job.world_size)
+        rank, world_size, source = job
         if self._members is not None:
             if rank not in self._members:
                 raise ArgumentError(f"rank {rank} is not in the group, which holds {self._members}")
-            rank, world_size = self._members.index(rank), len(self._members)
+            rank = self._members.index(rank)
+            world_size = len(self._members)
             source = f"the process group of ranks {self._members}"
         elif self._is_local and world_size > 1:
-            rank, world_size, source = _detect_local(job)
+            rank, world_size, source = _detect_local_rank(job)
         return Topology(rank, world_size, cores, source)
 
 
-def _members_of(group: Any) -> list[int]:
+def _members_of(group: object) -> list[int]:
     """Return the global ranks of a process group, or of a device mesh of one dimension."""
-    meshes = sys.modules.get("torch.distributed.device_mesh")
-    if meshes and isinstance(group, meshes.DeviceMesh):
+    mesh_module = sys.modules.get("torch.distributed.device_mesh")
+    if mesh_module and isinstance(group, mesh_module.DeviceMesh):
         if group.ndim > 1:
             raise ArgumentError(
                 f"group is a mesh of {group.ndim} dimensions, {group.mesh_dim_names}. Pass the one "
@@ -126,35 +147,49 @@ def _members_of(group: Any) -> list[int]:
 
 
 def own_cores(world_size: int = 1) -> int:
-    """This rank's share of the host's cores. `world_size` is that of a launcher, if there is one.
+    """Return this rank's share of the host's cores. `world_size` is a launcher's, if there is one.
 
     OMP_NUM_THREADS is ignored, as torchrun sets it to 1 on any host.
     """
-    if local := _frameworks_local_rank():
+    if local := _local_rank_from_framework():
         return share_of_cores(local.world_size)
     group = _group_rank()
-    ranks = launchers.ranks_on_host(group)
-    if ranks is None:
-        # PyTorch runs a process for each GPU. Sizes given as arguments say nothing of this host:
-        # JAX, for one, drives all its GPUs from one process.
-        most = group.world_size if group else world_size
-        ranks = min(most, torch.cuda.device_count() or _MAX_GUESSED_RANKS) if most > 1 else 1
-    return share_of_cores(ranks)
+    num_ranks = launchers.ranks_on_host(group)
+    if num_ranks is None:
+        num_ranks = _guess_ranks_on_host(group.world_size if group else world_size)
+    return share_of_cores(num_ranks)
 
 
-def _detect() -> Rank:
+def _guess_ranks_on_host(world_size: int) -> int:
+    """Guess that there is a rank for each GPU, as is usual with PyTorch.
+
+    A size that the user gave as an argument says nothing of this host, and must not be used here:
+    JAX, for one, drives all its GPUs from one process.
+    """
+    if world_size <= 1:
+        return 1
+    return min(world_size, torch.cuda.device_count() or _MAX_GUESSED_RANKS)
+
+
+def _detect_rank() -> Rank:
+    """Return this process's rank in the whole job."""
     xla.refuse_spmd()
     spawned = xla.spawned_rank()  # First, as a process group cannot tell threads apart either.
     if group := _group_rank():
         return group
     if horovod := _horovod():
         return Rank(horovod.rank(), horovod.size(), "Horovod")
-    return spawned or launchers.launched_rank() or Rank(0, 1, "no launcher")
+    if spawned:
+        return spawned
+    return launchers.launched_rank() or Rank(0, 1, "no launcher")
 
 
-def _detect_local(job: Rank) -> Rank:
-    if found := _frameworks_local_rank() or launchers.local_rank(job):
-        return found
+def _detect_local_rank(job: Rank) -> Rank:
+    """Return this process's rank among those of its job on this host."""
+    if local := _local_rank_from_framework():
+        return local
+    if local := launchers.local_rank(job):
+        return local
     raise ArgumentError(
         'group="local" needs a launcher that says how many ranks this host has, as torchrun does '
         "in LOCAL_WORLD_SIZE. Pass the local rank and that number as rank and world_size."
@@ -162,17 +197,21 @@ def _detect_local(job: Rank) -> Rank:
 
 
 def _group_rank() -> Rank | None:
+    """Return the rank in torch's default process group, if there is one."""
     if dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size(), "torch.distributed")
     return None
 
 
-def _frameworks_local_rank() -> Rank | None:
+def _local_rank_from_framework() -> Rank | None:
     if horovod := _horovod():
         return Rank(horovod.local_rank(), horovod.local_size(), "Horovod's local rank")
     return xla.local_rank()
 
 
-def _horovod() -> Any:
+def _horovod() -> ModuleType | None:
+    """Return Horovod's module, if the program has imported and initialized it."""
     module = sys.modules.get("horovod.torch")
-    return module if hasattr(module, "is_initialized") and module.is_initialized() else None  # type: ignore[union-attr]
+    if module is not None and hasattr(module, "is_initialized") and module.is_initialized():
+        return module
+    return None

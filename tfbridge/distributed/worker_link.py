@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Listener
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.utils.data import get_worker_info
 
@@ -27,21 +27,22 @@ _BACKLOG = 128
 _JOIN_SECONDS = 1
 
 _links: weakref.WeakKeyDictionary[object, WorkerLink] = weakref.WeakKeyDictionary()
-_answering = threading.Lock()  # A fork waits for it, or the child might inherit a held lock.
+# Held during each call. A fork waits for it, or the child might inherit a lock that the call holds.
+_call_lock = threading.Lock()
 _is_enabled = contextvars.ContextVar("is_enabled", default=True)
 
 
 class Proxy(NamedTuple):
     """A worker's handle on an object that a `WorkerLink` serves."""
 
-    address: Any
+    address: str
     authkey: bytes
-    number: int
+    object_id: int
 
     def call(self, method: str, *arguments: object) -> Any:
         """Run a method of the object, and return its result or raise its error."""
         with Client(self.address, authkey=self.authkey) as connection:
-            connection.send((self.number, method, arguments))
+            connection.send((self.object_id, method, arguments))
             result = connection.recv()
         if isinstance(result, Exception):
             raise result
@@ -53,15 +54,17 @@ class WorkerLink:
 
     def __init__(self, iterator: object) -> None:
         self._iterator = weakref.ref(iterator)
-        self._requests: dict[int, Any] | None = None
+        self._requests: dict[int, object] | None = None
         self._served: list[object] = []
         self._authkey = os.urandom(16)
         self._pid = os.getpid()
         self.is_closed = False
-        # An abstract address needs no writable directory, and leaves no file behind.
-        address = f"\0tfbridge-{uuid.uuid4().hex}" if sys.platform == "linux" else None
+        address = None
+        if sys.platform == "linux":
+            # An abstract address needs no writable directory, and leaves no file behind.
+            address = f"\0tfbridge-{uuid.uuid4().hex}"
         self._listener = Listener(address, backlog=_BACKLOG, authkey=self._authkey)
-        self._address: Any = self._listener.address
+        self._address = cast(str, self._listener.address)  # The path of a Unix socket.
         self._thread = threading.Thread(target=self._answer_all, name="worker-link", daemon=True)
         self._thread.start()
         weakref.finalize(iterator, self._close)
@@ -71,9 +74,10 @@ class WorkerLink:
         self._served.append(target)
         return Proxy(self._address, self._authkey, len(self._served) - 1)
 
-    def pending_requests(self) -> dict[int, Any] | None:
-        """Return `upstream.pending_requests` of the iterator's latest pass."""
-        if (iterator := self._iterator()) is not None:
+    def pending_requests(self) -> dict[int, object] | None:
+        """Return the requests of the iterator's latest pass, also once the iterator is gone."""
+        iterator = self._iterator()
+        if iterator is not None:
             self._requests = upstream.pending_requests(iterator)
         return self._requests
 
@@ -86,15 +90,16 @@ class WorkerLink:
 
     def _answer_one(self) -> None:
         with self._listener.accept() as connection:
-            number, method, arguments = connection.recv()
+            object_id, method, arguments = connection.recv()
             try:
-                with _answering:
-                    result = getattr(self._served[number], method)(*arguments)
+                with _call_lock:
+                    result = getattr(self._served[object_id], method)(*arguments)
             except Exception as error:
                 result = error
             connection.send(result)
 
     def _close(self) -> None:
+        """Stop the thread once the iterator is gone. In a forked child, do nothing."""
         if os.getpid() != self._pid:
             return
         self.is_closed = True
@@ -103,7 +108,7 @@ class WorkerLink:
         # A thread that is inside torch while Python exits would abort the process.
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
-        if self._requests:  # Their numbers are still needed, but not the batches that came back.
+        if self._requests:  # Keep their numbers, but free the batches that came back.
             self._requests.update(dict.fromkeys(self._requests))
 
 
@@ -121,7 +126,7 @@ def starting_link() -> WorkerLink | None:
 
 @contextlib.contextmanager
 def without_links() -> Iterator[None]:
-    """A block in which DataLoaders start workers that have nothing to ask."""
+    """Create no links within a block, for DataLoaders whose workers have nothing to ask."""
     token = _is_enabled.set(False)
     try:
         yield
@@ -136,6 +141,6 @@ def _close_inherited_listeners() -> None:
 
 
 os.register_at_fork(
-    before=_answering.acquire, after_in_parent=_answering.release, after_in_child=_answering.release
+    before=_call_lock.acquire, after_in_parent=_call_lock.release, after_in_child=_call_lock.release
 )
 os.register_at_fork(after_in_child=_close_inherited_listeners)

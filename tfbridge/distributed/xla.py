@@ -1,6 +1,7 @@
 """The ranks of `torch_xla.launch` and `xmp.spawn`, which only torch_xla's runtime knows.
 
-A question starts that runtime, which takes the devices, so only a process that owns them may ask.
+Querying that runtime starts it, and it then takes the devices. So only a process that owns them may
+query it.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
@@ -23,7 +24,7 @@ _ADVICE = (
 
 
 def spawned_rank() -> Rank | None:
-    """The rank of a process that torch_xla has spawned. Raises if that cannot be known here."""
+    """Return the rank if torch_xla spawned this process. Raise if it cannot be known here."""
     if not _is_spawned():
         return None
     runtime = _runtime()
@@ -32,18 +33,21 @@ def spawned_rank() -> Rank | None:
             "torch_xla started this job, and this process cannot ask it which records are its own. "
             + _ADVICE
         )
-    if (devices := runtime.addressable_device_count()) > 1:
+    num_devices = runtime.addressable_device_count()
+    if num_devices > 1:
         # Any other thread, such as MpDeviceLoader's, is told the rank of the first device.
         raise ArgumentError(
-            f"torch_xla runs {devices} ranks as threads of this process, so a dataset cannot tell "
-            f"which of them reads it. {_ADVICE}"
+            f"torch_xla runs {num_devices} ranks as threads of this process, so a dataset cannot "
+            f"tell which of them reads it. {_ADVICE}"
         )
     return Rank(runtime.global_ordinal(), runtime.world_size(), "torch_xla")
 
 
 def local_rank() -> Rank | None:
-    """A spawned rank's place among those of this host."""
-    runtime = _runtime() if _is_spawned() else None
+    """Return the rank among those of this host, if torch_xla spawned this process."""
+    if not _is_spawned():
+        return None
+    runtime = _runtime()
     if runtime is None:
         return None
     return Rank(runtime.local_ordinal(), runtime.local_device_count(), "torch_xla's local rank")
@@ -61,18 +65,21 @@ def refuse_spmd() -> None:
 
 
 def _is_spawned() -> bool:
+    """Return whether torch_xla spawned this process as one of its ranks."""
     # A process that imports the main script on its way to being a worker has no parent yet.
     if "PJRT_LOCAL_PROCESS_RANK" not in os.environ or multiprocessing.parent_process() is None:
         return False
     # Under torchrun, torch_xla spawns nothing, and copies torchrun's variables to its own.
-    count = os.environ.get("PJRT_LOCAL_PROCESS_COUNT")
-    if "TORCHELASTIC_RUN_ID" in os.environ and count == os.environ.get("LOCAL_WORLD_SIZE"):
+    num_processes = os.environ.get("PJRT_LOCAL_PROCESS_COUNT")
+    if "TORCHELASTIC_RUN_ID" in os.environ and num_processes == os.environ.get("LOCAL_WORLD_SIZE"):
         return False
     runtime = _runtime()
     return not (runtime and runtime.is_spmd())
 
 
-def _runtime() -> Any:
-    """torch_xla's runtime, except in a worker that may not have inherited a running one."""
+def _runtime() -> ModuleType | None:
+    """Return torch_xla's runtime if imported, except in a worker that may not have it running."""
     is_inherited = dist.is_available() and dist.is_initialized()  # Only a fork keeps the group.
-    return sys.modules.get("torch_xla.runtime") if is_inherited or not get_worker_info() else None
+    if is_inherited or not get_worker_info():
+        return sys.modules.get("torch_xla.runtime")
+    return None
