@@ -1,4 +1,7 @@
-"""gzip and zlib, which wrap a file's whole stream of records."""
+"""Reading files that are compressed as a whole, with gzip or zlib.
+
+A file may consist of several compressed streams, one after another. Each is called a member.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,12 @@ from tfbridge import limits
 from tfbridge.errors import RESTORE, DamagedFile, require_choice
 from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Location
 
+# The `wbits` argument by which the zlib module selects each format.
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
 
 
 def checked_compression(name: str | None) -> str | None:
-    """A `compression=` argument as None, "gzip" or "zlib"."""
+    """Return a `compression=` argument as None, "gzip" or "zlib", or raise."""
     if isinstance(name, str):
         name = name.lower() or None  # TensorFlow's spellings: "GZIP" and "".
     require_choice("compression", name, (None, *WINDOW_BITS))
@@ -30,7 +34,7 @@ def inflated(
     read_size: int = BUFFER_BYTES,
     buffer_size: int = BUFFER_BYTES,
 ) -> BinaryIO:
-    """A buffered stream of the file's uncompressed bytes. Closing it closes the file."""
+    """Return a buffered stream of the file's uncompressed bytes. Closing it closes the file."""
     if compression is None:
         return file
     return io.BufferedReader(Inflater(path, file, compression, is_lenient, read_size), buffer_size)
@@ -45,22 +49,27 @@ class Inflater(io.RawIOBase):
     def __init__(
         self, path: str, file: BinaryIO, compression: str, is_lenient: bool, read_size: int
     ) -> None:
-        self._path, self._file, self._compression = path, file, compression
-        self._read_size, self._is_lenient = read_size, is_lenient
+        self._path = path
+        self._file = file
+        self._compression = compression
+        self._is_lenient = is_lenient
+        self._read_size = read_size
         self._window_bits = WINDOW_BITS[compression]
-        self._member = zlib.decompressobj(self._window_bits)
-        self._total = 0
+        self._decompressor = zlib.decompressobj(self._window_bits)  # Of the current member.
+        self._total_bytes = 0
         self.failure: str | None = None
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        # In steps, or a large read would be held twice.
-        data = b"" if self.failure else self._inflate(min(len(buffer), CHUNK_BYTES))
+        data = b""
+        if not self.failure:
+            # At most a chunk at a time, or a large read would be in memory twice.
+            data = self._inflate(min(len(buffer), CHUNK_BYTES))
         buffer[: len(data)] = data
-        self._total += len(data)
-        if self._total > limits.current["decompressed_bytes"]:
+        self._total_bytes += len(data)
+        if self._total_bytes > limits.current["decompressed_bytes"]:
             raise DamagedFile.at(self._path, str(limits.refusal("decompressed_bytes", "more")))
         return len(data)
 
@@ -69,35 +78,39 @@ class Inflater(io.RawIOBase):
         super().close()
 
     def _inflate(self, size: int) -> bytes:
+        """Return up to `size` more bytes, or none at the end of the file."""
         while True:
-            if self._member.eof:
-                compressed = self._member.unused_data or self._file.read(self._read_size)
+            if self._decompressor.eof:
+                compressed = self._decompressor.unused_data or self._file.read(self._read_size)
                 if not compressed:
                     return b""
-                self._member = zlib.decompressobj(self._window_bits)
+                self._decompressor = zlib.decompressobj(self._window_bits)
             else:
-                compressed = self._member.unconsumed_tail or self._file.read(self._read_size)
-            before = self._member.copy() if self._is_lenient else None
+                compressed = self._decompressor.unconsumed_tail or self._file.read(self._read_size)
+            checkpoint = self._decompressor.copy() if self._is_lenient else None
             try:
-                data = self._member.decompress(compressed, size)
-                if not (data or compressed or self._member.eof):
+                data = self._decompressor.decompress(compressed, size)
+                if not (data or compressed or self._decompressor.eof):
                     raise zlib.error("it is truncated")
             except zlib.error as error:
                 problem = f"the {self._compression} stream is damaged ({error})"
                 if isinstance(self._path, Location):
                     self._path.evict(0, self._path.size)
-                if before is None:
+                if checkpoint is None:
                     raise DamagedFile.at(self._path, f"{problem}. {RESTORE}") from None
                 self.failure = problem
-                return _up_to_damage(before, compressed)[:size]
+                return _inflate_up_to_damage(checkpoint, compressed)[:size]
             if data:
                 return data
 
 
-def _up_to_damage(member: Any, compressed: bytes) -> bytes:
-    """What can still be inflated, a byte at a time: zlib drops the output of a failed call."""
+def _inflate_up_to_damage(decompressor: zlib._Decompress, compressed: bytes) -> bytes:
+    """Return what can be decompressed before the damage.
+
+    It goes a byte at a time, because zlib drops the output of a failed call.
+    """
     pieces = []
     with contextlib.suppress(zlib.error):
-        for at in range(len(compressed)):
-            pieces.append(member.decompress(compressed[at : at + 1]))
+        for offset in range(len(compressed)):
+            pieces.append(decompressor.decompress(compressed[offset : offset + 1]))
     return b"".join(pieces)

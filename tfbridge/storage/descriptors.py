@@ -1,4 +1,4 @@
-"""How many files a process keeps open."""
+"""Budgets of file descriptors, which keep a process below its limit on open files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import os
 import resource
 
 _MAX_SHARE = 1024
-_PARTS_FOR_READERS = 4
+_READERS_DIVISOR = 4  # All readers together keep at most a quarter of the limit.
+_UNLIMITED = 1 << 30
 
 # An entry for each descriptor that a reader keeps. Changing a list needs no lock, which
 # a reader that the garbage collector closes could not safely take.
@@ -14,14 +15,14 @@ _kept: list[None] = []
 
 
 def share_of_descriptors(parts: int) -> int:
-    """Return one of so many `parts` of the limit on open files, and at most 1,024."""
-    return min(_limit() // parts, _MAX_SHARE)
+    """Return the limit on open files divided by `parts`, but at most 1,024."""
+    return min(_open_file_limit() // parts, _MAX_SHARE)
 
 
 def reserve_descriptor() -> bool:
-    """Take a descriptor from the budget that all readers share, and say whether one was left."""
+    """Take a descriptor from the budget that all readers share. Return whether one was left."""
     _kept.append(None)
-    if len(_kept) <= _limit() // _PARTS_FOR_READERS:
+    if len(_kept) <= _open_file_limit() // _READERS_DIVISOR:
         return True
     release_descriptors(1)
     return False
@@ -32,9 +33,11 @@ def release_descriptors(count: int) -> None:
     del _kept[:count]
 
 
-def _limit() -> int:
-    soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 1 << 30 if soft_limit < 0 else soft_limit
+def _open_file_limit() -> int:
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft_limit < 0:
+        return _UNLIMITED
+    return soft_limit
 
 
 # A worker's readers get a budget of their own, beside what it has inherited.

@@ -1,4 +1,8 @@
-"""Files on local and mounted file systems."""
+"""Files on local and mounted file systems.
+
+A pinned path carries the size and modification time that its file had. Reads through it raise if
+those have changed.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +14,21 @@ import stat
 from typing import Any, BinaryIO
 
 from tfbridge.errors import ArgumentError, CorruptRecordError
-from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, Glimpse, Location
+from tfbridge.storage.location import BUFFER_BYTES, CHUNK_BYTES, FileSamples, Location
 from tfbridge.storage.mounts import Replacement
 
-# Sidecars and saved states rest on these numbers: never change them.
-_NUM_SAMPLES, _SAMPLE_BYTES = 7, 1024
-ADVICE_BYTES = 128 << 10  # Linux ignores what one piece of advice asks beyond its read-ahead.
+# Stored indexes and saved states depend on these two numbers: never change them.
+_NUM_SAMPLES = 7
+_SAMPLE_BYTES = 1024
+
+ADVICE_BYTES = 128 << 10  # Linux ignores what one posix_fadvise call asks beyond its read-ahead.
 
 
 class LocalPath(Location):
     """A local `Location`. Its version is its modification time, in nanoseconds."""
 
     is_remote = False
-    touched = 0  # When its status last changed, which unlike the version cannot be set.
+    touched = 0  # Its ctime in nanoseconds, which unlike the modification time cannot be set.
 
     def __truediv__(self, name: str) -> Location:
         return LocalPath(os.path.join(self, name))
@@ -40,36 +46,41 @@ class LocalPath(Location):
         return str(self)
 
     def absolute(self) -> Location:
-        return self if os.path.isabs(self) else LocalPath(os.getcwd()) / self
+        if os.path.isabs(self):
+            return self
+        return LocalPath(os.getcwd()) / self
 
     def is_dir(self) -> bool:
         return os.path.isdir(self)
 
     def found(self) -> Location | None:
-        return self if os.path.exists(self) and not self.is_dir() else None
+        if os.path.exists(self) and not self.is_dir():
+            return self
+        return None
 
     def pinned(self) -> Location:
-        status, path = os.stat(self), LocalPath(self)
+        status = os.stat(self)
         if not stat.S_ISREG(status.st_mode):
             raise ArgumentError(
                 f"{self} is not a regular file, so it cannot be indexed; use read_records()"
             )
-        path.size, path.version, path.touched = (
-            status.st_size,
-            status.st_mtime_ns,
-            status.st_ctime_ns,
-        )
+        path = LocalPath(self)
+        path.size = status.st_size
+        path.version = status.st_mtime_ns
+        path.touched = status.st_ctime_ns
         return path
 
     def matches(self) -> dict[Location, bool]:
-        return {LocalPath(own): os.path.isdir(own) for own in glob.glob(self, recursive=True)}
+        return {LocalPath(path): os.path.isdir(path) for path in glob.glob(self, recursive=True)}
 
     def glob(self, pattern: str) -> dict[Location, bool]:
         return (LocalPath(glob.escape(self)) / pattern).matches()
 
     def entries(self) -> dict[Location, bool]:
-        with os.scandir(self) as listing:  # A glob would take an unreadable one for empty.
-            return {LocalPath(own.path): own.is_dir() for own in listing if own.name[0] != "."}
+        with os.scandir(self) as entries:  # A glob would take an unreadable directory for empty.
+            return {
+                LocalPath(entry.path): entry.is_dir() for entry in entries if entry.name[0] != "."
+            }
 
     def read_bytes(self) -> bytes:
         with open(self, "rb", buffering=0) as file:
@@ -84,7 +95,8 @@ class LocalPath(Location):
             replacement.clear()
 
     def open(self, chunk_bytes: int = CHUNK_BYTES) -> BinaryIO:
-        raw = io.FileIO(str(self)) if self.version is None else _CheckedFile(self)
+        is_pinned = self.version is not None
+        raw = _CheckedFile(self) if is_pinned else io.FileIO(str(self))
         return io.BufferedReader(raw, min(chunk_bytes, BUFFER_BYTES))
 
     def read_into(self, offset: int, into: memoryview) -> None:
@@ -92,10 +104,11 @@ class LocalPath(Location):
             read_exactly(self, file.fileno(), offset, into)
             self.check(file.fileno())
 
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> Glimpse:
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> FileSamples:
         descriptor = self.descriptor()  # Unchecked: a change would fail every later read.
         try:
-            tail = head = os.pread(descriptor, head_bytes, 0)
+            head = os.pread(descriptor, head_bytes, 0)
+            tail = head
             if self.size > head_bytes:
                 tail = os.pread(descriptor, tail_bytes, max(self.size - tail_bytes, 0))
             middle = _samples(descriptor, self.size, tail_bytes)
@@ -103,7 +116,7 @@ class LocalPath(Location):
             raise OSError(error.errno, error.strerror, str(self)) from None
         finally:
             os.close(descriptor)
-        return Glimpse(head, self.version, tail[-tail_bytes:], middle)
+        return FileSamples(head, self.version, tail[-tail_bytes:], middle)
 
     def descriptor(self) -> int:
         try:
@@ -117,7 +130,7 @@ class LocalPath(Location):
             if not os.path.exists(self):
                 raise self.changed(None)
             status = os.stat(self)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
+        if status.st_size != self.size or status.st_mtime_ns != self.version:
             raise self.changed(status.st_size)
 
     def advise(self, offset: int, size: int) -> None:
@@ -139,20 +152,30 @@ class _CheckedFile(io.FileIO):
 
 
 def _samples(descriptor: int, size: int, end_bytes: int) -> bytes:
-    """Read evenly spaced samples from between the ends of a file, or all of that if it is small."""
-    between = size - 2 * end_bytes
-    if between <= _NUM_SAMPLES * _SAMPLE_BYTES:
-        return os.pread(descriptor, between, end_bytes) if between > 0 else b""
-    places = (size * number // (_NUM_SAMPLES + 1) for number in range(1, _NUM_SAMPLES + 1))
-    starts = (place - place % _SAMPLE_BYTES for place in places)  # Each is within one page.
-    return b"".join(os.pread(descriptor, _SAMPLE_BYTES, start) for start in starts)
+    """Read evenly spaced samples from the middle of a file, or all of the middle if it is small.
+
+    The middle is what lies between the first and the last `end_bytes`.
+    """
+    middle_bytes = size - 2 * end_bytes
+    if middle_bytes <= 0:
+        return b""
+    if middle_bytes <= _NUM_SAMPLES * _SAMPLE_BYTES:
+        return os.pread(descriptor, middle_bytes, end_bytes)
+    samples = []
+    for number in range(1, _NUM_SAMPLES + 1):
+        offset = size * number // (_NUM_SAMPLES + 1)
+        offset -= offset % _SAMPLE_BYTES  # So that the sample is within one page.
+        samples.append(os.pread(descriptor, _SAMPLE_BYTES, offset))
+    return b"".join(samples)
 
 
 def will_need(descriptor: int, offset: int, size: int) -> None:
-    """Have the system start to read these bytes into the page cache, where it takes such advice."""
-    for at in range(0, size if hasattr(os, "posix_fadvise") else 0, ADVICE_BYTES):
-        own = min(size - at, ADVICE_BYTES)
-        os.posix_fadvise(descriptor, offset + at, own, os.POSIX_FADV_WILLNEED)
+    """Ask the system to start reading these bytes into the page cache, if it takes such advice."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for start in range(0, size, ADVICE_BYTES):
+        length = min(size - start, ADVICE_BYTES)
+        os.posix_fadvise(descriptor, offset + start, length, os.POSIX_FADV_WILLNEED)
 
 
 def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> None:
@@ -167,4 +190,5 @@ def read_exactly(path: str, descriptor: int, offset: int, into: memoryview) -> N
                 f"{path} has changed since the dataset was created: it now ends before byte "
                 f"offset {offset}. Restore the file, and create the dataset again."
             )
-        into, offset = into[count:], offset + count
+        into = into[count:]
+        offset += count

@@ -1,4 +1,8 @@
-"""The interface that local paths and URLs share, so that no reader asks which it has."""
+"""The interface that local paths and URLs share, so that no reader asks which it has.
+
+A pinned location carries the size and the version that its file had at one time. Whatever is read
+through it is of that version, or else the read raises.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +11,43 @@ import resource
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, NamedTuple, TypeVar
 
 from tfbridge.errors import CorruptRecordError
 
+if TYPE_CHECKING:
+    from tfbridge.storage.disk_cache import DiskCache
+
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CONNECTIONS = 32
-CHUNK_BYTES, BUFFER_BYTES = 4 << 20, 1 << 16
-# Threads only slow the opening of cached files. So a few are always opened in turn, and timed.
-_LOT, _SLOW_LOT, _SLOW_SECONDS = 64, 4096, 2e-4
+CHUNK_BYTES = 4 << 20
+BUFFER_BYTES = 1 << 16
+
+_NUM_TIMED_PATHS = 64
+_NUM_THREADED_PATHS = 4096
+_SLOW_SECONDS_PER_PATH = 2e-4
 
 
-class Glimpse(NamedTuple):
+class FileSamples(NamedTuple):
     """A file's first bytes, and what else tells it from other versions."""
 
     head: bytes
     modified: int
-    tail: bytes  # Of a remote file, its version instead.
+    tail: bytes  # For a remote file, its version instead.
     middle: bytes = b""  # Samples from between the ends of a local file.
 
 
 class Location(str, abc.ABC):
-    """The name of a file, directory or pattern, with the operations on it.
+    """The name of a file, directory or glob, with the operations on it.
 
-    `pinned` gives the file with its present `size` and `version`. Whatever is read through that
-    is of that version, or raises `changed`.
+    Only a pinned one has a `size` and a `version`.
     """
 
     is_remote: ClassVar[bool]  # Whether each operation is a round trip.
     size = 0
-    version: Any = None
+    version: Any = None  # An int for a local file, and a str for a remote one.
 
     @abc.abstractmethod
     def __truediv__(self, name: str) -> Location: ...
@@ -56,15 +66,18 @@ class Location(str, abc.ABC):
 
     @abc.abstractmethod
     def found(self) -> Location | None:
-        """The file of this name, or None if there is none."""
+        """Return the file of this name, or None if there is none."""
 
     @abc.abstractmethod
     def pinned(self) -> Location:
-        """The file with its size and version. Raises if there is none."""
+        """Return the file with its size and version. Raise if there is none."""
 
     @abc.abstractmethod
     def matches(self) -> dict[Location, bool]:
-        """What this glob matches, and whether each is a directory. Hidden files match no `*`."""
+        """Return what this glob matches, and whether each is a directory.
+
+        Hidden files match no `*`.
+        """
 
     @abc.abstractmethod
     def read_bytes(self) -> bytes: ...
@@ -75,47 +88,47 @@ class Location(str, abc.ABC):
 
     @abc.abstractmethod
     def open(self, chunk_bytes: int = CHUNK_BYTES) -> BinaryIO:
-        """A buffered file for reading mostly in order, at most `chunk_bytes` at a time."""
+        """Open a buffered file for reading mostly in order, at most `chunk_bytes` at a time."""
 
     @abc.abstractmethod
     def read_into(self, offset: int, into: memoryview) -> None:
         """Fill `into` from a pinned file. Any thread may call it."""
 
     @abc.abstractmethod
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> Glimpse:
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> FileSamples:
         """Read a little of a pinned file, enough to tell it from other versions."""
 
     @abc.abstractmethod
     def descriptor(self) -> int:
-        """A new descriptor of a pinned file, for the caller to close, or -1 if it can have none."""
+        """Open a pinned file. Return a descriptor for the caller to close, or -1 if remote."""
 
     def check(self, descriptor: int) -> None:
         """Raise unless what was read through its `descriptor` is of the pinned version."""
         raise NotImplementedError
 
     def advise(self, offset: int, size: int) -> None:
-        """Say that these bytes will be read soon."""
+        """Tell the system that these bytes will be read soon."""
 
-    def cached(self, cache: Any, identity: bytes) -> Location:
-        """The same file, keeping any downloads in a `DiskCache`."""
+    def cached(self, cache: DiskCache | None, identity: bytes) -> Location:
+        """Return the same file, with any downloads kept in `cache` under this `identity`."""
         return self
 
     def evict(self, start: int, end: int) -> bool:
-        """Drop any kept download of these bytes, which seem damaged. Say whether there was one."""
+        """Drop any cached download of these bytes, which seem damaged. Return whether one was."""
         return False
 
     def forget(self) -> None:
-        """Drop what is remembered of where and what this is, so that a change is noticed."""
+        """Drop any cached listing or redirect of this name, so that a change is noticed."""
 
     def absolute(self) -> Location:
         return self
 
     def glob(self, pattern: str) -> dict[Location, bool]:
-        """`matches` of a pattern below this directory."""
+        """Return the `matches` of a pattern below this directory."""
         return (self / pattern).matches()
 
     def entries(self) -> dict[Location, bool]:
-        """What this directory holds that is not hidden, and whether each is a directory."""
+        """Return what this directory holds that is not hidden, and whether each is a directory."""
         return self.glob("*")
 
     def is_file(self) -> bool:
@@ -123,7 +136,7 @@ class Location(str, abc.ABC):
 
     @property
     def reported(self) -> str:
-        """The name as reports hold it, which can be passed back to tfbridge."""
+        """The name to put in a report, which can be passed back to tfbridge."""
         return self
 
     @property
@@ -135,16 +148,16 @@ class Location(str, abc.ABC):
         return self.parts[-1]
 
     def changed(self, size: int | None) -> CorruptRecordError:
-        """The error for a pinned file that now has this size, or with None is gone."""
+        """Return the error for a pinned file that has changed to this size, or for None is gone."""
+        present_state = "is gone" if size is None else f"has {size}"
         return CorruptRecordError(
             f"{self} has changed since the dataset was created (it had {self.size} bytes, and "
-            f"{'is gone' if size is None else f'has {size}'}). Create the dataset again once "
-            "nothing writes to the file."
+            f"{present_state}). Create the dataset again once nothing writes to the file."
         )
 
 
-def each(work: Callable[[Any], Result], items: Iterable[Any], at_once: bool) -> list[Result]:
-    """`work` of each item. With `at_once`, on many threads, as suits waiting for a remote store."""
+def each(work: Callable[[Item], Result], items: Iterable[Item], at_once: bool) -> list[Result]:
+    """Apply `work` to each item. With `at_once`, use many threads, as suits a remote store."""
     if not at_once:
         return list(map(work, items))
     with ThreadPoolExecutor(CONNECTIONS, "tfbridge-open") as pool:
@@ -152,22 +165,29 @@ def each(work: Callable[[Any], Result], items: Iterable[Any], at_once: bool) -> 
 
 
 def each_as_suits(work: Callable[[Location], Result], paths: Sequence[Location]) -> list[Result]:
-    """`work` of each path, on many threads for as long as their storage keeps us waiting."""
+    """Apply `work` to each path, on many threads for as long as their storage is slow.
+
+    Threads only slow the opening of cached files. So a few local paths are done in turn, and timed.
+    If they were slow, many are done on threads before the next few are timed.
+    """
     if any_remote(paths):
-        return each(work, paths, True)
+        return each(work, paths, at_once=True)
     results: list[Result] = []
-    is_slow = False
     while len(results) < len(paths):
-        some = paths[len(results) : len(results) + (_SLOW_LOT if is_slow else _LOT)]
-        begun, waits = time.monotonic(), _waits()
-        results += each(work, some, is_slow)
+        start_time = time.monotonic()
+        waits_before = _count_waits()
+        timed_paths = paths[len(results) : len(results) + _NUM_TIMED_PATHS]
+        results += each(work, timed_paths, at_once=False)
+        is_slow = time.monotonic() - start_time > _SLOW_SECONDS_PER_PATH * _NUM_TIMED_PATHS
         # A busy processor is slow too, but threads would not help.
-        has_waited = time.monotonic() - begun > _SLOW_SECONDS * _LOT and _waits() - waits > _LOT / 2
-        is_slow = has_waited and not is_slow
+        if is_slow and _count_waits() - waits_before > _NUM_TIMED_PATHS / 2:
+            threaded_paths = paths[len(results) : len(results) + _NUM_THREADED_PATHS]
+            results += each(work, threaded_paths, at_once=True)
     return results
 
 
-def _waits() -> int:
+def _count_waits() -> int:
+    """Return how often this process has given up the processor to wait, as for a disk."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 

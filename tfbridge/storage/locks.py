@@ -10,27 +10,31 @@ import time
 from collections.abc import Callable, Iterator
 
 _POLL_SECONDS = 0.02
-# Each race that is lost is another's whole turn, so this many mean that inode numbers are unstable.
-_RACES = 100
+# To lose a race, another process must take the lock and finish with it. So this many lost races
+# mean that the file system's inode numbers are unstable.
+_MAX_LOST_RACES = 100
 
 
 def open_file(path: str | os.PathLike[str]) -> int:
-    """A descriptor by which a file can be locked. The file is made if it is missing."""
+    """Return a descriptor by which a file can be locked. Create the file if it is missing."""
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
 
 def open_directory(path: str) -> int:
-    """The same for a directory."""
+    """Return a descriptor by which a directory can be locked. Create it if it is missing."""
     with contextlib.suppress(FileExistsError):
         os.mkdir(path)
     return os.open(path, os.O_RDONLY)
 
 
 @contextlib.contextmanager
-def locked(descriptor: int, waits: bool = True) -> Iterator[int]:
-    """A block that holds the lock of an open file, and closes it at the end."""
+def locked(descriptor: int, blocking: bool = True) -> Iterator[int]:
+    """Hold the lock of an open file for a block, and close the file at the end."""
+    operation = fcntl.LOCK_EX
+    if not blocking:
+        operation |= fcntl.LOCK_NB
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, operation)
         try:
             yield descriptor
         finally:
@@ -39,25 +43,25 @@ def locked(descriptor: int, waits: bool = True) -> Iterator[int]:
         os.close(descriptor)
 
 
-def claim(path: str, opened: Callable[[str], int], patience: float = 0) -> contextlib.ExitStack:
-    """The lock of a path that its holder may remove, held until the result is closed.
+def claim(path: str, open_path: Callable[[str], int], timeout: float = 0) -> contextlib.ExitStack:
+    """Lock a path that the lock's holder may remove. The lock is held until the result is closed.
 
-    Raises BlockingIOError if another keeps it for `patience` seconds, and any other OSError where
-    there are no locks.
+    `open_path` is a function such as `open_file`. Raises BlockingIOError if another holder keeps
+    the lock for `timeout` seconds, and any other OSError where the file system has no locks.
     """
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
-            return _claim_now(path, opened)
+            return _lock_without_waiting(path, open_path)
         time.sleep(_POLL_SECONDS)
-    return _claim_now(path, opened)
+    return _lock_without_waiting(path, open_path)
 
 
-def _claim_now(path: str, opened: Callable[[str], int]) -> contextlib.ExitStack:
-    for _ in range(_RACES):
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as held:
-            descriptor = held.enter_context(locked(opened(path), waits=False))
+def _lock_without_waiting(path: str, open_path: Callable[[str], int]) -> contextlib.ExitStack:
+    for _ in range(_MAX_LOST_RACES):
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+            descriptor = stack.enter_context(locked(open_path(path), blocking=False))
             # What the last holder removed after we opened it can be locked, but excludes nobody.
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                return held.pop_all()
+                return stack.pop_all()
     raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK), path)

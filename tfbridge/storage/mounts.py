@@ -1,8 +1,10 @@
-"""What the file system of a directory allows, which for a mounted bucket is little."""
+"""Finding what a directory's file system allows, and replacing files within those limits.
+
+A bucket that is mounted as a directory may refuse to append to a file, rename it or remove it.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import shutil
@@ -14,8 +16,10 @@ from typing import NamedTuple
 
 from tfbridge.errors import StorageError
 
+# How the names of these kinds of file system start.
 _BUCKETS = "gcsfuse", "s3fs", "rclone", "goofys", "geesefs", "blobfuse", "mountpoint-s3"
 _NETWORKS = "nfs", "cifs", "smb", *_BUCKETS
+_MAX_NAME_CHARACTERS = 48  # Of a file's name, in its temporary name.
 
 
 class Abilities(NamedTuple):
@@ -25,9 +29,12 @@ class Abilities(NamedTuple):
     can_rename: bool
     can_remove: bool
 
-    def place(self, source: str, path: str) -> None:
+    def move_into_place(self, source: str, path: str) -> None:
         """Give a finished file the name `path`."""
-        (os.replace if self.can_rename else copy_into_place)(source, path)
+        if self.can_rename:
+            os.replace(source, path)
+        else:
+            copy_into_place(source, path)
 
     def require_removal(self, path: str) -> None:
         """Raise if `path` could not be replaced."""
@@ -37,56 +44,80 @@ class Abilities(NamedTuple):
             )
 
 
+class _Mount(NamedTuple):
+    device: str
+    point: str
+    kind: str
+
+
 @functools.lru_cache(1024)
 def abilities(directory: str) -> Abilities:
-    """The abilities of a directory, found by trying each on a hidden file."""
-    first, second = (Path(temporary_name(os.path.join(directory, "trial"))) for _ in range(2))
+    """Find what a directory allows, by trying each operation on a hidden file."""
+    trial = Path(temporary_name(os.path.join(directory, "trial")))
+    renamed = Path(temporary_name(os.path.join(directory, "trial")))
     try:
-        first.write_bytes(b"")
+        trial.write_bytes(b"")
     except OSError as error:
         raise OSError(error.errno, error.strerror, directory) from None
 
     def append() -> None:
-        with first.open("r+b") as file:
+        with trial.open("r+b") as file:
             file.write(b"\0")
 
-    can_append = not is_bucket(directory) and _succeeds(append)
-    can_rename = _succeeds(lambda: os.replace(first, second))
-    return Abilities(can_append, can_rename, _succeeds((second if can_rename else first).unlink))
+    can_append = not is_bucket(directory) and _attempt(append)
+    can_rename = _attempt(lambda: os.replace(trial, renamed))
+    leftover = renamed if can_rename else trial
+    can_remove = _attempt(leftover.unlink)
+    return Abilities(can_append, can_rename, can_remove)
 
 
 def is_bucket(path: str) -> bool:
-    """Whether a path is on a mounted bucket."""
-    return (network_mount(path) or "").startswith(_BUCKETS)
+    """Return whether a path is on a mounted bucket."""
+    kind = network_mount(path)
+    return kind is not None and kind.startswith(_BUCKETS)
 
 
 def network_mount(path: str) -> str | None:
-    """The kind of network file system or mounted bucket that a path is on, or None."""
-    with contextlib.suppress(OSError, ValueError):
-        mounts = [line.split()[:3] for line in Path("/proc/mounts").read_text().splitlines()]
-        real = Path(os.path.realpath(path))
-        above = (own for own in reversed(mounts) if real.is_relative_to(own[1]))
-        device, _, kind = max(above, key=lambda own: len(own[1]))
-        kind = device if kind == "fuse" else kind.removeprefix("fuse.")
-        return kind if kind.startswith(_NETWORKS) else None
+    """Return the kind of network file system or mounted bucket that a path is on, or None."""
+    try:
+        mount = _find_mount(path)
+    except (OSError, ValueError):
+        return None
+    kind = mount.kind.removeprefix("fuse.")
+    if mount.kind == "fuse":
+        kind = mount.device
+    if kind.startswith(_NETWORKS):
+        return kind
     return None
 
 
+def _find_mount(path: str) -> _Mount:
+    """Return the mount that a path is on. Raise OSError or ValueError if that cannot be told."""
+    lines = Path("/proc/mounts").read_text().splitlines()
+    real_path = Path(os.path.realpath(path))
+    mounts_above = []
+    for line in reversed(lines):  # A later mount hides an earlier one at the same point.
+        device, point, kind, *_ = line.split()
+        if real_path.is_relative_to(point):
+            mounts_above.append(_Mount(device, point, kind))
+    return max(mounts_above, key=lambda mount: len(mount.point))
+
+
 def copy_into_place(source: str, path: str) -> None:
-    """Give a file's content the name `path` in one pass of writes, where nothing can be renamed."""
+    """Move a file to `path` by one sequential copy, for where nothing can be renamed."""
     Path(path).unlink(missing_ok=True)
     try:
         shutil.copyfile(source, path)
     except BaseException:
-        _succeeds(Path(path).unlink)
+        _attempt(Path(path).unlink)
         raise
     os.unlink(source)
 
 
 def temporary_name(path: str) -> str:
-    """A new hidden name beside `path`: globs pass over it, and a rename from it is atomic."""
+    """Return a new hidden name beside `path`. Globs ignore it, and a rename from it is atomic."""
     directory, name = os.path.split(path)
-    return os.path.join(directory, f".{name[:48]}.{uuid.uuid4().hex}.tmp")
+    return os.path.join(directory, f".{name[:_MAX_NAME_CHARACTERS]}.{uuid.uuid4().hex}.tmp")
 
 
 class Replacement:
@@ -95,7 +126,8 @@ class Replacement:
     def __init__(self, path: str) -> None:
         directory, name = os.path.split(os.path.abspath(path))
         os.makedirs(directory, exist_ok=True)
-        self._path, self._abilities = path, abilities(directory)
+        self._path = path
+        self._abilities = abilities(directory)
         if not self._abilities.can_rename:
             if os.path.exists(path):
                 self._abilities.require_removal(path)
@@ -103,13 +135,15 @@ class Replacement:
         self.temporary = temporary_name(os.path.join(directory, name))
 
     def publish(self) -> None:
-        self._abilities.place(self.temporary, self._path)
+        self._abilities.move_into_place(self.temporary, self._path)
 
     def clear(self) -> None:
-        _succeeds(Path(self.temporary).unlink)
+        """Remove the temporary file, if it is still there."""
+        _attempt(Path(self.temporary).unlink)
 
 
-def _succeeds(action: Callable[[], object]) -> bool:
+def _attempt(action: Callable[[], object]) -> bool:
+    """Run an action, and return whether it raised no OSError."""
     try:
         action()
     except OSError:

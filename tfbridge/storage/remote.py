@@ -1,4 +1,8 @@
-"""Files in object stores and on web servers, through fsspec."""
+"""Files in object stores and on web servers, through fsspec.
+
+A pinned URL carries the size and the version that its file had. Reads through it raise if those
+have changed. What differs between stores is in `stores/`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO, TypeVar
+from http import HTTPStatus
+from typing import Any, BinaryIO, Optional, TypeVar
 from urllib.parse import unquote
 
 from tfbridge.errors import (
@@ -19,28 +24,36 @@ from tfbridge.errors import (
     TFBridgeError,
 )
 from tfbridge.storage import retries
-from tfbridge.storage.chunks import ranged_file
+from tfbridge.storage.chunks import open_chunked
 from tfbridge.storage.disk_cache import DiskCache
-from tfbridge.storage.location import CHUNK_BYTES, Glimpse, Location, each
+from tfbridge.storage.location import CHUNK_BYTES, FileSamples, Location, each
 from tfbridge.storage.stores.azure import Azure
-from tfbridge.storage.stores.gcs import Gcs, GcsOverGrpc, is_grpc_asked_for
+from tfbridge.storage.stores.gcs import Gcs, GcsOverGrpc, is_grpc_requested
 from tfbridge.storage.stores.hub import Hub
 from tfbridge.storage.stores.s3 import S3, VERSION_MARK
 from tfbridge.storage.stores.store import Stat, Store
 from tfbridge.storage.stores.web import Web
 
 Result = TypeVar("Result")
+# A `Url`'s size, version and cache. Stored pickles hold this as a plain tuple.
+_PinnedState = tuple[int, Optional[str], Optional[tuple[DiskCache, bytes]]]
 
-_REQUEST_BYTES = 8 << 20
 URL = re.compile(r"(?P<scheme>[a-zA-Z][\w+.:-]*)://(?:(?P<user>[^/]*)@)?(?P<rest>.*)", re.DOTALL)
+_REQUEST_BYTES = 8 << 20
+_MIN_SECRET_LENGTH = 6
 _STORES: dict[str, type[Store]] = {
-    **dict.fromkeys(("s3", "s3a"), S3),
-    **dict.fromkeys(("gs", "gcs"), Gcs),
-    **dict.fromkeys(("az", "abfs", "abfss"), Azure),
-    **dict.fromkeys(("http", "https"), Web),
+    "s3": S3,
+    "s3a": S3,
+    "gs": Gcs,
+    "gcs": Gcs,
+    "az": Azure,
+    "abfs": Azure,
+    "abfss": Azure,
+    "http": Web,
+    "https": Web,
     "hf": Hub,
 }
-_UNPINNED = 0, None, None
+_UNPINNED: _PinnedState = (0, None, None)
 
 _origins: weakref.WeakValueDictionary[str, _Origin] = weakref.WeakValueDictionary()
 
@@ -48,15 +61,19 @@ _origins: weakref.WeakValueDictionary[str, _Origin] = weakref.WeakValueDictionar
 class _Origin:
     """A bucket or host. Each process has a `Store` of its own, as a fork loses the threads."""
 
-    def __init__(self, kind: type[Store], name: str, options: dict[str, Any]) -> None:
-        self._kind, self._name, self._options = kind, name, options
-        self._stores: dict[int, Store] = {}
+    def __init__(self, store_class: type[Store], name: str, options: dict[str, Any]) -> None:
+        self._store_class = store_class
+        self._name = name
+        self._options = options
+        self._store_by_pid: dict[int, Store] = {}
 
     @property
     def store(self) -> Store:
-        if os.getpid() not in self._stores:
-            self._stores.setdefault(os.getpid(), self._kind(self._name, self._options))
-        return self._stores[os.getpid()]
+        pid = os.getpid()
+        if pid not in self._store_by_pid:
+            # Another thread may get here too, and both must use the same one.
+            self._store_by_pid.setdefault(pid, self._store_class(self._name, self._options))
+        return self._store_by_pid[pid]
 
 
 class Url(Location):
@@ -66,49 +83,49 @@ class Url(Location):
     """
 
     is_remote = True
-    full: str
+    full: str  # With the user, password and query.
     options: dict[str, Any]
     cache: tuple[DiskCache, bytes] | None  # With what identifies the file there.
     _origin: _Origin
 
-    def __new__(cls, full: str, options: Mapping[str, Any], facts: Any = None) -> Url:
-        """`facts` are the size, version and cache. A name that a user gives has none."""
-        scheme, user, rest = URL.fullmatch(full).groups()  # type: ignore[union-attr]
-        kind = _STORES.get(scheme.lower(), Store)
-        kind = GcsOverGrpc if kind is Gcs and is_grpc_asked_for() else kind
-        is_web = scheme.lower().rpartition(":")[2] in ("http", "https")
-        shown, _, query = rest.partition("?") if is_web else (rest, "", "")
-        user = f"{user}@" if user else ""
-        # Azure's URLs have the container in the user's place.
-        self = super().__new__(cls, f"{scheme}://{user * (kind is Azure)}{shown}")
-        self.full, self.options = full, dict(options)
-        self.size, self.version, self.cache = facts or _UNPINNED
-        own: dict[str, Any] = dict(options)
-        if is_web:  # A signed URL must be sent as it is, and a range must count stored bytes.
-            headers = {"Accept-Encoding": "identity", **own.get("headers", {})}
-            own = {"encoded": bool(query), **own, "headers": headers}
-        origin = kind, f"{scheme}://{user}{shown.partition('/')[0]}", own
-        self._origin = _origins.setdefault(repr(origin), _Origin(*origin))
-        if facts is None:
+    def __new__(
+        cls, full: str, options: Mapping[str, Any], state: _PinnedState | None = None
+    ) -> Url:
+        """Create a URL. One that a user gives has no `state`, and is looked up afresh."""
+        scheme, user, rest = URL.fullmatch(full).groups("")  # type: ignore[union-attr]
+        store_class = _store_class_for(scheme)
+        path = rest
+        client_options = dict(options)
+        if _is_http(scheme):
+            path, _, query = rest.partition("?")
+            client_options = _options_for_http(options, has_query=bool(query))
+        user_prefix = f"{user}@" if user else ""
+        if store_class is Azure:  # Its URLs have the container in the user's place.
+            self = super().__new__(cls, f"{scheme}://{user_prefix}{path}")
+        else:
+            self = super().__new__(cls, f"{scheme}://{path}")
+        self.full = full
+        self.options = dict(options)
+        self.size, self.version, self.cache = state or _UNPINNED
+        host = path.partition("/")[0]
+        self._origin = _find_origin(store_class, f"{scheme}://{user_prefix}{host}", client_options)
+        if state is None:
             self.forget()
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Url, (self.full, self.options, (self.size, self.version, self.cache))
 
     def __eq__(self, other: object) -> bool:
-        return self.full == other.full if isinstance(other, Url) else str(self) == other
+        if isinstance(other, Url):
+            return self.full == other.full
+        return str(self) == other
 
     def __hash__(self) -> int:
         return hash(str(self))
 
     def __truediv__(self, name: str) -> Url:
-        return self.edited(lambda path: f"{path.rstrip('/')}/{name}".rstrip("/"))
-
-    def edited(self, change: Callable[[str], str]) -> Url:
-        """Another path with the same credentials."""
-        path, mark, query = self.full.partition("?") if self.is_web else (self.full, "", "")
-        return Url(change(path) + mark + query, self.options, _UNPINNED)
+        return self._with_path(lambda path: f"{path.rstrip('/')}/{name}".rstrip("/"))
 
     @property
     def is_web(self) -> bool:
@@ -116,37 +133,48 @@ class Url(Location):
 
     @property
     def is_pattern(self) -> bool:
-        return glob.has_magic(self.partition(VERSION_MARK)[0]) and not self.is_web
+        path, _, _ = self.partition(VERSION_MARK)
+        return glob.has_magic(path) and not self.is_web
 
     @property
     def parent(self) -> Url:
-        return self.edited(lambda path: path.rstrip("/").rpartition("/")[0])
+        return self._with_path(lambda path: path.rstrip("/").rpartition("/")[0])
 
     def is_dir(self) -> bool:
-        return not self.is_web and (stat := self._stat()) is not None and stat.is_dir
+        if self.is_web:
+            return False
+        stat = self._stat()
+        return stat is not None and stat.is_dir
 
     def found(self) -> Url | None:
-        return self._current() if self.version is None else self
+        if self.version is None:
+            return self._pin_current_version()
+        return self
 
     def pinned(self) -> Url:
-        if (found := self.found()) is None:
+        file = self.found()
+        if file is None:
             raise MissingDataError(f"{self} does not exist")
-        return found
+        return file
 
     def matches(self) -> dict[Location, bool]:
         if self.is_web:  # Web servers list nothing.
             return {}
-        fixed = re.split(r"[*?[]", self.full)[0]
-        root = fixed[: fixed.rindex("/") + 1]
+        before_wildcard = re.split(r"[*?[]", self.full)[0]
+        root = before_wildcard[: before_wildcard.rindex("/") + 1]
+        pattern = self.full[len(root) :]
         try:
-            listing = self._ask(lambda store: store.glob(root, self.full[len(root) :]))
+            listing = self._use_store(lambda store: store.glob(root, pattern))
         except MissingDataError:
             return {}
-        return {
-            Url(root + name, self.options, (size, version, None)): is_dir
-            for name, (size, version, is_dir) in listing.items()
-            if self.name.startswith(".") or not name.rpartition("/")[2].startswith(".")
-        }
+        wants_hidden = self.name.startswith(".")
+        matches: dict[Location, bool] = {}
+        for path, stat in listing.items():
+            is_hidden = path.rpartition("/")[2].startswith(".")
+            if wants_hidden or not is_hidden:
+                url = Url(root + path, self.options, (stat.size, stat.version, None))
+                matches[url] = stat.is_dir
+        return matches
 
     def read_bytes(self) -> bytes:
         return self.call(lambda fs, key: bytes(fs.cat_file(key)))
@@ -156,27 +184,33 @@ class Url(Location):
 
     def open(self, chunk_bytes: int = CHUNK_BYTES) -> BinaryIO:
         url = self.pinned()
-        return ranged_file(url._read, url.size, chunk_bytes)
+        return open_chunked(url._read, url.size, chunk_bytes)
 
     def read_into(self, offset: int, into: memoryview) -> None:
-        def request(at: int) -> None:
-            part = into[at : at + _REQUEST_BYTES]
-            part[:] = self._read(offset + at, offset + at + len(part))
+        def read_part(start: int) -> None:
+            part = into[start : start + _REQUEST_BYTES]
+            part[:] = self._read(offset + start, offset + start + len(part))
 
-        each(request, range(0, len(into), _REQUEST_BYTES), len(into) > _REQUEST_BYTES)
+        starts = range(0, len(into), _REQUEST_BYTES)
+        each(read_part, starts, at_once=len(starts) > 1)
 
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> Glimpse:
-        return Glimpse(self._read(0, head_bytes), 0, self.version.encode())
+    def glimpse(self, head_bytes: int, tail_bytes: int) -> FileSamples:
+        return FileSamples(head=self._read(0, head_bytes), modified=0, tail=self.version.encode())
 
     def descriptor(self) -> int:
         return -1
 
     def cached(self, cache: DiskCache | None, identity: bytes) -> Url:
-        own = cache and (cache, identity + self.encode(errors="surrogateescape"))
-        return Url(self.full, self.options, (self.size, self.version, own))
+        cache_and_identity = None
+        if cache is not None:
+            cache_and_identity = (cache, identity + self.encode(errors="surrogateescape"))
+        return Url(self.full, self.options, (self.size, self.version, cache_and_identity))
 
     def evict(self, start: int, end: int) -> bool:
-        return self.cache is not None and self.cache[0].evict(self.cache[1], self.size, start, end)
+        if self.cache is None:
+            return False
+        cache, identity = self.cache
+        return cache.evict(identity, self.size, start, end)
 
     def forget(self) -> None:
         self._origin.store.forget(self.full)
@@ -191,89 +225,147 @@ class Url(Location):
         return error
 
     def call(self, action: Callable[[Any, str], Result]) -> Result:
-        """Run `action(file_system, path)`, with retries, and with errors that keep secrets."""
-        return self._ask(lambda store: store.call(self.full, action))
+        """Run `action(file_system, path)`, with retries, and with errors that show no secrets."""
+        return self._use_store(lambda store: store.call(self.full, action))
+
+    def _with_path(self, change: Callable[[str], str]) -> Url:
+        """Return this URL with `change` applied to its path, and with the same credentials."""
+        if not self.is_web:
+            return Url(change(self.full), self.options, _UNPINNED)
+        path, question_mark, query = self.full.partition("?")
+        return Url(change(path) + question_mark + query, self.options, _UNPINNED)
 
     def _read(self, start: int, end: int) -> bytes:
         if self.cache is None:
             return self._download(start, end)
-        return self.cache[0].read(self.cache[1], self.size, self._download, start, end)
+        cache, identity = self.cache
+        return cache.read(identity, self.size, self._download, start, end)
 
     def _download(self, start: int, end: int) -> bytes:
         end = min(end, self.size)
         if start >= end:  # S3 would send the whole object.
             return b""
-        pin = Stat(self.size, self.version)
+        pinned = Stat(self.size, self.version)
         try:
-            return self._ask(lambda store: store.read(self.full, pin, start, end))
+            return self._use_store(lambda store: store.read(self.full, pinned, start, end))
         except (MissingDataError, StorageError) as error:
             if isinstance(error, StorageError) and (error.is_transient or error.is_denied):
                 raise
             failure = error
         # Stores have many ways to refuse a version that is gone.
         with contextlib.suppress(StorageError):
-            self.forget()
-            now = self._current()
-            if now is None or (now.size, now.version) != (self.size, self.version):
-                raise self.changed(None if now is None else now.size)
+            self._require_unchanged()
         raise failure
 
-    def _ask(self, action: Callable[[Store], Result]) -> Result:
+    def _require_unchanged(self) -> None:
+        self.forget()
+        current = self._pin_current_version()
+        if current is None:
+            raise self.changed(None)
+        if current.size != self.size or current.version != self.version:
+            raise self.changed(current.size)
+
+    def _use_store(self, action: Callable[[Store], Result]) -> Result:
+        """Return `action(store)`. Raise the client's errors as ours."""
         try:
             return action(self._origin.store)
         except TFBridgeError:
             raise
         except Exception as error:
-            failure = self._worded(error)
+            failure = self._translate_error(error)
         raise failure  # Out here it has no link to the original, which may quote the URL.
 
     def _stat(self) -> Stat | None:
         try:
-            return self._ask(lambda store: store.stat(self.full))
+            return self._use_store(lambda store: store.stat(self.full))
         except MissingDataError:
             return None
 
-    def _current(self) -> Url | None:
-        if (stat := self._stat()) is None or stat.is_dir:
+    def _pin_current_version(self) -> Url | None:
+        """Return the file as the store has it now, or None if there is no such file."""
+        stat = self._stat()
+        if stat is None or stat.is_dir:
             return None
         return Url(self.full, self.options, (stat.size, stat.version, None))
 
-    def _worded(self, error: Exception) -> Exception:
-        scheme, status = self.partition("://")[0], retries.status_of(error)
+    def _translate_error(self, error: Exception) -> Exception:
+        """Return our error for one of the store's client."""
+        status = retries.status_of(error)
         store = self._origin.store
         if isinstance(error, ImportError):
+            scheme, _, _ = self.partition("://")
             package = store.PACKAGE or f"fsspec[{scheme}]"
             return ArgumentError(f"{scheme}:// needs a package: pip install '{package}'")
         is_transient = retries.is_transient(error)
-        is_vague = isinstance(error, FileNotFoundError)  # Some clients say so of any failure.
-        if status == 404 or (is_vague and error.__cause__ is None):
+        is_vague = isinstance(error, FileNotFoundError)  # Some clients raise it for any failure.
+        if status == HTTPStatus.NOT_FOUND or (is_vague and error.__cause__ is None):
             return MissingDataError(f"{self} does not exist")
         cause = retries.root_cause(error) if is_vague else error
         advice = store.ADVICE
         if is_transient:
             advice = "It was tried several times. Check the network and the server."
-        problem = " ".join(self._scrubbed(f"{type(cause).__name__}: {cause}").split())
-        failure = StorageError(f"{self}: {problem.rstrip('.')}. {advice}")
-        failure.is_transient, failure.is_denied = is_transient, status in (401, 403)
+        problem = self._redact(f"{type(cause).__name__}: {cause}")
+        one_line = " ".join(problem.split()).rstrip(".")
+        failure = StorageError(f"{self}: {one_line}. {advice}")
+        failure.is_transient = is_transient
+        failure.is_denied = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
         return failure
 
-    def _scrubbed(self, message: str) -> str:
-        message = re.sub(
-            r"(://)[^/\s]*@", r"\1", re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", message)
-        )
-        user = URL.fullmatch(self.full)["user"] or ""  # type: ignore[index]
-        user = "" if f"://{user}@" in self else user
-        query = self.full.partition("?")[2] if self.is_web else ""
-        secrets = [*user.split(":"), *re.findall(r"=([^&]+)", query), *_strings(self.options)]
-        secrets += [value for name, value in os.environ.items() if re.search("KEY|TOKEN", name)]
-        for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
-            message = message.replace(secret, "***") if len(secret) >= 6 else message
+    def _redact(self, message: str) -> str:
+        """Remove credentials from a client's message."""
+        message = re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", message)  # The query of any URL.
+        message = re.sub(r"(://)[^/\s]*@", r"\1", message)  # Its user and password.
+        for secret in sorted(self._possible_secrets(), key=len, reverse=True):
+            if len(secret) >= _MIN_SECRET_LENGTH:
+                message = message.replace(secret, "***")
         return message
 
+    def _possible_secrets(self) -> set[str]:
+        """Return what may be a credential in this URL, its options or the environment."""
+        secrets: list[str] = []
+        user = URL.fullmatch(self.full)["user"]  # type: ignore[index]
+        if user and f"://{user}@" not in self:  # Azure's container is shown, and is no secret.
+            secrets += user.split(":")
+        if self.is_web:
+            _, _, query = self.full.partition("?")
+            secrets += re.findall(r"=([^&]+)", query)
+        secrets += _strings_in(self.options)
+        secrets += [value for name, value in os.environ.items() if re.search("KEY|TOKEN", name)]
+        return {*secrets, *map(unquote, secrets)}
 
-def _strings(options: Any) -> list[str]:
+
+def _store_class_for(scheme: str) -> type[Store]:
+    store_class = _STORES.get(scheme.lower(), Store)
+    if store_class is Gcs and is_grpc_requested():
+        return GcsOverGrpc
+    return store_class
+
+
+def _is_http(scheme: str) -> bool:
+    """Return whether a scheme is HTTP, or a chain such as "simplecache::https" that ends in it."""
+    return scheme.lower().rpartition(":")[2] in ("http", "https")
+
+
+def _options_for_http(options: Mapping[str, Any], has_query: bool) -> dict[str, Any]:
+    # A signed URL must be sent as it is, and a range must count stored bytes.
+    headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
+    return {"encoded": has_query, **options, "headers": headers}
+
+
+def _find_origin(store_class: type[Store], name: str, options: dict[str, Any]) -> _Origin:
+    """Return the `_Origin` that all URLs with this bucket or host and these options share."""
+    key = repr((store_class, name, options))
+    return _origins.setdefault(key, _Origin(store_class, name, options))
+
+
+def _strings_in(options: object) -> list[str]:
+    """Return every string in nested options, except for endpoints."""
+    if isinstance(options, str):
+        return [options]
     if isinstance(options, Mapping):
         options = [value for name, value in options.items() if not name.startswith("endpoint")]
+    strings = []
     if isinstance(options, (list, tuple)):
-        return [text for value in options for text in _strings(value)]
-    return [options] if isinstance(options, str) else []
+        for value in options:
+            strings += _strings_in(value)
+    return strings

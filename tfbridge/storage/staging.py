@@ -1,4 +1,8 @@
-"""Writing a set of files so that it appears whole, or is plainly broken."""
+"""Writing a set of files so that it appears whole, or is plainly broken.
+
+The files are first staged: written out of sight, under numbers. Then they are published: moved to
+their names. A stale file is one that an earlier run left of the same set.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import cast
 
 from tfbridge.errors import ArgumentError, StorageError
 from tfbridge.storage import locks
@@ -19,9 +23,11 @@ from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location
 from tfbridge.storage.mounts import Abilities, abilities, temporary_name
 from tfbridge.storage.overlap import Inputs
+from tfbridge.storage.remote import Url
 from tfbridge.storage.sink import Sink
 
-_UPLOADS = 4
+_UPLOAD_THREADS = 4
+_MAX_NAME_CHARACTERS = 100  # Of a set's name, in that of its hidden directory.
 _PLACEHOLDER = b"INCOMPLETE: tfbridge was stopped while naming this set. Run it again."
 
 
@@ -29,7 +35,7 @@ class OutputSet:
     """Local files that are written in a hidden directory, and get their names in `publish`.
 
     Where nothing can be renamed, they are written in the temporary directory, and copied.
-    Subclasses for other stores replace `_try_writing`, `_existing`, `_remove` and `_place`.
+    Subclasses for other stores replace `_probe_destination`, `_existing`, `_remove` and `_place`.
 
     Args:
         directory: where the set goes.
@@ -49,16 +55,21 @@ class OutputSet:
         inputs: Sequence[str] = (),
         depth: int = 0,
     ) -> None:
-        self.directory, self._members, self._depth = directory, re.compile(members), depth
-        self._overwrite, self._inputs = overwrite, Inputs(inputs)
-        self._stage: str = directory / f".{name[:100]}.tfbridge-unfinished"
-        self._held = contextlib.ExitStack()
+        self.directory = directory
+        self._members = re.compile(members)
+        self._depth = depth
+        self._overwrite = overwrite
+        self._inputs = Inputs(inputs)
+        # The directory of the staged files.
+        self._stage: str = directory / f".{name[:_MAX_NAME_CHARACTERS]}.tfbridge-unfinished"
+        self._held = contextlib.ExitStack()  # What `__exit__` releases.
         self._abilities = Abilities(can_append=True, can_rename=True, can_remove=True)
-        self._stale()
+        self._find_stale()  # To raise before any work is done.
 
     def check(self, names: Sequence[str]) -> None:
-        """Refuse names that reading the inputs again would find."""
-        for path in (self.directory / name for name in names):
+        """Raise if reading the inputs again would find an output of one of these names."""
+        for name in names:
+            path = self.directory / name
             if source := self._inputs.covering(path):
                 raise ArgumentError(
                     f"the output {path} is matched by the input {source}, so it would be replaced "
@@ -66,12 +77,65 @@ class OutputSet:
                 )
 
     def __enter__(self) -> OutputSet:
-        self._abilities = self._try_writing()
-        if not self._abilities.can_remove and (stale := self._stale()):
-            self._abilities.require_removal(self.directory / stale[0])
-        if not self._abilities.can_rename:
+        self._abilities = self._probe_destination()
+        if not self._abilities.can_remove:
+            stale = self._find_stale()
+            if stale:
+                self._abilities.require_removal(self.directory / stale[0])
+        if self._abilities.can_rename:
+            self._take_hidden_directory()
+        else:
             self._stage = self._temporary_directory
-            return self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def staged(self, number: int | str) -> str:
+        """Return the path at which to write a file until it is published."""
+        return os.path.join(self._stage, str(number))
+
+    def sink(self, number: int, compression: str | None, buffer: int = 1 << 20) -> Sink:
+        """Return a writer of `staged(number)`, whose file is closed at the latest with this set."""
+        sink = Sink(self.staged(number), compression, buffer)
+        self._held.callback(sink.abandon)
+        return sink
+
+    def scratch(self, name: str) -> str:
+        """Return a path for a working file, which is appended to and read, and never published."""
+        if self._abilities.can_append:
+            return os.path.join(self._stage, name)
+        return os.path.join(self._temporary_directory, name)
+
+    def publish(self, names: Sequence[str], holds_records: bool = True) -> list[str]:
+        """Give `staged(0)`, `staged(1)`, ... these names, remove what is stale, and return paths.
+
+        Many renames are not atomic, so the first file comes last. Until then its name holds text
+        that every TFRecord reader refuses. A CSV reader would not, so without `holds_records` the
+        file is just missing.
+        """
+        self.check(names)
+        stale = self._find_stale()
+        paths = [self.directory / name for name in names]
+        moves = [(self.staged(number), path) for number, path in enumerate(paths)]
+        if holds_records and self._abilities.can_remove:
+            with open(self.staged("placeholder"), "wb") as placeholder:
+                placeholder.write(_PLACEHOLDER)
+            self._place([(placeholder.name, paths[0])])
+            stale = [name for name in stale if name != names[0]]
+        self._remove([self.directory / name for name in stale])
+        self._place(moves[1:])
+        self._place(moves[:1])
+        return [path.reported for path in paths]
+
+    @functools.cached_property
+    def _temporary_directory(self) -> str:
+        directory = tempfile.mkdtemp(prefix="tfbridge-")
+        self._held.callback(shutil.rmtree, directory, ignore_errors=True)
+        return directory
+
+    def _take_hidden_directory(self) -> None:
+        """Create and lock the hidden directory, and clear what a killed run left in it."""
         try:
             self._held.enter_context(locks.claim(self._stage, locks.open_directory))
         except BlockingIOError:
@@ -83,62 +147,22 @@ class OutputSet:
         self._held.callback(shutil.rmtree, self._stage, ignore_errors=True)
         for abandoned in os.scandir(self._stage):
             os.unlink(abandoned)
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._held.close()
-
-    def staged(self, number: int | str) -> str:
-        """Where to write a file until it is published."""
-        return os.path.join(self._stage, str(number))
-
-    def sink(self, number: int, compression: str | None, buffer: int = 1 << 20) -> Sink:
-        """A writer of `staged(number)`, which holds the file no longer than this set is open."""
-        sink = Sink(self.staged(number), compression, buffer)
-        self._held.callback(sink.abandon)
-        return sink
-
-    def scratch(self, name: str) -> str:
-        """Where to keep a working file, which is appended to and read, and never published."""
-        is_beside = self._abilities.can_append
-        return os.path.join(self._stage if is_beside else self._temporary_directory, name)
-
-    def publish(self, names: Sequence[str], holds_records: bool = True) -> list[str]:
-        """Give `staged(0)`, `staged(1)`, ... these names, and remove what is stale.
-
-        Many renames are not atomic, so the first file comes last. Until then its name holds text
-        that every TFRecord reader refuses. A CSV reader would not, so there it is just missing.
-        """
-        self.check(names)
-        stale = self._stale()
-        moves = [(self.staged(number), self.directory / name) for number, name in enumerate(names)]
-        if holds_records and self._abilities.can_remove:
-            with open(self.staged("placeholder"), "wb") as placeholder:
-                placeholder.write(_PLACEHOLDER)
-            self._place([(placeholder.name, moves[0][1])])
-            stale = [name for name in stale if name != names[0]]
-        self._remove([self.directory / name for name in stale])
-        self._place(moves[1:])
-        self._place(moves[:1])
-        return [path.reported for _, path in moves]
-
-    @functools.cached_property
-    def _temporary_directory(self) -> str:
-        directory = tempfile.mkdtemp(prefix="tfbridge-")
-        self._held.callback(shutil.rmtree, directory, ignore_errors=True)
-        return directory
-
-    def _try_writing(self) -> Abilities:
-        """Find out before the work what the destination refuses."""
+    def _probe_destination(self) -> Abilities:
+        """Find out, before any work is done, what the destination allows."""
         os.makedirs(self.directory, exist_ok=True)
         return abilities(self.directory)
 
-    def _stale(self) -> list[str]:
-        found = ("/".join(path.split("/")[-1 - self._depth :]) for path in self._existing())
-        names = sorted(filter(self._members.fullmatch, found))
+    def _find_stale(self) -> list[str]:
+        """Return the names of the stale files. Raise if there are any that may not be replaced."""
+        num_parts = self._depth + 1
+        existing = ("/".join(path.split("/")[-num_parts:]) for path in self._existing())
+        names = sorted(filter(self._members.fullmatch, existing))
         self.check(names)
         if names and not self._overwrite:
-            others = f" and {len(names) - 1} more of its set" if len(names) > 1 else ""
+            others = ""
+            if len(names) > 1:
+                others = f" and {len(names) - 1} more of its set"
             raise ArgumentError(
                 f"the output exists: {self.directory / names[0]}{others}. Replace it with "
                 "--overwrite (overwrite=True), or write elsewhere."
@@ -146,25 +170,28 @@ class OutputSet:
         return names
 
     def _existing(self) -> Sequence[str]:
-        return list(self.directory.glob("/".join("*" * (self._depth + 1))))
+        """Return the paths at the destination that are as deep as this set's files."""
+        return list(self.directory.glob("*/" * self._depth + "*"))
 
-    def _remove(self, paths: Sequence[Any]) -> None:
+    def _remove(self, paths: Sequence[Location]) -> None:
+        """Remove these files, and the subdirectories that this leaves empty."""
         for path in paths:
             os.unlink(path)
-        for emptied in {path.parent for path in paths} - {self.directory}:
+        for subdirectory in {path.parent for path in paths} - {self.directory}:
             with contextlib.suppress(OSError):
-                os.rmdir(emptied)
+                os.rmdir(subdirectory)
 
-    def _place(self, moves: Sequence[tuple[str, Any]]) -> None:
+    def _place(self, moves: Sequence[tuple[str, Location]]) -> None:
+        """Move each staged file to its path."""
         for staged, path in moves:
             os.makedirs(path.parent, exist_ok=True)
-            self._abilities.place(staged, path)
+            self._abilities.move_into_place(staged, path)
 
 
 class _UploadedSet(OutputSet):
     """Files that are written in the temporary directory, and uploaded in `publish`."""
 
-    def _try_writing(self) -> Abilities:
+    def _probe_destination(self) -> Abilities:
         trial = self.directory / temporary_name("trial")
         trial.write_bytes(b"")
         try:
@@ -175,28 +202,30 @@ class _UploadedSet(OutputSet):
             return Abilities(can_append=False, can_rename=False, can_remove=False)
         return Abilities(can_append=False, can_rename=False, can_remove=True)
 
-    def _remove(self, paths: Sequence[Any]) -> None:
+    def _remove(self, paths: Sequence[Location]) -> None:
         for url in paths:
-            url.call(lambda fs, key: fs.rm_file(key))
+            cast(Url, url).call(lambda fs, key: fs.rm_file(key))
 
-    def _place(self, moves: Sequence[tuple[str, Any]]) -> None:
-        def upload(move: tuple[str, Any]) -> None:
-            move[1].call(lambda fs, key: fs.put_file(move[0], key))
+    def _place(self, moves: Sequence[tuple[str, Location]]) -> None:
+        def upload(move: tuple[str, Location]) -> None:
+            staged, url = move
+            cast(Url, url).call(lambda fs, key: fs.put_file(staged, key))
 
-        with ThreadPoolExecutor(_UPLOADS) as pool:
+        with ThreadPoolExecutor(_UPLOAD_THREADS) as pool:
             list(pool.map(upload, moves))
 
 
 def output_set(
     directory: Path, name: str, members: str, overwrite: bool, inputs: Sequence[str], depth: int = 0
 ) -> OutputSet:
-    """The `OutputSet` for a local directory or a bucket."""
-    place = locate(directory)
-    if not place.is_remote:
-        return OutputSet(LocalPath(os.path.abspath(place)), name, members, overwrite, inputs, depth)
-    if getattr(place, "is_web", False):
-        raise ArgumentError(f"cannot write to {place}: name a bucket or a local directory")
-    return _UploadedSet(place, name, members, overwrite, inputs, depth)
+    """Return the `OutputSet` for a local directory or a bucket. The arguments are that class's."""
+    location = locate(directory)
+    if not isinstance(location, Url):
+        absolute = LocalPath(os.path.abspath(location))
+        return OutputSet(absolute, name, members, overwrite, inputs, depth)
+    if location.is_web:
+        raise ArgumentError(f"cannot write to {location}: name a bucket or a local directory")
+    return _UploadedSet(location, name, members, overwrite, inputs, depth)
 
 
 class ShardNames:
@@ -211,10 +240,13 @@ class ShardNames:
                 f"{os.fspath(prefix)!r} with the suffix {suffix!r}"
             )
         self._suffix = suffix
+        # A regular expression that matches the names, for any number of shards.
         self.members = rf"{re.escape(self.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(suffix)}"
 
     def of(self, count: int) -> list[str]:
+        """Return the names of `count` shards."""
         return list(shard_names(self.stem, count, self._suffix))
 
     def output_set(self, overwrite: bool, inputs: Sequence[str] = ()) -> OutputSet:
+        """Return the `OutputSet` that writes shards of these names."""
         return output_set(self.directory, self.stem + self._suffix, self.members, overwrite, inputs)

@@ -1,4 +1,8 @@
-"""Whether the files of a directory or a glob, by their names, are one dataset and all of it."""
+"""Checking, by their names, that the files of a directory or a glob are one dataset and all of it.
+
+In the name train-00003-of-00008.gz, the prefix is "train-" and the tail is "00008.gz". A set is the
+shards that share both. A split is a part of a dataset: train, validation or test.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +12,19 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.storage.location import Location
 
 AS_MEANT = "pass a list, which is always taken as meant"
 _MAX_SHARDS = 1 << 20  # A larger count in a name is not searched for gaps.
+_MAX_SUGGESTED_GLOBS = 4
 _DIGITS = "0123456789"
-_WITHOUT_DIGITS = str.maketrans(_DIGITS, "0" * 10)
+_DIGITS_TO_ZERO = str.maketrans(_DIGITS, "0" * 10)
 _SHARD = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)-of-(?P<tail>\d.*)")
-_SPLITS = {
+_SPLITS = "train", "validation", "test"
+_SPLIT_BY_WORD = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
@@ -33,32 +40,32 @@ def check_one_complete_set(
     `names` are the files of `directory`, or those that `pattern` matched there. A gap then counts
     only if the pattern would have matched the missing name.
     """
-    sets = _sets_among(names)
+    sets = _group_into_sets(names)
     globs = sorted(
-        _within(directory, f"{glob.escape(prefix)}*-of-{glob.escape(tail)}")
+        _glob_below(directory, f"{glob.escape(prefix)}*-of-{glob.escape(tail)}")
         for prefix, tail in sets
     )
-    subject = f"{directory} holds" if pattern is None else f"{pattern} matches"
+    subject = _describe_source(directory, pattern)
     if len(sets) > 1:
-        choices = " or ".join(f'"{choice}"' for choice in globs[:4])
+        choices = " or ".join(f'"{choice}"' for choice in globs[:_MAX_SUGGESTED_GLOBS])
         raise ArgumentError(
             f"{subject} {len(sets)} sets of shards. Choose one with a glob: {choices}. To join "
             f"them on purpose, {AS_MEANT}."
         )
-    wanted = "*" if pattern is None else pattern.name
+    name_pattern = "*" if pattern is None else pattern.name
     for (prefix, tail), numbers in sets.items():
-        missing = _first_gap(directory, prefix, tail, numbers, wanted)
+        missing = _find_first_gap(directory, prefix, tail, numbers, name_pattern)
         if missing is not None:
             number, name = missing
             raise MissingDataError(
-                f"{subject} {len(numbers)} of {_count_in(tail)} shards: number {number} is "
+                f"{subject} {len(numbers)} of {_shard_count(tail)} shards: number {number} is "
                 f"missing. Restore {name}. To read the rest on purpose, {AS_MEANT}: "
                 f'["{pattern or globs[0]}"]'
             )
 
 
-def _sets_among(names: list[str]) -> dict[tuple[str, str], list[str]]:
-    """Return the shard numbers of each set, by what stands before a number and after its "-of-"."""
+def _group_into_sets(names: list[str]) -> dict[tuple[str, str], list[str]]:
+    """Return the shard numbers of each set, as they are written, by the set's prefix and tail."""
     sets: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name in names:
         head, _, tail = name.partition("-of-")
@@ -72,15 +79,15 @@ def _sets_among(names: list[str]) -> dict[tuple[str, str], list[str]]:
     return sets
 
 
-def _count_in(tail: str) -> int:
+def _shard_count(tail: str) -> int:
     return int(re.split(r"\D", tail)[0])
 
 
-def _first_gap(
-    directory: Location, prefix: str, tail: str, numbers: list[str], wanted: str
+def _find_first_gap(
+    directory: Location, prefix: str, tail: str, numbers: list[str], name_pattern: str
 ) -> tuple[int, str] | None:
-    """Return the number and name of the first missing shard that `wanted` would match."""
-    count = _count_in(tail)
+    """Return the number and name of the first missing shard that `name_pattern` would match."""
+    count = _shard_count(tail)
     width = min(map(len, numbers))
     present = set(map(int, numbers))
 
@@ -88,54 +95,50 @@ def _first_gap(
         return f"{prefix}{number:0{width}d}-of-{tail}"
 
     # Some tools count from 1. The pattern may not have matched the last shard, which shows that.
-    is_from_one = 0 not in present and (count in present or (directory / name_of(count)).found())
-    first = 1 if is_from_one else 0
+    first = 0
+    if 0 not in present and (count in present or (directory / name_of(count)).found()):
+        first = 1
     absent = (number for number in range(first, first + count) if number not in present)
     for number in itertools.islice(absent, _MAX_SHARDS):
-        if fnmatch.fnmatchcase(name_of(number), wanted):
+        if fnmatch.fnmatchcase(name_of(number), name_pattern):
             return number, name_of(number)
     return None
 
 
-def joined_splits(
+def describe_mixed_splits(
     directory: str, names: list[str], pattern: str | None = None, takes_globs: bool = False
 ) -> str | None:
-    """Return the message for files that are named for different splits, such as train and test.
+    """Return a message if the files are named for different splits, and otherwise None.
 
     `names` are the paths below `directory` of its files, or of those that `pattern` matched.
     `takes_globs` is whether the caller would join the splits if it were given a glob.
     """
-    text = "\0".join(names)
-    lowered = text.lower()
-    if ("train" in lowered) + ("test" in lowered) + ("val" in lowered or "dev" in lowered) < 2:
+    all_names = "\0".join(names)
+    if _count_possible_splits(all_names.lower()) < 2:
         return None
-    shapes = text.translate(_WITHOUT_DIGITS).split("\0")
-    counts = Counter(shapes)
-    words = {
-        shape: [word for word in _WORD.findall(shape) if word.lower() in _SPLITS]
-        for shape in counts
-        if "train" in (own := shape.lower()) or "test" in own or "val" in own or "dev" in own
-    }
-    named = [{_SPLITS[word.lower()] for word in own} for own in words.values() if own]
-    shared = set.intersection(*named) if named else set()  # As in test_run_train, test_run_val.
-    word_of = {
-        shape: word
-        for shape, own in words.items()
-        for word in reversed(own)
-        if _SPLITS[word.lower()] not in shared
-    }
-    split_of = {shape: _SPLITS[word.lower()] for shape, word in word_of.items()}
-    splits = [own for own in dict.fromkeys(_SPLITS.values()) if own in split_of.values()]
+    # A template is a name with its digits set to 0. A million names may have only a few.
+    templates = all_names.translate(_DIGITS_TO_ZERO).split("\0")
+    num_files = Counter(templates)
+    word_of = _find_distinguishing_words(num_files)
+    split_of = {template: _SPLIT_BY_WORD[word.lower()] for template, word in word_of.items()}
+    splits = [split for split in _SPLITS if split in split_of.values()]
+    num_in_splits = sum(num_files[template] for template in split_of)
     # Among files that are named for classes or topics, a train or a test is no split.
-    if len(splits) < 2 or 2 * sum(counts[shape] for shape in split_of) < len(names):
+    if len(splits) < 2 or 2 * num_in_splits < len(names):
         return None
-    chosen = [name for name, shape in zip(names, shapes) if split_of.get(shape) == splits[0]]
-    word = word_of[min(chosen).translate(_WITHOUT_DIGITS)]
-    narrower = _glob_of(chosen, names, word)
-    choice = f'the glob "{_within(directory, narrower)}"' if narrower else "a list of its files"
-    subject = f"{directory} holds" if pattern is None else f"{pattern} matches"
-    everything = pattern or _within(directory, "*")
-    remedy = f'give the glob "{everything}"' if takes_globs else f'{AS_MEANT}: ["{everything}"]'
+
+    first_split = [
+        name for name, template in zip(names, templates) if split_of.get(template) == splits[0]
+    ]
+    word = word_of[min(first_split).translate(_DIGITS_TO_ZERO)]
+    choice = "a list of its files"
+    if split_glob := _find_glob_for(first_split, names, word):
+        choice = f'the glob "{_glob_below(directory, split_glob)}"'
+    everything = pattern or _glob_below(directory, "*")
+    remedy = f'{AS_MEANT}: ["{everything}"]'
+    if takes_globs:
+        remedy = f'give the glob "{everything}"'
+    subject = _describe_source(directory, pattern)
     return (
         f"{subject} files named for {' and '.join(splits)}, which would be one dataset. Choose a "
         f"split, as with {choice}. To join them on purpose, {remedy}"
@@ -144,24 +147,74 @@ def joined_splits(
 
 def names_a_split(name: str) -> bool:
     """Return whether a name has a word such as "train" or "val" in it."""
-    return any(word.lower() in _SPLITS for word in _WORD.findall(name))
+    return any(word.lower() in _SPLIT_BY_WORD for word in _WORD.findall(name))
 
 
 def common_start(names: list[str]) -> str:
-    """The characters with which all the names start."""
-    first, last = min(names, default=""), max(names, default="")
-    return first[: next((n for n, own in enumerate(first) if own != last[n]), len(first))]
+    """Return the characters with which all the names start."""
+    first = min(names, default="")
+    last = max(names, default="")
+    for position, character in enumerate(first):
+        if character != last[position]:
+            return first[:position]
+    return first
 
 
-def _glob_of(chosen: list[str], names: list[str], word: str) -> str | None:
-    """A pattern that matches the chosen names, which have this word, and no other names."""
-    before, _, after = map(glob.escape, min(chosen).partition(word))
-    start = glob.escape(common_start(chosen))
-    candidates: tuple[str, ...] = f"{before}{word}*", f"*{word}*", f"*{word}{after}", f"{start}*"
-    if "/" in min(chosen):
-        candidates = (f"{glob.escape(min(chosen).partition('/')[0])}/**",)
-    return next((own for own in candidates if fnmatch.filter(names, own) == chosen), None)
+def _count_possible_splits(lowercase: str) -> int:
+    """Count the splits that a text may name. It is much quicker than finding the words."""
+    has_train = "train" in lowercase
+    has_test = "test" in lowercase
+    has_validation = "val" in lowercase or "dev" in lowercase
+    return sum((has_train, has_test, has_validation))
 
 
-def _within(directory: str, pattern: str) -> str:
+def _find_distinguishing_words(names: Iterable[str]) -> dict[str, str]:
+    """Return the word that says which split a name is of, for each name that has one.
+
+    A split that is in all such names tells none apart, as "test" in test_run_train, test_run_val.
+    """
+    words_of = {}
+    for name in names:
+        lowercase = name.lower()
+        # A quick test, inline because there may be a million different names.
+        if "train" in lowercase or "test" in lowercase or "val" in lowercase or "dev" in lowercase:
+            words = [word for word in _WORD.findall(name) if word.lower() in _SPLIT_BY_WORD]
+            if words:
+                words_of[name] = words
+    shared_splits = set(_SPLITS)
+    for words in words_of.values():
+        shared_splits &= {_SPLIT_BY_WORD[word.lower()] for word in words}
+    word_of = {}
+    for name, words in words_of.items():
+        for word in words:
+            if _SPLIT_BY_WORD[word.lower()] not in shared_splits:
+                word_of[name] = word
+                break
+    return word_of
+
+
+def _find_glob_for(chosen: list[str], names: list[str], word: str) -> str | None:
+    """Return a glob that matches the `chosen` names, which have this word, and no other names."""
+    first = min(chosen)
+    if "/" in first:
+        top_directory, _, _ = first.partition("/")
+        candidates = [f"{glob.escape(top_directory)}/**"]
+    else:
+        before, _, after = map(glob.escape, first.partition(word))
+        start = glob.escape(common_start(chosen))
+        candidates = [f"{before}{word}*", f"*{word}*", f"*{word}{after}", f"{start}*"]
+    for candidate in candidates:
+        if fnmatch.filter(names, candidate) == chosen:
+            return candidate
+    return None
+
+
+def _describe_source(directory: str, pattern: str | None) -> str:
+    """Return the start of a sentence about the files of a directory, or of a glob if given."""
+    if pattern is None:
+        return f"{directory} holds"
+    return f"{pattern} matches"
+
+
+def _glob_below(directory: str, pattern: str) -> str:
     return os.path.join(glob.escape(directory), pattern)

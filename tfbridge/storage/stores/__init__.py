@@ -1,1 +1,1 @@
-"""What differs between remote stores: how a read is pinned to a version, and who tries again."""
+"""What differs between remote stores: how a read is tied to one version, and who retries it."""

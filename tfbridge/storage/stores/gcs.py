@@ -1,4 +1,4 @@
-"""Google Cloud Storage, through gcsfs."""
+"""Google Cloud Storage, through gcsfs. The version of an object is its generation."""
 
 from __future__ import annotations
 
@@ -7,31 +7,32 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError
 from tfbridge.storage import retries
-from tfbridge.storage.stores.store import OtherVersion, Stat, Store, byte_range, complete
+from tfbridge.storage.stores.store import OtherVersion, Stat, Store, range_header, require_length
 
 GRPC_SWITCH = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"
 
-_grpc_users: set[int] = set()  # Process ids.
+_pids_using_grpc: set[int] = set()  # A forked child inherits its parent's entry.
 
 
 class Gcs(Store):
-    """A bucket that is reached over HTTP alone, with reads that are pinned by generation.
+    """A bucket that is reached over HTTP alone, with reads that are tied to one generation.
 
     The class that gcsfs registers first asks for a bucket's layout over gRPC, which then hangs or
     crashes every forked worker.
     """
 
-    PACKAGE, CLIENT_RETRIES = "gcsfs", True
+    PACKAGE = "gcsfs"
+    CLIENT_RETRIES = True
     ADVICE = f"{Store.ADVICE} For a zonal bucket, set {GRPC_SWITCH}=true."
 
     def stat(self, url: str) -> Stat:
-        system = self._system()
-        bucket, name, generation = system.split_path(url)
+        fs = self._file_system()
+        bucket, name, generation = fs.split_path(url)
         if name and not name.endswith("/") and generation is None:
-            # The client would also list the name as a folder, which is billed far above a read.
+            # gcsfs would also list the name as a folder, which is billed far above a read.
             try:
-                found = system.call("GET", "b/{}/o/{}", bucket, name, json_out=True)
-                return self._stat_of({**found, "type": "file"})
+                info = fs.call("GET", "b/{}/o/{}", bucket, name, json_out=True)
+                return self._parse_stat({**info, "type": "file"})
             except OSError as error:
                 if retries.is_transient(error):
                     raise
@@ -39,17 +40,18 @@ class Gcs(Store):
 
     def read(self, url: str, stat: Stat, start: int, end: int) -> bytes:
         # An object with Content-Encoding: gzip has ranges only while nobody decompresses it.
-        system = self._system(session_kwargs={"auto_decompress": False})
-        asked = {"Range": byte_range(start, end), "Accept-Encoding": "gzip"}
+        fs = self._file_system(session_kwargs={"auto_decompress": False})
+        headers = {"Range": range_header(start, end), "Accept-Encoding": "gzip"}
         try:
-            headers, data = system.call(
-                "GET", system.url(url), headers=asked, ifGenerationMatch=stat.version or None
+            reply_headers, data = fs.call(
+                "GET", fs.url(url), headers=headers, ifGenerationMatch=stat.version or None
             )
         except FileExistsError:  # How gcsfs reports a failed condition.
             raise OtherVersion(stat.version) from None
-        if stat.version not in ("", found := headers.get("X-Goog-Generation", stat.version)):
-            raise OtherVersion(stat.version, found)
-        return complete(data, stat, end - start)
+        generation = reply_headers.get("X-Goog-Generation", stat.version)
+        if stat.version and generation != stat.version:
+            raise OtherVersion(stat.version, generation)
+        return require_length(data, stat, end - start)
 
     def _connect(self, options: dict[str, Any]) -> Any:
         from gcsfs.core import GCSFileSystem
@@ -58,23 +60,27 @@ class Gcs(Store):
 
 
 class GcsOverGrpc(Store):
-    """A bucket that is reached as gcsfs sees fit, which zonal ones need. It refuses a fork."""
+    """A bucket that gcsfs may reach over gRPC, which zonal ones need. It refuses a fork."""
 
-    PACKAGE, CLIENT_RETRIES = "gcsfs", True
+    PACKAGE = "gcsfs"
+    CLIENT_RETRIES = True
 
     def read(self, url: str, stat: Stat, start: int, end: int) -> bytes:
-        pin = {"start": start, "end": end, "generation": stat.version or None}
-        return complete(self.call(url, lambda fs, key: fs.cat_file(key, **pin)), stat, end - start)
+        generation = stat.version or None
+        data = self.call(
+            url, lambda fs, key: fs.cat_file(key, start=start, end=end, generation=generation)
+        )
+        return require_length(data, stat, end - start)
 
     def _connect(self, options: dict[str, Any]) -> Any:
-        if _grpc_users - {os.getpid()}:
+        if _pids_using_grpc - {os.getpid()}:
             raise ArgumentError(
                 f"with {GRPC_SWITCH}, gcsfs uses gRPC, which does not survive a fork. Pass "
                 'num_workers=0 or multiprocessing_context="spawn", or unset that variable.'
             )
-        _grpc_users.add(os.getpid())
+        _pids_using_grpc.add(os.getpid())
         return super()._connect(options)
 
 
-def is_grpc_asked_for() -> bool:
+def is_grpc_requested() -> bool:
     return os.environ.get(GRPC_SWITCH, "").lower() in ("true", "1")

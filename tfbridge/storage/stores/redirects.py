@@ -1,4 +1,4 @@
-"""Going straight to where a file's address redirects, which halves the requests."""
+"""Remembering where a file's URL redirects, and going straight there, which halves the requests."""
 
 from __future__ import annotations
 
@@ -8,43 +8,52 @@ from urllib.parse import urlsplit
 
 from tfbridge.storage import retries
 
-_CREDENTIALS = "authorization", "cookie", "proxy-authorization"
+_CREDENTIAL_HEADERS = "authorization", "cookie", "proxy-authorization"
 
 
-class Route:
-    """The way to one file. `link` is where its address last led, or None if it answers itself."""
+class RedirectCache:
+    """Remembers where one file's URL last redirected."""
 
     def __init__(self) -> None:
-        self.link: str | None = None
-        self._is_known, self._finding = False, threading.Lock()
+        self._target: str | None = None  # None if the URL answers itself.
+        self._has_read = False
+        self._first_read_lock = threading.Lock()
 
-    def read(self, ask: Callable[[str | None], tuple[bytes, str | None]]) -> bytes:
-        """The bytes that `ask` gives for a link, or for None, which is the file's own address.
+    def read(self, request: Callable[[str | None], tuple[bytes, str | None]]) -> bytes:
+        """Return the bytes that `request` gives, using the remembered redirect if there is one.
 
-        With them it gives where it was redirected to.
+        `request` takes that target, or None for the file's own URL. It returns the bytes, and where
+        it was redirected to, if anywhere.
         """
-        if not self._is_known:
-            with self._finding:  # Or each thread would be redirected.
-                if not self._is_known:
-                    data, self.link = ask(None)
-                    self._is_known = True
+        if not self._has_read:
+            with self._first_read_lock:  # Or each thread would be redirected.
+                if not self._has_read:
+                    data, self._target = request(None)
+                    self._has_read = True
                     return data
-        if link := self.link:
+        if target := self._target:
             try:
-                return ask(link)[0]
-            except Exception as error:  # Links expire. The address has the last word.
-                self.link = None
+                data, _ = request(target)
+                return data
+            except Exception as error:  # Targets expire, so the file's own URL decides.
+                self._target = None
                 if retries.is_transient(error):
                     raise
-        data, self.link = ask(None)
+        data, self._target = request(None)
         return data
 
 
-def is_elsewhere(link: str, url: str) -> bool:
-    """Whether a link leads to another server than `url`, which must not get its credentials."""
-    first, second = ((own.scheme, own.hostname, own.port) for own in map(urlsplit, (link, url)))
-    return first != second
+def is_other_server(target: str, url: str) -> bool:
+    """Return whether a redirect leaves the server of `url`, and so must carry no credentials."""
+    return _server_of(target) != _server_of(url)
 
 
 def without_credentials(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name.lower() not in _CREDENTIALS}
+    return {
+        name: value for name, value in headers.items() if name.lower() not in _CREDENTIAL_HEADERS
+    }
+
+
+def _server_of(url: str) -> tuple[str, str | None, int | None]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port

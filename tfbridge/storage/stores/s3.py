@@ -6,61 +6,76 @@ from typing import Any
 
 from tfbridge.storage import retries
 from tfbridge.storage.location import CONNECTIONS
-from tfbridge.storage.stores.store import OtherVersion, Stat, Store, bare, byte_range, complete
+from tfbridge.storage.stores.store import (
+    OtherVersion,
+    Stat,
+    Store,
+    normalize_etag,
+    range_header,
+    require_length,
+)
 
 VERSION_MARK = "?versionId="
-_READING = {"retries": {"total_max_attempts": 1}}
+_WITHOUT_RETRIES: dict[str, object] = {"retries": {"total_max_attempts": 1}}
 
 
 class S3(Store):
-    """A bucket whose reads are pinned by If-Match. A URL may name a version of its object."""
+    """A bucket whose reads are tied to one ETag by If-Match. A URL may name an object's version."""
 
-    PACKAGE, CLIENT_RETRIES = "s3fs", True
+    PACKAGE = "s3fs"
+    CLIENT_RETRIES = True
 
     def stat(self, url: str) -> Stat:
         if VERSION_MARK not in url:
             return super().stat(url)
-        reply = self._system().call_s3("head_object", **self._object_at(url))
-        return Stat(reply["ContentLength"], self._version_in(reply))
+        reply = self._file_system().call_s3("head_object", **self._object_arguments(url))
+        return Stat(reply["ContentLength"], self._parse_version(reply))
 
     def read(self, url: str, stat: Stat, start: int, end: int) -> bytes:
         from fsspec.asyn import sync
 
-        has_etag = stat.version and " " not in stat.version  # Otherwise it is a date, if anything.
+        has_etag = bool(stat.version) and " " not in stat.version  # With a space, it is a date.
         if not has_etag and VERSION_MARK not in url:
             return super().read(url, stat, start, end)
-        # The client does not try a body again that is cut short, so reads are all ours to retry.
-        system = self._system(config_kwargs=_READING)
-        system.retries = 1
-        asked = {**self._object_at(url), "Range": byte_range(start, end)}
+        # s3fs does not retry a body that is cut short, so all the retries of a read are ours.
+        fs = self._file_system(config_kwargs=_WITHOUT_RETRIES)
+        fs.retries = 1
+        arguments = {**self._object_arguments(url), "Range": range_header(start, end)}
         if has_etag:
-            asked["IfMatch"] = f'"{bare(stat.version)}"'
+            arguments["IfMatch"] = f'"{normalize_etag(stat.version)}"'
 
         def attempt() -> bytes:
-            reply = system.call_s3("get_object", **asked)
-            return complete(sync(system.loop, _body, reply, stat.version), stat, end - start)
+            reply = fs.call_s3("get_object", **arguments)
+            data = sync(fs.loop, _read_body, reply, stat.version)
+            return require_length(data, stat, end - start)
 
-        return retries.retried(attempt)
+        return retries.call_with_retries(attempt)
 
-    def _object_at(self, url: str) -> dict[str, str]:
+    def _object_arguments(self, url: str) -> dict[str, str]:
         """Return the arguments by which a request names the object at a URL."""
         path, _, version = url.partition(VERSION_MARK)
-        bucket, key, _ = self._system().split_path(path)
-        return {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
+        bucket, key, _ = self._file_system().split_path(path)
+        arguments = {"Bucket": bucket, "Key": key}
+        if version:
+            arguments["VersionId"] = version
+        return arguments
 
     def _connect(self, options: dict[str, Any]) -> Any:
-        pool = {"max_pool_connections": CONNECTIONS, **(options.get("config_kwargs") or {})}
-        system = super()._connect({**options, "config_kwargs": pool})
+        given_config = options.get("config_kwargs") or {}
+        config = {"max_pool_connections": CONNECTIONS, **given_config}
+        fs = super()._connect({**options, "config_kwargs": config})
         # Some releases of s3fs say who pays in only some of their requests.
-        system.s3_additional_kwargs = {**system.req_kw, **system.s3_additional_kwargs}
-        return system
+        fs.s3_additional_kwargs = {**fs.req_kw, **fs.s3_additional_kwargs}
+        return fs
 
 
-async def _body(reply: dict[str, Any], version: str) -> bytes:
+async def _read_body(reply: dict[str, Any], version: str) -> bytes:
+    """Read and close the body of a reply. Raise if it is not of this version."""
     try:
-        # Some stores ignore the condition.
-        if bare(found := reply.get("ETag") or version) != bare(version):
-            raise OtherVersion(version, found)
-        return await reply["Body"].read()  # type: ignore[no-any-return]
+        etag = reply.get("ETag")
+        if etag and normalize_etag(etag) != normalize_etag(version):  # Some stores ignore If-Match.
+            raise OtherVersion(version, etag)
+        data: bytes = await reply["Body"].read()
+        return data
     finally:
         reply["Body"].close()
