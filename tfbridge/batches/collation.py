@@ -58,11 +58,11 @@ def _collate_variable_size(items: Sequence[Any], **_: object) -> Any:
     return default_collate([item.as_subclass(torch.Tensor) for item in items])  # Resized to fit.
 
 
-def _collate_as_list(items: Sequence[Any], **_: object) -> list[Any]:
+def _collate_as_list(items: Sequence[object], **_: object) -> list[Any]:
     return AtomicList(items) if isinstance(items[0], AtomicList) else list(items)
 
 
-def _collate_open_examples(examples: Sequence[OpenExample], **_: object) -> dict[Any, Any]:
+def _collate_open_examples(examples: Sequence[OpenExample], **_: object) -> dict[object, object]:
     """Collate every key that any example has. An example that lacks a row gets an empty one."""
     batch = {}
     for key in dict.fromkeys(key for example in examples for key in example):

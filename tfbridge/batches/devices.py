@@ -34,8 +34,8 @@ def checked_device(device: torch.device | str | int) -> torch.device:
 
 
 def copy_ahead(
-    batches: Iterator[Any], device: torch.device, finish: Finish
-) -> Generator[Any, None, None]:
+    batches: Iterator[object], device: torch.device, finish: Finish
+) -> Generator[object, None, None]:
     """Yield `finish` of each batch once it is on the device, with errors in their turn.
 
     Batches are drawn in the caller's thread, where plain transforms must run. Pinning, copying
@@ -74,12 +74,12 @@ class _Transfer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
+    def send(self, batch: object, finish: Finish) -> tuple[object, object]:
         """Return the batch, and whatever `receive` needs to know that it has arrived."""
         sent = map_leaves(lambda leaf: self._copy(leaf) if _is_dense(leaf) else leaf, batch)
         return finish(sent), None
 
-    def receive(self, batch: Any, arrival: Any) -> Any:
+    def receive(self, batch: object, arrival: object) -> object:
         """Return a batch that was sent, ready for use in the caller's thread."""
         return map_leaves(self._receive_leaf, batch)
 
@@ -100,7 +100,7 @@ class _CudaTransfer(_Transfer):
         super().__init__(torch.device("cuda", index))
         self._stream = _side_stream(index)
 
-    def send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
+    def send(self, batch: object, finish: Finish) -> tuple[object, object]:
         torch.cuda.set_device(self.device)  # Or pinning would open a context on GPU 0.
         batch = map_leaves(_pin_if_on_host, batch)
         with torch.cuda.stream(self._stream):

@@ -27,7 +27,7 @@ class _Marked(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(torch.Tensor))
 
-    def __deepcopy__(self, memo: object) -> Any:
+    def __deepcopy__(self, memo: object) -> object:
         return restore_tensor(self.detach().clone(), self.dtype, type(self), vars(self))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -89,7 +89,7 @@ class OpenExample(dict[Any, Any]):
         return OpenExample, (dict(self),)
 
 
-def as_row(values: Any) -> Row | ListRow:
+def as_row(values: object) -> Row | ListRow:
     """Return a `Row` of numbers, or a `ListRow` of bytes or text."""
     if isinstance(values, (list, tuple)) and values and isinstance(values[0], (bytes, str)):
         return ListRow(values)
@@ -102,7 +102,7 @@ def as_row(values: Any) -> Row | ListRow:
     return tensor.as_subclass(Row)
 
 
-def padded_row(values: Any, padding: int) -> Row:
+def padded_row(values: object, padding: int) -> Row:
     """Return a copy of an array as a `Row`, which is padded with this value in a batch."""
     row = torch.tensor(values).as_subclass(Row)
     row.padding = padding

@@ -26,7 +26,7 @@ class SeededFunction:
         self._function = function
         self._generators = find_generators(function)
 
-    def __call__(self, seed: int, argument: Any) -> Any:
+    def __call__(self, seed: int, argument: object) -> object:
         _seed_global_generators(seed)
         if not self._generators:
             return self._function(argument)

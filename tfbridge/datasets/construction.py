@@ -77,7 +77,7 @@ class RecordParts(NamedTuple):
 
 def build_record_parts(
     files: RecordFiles,
-    features: Any,
+    features: object,
     transform: Recipe | Transform | None,
     backend: str | Backend,
     cache: CacheBudget,
@@ -108,7 +108,7 @@ def transform_stages(transform: Transform | None) -> tuple[Stage, ...]:
     return () if transform is None else (Stage("transform", transform, per_sample=True),)
 
 
-def load_kernels(source: Source[Any], decoder: Decoder[Any]) -> None:
+def load_kernels(source: Source[object], decoder: Decoder[Any]) -> None:
     """Load the kernels once, here, and not in every forked worker. Start to compile the missing."""
     source.open(shuffle=False).close()
     decoder.open(PassContext())
@@ -116,7 +116,7 @@ def load_kernels(source: Source[Any], decoder: Decoder[Any]) -> None:
 
 
 def _tree_decoding(
-    files: RecordFiles, features: Any, backend: Backend, stages: tuple[Stage, ...]
+    files: RecordFiles, features: object, backend: Backend, stages: tuple[Stage, ...]
 ) -> Decoding:
     named_leaves: tuple[Leaf, ...] = ()
     if isinstance(features, LeafTree):
@@ -130,7 +130,7 @@ def _tree_decoding(
     return Decoding(decoder, stages, named_leaves=named_leaves)
 
 
-def _check_transform(features: Any, transform: Any) -> None:
+def _check_transform(features: object, transform: object) -> None:
     if isinstance(transform, Recipe):
         if features is not None:
             raise ArgumentError(

@@ -129,7 +129,7 @@ def _share_of_rank(source: Any, rank: int, world_size: int, remainder: str) -> A
     return steps.flat_map(element_of_rank).map(lambda number, element: element)
 
 
-def _check_order(source: Any, is_built: bool) -> bool:
+def _check_order(source: object, is_built: bool) -> bool:
     """Refuse an order on which processes would disagree. Return whether it is random at all."""
     tf = import_tensorflow()
     try:

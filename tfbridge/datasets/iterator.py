@@ -92,7 +92,7 @@ class ShardsIterator(Iterator[Any]):
             "num_workers": worker.num_workers if worker else 0,
         }
 
-    def _start(self) -> Generator[Any, None, None]:
+    def _start(self) -> Generator[object, None, None]:
         pipeline = self._pipeline
         epoch = self._find_start()
         topology = self._pass.topology

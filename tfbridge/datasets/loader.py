@@ -143,7 +143,7 @@ class Loader(FixedArguments):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade_loader_state(state))
 
-    def _batches(self) -> Generator[Any, None, None]:
+    def _batches(self) -> Generator[object, None, None]:
         """Yield the rest of the epoch.
 
         The place is read at the first draw, because Lightning sets the epoch after `iter`.
@@ -162,7 +162,7 @@ class Loader(FixedArguments):
             if is_inner_peek and self._num_jumps == jumps_before:
                 self._place = place_before  # The outer loop may save its state next.
 
-    def _rest_of_epoch(self) -> Generator[Any, None, None]:
+    def _rest_of_epoch(self) -> Generator[object, None, None]:
         """Yield batches until the epoch ends or a state is loaded, and keep the place current."""
         next_at_start = self._next
         jumps_at_start = self._num_jumps

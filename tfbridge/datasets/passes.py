@@ -42,7 +42,9 @@ class Pass(IterableDataset[Any]):
         """Yield the share of this process, which may be a worker."""
         return run_pass(self._pipeline, self._plan, self._cores)
 
-    def batches(self, num_workers: int, device: torch.device | None) -> Generator[Any, None, None]:
+    def batches(
+        self, num_workers: int, device: torch.device | None
+    ) -> Generator[object, None, None]:
         """Yield the batches of all workers in order, on the device if there is one."""
         stages = self._pipeline.device_stages
         with self._host_batches(num_workers) as batches:
@@ -52,7 +54,7 @@ class Pass(IterableDataset[Any]):
             yield from batches
 
     @contextlib.contextmanager
-    def _host_batches(self, num_workers: int) -> Iterator[Iterator[Any]]:
+    def _host_batches(self, num_workers: int) -> Iterator[Iterator[object]]:
         if num_workers == 0:
             with contextlib.closing(iter(self)) as batches:
                 yield batches
@@ -89,5 +91,5 @@ def _exit_with_owner(worker_id: int) -> None:
     threading.Thread(target=wait_and_exit, name="tfbridge-owner", daemon=True).start()
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: object) -> object:
     return batch

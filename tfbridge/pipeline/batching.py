@@ -71,7 +71,7 @@ class _SampleCollation:
         self._is_default = collate is default_collate
         self._collate = SeededFunction(collate)
 
-    def __call__(self, decoded: DecodedBatch) -> Any:
+    def __call__(self, decoded: DecodedBatch) -> object:
         # A collate_fn may be random too, as MixUp is. It gets a seed that no sample uses.
         seed = int(~decoded.indices.seeds[0])
         with generators_restored():
@@ -84,7 +84,7 @@ class _SampleCollation:
                 raise
 
 
-def _seeded_samples(decoded: DecodedBatch) -> Iterator[Any]:
+def _seeded_samples(decoded: DecodedBatch) -> Iterator[object]:
     """Yield samples whose making runs a user's function, and leave the loop's generators alone."""
     samples = iter(decoded.as_samples())
     for row in range(decoded.indices.num_rows):
@@ -104,9 +104,9 @@ def _report_none(row: int) -> None:
         warnings.warn(NONE_RETURNED, stacklevel=1)
 
 
-def _mask_batch(make_batch: _Collation, decoded: DecodedBatch) -> tuple[Any, torch.Tensor]:
+def _mask_batch(make_batch: _Collation, decoded: DecodedBatch) -> tuple[object, torch.Tensor]:
     return make_batch(decoded), torch.tensor(decoded.indices.valid)
 
 
-def _mask_samples(make_samples: _Collation, decoded: DecodedBatch) -> Iterator[tuple[Any, bool]]:
+def _mask_samples(make_samples: _Collation, decoded: DecodedBatch) -> Iterator[tuple[object, bool]]:
     return zip(make_samples(decoded), decoded.indices.valid.tolist())

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,11 +43,11 @@ class _TreeValues(NamedTuple):
 class TreeAssembler(Assembler):
     """Nests the fields of a batch as its tree of leaves is nested."""
 
-    def make_batch(self, decoded: DecodedBatch) -> Any:
+    def make_batch(self, decoded: DecodedBatch) -> object:
         tree, fields, _ = decoded.values
         return make_batch(tree, fields, decoded.indices.num_rows)
 
-    def make_samples(self, decoded: DecodedBatch) -> Iterable[Any]:
+    def make_samples(self, decoded: DecodedBatch) -> Iterable[object]:
         tree, fields, rows_lacking = decoded.values
         examples = make_examples(tree, fields, decoded.indices.num_rows)
         if rows_lacking is None:

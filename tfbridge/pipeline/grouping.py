@@ -7,7 +7,6 @@ A dataset without a batch size is decoded in groups of single samples, for the s
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ _MAX_BUNDLE_BYTES = 1 << 20
 
 
 def plan_groups(
-    plan: EpochPlan, steps: range, reader: Reader[Any], batch_size: int | None, limits: JobLimits
+    plan: EpochPlan, steps: range, reader: Reader[object], batch_size: int | None, limits: JobLimits
 ) -> Iterator[BatchIndices]:
     """Yield the groups of these steps, with the stored size of each sample."""
     step_size = batch_size or 1

@@ -57,11 +57,11 @@ class Assembler(ABC):
     """
 
     @abstractmethod
-    def make_batch(self, decoded: DecodedBatch) -> Any:
+    def make_batch(self, decoded: DecodedBatch) -> object:
         """Return all rows as one batch."""
 
     @abstractmethod
-    def make_samples(self, decoded: DecodedBatch) -> Iterable[Any]:
+    def make_samples(self, decoded: DecodedBatch) -> Iterable[object]:
         """Return each row as a sample."""
 
     @property
@@ -123,10 +123,10 @@ class DecodedBatch(NamedTuple):
     output: OutputSpec
     values: Any
 
-    def as_batch(self) -> Any:
+    def as_batch(self) -> object:
         return self.output.assembler.make_batch(self)
 
-    def as_samples(self) -> Iterable[Any]:
+    def as_samples(self) -> Iterable[object]:
         return self.output.assembler.make_samples(self)
 
     def rows(self, rows: slice) -> DecodedBatch:
@@ -139,10 +139,10 @@ class DecodedBatch(NamedTuple):
 class ReadySamples(Assembler):
     """The assembler of values that are finished samples already."""
 
-    def make_batch(self, decoded: DecodedBatch) -> Any:
+    def make_batch(self, decoded: DecodedBatch) -> object:
         return default_collate(list(decoded.values))
 
-    def make_samples(self, decoded: DecodedBatch) -> Iterable[Any]:
+    def make_samples(self, decoded: DecodedBatch) -> Iterable[object]:
         samples: Iterable[Any] = decoded.values
         return samples
 
@@ -150,6 +150,6 @@ class ReadySamples(Assembler):
 _READY_SAMPLES = OutputSpec(ReadySamples())
 
 
-def batch_of_samples(indices: BatchIndices, samples: Iterable[Any]) -> DecodedBatch:
+def batch_of_samples(indices: BatchIndices, samples: Iterable[object]) -> DecodedBatch:
     """Return a `DecodedBatch` that holds finished samples."""
     return DecodedBatch(indices, _READY_SAMPLES, samples)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfbridge.pipeline.protocols import Prefetcher, Reader
 from tfbridge.plan.schedule import BatchIndices, EpochPlan, Window
@@ -32,7 +32,7 @@ class Preloader:
     """
 
     def __init__(
-        self, plan: EpochPlan, reader: Reader[Any], read_ahead: int, is_alone: bool
+        self, plan: EpochPlan, reader: Reader[object], read_ahead: int, is_alone: bool
     ) -> None:
         self._plan = plan
         self._reader = reader

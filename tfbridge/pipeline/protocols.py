@@ -7,7 +7,7 @@ such as files and buffers, comes from its `open` method.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tfbridge.arrays import Ints
 from tfbridge.errors import RowError, TFBridgeError
@@ -157,7 +157,7 @@ class Decoder(Protocol[DecoderInput]):
 
 
 def add_sample_location(
-    failure: RowError, reader: Reader[Any], indices: BatchIndices
+    failure: RowError, reader: Reader[object], indices: BatchIndices
 ) -> TFBridgeError:
     """Return the error that users see: `failure`, preceded by where its sample is stored."""
     sample = int(indices.records[failure.row])

@@ -114,7 +114,7 @@ class OpenPipeline:
 
     def _items_of_group(
         self, group: BatchIndices, results: Iterator[DecodedBatch]
-    ) -> Iterable[Any]:
+    ) -> Iterable[object]:
         """Take the next result, which is that of `group`, and return its items."""
         if self._batch_size is None or group.num_rows <= self._batch_size:
             return self._collated(next(results), group)
@@ -125,7 +125,7 @@ class OpenPipeline:
         decoded: DecodedBatch = run_now(self._make_job(self._reader, indices), 1)
         return decoded
 
-    def _collated(self, decoded: DecodedBatch, planned: BatchIndices) -> Iterable[Any]:
+    def _collated(self, decoded: DecodedBatch, planned: BatchIndices) -> Iterable[object]:
         """Return an item for each planned step, or `SkippedStep` where skipping has left none."""
         num_decoded = decoded.indices.num_rows
         if self._batch_size:
@@ -137,8 +137,8 @@ class OpenPipeline:
 
 
 def _with_skipped_steps(
-    samples: Iterator[Any], kept: BatchIndices, planned: BatchIndices
-) -> Iterator[Any]:
+    samples: Iterator[object], kept: BatchIndices, planned: BatchIndices
+) -> Iterator[object]:
     kept_places = set(kept.places.tolist())
     for place in planned.places.tolist():
         yield next(samples) if place in kept_places else SkippedStep()

@@ -56,12 +56,12 @@ def reserved_bytes(stages: Sequence[Stage], read_ahead: int) -> int:
 @contextlib.contextmanager
 def run_on_host(
     stages: Sequence[Stage],
-    batches: Iterator[Any],
+    batches: Iterator[object],
     plan: EpochPlan,
     steps: range,
     num_threads: int,
     max_bytes: int,
-) -> Iterator[Iterator[Any]]:
+) -> Iterator[Iterator[object]]:
     """Give the `batches` of these `steps` after each stage in turn. Threads end with the block."""
     num_pooled = sum(stage.runs_on is RunsOn.POOL for stage in stages)
     bytes_per_stage = max_bytes // max(num_pooled, 1)
@@ -78,11 +78,11 @@ def run_on_host(
 
 
 def run_on_device(
-    stages: Sequence[Stage], batches: Iterator[Any], device: torch.device, is_masked: bool
-) -> Generator[Any, None, None]:
+    stages: Sequence[Stage], batches: Iterator[object], device: torch.device, is_masked: bool
+) -> Generator[object, None, None]:
     """Copy each batch to the device, one batch ahead of the loop, and apply the stages there."""
 
-    def finish(item: Any) -> Any:
+    def finish(item: object) -> object:
         for stage in stages:
             item = _apply_to_batch(stage.function, item, is_masked)
         return item
@@ -101,7 +101,7 @@ class _StageCall:
         is_seeded = stage.runs_on is RunsOn.CONSUMER
         self._seeded = SeededFunction(stage.function) if is_seeded else None
 
-    def __call__(self, step: int, item: Any) -> Any:
+    def __call__(self, step: int, item: object) -> object:
         schedule = self._plan.schedule
         # The position identifies the step, because a resumed pass counts its steps from 0.
         position = schedule.position_after(step)
@@ -113,7 +113,7 @@ class _StageCall:
             add_location(error, location, "mapping the batch of")
             raise
 
-    def _call_at(self, position: int, batch: Any) -> Any:
+    def _call_at(self, position: int, batch: object) -> object:
         if self._seeded is None:
             return self._stage.function(batch)
         plan = self._plan
@@ -133,12 +133,12 @@ def _apply_to_batch(function: Callable[[Any], Any], item: Any, is_masked: bool) 
 
 
 def _apply_in_turn(
-    apply: _StageCall, steps: range, batches: Iterable[Any]
-) -> Generator[Any, None, None]:
+    apply: _StageCall, steps: range, batches: Iterable[object]
+) -> Generator[object, None, None]:
     yield from map(apply, steps, batches)
 
 
-def _pool_jobs(apply: _StageCall, steps: range, batches: Iterable[Any]) -> Iterator[Job]:
+def _pool_jobs(apply: _StageCall, steps: range, batches: Iterable[object]) -> Iterator[Job]:
     try:
         for step, batch in zip(steps, batches):
             task = functools.partial(apply, step, batch)
@@ -153,10 +153,10 @@ def _raise(error: Exception, results: list[Any]) -> None:
     raise error
 
 
-def _num_bytes(batch: Any) -> int:
+def _num_bytes(batch: object) -> int:
     sizes: list[int] = []
 
-    def note_size(leaf: Any) -> Any:
+    def note_size(leaf: object) -> object:
         sizes.append(getattr(leaf, "nbytes", 0))
         return leaf
 

@@ -133,7 +133,7 @@ def require_bytes_for(in_bytes: bool, key: str, dtype: str) -> None:
         raise ArgumentError(f"in_bytes needs a feature of bytes, and {key!r} is {dtype}. Drop it.")
 
 
-def column_of(field: Field, rows: Ints) -> Any:
+def column_of(field: Field, rows: Ints) -> object:
     """Return some rows of a field as a tensor, a list of bytes or a `Ragged`."""
     chosen_lengths = []
     for lengths in field.lengths:  # Each level turns `rows` into those of the level below.
@@ -153,7 +153,7 @@ def column_of(field: Field, rows: Ints) -> Any:
     return column
 
 
-def _fill_absent(key: str, kind: Kind, field: Field, is_absent: Mask, default: Any) -> Field:
+def _fill_absent(key: str, kind: Kind, field: Field, is_absent: Mask, default: object) -> Field:
     """Return a field with `default` in the absent rows. One value fills the others' width."""
     dtype, is_list = kind
     default_dtype, default_values = flat_values(default)

@@ -37,13 +37,13 @@ from tfbridge.records.sources.held_windows import Preloaded
 class MixedSource:
     """A `Source` of several, from which an epoch takes `counts` samples."""
 
-    def __init__(self, sources: Sequence[Source[Any]], counts: Sequence[int]) -> None:
+    def __init__(self, sources: Sequence[Source[object]], counts: Sequence[int]) -> None:
         self._sources = sources
         infos = [source.info for source in sources]
         self.bases = run_bounds([int(info.shard_bounds[-1]) for info in infos])
         self.info = _mixed_info(infos, counts, self.bases)
 
-    def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader[Any]:
+    def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader[object]:
         readers = [source.open(shuffle, num_workers) for source in self._sources]
         return _MixedReader(readers, self.bases)
 
@@ -71,7 +71,7 @@ def _mixed_info(infos: Sequence[SourceInfo], counts: Sequence[int], bases: Ints)
 class _MixedReader:
     """Passes each call on to the readers of the members. It is its own `Prefetcher`."""
 
-    def __init__(self, readers: list[Reader[Any]], bases: Ints) -> None:
+    def __init__(self, readers: list[Reader[object]], bases: Ints) -> None:
         self._readers = readers
         self._bases = bases
 
@@ -79,7 +79,7 @@ class _MixedReader:
     def prefetcher(self) -> Prefetcher:
         return self
 
-    def read(self, indices: BatchIndices) -> Any:
+    def read(self, indices: BatchIndices) -> object:
         """Read samples that are all of one member, as each member has its own decoder."""
         member = int(run_index(self._bases, indices.records[0]))
         return self._readers[member].read(_shifted(indices, -self._bases[member]))
@@ -120,11 +120,11 @@ class _MixedReader:
 class _MemberReader(ReaderWrapper[Any]):
     """The mixture's reader as a member's decoder sees it, with samples numbered from 0."""
 
-    def __init__(self, reader: Reader[Any], base: int) -> None:
+    def __init__(self, reader: Reader[object], base: int) -> None:
         super().__init__(reader)
         self._base = base
 
-    def read(self, indices: BatchIndices) -> Any:
+    def read(self, indices: BatchIndices) -> object:
         return self.reader.read(_shifted(indices, self._base))
 
     def sizes(self, samples: Ints) -> Ints:
@@ -182,7 +182,7 @@ class MixedDecoder:
         if output.arrays:
             combine = functools.partial(_merge_arrays, BatchBuilder(output))
 
-        def make_job(reader: Reader[Any], indices: BatchIndices) -> Job:
+        def make_job(reader: Reader[object], indices: BatchIndices) -> Job:
             parts = []
             for member, rows in _rows_by_member(self.bases, indices.records):
                 base = int(self.bases[member])
@@ -232,7 +232,7 @@ def _merge_arrays(
 
 
 def _interleave_samples(indices: BatchIndices, parts: list[_MemberBatch]) -> DecodedBatch:
-    def samples_of(part: _MemberBatch) -> Iterator[Any]:
+    def samples_of(part: _MemberBatch) -> Iterator[object]:
         with remap_error_rows(part.rows):
             yield from part.decoded.as_samples()
 

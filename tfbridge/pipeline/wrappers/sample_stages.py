@@ -48,7 +48,7 @@ class SampleStageDecoder:
         make_inner_job = self.decoder.open(context)
         function = SeededFunction(self.stage.function)
 
-        def make_job(reader: Reader[Any], indices: BatchIndices) -> Job:
+        def make_job(reader: Reader[object], indices: BatchIndices) -> Job:
             def add_stage(decoded: DecodedBatch) -> DecodedBatch:
                 return batch_of_samples(indices, _apply_to_each(function, reader, decoded))
 
@@ -63,8 +63,9 @@ def _apply_to_each(
     seeds = decoded.indices.seeds.tolist()
     for row, sample in enumerate(decoded.as_samples()):
         # torchvision's transforms do not look inside a subclass of dict, so they get a plain one.
-        is_open_example = type(sample) is OpenExample
-        if is_open_example:
+        is_open_example = False
+        if type(sample) is OpenExample:
+            is_open_example = True
             sample = dict(sample)
         try:
             result = function(seeds[row], sample)

@@ -65,7 +65,7 @@ class SkippingDecoder:
             self.output.runs_user_code,
         )
 
-        def make_job(reader: Reader[Any], indices: BatchIndices) -> Job:
+        def make_job(reader: Reader[object], indices: BatchIndices) -> Job:
             repair = _GroupRepair(shared, _RememberingReader(reader))
             job = repair.tolerant_job(indices).then(functools.partial(repair.finish, indices))
             # The reader keeps the payloads until the job is finished.
@@ -101,7 +101,7 @@ class _GroupRepair:
             with generators_restored():  # A user's function may find damage too, so run it now.
                 return batch_of_samples(indices, list(decoded.as_samples()))
 
-        def finish(results: list[Any]) -> Any:
+        def finish(results: list[Any]) -> object:
             for result in results:
                 if isinstance(result, RowError):
                     return result
@@ -171,7 +171,7 @@ class _GroupRepair:
         raise CorruptRecordError(f"no record can stand in for {self._problems[damaged_record]}")
 
 
-def _result_or_error(task: Callable[[], Any]) -> Any:
+def _result_or_error(task: Callable[[], Any]) -> object:
     """Return the task's result, or its `RowError` without the traceback that holds the batch."""
     try:
         return task()
@@ -192,7 +192,7 @@ class _RememberingReader(ReaderWrapper[Any]):
     Payloads of any other kind are read again.
     """
 
-    def __init__(self, reader: Reader[Any]) -> None:
+    def __init__(self, reader: Reader[object]) -> None:
         super().__init__(reader)
         self._reads: list[_Read] = []
         self._intact: dict[int, memoryview] = {}  # By record. Filled only after a failure.
