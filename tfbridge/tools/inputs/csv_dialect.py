@@ -1,21 +1,25 @@
-"""Parsing CSV of a known dialect, strictly, with the `csv` module."""
+"""Parsing CSV of a known dialect, strictly, with the `csv` module.
+
+There are four *quotings*. "double" is the standard, with "" for a quote inside a quoted field. With
+"none", quotes are ordinary text. "spark" has backslash escapes inside quoted fields, and
+"backslash" has them in any field.
+"""
 
 from __future__ import annotations
 
 import csv
-import functools
 import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 from tfbridge.errors import InputError
 
 QUOTINGS = "double", "none", "spark", "backslash"
-MAX_ROW = 64 << 20
-CHOOSE_QUOTING = (
+MAX_ROW = 64 << 20  # In characters.
+QUOTING_ADVICE = (
     'Say how it is quoted with --quoting: none if quotes are ordinary text, double for "" in '
     'quoted fields, spark for \\" in quoted fields, or backslash for escapes in any field.'
 )
@@ -27,9 +31,26 @@ class QuotingError(InputError):
     """A file's quotes break the rules of the dialect in which it is being read."""
 
 
+class _MalformedRow(csv.Error):
+    """Some text has malformed quoting, in the row that starts on the line `line_index`, from 0."""
+
+    def __init__(self, line_index: int) -> None:
+        super().__init__(line_index)
+        self.line_index = line_index
+
+
+class _CsvReader(Protocol):
+    """What `csv.reader` returns, whose type has no public name."""
+
+    @property
+    def line_num(self) -> int: ...
+
+    def __iter__(self) -> Iterator[list[str]]: ...
+
+
 @dataclass(frozen=True)
 class Dialect:
-    """How the text of a table is cut into rows and cells."""
+    """How the text of a table is split into rows and cells."""
 
     delimiter: str
     quoting: str = "double"  # One of `QUOTINGS`.
@@ -44,38 +65,38 @@ class Dialect:
         """Return the cells of each row, given the rows' text."""
         if self.has_escapes:
             rows = (self.normalize_escapes(row) + "\n" for row in rows)
-        with self._reader(rows, strict) as reader:
+        with self._open_reader(rows, strict) as reader:
             return list(reader)
 
-    def cut(self, text: str, strict: bool = True) -> list[str]:
+    def split_rows(self, text: str, strict: bool = True) -> list[str]:
         """Return the text of each row. The last has no line end yet, and is often empty.
 
-        Malformed quoting raises `csv.Error`, with the index of the line on which the row starts.
+        Malformed quoting raises a `csv.Error`.
         """
         lines = text.split("\n")
         if self.has_escapes:
-            parsed = self.normalize_escapes(text).split("\n")
+            lines_to_parse = self.normalize_escapes(text).split("\n")
         elif self.quoting == "double" and '"' in text:
             # A line with no quote can neither open nor close a field, so it is not worth parsing.
-            parsed = [line if '"' in line else "" for line in lines]
+            lines_to_parse = [line if '"' in line else "" for line in lines]
         else:
             return lines
-        ends = [0]
-        with self._reader(parsed, strict) as reader:
+        bounds = [0]  # The lines on which the rows start, and the one after the last row.
+        with self._open_reader(lines_to_parse, strict) as reader:
             try:
-                ends.extend(reader.line_num for _ in reader)
+                bounds.extend(reader.line_num for _ in reader)
             except csv.Error:
                 if reader.line_num < len(lines):
-                    raise csv.Error(ends[-1]) from None
-                ends.append(len(lines))  # The row may be completed by the text that follows.
-        if len(ends) > len(lines):
+                    raise _MalformedRow(bounds[-1]) from None
+                bounds.append(len(lines))  # The row may be completed by the text that follows.
+        if len(bounds) > len(lines):  # Every line is a row.
             return lines
-        return ["\n".join(lines[start:end]) for start, end in zip(ends, ends[1:])]
+        return ["\n".join(lines[start:end]) for start, end in zip(bounds, bounds[1:])]
 
     def normalize_escapes(self, text: str) -> str:
-        """Return whole rows' text with each backslash that escapes nothing doubled.
+        """Return the text of whole rows, with each backslash that escapes nothing doubled.
 
-        The `csv` module would drop it, as from a Windows path. Spark escapes only inside quotes.
+        The `csv` module would drop such a backslash, as from a Windows path.
         """
         if "\\" not in text:
             return text
@@ -83,71 +104,75 @@ class Dialect:
         if self.quoting == "backslash":
             return _double_lone_backslashes(text, delimiter + "\n")
 
-        def replacement(match: re.Match[str]) -> str:
-            return "\\\\" if match[0] == "\\" else _double_lone_backslashes(match[0])
+        def replace(match: re.Match[str]) -> str:
+            if match[0] == "\\":  # Outside quotes, where Spark has no escapes.
+                return "\\\\"
+            return _double_lone_backslashes(match[0])
 
         quoted_field = rf'(?<![^\n{delimiter}])"[^"\\]*(?:\\.[^"\\]*)*'
-        return re.sub(rf"{quoted_field}|\\", replacement, text, flags=re.DOTALL)
+        return re.sub(rf"{quoted_field}|\\", replace, text, flags=re.DOTALL)
 
     @contextmanager
-    def _reader(self, lines: Iterable[str], strict: bool) -> Iterator[Any]:
-        """Give a `csv.reader` that takes fields of any row's length.
+    def _open_reader(self, lines: Iterable[str], strict: bool) -> Iterator[_CsvReader]:
+        """Provide a `csv.reader` that accepts a field as long as any row.
 
-        The limit on fields is the whole process's, so it is put back, by one thread at a time.
+        The limit on fields is global, so one thread at a time raises it and then restores it.
         """
-        make_reader = functools.partial(
-            csv.reader,
-            delimiter=self.delimiter,
-            quoting=csv.QUOTE_NONE if self.quoting == "none" else csv.QUOTE_MINIMAL,
-            escapechar="\\" if self.has_escapes else None,
-            skipinitialspace=self.is_spaced,
-            strict=strict,
-        )
         with _FIELD_LIMIT_LOCK:
-            limit = csv.field_size_limit(3 * MAX_ROW)
+            old_limit = csv.field_size_limit(3 * MAX_ROW)
             try:
-                yield make_reader(lines)
+                yield csv.reader(
+                    lines,
+                    delimiter=self.delimiter,
+                    quoting=csv.QUOTE_NONE if self.quoting == "none" else csv.QUOTE_MINIMAL,
+                    escapechar="\\" if self.has_escapes else None,
+                    skipinitialspace=self.is_spaced,
+                    strict=strict,
+                )
             finally:
-                csv.field_size_limit(limit)
+                csv.field_size_limit(old_limit)
 
 
-class RowCutter:
-    """Cuts one file's text into rows, a chunk at a time."""
+class RowSplitter:
+    """Splits one file's text into rows, a chunk at a time."""
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._rest = ""
-        self._line = 1  # On which `_rest` starts.
+        self._unfinished_row = ""
+        self._line_number = 1  # On which the unfinished row starts.
 
     def feed(self, chunk: str, dialect: Dialect) -> list[str]:
         """Return the rows that end in the next chunk, without blank ones."""
-        text = self._rest + chunk
+        text = self._unfinished_row + chunk
         try:
-            *rows, self._rest = dialect.cut(text)
-        except csv.Error as error:
-            index = error.args[0]
-            row = text.split("\n")[index]
+            *rows, self._unfinished_row = dialect.split_rows(text)
+        except _MalformedRow as error:
+            row = text.split("\n")[error.line_index]
             problem = "has a quoted field whose closing quote is not at the field's end"
-            raise self._error(self._line + index, row, problem) from None
-        self._line += text.count("\n") - self._rest.count("\n")
-        if len(self._rest) > MAX_ROW:
-            self.finish()
+            raise self._error(self._line_number + error.line_index, row, problem) from None
+        self._line_number += text.count("\n") - self._unfinished_row.count("\n")
+        if len(self._unfinished_row) > MAX_ROW:
+            raise self._unfinished_row_error()
         return [row for row in rows if row.strip(" ")]
 
     def finish(self) -> None:
         """Raise if the last row is not complete."""
-        if self._rest:
-            problem = "has a quote that is not closed, or is over 64 MB long"
-            raise self._error(self._line, self._rest, problem)
+        if self._unfinished_row:
+            raise self._unfinished_row_error()
 
-    def _error(self, line: int, row: str, problem: str) -> QuotingError:
+    def _unfinished_row_error(self) -> QuotingError:
+        problem = "has a quote that is not closed, or is over 64 MB long"
+        return self._error(self._line_number, self._unfinished_row, problem)
+
+    def _error(self, line_number: int, row: str, problem: str) -> QuotingError:
         return QuotingError(
-            f"{self._path}: line {line}: the row that starts {row[:40]!r} {problem}. Mend the row, "
-            f"if the file is otherwise right. {CHOOSE_QUOTING}"
+            f"{self._path}: line {line_number}: the row that starts {row[:40]!r} {problem}. Mend "
+            f"the row, if the file is otherwise right. {QUOTING_ADVICE}"
         )
 
 
 def _double_lone_backslashes(text: str, escapable: str = "") -> str:
     """Double each backslash that is not followed by a quote, a backslash or one of `escapable`."""
     pattern = rf'\\["\\{escapable}]?'
+    # An escape matches as two characters and stays. A lone backslash is padded with another.
     return re.sub(pattern, lambda match: match[0].ljust(2, "\\"), text)

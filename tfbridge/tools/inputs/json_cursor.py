@@ -12,10 +12,10 @@ from tfbridge.errors import InputError
 
 # Not strict, because people leave tabs in their strings.
 DECODER = json.JSONDecoder(strict=False)
-MAX_VALUE = 64 << 20
+MAX_VALUE = 64 << 20  # In characters.
 
 _NOT_SPACE = re.compile(r"[^ \t\n]")
-_LOOKAHEAD = 32  # A number that ends this close to the end of the text may go on.
+_LOOKAHEAD = 32  # A number that ends this close to the end of the text may go on in the next chunk.
 
 
 class ValueTooLarge(InputError):
@@ -23,34 +23,34 @@ class ValueTooLarge(InputError):
 
 
 class Cursor:
-    """A position in the JSON text that comes in `chunks`."""
+    """A position in the JSON text that comes in `chunks`. It only moves forward."""
 
     def __init__(self, path: str, chunks: Iterator[str]) -> None:
         self._path = path
         self._chunks = chunks
-        self._text = ""
-        self._position = 0
+        self._text = ""  # The part that is in memory.
+        self._position = 0  # In `_text`.
         self._first_line = 1  # On which `_text` starts.
 
     @property
-    def line(self) -> int:
-        """The number of the line that it is on."""
+    def line_number(self) -> int:
+        """The number of the line that the cursor is on, from 1."""
         return self._first_line + self._text.count("\n", 0, self._position)
 
     def peek(self) -> str:
         """Skip white space, and return the next character, or "" at the end."""
-        while not (found := _NOT_SPACE.search(self._text, self._position)):
+        while not (match := _NOT_SPACE.search(self._text, self._position)):
             self._position = len(self._text)
             if not self._read_more():
                 return ""
-        self._position = found.start()
-        return found[0]
+        self._position = match.start()
+        return match[0]
 
-    def rest(self) -> Iterator[str]:
+    def remaining_chunks(self) -> Iterator[str]:
         """Return the text from here on, in chunks."""
         return itertools.chain([self._text[self._position :]], self._chunks)
 
-    def value(self) -> tuple[Any, str]:
+    def read_value(self) -> tuple[Any, str]:
         """Read the next value, and return it with its text."""
         self.peek()
         while True:
@@ -58,79 +58,95 @@ class Cursor:
                 value, end = DECODER.raw_decode(self._text, self._position)
             except (ValueError, RecursionError) as error:
                 if len(self._text) - self._position > MAX_VALUE:
-                    raise self._too_large(error) from None
-                if self._read_more():
+                    raise self._too_large_error(error) from None
+                if self._read_more():  # The value may just be incomplete.
                     continue
                 self._position = getattr(error, "pos", self._position)
-                raise self._error(f"valid JSON ({getattr(error, 'msg', error)})") from None
+                raise self._error(f"valid JSON ({describe_json_error(error)})") from None
             if end + _LOOKAHEAD < len(self._text) or not self._read_more():
                 text = self._text[self._position : end]
                 self._position = end
                 return value, text
 
-    def items(self) -> Iterator[None]:
-        """Enter an array, and stop before each item, which the caller must read."""
-        return self._inside("[", "]")
+    def enter_array(self) -> Iterator[None]:
+        """Enter an array, and yield before each item, which the caller must read."""
+        return self._enter("[", "]")
 
-    def members(self) -> Iterator[str]:
+    def enter_object(self) -> Iterator[str]:
         """Enter an object, and yield each key before its value, which the caller must read."""
-        for _ in self._inside("{", "}"):
+        for _ in self._enter("{", "}"):
             if self.peek() != '"':
                 raise self._error("a key")
-            key, _ = self.value()
-            self._take(":")
+            key, _ = self.read_value()
+            self._expect(":")
             yield key
 
-    def skip(self) -> None:
-        """Pass over the next value. An array or an object may be larger than one value can be."""
-        if (start := self.peek()) not in ("[", "{"):
-            self.value()
-            return
-        for _ in self.items() if start == "[" else self.members():
-            self.value()
+    def skip_value(self) -> None:
+        """Pass over the next value. If it is an array or an object, it may exceed `MAX_VALUE`."""
+        first_character = self.peek()
+        if first_character == "[":
+            for _ in self.enter_array():
+                self.read_value()
+        elif first_character == "{":
+            for _ in self.enter_object():
+                self.read_value()
+        else:
+            self.read_value()
 
-    def _inside(self, opening: str, closing: str) -> Iterator[None]:
-        self._take(opening)
+    def _enter(self, opening: str, closing: str) -> Iterator[None]:
+        """Read the brackets and commas of an array or an object, and yield before each element."""
+        self._expect(opening)
         if self.peek() == closing:
-            self._take(closing)
+            self._expect(closing)
             return
         yield
-        while self._take("," + closing) == ",":
+        while self._expect("," + closing) == ",":
             yield
 
-    def _take(self, choices: str) -> str:
-        """Read one character, which must be one of `choices`."""
-        found = self.peek()
-        if not found or found not in choices:
+    def _expect(self, choices: str) -> str:
+        """Read and return one character, which must be one of `choices`."""
+        character = self.peek()
+        if not character or character not in choices:
             raise self._error(" or ".join(map(repr, choices)))
         self._position += 1
-        return found
+        return character
 
     def _read_more(self) -> bool:
-        """Double the unread text, so that a long value is parsed few times. False at the end."""
+        """Read more text, and return whether there was any.
+
+        It doubles the unread text, so that a long value is parsed only a few times.
+        """
         unread = self._text[self._position :]
-        added: list[str] = []
-        size = 0
+        new_chunks: list[str] = []
+        new_size = 0
         for chunk in self._chunks:
-            added.append(chunk)
-            size += len(chunk)
-            if size > len(unread) or size + len(unread) > MAX_VALUE:
+            new_chunks.append(chunk)
+            new_size += len(chunk)
+            if new_size > len(unread) or new_size + len(unread) > MAX_VALUE:
                 break
-        if added:
-            self._first_line = self.line
-            self._text = "".join([unread, *added])
-            self._position = 0
-        return bool(added)
+        if not new_chunks:
+            return False
+        self._first_line = self.line_number
+        self._text = "".join([unread, *new_chunks])
+        self._position = 0
+        return True
 
     def _error(self, expected: str) -> InputError:
-        found = self._text[self._position : self._position + 40]
+        next_text = self._text[self._position : self._position + 40]
+        found = repr(next_text) if next_text else "the end"
         return InputError(
-            f"{self._path}: line {self.line}: expected {expected}, found "
-            f"{repr(found) if found else 'the end'}. Mend the file, or copy it again if it is cut."
+            f"{self._path}: line {self.line_number}: expected {expected}, found {found}. Mend the "
+            "file, or copy it again if it is cut."
         )
 
-    def _too_large(self, error: Exception) -> ValueTooLarge:
+    def _too_large_error(self, cause: Exception) -> ValueTooLarge:
         return ValueTooLarge(
-            f"{self._path}: line {self.line}: expected a JSON value of up to {MAX_VALUE >> 20} MB, "
-            f"found one that is larger or malformed ({getattr(error, 'msg', error)})."
+            f"{self._path}: line {self.line_number}: expected a JSON value of up to "
+            f"{MAX_VALUE >> 20} MB, found one that is larger or malformed "
+            f"({describe_json_error(cause)})."
         )
+
+
+def describe_json_error(error: Exception) -> str:
+    """Return the decoder's message, without its position, which is not one in the file."""
+    return str(getattr(error, "msg", error))

@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tfbridge.errors import InputError
-from tfbridge.tools.inputs.decoding import decoded_chunks, ending_of, lines_in
-from tfbridge.tools.inputs.json_cursor import DECODER, Cursor, ValueTooLarge
+from tfbridge.tools.inputs.decoding import decoded_chunks, file_extension, split_lines
+from tfbridge.tools.inputs.json_cursor import DECODER, Cursor, ValueTooLarge, describe_json_error
 
-JSON_ENDINGS = ".jsonl", ".ndjson", ".json"
+JSON_EXTENSIONS = ".jsonl", ".ndjson", ".json"
 # The start of an object, or of an array of them.
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*["}]')
 
 _USUAL_ARRAY_KEYS = {"data", "examples", "items", "records", "results", "rows"}
-_MAX_DEPTH = 3  # Of the arrays that an error suggests.
-_AS_LINES = "pass --input-format jsonl"
+_MAX_ARRAY_DEPTH = 3  # Of the arrays that an error suggests.
+_MAX_SUGGESTED_ARRAYS = 5
+_MAX_LISTED_KEYS = 20
+_JSONL_ADVICE = "pass --input-format jsonl"
 
 
 class JsonOptions(NamedTuple):
@@ -27,48 +29,34 @@ class JsonOptions(NamedTuple):
     encoding: str | None = None
     array_key: str | None = None  # Of the rows in a file that is one object, as "a" or "a/b".
     is_lines: bool = False  # Whether the user said that it is JSON Lines.
-    is_alone: bool = True  # Whether it is the only input.
+    is_only_input: bool = True
 
 
 class JsonRows(NamedTuple):
-    """The number and text of each row, and the word for what is numbered: "line" or "item"."""
+    """The rows of a JSON file, not yet parsed."""
 
-    unit: str
-    rows: Iterator[tuple[int, str]]
+    unit: str  # What the numbers count, for messages: "line", from 1, or "item", from 0.
+    rows: Iterator[tuple[int, str]]  # The number and the text of each.
 
 
 def read_json(path: str, options: JsonOptions) -> JsonRows:
     """Return the rows of JSON Lines, of an array, or of objects that follow one another.
 
     The file is read once, so it may be a pipe. One that is a single object is refused, unless
-    `options` name an array in it or it is plainly one row of a larger table.
+    `options` name an array in it or it is evidently one row of a larger table.
     """
     cursor = Cursor(path, decoded_chunks(path, options.encoding))
     if cursor.peek() == "[":
-        return JsonRows("item", enumerate(_items(cursor)))
+        return JsonRows("item", enumerate(_read_array_items(cursor)))
     if options.array_key is not None:
-        return JsonRows("item", enumerate(_items_under(path, cursor, options.array_key)))
-    first_line = cursor.line
+        return JsonRows("item", enumerate(_read_items_under(path, cursor, options.array_key)))
     if options.is_lines or cursor.peek() != "{":
-        return JsonRows("line", lines_in(cursor.rest(), first_line))
-    try:
-        first, text = cursor.value()
-    except ValueTooLarge as error:
-        raise InputError(
-            f"{error} If it holds an array of rows, name that with --array-key. If it is one line "
-            f"of JSON Lines, {_AS_LINES}. If pandas wrote it, save it with orient='records'."
-        ) from None
-    has_more = bool(cursor.peek())
-    if not (has_more or _is_one_row(path, first, options.is_alone)):
-        raise _one_object(path, first, is_one_line="\n" not in text)
-    if "\n" in text:  # Indented, as jq prints them.
-        return JsonRows("item", enumerate(itertools.chain([text], _values(cursor))))
-    gap = "\n" * (cursor.line - first_line)
-    return JsonRows("line", lines_in(itertools.chain([text, gap], cursor.rest()), first_line))
+        return JsonRows("line", split_lines(cursor.remaining_chunks(), cursor.line_number))
+    return _read_objects(path, cursor, options.is_only_input)
 
 
 def parse_row(path: str, unit: str, number: int, text: str) -> Any:
-    """Return the value of one row's text."""
+    """Return the value of one row's text. The other arguments locate it for an error."""
     try:
         if text[0] == "{" and text[-1] == "}":  # Spares the search for white space around it.
             value, end = DECODER.raw_decode(text)
@@ -78,102 +66,141 @@ def parse_row(path: str, unit: str, number: int, text: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path}: {unit} {number}: expected one JSON object, found {text[:40]!r} "
-            f"({getattr(error, 'msg', error)}). Put each object on a line of its own."
+            f"({describe_json_error(error)}). Put each object on a line of its own."
         ) from None
 
 
-def _items(cursor: Cursor) -> Iterator[str]:
-    """Yield the items of an array, and of any that were joined to it."""
+def _read_objects(path: str, cursor: Cursor, is_only_input: bool) -> JsonRows:
+    """Return the rows of a file that starts with an object. That object shows what the file is."""
+    first_line = cursor.line_number
+    try:
+        first_object, first_text = cursor.read_value()
+    except ValueTooLarge as error:
+        raise InputError(
+            f"{error} If it holds an array of rows, name that with --array-key. If it is one line "
+            f"of JSON Lines, {_JSONL_ADVICE}. If pandas wrote it, save it with orient='records'."
+        ) from None
+    is_one_line = "\n" not in first_text
+    is_whole_file = not cursor.peek()
+    if is_whole_file and not _is_one_row(path, first_object, is_only_input):
+        raise _single_object_error(path, first_object, is_one_line)
+    if not is_one_line:  # Indented, as jq prints them.
+        texts = itertools.chain([first_text], _read_values(cursor))
+        return JsonRows("item", enumerate(texts))
+    skipped_line_ends = "\n" * (cursor.line_number - first_line)
+    chunks = itertools.chain([first_text, skipped_line_ends], cursor.remaining_chunks())
+    return JsonRows("line", split_lines(chunks, first_line))
+
+
+def _read_array_items(cursor: Cursor) -> Iterator[str]:
+    """Yield the text of each item of an array, and of any arrays that follow it."""
     while cursor.peek():
-        for _ in cursor.items():
-            yield cursor.value()[1]
+        for _ in cursor.enter_array():
+            _, text = cursor.read_value()
+            yield text
 
 
-def _values(cursor: Cursor) -> Iterator[str]:
+def _read_values(cursor: Cursor) -> Iterator[str]:
+    """Yield the text of each remaining value."""
     while cursor.peek():
-        yield cursor.value()[1]
+        _, text = cursor.read_value()
+        yield text
 
 
-def _items_under(path: str, cursor: Cursor, key: str) -> Iterator[str]:
-    """Yield the items of the array under `key` in each of the file's objects."""
+def _read_items_under(path: str, cursor: Cursor, key: str) -> Iterator[str]:
+    """Yield the text of each item of the array under `key`, in each of the file's objects."""
     while cursor.peek():
-        yield from _search(path, cursor, key)
+        yield from _search_object(path, cursor, key)
 
 
-def _search(path: str, cursor: Cursor, key: str) -> Iterator[str]:
+def _search_object(path: str, cursor: Cursor, key: str) -> Iterator[str]:
     """Read one object, and yield the items under `key`. Raise if it has no such array."""
-    others: list[str] = []
+    other_keys: list[str] = []
     is_found = False
-    for name in cursor.members():
+    for name in cursor.enter_object():
         if name == key and cursor.peek() == "[":
             is_found = True
-            yield from (cursor.value()[1] for _ in cursor.items())
+            for _ in cursor.enter_array():
+                _, text = cursor.read_value()
+                yield text
         elif key.startswith(f"{name}/") and cursor.peek() == "{":
             is_found = True
-            yield from _search(path, cursor, key[len(name) + 1 :])
+            yield from _search_object(path, cursor, key.removeprefix(f"{name}/"))
         else:
-            others = [*others, name][:20]
-            cursor.skip()
+            if len(other_keys) < _MAX_LISTED_KEYS:
+                other_keys.append(name)
+            cursor.skip_value()
     if not is_found:
         raise InputError(
-            f"{path}: expected an array under {key!r}, found an object with the keys {others}. "
+            f"{path}: expected an array under {key!r}, found an object with the keys {other_keys}. "
             "Name one that holds an array with --array-key."
         )
 
 
-def _is_one_row(path: str, value: dict[str, Any], is_alone: bool) -> bool:
+def _is_one_row(path: str, json_object: dict[str, object], is_only_input: bool) -> bool:
     """Return whether the object that is all of a file is a row, and not a table."""
-    arrays = list(_arrays_of_objects(value))
-    if ending_of(path) in (".jsonl", ".ndjson"):
-        return not (_pandas_orient(value) or _USUAL_ARRAY_KEYS.intersection(arrays))
+    array_keys = list(_find_arrays_of_objects(json_object))
+    if file_extension(path) in (".jsonl", ".ndjson"):
+        if _guess_pandas_orient(json_object):
+            return False
+        return _USUAL_ARRAY_KEYS.isdisjoint(array_keys)
     # Spark names its JSON Lines part-00000.json, and a part may have one row.
-    has_scalar = not all(isinstance(member, (dict, list)) for member in value.values())
-    return has_scalar and not (is_alone or arrays)
+    has_scalar = not all(isinstance(member, (dict, list)) for member in json_object.values())
+    return has_scalar and not is_only_input and not array_keys
 
 
-def _arrays_of_objects(value: dict[str, Any], depth: int = _MAX_DEPTH) -> Iterator[str]:
+def _find_arrays_of_objects(
+    json_object: dict[str, object], depth: int = _MAX_ARRAY_DEPTH
+) -> Iterator[str]:
     """Yield the keys, as "a" or "a/b", of the arrays that start with an object."""
-    for key, member in value.items():
+    for key, member in json_object.items():
         if isinstance(member, list) and member and isinstance(member[0], dict):
             yield key
         elif isinstance(member, dict) and depth > 1:
-            yield from (f"{key}/{inner}" for inner in _arrays_of_objects(member, depth - 1))
+            for inner_key in _find_arrays_of_objects(member, depth - 1):
+                yield f"{key}/{inner_key}"
 
 
-def _pandas_orient(value: dict[str, Any]) -> str | None:
-    """Return the `orient` with which pandas seems to have written an object."""
-    if value.keys() in ({"columns", "data"}, {"columns", "data", "index"}):
+def _guess_pandas_orient(json_object: dict[str, Any]) -> str | None:
+    """Return the `orient` with which pandas seems to have written an object, if it seems to."""
+    if json_object.keys() in ({"columns", "data"}, {"columns", "data", "index"}):
         return "split"
-    members = list(value.values())
+    members = list(json_object.values())
     if not members or not all(isinstance(member, dict) and member for member in members):
         return None
-    if any(member.keys() != members[0].keys() for member in members):
+    inner_keys = members[0].keys()
+    if any(member.keys() != inner_keys for member in members):
         return None
-    if all(map(str.isdigit, members[0])):
+    if all(map(str.isdigit, inner_keys)):
         return "columns"
-    if all(map(str.isdigit, value)):
+    if all(map(str.isdigit, json_object)):
         return "index"
-    return "columns" if len(members) > 1 else None
+    if len(members) > 1:
+        return "columns"
+    return None
 
 
-def _one_object(path: str, value: dict[str, Any], is_one_line: bool) -> InputError:
+def _single_object_error(
+    path: str, json_object: dict[str, object], is_one_line: bool
+) -> InputError:
     """Return the error for a file that is one object, with the ways to get rows from it."""
-    arrays = sorted(_arrays_of_objects(value), key=lambda key: key not in _USUAL_ARRAY_KEYS)
-    if orient := _pandas_orient(value):
+    array_keys = list(_find_arrays_of_objects(json_object))
+    array_keys.sort(key=lambda key: key not in _USUAL_ARRAY_KEYS)  # The usual ones first.
+    if orient := _guess_pandas_orient(json_object):
         advice = (
             f"If pandas wrote it, load it with pandas.read_json(path, orient={orient!r}), and save "
             "that with to_json(path, orient='records')."
         )
-    elif arrays:
-        flags = " or ".join(f"--array-key {shlex.quote(key)}" for key in arrays[:5])
-        advice = f"Name the array that holds the rows, as with {flags}."
+    elif array_keys:
+        flags = [f"--array-key {shlex.quote(key)}" for key in array_keys[:_MAX_SUGGESTED_ARRAYS]]
+        advice = f"Name the array that holds the rows, as with {' or '.join(flags)}."
     else:
         advice = (
             "If its keys are columns, give pyarrow.table(json.load(file)) to write_records. If one "
             "of them holds an array of rows, name it with --array-key."
         )
-    as_row = _AS_LINES if is_one_line else "put [ and ] around it"
+    one_row_advice = _JSONL_ADVICE if is_one_line else "put [ and ] around it"
     return InputError(
-        f"{path} is one JSON object, with the keys {list(value)[:10]}, and not an array of rows. "
-        f"{advice} If it is a single row, {as_row}."
+        f"{path} is one JSON object, with the keys {list(json_object)[:10]}, and not an array of "
+        f"rows. {advice} If it is a single row, {one_row_advice}."
     )

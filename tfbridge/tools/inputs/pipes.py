@@ -1,4 +1,8 @@
-"""Standard input and named pipes, as inputs whose start can be read more than once."""
+"""Finding and opening the tools' inputs: files, URLs, standard input and named pipes.
+
+An input is passed around as its name, which messages show. Subclasses of `str` carry what else is
+needed to open it. A pipe keeps its start, so that its format can be detected before it is read.
+"""
 
 from __future__ import annotations
 
@@ -9,51 +13,65 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.storage.discovery import Paths, find_sources, listed, locate, open_file
 from tfbridge.storage.location import Location
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
 _STANDARD_INPUT = "standard input"
-_KEPT_BYTES = 16 << 20  # Telling a file's format reads less than half of this.
+_KEPT_BYTES = 16 << 20  # Detecting a file's format reads less than half of this.
+_COPY_BYTES = 1 << 20
 
 
 class Pipe(str):
-    """The name of an input that cannot be read again, which keeps its start so that it can."""
+    """The name of an input that can be read only once.
+
+    It can be opened again and again, until more than `_KEPT_BYTES` have been read from it.
+    """
 
     _file: IO[bytes] | None = None
-    _start: bytearray
-    _taken: int
+    _kept_start: bytearray
+    _bytes_read: int
 
     def open(self, is_seekable: bool = True) -> IO[bytes]:
-        """A file that reads from the start, and can go back until it has passed what is kept.
+        """Return a file that reads from the start, and can go back while that start is kept.
 
-        It cannot find its end, so it must not be `is_seekable` for a reader that would try.
+        It cannot seek to its end, so pass `is_seekable=False` for a reader that would try.
         """
         if self._file is None:
-            self._file = sys.stdin.buffer if self == _STANDARD_INPUT else open_file(self)
-            self._start, self._taken = bytearray(), 0
-        return io.BufferedReader(_Reader(self, is_seekable))
+            if self == _STANDARD_INPUT:
+                self._file = sys.stdin.buffer
+            else:
+                self._file = open_file(self)
+            self._kept_start = bytearray()
+            self._bytes_read = 0
+        return io.BufferedReader(_PipeReader(self, is_seekable))
 
     def read_at(self, position: int, size: int) -> bytes:
         """Return up to `size` bytes, from the start that is kept or from where the pipe is."""
-        if position < len(self._start):
-            return bytes(self._start[position : position + size])
-        if position != self._taken or self._file is None:
+        if position < len(self._kept_start):
+            return bytes(self._kept_start[position : position + size])
+        if position != self._bytes_read or self._file is None:
             raise InputError(f"{self} would have to be read twice. Save it as a file first.")
         data = self._file.read(size)
-        self._taken += len(data)
-        if self._taken <= _KEPT_BYTES:
-            self._start += data
+        self._bytes_read += len(data)
+        if self._bytes_read <= _KEPT_BYTES:
+            self._kept_start += data
         else:
-            self._start.clear()
+            self._kept_start.clear()
         return data
 
 
-class _Reader(io.RawIOBase):
+class _PipeReader(io.RawIOBase):
+    """A raw file with its own position in a `Pipe`."""
+
     def __init__(self, pipe: Pipe, is_seekable: bool) -> None:
-        self._pipe, self._position = pipe, 0
+        self._pipe = pipe
+        self._position = 0
         self._is_seekable = is_seekable
 
     def readable(self) -> bool:
@@ -63,45 +81,52 @@ class _Reader(io.RawIOBase):
         return self._is_seekable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position)[whence]
+        origins = (0, self._position)  # For SEEK_SET and SEEK_CUR. The end is not known.
+        self._position = origins[whence] + offset
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._pipe.read_at(self._position, len(buffer))
-        buffer[: len(data)] = data
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        target = memoryview(buffer)
+        data = self._pipe.read_at(self._position, len(target))
+        target[: len(data)] = data
         self._position += len(data)
         return len(data)
 
 
-class _Copy(str):
-    """The name of an input, which is read from the local file at `path`."""
+class _CopiedInput(str):
+    """The name of an input that is read from a local copy."""
 
-    path: str
+    copy_path: str
 
 
-def stored_at(name: str) -> Location:
-    """Where an input that is no `Pipe` is read from."""
-    return locate(name.path if isinstance(name, _Copy) else name)
+def locate_input(name: str) -> Location:
+    """Return where an input is read from. It must not be a `Pipe`."""
+    if isinstance(name, _CopiedInput):
+        return locate(name.copy_path)
+    return locate(name)
 
 
 def open_input(name: str) -> IO[bytes]:
     """Open a local file, a URL or a `Pipe` for reading."""
-    return (name if isinstance(name, Pipe) else stored_at(name)).open()
+    if isinstance(name, Pipe):
+        return name.open()
+    return locate_input(name).open()
 
 
 @contextlib.contextmanager
 def as_file(name: str, must_be_local: bool = False) -> Iterator[str]:
-    """Give an input that can be read in any order, from a temporary copy if it needs one."""
-    if not (isinstance(name, Pipe) or (must_be_local and locate(name).is_remote)):
+    """Provide an input that can be read in any order, from a temporary copy if it needs one."""
+    needs_copy = isinstance(name, Pipe) or (must_be_local and locate(name).is_remote)
+    if not needs_copy:
         yield name
         return
     with tempfile.NamedTemporaryFile(prefix="tfbridge-") as file:
         with open_input(name) as source:
-            shutil.copyfileobj(source, file, 1 << 20)
+            shutil.copyfileobj(source, file, _COPY_BYTES)
         file.flush()
-        copy = _Copy(name)
-        copy.path = file.name
-        yield copy
+        copied = _CopiedInput(name)
+        copied.copy_path = file.name
+        yield copied
 
 
 def require_one_standard_input(names: Sequence[str]) -> None:
@@ -111,13 +136,20 @@ def require_one_standard_input(names: Sequence[str]) -> None:
 
 
 def find_inputs(inputs: Paths, with_markers: bool = False) -> list[str]:
-    """The files of `find_sources`, with a `Pipe` for "-" and for each named pipe."""
-    names, found = listed(inputs), list[str]()
+    """Return the files that some paths name, with a `Pipe` for "-" and for each named pipe.
+
+    `with_markers` is passed to `find_sources`, which expands directories and globs.
+    """
+    names = listed(inputs)
     require_one_standard_input(names)
+    found: list[str] = []
     for name in names:
         if name == "-":
             found.append(Pipe(_STANDARD_INPUT))
-        else:
-            files = find_sources(name, with_markers)
-            found += [own if own.is_remote or os.path.isfile(own) else Pipe(own) for own in files]
+            continue
+        for path in find_sources(name, with_markers):
+            if path.is_remote or os.path.isfile(path):
+                found.append(path)
+            else:
+                found.append(Pipe(path))
     return found
