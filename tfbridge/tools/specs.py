@@ -1,6 +1,7 @@
-"""Choosing the spec that reads a feature, from what its values were seen to be.
+"""Choosing the spec that reads a feature, from what its values were seen to be, and printing it.
 
-`convert` and `inspect` both choose here, so that they advise the same for the same records.
+`convert` and `inspect` both choose here, so that they advise the same for the same records. The
+*encoding* of a bytes value is what it holds: a serialized tensor, a kind of image, or plain bytes.
 """
 
 from __future__ import annotations
@@ -10,67 +11,88 @@ import dataclasses
 import io
 import json
 import math
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple, Union
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Union
 
 import simplejpeg
 from PIL import Image
 
 from tfbridge.errors import FeatureError
 from tfbridge.example import tensor_proto
-from tfbridge.example.encoded import ARRAY_DTYPES, ENCODED, EncodedImage, SerializedTensor
-from tfbridge.example.specs import FeatureList, FixedLen, VarLen
+from tfbridge.example.encoded import ARRAY_DTYPES, ENCODED, Encoded, EncodedImage, SerializedTensor
+from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
 from tfbridge.example.wire import Buffer
 from tfbridge.tools.sampling import image_format
 
 
 class Tensor(NamedTuple):
-    """What a serialized tensor holds."""
+    """The dtype and the shape of a serialized tensor."""
 
     dtype: str
     shape: tuple[int, ...]
 
 
-# What a bytes value is: a `Tensor`, one of `IMAGE_KINDS`, or `PLAIN`.
+# A `Tensor`, one of `IMAGE_KINDS`, or `PLAIN`.
 Encoding = Union[Tensor, str]
+# A "deep" image has 16 bits in each channel.
 IMAGE_KINDS = frozenset({"grey", "palette", "transparent palette", "colour", "alpha", "deep"})
 PLAIN = "plain"
 
-_PNG_DEPTH, _PNG_COLOUR = 24, 25  # Their places in the file.
-_PNG_KINDS = {0: "grey", 2: "colour", 3: "palette", 4: "alpha", 6: "alpha"}
-_PNG_FIRST_CHUNK, _PNG_CHUNK_OVERHEAD = 8, 12
+_HEADER_BYTES = 12  # Enough for the magic number of any image format.
+# A TensorProto starts with the tag of its dtype, a byte for the dtype, and the tag of its shape.
+_DTYPE_TAG = b"\x08"
+_SHAPE_TAG = b"\x12"
+
+_PNG_BIT_DEPTH_OFFSET = 24
+_PNG_COLOUR_TYPE_OFFSET = 25
+_PNG_FIRST_CHUNK_OFFSET = 8
+_PNG_CHUNK_OVERHEAD = 12  # Four bytes each for its length, its name and its CRC.
+_KIND_OF_PNG_COLOUR_TYPE = {0: "grey", 2: "colour", 3: "palette", 4: "alpha", 6: "alpha"}
+_KIND_OF_PILLOW_MODE = {"1": "grey", "L": "grey", "P": "palette", "RGBA": "alpha"}
+
+_ALWAYS_NAMED_FIELDS = "like", "allow_missing"  # In the source code of a spec.
 
 
 def encoding_of(value: Buffer) -> Encoding:
-    """Return what a bytes value is, by its header."""
-    head = bytes(value[:12])
-    if name := image_format(head):
+    """Return the encoding of a bytes value, by its header."""
+    head = bytes(value[:_HEADER_BYTES])
+    if file_format := image_format(head):
         try:
-            return _image_kind(name, value)
+            return _detect_image_kind(file_format, value)
         except (OSError, ValueError, LookupError, SyntaxError, Image.DecompressionBombError):
-            return "colour" if name == "JPEG" else PLAIN  # Text too can start with "GIF8".
-    if head[:1] + head[2:3] == b"\x08\x12":  # A dtype, and then a shape.
+            if file_format == "JPEG":
+                return "colour"
+            return PLAIN  # Text too can start with "GIF8".
+    if head[:1] == _DTYPE_TAG and head[2:3] == _SHAPE_TAG:
         with contextlib.suppress(FeatureError):
-            if (tensor := tensor_proto.read_tensor(memoryview(value))).dtype in ARRAY_DTYPES:
+            tensor = tensor_proto.read_tensor(memoryview(value))
+            if tensor.dtype in ARRAY_DTYPES:
                 return Tensor(tensor.dtype, tensor.shape)
     return PLAIN
 
 
 def encodings_of(values: Iterable[Buffer]) -> frozenset[Encoding]:
-    """Return the encodings of some values, as far as they matter for choosing a spec."""
-    found = set()
+    """Return the encodings of some values. One plain value decides the spec, so it stops there."""
+    encodings = set()
     for value in values:
-        if (encoding := encoding_of(value)) == PLAIN:
+        encoding = encoding_of(value)
+        if encoding == PLAIN:
             return frozenset({PLAIN})
-        found.add(encoding)
-    return frozenset(found)
+        encodings.add(encoding)
+    return frozenset(encodings)
 
 
-def feature_spec(dtype: str, shape: tuple[int, ...] | None, encodings: Collection[Encoding]) -> Any:
+def feature_spec(
+    dtype: str, shape: tuple[int, ...] | None, encodings: Collection[Encoding]
+) -> Spec | Encoded:
     """Return the spec of a feature. `shape` is None if it varies, or if some records lack it."""
     if shape is None:
         return VarLen(dtype)
-    return (encoded_spec(encodings) if shape == () else None) or FixedLen(shape, dtype)
+    if shape == ():
+        spec = encoded_spec(encodings)
+        if spec is not None:
+            return spec
+    return FixedLen(shape, dtype)
 
 
 def encoded_spec(encodings: Collection[Encoding]) -> EncodedImage | SerializedTensor | None:
@@ -78,65 +100,92 @@ def encoded_spec(encodings: Collection[Encoding]) -> EncodedImage | SerializedTe
     if not encodings:
         return None
     if IMAGE_KINDS.issuperset(encodings):
-        return _image_spec(set(encodings))
+        return _choose_image_spec(set(encodings))
     tensors = [encoding for encoding in encodings if isinstance(encoding, Tensor)]
-    if len(tensors) < len(encodings) or len({(t.dtype, len(t.shape)) for t in tensors}) > 1:
+    if len(tensors) < len(encodings):
         return None
-    axes = zip(*(tensor.shape for tensor in tensors))
-    shape = [size_range(min(sizes), max(sizes)) for sizes in axes]
+    dtypes_and_ranks = {(tensor.dtype, len(tensor.shape)) for tensor in tensors}
+    if len(dtypes_and_ranks) > 1:
+        return None
+    shapes = [tensor.shape for tensor in tensors]
+    shape = [axis_size(min(sizes), max(sizes)) for sizes in zip(*shapes)]
     return SerializedTensor(shape, tensors[0].dtype)
 
 
-def size_range(least: int, most: int) -> int:
-    """Return the size in a spec's shape for an axis that has sizes in this range."""
-    return least if 0 < least == most else -1
+def axis_size(smallest: int, largest: int) -> int:
+    """Return an axis's entry in a spec's shape: its size, or -1 if that varies or is 0."""
+    if smallest == largest and smallest > 0:
+        return smallest
+    return -1
 
 
-def spec_line(key: str, spec: Any, remark: str = "") -> str:
-    """Return a key and its spec as a line of source code in a dict."""
+def spec_line(key: str, spec: Spec | Encoded | FeatureList, remark: str = "") -> str:
+    """Return a key and its spec as a line of source code in a dict, with `remark` as a comment."""
     if spec == EncodedImage(0, like="pillow"):
         remark = "A palette's indexes. For its colours, use EncodedImage()."
-    return f"    {key_source(key)}: {_source(spec)}," + (f"  # {remark}" if remark else "")
+    line = f"    {key_source(key)}: {_to_source(spec)},"
+    if remark:
+        line += f"  # {remark}"
+    return line
 
 
 def key_source(key: str) -> str:
     """Return a key as a string literal."""
-    # Python reads JSON's escapes too, except for its surrogate pairs.
-    return json.dumps(key) if key.isascii() else ascii(key)
+    # JSON gives double quotes. Python reads its escapes too, except for its surrogate pairs.
+    if key.isascii():
+        return json.dumps(key)
+    return ascii(key)
 
 
-def _image_kind(name: str, data: Buffer) -> str:
-    if name == "JPEG":
-        return "grey" if simplejpeg.decode_jpeg_header(data)[2] == "Gray" else "colour"
-    if name == "PNG":  # Pillow takes many times longer, and calls 16 bits of colour 8.
-        kind = "deep" if data[_PNG_DEPTH] == 16 else _PNG_KINDS[data[_PNG_COLOUR]]
-        if kind == "deep" or not _has_transparent_colour(data):
-            return kind
-        return "transparent palette" if kind == "palette" else "alpha"
-    image = Image.open(io.BytesIO(data), formats=[name.upper()])
-    if name == "GIF":  # Its palette is only a way to store colours.
+def _detect_image_kind(file_format: str, data: Buffer) -> str:
+    """Return which of `IMAGE_KINDS` an image file is."""
+    if file_format == "JPEG":
+        _height, _width, colour_space, _subsampling = simplejpeg.decode_jpeg_header(data)
+        return "grey" if colour_space == "Gray" else "colour"
+    if file_format == "PNG":  # Pillow takes many times longer, and reports 16-bit colour as 8-bit.
+        return _detect_png_kind(data)
+    image = Image.open(io.BytesIO(data), formats=[file_format.upper()])
+    if file_format == "GIF":  # Its palette is only a way to store colours.
         return "colour"
-    return {"1": "grey", "L": "grey", "P": "palette", "RGBA": "alpha"}.get(image.mode, "colour")
+    return _KIND_OF_PILLOW_MODE.get(image.mode, "colour")
+
+
+def _detect_png_kind(png: Buffer) -> str:
+    if png[_PNG_BIT_DEPTH_OFFSET] == 16:
+        return "deep"
+    kind = _KIND_OF_PNG_COLOUR_TYPE[png[_PNG_COLOUR_TYPE_OFFSET]]
+    if not _has_transparent_colour(png):
+        return kind
+    if kind == "palette":
+        return "transparent palette"
+    return "alpha"
 
 
 def _has_transparent_colour(png: Buffer) -> bool:
-    start = _PNG_FIRST_CHUNK
-    while (name := bytes(png[start + 4 : start + 8])) not in (b"tRNS", b"IDAT", b""):
-        start += int.from_bytes(png[start : start + 4], "big") + _PNG_CHUNK_OVERHEAD
-    return name == b"tRNS"
+    """Return whether a PNG has a tRNS chunk, which comes before the pixels in IDAT."""
+    start = _PNG_FIRST_CHUNK_OFFSET
+    while True:
+        chunk_name = bytes(png[start + 4 : start + 8])
+        if chunk_name in (b"tRNS", b"IDAT", b""):
+            return chunk_name == b"tRNS"
+        chunk_length = int.from_bytes(png[start : start + 4], "big")
+        start += chunk_length + _PNG_CHUNK_OVERHEAD
 
 
-def _image_spec(kinds: set[Encoding]) -> EncodedImage:
+def _choose_image_spec(kinds: set[Encoding]) -> EncodedImage:
     if "deep" in kinds:
         return EncodedImage(0, "uint16", like="pillow")
     if kinds == {"grey"}:
         return EncodedImage(1)
-    if kinds.isdisjoint({"colour", "alpha"}):  # As masks are: the indexes, not the colours.
+    # Segmentation masks have palettes, and their meaning is in the indexes, not the colours.
+    if kinds.isdisjoint({"colour", "alpha"}):
         return EncodedImage(0, like="pillow")
-    return EncodedImage(3 if kinds.isdisjoint({"alpha", "transparent palette"}) else 4)
+    if kinds.isdisjoint({"alpha", "transparent palette"}):
+        return EncodedImage(3)
+    return EncodedImage(4)
 
 
-def _source(value: Any) -> str:
+def _to_source(value: object) -> str:
     """Return the shortest source code for a spec, or for one of its arguments."""
     if isinstance(value, str):
         return f'"{value}"'
@@ -145,17 +194,22 @@ def _source(value: Any) -> str:
     if not isinstance(value, (*ENCODED, FixedLen, VarLen, FeatureList)):
         return repr(value)
     arguments = []
-    is_positional = True
+    is_positional = True  # Until an argument is left out.
     for field in dataclasses.fields(value):
         argument = getattr(value, field.name)
         if argument is None or argument is False or argument == field.default:
             is_positional = False
         elif field.name == "default":
-            fill = _source(argument[0])  # The defaults that are advised repeat one value.
-            default = fill if len(argument) == 1 else f"[{fill}] * {len(argument)}"
-            arguments.append(f"default={default}")
-        elif is_positional and field.name not in ("like", "allow_missing"):
-            arguments.append(_source(argument))
+            arguments.append(f"default={_default_to_source(argument)}")
+        elif is_positional and field.name not in _ALWAYS_NAMED_FIELDS:
+            arguments.append(_to_source(argument))
         else:
-            arguments.append(f"{field.name}={_source(argument)}")
+            arguments.append(f"{field.name}={_to_source(argument)}")
     return f"{type(value).__name__}({', '.join(arguments)})"
+
+
+def _default_to_source(default: Sequence[object]) -> str:
+    fill = _to_source(default[0])  # The defaults that are advised repeat one value.
+    if len(default) == 1:
+        return fill
+    return f"[{fill}] * {len(default)}"

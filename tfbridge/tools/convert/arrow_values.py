@@ -1,7 +1,11 @@
-"""Columns from Arrow's arrays, with no Python step for each value."""
+"""Adding Arrow arrays to a batch as flat columns, with no Python step for each value.
+
+A *file struct* is the {bytes, path} struct in which Hugging Face's datasets keep an image or audio.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -14,196 +18,287 @@ from tfbridge.errors import TFBridgeError
 from tfbridge.features.fields import row_of
 from tfbridge.storage.discovery import locate
 from tfbridge.tools.convert import python_values
-from tfbridge.tools.convert.columns import MAX_DEPTH, Batch, Nesting, option
-from tfbridge.tools.convert.number_text import without_plain_grouping
+from tfbridge.tools.convert.choices import MAX_DEPTH, type_option
+from tfbridge.tools.convert.columns import Batch, Nesting
+from tfbridge.tools.convert.key_stats import StatsHints
+from tfbridge.tools.convert.number_text import remove_unambiguous_grouping
 
-_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
-_BYTES = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
-_PLAIN_OF_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+_LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+_BYTES_TYPES = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary()}
+_PLAIN_TYPE_OF_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+_OFFSET_BYTES = 8  # In an array of the type `large_binary`.
 
 
-def add_table(batch: Batch, table: Any, may_open_paths: bool = False) -> None:
-    """Add the wanted columns of a table or a record batch.
+def add_table(batch: Batch, table: pa.Table | pa.RecordBatch, may_open_paths: bool = False) -> None:
+    """Add the wanted columns of a table.
 
-    With `may_open_paths`, files that Hugging Face's images and sounds only name are read.
+    With `may_open_paths`, a file struct that has only a path is read from that path.
     """
+    reader = _ArrayReader(batch, may_open_paths)
     for name, column in zip(table.column_names, table.columns):
         if batch.choices.wants(name):
-            _Reading(batch, may_open_paths).add(name, batch.all_rows(), column)
+            reader.add(name, batch.all_rows(), column)
 
 
-def add_column(batch: Batch, key: str, column: Any, nesting: Nesting | None = None) -> None:
+def add_column(batch: Batch, key: str, column: pa.Array, nesting: Nesting | None = None) -> None:
     """Add one array, which has a value for each item of `nesting`, or else for each row."""
-    _Reading(batch, False).add(key, nesting or batch.all_rows(), column)
+    if nesting is None:
+        nesting = batch.all_rows()
+    _ArrayReader(batch, may_open_paths=False).add(key, nesting, column)
 
 
-def holds_files(kind: Any) -> bool:
-    """Whether a type is, or holds, the one in which Hugging Face keeps a file."""
-    return _is_file(kind) or any(holds_files(kind.field(n).type) for n in range(kind.num_fields))
+def add_pandas_array(batch: Batch, key: str, column: Any) -> None:
+    """Add a pandas array of one value for each row, through Arrow or else value by value."""
+    array = None
+    # Not objects: Arrow would take arrays for lists, and refuses images.
+    if column.dtype.name != "object":
+        # It also refuses some other columns, such as sparse and complex ones.
+        with contextlib.suppress(pa.ArrowException, TypeError):
+            array = pa.array(column, from_pandas=True)
+    if array is not None:
+        add_column(batch, key, array)
+        return
+    values = [None if is_null else value for value, is_null in zip(column, column.isna())]
+    python_values.add_values(batch, key, batch.all_rows(), values)
 
 
-def bytes_in(array: Any) -> tuple[Ints, Bytes]:
-    """The bounds of the values of an array of text or bytes, and the data in which they lie."""
+def holds_files(arrow_type: pa.DataType) -> bool:
+    """Return whether a type is a file struct, or has one inside."""
+    if _is_file_struct(arrow_type):
+        return True
+    return any(holds_files(field.type) for field in _fields_of(arrow_type))
+
+
+def to_bounds_and_data(array: pa.Array) -> tuple[Ints, Bytes]:
+    """Return the bounds of the values in an array of text or bytes, and the data that they cut."""
     array = array.cast(pa.large_binary())
     _, offsets, data = array.buffers()
-    cuts = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-    return cuts, np.frombuffer(data or b"", np.uint8)
+    bounds = np.frombuffer(offsets, np.int64, len(array) + 1, _OFFSET_BYTES * array.offset)
+    return bounds, np.frombuffer(data or b"", np.uint8)
 
 
-def mask_of(booleans: Any) -> Mask:
-    return booleans.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+def to_mask(booleans: pa.Array) -> Mask:
+    """Return an Arrow array of booleans as a NumPy array."""
+    mask: Mask = booleans.to_numpy(zero_copy_only=False)
+    return mask
 
 
-class _Reading:
+class _ArrayReader:
+    """Takes nested Arrow arrays apart, and adds their innermost values to a batch."""
+
     def __init__(self, batch: Batch, may_open_paths: bool) -> None:
-        self._batch, self._may_open_paths = batch, may_open_paths
+        self._batch = batch
+        self._may_open_paths = may_open_paths
 
-    def add(self, key: str, nesting: Nesting, array: Any) -> None:
+    def add(self, key: str, nesting: Nesting, array: pa.Array | pa.ChunkedArray) -> None:
+        """Add an array of any type, which has a value for each item of `nesting`."""
         batch = self._batch
-        batch.keys.add(key)
-        if (plain := _without_views(array.type)) != array.type:
-            array = array.cast(plain)
-        if isinstance(array, pa.ChunkedArray):
-            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        kind, wanted = array.type, batch.choices.types.get(key)
-        if wanted == "json" or len(nesting.levels) + key.count("/") > MAX_DEPTH:
-            # Hugging Face's arrays cannot list themselves if they hold a null.
-            stored = array.storage if _is_tensor(kind) else array
-            python_values.add_values(batch, key, nesting, stored.to_pylist())
-        elif isinstance(kind, pa.BaseExtensionType):
+        batch.seen_keys.add(key)
+        array = _to_plain_array(array)
+        arrow_type = array.type
+        depth = len(nesting.levels) + key.count("/")
+        if batch.choices.types.get(key) == "json" or depth > MAX_DEPTH:
+            if _is_tensor(arrow_type):  # Hugging Face's fail in `to_pylist` if they hold a null.
+                array = array.storage
+            python_values.add_values(batch, key, nesting, array.to_pylist())
+        elif isinstance(arrow_type, pa.BaseExtensionType):
             self._add_extension(key, nesting, array)
-        elif types.is_dictionary(kind):
+        elif types.is_dictionary(arrow_type):
             self.add(key, nesting, array.dictionary_decode())
-        elif types.is_map(kind):
-            self.add(
-                key, nesting, array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-            )
-        elif _is_file(kind):
+        elif types.is_map(arrow_type):
+            entry_type = pa.struct([arrow_type.key_field, arrow_type.item_field])
+            self.add(key, nesting, array.cast(pa.list_(entry_type)))
+        elif _is_file_struct(arrow_type):
             self._add_files(key, nesting, array)
-        elif types.is_struct(kind):
-            for field, values in zip(kind, array.flatten()):
+        elif types.is_struct(arrow_type):
+            for field, values in zip(arrow_type, array.flatten()):
                 self.add(f"{key}/{field.name}", nesting, values)
-        elif isinstance(kind, _LISTS):
+        elif isinstance(arrow_type, _LIST_TYPES):
             self._add_lists(key, nesting, array)
-        elif types.is_null(kind):
-            batch.add_empty(key, nesting.without(np.ones(len(array), bool)))
+        elif types.is_null(arrow_type):
+            batch.add_empty_lists(key, nesting.drop_nulls(np.ones(len(array), bool)))
         else:
-            is_bytes = kind in _BYTES or types.is_fixed_size_binary(kind)
-            array = array.cast(pa.large_binary()) if is_bytes else array
-            self._add_values(key, *_without_nulls(nesting, array))
+            self._add_scalars(key, nesting, array)
 
-    def _add_values(self, key: str, nesting: Nesting, array: Any) -> None:
-        batch, kind, unit = self._batch, array.type, ""
-        wanted = batch.choices.types.get(key)
+    def _add_scalars(self, key: str, nesting: Nesting, array: pa.Array) -> None:
+        batch = self._batch
+        if array.type in _BYTES_TYPES or types.is_fixed_size_binary(array.type):
+            array = array.cast(pa.large_binary())
+        nesting, array = _drop_nulls(nesting, array)
+        arrow_type = array.type
+        is_bytes = arrow_type in _BYTES_TYPES
+        requested = batch.choices.types.get(key)
         try:
-            if kind in _BYTES and wanted not in (None, "text"):
-                text = without_plain_grouping(array.cast(pa.large_string()), "int" in wanted)
-                array = text.cast("float64" if "float" in wanted else wanted)
-            elif kind in _BYTES or wanted == "text":
-                text = array if kind in _BYTES else array.cast(pa.large_string())
-                return batch.add_bytes(key, nesting, *bytes_in(text))
-            elif types.is_decimal(kind) and "int" in (wanted or ("" if kind.scale else "int64")):
-                array = array.cast(wanted or "int64")
-            elif types.is_decimal(kind):  # Through text, which gives the nearest float.
-                array = array.cast(pa.string()).cast("float64")
-            elif types.is_temporal(kind) and not types.is_interval(kind):
-                array, unit = array.view(f"int{kind.bit_width}"), str(kind)
-            elif not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
-                raise pa.ArrowNotImplementedError("no feature holds that")
+            if requested == "text" or (is_bytes and requested is None):
+                text = array if is_bytes else array.cast(pa.large_string())
+                bounds, data = to_bounds_and_data(text)
+                batch.add_bytes(key, nesting, bounds, data)
+                return
+            numbers, unit = _to_numbers(array, requested)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            advice = option(
-                key, "text" if wanted not in (None, "text") or types.is_decimal(kind) else "json"
+            text_would_do = requested not in (None, "text") or types.is_decimal(arrow_type)
+            advice = type_option(key, "text" if text_would_do else "json")
+            problem = (
+                f"its {arrow_type} cannot be stored, here or just below ({error}). Pass {advice}."
             )
-            problem = f"its {kind} cannot be stored, here or just below ({error}). Pass {advice}."
             raise batch.error(key, Nesting(nesting.rows), 0, problem) from None
-        batch.add_numbers(key, nesting, array.to_numpy(zero_copy_only=False), unit=unit)
+        values = numbers.to_numpy(zero_copy_only=False)
+        batch.add_numbers(key, nesting, values, StatsHints(unit=unit))
 
-    def _add_lists(self, key: str, nesting: Nesting, array: Any) -> None:
+    def _add_lists(self, key: str, nesting: Nesting, array: pa.Array) -> None:
         if not nesting.levels:  # Further in, a null list counts as an empty one.
-            nesting, array = _without_nulls(nesting, array)
+            nesting, array = _drop_nulls(nesting, array)
         lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
         is_fixed = types.is_fixed_size_list(array.type) and not array.null_count
-        self.add(key, nesting.inside(lengths, is_fixed), array.flatten())
+        self.add(key, nesting.enter_lists(lengths, is_fixed), array.flatten())
 
-    def _add_extension(self, key: str, nesting: Nesting, array: Any) -> None:
-        """Add Arrow's tensors and Hugging Face's arrays as arrays, and others as stored."""
+    def _add_extension(self, key: str, nesting: Nesting, array: pa.ExtensionArray) -> None:
+        """Add a tensor for each row as an array, and any other extension type as its storage."""
         if not _is_tensor(array.type) or nesting.levels or key in self._batch.choices.types:
-            return self.add(key, nesting, array.storage)
-        nesting, array = _without_nulls(nesting, array)
-        if (row := _first_row_with_null(array.storage)) is not None:
-            advice = f"Fill it in, or keep the null with {option(key, 'json')}."
+            self.add(key, nesting, array.storage)
+            return
+        nesting, array = _drop_nulls(nesting, array)
+        row = _find_row_with_null(array.storage)
+        if row is not None:
+            advice = f"Fill it in, or keep the null with {type_option(key, 'json')}."
             raise self._batch.error(key, nesting, row, f"its tensor holds a null. {advice}")
-        if len(array):
-            is_arrows = isinstance(array.type, pa.FixedShapeTensorType)
-            arrays = array.to_numpy_ndarray() if is_arrows else array.to_numpy(False)
-            python_values.add_values(self._batch, key, nesting, list(arrays))
+        if not len(array):
+            return
+        if isinstance(array.type, pa.FixedShapeTensorType):
+            tensors = array.to_numpy_ndarray()
+        else:
+            tensors = array.to_numpy(False)  # Hugging Face's. The argument is `zero_copy_only`.
+        python_values.add_values(self._batch, key, nesting, list(tensors))
 
-    def _add_files(self, key: str, nesting: Nesting, array: Any) -> None:
-        fields = dict(zip((field.name for field in array.type), array.flatten()))
-        files, paths = fields["bytes"].to_pylist(), fields["path"].to_pylist()
-        for place, path in enumerate(paths):
-            if files[place] is None and path is not None:
-                files[place] = self._file_at(key, nesting, place, path)
+    def _add_files(self, key: str, nesting: Nesting, array: pa.StructArray) -> None:
+        """Add the contents of file structs under `key`, and any paths under KEY/path."""
+        fields = {field.name: values for field, values in zip(array.type, array.flatten())}
+        contents = fields["bytes"].to_pylist()
+        paths = fields["path"].to_pylist()
+        for item, path in enumerate(paths):
+            if contents[item] is None and path is not None:
+                contents[item] = self._read_file(key, nesting, item, path)
         if any(paths):
             self.add(f"{key}/path", nesting, fields["path"])
-        nesting = nesting.without(np.array([file is None for file in files], bool))
-        files = [file for file in files if file is not None]
-        self._batch.add_each(key, nesting, files)
+        is_null = np.array([content is None for content in contents], bool)
+        contents = [content for content in contents if content is not None]
+        self._batch.add_bytes_list(key, nesting.drop_nulls(is_null), contents)
 
-    def _file_at(self, key: str, nesting: Nesting, place: int, path: str) -> bytes:
-        # A stranger's table must not have any file of this machine copied into the shards.
-        problem = (
-            f"it names the file {path!r}, and does not hold it. Load the table with Hugging Face's "
-            "datasets, and give that to write_records."
-        )
-        if self._may_open_paths:
+    def _read_file(self, key: str, nesting: Nesting, item: int, path: str) -> bytes:
+        # An untrusted table must not be able to have local files copied into the shards.
+        if not self._may_open_paths:
+            problem = (
+                f"it names the file {path!r}, and does not hold it. Load the table with Hugging "
+                "Face's datasets, and give that to write_records."
+            )
+        else:
             try:
                 return locate(path).read_bytes()
             except (OSError, TFBridgeError) as error:
                 problem = f"its file cannot be read ({error}). Restore it, or leave the row out."
-        raise self._batch.error(key, nesting, place, problem)
+        raise self._batch.error(key, nesting, item, problem)
 
 
-def _is_tensor(kind: Any) -> bool:
-    return hasattr(kind, "shape") and hasattr(kind, "value_type")
+def _to_numbers(array: pa.Array, requested: str | None) -> tuple[pa.Array, str]:
+    """Return an array as numbers that NumPy can hold, and their unit if they are times.
+
+    `requested` is the type that the user asked for. Arrow's errors are raised as they are.
+    """
+    arrow_type = array.type
+    if requested and arrow_type in _BYTES_TYPES:
+        text = remove_unambiguous_grouping(array.cast(pa.large_string()), "int" in requested)
+        return text.cast("float64" if "float" in requested else requested), ""
+    if types.is_decimal(arrow_type):
+        return _decimals_to_numbers(array, requested), ""
+    if types.is_temporal(arrow_type) and not types.is_interval(arrow_type):
+        return array.view(f"int{arrow_type.bit_width}"), str(arrow_type)
+    if types.is_integer(arrow_type) or types.is_floating(arrow_type):
+        return array, ""
+    if types.is_boolean(arrow_type):
+        return array, ""
+    raise pa.ArrowNotImplementedError("no feature holds that")
 
 
-def _is_file(kind: Any) -> bool:
-    is_pair = types.is_struct(kind) and sorted(field.name for field in kind) == ["bytes", "path"]
-    return is_pair and kind.field("bytes").type in (pa.binary(), pa.large_binary())
+def _decimals_to_numbers(array: pa.Array, requested: str | None) -> pa.Array:
+    if requested and "int" in requested:
+        return array.cast(requested)
+    if not requested and array.type.scale == 0:
+        return array.cast("int64")
+    return array.cast(pa.string()).cast("float64")  # Through text, which gives the nearest float.
 
 
-def _without_views(kind: Any) -> Any:
+def _is_tensor(arrow_type: pa.DataType) -> bool:
+    """Return whether a type is Arrow's fixed-shape tensor, or one of Hugging Face's arrays."""
+    return hasattr(arrow_type, "shape") and hasattr(arrow_type, "value_type")
+
+
+def _is_file_struct(arrow_type: pa.DataType) -> bool:
+    if not types.is_struct(arrow_type):
+        return False
+    if sorted(field.name for field in arrow_type) != ["bytes", "path"]:
+        return False
+    return arrow_type.field("bytes").type in (pa.binary(), pa.large_binary())
+
+
+def _fields_of(arrow_type: pa.DataType) -> list[pa.Field]:
+    return [arrow_type.field(index) for index in range(arrow_type.num_fields)]
+
+
+def _to_plain_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return an array in one chunk, without string or binary views."""
+    plain_type = _replace_view_types(array.type)
+    if plain_type != array.type:
+        array = array.cast(plain_type)
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    if array.num_chunks == 1:
+        return array.chunk(0)
+    return array.combine_chunks()
+
+
+def _replace_view_types(arrow_type: pa.DataType) -> pa.DataType:
     """Return a type with plain text and bytes for its views, which few of Arrow's kernels take."""
-    if kind in _PLAIN_OF_VIEW:
-        return _PLAIN_OF_VIEW[kind]
-    if types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
-    fields = [kind.field(number) for number in range(kind.num_fields)]
-    plain = [field.with_type(_without_views(field.type)) for field in fields]
-    if plain == fields:
-        return kind
-    if types.is_struct(kind):
-        return pa.struct(plain)
-    if types.is_map(kind):
-        return pa.map_(*plain[0].type)
-    if types.is_fixed_size_list(kind):
-        return pa.list_(plain[0], kind.list_size)
-    return pa.large_list(plain[0]) if types.is_list(kind) or types.is_large_list(kind) else kind
+    if arrow_type in _PLAIN_TYPE_OF_VIEW:
+        return _PLAIN_TYPE_OF_VIEW[arrow_type]
+    if types.is_dictionary(arrow_type):
+        value_type = _replace_view_types(arrow_type.value_type)
+        return pa.dictionary(arrow_type.index_type, value_type, arrow_type.ordered)
+    fields = _fields_of(arrow_type)
+    plain_fields = [field.with_type(_replace_view_types(field.type)) for field in fields]
+    if plain_fields == fields:
+        return arrow_type
+    if types.is_struct(arrow_type):
+        return pa.struct(plain_fields)
+    item_field = plain_fields[0]
+    if types.is_map(arrow_type):
+        key_field, value_field = item_field.type
+        return pa.map_(key_field, value_field)
+    if types.is_fixed_size_list(arrow_type):
+        return pa.list_(item_field, arrow_type.list_size)
+    if types.is_list(arrow_type) or types.is_large_list(arrow_type):
+        return pa.large_list(item_field)
+    return arrow_type
 
 
-def _first_row_with_null(lists: Any) -> int | None:
+def _find_row_with_null(lists: pa.Array) -> int | None:
     """Return the first row of an array of nested lists that has a null at any depth."""
     if lists.null_count:
-        return int(mask_of(lists.is_null()).argmax())
-    if not isinstance(lists.type, _LISTS):
+        return int(to_mask(lists.is_null()).argmax())
+    if not isinstance(lists.type, _LIST_TYPES):
         return None
-    if (item := _first_row_with_null(lists.flatten())) is None:
+    item = _find_row_with_null(lists.flatten())
+    if item is None:
         return None
     return row_of(item, [pc.list_value_length(lists).to_numpy()])
 
 
-def _without_nulls(nesting: Nesting, array: Any) -> tuple[Nesting, Any]:
+def _drop_nulls(nesting: Nesting, array: pa.Array) -> tuple[Nesting, pa.Array]:
     if not array.null_count:
         return nesting, array
-    return nesting.without(mask_of(array.is_null())), array.drop_null()
+    return nesting.drop_nulls(to_mask(array.is_null())), array.drop_null()

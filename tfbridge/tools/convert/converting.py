@@ -1,4 +1,4 @@
-"""Writing tables and datasets as shards."""
+"""`write_records`: checks the arguments, picks the source of rows, and writes them as shards."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from tfbridge.host.cores import allowed_cores
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.storage.compression import checked_compression
 from tfbridge.storage.discovery import Path, listed
+from tfbridge.storage.location import Location
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
 from tfbridge.tools.convert import sources
-from tfbridge.tools.convert.columns import TYPES, Choices
+from tfbridge.tools.convert.choices import TYPES, Choices
 from tfbridge.tools.convert.indexable import indexable_source
-from tfbridge.tools.convert.passes import stage
+from tfbridge.tools.convert.passes import stage_shards
 from tfbridge.tools.convert.sharding import Sharding
-from tfbridge.tools.convert.sources import Source, TextOptions, is_a
-from tfbridge.tools.inputs.parquet import arrow
+from tfbridge.tools.convert.sources import Source, TextOptions, is_instance_of
+from tfbridge.tools.inputs.parquet import import_pyarrow
 from tfbridge.tools.inputs.pipes import find_inputs
 
-_SHARD_BYTES = 128 << 20
+_DEFAULT_SHARD_BYTES = 128 << 20
 _MAX_WORKERS = 64
 
 
@@ -55,8 +56,8 @@ def write_records(
 
     A null is an absent feature, a list is a list, and a dict gives keys such as "parent/child". A
     Pillow image is stored as PNG, and an array or a tensor as its bytes. Each key is stored as one
-    type, which fits all its values. A number that this would spoil, as float32 does a timestamp,
-    is an error until `types` chooses for its key.
+    type, which fits all its values. If that type would change a number, as float32 does a
+    timestamp, it is an error until `types` names a type for that key.
 
     Args:
         source: Parquet, CSV or JSON, as a file, directory, glob, fsspec URL, "-" for standard
@@ -104,72 +105,113 @@ def write_records(
         raise ArgumentError("give num_shards or max_shard_bytes, not both")
     require_choice("input_format", input_format, (None, "parquet", "csv", "json", "jsonl"))
     require_choice("decimal", decimal, (None, ".", ","))
-    require_choice("shuffle", shuffle, (False, True))
-    key = derive_key(ORDER, require_int("seed", seed))
-    sharding = Sharding(
-        None if num_shards is None else require_int("num_shards", num_shards, 1),
-        require_int(
-            "max_shard_bytes", _SHARD_BYTES if max_shard_bytes is None else max_shard_bytes, 1
-        ),
-        checked_compression(compression),
-        key if shuffle else None,
-    )
-    workers = None if num_workers is None else require_int("num_workers", num_workers, 0)
-    threads = _MAX_WORKERS if workers is None else max(workers, 1)
-    choices = Choices(_checked_names("columns", columns), _checked_types(types))
-    names = _checked_names("names", names)
-    text = TextOptions(header, names, delimiter, decimal, encoding, quoting, array_key)
-    inputs = listed(source) if _is_paths(source) else []
-    if inputs and os.path.isfile(prefix):  # As when a shell's glob is given, and no prefix.
+    sharding = _make_sharding(num_shards, max_shard_bytes, compression, shuffle, seed)
+    num_threads = _MAX_WORKERS
+    if num_workers is not None:
+        num_workers = require_int("num_workers", num_workers, 0)
+        num_threads = max(num_workers, 1)
+    choices = Choices(_require_names("columns", columns), _require_types(types))
+    names = _require_names("names", names)
+    text_options = TextOptions(header, names, delimiter, decimal, encoding, quoting, array_key)
+
+    input_paths = _list_input_paths(source)
+    if input_paths and os.path.isfile(prefix):  # As when a shell's glob is given, and no prefix.
         raise ArgumentError(
             f"the last path starts the shards' names, and {prefix} is a file. Add one."
         )
-    shards = ShardNames(prefix, suffix)
-    output = shards.output_set(overwrite, inputs)
-    output.check(shards.of(sharding.num_shards or 1))
-    with contextlib.ExitStack() as held:
-        if inputs:
-            arrow()
+    shard_names = ShardNames(prefix, suffix)
+    output = shard_names.output_set(overwrite, input_paths)
+    output.check(shard_names.of(sharding.num_shards or 1))
+
+    with contextlib.ExitStack() as cleanup:
+        if input_paths:
+            import_pyarrow()  # Says how to install it, before the next import fails.
             from tfbridge.tools.convert.files import file_source
 
-            rows = file_source(find_inputs(inputs), input_format, text, threads > 1, held)
-        elif input_format or text._replace(names=None) != TextOptions():
+            files = find_inputs(input_paths)
+            rows = file_source(files, input_format, text_options, num_threads > 1, cleanup)
+        elif input_format or text_options._replace(names=None) != TextOptions():
             raise ArgumentError(
                 "input_format, encoding and the options of CSV and JSON are for files"
             )
         else:
-            rows = _in_memory(source, text.names, workers, seed)
+            rows = _in_memory_source(source, names, num_workers, seed)
         with output:
-            survey, count = stage(rows, choices, sharding, threads, output)
-            notes, features = survey.warnings(), survey.specs()
-            for note in notes:  # First, so that nothing is published where warnings are errors.
-                warnings.warn(note, stacklevel=2)
-            files = output.publish(shards.of(count))
-    report = {"files": files, "records": survey.rows, "features": features}
-    return {**report, "spec": survey.source(), "warnings": notes, **(rows.counts or {})}
+            survey, num_written = stage_shards(rows, choices, sharding, num_threads, output)
+            messages = survey.list_warnings()
+            features = survey.choose_specs()
+            # Before publishing, so that nothing is published where warnings are errors.
+            for message in messages:
+                warnings.warn(message, stacklevel=2)
+            shard_paths = output.publish(shard_names.of(num_written))
+
+    report = {
+        "files": shard_paths,
+        "records": survey.num_rows,
+        "features": features,
+        "spec": survey.format_specs(),
+        "warnings": messages,
+    }
+    if rows.skipped:
+        report.update(rows.skipped)
+    return report
 
 
-def _is_paths(source: Any) -> bool:
-    paths = source if isinstance(source, (list, tuple)) and source else [source]
-    return all(isinstance(path, (str, os.PathLike)) for path in paths)
+def _make_sharding(
+    num_shards: int | None,
+    max_shard_bytes: int | None,
+    compression: str | None,
+    shuffle: bool,
+    seed: int,
+) -> Sharding:
+    """Check the arguments that say how records become shards, and return them together."""
+    require_choice("shuffle", shuffle, (False, True))
+    shuffle_key = derive_key(ORDER, require_int("seed", seed))
+    if num_shards is not None:
+        num_shards = require_int("num_shards", num_shards, 1)
+    if max_shard_bytes is None:
+        max_shard_bytes = _DEFAULT_SHARD_BYTES
+    return Sharding(
+        num_shards,
+        require_int("max_shard_bytes", max_shard_bytes, 1),
+        checked_compression(compression),
+        shuffle_key if shuffle else None,
+    )
 
 
-def _in_memory(source: Any, names: Sequence[str] | None, workers: int | None, seed: int) -> Source:
+def _list_input_paths(source: Any) -> list[Location]:
+    """Return the paths if `source` is a path or a list of them, and otherwise an empty list."""
+    items: Sequence[object] = [source]
+    if isinstance(source, (list, tuple)) and source:
+        items = source
+    if all(isinstance(item, (str, os.PathLike)) for item in items):
+        return listed(source)
+    return []
+
+
+def _in_memory_source(
+    source: Any, names: Sequence[str] | None, num_workers: int | None, seed: int
+) -> Source:
+    """Return the `Source` for a table, a frame or a dataset."""
     if isinstance(source, Mapping):
         raise ArgumentError(
             f"source is a mapping, with the keys {list(source)[:10]}. If those are splits, give "
             "one of them. If they are columns, give pyarrow.table(source)."
         )
-    read: Callable[[Any], Source]
-    if is_a(source, "datasets", "Dataset") and source.format["type"] != "custom":
-        read = sources.hugging_face_source
-    elif is_a(source, "pandas", "DataFrame"):
-        read = sources.frame_source
-    elif hasattr(source, "__arrow_c_stream__") and not is_a(source, "datasets", "Dataset"):
-        read = sources.table_source
-    elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not _is_stream(source):
-        count = min(allowed_cores(), _MAX_WORKERS) if workers is None else workers
-        return indexable_source(source, names, count, workers is not None, seed)
+    is_hugging_face = is_instance_of(source, "datasets", "Dataset")
+    make_source: Callable[[object], Source]
+    # With a transform, its format is "custom", and it is read item by item like any dataset.
+    if is_hugging_face and source.format["type"] != "custom":
+        make_source = sources.hugging_face_source
+    elif is_instance_of(source, "pandas", "DataFrame"):
+        make_source = sources.frame_source
+    elif hasattr(source, "__arrow_c_stream__") and not is_hugging_face:
+        make_source = sources.table_source
+    elif _is_indexable(source):
+        are_workers_requested = num_workers is not None
+        if num_workers is None:
+            num_workers = min(allowed_cores(), _MAX_WORKERS)
+        return indexable_source(source, names, num_workers, are_workers_requested, seed)
     else:
         raise ArgumentError(
             f"source must be paths, a table, or a dataset with a length and indexes, not "
@@ -177,26 +219,35 @@ def _in_memory(source: Any, names: Sequence[str] | None, workers: int | None, se
         )
     if names is not None:
         raise ArgumentError("names is for tuples and CSV. To choose columns, pass columns.")
-    return read(source)
+    return make_source(source)
 
 
-def _is_stream(source: Any) -> bool:
-    """PyTorch's iterable datasets inherit a `__getitem__` that only raises."""
-    return is_a(source, "torch.utils.data", "IterableDataset")
+def _is_indexable(source: object) -> bool:
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        return False
+    # PyTorch's iterable datasets inherit a `__getitem__` that only raises.
+    return not is_instance_of(source, "torch.utils.data", "IterableDataset")
 
 
-def _checked_names(argument: str, names: Any) -> tuple[str, ...] | None:
+def _require_names(argument: str, names: Sequence[str] | None) -> tuple[str, ...] | None:
+    """Return one name or several different ones as a tuple, or raise. None stays None."""
     if names is None:
         return None
-    names = (names,) if isinstance(names, str) else tuple(names)
-    if not (names and all(isinstance(own, str) for own in names) and len(set(names)) == len(names)):
+    if isinstance(names, str):
+        return (names,)
+    names = tuple(names)
+    are_strings = all(isinstance(name, str) for name in names)
+    if not names or not are_strings or len(set(names)) < len(names):
         raise ArgumentError(f"{argument} must be a list of different strings, not {names!r}")
-    return names  # type: ignore[no-any-return]
+    return names
 
 
-def _checked_types(types: Mapping[str, str] | None) -> dict[str, str]:
-    if not isinstance(types, (Mapping, type(None))):
+def _require_types(types: Mapping[str, str] | None) -> dict[str, str]:
+    """Return the `types` argument as a dict, or raise if it names an unknown type."""
+    if types is None:
+        return {}
+    if not isinstance(types, Mapping):
         raise ArgumentError(f"types must be a dict from keys to the names of types, not {types!r}")
-    for key, kind in (types or {}).items():
+    for key, kind in types.items():
         require_choice(f"types[{key!r}]", kind, TYPES)
-    return dict(types or {})
+    return dict(types)

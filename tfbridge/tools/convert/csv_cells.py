@@ -1,118 +1,199 @@
-"""Columns from the cells of CSV, whose types have to be told from their text.
+"""Adding columns of CSV cells to a batch, with types that are inferred from their text.
 
-pyarrow's own guess looks at one block, and takes 007 for 7 and some text for times. Here a batch
-says which kinds its cells fit, and the survey of all rows chooses.
+pyarrow's own inference looks at one block, and takes 007 for 7 and some text for times. Here each
+batch reports which types its cells fit, and `survey.py` chooses one that fits all rows.
 """
 
 from __future__ import annotations
 
+import re
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tfbridge.arrays import Array, Mask
 from tfbridge.tools.convert import arrow_values
-from tfbridge.tools.convert.arrow_values import bytes_in, mask_of
-from tfbridge.tools.convert.columns import Batch, Cells, Facts, Nesting, option
-from tfbridge.tools.convert.number_text import DecimalMark, ambiguous_pattern, without_grouping
+from tfbridge.tools.convert.arrow_values import to_bounds_and_data, to_mask
+from tfbridge.tools.convert.choices import type_option
+from tfbridge.tools.convert.columns import EXACT_INTEGER_LIMIT, Batch, Nesting
+from tfbridge.tools.convert.key_stats import CellCounts, KeyStats, StatsHints
+from tfbridge.tools.convert.number_text import DecimalMark, ambiguous_pattern, remove_grouping
 
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N"]
-_WHOLE = "(0|[1-9][0-9]*)"  # With a leading zero it is a code, such as a postcode.
-_FRACTION = "(?i)^[-+]?(({whole}([{point}][0-9]*)?|[{point}][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)$"
+_MAX_SHOWN_CHARACTERS = 40
+
+# Templates and patterns for Arrow's regular expressions.
+_NUMBER = "(?i)^[-+]?(({whole}([{point}][0-9]*)?|[{point}][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)$"
+_NO_LEADING_ZERO = "(0|[1-9][0-9]*)"  # With one it is a code, such as a postcode.
 _BOOLEAN = "(?i)^(true|false)$"
-_SPACE, _MONEY = "[ \u00a0\u202f]", "[$€£¥]"
+_SPACE = "[ \u00a0\u202f]"
+_MONEY = "[$€£¥]"
 # As spreadsheets show numbers: grouped, with either decimal mark, as money or as a percentage.
-_FORMATTED = (
+_FORMATTED_NUMBER = (
     f"^[-+(\u2212]?({_MONEY}{_SPACE}?-?)?([0-9]{{1,3}}(([,.'\u2019]|{_SPACE})[0-9]{{2,3}})*"
     f"([,.'\u2019]|{_SPACE})[0-9]{{3}}|[0-9]+)([.,][0-9]+)?([eE][-+]?[0-9]+)?"
     f"({_SPACE}?(%|{_MONEY}))?[-)]?$"
 )
 
 
-def add_cells(batch: Batch, key: str, cells: Any, mark: DecimalMark) -> None:
-    """Add an array of text with a cell for each row, as numbers if all of them are."""
-    batch.keys.add(key)
-    point = mark.char
-    wanted, least = batch.choices.types.get(key), batch.choices.widened.get(key)
-    if wanted in ("text", "json"):
-        return arrow_values.add_column(batch, key, pc.if_else(pc.equal(cells, ""), None, cells))
+def add_cells(batch: Batch, key: str, cells: pa.StringArray, mark: DecimalMark) -> None:
+    """Add a cell for each row: as the requested type, or as numbers or booleans if all of them are.
+
+    An empty cell is a null. Outside a column of text, so is a cell such as NA.
+    """
+    batch.seen_keys.add(key)
+    requested = batch.choices.types.get(key)
+    if requested in ("text", "json"):
+        arrow_values.add_column(batch, key, pc.if_else(pc.equal(cells, ""), None, cells))
+        return
     trimmed = pc.utf8_trim_whitespace(cells)
-    is_missing = mask_of(pc.is_in(trimmed, pa.array(_MISSING)))
-    nesting, values = batch.all_rows().without(is_missing), trimmed.filter(pa.array(~is_missing))
-    if wanted:
-        return batch.add_numbers(key, nesting, _asked_for(batch, key, nesting, values, mark))
-    counts = Cells(len(values), len(values))
-    is_plain = _matches(values, _FRACTION.format(whole=_WHOLE, point=point))
-    numbers = _parsed(values, point) if is_plain.all() else None
-    if least != "text" and not len(values):
-        if pc.any(pc.not_equal(cells, "")).as_py():  # In a column of text, NA is Namibia.
-            batch.facts.append((key, Facts("missing", frozenset(), "", 0, ())))
-    elif least != "text" and numbers is not None:
-        fits = frozenset({"float32", "text", *["int64"] * (numbers.dtype.kind != "f")})
-        batch.add_numbers(key, nesting, numbers, fits=fits, cells=counts)
-    elif least != "text" and not is_plain.any() and _matches(values, _BOOLEAN).all():
-        truths = mask_of(pc.equal(pc.utf8_lower(values), "true"))
-        batch.add_numbers(key, nesting, truths, kind="bool", fits=frozenset({"bool", "text"}))
+    is_missing = to_mask(pc.is_in(trimmed, pa.array(_MISSING)))
+    nesting = batch.all_rows().drop_nulls(is_missing)
+    values = trimmed.filter(pa.array(~is_missing))
+    if requested:
+        batch.add_numbers(key, nesting, _parse_requested(batch, key, nesting, values, mark))
     else:
-        if numbers is None:
-            odd = int(
-                is_plain.argmin() if not is_plain.all() else np.argmax(pc.utf8_length(values))
-            )
-            is_numeric = is_plain | _matches(values, _FORMATTED)
-            starts_with_word = batch.numbers[nesting.rows[0]] == 1 and not is_numeric[0]
-            first_odd = f"{batch.place(nesting, odd)} has {values[odd].as_py()[:40]!r}"
-            counts = Cells(len(values), int(is_numeric.sum()), int(starts_with_word), first_odd)
-        is_empty = mask_of(pc.equal(cells, ""))
-        text = bytes_in(cells.filter(pa.array(~is_empty)))
-        batch.add_bytes(key, batch.all_rows().without(is_empty), *text, cells=counts)
+        _add_inferred(batch, key, cells, nesting, values, mark)
 
 
-def _asked_for(batch: Batch, key: str, nesting: Nesting, values: Any, mark: DecimalMark) -> Any:
-    """Return the numbers in a column whose type the user gave."""
-    point = mark.char
-    pattern = ambiguous_pattern(mark, is_integer="int" in batch.choices.types[key])
-    if pattern and (is_ambiguous := _matches(values, pattern)).any():
-        place = int(is_ambiguous.argmax())
-        advice = "Name the decimal mark with --decimal . or --decimal , (decimal=)."
-        problem = f"{values[place].as_py()!r} can be read in two ways. {advice}"
-        raise batch.error(key, nesting, place, problem)
-    values = without_grouping(values, point)
-    is_number = _matches(values, _FRACTION.format(whole="[0-9]+", point=point))
+def _add_inferred(
+    batch: Batch,
+    key: str,
+    cells: pa.StringArray,
+    nesting: Nesting,
+    values: pa.StringArray,
+    mark: DecimalMark,
+) -> None:
+    """Add cells as the narrowest type that fits. `values` are those not missing, trimmed."""
+    may_narrow = batch.choices.widened.get(key) != "text"
+    if may_narrow and not len(values):
+        # If the column turns out to be text, these cells are values: NA is Namibia.
+        if pc.any(pc.not_equal(cells, "")).as_py():
+            stats = KeyStats("missing", frozenset(), location="", num_rows=0, sizes=())
+            batch.stats.append((key, stats))
+        return
+
+    is_plain = _matches(values, _NUMBER.format(whole=_NO_LEADING_ZERO, point=mark.char))
+    numbers = None
+    if is_plain.all():
+        numbers = _parse_numbers(values, mark.char)
+
+    if numbers is not None:
+        counts = CellCounts(total=len(values), numeric=len(values))
+        if may_narrow:
+            _add_numbers(batch, key, nesting, numbers, counts)
+        else:
+            _add_text(batch, key, cells, counts)
+    elif may_narrow and not is_plain.any() and _matches(values, _BOOLEAN).all():
+        is_true = to_mask(pc.equal(pc.utf8_lower(values), "true"))
+        hints = StatsHints(kind="bool", fitting_kinds=frozenset({"bool", "text"}))
+        batch.add_numbers(key, nesting, is_true, hints)
+    else:
+        _add_text(batch, key, cells, _count_cells(batch, nesting, values, is_plain))
+
+
+def _add_numbers(
+    batch: Batch, key: str, nesting: Nesting, numbers: Array, counts: CellCounts
+) -> None:
+    fitting_kinds = {"float32", "text"}
+    if numbers.dtype.kind != "f":
+        fitting_kinds.add("int64")
+    hints = StatsHints(fitting_kinds=frozenset(fitting_kinds), cells=counts)
+    batch.add_numbers(key, nesting, numbers, hints)
+
+
+def _add_text(batch: Batch, key: str, cells: pa.StringArray, counts: CellCounts) -> None:
+    is_empty = to_mask(pc.equal(cells, ""))
+    bounds, data = to_bounds_and_data(cells.filter(pa.array(~is_empty)))
+    nesting = batch.all_rows().drop_nulls(is_empty)
+    batch.add_bytes(key, nesting, bounds, data, StatsHints(cells=counts))
+
+
+def _count_cells(
+    batch: Batch, nesting: Nesting, values: pa.StringArray, is_plain: Mask
+) -> CellCounts:
+    """Count the numbers among values that cannot all be parsed, and find one to blame."""
+    # If all are plain numbers, then one is too large.
+    odd_item = _index_of_longest(values) if is_plain.all() else int(is_plain.argmin())
+    odd_text = values[odd_item].as_py()[:_MAX_SHOWN_CHARACTERS]
+    is_numeric = is_plain | _matches(values, _FORMATTED_NUMBER)
+    starts_file = batch.row_numbers[nesting.rows[0]] == 1
+    return CellCounts(
+        total=len(values),
+        numeric=int(is_numeric.sum()),
+        leading_words=int(starts_file and not is_numeric[0]),
+        first_odd=f"{batch.describe_item(nesting, odd_item)} has {odd_text!r}",
+        is_first_odd_integer=bool(re.fullmatch(r"[-+]?\d+", odd_text)),
+    )
+
+
+def _parse_requested(
+    batch: Batch, key: str, nesting: Nesting, values: pa.StringArray, mark: DecimalMark
+) -> Array:
+    """Return the numbers in a column whose type the user gave. Raise if a cell holds none."""
+    requested = batch.choices.types[key]
+    pattern = ambiguous_pattern(mark, is_integer="int" in requested)
+    if pattern:
+        is_ambiguous = _matches(values, pattern)
+        if is_ambiguous.any():
+            item = int(is_ambiguous.argmax())
+            advice = "Name the decimal mark with --decimal . or --decimal , (decimal=)."
+            problem = f"{values[item].as_py()!r} can be read in two ways. {advice}"
+            raise batch.error(key, nesting, item, problem)
+
+    values = remove_grouping(values, mark.char)
+    is_number = _matches(values, _NUMBER.format(whole="[0-9]+", point=mark.char))
     if not is_number.all():
-        place = int(is_number.argmin())
-        advice = f"Mend it, name the decimal mark with --decimal, or pass {option(key, 'text')}."
-        problem = f"expected a number, found {values[place].as_py()[:40]!r}. {advice}"
-        raise batch.error(key, nesting, place, problem)
-    numbers = _parsed(values, point)
-    if numbers is None and "float" not in batch.choices.types[key]:
-        problem = f"a number does not fit in 64 bits. Keep it with {option(key, 'text')}."
-        raise batch.error(key, nesting, int(np.argmax(pc.utf8_length(values))), problem)
-    if numbers is None:
-        return pc.replace_substring(values, point, ".").cast("float64").to_numpy()
-    return numbers
-
-
-def _parsed(values: Any, point: str) -> Any:
-    """The numbers in an array of text, or None if a whole one does not fit in 64 bits."""
-    values = pc.utf8_ltrim(values, "+")
-    if not pc.all(pc.ascii_is_decimal(pc.utf8_ltrim(values, "-")), min_count=0).as_py():
-        values = pc.replace_substring(values, point, ".") if point != "." else values
-        floats = values.cast("float64").to_numpy()
-        is_large = np.abs(floats) >= 2**53
-        large = values.filter(is_large).to_pylist() if is_large.any() else []
-        is_rounded = any(
-            text.lstrip("-").isdigit() and Decimal(text) != float(text) for text in large
+        item = int(is_number.argmin())
+        problem = (
+            f"expected a number, found {values[item].as_py()[:_MAX_SHOWN_CHARACTERS]!r}. Mend it, "
+            f"name the decimal mark with --decimal, or pass {type_option(key, 'text')}."
         )
-        return None if is_rounded else floats
+        raise batch.error(key, nesting, item, problem)
+
+    numbers = _parse_numbers(values, mark.char)
+    if numbers is not None:
+        return numbers
+    if "float" not in requested:
+        problem = f"a number does not fit in 64 bits. Keep it with {type_option(key, 'text')}."
+        raise batch.error(key, nesting, _index_of_longest(values), problem)
+    rounded: Array = pc.replace_substring(values, mark.char, ".").cast("float64").to_numpy()
+    return rounded
+
+
+def _parse_numbers(values: pa.StringArray, point: str) -> Array | None:
+    """Return the numbers in an array of text, or None if 64 bits cannot hold an integer in it."""
+    values = pc.utf8_ltrim(values, "+")
+    is_integer = pc.ascii_is_decimal(pc.utf8_ltrim(values, "-"))
+    if not pc.all(is_integer, min_count=0).as_py():
+        return _parse_floats(values, point)
     for dtype in "int64", "uint64":
         try:
-            return values.cast(dtype).to_numpy()
+            integers: Array = values.cast(dtype).to_numpy()
         except pa.ArrowInvalid:
             continue
+        return integers
     return None
 
 
-def _matches(values: Any, pattern: str) -> Any:
-    return mask_of(pc.match_substring_regex(values, pattern))
+def _parse_floats(values: pa.StringArray, point: str) -> Array | None:
+    """Return an array of text as float64, or None if that rounds an integer in it."""
+    if point != ".":
+        values = pc.replace_substring(values, point, ".")
+    floats: Array = values.cast("float64").to_numpy()
+    is_large = np.abs(floats) >= EXACT_INTEGER_LIMIT
+    if is_large.any():
+        for text in values.filter(is_large).to_pylist():
+            if text.lstrip("-").isdigit() and Decimal(text) != float(text):
+                return None
+    return floats
+
+
+def _index_of_longest(values: pa.StringArray) -> int:
+    return int(np.argmax(pc.utf8_length(values)))
+
+
+def _matches(values: pa.StringArray, pattern: str) -> Mask:
+    return to_mask(pc.match_substring_regex(values, pattern))

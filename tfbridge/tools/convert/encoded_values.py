@@ -1,11 +1,11 @@
-"""Columns of values that are stored as bytes: arrays, tensors and images."""
+"""Adding arrays, tensors and images to a batch, each encoded as one bytes value."""
 
 from __future__ import annotations
 
 import io
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -13,66 +13,93 @@ from PIL import Image
 from tfbridge.arrays import STORED_AS, Array
 from tfbridge.example.encoded import ARRAY_DTYPES
 from tfbridge.example.tensor_proto import usual_header
-from tfbridge.tools.convert.columns import Batch, Nesting, option
+from tfbridge.tools.convert.choices import type_option
+from tfbridge.tools.convert.columns import Batch, Nesting
+from tfbridge.tools.convert.key_stats import StatsHints
 
+if TYPE_CHECKING:
+    import torch
+
+# Pillow's modes that PNG holds as they are, and those whose numbers it cannot hold.
 _PNG_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "I;16"
 _NUMBER_MODES = "F", "I", "I;16B", "I;16L"
+_PNG_COMPRESSION_LEVEL = 3
 
 
 def add_arrays(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any]) -> None:
-    """Add an array or a tensor for each row, as its bytes, after its shape if that was needed."""
-    kind = batch.choices.widened.get(key, "array")
+    """Add an array or a tensor for each row, as its raw bytes.
+
+    If an earlier pass found that the bytes alone would not tell the shapes, each is stored as a
+    serialized tensor instead.
+    """
     groups: dict[tuple[str, int], list[tuple[int, Array]]] = defaultdict(list)
-    for place, value in enumerate(values):
-        dtype, array = _bits(value)
+    for item, value in enumerate(values):
+        if hasattr(value, "detach"):  # A tensor. This test needs no import of torch.
+            dtype, array = _tensor_bits(value)
+        else:
+            dtype = value.dtype.name
+            array = np.asarray(value, value.dtype.newbyteorder("<"))
         if dtype not in ARRAY_DTYPES:
-            problem = (
-                f"no spec reads arrays of {dtype}. Cast them, or pass {option(key, 'float64')}."
-            )
-            raise batch.error(key, nesting, place, problem)
-        groups[dtype, array.ndim].append((place, array))
+            advice = f"Cast them, or pass {type_option(key, 'float64')}."
+            raise batch.error(key, nesting, item, f"no spec reads arrays of {dtype}. {advice}")
+        groups[dtype, array.ndim].append((item, array))
     for (dtype, _), group in groups.items():
-        places, arrays = zip(*group)
-        shapes = np.array([array.shape for array in arrays])
-        headers = (usual_header(dtype, own.shape) if kind == "tensor" else b"" for own in arrays)
-        batch.add_each(
-            key,
-            Nesting(nesting.rows[list(places)]),
-            [header + array.tobytes() for header, array in zip(headers, arrays)],
-            kind=kind,
-            fits=frozenset({kind, "tensor"}),
-            sizes=tuple(zip(shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist())),
-            unit=dtype,
-        )
-
-
-def _bits(value: Any) -> tuple[str, Array]:
-    """The name of an array's or a tensor's dtype, and a little-endian array of its bits."""
-    if not hasattr(value, "detach"):
-        return value.dtype.name, np.asarray(value, value.dtype.newbyteorder("<"))
-    import torch
-
-    dtype = str(value.dtype).removeprefix("torch.")
-    tensor = value.detach().cpu().to_dense().resolve_conj()
-    bits = tensor.view(getattr(torch, STORED_AS[dtype])) if dtype in STORED_AS else tensor
-    return dtype, bits.numpy()
+        items, arrays = zip(*group)
+        _add_array_group(batch, key, Nesting(nesting.rows[list(items)]), arrays, dtype)
 
 
 def add_images(batch: Batch, key: str, nesting: Nesting, images: Sequence[Image.Image]) -> None:
     """Add Pillow's images as PNG, which changes no pixel, or as arrays if PNG cannot hold them."""
     files = []
-    for place, image in enumerate(images):
+    for item, image in enumerate(images):
         if image.mode in _NUMBER_MODES:
-            if nesting.levels or any(own.mode != image.mode for own in images):
+            if nesting.levels or any(other.mode != image.mode for other in images):
                 problem = f"no image file holds the mode {image.mode}. Give numpy.array(image)."
-                raise batch.error(key, nesting, place, problem)
-            return add_arrays(batch, key, nesting, list(map(np.asarray, images)))
+                raise batch.error(key, nesting, item, problem)
+            add_arrays(batch, key, nesting, list(map(np.asarray, images)))
+            return
         try:
-            colour = "RGBA" if image.has_transparency_data else "RGB"
-            image = image if image.mode in _PNG_MODES else image.convert(colour)
-            image.save(file := io.BytesIO(), "PNG", compress_level=3, icc_profile=None)
+            files.append(_encode_png(image))
         except (OSError, ValueError, SyntaxError) as error:  # Pillow opens files lazily.
             problem = f"the image cannot be read or encoded ({error}). Mend it, or leave it out."
-            raise batch.error(key, nesting, place, problem) from None
-        files.append(file.getvalue())
-    batch.add_each(key, nesting, files)
+            raise batch.error(key, nesting, item, problem) from None
+    batch.add_bytes_list(key, nesting, files)
+
+
+def _add_array_group(
+    batch: Batch, key: str, nesting: Nesting, arrays: Sequence[Array], dtype: str
+) -> None:
+    """Add little-endian arrays that have the same dtype and the same number of axes."""
+    kind = batch.choices.widened.get(key, "array")
+    if kind == "tensor":
+        encoded = [usual_header(dtype, array.shape) + array.tobytes() for array in arrays]
+    else:
+        encoded = [array.tobytes() for array in arrays]
+    shapes = np.array([array.shape for array in arrays])
+    hints = StatsHints(
+        kind=kind,
+        fitting_kinds=frozenset({kind, "tensor"}),
+        sizes=tuple(zip(shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist())),
+        unit=dtype,
+    )
+    batch.add_bytes_list(key, nesting, encoded, hints)
+
+
+def _tensor_bits(tensor: torch.Tensor) -> tuple[str, Array]:
+    """Return the name of a tensor's dtype, and a NumPy array of the same bits."""
+    import torch
+
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    tensor = tensor.detach().cpu().to_dense().resolve_conj()
+    if dtype in STORED_AS:  # NumPy lacks it.
+        tensor = tensor.view(getattr(torch, STORED_AS[dtype]))
+    return dtype, tensor.numpy()
+
+
+def _encode_png(image: Image.Image) -> bytes:
+    colour_mode = "RGBA" if image.has_transparency_data else "RGB"
+    if image.mode not in _PNG_MODES:
+        image = image.convert(colour_mode)
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=_PNG_COMPRESSION_LEVEL, icc_profile=None)
+    return file.getvalue()

@@ -1,7 +1,7 @@
-"""Passes over a source: batches are encoded on threads, surveyed in order, and dealt into shards.
+"""Running a conversion: batches are encoded on threads, surveyed in order, and written to shards.
 
-A key's type is known only after its last row. So a pass stores each batch as its own values ask,
-and is made again, with the type that fits them all, if batches turn out to differ.
+A key's type is known only after its last row. So a *pass* over the source stores each batch as its
+own values suggest. If batches turn out to differ, it is repeated with the type that fits them all.
 """
 
 from __future__ import annotations
@@ -11,78 +11,95 @@ from collections.abc import Generator
 
 import numpy as np
 
+from tfbridge.backends.protocols import OutColumn
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import InputError, RowError
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.common import in_order, progress
-from tfbridge.tools.convert.columns import Batch, Choices
+from tfbridge.tools.convert.choices import Choices
+from tfbridge.tools.convert.columns import Batch
 from tfbridge.tools.convert.sharding import Sharding
 from tfbridge.tools.convert.sources import Source, Task
 from tfbridge.tools.convert.survey import Survey
 
-# Past this, a pass that has failed still reads to its end, so that the next is the last.
+# A pass that must be repeated stops at once if it has written fewer bytes than this. Otherwise it
+# reads on to the end, so that the next pass is the last.
 _CHEAP_TO_REPEAT = 16 << 20
-_BYTES_A_VALUE = 64  # What `backend_for` would call as much work as one value in Python.
+# `backend_for` measures work in bytes. Encoding one value in Python takes as long as this many.
+_BYTES_PER_VALUE = 64
 
 
-class _Revised(Exception):
-    """The end of a pass that has stored a key as the wrong kind."""
+class _RepeatPass(Exception):
+    """Ends a pass that has stored a key as the wrong type."""
 
 
-def stage(
+def stage_shards(
     source: Source, choices: Choices, sharding: Sharding, num_threads: int, output: OutputSet
 ) -> tuple[Survey, int]:
-    """Write a source's rows to staged shards. Return what they showed, and the number of shards."""
+    """Write a source's rows to unpublished shards. Return their survey and the number of shards."""
     while True:
         survey = Survey(choices)
         try:
-            with contextlib.closing(_frames(source, survey, num_threads)) as frames:
+            with contextlib.closing(_run_pass(source, survey, num_threads)) as frames:
                 return survey, sharding.write(frames, source.num_rows, output)
-        except _Revised:
+        except _RepeatPass:
             choices = survey.choices
 
 
-def _frames(source: Source, survey: Survey, num_threads: int) -> Generator[Payloads, None, None]:
-    choices, encoder, written = survey.choices, _Encoder(), 0
-    with contextlib.ExitStack() as held:
-        tasks = held.enter_context(contextlib.closing(source.tasks(choices)))
-        results = held.enter_context(contextlib.closing(in_order(encoder, tasks, num_threads)))
-        bar = held.enter_context(progress("Converting", source.num_rows, " rows"))
+def _run_pass(source: Source, survey: Survey, num_threads: int) -> Generator[Payloads, None, None]:
+    """Yield the framed Examples of each batch. Raise `_RepeatPass` if the survey changes a type."""
+    choices = survey.choices
+    bytes_written = 0
+    with contextlib.ExitStack() as cleanup:
+        tasks = cleanup.enter_context(contextlib.closing(source.make_tasks(choices)))
+        results = in_order(_BatchEncoder(), tasks, num_threads)
+        cleanup.enter_context(contextlib.closing(results))
+        progress_bar = cleanup.enter_context(progress("Converting", source.num_rows, " rows"))
         for batch, frames in results:
             survey.add(batch)
-            bar.update(batch.size)
+            progress_bar.update(batch.size)
             if survey.choices is choices:
-                written += len(frames.buffer)
+                bytes_written += len(frames.buffer)
                 yield frames
-            elif written < _CHEAP_TO_REPEAT:
+            elif bytes_written < _CHEAP_TO_REPEAT:
                 break
     if survey.choices is not choices:
-        raise _Revised
-    if not survey.rows:
+        raise _RepeatPass
+    if not survey.num_rows:
         raise InputError(f"{source.name} holds no rows")
     survey.finish()
 
 
-class _Encoder:
-    """Runs tasks and encodes their batches, with Numba once there is enough work for it."""
+class _BatchEncoder:
+    """Runs tasks and encodes their batches, with Numba once there has been enough work for it."""
 
     def __init__(self) -> None:
-        self._work = 0
+        self._work_so_far = 0
 
     def __call__(self, task: Task) -> tuple[Batch, Payloads]:
         batch = task()
         columns = sorted(batch.columns, key=lambda column: column.key)
-        for before, column in zip(columns, columns[1:]):
-            if before.key == column.key and len(np.intersect1d(before.rows, column.rows)):
-                problem = "two values have this key, as `a/b` and a `b` inside `a` do. Rename one."
-                raise batch.error(column.key, batch.all_rows(), int(column.rows[0]), problem)
-        self._work += sum(_BYTES_A_VALUE * len(own.rows) + own.numbers.nbytes for own in columns)
-        frames = Backend(backend_for(self._work)).encoder()(columns, batch.size)
+        _refuse_duplicate_keys(batch, columns)
+        self._work_so_far += sum(map(_estimate_work, columns))
+        encode = Backend(backend_for(self._work_so_far)).encoder()
+        frames = encode(columns, batch.size)
         try:
-            frame_bounds(frames.ends - frames.starts + OVERHEAD)
+            frame_bounds(frames.ends - frames.starts + OVERHEAD)  # Refuses too large a record.
         except RowError as failure:
-            raise failure.at(batch.place(batch.all_rows(), failure.row)) from None
-        batch.columns = []
+            raise failure.at(batch.describe_row(failure.row)) from None
+        batch.columns = []  # The survey needs only the statistics, so the values are freed.
         return batch, frames
+
+
+def _estimate_work(column: OutColumn) -> int:
+    return _BYTES_PER_VALUE * len(column.rows) + column.numbers.nbytes
+
+
+def _refuse_duplicate_keys(batch: Batch, sorted_columns: list[OutColumn]) -> None:
+    """Raise if a row has two values for one key."""
+    for previous, column in zip(sorted_columns, sorted_columns[1:]):
+        if previous.key == column.key and len(np.intersect1d(previous.rows, column.rows)):
+            problem = "two values have this key, as `a/b` and a `b` inside `a` do. Rename one."
+            raise batch.error(column.key, batch.all_rows(), int(column.rows[0]), problem)

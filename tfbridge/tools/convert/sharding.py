@@ -1,4 +1,7 @@
-"""Dealing framed records into shards, in their order or shuffled, in bounded memory."""
+"""Writing framed records to shards, in their order or shuffled, in bounded memory.
+
+To shuffle, each record gets a random key, and the records are sorted by key, on disk if need be.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,9 @@ from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.blocks import deal, frames_block
 
-_HELD_BYTES = 32 << 20
-_PILE_BITS = 8
+_HELD_BYTES = 32 << 20  # What a sort keeps in memory.
+_PILE_BITS = 8  # How many bits of a key choose its bucket.
+_KEY_BITS = 64
 
 
 class Sharding(NamedTuple):
@@ -27,127 +31,155 @@ class Sharding(NamedTuple):
     num_shards: int | None
     max_bytes: int
     compression: str | None
-    shuffle_key: np.uint64 | None
+    shuffle_key: np.uint64 | None  # None keeps the order.
 
-    def write(self, batches: Iterator[Payloads], total: int | None, output: OutputSet) -> int:
-        """Stage the shards, and return their number. `total` counts the records, if it is known."""
-        if self.shuffle_key is not None or (self.num_shards and total is None):
-            lots = _numbered(batches, self.shuffle_key or np.uint64(0))
-            pile = output.scratch("pile")
-            store = _Pile(pile) if self.shuffle_key is None else _Sorter(pile, 64)
-            total = sum(map(store.add, lots))
-            batches = (Payloads.framed(own.data, run_bounds(own.sizes)) for own in store.taken())
-        if self.num_shards is None or total is None:
-            return self._fill(batches, output)
-        deal(
-            map(frames_block, batches), part_sizes(total, self.num_shards), output, self.compression
-        )
+    def write(self, batches: Iterator[Payloads], num_records: int | None, output: OutputSet) -> int:
+        """Stage the shards, and return their number. `num_records` is None if it is not known."""
+        needs_count = self.num_shards is not None and num_records is None
+        if self.shuffle_key is not None or needs_count:
+            batches, num_records = self._buffer_all(batches, output)
+        if self.num_shards is None or num_records is None:
+            return self._write_by_size(batches, output)
+        shard_sizes = part_sizes(num_records, self.num_shards)
+        deal(map(frames_block, batches), shard_sizes, output, self.compression)
         return self.num_shards
 
-    def _fill(self, batches: Iterator[Payloads], output: OutputSet) -> int:
-        count, sink = 1, output.sink(0, self.compression)
+    def _buffer_all(
+        self, batches: Iterator[Payloads], output: OutputSet
+    ) -> tuple[Iterator[Payloads], int]:
+        """Read all the records. Return them again, shuffled if that is wanted, with their count."""
+        path = output.scratch("pile")
+        store: _SpillFile | _ExternalSorter
+        if self.shuffle_key is None:
+            store = _SpillFile(path)
+            chunks = _assign_keys(batches, np.uint64(0))  # The keys go unused.
+        else:
+            store = _ExternalSorter(path, _KEY_BITS)
+            chunks = _assign_keys(batches, self.shuffle_key)
+        num_records = sum(map(store.add, chunks))
+        stored = (Payloads.framed(chunk.data, run_bounds(chunk.sizes)) for chunk in store.drain())
+        return stored, num_records
+
+    def _write_by_size(self, batches: Iterator[Payloads], output: OutputSet) -> int:
+        """Fill one shard after another up to `max_bytes`, and return their number."""
+        shard = 0
+        sink = output.sink(shard, self.compression)
         for frames in batches:
-            cuts, first = run_bounds(frames.ends - frames.starts + OVERHEAD), 0
-            while first < len(frames.starts):
-                stop = int(run_index(cuts, cuts[first] + self.max_bytes - sink.size))
-                if stop <= first and sink.size:
+            bounds = run_bounds(frames.ends - frames.starts + OVERHEAD)
+            start = 0
+            while start < len(frames.starts):
+                bytes_left = self.max_bytes - sink.size
+                stop = int(run_index(bounds, bounds[start] + bytes_left))
+                if stop <= start and sink.size:
                     sink.close()
-                    count, sink = count + 1, output.sink(count, self.compression)
+                    shard += 1
+                    sink = output.sink(shard, self.compression)
                     continue
-                stop = max(stop, first + 1)  # A larger record gets a shard of its own.
-                sink.write(frames.buffer.data[cuts[first] : cuts[stop]])
-                first = stop
+                stop = max(stop, start + 1)  # A larger record gets a shard of its own.
+                sink.write(frames.buffer.data[bounds[start] : bounds[stop]])
+                start = stop
         sink.close()
-        return count
+        return shard + 1
 
 
-class _Lot(NamedTuple):
-    """Frames end to end, with a size and a random key for each."""
+class _Chunk(NamedTuple):
+    """Framed records end to end in `data`, with a random key and a size for each."""
 
     keys: UInts
     sizes: Ints
     data: Bytes
 
 
-def _numbered(batches: Iterable[Payloads], key: np.uint64) -> Iterator[_Lot]:
+def _assign_keys(batches: Iterable[Payloads], shuffle_key: np.uint64) -> Iterator[_Chunk]:
     """Give each record a key by its number, so that the order does not depend on the batches."""
-    first = 0
+    first_record = 0
     for buffer, starts, ends in batches:
-        yield _Lot(
-            keyed(key, np.arange(first, first + len(starts))), ends - starts + OVERHEAD, buffer
-        )
-        first += len(starts)
+        keys = keyed(shuffle_key, np.arange(first_record, first_record + len(starts)))
+        yield _Chunk(keys, ends - starts + OVERHEAD, buffer)
+        first_record += len(starts)
 
 
-class _Pile:
-    """Lots in a file, which is removed once they are taken."""
+class _SpillFile:
+    """A temporary file of chunks. Each is stored as two counts, and then its three arrays."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._sink = path, Sink(path, buffer=0)
+        self._path = path
+        self._sink = Sink(path, buffer=0)
 
-    def add(self, lot: _Lot) -> int:
-        header = np.array([len(lot.keys), len(lot.data)], np.int64)
-        self._sink.write(b"".join([own.data for own in (header, *lot)]))
-        return len(lot.keys)
+    def add(self, chunk: _Chunk) -> int:
+        """Append a chunk, and return its number of records."""
+        header = np.array([len(chunk.keys), len(chunk.data)], np.int64)
+        self._sink.write(b"".join([array.data for array in (header, *chunk)]))
+        return len(chunk.keys)
 
-    def taken(self) -> Iterator[_Lot]:
+    def drain(self) -> Iterator[_Chunk]:
+        """Yield the chunks in the order in which they were added, and then remove the file."""
         self._sink.close(is_durable=False)
         with open(self._path, "rb") as file:
             while len(header := np.fromfile(file, np.int64, 2)):
-                keys, sizes = (np.fromfile(file, dtype, header[0]) for dtype in ("u8", "i8"))
-                yield _Lot(keys, sizes, np.fromfile(file, np.uint8, header[1]))
+                num_records, num_bytes = header
+                keys = np.fromfile(file, np.uint64, num_records)
+                sizes = np.fromfile(file, np.int64, num_records)
+                yield _Chunk(keys, sizes, np.fromfile(file, np.uint8, num_bytes))
         os.unlink(self._path)
 
 
-class _Sorter:
-    """Sorts records by keys that differ in their lowest `bits` only.
+class _ExternalSorter:
+    """Sorts records by keys that differ only in their lowest `key_bits`, in bounded memory.
 
-    What does not fit in memory goes to piles by the highest of those bits, and each pile is then
-    sorted in the same way.
+    If the records do not fit in memory, the highest of those bits divide them among buckets on
+    disk. Each bucket is then sorted in the same way.
     """
 
-    def __init__(self, path: str, bits: int) -> None:
-        self._path, self._shift = path, bits - _PILE_BITS
-        self._held: list[_Lot] = []
-        self._size = 0
-        self._piles: dict[int, _Pile] = {}
+    def __init__(self, path: str, key_bits: int) -> None:
+        self._path = path
+        self._bits_left = key_bits - _PILE_BITS  # Those below the bucket's number.
+        self._buffered: list[_Chunk] = []
+        self._buffered_bytes = 0
+        self._buckets: dict[int, _SpillFile] = {}
 
-    def add(self, lot: _Lot) -> int:
-        if self._size + len(lot.data) > _HELD_BYTES and self._held:
+    def add(self, chunk: _Chunk) -> int:
+        """Add a chunk, and return its number of records."""
+        if self._buffered_bytes + len(chunk.data) > _HELD_BYTES and self._buffered:
             self._spill()
-        self._held.append(lot)
-        self._size += sum(array.nbytes for array in lot)
-        return len(lot.keys)
+        self._buffered.append(chunk)
+        self._buffered_bytes += sum(array.nbytes for array in chunk)
+        return len(chunk.keys)
 
-    def taken(self) -> Iterator[_Lot]:
-        if self._piles:
+    def drain(self) -> Iterator[_Chunk]:
+        """Yield all the records in the order of their keys."""
+        if self._buckets:
             self._spill()
-        elif self._held:
-            yield self._sorted()
-        for number, pile in sorted(self._piles.items()):
-            inner = _Sorter(f"{self._path}-{number}", self._shift)
-            for lot in pile.taken():
-                inner.add(lot)
-            yield from inner.taken()
+        elif self._buffered:
+            yield self._pop_sorted()
+        for number, bucket in sorted(self._buckets.items()):
+            sorter = _ExternalSorter(f"{self._path}-{number}", self._bits_left)
+            for chunk in bucket.drain():
+                sorter.add(chunk)
+            yield from sorter.drain()
 
     def _spill(self) -> None:
-        keys, sizes, data = self._sorted()
-        cuts, piles = (
-            run_bounds(sizes),
-            keys >> np.uint64(self._shift) & np.uint64(2**_PILE_BITS - 1),
-        )
-        numbers, firsts = (own.tolist() for own in np.unique(piles, return_index=True))
-        for number, first, stop in zip(numbers, firsts, [*firsts[1:], len(keys)]):
-            if number not in self._piles:
-                self._piles[number] = _Pile(f"{self._path}-{number}")
-            rows = slice(first, stop)
-            self._piles[number].add(_Lot(keys[rows], sizes[rows], data[cuts[first] : cuts[stop]]))
+        """Move the records that are in memory to their buckets."""
+        keys, sizes, data = self._pop_sorted()
+        bounds = run_bounds(sizes)
+        bucket_of_record = (keys >> np.uint64(self._bits_left)) & np.uint64(2**_PILE_BITS - 1)
+        numbers, first_records = np.unique(bucket_of_record, return_index=True)
+        starts = first_records.tolist()
+        stops = [*starts[1:], len(keys)]
+        for number, start, stop in zip(numbers.tolist(), starts, stops):
+            if number not in self._buckets:
+                self._buckets[number] = _SpillFile(f"{self._path}-{number}")
+            frames = data[bounds[start] : bounds[stop]]
+            self._buckets[number].add(_Chunk(keys[start:stop], sizes[start:stop], frames))
 
-    def _sorted(self) -> _Lot:
-        """Take all that is held, in the order of its keys."""
-        keys, sizes, data = map(np.concatenate, zip(*self._held))
-        self._held, self._size = [], 0
-        order, cuts = np.argsort(keys), run_bounds(sizes)
-        spans = np.stack([cuts[:-1][order], cuts[1:][order]], axis=1)
+    def _pop_sorted(self) -> _Chunk:
+        """Remove the records that are in memory, and return them in the order of their keys."""
+        keys, sizes, data = map(np.concatenate, zip(*self._buffered))
+        self._buffered = []
+        self._buffered_bytes = 0
+        order = np.argsort(keys)
+        bounds = run_bounds(sizes)
+        spans = np.stack([bounds[:-1][order], bounds[1:][order]], axis=1)
         join = Backend(backend_for(len(data))).joiner()
-        return _Lot(keys[order], sizes[order], join(data, spans, np.array([len(spans)]))[0])
+        sorted_data, _ = join(data, spans, np.array([len(spans)]))
+        return _Chunk(keys[order], sizes[order], sorted_data)

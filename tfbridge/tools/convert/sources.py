@@ -1,33 +1,41 @@
-"""What `write_records` reads, behind one interface, and the sources that are tables in memory."""
+"""The interface of what `write_records` reads, and the sources for tables that are in memory.
+
+A *source* gives tasks in the order of its rows. A *task* reads one batch, and may run on any
+thread. pyarrow is optional, so `arrow_values` is imported only where it is needed.
+"""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tfbridge.tools.convert import python_values
-from tfbridge.tools.convert.columns import Batch, Choices
-from tfbridge.tools.inputs.parquet import arrow, bytes_of, rows_at_once
+from tfbridge.tools.convert.choices import Choices
+from tfbridge.tools.convert.columns import Batch
+from tfbridge.tools.inputs.parquet import choose_batch_size, import_pyarrow, table_bytes
 
-Task = Callable[[], Batch]  # Any thread may run it.
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Task = Callable[[], Batch]
 Tasks = Generator[Task, None, None]
 
-_FILES_AT_ONCE = 64  # Where a table's size does not show that of its values.
+_MAX_FILE_ROWS = 64  # In a batch. A table that only names its files does not show their size.
+_FRAME_SAMPLE_ROWS = 256
 
 
 class Source(NamedTuple):
-    """Rows that can be read any number of times. `counts` gets what a pass leaves out, by name."""
+    """Rows that can be read any number of times."""
 
-    name: str
-    num_rows: int | None
-    tasks: Callable[[Choices], Tasks]
-    counts: dict[str, int] | None = None
+    name: str  # For messages.
+    num_rows: int | None  # None if it is not known in advance.
+    make_tasks: Callable[[Choices], Tasks]
+    skipped: dict[str, int] | None = None  # The rows that the latest pass left out, by reason.
 
 
 class TextOptions(NamedTuple):
-    """What the user said of CSV and JSON files."""
+    """The arguments of `write_records` that describe CSV and JSON files."""
 
     header: bool | None = None
     names: tuple[str, ...] | None = None
@@ -38,84 +46,89 @@ class TextOptions(NamedTuple):
     array_key: str | None = None
 
 
-def is_a(thing: Any, module: str, name: str) -> bool:
-    """`isinstance`, for the class of a library that need not be installed."""
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+def is_instance_of(value: object, module: str, class_name: str) -> bool:
+    """Return whether a value is of a library's class, without importing the library."""
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
-def table_source(table: Any) -> Source:
-    """The source of anything that pyarrow can make a table of."""
-    table = arrow().table(table)
-    return _sliced("the table", table, table, lambda rows: table[rows], False)
+def table_source(data: object) -> Source:
+    """Return the source for anything that pyarrow can make a table of."""
+    table = import_pyarrow().table(data)
+    return _arrow_source("the table", table, table, may_open_paths=False)
 
 
 def hugging_face_source(dataset: Any) -> Source:
-    """The source of a Hugging Face dataset, with its selection and order, and nothing decoded."""
-    form = dataset.format
-    columns = None if form["output_all_columns"] else form["columns"]
-    view = dataset.with_format("arrow", columns=columns)
-    return _sliced("the dataset", view, dataset.data.table, view.__getitem__, True)
-
-
-def _sliced(
-    name: str, rows: Any, stored: Any, part: Callable[[slice], Any], is_own: bool
-) -> Source:
-    from tfbridge.tools.convert import arrow_values
-
-    step = rows_at_once(stored.num_rows, bytes_of(stored))
-    if any(map(arrow_values.holds_files, stored.schema.types)):
-        step = min(step, _FILES_AT_ONCE)
-
-    def read(choices: Choices, numbers: range) -> Batch:
-        batch = Batch(f"{name}: row", numbers, choices)
-        arrow_values.add_table(batch, part(slice(numbers.start, numbers.stop)), is_own)
-        return batch
-
-    return _in_steps(name, len(rows), list(rows.column_names), step, read)
+    """Return the source for a Hugging Face dataset, with its selection and order, undecoded."""
+    dataset_format = dataset.format
+    columns = None
+    if not dataset_format["output_all_columns"]:
+        columns = dataset_format["columns"]
+    as_arrow = dataset.with_format("arrow", columns=columns)
+    return _arrow_source("the dataset", as_arrow, dataset.data.table, may_open_paths=True)
 
 
 def frame_source(frame: Any) -> Source:
-    """The source of a pandas frame. An index is a column if it has a name."""
-    pa = arrow()
+    """Return the source for a pandas frame. An index becomes a column if it has a name."""
+    import_pyarrow()  # Says how to install it, before the next import fails.
     from tfbridge.tools.convert import arrow_values
 
-    named = [name for name in frame.index.names if name not in (None, *frame.columns)]
-    frame = frame.reset_index(named) if named else frame
-    names = [
-        "/".join(filter(None, map(str, own))) if type(own) is tuple else str(own)
-        for own in frame.columns
-    ]
-    sample = frame.iloc[:: max(len(frame) // 256, 1)]
-    step = rows_at_once(len(sample), int(sample.memory_usage(deep=True).sum()))
-    columns = [frame.iloc[:, number].array for number in range(len(names))]
+    named_indexes = [name for name in frame.index.names if name not in (None, *frame.columns)]
+    if named_indexes:
+        frame = frame.reset_index(named_indexes)
+    names = [_name_frame_column(label) for label in frame.columns]
+    sample = frame.iloc[:: max(len(frame) // _FRAME_SAMPLE_ROWS, 1)]
+    batch_size = choose_batch_size(len(sample), int(sample.memory_usage(deep=True).sum()))
+    columns = [frame.iloc[:, index].array for index in range(len(names))]
 
-    def read(choices: Choices, numbers: range) -> Batch:
-        batch = Batch("the frame: row", numbers, choices)
+    def read_batch(choices: Choices, rows: range) -> Batch:
+        batch = Batch("the frame: row", rows, choices)
         for name, column in zip(names, columns):
             if choices.wants(name):
-                add(batch, name, column[numbers.start : numbers.stop])
+                arrow_values.add_pandas_array(batch, name, column[rows.start : rows.stop])
         return batch
 
-    def add(batch: Batch, name: str, part: Any) -> None:
-        try:
-            # Not objects: Arrow would take arrays for lists, and refuses images.
-            array = None if part.dtype.name == "object" else pa.array(part, from_pandas=True)
-        except (pa.ArrowException, TypeError):  # Such as sparse and complex columns.
-            array = None
-        if array is not None:
-            return arrow_values.add_column(batch, name, array)
-        values = [None if is_null else own for own, is_null in zip(part, part.isna())]
-        python_values.add_values(batch, name, batch.all_rows(), values)
-
-    return _in_steps("the frame", len(frame), names, step, read)
+    return _batched_source("the frame", len(frame), names, batch_size, read_batch)
 
 
-def _in_steps(
-    name: str, size: int, names: list[str], step: int, read: Callable[[Choices, range], Batch]
+def _name_frame_column(label: object) -> str:
+    """Return the key for a column's label. The levels of a MultiIndex are joined by "/"."""
+    if type(label) is tuple:
+        return "/".join(filter(None, map(str, label)))
+    return str(label)
+
+
+def _arrow_source(name: str, table: pa.Table, stored: pa.Table, may_open_paths: bool) -> Source:
+    """Return the source for a table, or for a dataset that is sliced like one.
+
+    `stored` is the table that holds its data. Its size decides the size of the batches.
+    """
+    from tfbridge.tools.convert import arrow_values
+
+    batch_size = choose_batch_size(stored.num_rows, table_bytes(stored))
+    if any(map(arrow_values.holds_files, stored.schema.types)):
+        batch_size = min(batch_size, _MAX_FILE_ROWS)
+
+    def read_batch(choices: Choices, rows: range) -> Batch:
+        batch = Batch(f"{name}: row", rows, choices)
+        arrow_values.add_table(batch, table[rows.start : rows.stop], may_open_paths)
+        return batch
+
+    return _batched_source(name, len(table), list(table.column_names), batch_size, read_batch)
+
+
+def _batched_source(
+    name: str,
+    num_rows: int,
+    column_names: list[str],
+    batch_size: int,
+    read_batch: Callable[[Choices, range], Batch],
 ) -> Source:
-    def tasks(choices: Choices) -> Tasks:
-        choices.among(names, name)
-        for first in range(0, size, step):
-            yield functools.partial(read, choices, range(size)[first : first + step])
+    """Return the source whose tasks call `read_batch` on consecutive ranges of rows."""
 
-    return Source(name, size, tasks)
+    def make_tasks(choices: Choices) -> Tasks:
+        choices.select_columns(column_names, name)  # Raises for a missing or repeated one.
+        for start in range(0, num_rows, batch_size):
+            rows = range(start, min(start + batch_size, num_rows))
+            yield functools.partial(read_batch, choices, rows)
+
+    return Source(name, num_rows, make_tasks)
