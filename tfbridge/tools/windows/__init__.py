@@ -1,1 +1,1 @@
-"""The `tfbridge windows` command."""
+"""The `tfbridge windows` command and `write_windows`, which cut a corpus into token windows."""

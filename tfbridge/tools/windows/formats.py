@@ -1,9 +1,13 @@
-"""Finding the files of a corpus, and telling the format of each."""
+"""Finding the files of a corpus, and detecting the format of each.
+
+Three of the `FORMATS` need a word. "raw" is token ids with no header, or llm.c's token file.
+"document" is a text file that is one document, and "text" has a document on each line.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,36 +26,40 @@ from tfbridge.storage.naming.listing import Listing
 from tfbridge.tfds.info import INFO_FILE, read_info
 from tfbridge.tfds.splits import resolve
 from tfbridge.tools.inputs import parquet
-from tfbridge.tools.inputs.decoding import COMPRESSED_ENDING, decoded_chunks, ending_of
-from tfbridge.tools.inputs.json_rows import JSON_ENDINGS, JSON_START
+from tfbridge.tools.inputs.decoding import COMPRESSED_EXTENSION, decoded_chunks, file_extension
+from tfbridge.tools.inputs.json_rows import JSON_EXTENSIONS, JSON_START
 from tfbridge.tools.inputs.pipes import Pipe, find_inputs, open_input, require_one_standard_input
 from tfbridge.tools.windows.token_files import RAW_DTYPES, is_llm_c
 
 FORMATS = "pickle", "npy", "raw", "document", "text", "json", "jsonl", "parquet", "tfrecord"
 
-_FORMAT_OF_ENDING = {
+# "prose" and "table" are not formats: the first needs a look at the text, the second is refused.
+_FORMAT_OF_EXTENSION = {
     **dict.fromkeys((".pkl", ".pickle", ".p"), "pickle"),
     **dict.fromkeys((".bin", ".raw", ".u16", ".u32"), "raw"),
-    **dict.fromkeys(JSON_ENDINGS, "json"),
+    **dict.fromkeys(JSON_EXTENSIONS, "json"),
     **dict.fromkeys((".txt", ".text", ".md"), "prose"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".npy": "npy",
 }
+_NPY_MAGIC = b"\x93NUMPY"
+_PICKLE_MAGIC = b"\x80"
 _SHARD_NAME = re.compile(r"\.tfrecords?\b[^/]*$")
+_TFDS_FILE_NAME = re.compile(r"\.(tfrecord|array_record)|^features\.json$")
 
 
-class Input(NamedTuple):
-    """A file, which of `FORMATS` it has, and which of its records a TFDS split takes."""
+class InputFile(NamedTuple):
+    """One file of a corpus."""
 
     path: str
-    format: str
-    stretch: ShardSlice | None = None
+    format: str  # One of `FORMATS`.
+    shard_slice: ShardSlice | None = None  # The records that a TFDS split takes from it.
 
 
 @dataclass(frozen=True)
 class InputFinder:
-    """The options that decide which files are read, and in which format."""
+    """Finds files and their formats, by the arguments of `write_windows` that decide those."""
 
     input_format: str | None
     dtype: str | None
@@ -63,34 +71,44 @@ class InputFinder:
         require_choice("input_format", self.input_format, (None, *FORMATS))
         require_choice("dtype", self.dtype, (None, *RAW_DTYPES))
 
-    def find(self, names: Sequence[Location]) -> tuple[list[Input], str | None]:
-        """Return the files that the user named, in order, and the split that TFDS gave, if any."""
+    def find(self, names: Sequence[Location]) -> tuple[list[InputFile], str | None]:
+        """Return the files that the user named, in order, and the TFDS split if one is read."""
         require_one_standard_input(names)
-        inputs: list[Input] = []
+        files: list[InputFile] = []
         split = None
         for name in names:
-            if _is_tfds(name):
+            if _is_tfds_directory(name):
                 info = read_info(name)
-                split = self.split or (min(info.splits) if len(info.splits) == 1 else "train")
-                inputs += [Input(part.path, "tfrecord", part) for part in resolve(info, split)]
+                split = self._choose_split(list(info.splits))
+                for shard_slice in resolve(info, split):
+                    files.append(InputFile(shard_slice.path, "tfrecord", shard_slice))
             else:
-                inputs += self._files(name)
+                files += self._expand(name)
         if self.split and not split:
             raise ArgumentError(f"--split is for a directory that holds TFDS's {INFO_FILE}")
-        return inputs, split
+        return files, split
 
-    def _files(self, name: Location) -> Iterator[Input]:
-        if self.input_format in (None, "tfrecord") and _lists_shards(name):
+    def _choose_split(self, available: list[str]) -> str:
+        if self.split:
+            return self.split
+        if len(available) == 1:
+            return available[0]
+        return "train"
+
+    def _expand(self, name: Location) -> list[InputFile]:
+        """Return the files that a path, a directory or a glob stands for."""
+        if self.input_format in (None, "tfrecord") and _contains_shards(name):
             shards = find_shards(name, listing=Listing(for_joining=True))
-            return (Input(path, "tfrecord") for path in shards)
-        paths = find_inputs(name, with_markers=self.input_format == "document")  # As __init__.py.
-        return (Input(path, self._format(path)) for path in paths)
+            return [InputFile(path, "tfrecord") for path in shards]
+        # Among documents, a name such as __init__.py is not a marker file to be skipped.
+        paths = find_inputs(name, with_markers=self.input_format == "document")
+        return [InputFile(path, self._detect_format(path)) for path in paths]
 
-    def _format(self, path: str) -> str:
-        """Return a file's format, by its start, the options and its name."""
+    def _detect_format(self, path: str) -> str:
+        """Return a file's format: by its magic number, or else the options, or else a guess."""
         with open_input(path) as file:
             head = file.read(SNIFF_SIZE)
-        if head.startswith(b"\x93NUMPY"):
+        if head.startswith(_NPY_MAGIC):
             return "npy"
         if is_llm_c(head):
             return "raw"
@@ -98,44 +116,52 @@ class InputFinder:
             return "tfrecord"
         if head.startswith(parquet.MAGIC) and not self.dtype:
             return "parquet"
-        kind = self.input_format or self._guess(path, head)
-        if kind == "raw" and COMPRESSED_ENDING.search(path.lower()):
+        file_format = self.input_format or self._guess_format(path, head)
+        if file_format == "raw" and COMPRESSED_EXTENSION.search(path.lower()):
             raise InputError(
                 f"{path}: raw token ids cannot be read compressed. Run gunzip, bunzip2, unxz or "
                 "unzstd first."
             )
-        if kind == "raw" and self.dtype is None:
+        if file_format == "raw" and self.dtype is None:
             raise ArgumentError(
                 f"{path} holds raw token ids, whose width cannot be told from the file. Pass "
                 f"--dtype with one of {', '.join(RAW_DTYPES)}."
             )
-        return kind
+        return file_format
 
-    def _guess(self, path: str, head: bytes) -> str:
-        kind = _FORMAT_OF_ENDING.get(ending_of(path))
-        if kind == "table":
+    def _guess_format(self, path: str, head: bytes) -> str:
+        """Return the format that a file's name suggests, or else the one that its start does."""
+        by_name = _FORMAT_OF_EXTENSION.get(file_extension(path))
+        if by_name == "table":
             raise InputError(
                 f"{path} seems to be a table. Write it with `tfbridge convert`, and give those "
                 "shards with --text-key. Or pass --input-format text to tokenize whole lines."
             )
-        if kind is None and _SHARD_NAME.search(path):  # It is empty or damaged.
+        if by_name == "prose":
+            return self._guess_text_format(path, may_be_raw=False)
+        if by_name == "raw" and self.has_tokenizer and not self.dtype:  # As WikiText's .raw files.
+            return self._guess_text_format(path, may_be_raw=True)
+        if by_name is not None:
+            return by_name
+        if _SHARD_NAME.search(path):  # It starts with no record, so it is empty or damaged.
             return "tfrecord"
-        if kind is None and self.dtype:
+        if self.dtype:
             return "raw"
-        if kind is None and head.startswith(b"\x80"):
+        if head.startswith(_PICKLE_MAGIC):
             return "pickle"
-        is_wikitext = kind == "raw" and self.has_tokenizer and not self.dtype  # Its files are .raw.
-        if kind and kind != "prose" and not is_wikitext:
-            return kind
+        return self._guess_text_format(path, may_be_raw=True)
+
+    def _guess_text_format(self, path: str, may_be_raw: bool) -> str:
+        """Return "document" or "json". With `may_be_raw`, the error for non-text says so."""
         try:
             start = next(decoded_chunks(path, self.encoding), "")
         except InputError as error:
-            if kind == "prose":
+            if not may_be_raw:
                 raise
             raise InputError(f"{error} For raw token ids, pass --dtype.") from None
         if not JSON_START.match(start):
             return "document"
-        if isinstance(path, Pipe):  # No name says otherwise.
+        if isinstance(path, Pipe):  # It has no name that says otherwise.
             return "json"
         raise InputError(
             f"{path} seems to be JSON Lines or JSON. Pass --input-format json to read one key of "
@@ -143,25 +169,26 @@ class InputFinder:
         )
 
 
-def _is_tfds(name: Location) -> bool:
+def _is_tfds_directory(name: Location) -> bool:
     """Return whether a name is that of a directory that TFDS prepared."""
-    if name == "-" or name.is_pattern or not (name.is_dir() and (name / INFO_FILE).is_file()):
+    if name == "-" or name.is_pattern:
         return False
-    # Hugging Face has a file of that name too.
-    return any(
-        re.search(r"\.(tfrecord|array_record)|^features\.json$", path.name)
-        for path in name.entries()
-    )
+    if not name.is_dir() or not (name / INFO_FILE).is_file():
+        return False
+    # Hugging Face has an info file of that name too.
+    return any(_TFDS_FILE_NAME.search(path.name) for path in name.entries())
 
 
-def _lists_shards(name: Location) -> bool:
+def _contains_shards(name: Location) -> bool:
     """Return whether a directory or a glob has TFRecord files, so that JSON there is metadata."""
     if name == "-" or not (name.is_pattern or name.is_dir()):
         return False
-    files = find_files([name], Listing("documents"))
-    data = [
+    data_files = [
         path
-        for path in files
+        for path in find_files([name], Listing("documents"))
         if not (sidecars.is_sidecar(path.name) or path.endswith(sidecars.TABLE_SUFFIX))
     ]
-    return any(map(holds_records, {*data[:1], *data[-1:]}))  # One of the two may be a README.
+    if not data_files:
+        return False
+    first_and_last = {data_files[0], data_files[-1]}  # One of the two may be a README.
+    return any(map(holds_records, first_and_last))

@@ -1,4 +1,7 @@
-"""Cutting a corpus into shuffled windows of token ids."""
+"""`write_windows`: cutting a corpus into shuffled windows of token ids, and writing them as shards.
+
+A *window* is a run of consecutive tokens in the joined corpus. Each becomes one Example.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,11 @@ from tfbridge.tools.common import Report, in_order, progress
 from tfbridge.tools.inputs.json_rows import JsonOptions
 from tfbridge.tools.windows.documents import Documents
 from tfbridge.tools.windows.formats import InputFinder
-from tfbridge.tools.windows.joining import Corpus
-from tfbridge.tools.windows.tokenizing import Tokenizer
+from tfbridge.tools.windows.joining import CorpusReader
+from tfbridge.tools.windows.tokenizing import DocumentTokenizer
 
 _TOKENS_AT_ONCE = 1 << 19
-_SAMPLE_TOKENS = 40
+_SAMPLE_TOKENS = 40  # The report shows the text of this many.
 
 
 def write_windows(
@@ -92,94 +95,123 @@ def write_windows(
         `mended_documents`: the number in which half a surrogate pair became U+FFFD.
         `split`: the split that was read from a TFDS directory, or None.
     """
-    length = require_int("seq_length", seq_length, 1)
-    stride = length if stride is None else require_int("stride", stride, 1)
-    parts = require_int("num_output", num_output, 1)
-    key = derive_key(ORDER, require_int("seed", seed))
-    named = listed(inputs)
-    finder = InputFinder(input_format, dtype, encoding, tokenizer is not None, split)
-    names = [f"data_{n}.tfrecord" for n in range(parts)]
-    output = output_set(output_dir, "data", r"data_\d+\.tfrecord", overwrite, named)
-    output.check(names)
-    files, split = finder.find(named)
-    model = None if tokenizer is None else Tokenizer(os.fspath(tokenizer), eos_token, bos_token)
-    documents = Documents(text_key, encoding, model is not None)
-    json_options = JsonOptions(encoding, array_key, input_format == "jsonl", len(files) == 1)
-    corpus = Corpus(documents, model, dtype, json_options)
+    seq_length = require_int("seq_length", seq_length, 1)
+    if stride is None:
+        stride = seq_length
+    stride = require_int("stride", stride, 1)
+    num_output = require_int("num_output", num_output, 1)
+    shuffle_key = derive_key(ORDER, require_int("seed", seed))
+    input_paths = listed(inputs)
+    has_tokenizer = tokenizer is not None
+    finder = InputFinder(input_format, dtype, encoding, has_tokenizer, split)
+
+    shard_names = [f"data_{number}.tfrecord" for number in range(num_output)]
+    output = output_set(output_dir, "data", r"data_\d+\.tfrecord", overwrite, input_paths)
+    output.check(shard_names)
+
+    files, split_read = finder.find(input_paths)
+    document_tokenizer = None
+    if tokenizer is not None:
+        document_tokenizer = DocumentTokenizer(os.fspath(tokenizer), eos_token, bos_token)
+    documents = Documents(text_key, encoding, has_tokenizer)
+    json_options = JsonOptions(
+        encoding, array_key, is_lines=input_format == "jsonl", is_only_input=len(files) == 1
+    )
+    corpus = CorpusReader(documents, document_tokenizer, dtype, json_options)
+
     with output:
-        with progress("Reading", None, " tokens") as bar:
-            tokens = corpus.tokens(files, output.scratch("tokens"), bar.update)
-        count = _count_windows(len(tokens), length, stride)
-        if count == 0:
+        with progress("Reading", None, " tokens") as progress_bar:
+            tokens = corpus.read_tokens(files, output.scratch("tokens"), progress_bar.update)
+        num_windows = _count_windows(len(tokens), seq_length, stride)
+        if num_windows == 0:
             raise InputError(
-                f"{', '.join(named)} holds {len(tokens)} tokens, and a window of {length} needs "
-                f"at least {length // 2 + 1}. Lower --seq-length."
+                f"{', '.join(input_paths)} holds {len(tokens)} tokens, and a window of "
+                f"{seq_length} needs at least {seq_length // 2 + 1}. Lower --seq-length."
             )
-        deal(_blocks(tokens, length, stride, count, key), part_sizes(count, parts), output, None)
+        blocks = _encode_windows(tokens, seq_length, stride, num_windows, shuffle_key)
+        deal(blocks, part_sizes(num_windows, num_output), output, None)
         report = {
-            "records": count,
+            "records": num_windows,
             "tokens": len(tokens),
-            **_coverage(len(tokens), length, stride, count),
-            **_describe_ids(tokens, model),
+            **_report_coverage(len(tokens), seq_length, stride, num_windows),
+            **_report_ids(tokens, document_tokenizer),
             "null_documents": documents.num_null,
             "mended_documents": documents.num_mended,
-            "split": split,
+            "split": split_read,
         }
-        return {"files": output.publish(names), **report}
+        return {"files": output.publish(shard_names), **report}
 
 
-def _describe_ids(tokens: Array, tokenizer: Tokenizer | None) -> Report:
+def _report_ids(tokens: Array, tokenizer: DocumentTokenizer | None) -> Report:
     """Return the part of the report that lets a user see whether the ids are the right ones."""
-    parts = (tokens[n : n + _TOKENS_AT_ONCE] for n in range(0, len(tokens), _TOKENS_AT_ONCE))
-    lows, highs = zip(*((int(part.min()), int(part.max())) for part in parts))
-    return {
-        "min_id": min(lows),
-        "max_id": max(highs),
-        "sample": tokenizer.decode(tokens[:_SAMPLE_TOKENS]) if tokenizer else None,
-        "documents": tokenizer.num_documents if tokenizer else 0,
-        "bos_id": tokenizer.bos_id if tokenizer else None,
-        "eos_id": tokenizer.eos_id if tokenizer else None,
-    }
+    minimums = []
+    maximums = []
+    for start in range(0, len(tokens), _TOKENS_AT_ONCE):  # In chunks, to read the file only once.
+        chunk = tokens[start : start + _TOKENS_AT_ONCE]
+        minimums.append(int(chunk.min()))
+        maximums.append(int(chunk.max()))
+    report: Report = {"min_id": min(minimums), "max_id": max(maximums)}
+    if tokenizer is None:
+        report.update(sample=None, documents=0, bos_id=None, eos_id=None)
+    else:
+        report.update(
+            sample=tokenizer.decode(tokens[:_SAMPLE_TOKENS]),
+            documents=tokenizer.num_documents,
+            bos_id=tokenizer.bos_id,
+            eos_id=tokenizer.eos_id,
+        )
+    return report
 
 
-def _coverage(num_tokens: int, length: int, stride: int, count: int) -> Report:
-    """How many tokens `count` windows hold, and the shares that none and that several hold."""
-    last = min(length, num_tokens - (count - 1) * stride)  # Only the last can be short.
-    covered = (count - 1) * min(length, stride) + last
-    # Each window but the first starts with its overlap with the one before. Those overlaps are
-    # windows of their own, and cover what is repeated.
-    overlap = max(length - stride, 0)
-    repeated = (count - 2) * min(overlap, stride) + min(overlap, last) if count > 1 else 0
+def _report_coverage(num_tokens: int, length: int, stride: int, num_windows: int) -> Report:
+    """Return how many tokens the windows hold, and the shares that none and that several hold."""
+    last_start = (num_windows - 1) * stride
+    last_length = min(length, num_tokens - last_start)  # Only the last window can be short.
+    num_covered = (num_windows - 1) * min(length, stride) + last_length
+    num_repeated = 0
+    if num_windows > 1:
+        # Each window but the first starts with its overlap with the one before. Those overlaps are
+        # strided windows in their own right, and they cover exactly what is repeated.
+        overlap = max(length - stride, 0)
+        num_repeated = (num_windows - 2) * min(overlap, stride) + min(overlap, last_length)
     return {
-        "tokens_written": (count - 1) * length + last,
-        "dropped_share": 1 - covered / num_tokens,
-        "repeated_share": repeated / num_tokens,
+        "tokens_written": (num_windows - 1) * length + last_length,
+        "dropped_share": 1 - num_covered / num_tokens,
+        "repeated_share": num_repeated / num_tokens,
     }
 
 
 def _count_windows(num_tokens: int, length: int, stride: int) -> int:
     """Return the number of windows, counting a short last one if it is over half of `length`."""
-    # A window that ends exactly at the last token counts as the last one, not as a full one.
-    full = max(-(-(num_tokens - length) // stride), 0)
-    return full + (full * stride < num_tokens - length // 2)
+    # The last window is the first that reaches the end of the corpus, even if it is full.
+    num_before_last = len(range(0, num_tokens - length, stride))
+    last_length = num_tokens - num_before_last * stride
+    if last_length > length // 2:
+        return num_before_last + 1
+    return num_before_last
 
 
-def _blocks(tokens: Array, length: int, stride: int, count: int, key: np.uint64) -> Iterator[Block]:
-    """Yield a corpus's `count` windows in shuffled order, as blocks of framed Examples."""
+def _encode_windows(
+    tokens: Array, length: int, stride: int, num_windows: int, shuffle_key: np.uint64
+) -> Iterator[Block]:
+    """Yield a corpus's windows in shuffled order, as blocks of framed Examples."""
     encode = Backend(backend_for(len(tokens) // stride * length)).encoder()
-    order, length = Permutation(count, key), min(length, len(tokens))
-    step = max(_TOKENS_AT_ONCE // length, 1)
+    permute = Permutation(num_windows, shuffle_key)
+    length = min(length, len(tokens))
+    windows_per_block = max(_TOKENS_AT_ONCE // length, 1)
 
-    def block(first: int) -> Block:
-        starts = order(np.arange(first, min(first + step, count))) * stride
+    def encode_block(first_position: int) -> Block:
+        stop = min(first_position + windows_per_block, num_windows)
+        starts = permute(np.arange(first_position, stop)) * stride
         lengths = np.minimum(len(tokens) - starts, length)
         # A short last window is taken as the corpus's last full one, less its first tokens.
         windows = sliding_window_view(tokens, length)[starts + lengths - length]
         if lengths.min() < length:
-            windows = windows[np.arange(length) >= length - lengths[:, None]]
+            is_kept = np.arange(length) >= length - lengths[:, None]
+            windows = windows[is_kept]
         ids = windows.astype(np.int64).ravel()
         rows = np.arange(len(starts))
         column = OutColumn("input_ids", "int64", rows, lengths, ids, np.empty(0, np.uint8))
         return frames_block(encode([column], len(rows)))
 
-    return in_order(block, range(0, count, step))
+    return in_order(encode_block, range(0, num_windows, windows_per_block))
