@@ -1,1 +1,1 @@
-"""Who reads which record when, as pure functions of integers."""
+"""Which records each rank reads at each step, computed from integers alone, with no I/O."""

@@ -1,8 +1,9 @@
-"""Rearranging an epoch so that each step's samples have like lengths.
+"""Rearranging an epoch so that the samples of each step have similar lengths.
 
-The epoch's order is cut into pools of many steps. A pool is sorted by length and cut into steps,
-and those are shuffled. When an epoch is resumed with steps of another size, the samples that are
-left, those of the pool that was begun included, are pooled anew.
+A *place* is a position in the epoch's order. The order is cut into *pools* of many steps. A pool
+is sorted by length and cut into steps, and those are shuffled. When an epoch is resumed with steps
+of another size, the samples that are left, those of the pool that was begun included, are pooled
+anew.
 
 Saved states refer to these orders: never change them.
 """
@@ -19,23 +20,25 @@ from tfbridge.plan.hashing import BUCKET, derive_key, keyed
 from tfbridge.plan.permutation import Permutation
 from tfbridge.plan.schedule import BatchIndices, EpochPlan, ReshardHistory, continued
 
-# The padding falls with the steps in a pool, and every rank has to sort all of it.
-_MIN_STEPS, _MAX_STEPS, _POOL_SAMPLES = 16, 1024, 1 << 20
-# Lengths are blurred by up to this share. Or a dataset of one pool would repeat its batches.
-_BLUR = 0.02
-_KEPT_POOLS = 3
+# A pool of more steps needs less padding, but every rank has to sort all of it.
+_POOL_SAMPLES = 1 << 20
+_MIN_STEPS = 16
+_MAX_STEPS = 1024
+# Lengths get noise of up to this fraction. Or a dataset of one pool would repeat its batches.
+_LENGTH_NOISE = 0.02
+_CACHED_POOLS = 3
 
 
-class _Stretch(NamedTuple):
-    """The places from `start` on, in steps of one size. The first are `left` from before."""
+class _Segment(NamedTuple):
+    """The rest of the epoch from the place `start` on, in steps of one size."""
 
     start: int
     step_size: int
-    left: Ints
+    carried_over: Ints  # The inner plan's places that the segment before pooled but did not use.
 
 
 class BucketPlan(EpochPlan):
-    """Another plan's epoch, in steps of like lengths. `lengths` gives those of its records."""
+    """The epoch of an `inner` plan, rearranged. `lengths` gives the lengths of its records."""
 
     def __init__(
         self,
@@ -46,58 +49,76 @@ class BucketPlan(EpochPlan):
     ) -> None:
         schedule = inner.schedule
         super().__init__(schedule, False, inner.seed, inner.epoch)
-        self._inner, self._lengths, self._is_shuffled = inner, lengths, is_shuffled
+        self._inner = inner
+        self._lengths = lengths
+        self._is_shuffled = is_shuffled
         self.divisions = continued(divisions, schedule.start, schedule.global_batch)
-        self._stretch = _Stretch(*self.divisions[0], np.empty(0, np.int64))
+        start, step_size = self.divisions[0]
+        self._segment = _Segment(start, step_size, np.empty(0, np.int64))
         for start, step_size in self.divisions[1:]:
-            self._stretch = _Stretch(start, step_size, self._left_at(start))
-        self._pools: list[tuple[int, Ints]] = []
+            self._segment = _Segment(start, step_size, self._unused_at(start))
+        self._cached_pools: list[tuple[int, Ints]] = []  # With their numbers, newest first.
 
     def at(self, places: Ints) -> BatchIndices:
-        origins, pools = places.copy(), (places - self._stretch.start) // self._pool_size()
-        # Earlier places are asked for only as stand-ins, for which any sample will do.
-        for number in np.unique(pools[pools >= 0]).tolist():
-            pool = dict(self._pools).get(number)
-            if pool is None:
-                pool = self._arranged(number)
-                self._pools = [(number, pool), *self._pools][:_KEPT_POOLS]
-            origins[pools == number] = pool[places[pools == number] - self._first_of(number)]
-        return self._inner.at(origins)._replace(places=places)
+        inner_places = places.copy()
+        pool_numbers = (places - self._segment.start) // self._pool_size()
+        # Places before the segment only replace damaged records, for which any sample will do.
+        for number in np.unique(pool_numbers[pool_numbers >= 0]).tolist():
+            is_in_pool = pool_numbers == number
+            offsets = places[is_in_pool] - self._pool_start(number)
+            inner_places[is_in_pool] = self._pool(number)[offsets]
+        return self._inner.at(inner_places)._replace(places=places)
+
+    def _pool(self, number: int) -> Ints:
+        pool = dict(self._cached_pools).get(number)
+        if pool is None:
+            pool = self._arrange_pool(number)
+            self._cached_pools = [(number, pool), *self._cached_pools][:_CACHED_POOLS]
+        return pool
 
     def _pool_size(self) -> int:
-        """The samples in a pool. Pools are equal, as a short last one would be sorted poorly."""
-        start, step_size, _ = self._stretch
-        steps = -(-(self.schedule.num_records - start) // step_size)
-        count = -(-steps // min(max(_POOL_SAMPLES // step_size, _MIN_STEPS), _MAX_STEPS))
-        return -(-steps // count) * step_size
+        """Return the samples in a pool. Pools are equal, as a short last one would sort poorly."""
+        start, step_size, _ = self._segment
+        num_steps = -(-(self.schedule.num_records - start) // step_size)
+        max_steps_per_pool = min(max(_POOL_SAMPLES // step_size, _MIN_STEPS), _MAX_STEPS)
+        num_pools = -(-num_steps // max_steps_per_pool)
+        steps_per_pool = -(-num_steps // num_pools)
+        return steps_per_pool * step_size
 
-    def _first_of(self, pool: int) -> int:
-        return self._stretch.start + pool * self._pool_size()
+    def _pool_start(self, number: int) -> int:
+        return self._segment.start + number * self._pool_size()
 
-    def _left_at(self, position: int) -> Ints:
-        """The inner plan's places that have been pooled by this position, and not yet used."""
-        number = (position - self._stretch.start) // self._pool_size()
-        waiting = self._stretch.left[(number + 1) * self._pool_size() :]
-        return np.concatenate(
-            [self._arranged(number)[position - self._first_of(number) :], waiting]
-        )
+    def _unused_at(self, place: int) -> Ints:
+        """Return the inner plan's places that have been pooled by this place, but not used."""
+        number = (place - self._segment.start) // self._pool_size()
+        rest_of_pool = self._arrange_pool(number)[place - self._pool_start(number) :]
+        still_carried = self._segment.carried_over[(number + 1) * self._pool_size() :]
+        return np.concatenate([rest_of_pool, still_carried])
 
-    def _arranged(self, number: int) -> Ints:
-        """The inner plan's place for each place of a pool."""
-        (start, step_size, left), first = self._stretch, self._first_of(number)
-        places = np.arange(first, min(self._first_of(number + 1), self.schedule.num_records))
-        waiting = left[first - start :][: len(places)]
-        places[: len(waiting)] = waiting
-        records = (self._inner.at(own).records for own in chunks(places))
-        lengths = np.concatenate(list(map(self._lengths, records)))
+    def _arrange_pool(self, number: int) -> Ints:
+        """Return the inner plan's place for each place of a pool."""
+        segment = self._segment
+        start = self._pool_start(number)
+        stop = min(self._pool_start(number + 1), self.schedule.num_records)
+        places = np.arange(start, stop)
+        carried = segment.carried_over[start - segment.start :][: len(places)]
+        places[: len(carried)] = carried
+        record_chunks = (self._inner.at(chunk).records for chunk in chunks(places))
+        lengths = np.concatenate([self._lengths(records) for records in record_chunks])
         if not self._is_shuffled:
             return places[np.argsort(-lengths, kind="stable")]
-        key = derive_key(BUCKET, self.seed, self.epoch, first)
-        blur = 1 + keyed(key, places) * (_BLUR / 2**64)
-        ranked = places[np.argsort(lengths * blur, kind="stable")]
-        # A short last step is cut out anywhere, so that "drop" does not favour a length.
-        steps, odd = divmod(len(places), step_size)
-        cut = slice(at := int(key) % (steps + 1) * step_size, at + odd)
-        whole = np.delete(ranked, cut).reshape(steps, step_size)
-        order = Permutation(steps, derive_key(BUCKET, int(key)))(np.arange(steps))
-        return np.concatenate([whole[order].ravel(), ranked[cut]])
+        key = derive_key(BUCKET, self.seed, self.epoch, start)
+        noise = 1 + keyed(key, places) * (_LENGTH_NOISE / 2**64)
+        by_length = places[np.argsort(lengths * noise, kind="stable")]
+        return _shuffle_steps(by_length, segment.step_size, int(key))
+
+
+def _shuffle_steps(places: Ints, step_size: int, key: int) -> Ints:
+    """Cut sorted places into steps and shuffle those. A step that is not full comes last."""
+    num_steps, short_size = divmod(len(places), step_size)
+    # The short step is cut out anywhere, so that remainder="drop" does not favour a length.
+    short_start = key % (num_steps + 1) * step_size
+    short_step = slice(short_start, short_start + short_size)
+    full_steps = np.delete(places, short_step).reshape(num_steps, step_size)
+    order = Permutation(num_steps, derive_key(BUCKET, key))(np.arange(num_steps))
+    return np.concatenate([full_steps[order].ravel(), places[short_step]])

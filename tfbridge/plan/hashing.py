@@ -1,4 +1,7 @@
-"""Seeds derived by hashing. Orders and augmentations rest on these numbers: never change them."""
+"""Deriving random keys and seeds by hashing integers.
+
+Orders and augmentations rest on these numbers: never change them.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +9,36 @@ import numpy as np
 
 from tfbridge.arrays import Ints, UInts
 
+# The constants of SplitMix64.
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
-_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
-_SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
+_ROUNDS = (
+    (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
+    (np.uint64(27), np.uint64(0x94D049BB133111EB)),
+)
+_FINAL_SHIFT = np.uint64(31)
 
-ORDER, AUGMENTATION, WINDOW, SOURCE, REPEAT, EPISODE, GOAL, CAMERA = range(1, 9)
-LINE, PHASE, BUCKET, BATCH = range(9, 13)
+# Each use of randomness passes its own tag to `derive_key`, so that no two share a key.
+ORDER = 1
+AUGMENTATION = 2
+WINDOW = 3
+SOURCE = 4
+REPEAT = 5
+EPISODE = 6
+GOAL = 7
+CAMERA = 8
+LINE = 9
+PHASE = 10
+BUCKET = 11
+BATCH = 12
 
 
 def mix(values: UInts) -> UInts:
-    """One step of SplitMix64: a bijection in which each input bit affects every output bit."""
+    """Apply one step of SplitMix64: a bijection in which each input bit affects every other."""
     mixed: UInts = values + _GOLDEN_RATIO
-    for shift, multiplier in zip(_SHIFTS, _MULTIPLIERS):
+    for shift, multiplier in _ROUNDS:
         mixed ^= mixed >> shift
         mixed *= multiplier
-    mixed ^= mixed >> _SHIFTS[2]
+    mixed ^= mixed >> _FINAL_SHIFT
     return mixed
 
 
@@ -33,5 +51,5 @@ def derive_key(*parts: int) -> np.uint64:
 
 
 def keyed(key: np.uint64, numbers: Ints) -> UInts:
-    """An independent 64-bit value for each number."""
+    """Hash each number with the key, which gives it an independent 64-bit value."""
     return mix(mix(numbers.astype(np.uint64)) ^ key)

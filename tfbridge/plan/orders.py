@@ -1,7 +1,7 @@
 """The orders in which an epoch can hold its samples. A new order goes here.
 
-An order is integers only. It gives a plan for any epoch and rank, and says what a saved state
-must record to mean the same samples again.
+An order does no I/O. It gives a plan for any epoch and rank, and says what a saved state must
+record to mean the same samples again. Users' pickles name these classes and their fields.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tfbridge.plan.stream import StreamPlan
 
 
 class Order(Protocol):
-    """The first part of a pipeline: from places in an epoch to sample numbers and seeds."""
+    """The first part of a pipeline: it maps positions in an epoch to sample numbers and seeds."""
 
     @property
     def size(self) -> int:
@@ -30,10 +30,10 @@ class Order(Protocol):
         """How it reaches its samples: False in sequence, True at random, "stream" by windows."""
 
     def settings(self) -> dict[str, Any]:
-        """What a saved state records of it."""
+        """Return what a saved state records of the order."""
 
     def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
-        """One rank's share of one epoch. `divisions` are those of a resumed state."""
+        """Return one rank's share of one epoch. `divisions` is the history in a resumed state."""
 
 
 @dataclass(frozen=True)
@@ -62,17 +62,17 @@ class Streamed(FileOrder):
     """All samples, shard by shard, permuted `window` at a time."""
 
     window: int
-    shard_bounds: Any  # The first sample of each shard, and the end.
+    # The first sample of each shard, and the end. A subclass has one such array for each source.
+    shard_bounds: Any
     shuffle = "stream"
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "shuffle_window": self.window}
 
     def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
-        tape = RangeSequence.between(self.shard_bounds).shuffled(
-            derive_key(ORDER, self.seed, epoch)
-        )
-        return StreamPlan(schedule, [tape], self.window, self.seed, epoch, divisions)
+        shards = RangeSequence.between(self.shard_bounds)
+        sequence = shards.shuffled(derive_key(ORDER, self.seed, epoch))
+        return StreamPlan(schedule, [sequence], self.window, self.seed, epoch, divisions)
 
 
 @dataclass(frozen=True)
@@ -94,16 +94,17 @@ class StreamedMixture(Streamed):
 
     def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
         order = MixedOrder(self.shard_bounds, self.counts, self.seed, epoch)
-        tapes, may_repeat = order.tapes(), order.has_repeats
-        return StreamPlan(schedule, tapes, self.window, self.seed, epoch, divisions, may_repeat)
+        return StreamPlan(
+            schedule, order.tapes(), self.window, self.seed, epoch, divisions, order.has_repeats
+        )
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """Another order, whose saved states also record what else decides its samples."""
+    """Another order, with more settings to save: whatever else decides what its samples are."""
 
     order: Order
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # The added settings.
 
     @property
     def size(self) -> int:
@@ -123,7 +124,9 @@ class Recorded:
 def single_order(
     size: int, seed: int, shuffle: bool | str, window: int, shard_bounds: Ints
 ) -> Order:
-    """The order of one source. `window` is 0 unless it is streamed."""
+    """Return the order of one source. `window` is 0 unless it is streamed."""
     if window:
         return Streamed(size, seed, window, shard_bounds)
-    return (Shuffled if shuffle else FileOrder)(size, seed)
+    if shuffle:
+        return Shuffled(size, seed)
+    return FileOrder(size, seed)

@@ -1,59 +1,71 @@
-"""A long sequence of numbers, held as runs of consecutive ones."""
+"""A long sequence of integers, stored as ranges of consecutive ones."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tfbridge import arrays
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, Mask, run_bounds, run_index
 from tfbridge.plan.permutation import Permutation
 
 
 class RangeSequence:
-    """Runs of `lengths` numbers from `firsts` on. Called with places, it gives their numbers."""
+    """Ranges laid end to end, where range i has `lengths[i]` numbers from `firsts[i]` on.
+
+    Call it with positions in the sequence to get the numbers there. Empty ranges are dropped.
+    """
 
     def __init__(self, firsts: Ints, lengths: Ints) -> None:
-        self.firsts, self.lengths = firsts[lengths > 0], lengths[lengths > 0]
-        self.bounds = arrays.run_bounds(self.lengths)
+        is_filled = lengths > 0
+        self.firsts = firsts[is_filled]
+        self.lengths = lengths[is_filled]
+        self.bounds = run_bounds(self.lengths)  # The position of each range, and then the end.
         self.size = int(self.bounds[-1])
 
     @classmethod
     def between(cls, bounds: Ints) -> RangeSequence:
+        """Return the sequence of the ranges from each bound to the next."""
         return cls(bounds[:-1], np.diff(bounds))
 
     @classmethod
-    def joined(cls, tapes: Sequence[RangeSequence]) -> RangeSequence:
-        firsts, lengths = zip(*((tape.firsts, tape.lengths) for tape in tapes))
-        return cls(np.concatenate(firsts), np.concatenate(lengths))
+    def concatenate(cls, sequences: Sequence[RangeSequence]) -> RangeSequence:
+        firsts = np.concatenate([sequence.firsts for sequence in sequences])
+        lengths = np.concatenate([sequence.lengths for sequence in sequences])
+        return cls(firsts, lengths)
 
-    def __call__(self, places: Ints) -> Ints:
-        runs: Ints = arrays.run_index(self.bounds, places)
-        return self.firsts[runs] + places - self.bounds[runs]
+    def __call__(self, positions: Ints) -> Ints:
+        ranges: Ints = run_index(self.bounds, positions)
+        return self.firsts[ranges] + positions - self.bounds[ranges]
 
-    def holds(self, numbers: Ints) -> Any:
-        """Whether each number is anywhere on the tape."""
+    def contains(self, numbers: Ints) -> Mask:
+        """Return whether each number is anywhere in the sequence."""
         order = np.argsort(self.firsts)
-        reach = np.maximum.accumulate([0, *(self.firsts + self.lengths)[order]])
-        return numbers < reach[np.searchsorted(self.firsts[order], numbers, "right")]
+        ends = (self.firsts + self.lengths)[order]
+        furthest_ends = np.maximum.accumulate([0, *ends])  # Ranges may overlap.
+        num_begun = np.searchsorted(self.firsts[order], numbers, "right")
+        is_inside: Mask = numbers < furthest_ends[num_begun]
+        return is_inside
 
     def cut(self, start: int, stop: int) -> RangeSequence:
-        first, last = arrays.run_index(self.bounds, [start, stop])
+        """Return the part from position `start` up to `stop`."""
+        first, last = run_index(self.bounds, [start, stop])
         bounds = self.bounds[first : last + 2]
-        kept = bounds.clip(start, max(start, stop))
-        return RangeSequence(self.firsts[first : last + 1] + (kept - bounds)[:-1], np.diff(kept))
+        clipped = bounds.clip(start, max(start, stop))
+        num_skipped = (clipped - bounds)[:-1]
+        return RangeSequence(self.firsts[first : last + 1] + num_skipped, np.diff(clipped))
 
-    def looped(self, start: int, stop: int) -> RangeSequence:
-        """A cut of this tape repeated without end."""
-        start, stop = start % self.size, stop - start + start % self.size
+    def cut_cyclic(self, start: int, stop: int) -> RangeSequence:
+        """Return the part from `start` up to `stop` of this sequence repeated without end."""
+        length = stop - start
+        start %= self.size
+        stop = start + length
         laps = -(-stop // self.size)
-        return RangeSequence(np.tile(self.firsts, laps), np.tile(self.lengths, laps)).cut(
-            start, stop
-        )
+        repeated = RangeSequence(np.tile(self.firsts, laps), np.tile(self.lengths, laps))
+        return repeated.cut(start, stop)
 
     def shuffled(self, key: np.uint64) -> RangeSequence:
-        """The same runs, in another order."""
-        order = Permutation(len(self.firsts), key)(np.arange(len(self.firsts)))
+        """Return the same ranges in a random order."""
+        num_ranges = len(self.firsts)
+        order = Permutation(num_ranges, key)(np.arange(num_ranges))
         return RangeSequence(self.firsts[order], self.lengths[order])

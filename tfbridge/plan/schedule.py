@@ -1,9 +1,10 @@
 """Which records make up each step of each rank.
 
-An epoch lays all records out in one order. Step k takes the next `batch_size * world_size` of
-them and gives each rank a consecutive part. What is left for the last step is divided as evenly
-as possible, and `remainder` says how the parts are then filled. With 11 records, 4 ranks and
-batches of 2, step 0 is (0 1) (2 3) (4 5) (6 7), and step 1 is, with filler in brackets:
+An epoch lays all records out in one order, and a *place* is a position in that order. Step k takes
+the next `batch_size * world_size` places and gives each rank a consecutive part. What is left for
+the last step is divided as evenly as possible, and `remainder` says how the parts are then padded
+with repeated records, the *filler*. With 11 records, 4 ranks and batches of 2, step 0 is
+(0 1) (2 3) (4 5) (6 7), and step 1 is, with filler in brackets:
 
     repeat   (8)      (9)       (10)      ([8])
     mask     (8 [9])  (9 [10])  (10 [8])  ([8] [9])
@@ -29,16 +30,21 @@ from tfbridge.plan.permutation import Permutation
 
 REMAINDERS = ("repeat", "drop", "mask", "uneven")
 
-RecordRun = tuple[int, Ints]  # A lane, and some records of one shard, in ascending order.
-# Each position from which an epoch went on in some way: for a stream with so many ranks, and for
-# buckets with so many samples a step.
+# The number of the stream that reads them, and some records of one shard in ascending order.
+RecordRun = tuple[int, Ints]
+# How an epoch has been divided, as pairs of a place and the divisor in force from there on. The
+# divisor is the number of ranks for a streaming shuffle, and the samples in a step for buckets.
 ReshardHistory = tuple[tuple[int, int], ...]
 
 
-def continued(divisions: ReshardHistory, start: int, way: int) -> ReshardHistory:
-    """The divisions of an epoch that goes on from position `start` in this way."""
-    earlier = tuple(own for own in divisions if own[0] < start)
-    return earlier if earlier and earlier[-1][1] == way else (*earlier, (start, way))
+def continued(history: ReshardHistory, start: int, divisor: int) -> ReshardHistory:
+    """Return the history of an epoch that goes on from the place `start` with this divisor."""
+    earlier = tuple((place, earlier_divisor) for place, earlier_divisor in history if place < start)
+    if earlier:
+        _, last_divisor = earlier[-1]
+        if last_divisor == divisor:
+            return earlier
+    return (*earlier, (start, divisor))
 
 
 @dataclass(frozen=True)
@@ -63,59 +69,73 @@ class Schedule:
             )
 
     @property
-    def num_steps(self) -> int:
-        return self._full_steps + bool(len(self._last_step()[0]))
-
-    @property
-    def global_steps(self) -> int:
-        """The steps that any rank takes: under "uneven", this rank may lack the last."""
-        return self._full_steps + bool(self._left)
-
-    def position_after(self, num_steps: int) -> int:
-        return self.start + num_steps * self.global_batch
-
-    def positions(self, steps: range) -> tuple[Ints, Mask]:
-        """The places of the given steps, end to end, and which of them are not filler."""
-        ends_short = bool(steps) and steps[-1] == self._full_steps
-        full = steps[:-1] if ends_short else steps
-        firsts = self.start + np.arange(full.start, full.stop, full.step) * self.global_batch
-        places = (
-            firsts[:, None] + self.rank * self.batch_size + np.arange(self.batch_size)
-        ).ravel()
-        num_valid = len(places)
-        if ends_short:
-            last_places, last_valid = self._last_step()
-            places = np.concatenate([places, last_places])
-            num_valid += last_valid
-        return places, np.arange(len(places)) < num_valid
-
-    @property
     def global_batch(self) -> int:
+        """The number of records in a full step, over all ranks."""
         return self.batch_size * self.world_size
 
     @property
-    def _full_steps(self) -> int:
+    def num_steps(self) -> int:
+        """The number of steps that this rank takes."""
+        last_places, _ = self._partial_step()
+        if len(last_places):
+            return self._num_full_steps + 1
+        return self._num_full_steps
+
+    @property
+    def global_steps(self) -> int:
+        """The most steps that any rank takes. Under "uneven", this rank may lack the last."""
+        if self._num_left_over:
+            return self._num_full_steps + 1
+        return self._num_full_steps
+
+    def position_after(self, num_steps: int) -> int:
+        """Return the first place that is unused once all ranks have taken so many steps."""
+        return self.start + num_steps * self.global_batch
+
+    def positions(self, steps: range) -> tuple[Ints, Mask]:
+        """Return the places of the given steps, end to end, and which of them are not filler."""
+        has_partial_step = bool(steps) and steps[-1] == self._num_full_steps
+        if has_partial_step:
+            steps = steps[:-1]
+        step_numbers = np.arange(steps.start, steps.stop, steps.step)
+        step_starts = self.start + step_numbers * self.global_batch
+        batch_starts = step_starts[:, None] + self.rank * self.batch_size
+        places = (batch_starts + np.arange(self.batch_size)).ravel()
+        num_valid = len(places)
+        if has_partial_step:
+            last_places, num_last_valid = self._partial_step()
+            places = np.concatenate([places, last_places])
+            num_valid += num_last_valid
+        return places, np.arange(len(places)) < num_valid
+
+    @property
+    def _num_full_steps(self) -> int:
         return (self.num_records - self.start) // self.global_batch
 
     @property
-    def _left(self) -> int:
-        """The records for a last step that is not full."""
+    def _num_left_over(self) -> int:
+        """The number of records, over all ranks, in a last step that is not full."""
         if self.remainder == "drop":
             return 0
         return (self.num_records - self.start) % self.global_batch
 
-    def _last_step(self) -> tuple[Ints, int]:
-        left = self._left
-        if left == 0:
+    def _partial_step(self) -> tuple[Ints, int]:
+        """Return this rank's places in a last step that is not full, and how many are valid."""
+        num_left = self._num_left_over
+        if num_left == 0:
             return np.empty(0, np.int64), 0
-        share, longer_ranks = divmod(left, self.world_size)
-        count = share + (self.rank < longer_ranks)
-        first = self.rank * share + min(self.rank, longer_ranks)
-        size = {"repeat": share + bool(longer_ranks), "mask": self.batch_size, "uneven": count}
-        places = first + np.arange(size[self.remainder])
+        share, num_longer_ranks = divmod(num_left, self.world_size)
+        num_valid = share
+        if self.rank < num_longer_ranks:
+            num_valid += 1
+        longest_share = -(-num_left // self.world_size)
+        batch_sizes = {"repeat": longest_share, "mask": self.batch_size, "uneven": num_valid}
+        first = self.rank * share + min(self.rank, num_longer_ranks)
+        offsets = first + np.arange(batch_sizes[self.remainder])
         if self.remainder == "repeat":
-            places[count:] = self.rank - longer_ranks  # Each short rank repeats another record.
-        return self.num_records - left + places % left, count
+            # Each short rank repeats another record.
+            offsets[num_valid:] = self.rank - num_longer_ranks
+        return self.num_records - num_left + offsets % num_left, num_valid
 
 
 class BatchIndices(NamedTuple):
@@ -125,7 +145,9 @@ class BatchIndices(NamedTuple):
     valid: Mask
     seeds: UInts
     places: Ints
-    sizes: Any = None  # About how many bytes each record has. A pipeline adds that for decoders.
+    # About how many bytes each record has. It is None until a pipeline adds it for the decoders,
+    # and is untyped so that they need not check that again.
+    sizes: Any = None
 
     @classmethod
     def of(cls, records: Ints, seeds: UInts | None = None) -> BatchIndices:
@@ -140,13 +162,18 @@ class BatchIndices(NamedTuple):
 
     @property
     def num_bytes(self) -> int:
-        """The total of `sizes`. Summing lets go of the GIL, which small records cannot afford."""
-        is_uniform = self.sizes.strides == (0,)
-        return int(self.sizes[0] * len(self.sizes) if is_uniform else self.sizes.sum())
+        """The total of `sizes`."""
+        # Summing lets go of the GIL, which small records cannot afford. They have one size.
+        is_broadcast = self.sizes.strides == (0,)
+        if is_broadcast:
+            return int(self.sizes[0] * len(self.sizes))
+        return int(self.sizes.sum())
 
-    def rows(self, index: Any) -> BatchIndices:
+    def rows(self, index: slice | Ints | Mask | list[int]) -> BatchIndices:
+        """Return the indices of some rows only."""
         records, valid, seeds, places, sizes = self
-        sizes = None if sizes is None else sizes[index]
+        if sizes is not None:
+            sizes = sizes[index]
         return BatchIndices(records[index], valid[index], seeds[index], places[index], sizes)
 
 
@@ -166,37 +193,43 @@ class Window(NamedTuple):
 class EpochPlan:
     """One rank's schedule, together with one epoch's order and seeds.
 
-    It holds all records, in file order or in one permutation. Other orders' plans extend it.
+    Its order has all records, as they are stored or in one permutation. The plans of other orders
+    are subclasses.
     """
 
-    divisions: ReshardHistory = ()  # The order is the same for any number of ranks.
+    divisions: ReshardHistory = ()  # Empty where the order is the same for any number of ranks.
 
     def __init__(self, schedule: Schedule, shuffle: bool, seed: int, epoch: int) -> None:
-        self.schedule, self.epoch, self.seed = schedule, epoch, seed
+        self.schedule = schedule
+        self.epoch = epoch
+        self.seed = seed
         self._order: Callable[[Ints], Ints] = np.asarray
         if shuffle:
             self._order = Permutation(schedule.num_records, derive_key(ORDER, seed, epoch))
         self._augmentation_key = derive_key(AUGMENTATION, seed, epoch)
 
     def indices(self, steps: range) -> BatchIndices:
-        """The slots of the given steps, end to end."""
+        """Return the indices of the given steps, end to end."""
         places, valid = self.schedule.positions(steps)
         return self.at(places)._replace(valid=valid)
 
     def at(self, places: Ints) -> BatchIndices:
-        """The slots of any places, which are in ascending order."""
+        """Return the indices of any places, which must be in ascending order."""
         records = self._order(places)
-        seeds = keyed(self._augmentation_key, records)
-        return BatchIndices(records, np.ones(len(places), bool), seeds, places)
+        return BatchIndices(records, np.ones(len(places), bool), self._seeds_of(records), places)
 
     def replacement_places(self, place: int) -> Iterator[int]:
-        """Every other place, in the order in which its record may stand in for this one's."""
+        """Yield every other place, in the order in which to try them if this record is damaged."""
         return itertools.chain(range(place + 1, self.schedule.num_records), range(place))
 
     def windows_ahead(self, places: Ints) -> list[Window]:
-        """The windows that hold these places, and the rank's next one. Most orders have none."""
+        """Return the windows that hold these places, and the rank's next. Most orders have none."""
         return []
 
-    def _draw_anew(self, seeds: UInts, places: Ints, is_repeat: Mask) -> None:
+    def _seeds_of(self, records: Ints) -> UInts:
+        """Return the seed that each record has the first time that it comes in this epoch."""
+        return keyed(self._augmentation_key, records)
+
+    def _reseed_repeats(self, seeds: UInts, places: Ints, is_repeat: Mask) -> None:
         """Give records that have come before in this epoch the seeds of their places instead."""
         seeds[is_repeat] = keyed(derive_key(REPEAT, self.seed, self.epoch), places[is_repeat])

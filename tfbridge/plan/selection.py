@@ -1,35 +1,43 @@
-"""Some of the stored samples, in an order of their own."""
+"""The samples that `select()` has chosen, as a map from their new numbers to their stored ones."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tfbridge.arrays import Hold, Ints, Mask, chunks, digest_of, narrowest
+from tfbridge.arrays import Held, Hold, Ints, Mask, chunks, digest_of, narrowest
 
 
 class Selection:
-    """The stored samples with these `numbers`, out of `total`. A number may be there twice."""
+    """The stored samples with these `numbers`, out of `total`. A number may be there twice.
+
+    `hold` decides where the arrays are kept, such as in memory that processes share.
+    """
 
     def __init__(self, numbers: Ints, total: int, hold: Hold) -> None:
-        self.size, self.digest = len(numbers), digest_of(chunks(numbers))
+        self.size = len(numbers)
+        self.digest = digest_of(chunks(numbers))
         self.is_ascending = bool((numbers[1:] > numbers[:-1]).all())
-        narrow = (own.astype(narrowest(total)) for own in chunks(numbers))
-        self._numbers, self._repeats = hold(f"selection {self.digest}", self.size, narrow), None
+        narrowed = (chunk.astype(narrowest(total)) for chunk in chunks(numbers))
+        self._numbers = hold(f"selection {self.digest}", self.size, narrowed)
+        self._repeats: Held | None = None
         if not self.is_ascending:
             is_repeat = np.ones(self.size, bool)
-            is_repeat[np.unique(numbers, return_index=True)[1]] = False
+            first_positions = np.unique(numbers, return_index=True)[1]
+            is_repeat[first_positions] = False
             if is_repeat.any():
                 self._repeats = hold(f"repeats {self.digest}", self.size, chunks(is_repeat))
 
     def stored(self, samples: Ints) -> Ints:
-        """The stored number of each of its samples."""
+        """Return the stored number of each of these selected samples."""
         return self._numbers.values.take(samples).astype(np.int64)
 
-    def repeats(self, samples: Ints) -> Mask | bool:
-        """Whether each is a stored sample that it has at an earlier place too."""
-        return self._repeats is not None and self._repeats.values.take(samples)
+    def is_repeat(self, samples: Ints) -> Mask | bool:
+        """Return whether each sample's stored number also occurs earlier in the selection."""
+        if self._repeats is None:
+            return False
+        return self._repeats.values.take(samples)
 
-    def counts_before(self, stored: Ints) -> Ints:
-        """How many of its samples are stored before each of these, if it `is_ascending`."""
+    def count_before(self, stored: Ints) -> Ints:
+        """Count the selected samples below each stored number. The selection must ascend."""
         numbers = self._numbers.values
         return np.searchsorted(numbers, stored.astype(numbers.dtype))
