@@ -1,1 +1,1 @@
-"""The Example wire format and feature specs, as pure functions of bytes."""
+"""Encoding and decoding `tf.train.Example`, and the specs that describe its features."""

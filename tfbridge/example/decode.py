@@ -1,10 +1,13 @@
-"""Decoding serialized Examples and SequenceExamples to Python values."""
+"""Decoding serialized Examples and SequenceExamples to Python values.
+
+A record has up to two *sections*, each a map of *entries* by key: its features (a
+SequenceExample's context), and its feature lists. A feature list has one Feature for each *step*.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, Optional, Union
+from typing import Optional, Union
 
 import numpy as np
 
@@ -12,11 +15,17 @@ from tfbridge import limits
 from tfbridge.arrays import Array, Floats, Ints
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
-from tfbridge.example.wire import Buffer, Span
+from tfbridge.example.wire import ENTRY_KEY, ENTRY_VALUE, LIST_ITEM, MAP_ENTRY, Buffer, Span
 
 Value = Optional[Union[Array, list[bytes]]]
 
-FEATURES, FEATURE_LISTS = 1, 2
+# The field numbers of the sections.
+FEATURES = 1
+FEATURE_LISTS = 2
+
+_EMPTY_SPAN = (0, 0)
+_UNPACKED_WIRE_TYPES = {"bytes": wire.DELIMITED, "float32": wire.FIXED32, "int64": wire.VARINT}
+_FLOAT_BYTES = 4
 
 
 def decode_example(data: bytes) -> dict[str, Value]:
@@ -25,10 +34,10 @@ def decode_example(data: bytes) -> dict[str, Value]:
     Each value is an int64 array, a float32 array or a list of bytes. A feature with no kind set is
     None. A SequenceExample gives its context, as in TensorFlow.
     """
-    view = as_buffer(data)
-    latest = dict(entries(view, (0, len(view))))
-    require_countable(view, latest.items(), FEATURES)
-    return {key_text(key): value_of(view, feature) for key, feature in latest.items()}
+    buffer = as_buffer(data)
+    features = dict(entries(buffer, (0, len(buffer))))  # Of duplicate keys, the last counts.
+    require_countable(buffer, features.items(), FEATURES)
+    return {key_text(key): decode_feature(buffer, feature) for key, feature in features.items()}
 
 
 def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, list[Value]]]:
@@ -37,22 +46,34 @@ def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, li
     The context is a dict like that of `decode_example`. The feature lists are a dict of lists, with
     one such value a step.
     """
-    view = as_buffer(data)
-    latest = dict(entries(view, (0, len(view)), FEATURE_LISTS))
-    require_countable(view, latest.items(), FEATURE_LISTS)
-    feature_lists = {
-        key_text(key): [value_of(view, step) for _, step in wire.submessages(view, steps, 1)]
-        for key, steps in latest.items()
-    }
-    return decode_example(data), feature_lists
+    buffer = as_buffer(data)
+    stored_lists = dict(entries(buffer, (0, len(buffer)), FEATURE_LISTS))
+    require_countable(buffer, stored_lists.items(), FEATURE_LISTS)
+    decoded_lists = {}
+    for stored_key, span in stored_lists.items():
+        key = key_text(stored_key)
+        steps = wire.submessages(buffer, span, LIST_ITEM)
+        decoded_lists[key] = [decode_feature(buffer, step) for _, step in steps]
+    return decode_example(data), decoded_lists
 
 
-def dtype_of(values: Any) -> str:
+def decode_feature(data: Buffer, feature: Span) -> Value:
+    """Return a Feature's values, as `decode_example` gives them."""
+    dtype, lists = feature_lists(data, feature)
+    if dtype is None:
+        return None
+    values = list_values(data, dtype, lists)
+    if dtype == "bytes":
+        return [bytes(data[start:end]) for start, end in values.tolist()]
+    return values
+
+
+def dtype_of(values: object) -> str:
     """Return the name of the dtype of a feature's values, which are a list if they are bytes."""
     return str(getattr(values, "dtype", "bytes"))
 
 
-def as_buffer(data: Any) -> Buffer:
+def as_buffer(data: bytes | bytearray | memoryview) -> Buffer:
     """Return a bytes-like object as bytes or a flat memoryview, without copying it."""
     if isinstance(data, bytes):
         return data
@@ -67,10 +88,10 @@ def entries(data: Buffer, record: Span, section: int = FEATURES) -> Iterator[tup
     for number, wire_type, content in wire.fields(data, record):
         if number != section or wire_type != wire.DELIMITED:
             continue
-        for _, entry in wire.submessages(data, content, 1):
-            parts = dict(wire.submessages(data, entry, 2))
-            key_start, key_end = parts.get(1, (0, 0))
-            yield bytes(data[key_start:key_end]), parts.get(2, (0, 0))
+        for _, entry in wire.submessages(data, content, MAP_ENTRY):
+            parts = dict(wire.submessages(data, entry, ENTRY_VALUE))
+            key_start, key_end = parts.get(ENTRY_KEY, _EMPTY_SPAN)
+            yield bytes(data[key_start:key_end]), parts.get(ENTRY_VALUE, _EMPTY_SPAN)
 
 
 def key_text(key: bytes) -> str:
@@ -82,12 +103,16 @@ def key_text(key: bytes) -> str:
 
 
 def feature_lists(data: Buffer, feature: Span) -> tuple[str | None, list[Span]]:
-    """Return a Feature's dtype (None if unset) and the lists that hold its values."""
+    """Return a Feature's dtype (None if unset) and the lists that hold its values.
+
+    As in protobuf, lists of one kind are merged, and a list of another kind replaces them.
+    """
     dtype: str | None = None
     lists: list[Span] = []
     for number, content in wire.submessages(data, feature, wire.INT64_LIST):
         if wire.DTYPE_OF_LIST[number] != dtype:
-            dtype, lists = wire.DTYPE_OF_LIST[number], []
+            dtype = wire.DTYPE_OF_LIST[number]
+            lists = []
         lists.append(content)
     return dtype, lists
 
@@ -97,48 +122,21 @@ def list_values(data: Buffer, dtype: str, lists: list[Span]) -> Array:
 
     Every packed run counts, as in protobuf. TensorFlow silently drops all but the first.
     """
-    single = {"bytes": wire.DELIMITED, "float32": wire.FIXED32, "int64": wire.VARINT}[dtype]
+    unpacked_type = _UNPACKED_WIRE_TYPES[dtype]
     runs = []
     for span in lists:
         for number, wire_type, content in wire.fields(data, span):
-            if number != 1 or wire_type not in (wire.DELIMITED, single):
+            if number != LIST_ITEM or wire_type not in (wire.DELIMITED, unpacked_type):
                 raise wire.malformed(f"an unknown field in a list of {dtype}")
             runs.append(content)
     if dtype == "bytes":
         return np.array(runs, np.int64).reshape(-1, 2)
-    return _floats(data, runs) if dtype == "float32" else integers_in(data, runs)
+    if dtype == "float32":
+        return _read_floats(data, runs)
+    return read_integers(data, runs)
 
 
-def require_countable(data: Buffer, stored: Iterable[tuple[bytes, Span]], section: int) -> None:
-    """Raise if one of a section's `entries` holds too many values, without decoding any.
-
-    A value takes at least a byte, so few entries need a look.
-    """
-    limit = limits.current["feature_values"]
-    for key, value in stored if len(data) > limit else ():
-        steps = wire.submessages(data, value, 1) if section == FEATURE_LISTS else [(0, value)]
-        counts = (count for _, step in steps for count in _counts(data, step))
-        if any(total > limit for total in itertools.accumulate(counts)):
-            raise limits.refusal("feature_values", f"more in feature {key_text(key)!r}")
-
-
-def _counts(data: Buffer, feature: Span) -> Iterator[int]:
-    dtype, lists = feature_lists(data, feature)
-    for _, _, (start, end) in (field for span in lists for field in wire.fields(data, span)):
-        if dtype == "int64":
-            yield int(np.count_nonzero(np.frombuffer(data[start:end], np.uint8) < 0x80))
-        else:
-            yield 1 if dtype == "bytes" else (end - start) // 4
-
-
-def _floats(data: Buffer, runs: list[Span]) -> Floats:
-    if any((end - start) % 4 for start, end in runs):
-        raise wire.malformed("a list of floats whose size is not a multiple of 4 bytes")
-    joined = b"".join(data[start:end] for start, end in runs)
-    return np.frombuffer(joined, "<f4").astype(np.float32)
-
-
-def integers_in(data: Buffer, runs: list[Span]) -> Ints:
+def read_integers(data: Buffer, runs: list[Span]) -> Ints:
     """Return the values of the varints in these spans."""
     values = []
     for position, end in runs:
@@ -148,12 +146,43 @@ def integers_in(data: Buffer, runs: list[Span]) -> Ints:
     return np.array(values, np.uint64).view(np.int64)
 
 
-def value_of(data: Buffer, feature: Span) -> Value:
-    """Return a Feature's values, as `decode_example` gives them."""
+def _read_floats(data: Buffer, runs: list[Span]) -> Floats:
+    if any((end - start) % _FLOAT_BYTES for start, end in runs):
+        raise wire.malformed("a list of floats whose size is not a multiple of 4 bytes")
+    joined = b"".join(data[start:end] for start, end in runs)
+    return np.frombuffer(joined, "<f4").astype(np.float32)
+
+
+def require_countable(data: Buffer, stored: Iterable[tuple[bytes, Span]], section: int) -> None:
+    """Raise if one of a section's `entries` has more values than the limit, without decoding it."""
+    limit = limits.current["feature_values"]
+    if len(data) <= limit:  # A value takes at least a byte.
+        return
+    for key, value in stored:
+        total = 0
+        for feature in _features_in(data, value, section):
+            for count in _count_values(data, feature):
+                total += count
+                if total > limit:
+                    raise limits.refusal("feature_values", f"more in feature {key_text(key)!r}")
+
+
+def _features_in(data: Buffer, value: Span, section: int) -> Iterable[Span]:
+    """Return the Features of an entry's value: the value itself, or each step of a feature list."""
+    if section == FEATURE_LISTS:
+        return (step for _, step in wire.submessages(data, value, LIST_ITEM))
+    return [value]
+
+
+def _count_values(data: Buffer, feature: Span) -> Iterator[int]:
+    """Yield the number of values in each field of a Feature's lists."""
     dtype, lists = feature_lists(data, feature)
-    if dtype is None:
-        return None
-    values = list_values(data, dtype, lists)
-    if dtype == "bytes":
-        return [bytes(data[start:end]) for start, end in values.tolist()]
-    return values
+    for span in lists:
+        for _, _, (start, end) in wire.fields(data, span):
+            if dtype == "int64":
+                ends_varint = np.frombuffer(data[start:end], np.uint8) < 0x80
+                yield int(np.count_nonzero(ends_varint))
+            elif dtype == "float32":
+                yield (end - start) // _FLOAT_BYTES
+            else:
+                yield 1

@@ -1,10 +1,13 @@
-"""Encoding Python values as serialized Examples and SequenceExamples."""
+"""Encoding Python values as serialized Examples and SequenceExamples.
+
+Values are typed `Any` here because users may pass anything, and are told if it cannot be stored.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 
@@ -13,9 +16,14 @@ from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
 from tfbridge.example.decode import FEATURE_LISTS, FEATURES
 from tfbridge.example.losses import first_rounded_integer, require_unspoiled
+from tfbridge.example.wire import ENTRY_KEY, ENTRY_VALUE, LIST_ITEM, MAP_ENTRY
 
-_TEXT = (bytes, str, bytearray, memoryview)
+FlatValues = Union[Array, list[bytes]]
+
+_TEXT_TYPES = (bytes, str, bytearray, memoryview)
+_SCALAR_TYPES = (int, float, *_TEXT_TYPES)
 _INT64 = np.iinfo(np.int64)
+_FLOAT32_BYTES = 4
 
 
 def encode_example(mapping: Mapping[str, Any]) -> bytes:
@@ -26,19 +34,20 @@ def encode_example(mapping: Mapping[str, Any]) -> bytes:
     kind set, which every spec reads as missing. Floats become float32. One that would then move by
     half a unit or more, or become 0, is an error.
     """
-    return example_and_dtypes(mapping)[0]
+    example, _ = encode_with_dtypes(mapping)
+    return example
 
 
-def example_and_dtypes(mapping: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
+def encode_with_dtypes(mapping: Mapping[str, object]) -> tuple[bytes, dict[str, str]]:
     """Return the serialized Example of `mapping`, and the dtype of each key that is not null."""
     dtypes: dict[str, str] = {}
-    features = _map(mapping, functools.partial(_feature, dtypes))
+    features = _encode_map(mapping, functools.partial(_encode_feature, dtypes))
     return wire.delimited(FEATURES, features), dtypes
 
 
-def encode_feature(value: Any) -> bytes:
+def encode_feature(value: object) -> bytes:
     """Return the serialized Feature of one value, as `encode_example` would store it."""
-    return _feature({}, "", value)
+    return _encode_feature({}, "", value)
 
 
 def encode_sequence_example(
@@ -50,61 +59,75 @@ def encode_sequence_example(
         context: the features of the whole sequence, as for `encode_example`, or None.
         feature_lists: for each key, a sequence with one value a step.
     """
-    steps = wire.delimited(FEATURE_LISTS, _map(feature_lists, _feature_list))
-    return encode_example({} if context is None else context) + steps
+    lists = wire.delimited(FEATURE_LISTS, _encode_map(feature_lists, _encode_feature_list))
+    if context is None:
+        context = {}
+    return encode_example(context) + lists
 
 
-def flat_values(value: Any) -> tuple[str | None, Array | list[bytes]]:
+def flat_values(value: object) -> tuple[str | None, FlatValues]:
     """Return the dtype that stores `value` (None if nothing tells), and its flattened values."""
-    dtype, values = _exact_values(value)
-    return dtype, _narrowed(values) if dtype == "float32" else values
+    dtype, values = _flatten(value)
+    if dtype == "float32" and not isinstance(values, list):
+        values = _to_float32(values)
+    return dtype, values
 
 
-def _exact_values(value: Any) -> tuple[str | None, Any]:
-    """As `flat_values`, with floats in their own precision."""
+def _flatten(value: Any) -> tuple[str | None, FlatValues]:
+    """Do as `flat_values`, but leave floats in their own precision."""
     if type(value) is float:  # The commonest values are spared the search for nested ones.
         return "float32", np.array([value])
     if type(value) is str:
         return "bytes", [value.encode()]
     if hasattr(value, "detach"):  # A tensor, recognised without importing torch.
         tensor = value.detach().cpu()
-        is_small = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks some.
-        value = (tensor.float() if is_small else tensor).numpy()
+        if tensor.is_floating_point() and tensor.element_size() < _FLOAT32_BYTES:
+            tensor = tensor.float()  # NumPy lacks some of the small floats.
+        value = tensor.numpy()
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
-        return _numbers(np.asarray(value))
-    leaves = [] if value is None else list(_leaves(value))
-    if not leaves:
-        return ("bytes" if isinstance(value, np.ndarray) else None), []
-    if all(isinstance(leaf, _TEXT) for leaf in leaves):
-        return "bytes", [leaf.encode() if isinstance(leaf, str) else bytes(leaf) for leaf in leaves]
-    if all(isinstance(leaf, int) for leaf in leaves):
+        return _flatten_numbers(np.asarray(value))
+    if value is None:
+        return None, []
+    scalars = list(_iterate_scalars(value))
+    if not scalars:
+        if isinstance(value, np.ndarray):  # It is not numeric, so it is meant for bytes.
+            return "bytes", []
+        return None, []
+    if all(isinstance(scalar, _TEXT_TYPES) for scalar in scalars):
+        texts = [text.encode() if isinstance(text, str) else bytes(text) for text in scalars]
+        return "bytes", texts
+    if all(isinstance(scalar, int) for scalar in scalars):
         # Left to itself, NumPy turns integers that are too large into floats.
-        _check_int64(min(leaves), max(leaves))
-        return "int64", np.array(leaves, np.int64)
-    for leaf in leaves:
-        if not isinstance(leaf, (int, float)):
+        _check_int64(min(scalars), max(scalars))
+        return "int64", np.array(scalars, np.int64)
+    for scalar in scalars:
+        if not isinstance(scalar, (int, float)):
             raise ArgumentError(
-                f"expected only numbers or only str and bytes, found {type(leaf).__name__}"
+                f"expected only numbers or only str and bytes, found {type(scalar).__name__}"
             )
-    floats = np.array(leaves, np.float64)
-    if (index := first_rounded_integer(leaves, floats)) is not None:
-        raise ArgumentError(f"no float holds {leaves[index]}; store it apart from the floats")
-    return _numbers(floats)
+    floats = np.array(scalars, np.float64)
+    index = first_rounded_integer(scalars, floats)
+    if index is not None:
+        raise ArgumentError(f"no float holds {scalars[index]}; store it apart from the floats")
+    return _flatten_numbers(floats)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if hasattr(value, "__array__") and not isinstance(value, _TEXT):
-        value = value.tolist() if hasattr(value, "tolist") else np.asarray(value).tolist()
+def _iterate_scalars(value: Any) -> Iterator[Any]:
+    """Yield the scalars of nested lists and arrays, or raise if their rows differ in length."""
+    if hasattr(value, "__array__") and not isinstance(value, _TEXT_TYPES):
+        if not hasattr(value, "tolist"):
+            value = np.asarray(value)
+        value = value.tolist()
     if not isinstance(value, (list, tuple, range)):
         yield value
         return
     row_lengths = set()
     for item in value:
-        if isinstance(item, (int, float, *_TEXT)):
+        if isinstance(item, _SCALAR_TYPES):
             row_lengths.add(1)
             yield item
         else:
-            row = list(_leaves(item))
+            row = list(_iterate_scalars(item))
             row_lengths.add(len(row))
             yield from row
     if len(row_lengths) > 1:
@@ -114,15 +137,15 @@ def _leaves(value: Any) -> Iterator[Any]:
         )
 
 
-def _numbers(array: Array) -> tuple[str, Array]:
-    if array.dtype.kind != "f":
-        if array.dtype == np.uint64 and array.size:
-            _check_int64(0, int(array.max()))
-        return "int64", array.astype(np.int64).ravel()
-    return "float32", array.ravel()
+def _flatten_numbers(array: Array) -> tuple[str, Array]:
+    if array.dtype.kind == "f":
+        return "float32", array.ravel()
+    if array.dtype == np.uint64 and array.size:
+        _check_int64(0, int(array.max()))
+    return "int64", array.astype(np.int64).ravel()
 
 
-def _narrowed(floats: Array) -> Array:
+def _to_float32(floats: Array) -> Array:
     try:
         with np.errstate(over="raise"):
             return floats.astype(np.float32)
@@ -139,7 +162,8 @@ def _check_int64(low: int, high: int) -> None:
         raise ArgumentError(f"{outside} does not fit in int64; store it as bytes")
 
 
-def _map(mapping: Mapping[str, Any], encode: Callable[[str, Any], bytes]) -> bytes:
+def _encode_map(mapping: Mapping[str, object], encode: Callable[[str, object], bytes]) -> bytes:
+    """Return the entries of a protobuf map, whose values are `encode(key, value)`."""
     if not isinstance(mapping, Mapping):
         raise ArgumentError(f"expected a mapping of features, not {type(mapping).__name__}")
     entries = []
@@ -147,34 +171,42 @@ def _map(mapping: Mapping[str, Any], encode: Callable[[str, Any], bytes]) -> byt
         if not isinstance(key, str):
             raise ArgumentError(f"feature keys must be str, not {key!r}")
         try:
-            entry = wire.delimited(1, key.encode()) + wire.delimited(2, encode(key, value))
+            entry = wire.delimited(ENTRY_KEY, key.encode())
+            entry += wire.delimited(ENTRY_VALUE, encode(key, value))
         except (ArgumentError, UnicodeEncodeError) as error:
             raise ArgumentError(f"cannot encode feature {key!r}: {error}") from None
-        entries.append(wire.delimited(1, entry))
+        entries.append(wire.delimited(MAP_ENTRY, entry))
     return b"".join(entries)
 
 
-def _feature(dtypes: dict[str, str], key: str, value: Any) -> bytes:
-    """Return a serialized Feature, and enter its dtype in `dtypes`."""
-    dtype, values = _exact_values(value)
+def _encode_feature(dtypes: dict[str, str], key: str, value: object) -> bytes:
+    """Return a serialized Feature, and enter its dtype in `dtypes` unless it is null."""
+    dtype, values = _flatten(value)
     if dtype is None:
         return b""
-    if dtype == "float32" and values.itemsize > 4:
-        exact, values = values, _narrowed(values)
-        require_unspoiled(exact, values)
-    if dtype != "bytes" or values != [b""]:  # Empty bytes also stand for a null among numbers.
-        dtypes[key] = dtype
     if isinstance(values, list):
-        return wire.delimited(wire.BYTES_LIST, b"".join(wire.delimited(1, v) for v in values))
+        if values != [b""]:  # Empty bytes also stand for a null among numbers.
+            dtypes[key] = dtype
+        items = b"".join(wire.delimited(LIST_ITEM, item) for item in values)
+        return wire.delimited(wire.BYTES_LIST, items)
     if dtype == "float32":
-        number, packed = wire.FLOAT_LIST, values.astype("<f4").tobytes()
+        if values.itemsize > _FLOAT32_BYTES:
+            narrowed = _to_float32(values)
+            require_unspoiled(values, narrowed)
+            values = narrowed
+        kind = wire.FLOAT_LIST
+        packed = values.astype("<f4").tobytes()
     else:
-        number, packed = wire.INT64_LIST, b"".join(map(wire.varint, values.view("u8").tolist()))
-    return wire.delimited(number, wire.delimited(1, packed) if packed else b"")
+        kind = wire.INT64_LIST
+        packed = b"".join(map(wire.varint, values.view("u8").tolist()))
+    dtypes[key] = dtype
+    if not packed:
+        return wire.delimited(kind, b"")
+    return wire.delimited(kind, wire.delimited(LIST_ITEM, packed))
 
 
-def _feature_list(_key: str, steps: Any) -> bytes:
+def _encode_feature_list(_key: str, steps: Any) -> bytes:
     is_scalar = getattr(steps, "ndim", None) == 0 or not hasattr(steps, "__iter__")
-    if is_scalar or isinstance(steps, (*_TEXT, Mapping)):
+    if is_scalar or isinstance(steps, (*_TEXT_TYPES, Mapping)):
         raise ArgumentError(f"expected a sequence of steps, not {type(steps).__name__}")
-    return b"".join(wire.delimited(1, encode_feature(step)) for step in steps)
+    return b"".join(wire.delimited(LIST_ITEM, encode_feature(step)) for step in steps)

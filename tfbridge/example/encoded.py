@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Union
+from typing import Union
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from tfbridge.arrays import STORED_AS
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.pickling import pickled_publicly
 
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-_REAL = "bool", *_INTEGERS, "float16", "float32", "float64"
-ARRAY_DTYPES = *_REAL, "complex64", "complex128", *STORED_AS
-_SCALED = "uint8", "uint16", "float32"  # Those of TensorFlow's own decoder.
+_INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_REAL_DTYPES = ("bool", *_INTEGER_DTYPES, "float16", "float32", "float64")
+ARRAY_DTYPES = (*_REAL_DTYPES, "complex64", "complex128", *STORED_AS)
+_TENSORFLOW_IMAGE_DTYPES = ("uint8", "uint16", "float32")
 
 
 @pickled_publicly
@@ -35,7 +35,7 @@ class RawArray:
     dtype: str
 
     def __init__(self, shape: Iterable[int] | int, dtype: str) -> None:
-        object.__setattr__(self, "shape", _checked_shape(shape))
+        object.__setattr__(self, "shape", _normalize_shape(shape))
         object.__setattr__(self, "dtype", _dtype_name(dtype, ARRAY_DTYPES))
         if -1 in self.shape[1:]:
             raise ArgumentError(
@@ -59,7 +59,7 @@ class SerializedTensor:
     dtype: str
 
     def __init__(self, shape: Iterable[int] | int, dtype: str) -> None:
-        object.__setattr__(self, "shape", _checked_shape(shape))
+        object.__setattr__(self, "shape", _normalize_shape(shape))
         object.__setattr__(self, "dtype", _dtype_name(dtype, ARRAY_DTYPES))
 
 
@@ -79,10 +79,11 @@ class EncodedImage:
         require_choice("channels", self.channels, (0, 1, 3, 4))
         require_choice("like", self.like, ("tensorflow", "pillow"))
         object.__setattr__(self, "channels", int(self.channels))
-        object.__setattr__(self, "dtype", _dtype_name(self.dtype, _REAL))
-        if self.like == "tensorflow" and self.dtype not in _SCALED:
+        object.__setattr__(self, "dtype", _dtype_name(self.dtype, _REAL_DTYPES))
+        if self.like == "tensorflow" and self.dtype not in _TENSORFLOW_IMAGE_DTYPES:
+            choices = ", ".join(_TENSORFLOW_IMAGE_DTYPES)
             raise ArgumentError(
-                f"TensorFlow scales an image to the range of {', '.join(_SCALED)}, and not of "
+                f"TensorFlow scales an image to the range of {choices}, and not of "
                 f'{self.dtype}. For the stored values as {self.dtype}, pass like="pillow".'
             )
 
@@ -91,15 +92,29 @@ Encoded = Union[RawArray, SerializedTensor, EncodedImage]
 ENCODED = RawArray, SerializedTensor, EncodedImage
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, Iterable) else (shape,)
+def shape_sizes(shape: Iterable[int] | int) -> Iterable[int]:
+    """Return the sizes in a `shape` argument, which may be a single size."""
+    if isinstance(shape, Iterable):
+        return shape
+    return (shape,)
+
+
+def _normalize_shape(shape: Iterable[int] | int) -> tuple[int, ...]:
+    """Check a shape and return it as a tuple, with -1 for a size that was given as None."""
     name = f"each size of shape {shape!r} that is not -1"
-    return tuple(-1 if size is None or size == -1 else require_int(name, size, 1) for size in sizes)
+    sizes = []
+    for size in shape_sizes(shape):
+        if size is None or size == -1:
+            sizes.append(-1)
+        else:
+            sizes.append(require_int(name, size, 1))
+    return tuple(sizes)
 
 
-def _dtype_name(dtype: Any, choices: tuple[str, ...]) -> str:
-    """The name of a dtype, which may also be torch's, NumPy's or TensorFlow's object."""
-    is_numpy = isinstance(dtype, type) and issubclass(dtype, np.generic)
-    name = str(getattr(np.dtype(dtype) if is_numpy else dtype, "name", dtype))
-    require_choice("dtype", name := name.removeprefix("torch."), choices)
+def _dtype_name(dtype: object, choices: tuple[str, ...]) -> str:
+    """Check a dtype and return its name. It may be torch's, NumPy's or TensorFlow's object."""
+    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+        dtype = np.dtype(dtype)
+    name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+    require_choice("dtype", name, choices)
     return name

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.example.encode import flat_values
-from tfbridge.example.encoded import ENCODED, Encoded
+from tfbridge.example.encoded import ENCODED, Encoded, shape_sizes
 from tfbridge.pickling import pickled_publicly
 
 DTYPES = ("int64", "float32", "bytes")
@@ -25,37 +25,42 @@ class FixedLen:
     Args:
         shape: the size of each dimension, or one size; `()` is a scalar.
         dtype: "int64", "float32" or "bytes".
-        default: stands in where the key is absent or has no kind set. As in TensorFlow, it needs
-            exactly as many values as the shape holds, and does not stand in for an empty list.
-            For numbers, it also stands in for one empty bytes value, which is img2dataset's null.
+        default: the value where the key is absent or has no kind set. As in TensorFlow, it needs
+            exactly as many values as the shape holds, and does not replace an empty list. For
+            numbers, it also replaces one empty bytes value, which is img2dataset's null.
     """
 
     shape: tuple[int, ...]
     dtype: str
-    default: tuple[Any, ...] | None
+    default: tuple[int | float | bytes, ...] | None
 
     def __init__(self, shape: Iterable[int] | int, dtype: str, default: Any = None) -> None:
         require_choice("dtype", dtype, DTYPES)
-        sizes = shape if isinstance(shape, Iterable) else (shape,)
         name = f"each dimension of shape {shape!r} (use VarLen for an unknown length)"
-        object.__setattr__(self, "shape", tuple(require_int(name, size, 1) for size in sizes))
+        sizes = tuple(require_int(name, size, 1) for size in shape_sizes(shape))
+        object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "default", None if default is None else self._flatten(default))
+        if default is not None:
+            default = self._flatten_default(default)
+        object.__setattr__(self, "default", default)
 
     @property
     def size(self) -> int:
         """The number of values that the shape holds."""
         return math.prod(self.shape)
 
-    def _flatten(self, default: Any) -> tuple[Any, ...]:
+    def _flatten_default(self, default: object) -> tuple[int | float | bytes, ...]:
         dtype, values = flat_values(default)
         if len(values) != self.size:
             raise ArgumentError(
                 f"shape {self.shape} needs a default of {self.size} value(s), not {len(values)}"
             )
-        if dtype != self.dtype and (dtype, self.dtype) != ("int64", "float32"):
+        is_int_for_float = dtype == "int64" and self.dtype == "float32"
+        if dtype != self.dtype and not is_int_for_float:
             raise ArgumentError(f"default={default!r} is not of dtype {self.dtype!r}")
-        return tuple(values.tolist() if isinstance(values, np.ndarray) else values)
+        if isinstance(values, np.ndarray):
+            return tuple(values.tolist())
+        return tuple(values)
 
 
 @pickled_publicly
@@ -87,7 +92,7 @@ class FeatureList:
         allow_missing: with a shape, read an absent list as empty. Otherwise it is an error.
     """
 
-    dtype: Any
+    dtype: str | Encoded
     shape: tuple[int, ...] | None
     allow_missing: bool
 
@@ -100,7 +105,8 @@ class FeatureList:
     ) -> None:
         if not isinstance(dtype, ENCODED):
             require_choice("dtype", dtype, DTYPES)
-            shape = None if shape is None else FixedLen(shape, dtype).shape
+            if shape is not None:
+                shape = FixedLen(shape, dtype).shape
         elif shape is not None:
             raise ArgumentError(f"the steps have the shape of {dtype}: leave shape={shape!r} out")
         object.__setattr__(self, "dtype", dtype)

@@ -1,6 +1,8 @@
 """The part of the protobuf wire format that Examples use.
 
-Readers take a buffer and a span of it, and return spans, so that nothing large is copied.
+A message is a series of fields. Each has a tag, which holds its number and its wire type, and then
+its content. A *span* is a start and an end in a buffer. Readers take a buffer and a span of it, and
+return spans, so that nothing large is copied.
 """
 
 from __future__ import annotations
@@ -13,11 +15,25 @@ from tfbridge.errors import CorruptRecordError, MalformedExample
 Buffer = Union[bytes, memoryview]
 Span = tuple[int, int]
 
-VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
-BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3
+# Wire types, which are the low three bits of a tag.
+VARINT = 0
+FIXED64 = 1
+DELIMITED = 2
+FIXED32 = 5
+
+# The fields of an Example and of a SequenceExample's maps, and of the lists in those.
+MAP_ENTRY = 1
+ENTRY_KEY = 1
+ENTRY_VALUE = 2
+LIST_ITEM = 1  # A value of a Feature's list, or a step of a FeatureList.
+
+# The fields of a Feature, of which one at most is set: its *kind*.
+BYTES_LIST = 1
+FLOAT_LIST = 2
+INT64_LIST = 3
 DTYPE_OF_LIST = {BYTES_LIST: "bytes", FLOAT_LIST: "float32", INT64_LIST: "int64"}
 
-UINT64_MASK = 2**64 - 1
+_UINT64_MASK = 2**64 - 1
 
 
 def malformed(problem: str) -> CorruptRecordError:
@@ -29,14 +45,18 @@ def malformed(problem: str) -> CorruptRecordError:
 
 
 def read_varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
-    """Return the unsigned value of the varint at `position`, and the position after it."""
-    value = shift = 0
-    while position < end and shift < 70:
+    """Return the unsigned value of the varint at `position`, and the position after it.
+
+    A varint has up to ten bytes of seven bits each. A byte's top bit says that another follows.
+    """
+    value = 0
+    shift = 0
+    while position < end and shift < 10 * 7:
         byte = data[position]
         position += 1
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return value & UINT64_MASK, position
+            return value & _UINT64_MASK, position
         shift += 7
     raise malformed("a varint that does not end")
 
@@ -46,16 +66,19 @@ def fields(data: Buffer, span: Span) -> Iterator[tuple[int, int, Span]]:
     position, end = span
     while position < end:
         tag, start = read_varint(data, position, end)
-        number, wire_type = tag >> 3, tag & 7
-        if not 0 < number < 2**29:
+        number = tag >> 3
+        wire_type = tag & 7
+        if not 0 < number < 2**29:  # The range that protobuf allows.
             raise malformed(f"a field numbered {number}")
         if wire_type == DELIMITED:
             length, start = read_varint(data, start, end)
             position = start + length
         elif wire_type == VARINT:
             _, position = read_varint(data, start, end)
-        elif wire_type in (FIXED32, FIXED64):
-            position = start + (4 if wire_type == FIXED32 else 8)
+        elif wire_type == FIXED32:
+            position = start + 4
+        elif wire_type == FIXED64:
+            position = start + 8
         else:
             raise malformed(f"a field of wire type {wire_type}")
         if position > end:
@@ -67,7 +90,7 @@ def submessages(data: Buffer, span: Span, last_number: int) -> Iterator[tuple[in
     """Yield the number and content of each field of a message of length-delimited fields.
 
     Only such fields, numbered 1 to `last_number`, are allowed. Protobuf would skip the others.
-    TensorFlow refuses them, which exposes foreign payloads.
+    TensorFlow refuses them, which exposes payloads that are not Examples.
     """
     for number, wire_type, content in fields(data, span):
         if wire_type != DELIMITED or number > last_number:
@@ -83,6 +106,11 @@ def varint(value: int) -> bytes:
         value >>= 7
     encoded.append(value)
     return bytes(encoded)
+
+
+def tag_for(number: int, wire_type: int) -> bytes:
+    """Encode the tag of a field."""
+    return varint(number << 3 | wire_type)
 
 
 def delimited(number: int, content: bytes) -> bytes:
