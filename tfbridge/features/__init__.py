@@ -1,1 +1,1 @@
-"""From parsed columns to fields: what each spec reads, and how a cache stores it."""
+"""Turning parsed features into arrays: what each spec reads, and how a cache stores the result."""

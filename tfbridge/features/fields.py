@@ -1,9 +1,14 @@
-"""A batch of decoded values in NumPy, and the tree of leaves that says how to make one."""
+"""The types with which a batch of records is decoded into NumPy.
+
+A *leaf* says how to read one value of an example, and a *tree* arranges leaves in the dicts and
+tuples that the user will get. Reading a leaf for a batch gives a *field*: all its *items* in one
+array, with the lengths of the nested lists that group them. Each depth of nesting is a *level*.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,21 +24,23 @@ from tfbridge.example.specs import Spec
 from tfbridge.features.hints import StoredKeys
 from tfbridge.records.format.payloads import Payloads
 
-Tree = Any  # A `Leaf`, an `Episode`, or a dict or tuple of trees.
-ImageDecoder = Callable[[memoryview, int, str], Array]  # Of data, channels and dtype.
+# A `Leaf`, an `Episode`, or a dict or tuple of trees. Only its builder knows which, at each node.
+Tree = Any
+ImageDecoder = Callable[[memoryview, int, str], Array]  # Takes the data, channels and dtype.
 
 
 class TensorSpec(NamedTuple):
     """The type of a leaf's values in any record: items of a shape, under `depth` levels of lists.
 
-    `batching` says how rows of unequal length meet: "ragged", "padded" or "stacked" (not at all).
+    `batching` says how rows of unequal length are batched: "ragged", "padded" with `padding`, or
+    "stacked", which does not allow them.
     """
 
     dtype: str
     shape: tuple[int | None, ...] = ()
     depth: int = 0
     batching: str = "ragged"
-    padding: Any = None
+    padding: Any = None  # The user's own value.
 
     @property
     def has_variable_size(self) -> bool:
@@ -44,7 +51,7 @@ class TensorSpec(NamedTuple):
 class Field(NamedTuple):
     """All items of a batch, and the lengths of the lists at each level, outermost first.
 
-    Bytes are objects, as NumPy's own strings lose trailing NULs. So are the arrays of a loose form.
+    Bytes are objects, as NumPy's own strings lose trailing NULs. So are items of variable size.
     """
 
     values: Array
@@ -87,11 +94,13 @@ class Parsed(NamedTuple):
 class Leaf(ABC):
     """One value of an example, and how to read it for a whole batch.
 
-    Subclasses are frozen dataclasses: their repr tells caches apart.
+    Subclasses are frozen dataclasses: their repr tells caches apart. Users' pickles name them and
+    their fields.
     """
 
     key: str
-    decodes_images = joins_bytes = False
+    decodes_images = False  # Whether `read` needs `Parsed.codecs`.
+    joins_bytes = False  # Whether `read` calls `Parsed.join`.
 
     @property
     @abstractmethod
@@ -118,13 +127,15 @@ class Leaf(ABC):
         return False
 
     def absence(self, parsed: Parsed, row: int, problem: str) -> RowError:
-        """An error about a record that lacks its key, with a hint from the keys that it has."""
-        start, end = parsed.payloads.starts[row], parsed.payloads.ends[row]
-        hint = StoredKeys.of(parsed.data[start:end]).hint(self.key, self.key in self.lists)
+        """Return the error for a record that lacks the key, with a hint from those that it has."""
+        start = parsed.payloads.starts[row]
+        end = parsed.payloads.ends[row]
+        stored_keys = StoredKeys.of(parsed.data[start:end])
+        hint = stored_keys.hint(self.key, is_list=self.key in self.lists)
         return self.mismatch(row, (), f"{problem} {hint}")
 
     def mismatch(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
-        """An error about the item at `place`, below lists of these lengths."""
+        """Return the error for the item at the index `place`, below lists of these lengths."""
         return RowError(row_of(place, levels), FeatureError(f"feature {self.key!r}: {problem}"))
 
 
@@ -132,10 +143,10 @@ class Leaf(ABC):
 class Episode:
     """A tree node that turns the outermost lists of the leaves in `step` into one list of trees."""
 
-    step: Any
+    step: Tree
 
 
-def leaves_of(tree: Any) -> Iterator[Leaf]:
+def leaves_of(tree: Tree) -> Iterator[Leaf]:
     """Yield the leaves of a tree, which is a leaf, an `Episode`, or a dict or tuple of trees."""
     if isinstance(tree, Leaf):
         yield tree
@@ -144,29 +155,46 @@ def leaves_of(tree: Any) -> Iterator[Leaf]:
             yield from leaves_of(branch)
 
 
-def check_episodes(tree: Any, fields: Mapping[Leaf, Field], level: int = 0) -> None:
-    """Raise `RowError` where the leaves of an `Episode` differ in their numbers of steps."""
+def check_episodes(tree: Tree, fields: Mapping[Leaf, Field], level: int = 0) -> None:
+    """Raise `RowError` where the leaves of an `Episode` differ in their numbers of steps.
+
+    `level` is the number of `Episode` nodes above `tree`.
+    """
+    if isinstance(tree, Leaf):
+        return
     if isinstance(tree, Episode):
-        first, *others = leaves_of(tree)
-        *above, steps = fields[first].lengths[: level + 1]
-        for leaf in others:
-            own = fields[leaf].lengths[level]
-            if (own != steps).any():
-                at = int((own != steps).argmax())
-                problem = f"expected {steps[at]} steps, as {first.key!r} has, found {own[at]}."
-                raise leaf.mismatch(at, above, f"{problem} Leave one of them out with features=.")
-    for branch in () if isinstance(tree, Leaf) else _branches(tree):
-        check_episodes(branch, fields, level + isinstance(tree, Episode))
+        _check_step_counts(tree, fields, level)
+        level += 1
+    for branch in _branches(tree):
+        check_episodes(branch, fields, level)
 
 
-def _branches(tree: Any) -> Any:
+def _check_step_counts(episode: Episode, fields: Mapping[Leaf, Field], level: int) -> None:
+    first, *others = leaves_of(episode)
+    *outer_levels, expected = fields[first].lengths[: level + 1]
+    for leaf in others:
+        found = fields[leaf].lengths[level]
+        is_wrong = found != expected
+        if is_wrong.any():
+            index = int(is_wrong.argmax())
+            raise leaf.mismatch(
+                index,
+                outer_levels,
+                f"expected {expected[index]} steps, as {first.key!r} has, found {found[index]}. "
+                "Leave one of them out with features=.",
+            )
+
+
+def _branches(tree: Episode | dict[str, Tree] | tuple[Tree, ...]) -> Iterable[Tree]:
     if isinstance(tree, Episode):
         return [tree.step]
-    return tree.values() if isinstance(tree, dict) else tree
+    if isinstance(tree, dict):
+        return tree.values()
+    return tree
 
 
 def row_of(place: int, levels: Sequence[Ints]) -> int:
-    """Return the batch row that holds the item at `place`, below lists of these lengths."""
+    """Return the batch row of the item at the index `place`, below lists of these lengths."""
     for lengths in reversed(levels):
         place = int(np.searchsorted(np.cumsum(lengths), place, "right"))
     return place

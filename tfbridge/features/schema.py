@@ -1,4 +1,8 @@
-"""Learning keys and dtypes from a sample, so that batches agree on them."""
+"""Learning a dataset's keys and dtypes from a sample of its records, so that all batches agree.
+
+The sample is the first records of shards spread over the dataset: the same ones on every rank.
+Damaged records are passed over here. The pass that reads them reports them, with their location.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,11 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Union
 
 import numpy as np
 
+from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import Spec, VarLen
@@ -19,9 +24,19 @@ from tfbridge.features.hints import StoredKeys
 from tfbridge.records.format.reading import read_file
 from tfbridge.records.sources.catalog import Catalog
 
-_MAX_SHARDS, _MAX_RECORDS, _MAX_BYTES = 64, 1024, 32 << 20
+Values = Union[Array, list[bytes]]  # Those of one feature in one record.
+
+
+class _SampleSize(NamedTuple):
+    max_shards: int
+    max_records: int
+    max_bytes: int
+
+
+_FULL_SAMPLE = _SampleSize(max_shards=64, max_records=1024, max_bytes=32 << 20)
+# For a check that every dataset pays for.
+_SMALL_SAMPLE = _SampleSize(max_shards=8, max_records=128, max_bytes=1 << 19)
 _CHUNK_BYTES = 1 << 17
-_GLANCE = 8, 128, 1 << 19  # The same three limits, for a look that every dataset pays for.
 
 
 class Schema(NamedTuple):
@@ -32,25 +47,25 @@ class Schema(NamedTuple):
 
 
 def sample_schema(catalog: Catalog) -> Schema:
-    """Return the schema of a sample of the records.
-
-    The sample is the first records of shards spread over the dataset: the same ones on every rank.
-    """
+    """Return the schema of a sample of the records."""
     dtypes: dict[str, str | None] = {}
-    has_lists, foreign_in = False, None
-    for path, payload in _sample(catalog):
+    has_lists = False
+    path_with_other_messages = None
+    for path, payload in _sample_payloads(catalog):
         record = (0, len(payload))
-        with contextlib.suppress(CorruptRecordError):  # The pass reports it, with its place.
+        with contextlib.suppress(CorruptRecordError):
             for stored_key, feature in decode.entries(payload, record):
                 key = decode.key_text(stored_key)
-                dtypes[key] = dtypes.get(key) or decode.feature_lists(payload, feature)[0]
-            if any(kind != wire.DELIMITED or n > 2 for n, kind, _ in wire.fields(payload, record)):
-                foreign_in = foreign_in or path
-            has_lists = has_lists or any(decode.entries(payload, record, decode.FEATURE_LISTS))
-    if foreign_in and not dtypes:
+                if dtypes.get(key) is None:
+                    dtypes[key], _ = decode.feature_lists(payload, feature)
+            if _has_unknown_fields(payload) and path_with_other_messages is None:
+                path_with_other_messages = path
+            if not has_lists:
+                has_lists = any(decode.entries(payload, record, decode.FEATURE_LISTS))
+    if path_with_other_messages and not dtypes:
         raise FeatureError(
-            f"{foreign_in}: expected Examples, found other messages, with no features. "
-            'Read the payloads with features="raw".'
+            f"{path_with_other_messages}: expected Examples, found other messages, with no "
+            'features. Read the payloads with features="raw".'
         )
     if has_lists:
         warnings.warn(
@@ -60,37 +75,51 @@ def sample_schema(catalog: Catalog) -> Schema:
             stacklevel=4,
         )
     specs: dict[str, Spec] = {key: VarLen(dtype) for key, dtype in sorted(dtypes.items()) if dtype}
-    return Schema(specs, tuple(sorted(dtypes.keys() - specs.keys())))
+    return Schema(specs, unset_keys=tuple(sorted(dtypes.keys() - specs.keys())))
 
 
-def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[Any]]:
-    """For each key, its values in the sampled records, or in all steps of its feature list."""
-    found: dict[str, list[Any]] = {}
-    for _, payload in _sample(catalog):
+def _has_unknown_fields(payload: bytes) -> bool:
+    """Return whether a message has a field that neither an Example nor a SequenceExample has."""
+    return any(
+        wire_type != wire.DELIMITED or number > decode.FEATURE_LISTS
+        for number, wire_type, _ in wire.fields(payload, (0, len(payload)))
+    )
+
+
+def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[Values]]:
+    """Return each key's values in the sampled records or, with `in_lists`, in all their steps."""
+    found: dict[str, list[Values]] = {}
+    for _, payload in _sample_payloads(catalog):
         with contextlib.suppress(CorruptRecordError):
-            context, lists = decode.decode_sequence_example(payload)
-            for key, steps in (lists if in_lists else {k: [v] for k, v in context.items()}).items():
+            context, steps_by_key = decode.decode_sequence_example(payload)
+            if not in_lists:
+                steps_by_key = {key: [values] for key, values in context.items()}
+            for key, steps in steps_by_key.items():
                 found.setdefault(key, []).extend(step for step in steps if step is not None)
     return {key: values for key, values in sorted(found.items()) if values}
 
 
-def first_records(catalog: Catalog, keys: Sequence[str]) -> list[dict[str, Any]]:
-    """For each record of a small sample, the values of those of the `keys` that it holds."""
-    records: list[dict[str, Any]] = []
-    for _, payload in _sample(catalog, *_GLANCE):
-        records.append({})
+def first_records(catalog: Catalog, keys: Sequence[str]) -> list[dict[str, Values]]:
+    """Return, for each record of a small sample, the values of those `keys` that it holds."""
+    records = []
+    for _, payload in _sample_payloads(catalog, _SMALL_SAMPLE):
+        record = {}
         with contextlib.suppress(CorruptRecordError):
-            for key, feature in decode.entries(payload, (0, len(payload))):
-                if (name := decode.key_text(key)) in keys:
-                    decode.require_countable(payload, [(key, feature)], decode.FEATURES)
-                    if (values := decode.value_of(payload, feature)) is not None:
-                        records[-1][name] = values
+            for stored_key, feature in decode.entries(payload, (0, len(payload))):
+                key = decode.key_text(stored_key)
+                if key not in keys:
+                    continue
+                decode.require_countable(payload, [(stored_key, feature)], decode.FEATURES)
+                values = decode.decode_feature(payload, feature)
+                if values is not None:
+                    record[key] = values
+        records.append(record)
     return records
 
 
 def sample_keys(catalog: Catalog) -> list[str]:
-    """The keys of the features and the feature lists in the sampled records."""
-    keys = _stored_keys(catalog)
+    """Return the keys of the features and the feature lists in the sampled records."""
+    keys = _sample_stored_keys(catalog)
     return sorted(keys.features | keys.lists)
 
 
@@ -98,27 +127,53 @@ def warn_of_absent_keys(catalog: Catalog, leaves: Iterable[Leaf]) -> None:
     """Warn of keys that records may lack, and that every sampled record does lack."""
     wanted = StoredKeys(set(), set())
     for leaf in leaves:
-        if leaf.may_be_absent:
-            (wanted.lists if leaf.lists else wanted.features).add(leaf.key)
-    if not (any(wanted) and catalog.num_records):
+        if not leaf.may_be_absent:
+            continue
+        if leaf.lists:
+            wanted.lists.add(leaf.key)
+        else:
+            wanted.features.add(leaf.key)
+    if not (wanted.features or wanted.lists) or not catalog.num_records:
         return
-    stored = _stored_keys(catalog, until=wanted)
-    absent = [(key, False) for key in sorted(wanted.features - stored.features)]
-    absent += [(key, True) for key in sorted(wanted.lists - stored.lists)]
-    if absent:
-        key, is_list = absent[0]
-        others = f" Nor are {len(absent) - 1:,} more of the keys." if absent[1:] else ""
-        warnings.warn(
-            f"feature {key!r} is in none of the sampled records, so it may always be empty or its "
-            f"default. {stored.hint(key, is_list)}{others}",
-            stacklevel=4,
-        )
+    stored = _sample_stored_keys(catalog, until=wanted)
+    absent_features = sorted(wanted.features - stored.features)
+    absent = absent_features + sorted(wanted.lists - stored.lists)
+    if not absent:
+        return
+    key = absent[0]
+    message = (
+        f"feature {key!r} is in none of the sampled records, so it may always be empty or its "
+        f"default. {stored.hint(key, is_list=not absent_features)}"
+    )
+    if len(absent) > 1:
+        message += f" Nor are {len(absent) - 1:,} more of the keys."
+    warnings.warn(message, stacklevel=4)
 
 
-def _stored_keys(catalog: Catalog, until: StoredKeys | None = None) -> StoredKeys:
-    """The keys in the sampled records, or in as few as hold all those of `until`."""
+def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
+    """Return a function that gives a key's stored dtype. It samples records on first use."""
+
+    @functools.cache
+    def sampled_values(in_lists: bool) -> dict[str, list[Values]]:
+        return sample_values(catalog(), in_lists)
+
+    def stored_dtype(key: str, in_lists: bool) -> str:
+        found = sampled_values(in_lists)
+        if key not in found:
+            hint = _sample_stored_keys(catalog()).hint(key, in_lists)
+            raise ArgumentError(
+                f"feature {key!r} is in none of the sampled records, which have {list(found)}. "
+                f"Check its spelling, or give its type. {hint}"
+            )
+        return decode.dtype_of(found[key][0])
+
+    return stored_dtype
+
+
+def _sample_stored_keys(catalog: Catalog, until: StoredKeys | None = None) -> StoredKeys:
+    """Return the keys in the sampled records. Stop early once all those of `until` are found."""
     stored = StoredKeys(set(), set())
-    for _, payload in _sample(catalog):
+    for _, payload in _sample_payloads(catalog):
         features, lists = StoredKeys.of(payload)
         stored.features.update(features)
         stored.lists.update(lists)
@@ -127,32 +182,20 @@ def _stored_keys(catalog: Catalog, until: StoredKeys | None = None) -> StoredKey
     return stored
 
 
-def dtype_learner(catalog: Callable[[], Catalog]) -> Callable[[str, bool], str]:
-    """Return a function that gives a key's stored dtype. It samples records on first use."""
-    sampled = functools.cache(lambda in_lists: sample_values(catalog(), in_lists))
-
-    def stored_dtype(key: str, in_lists: bool) -> str:
-        if key not in (found := sampled(in_lists)):
-            raise ArgumentError(
-                f"feature {key!r} is in none of the sampled records, which have {list(found)}. "
-                "Check its spelling, or give its type. "
-                f"{_stored_keys(catalog()).hint(key, in_lists)}"
-            )
-        return decode.dtype_of(found[key][0])
-
-    return stored_dtype
-
-
-def _sample(
-    catalog: Catalog, shards: int = _MAX_SHARDS, records: int = _MAX_RECORDS, size: int = _MAX_BYTES
+def _sample_payloads(
+    catalog: Catalog, size: _SampleSize = _FULL_SAMPLE
 ) -> Iterator[tuple[str, bytes]]:
-    filled = np.flatnonzero(np.diff(catalog.first_records))
-    chosen = filled[:: len(filled) // shards + 1]
+    """Yield each sampled record's file and payload."""
+    nonempty_shards = np.flatnonzero(np.diff(catalog.first_records))
+    stride = len(nonempty_shards) // size.max_shards + 1
+    chosen = nonempty_shards[::stride]
     for number in chosen:
-        path, budget = catalog.shards[number].path, size // len(chosen)
+        path = catalog.shards[number].path
+        max_records = size.max_records // len(chosen)
+        bytes_left = size.max_bytes // len(chosen)
         with contextlib.suppress(CorruptRecordError):
-            for payload in itertools.islice(read_file(path, _CHUNK_BYTES), records // len(chosen)):
+            for payload in itertools.islice(read_file(path, _CHUNK_BYTES), max_records):
                 yield path, payload
-                budget -= len(payload)
-                if budget < 0:
+                bytes_left -= len(payload)
+                if bytes_left < 0:
                     break

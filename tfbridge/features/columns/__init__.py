@@ -1,1 +1,1 @@
-"""One feature of every record of a shard: found by a scan, and kept beside the indexes."""
+"""Columns: one key's values in every record of a shard, scanned once and stored like an index."""

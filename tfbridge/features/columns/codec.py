@@ -1,4 +1,7 @@
-"""Scanning shards for one key, and keeping the result as their indexes are kept."""
+"""Scanning a shard for its *column*: the values of one key in every record.
+
+A column is kept as a sidecar, like the shard's index, so that each shard is scanned only once.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from tfbridge.errors import (
 )
 from tfbridge.example.specs import FixedLen, Spec, VarLen
 from tfbridge.features.columns import stored
-from tfbridge.features.columns.stored import DAMAGED, KINDS, Kind, ShardColumn
+from tfbridge.features.columns.stored import DAMAGED, Kind, ShardColumn
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources.catalog import Catalog, ShardSlices
@@ -57,49 +60,59 @@ class ColumnCodec:
         self._key = key
         self._has_default = has_default
         self._before_scan = before_scan
-        self._stretches = dict(zip(catalog.shards, catalog.stretches))
-        kind = "column" if with_values else "lengths"
+        self._slices = dict(zip(catalog.shards, catalog.stretches))
         if has_default:
-            kind = "nullable"
-        self._mark = hashlib.sha256(f"{kind} {key}".encode()).digest()[:16]
-        self.tag = f".{kind}-{self._mark[:8].hex()}"
+            variant = "nullable"
+        elif with_values:
+            variant = "column"
+        else:
+            variant = "lengths"
+        self._name = hashlib.sha256(f"{variant} {key}".encode()).digest()[:16]
+        self.tag = f".{variant}-{self._name[:8].hex()}"
         self._parser = backend.parser()
         self._bulk = backend.bulk_reads()
         self._join = backend.joiner() if with_values else None
 
     def scan(self, shard: Shard, is_damaged: bool) -> ShardColumn:
         self._before_scan()
-        # All of the shard, though a split may take a part: the next split may take another.
-        stretch, own = self._stretches[shard], self._catalog
-        whole = ShardSlices([stretch._replace(records=range(stretch.num_records))])
-        catalog = Catalog(whole, None, None, own.disk_cache, own.salvages, index=own.index)
-        if catalog.shards[0].fingerprint != shard.fingerprint:
-            raise FeatureError(f"{shard.path} has changed. Create the dataset again.")
-        records = np.arange(catalog.num_records)
-        cuts = np.flatnonzero(np.diff(catalog.spans(records)[1] // _BYTES_AT_ONCE)) + 1
+        catalog = self._catalog_of_whole(shard)
         parts: list[ShardColumn] = []
-        with contextlib.closing(Fetcher(catalog, True, self._bulk)) as fetcher:
-            scan = _Scan(
+        with contextlib.closing(Fetcher(catalog, in_order=True, bulk=self._bulk)) as fetcher:
+            scanner = _Scanner(
                 fetcher, self._parser, self._key, self._join, is_damaged, self._has_default
             )
             try:
-                for group in np.split(records, cuts) if len(records) else ():
-                    parts += scan.parts(group)
+                for records in _group_records(catalog):
+                    parts += scanner.read(records)
             except RowError as failure:
                 raise failure.at(catalog.describe(failure.row)) from None
         return ShardColumn.joined(parts)
 
     def serialize(self, shard: Shard, sidecar: ShardColumn) -> bytes:
-        return stored.serialize(shard.fingerprint, self._mark, sidecar)
+        return stored.serialize(shard.fingerprint, self._name, sidecar)
 
     def deserialize(self, shard: Shard, data: bytes) -> ShardColumn | None:
-        return stored.deserialize(shard.fingerprint, self._mark, data)
+        return stored.deserialize(shard.fingerprint, self._name, data)
 
     def summarize(self, shard: Shard, sidecar: ShardColumn) -> ShardColumn:
         return sidecar  # A column is always wanted whole.
 
     def header_reader(self, shard: Shard) -> None:
         return None
+
+    def _catalog_of_whole(self, shard: Shard) -> Catalog:
+        """Return a catalog of all of a shard. One split may take a part, and the next another."""
+        part = self._slices[shard]
+        whole = part._replace(records=range(part.num_records))
+        catalog = Catalog(
+            ShardSlices([whole]),
+            disk_cache=self._catalog.disk_cache,
+            salvages=self._catalog.salvages,
+            index=self._catalog.index,
+        )
+        if catalog.shards[0].fingerprint != shard.fingerprint:
+            raise FeatureError(f"{shard.path} has changed. Create the dataset again.")
+        return catalog
 
 
 def load_columns(catalog: Catalog, codec: ColumnCodec) -> list[ShardColumn]:
@@ -109,10 +122,20 @@ def load_columns(catalog: Catalog, codec: ColumnCodec) -> list[ShardColumn]:
     return [columns[shard] for shard in catalog.shards]
 
 
-class _Scan:
-    """The reading of one shard, which learns the key's kind from the first record that has it.
+def _group_records(catalog: Catalog) -> list[Ints]:
+    """Split the records of a catalog of one shard into groups of about `_BYTES_AT_ONCE`."""
+    if not catalog.num_records:
+        return []
+    records = np.arange(catalog.num_records)
+    _, offsets, _ = catalog.spans(records)
+    group_starts = np.flatnonzero(np.diff(offsets // _BYTES_AT_ONCE)) + 1
+    return np.split(records, group_starts)
 
-    Without `join`, it keeps no values.
+
+class _Scanner:
+    """Reads a key from one shard, and learns its kind from the first record that has it.
+
+    Without `join`, it keeps no values. With `is_lenient`, damaged records are marked `DAMAGED`.
     """
 
     def __init__(
@@ -124,70 +147,95 @@ class _Scan:
         is_lenient: bool,
         has_default: bool,
     ) -> None:
+        self._fetcher = fetcher
+        self._parser = parser
+        self._key = key
+        self._join = join
+        self._is_lenient = is_lenient
         self._has_default = has_default
-        self._fetcher, self._parser, self._key = fetcher, parser, key
-        self._join, self._is_lenient = join, is_lenient
         self._kind: Kind | None = None
 
-    def parts(self, records: Ints) -> list[ShardColumn]:
-        """The column of these records, in parts. Its `RowError` has a record's number."""
+    def read(self, records: Ints) -> list[ShardColumn]:
+        """Return the column of these records, in parts. A `RowError` has a record's number."""
         try:
             with remap_error_rows(records):
-                self._parser.check(payloads := self._fetcher.fetch(records))
+                payloads = self._fetcher.fetch(records)
+                self._parser.check(payloads)
                 refuse_long_lists(payloads)
-                return [self._part(payloads)]
+                return [self._parse(payloads)]
         except RowError as failure:
             if not (self._is_lenient and isinstance(failure.error, CorruptRecordError)):
                 raise
+        # Halve the records until each damaged one stands alone.
         if len(records) == 1:
             return [ShardColumn(None, np.array([DAMAGED]), np.zeros(1, int))]
-        return [part for half in np.array_split(records, 2) for part in self.parts(half)]
+        first_half, second_half = np.array_split(records, 2)
+        return self.read(first_half) + self.read(second_half)
 
-    def _part(self, payloads: Payloads) -> ShardColumn:
-        for is_list in (self._kind[1],) if self._kind else (False, True):
-            if found := self._of_any_dtype(payloads, is_list):
+    def _parse(self, payloads: Payloads) -> ShardColumn:
+        if self._kind:
+            candidates = [[self._kind]]
+        else:
+            features = [(dtype, False) for dtype in stored.DTYPES]
+            feature_lists = [(dtype, True) for dtype in stored.DTYPES]
+            candidates = [features, feature_lists]
+        for kinds in candidates:
+            if found := self._parse_as_any(payloads, kinds):
                 self._kind = found.kind
                 return found
-        return ShardColumn(None, *np.zeros((2, len(payloads.starts)), int))
+        num_records = len(payloads.starts)
+        return ShardColumn(None, np.zeros(num_records, int), np.zeros(num_records, int))
 
-    def _of_any_dtype(self, payloads: Payloads, is_list: bool) -> ShardColumn | None:
-        misfits: list[RowError] = []
-        for kind in [self._kind] if self._kind else (own for own in KINDS if own[1] == is_list):
+    def _parse_as_any(self, payloads: Payloads, kinds: list[Kind]) -> ShardColumn | None:
+        """Parse the key as the first of these kinds whose dtype fits every record, or raise."""
+        mismatches: list[RowError] = []
+        for kind in kinds:
             try:
-                return self._of_kind(payloads, kind)
+                return self._parse_as(payloads, kind)
             except RowError as failure:
                 if not isinstance(failure.error, WrongDtype):
                     raise
-                misfits.append(failure)
+                mismatches.append(failure)
         # The dtype that got furthest is that of the first record with the key.
-        furthest = max(misfits, key=lambda own: own.row)
+        furthest = max(mismatches, key=lambda mismatch: mismatch.row)
         assert isinstance(furthest.error, WrongDtype)
         raise RowError(furthest.row, FeatureError(f"{furthest.error.mismatch} {ONE_DTYPE}"))
 
-    def _of_kind(self, payloads: Payloads, kind: Kind) -> ShardColumn | None:
-        """The column, or None if no record has the key in that section."""
-        (dtype, is_list), key = kind, self._key
-        column: Column
+    def _parse_as(self, payloads: Payloads, kind: Kind) -> ShardColumn | None:
+        """Parse the key as one kind. Return None if no record so far has had it as that."""
+        dtype, is_list = kind
+        key = self._key
         if is_list:
             column, counts, _ = self._parser.parse_lists(payloads, {key: dtype})[key]
         else:
-            is_nullable = self._has_default and dtype != "bytes"
-            spec: Spec = FixedLen((), dtype, 0) if is_nullable else VarLen(dtype)
+            spec: Spec = VarLen(dtype)
+            if self._has_default and dtype != "bytes":
+                spec = FixedLen((), dtype, 0)  # With a default, the parser allows empty bytes.
             column = self._parser.parse(payloads, {key: spec}, False)[key]
             refuse_other_messages(payloads, {key: column}, {})
             counts = column.lengths
         if not (column.present.any() or self._kind):
             return None
-        found = ShardColumn(kind, counts.copy(), np.zeros(len(counts), int))
+        return self._to_shard_column(payloads, kind, column, counts)
+
+    def _to_shard_column(
+        self, payloads: Payloads, kind: Kind, column: Column, counts: Ints
+    ) -> ShardColumn:
+        dtype, is_list = kind
+        num_bytes = np.zeros(len(counts), int)
         if dtype == "bytes":
-            sizes = column.values[:, 1] - column.values[:, 0]
-            of_steps = run_sums(sizes, column.lengths)
-            found = found._replace(num_bytes=run_sums(of_steps, counts) if is_list else of_steps)
+            starts, ends = column.values.T
+            sizes = ends - starts
+            num_bytes = run_sums(sizes, column.lengths)
+            if is_list:  # The column's rows are steps.
+                num_bytes = run_sums(num_bytes, counts)
+        result = ShardColumn(kind, counts.copy(), num_bytes)
         if self._join is None:
-            return found
-        found = found._replace(step_lengths=column.lengths) if is_list else found
-        if dtype != "bytes":
-            little = column.values.astype(column.values.dtype.newbyteorder("<"))
-            return found._replace(data=little.view(np.uint8))
-        data = self._join(payloads.buffer, column.values, column.lengths)[0]
-        return found._replace(sizes=sizes, data=data)
+            return result
+        if is_list:
+            result = result._replace(step_lengths=column.lengths)
+        if dtype == "bytes":
+            data, _ = self._join(payloads.buffer, column.values, column.lengths)
+            return result._replace(sizes=sizes, data=data)
+        little_endian = column.values.astype(column.values.dtype.newbyteorder("<"))
+        return result._replace(data=little_endian.view(np.uint8))

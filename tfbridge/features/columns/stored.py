@@ -1,25 +1,33 @@
-"""One shard's column, and its stored form (see docs/views.md)."""
+"""One key's values in every record of a shard, and their file format (see docs/views.md)."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, object_array, run_bounds, split_runs
+from tfbridge.arrays import Array, Bytes, object_array, split_runs
 from tfbridge.features.fields import Field
 from tfbridge.records.format.checksums import with_checksum, without_checksum
 
 DAMAGED = -1  # In place of a record's count.
 # What a key is stored as: a dtype, and whether that is of a feature list.
 Kind = tuple[str, bool]
-KINDS = [(dtype, is_list) for is_list in (False, True) for dtype in ("int64", "float32", "bytes")]
+DTYPES = ("int64", "float32", "bytes")
+# A file holds a kind as its index here.
+_STORED_KINDS: list[Kind | None] = [
+    None,
+    *((dtype, False) for dtype in DTYPES),
+    *((dtype, True) for dtype in DTYPES),
+]
 
-_MAGIC, _VERSION = b"TFBCOLMN", 1
+_MAGIC = b"TFBCOLMN"
+_VERSION = 1
+# The magic, the version, the shard's fingerprint, and the column's name, kind and array sizes.
 _PREAMBLE = struct.Struct("<8sI16s16sI5Q")
-_DTYPES = "<i4", "<i4", "<i4", "<i4", "u1"
+_ARRAY_DTYPES = ("<i4", "<i4", "<i4", "<i4", "u1")  # Of `ShardColumn.arrays`.
 
 
 class ShardColumn(NamedTuple):
@@ -35,39 +43,52 @@ class ShardColumn(NamedTuple):
     sizes: Array = np.empty(0, "<i4")  # Of each bytes value.
     data: Bytes = np.empty(0, np.uint8)
 
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        """All its arrays, in the order in which they are stored."""
+        return self.counts, self.num_bytes, self.step_lengths, self.sizes, self.data
+
     @classmethod
     def joined(cls, parts: Sequence[ShardColumn]) -> ShardColumn:
-        """The records of `parts` end to end. Those that have a kind must agree on it."""
-        pieces: Any = zip([np.empty(0, dtype) for dtype in _DTYPES], *(own[1:] for own in parts))
-        arrays = (np.concatenate(own, dtype=own[0].dtype) for own in pieces)
-        return cls(next((own.kind for own in parts if own.kind), None), *arrays)
+        """Return the records of `parts` end to end. Those that have a kind must agree on it."""
+        kind = next((part.kind for part in parts if part.kind), None)
+        arrays = []
+        for index, dtype in enumerate(_ARRAY_DTYPES):
+            pieces = [part.arrays[index] for part in parts]
+            # The empty array allows for no parts at all.
+            arrays.append(np.concatenate([np.empty(0, dtype), *pieces], dtype=dtype))
+        return cls(kind, *arrays)
 
     def field(self, kind: Kind) -> Field:
-        """Its values, of which a damaged record has none."""
+        """Return its values as a field, in which a damaged record has none."""
         dtype, is_list = kind
-        levels = (np.maximum(self.counts, 0), self.step_lengths)[: 1 + is_list]
+        levels = [np.maximum(self.counts, 0)]
+        if is_list:
+            levels.append(self.step_lengths)
         if dtype == "bytes":
             values = object_array(split_runs(self.data.tobytes(), self.sizes))
         else:
             values = np.frombuffer(self.data, np.dtype(dtype).newbyteorder("<"))
-        return Field(values, tuple(own.astype(np.int64) for own in levels))
+        return Field(values, tuple(lengths.astype(np.int64) for lengths in levels))
 
 
 def serialize(fingerprint: bytes, name: bytes, column: ShardColumn) -> bytes:
-    """The stored form of the column that has this 16-byte `name`, in a shard."""
-    kind = KINDS.index(column.kind) + 1 if column.kind else 0
-    parts = [array.astype(dtype).tobytes() for array, dtype in zip(column[1:], _DTYPES)]
-    preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, name, kind, *map(len, parts))
+    """Return the file of a column, which has a 16-byte `name`, in the shard of `fingerprint`."""
+    kind_code = _STORED_KINDS.index(column.kind)
+    parts = [array.astype(dtype).tobytes() for array, dtype in zip(column.arrays, _ARRAY_DTYPES)]
+    preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, name, kind_code, *map(len, parts))
     return with_checksum(b"".join([preamble, *parts]))
 
 
 def deserialize(fingerprint: bytes, name: bytes, data: bytes) -> ShardColumn | None:
-    """A stored column, or None if it is damaged, or of another file, key or version."""
-    if len(body := without_checksum(data)) < _PREAMBLE.size:
+    """Read a column's file. Return None if it is damaged, or of another shard, key or version."""
+    body = without_checksum(data)
+    if len(body) < _PREAMBLE.size:
         return None
-    magic, version, *marks = _PREAMBLE.unpack_from(body)
-    if (magic, version, *marks[:2]) != (_MAGIC, _VERSION, fingerprint, name):
+    magic, version, stored_fingerprint, stored_name, kind_code, *sizes = _PREAMBLE.unpack_from(body)
+    if (magic, version, stored_fingerprint, stored_name) != (_MAGIC, _VERSION, fingerprint, name):
         return None
-    kind, cuts = marks[2], (run_bounds(marks[3:]) + _PREAMBLE.size).tolist()
-    arrays = (np.frombuffer(body[a:b], dtype) for a, b, dtype in zip(cuts, cuts[1:], _DTYPES))
-    return ShardColumn(KINDS[kind - 1] if kind else None, *arrays)
+    kind = _STORED_KINDS[kind_code]
+    parts = split_runs(body[_PREAMBLE.size :], np.array(sizes))
+    arrays = [np.frombuffer(part, dtype) for part, dtype in zip(parts, _ARRAY_DTYPES)]
+    return ShardColumn(kind, *arrays)
