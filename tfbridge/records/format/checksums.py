@@ -1,4 +1,4 @@
-"""The CRC-32 with which an index, a column, a bundle or a roster ends."""
+"""The CRC-32 at the end of the files that tfbridge caches, such as indexes and columns."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ CHECKSUM_BYTES = 4
 
 
 def with_checksum(body: bytes) -> bytes:
-    """`body`, and then its checksum."""
+    """Return `body` followed by its checksum."""
     return body + _checksum(body)
 
 
 def without_checksum(data: bytes) -> memoryview:
-    """The body of what was `with_checksum`, which is empty if that has been damaged."""
+    """Return the body that `with_checksum` was given, or an empty one if the data is damaged."""
     body = memoryview(data)[:-CHECKSUM_BYTES]
-    return body if data[len(body) :] == _checksum(body) else body[:0]
+    if data[len(body) :] != _checksum(body):
+        return body[:0]
+    return body
 
 
 def _checksum(body: bytes | memoryview) -> bytes:

@@ -1,69 +1,89 @@
-"""What a file is that does not start with a record's header, judged by its first bytes."""
+"""Recognising a file that is no TFRecord file from its first bytes, to say what to do with it."""
 
 from __future__ import annotations
 
 import re
 import struct
+from typing import NamedTuple
 
 from tfbridge.errors import CorruptRecordError, ForeignFile, describe_record
 from tfbridge.records.format import framing
 
-_CONVERT = "Convert it to TFRecord"
-_STORE_IMAGES = "Store images in records with RecordWriter"
-_MAX_BLOCK = 1 << 24
+_MAX_BLOCK_BYTES = 1 << 24
+_MAX_SNAPPY_RATIO = 22
+_MAX_LZ4_RATIO = 255
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
-# What a failed download leaves in a shard's place. That is damage, unlike the other kinds.
-_STAND_INS = {
+
+class _Advice(NamedTuple):
+    """What to do with a file: if it was given as a shard, and if to a tool that reads text."""
+
+    for_records: str
+    for_text: str
+
+
+_CONVERT = _Advice("Convert it to TFRecord", "Load it in Python and give its rows to write_records")
+_STORE_IMAGES = _Advice(
+    "Store images in records with RecordWriter", "Give folders of images to `tfbridge images`"
+)
+_UNPACK = _Advice("Unpack it", "Unpack it")
+_DECOMPRESS = _Advice("Decompress it", "Decompress it")
+_DECOMPRESS_ONCE = _Advice("Decompress it once", "Decompress it once")
+_REMOVE = _Advice("Remove it", "Remove it")
+
+# What a failed download leaves in a shard's place. That counts as damage, unlike other formats.
+_FAILED_DOWNLOADS = {
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)": (
         "an HTML or XML page, perhaps from a failed download. Download it again"
     ),
 }
-_KINDS = {
-    **_STAND_INS,
-    rb"\x83\xafp\xd1\r\x88J\?": f"an ArrayRecord or Riegeli file. {_CONVERT}",
-    rb".{257}ustar[\0 ]": "a tar archive. Unpack it",
-    rb"PAR1": f"a Parquet file. {_CONVERT}",
-    rb"ARROW1|FEA1|\xff{4}.{3}\0.\0{3}": f"an Arrow file. {_CONVERT}",
-    rb"Obj\x01": f"an Avro file. {_CONVERT}",
-    rb"ORC[\0-\x1f]": f"an ORC file. {_CONVERT}",
-    rb"SEQ[\x04-\x06]": f"a Hadoop SequenceFile. {_CONVERT}",
-    rb"\x89HDF\r\n": f"an HDF5 file. {_CONVERT}",
-    rb"SQLite format 3": f"an SQLite database. {_CONVERT}",
-    rb".{16}\xde\xc0\xef\xbe": f"an LMDB database. {_CONVERT}",
-    rb"\x0a\x23\xd7\xce": f"MXNet's RecordIO. {_CONVERT}",
-    rb"\x93NUMPY": f"a NumPy .npy file. {_CONVERT}",
-    rb"PK\x03\x04.{26}[ -~]+\.npy": f"a NumPy .npz file. {_CONVERT}",
-    rb"PK\x03\x04.{26}[ -~]+/data\.pkl": f"a file of torch.save. {_CONVERT}",
-    rb'.{4}\0{4}\{"[ -~]+"(dtype|format)"': f"a safetensors file. {_CONVERT}",
-    rb"\x80[\x04\x05]\x95|\x80[\x02-\x05]([\]}](q\0|\x94)|c[\w.]+\n|\x8a\nl)": (
-        f"a pickle. {_CONVERT}"
+# A pattern for the first bytes, what the file then is, and the advice. The first match counts.
+_FORMATS = [
+    (rb"\x83\xafp\xd1\r\x88J\?", "an ArrayRecord or Riegeli file", _CONVERT),
+    (rb".{257}ustar[\0 ]", "a tar archive", _UNPACK),
+    (rb"PAR1", "a Parquet file", _CONVERT),
+    (rb"ARROW1|FEA1|\xff{4}.{3}\0.\0{3}", "an Arrow file", _CONVERT),
+    (rb"Obj\x01", "an Avro file", _CONVERT),
+    (rb"ORC[\0-\x1f]", "an ORC file", _CONVERT),
+    (rb"SEQ[\x04-\x06]", "a Hadoop SequenceFile", _CONVERT),
+    (rb"\x89HDF\r\n", "an HDF5 file", _CONVERT),
+    (rb"SQLite format 3", "an SQLite database", _CONVERT),
+    (rb".{16}\xde\xc0\xef\xbe", "an LMDB database", _CONVERT),
+    (rb"\x0a\x23\xd7\xce", "MXNet's RecordIO", _CONVERT),
+    (rb"\x93NUMPY", "a NumPy .npy file", _CONVERT),
+    (rb"PK\x03\x04.{26}[ -~]+\.npy", "a NumPy .npz file", _CONVERT),
+    (rb"PK\x03\x04.{26}[ -~]+/data\.pkl", "a file of torch.save", _CONVERT),
+    (rb'.{4}\0{4}\{"[ -~]+"(dtype|format)"', "a safetensors file", _CONVERT),
+    (
+        rb"\x80[\x04\x05]\x95|\x80[\x02-\x05]([\]}](q\0|\x94)|c[\w.]+\n|\x8a\nl)",
+        "a pickle",
+        _CONVERT,
     ),
-    rb"PK(\x03\x04|\x05\x06)": "a zip archive. Unpack it",
-    rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": "a 7z or RAR archive. Unpack it",
-    rb"\x1f\x8b\x08": "gzip data that was compressed again. Decompress it once",
-    rb"BZh": "bzip2 data. Decompress it",
-    rb"\xfd7zXZ\0": "xz data. Decompress it",
-    rb"\x28\xb5\x2f\xfd": "Zstandard data. Decompress it",
-    rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18|LZ4Block": "LZ4 data. Decompress it",
-    rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0": "Snappy data. Decompress it",
-    rb"\xff\xd8\xff": f"a JPEG image. {_STORE_IMAGES}",
-    rb"\x89PNG": f"a PNG image. {_STORE_IMAGES}",
-    rb"GIF8[79]a|RIFF.{4}WEBP|II\*\0|MM\0\*": f"a GIF, WebP or TIFF image. {_STORE_IMAGES}",
-    rb"RIFF.{4}(WAVE|AVI )|fLaC|OggS|.{4}ftyp": f"sound or video. {_CONVERT}",
-    rb"%PDF-": "a PDF document. Remove it",
-}
+    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07", "a 7z or RAR archive", _UNPACK),
+    (rb"\x1f\x8b\x08", "gzip data that was compressed again", _DECOMPRESS_ONCE),
+    (rb"BZh", "bzip2 data", _DECOMPRESS),
+    (rb"\xfd7zXZ\0", "xz data", _DECOMPRESS),
+    (rb"\x28\xb5\x2f\xfd", "Zstandard data", _DECOMPRESS),
+    (rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18|LZ4Block", "LZ4 data", _DECOMPRESS),
+    (rb"\xff\x06\0\0sNaPpY|\x82SNAPPY\0", "Snappy data", _DECOMPRESS),
+    (rb"\xff\xd8\xff", "a JPEG image", _STORE_IMAGES),
+    (rb"\x89PNG", "a PNG image", _STORE_IMAGES),
+    (rb"GIF8[79]a|RIFF.{4}WEBP|II\*\0|MM\0\*", "a GIF, WebP or TIFF image", _STORE_IMAGES),
+    (rb"RIFF.{4}(WAVE|AVI )|fLaC|OggS|.{4}ftyp", "sound or video", _CONVERT),
+    (rb"%PDF-", "a PDF document", _REMOVE),
+]
 
 
 def refuse(path: str, head: bytes) -> None:
-    """Raise if the bytes, which are no record header, are recognisably something else."""
-    if not _is_near_header(head) and (seeming := _seeming(head)):
-        error = CorruptRecordError if seeming in _STAND_INS.values() else ForeignFile
-        raise error(
-            f"{describe_record(path, 0, 0)}: expected a TFRecord file, found what seems to be "
-            f"{seeming}, "
-            "or name only the shards with a glob."
-        )
+    """Raise if a file's first bytes, which are no valid header, are recognisably something else."""
+    if _is_damaged_header(head):
+        return
+    if description := _describe_failed_download(head):
+        raise CorruptRecordError(_refusal_message(path, description))
+    if description := _describe_other_format(head):
+        raise ForeignFile(_refusal_message(path, description))
 
 
 def binary_kind(head: bytes) -> str:
@@ -71,16 +91,16 @@ def binary_kind(head: bytes) -> str:
 
     Text can start with the same few letters, so ask only once the file has failed as text.
     """
-    kind = _by_magic_number(head)
-    if kind is None or kind in _STAND_INS.values():
+    known = _find_format(head)
+    if known is None or _describe_failed_download(head):
         return ""
-    kind = kind.replace(_CONVERT, "Load it in Python and give its rows to write_records")
-    return kind.replace(_STORE_IMAGES, "Give folders of images to `tfbridge images`")
+    name, advice = known
+    return f"{name}. {advice.for_text}"
 
 
-def unknown_start(head: bytes) -> str | None:
-    """What to say of a bad first header, unless it is plainly one that was damaged."""
-    if _is_near_header(head):
+def describe_bad_start(head: bytes) -> str | None:
+    """Describe a file whose first header is invalid. Return None if that is plainly damage."""
+    if _is_damaged_header(head):
         return None
     harm = "truncated" if len(head) < framing.HEADER.size else "damaged"
     return (
@@ -89,52 +109,93 @@ def unknown_start(head: bytes) -> str | None:
     )
 
 
-def _is_near_header(head: bytes) -> bool:
-    """Whether the CRC fits the lower half of the length, so that only the upper is damaged."""
-    return framing.starts_with_header(head[:4] + bytes(4) + head[8:12])
+def _refusal_message(path: str, description: str) -> str:
+    return (
+        f"{describe_record(path, 0, 0)}: expected a TFRecord file, found what seems to be "
+        f"{description}, or name only the shards with a glob."
+    )
 
 
-def _by_magic_number(head: bytes) -> str | None:
-    return next((kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL)), None)
+def _is_damaged_header(head: bytes) -> bool:
+    """Return whether the CRC fits the length's lower half, so that only the upper is damaged."""
+    lower_half = head[:4]
+    crc = head[8:12]
+    return framing.starts_with_header(lower_half + bytes(4) + crc)
 
 
-def _seeming(head: bytes) -> str | None:
-    if kind := _by_magic_number(head):
-        return kind
+def _describe_failed_download(head: bytes) -> str | None:
+    for pattern, description in _FAILED_DOWNLOADS.items():
+        if re.match(pattern, head, re.DOTALL):
+            return description
+    return None
+
+
+def _find_format(head: bytes) -> tuple[str, _Advice] | None:
+    for pattern, name, advice in _FORMATS:
+        if re.match(pattern, head, re.DOTALL):
+            return name, advice
+    return None
+
+
+def _describe_other_format(head: bytes) -> str | None:
+    """Return what a file seems to be and what to do with it, or None if it is unknown."""
+    if known := _find_format(head):
+        name, advice = known
+        return f"{name}. {advice.for_records}"
     if len(head) > 8 and _is_text(head):
         return f"text, starting {head[:24]!r}. Remove it"
-    return _compressed_blocks(head) if len(head) > framing.HEADER.size else None
+    if len(head) > framing.HEADER.size:
+        return _describe_compressed_blocks(head)
+    return None
 
 
 def _is_text(head: bytes) -> bool:
-    has_utf16_mark = head.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return has_utf16_mark or all(byte >= 0x20 or byte in b"\t\r\n" for byte in head)
+    if head.startswith(_UTF16_MARKS):
+        return True
+    return all(byte >= ord(" ") or byte in b"\t\r\n" for byte in head)
 
 
-def _compressed_blocks(head: bytes) -> str | None:
-    """TensorFlow's and Hadoop's blocks have no magic number, but start with sizes that agree."""
-    first, second = struct.unpack_from(">II", head)
-    if _snappy_size(head[4:], first):
+def _describe_compressed_blocks(head: bytes) -> str | None:
+    """Recognise TensorFlow's and Hadoop's compressed blocks, which have no magic number.
+
+    They start with sizes that agree: TensorFlow's with the block's compressed size, and Hadoop's
+    with its uncompressed size and then its compressed one.
+    """
+    (compressed_size,) = struct.unpack_from(">I", head)
+    if _snappy_size(head[4:], compressed_size):
         return (
             'records with TensorFlow\'s compression_type="SNAPPY". Write them again with "GZIP" '
             "or none"
         )
-    if 0 < second <= first + first // 6 + 32 and first <= _MAX_BLOCK:
-        advice = "Write it again with gzip or no codec"
-        if 0 < _snappy_size(head[8:], second) <= first:
-            return f"Snappy data from Hadoop or Spark. {advice}"
-        if second >= first // 255 and head[8] >> 4:  # A block of LZ4 opens with literal bytes.
-            return f"LZ4 data from Hadoop or Spark. {advice}"
+    size, compressed_size = struct.unpack_from(">II", head)
+    if not (0 < compressed_size <= _max_compressed_size(size) and size <= _MAX_BLOCK_BYTES):
+        return None
+    block = head[8:]
+    advice = "Write it again with gzip or no codec"
+    if 0 < _snappy_size(block, compressed_size) <= size:
+        return f"Snappy data from Hadoop or Spark. {advice}"
+    num_literals = block[0] >> 4  # A block of LZ4 opens with literal bytes.
+    if compressed_size >= size // _MAX_LZ4_RATIO and num_literals:
+        return f"LZ4 data from Hadoop or Spark. {advice}"
     return None
 
 
-def _snappy_size(block: bytes, stored: int) -> int:
-    """The size that a Snappy block of `stored` bytes would inflate to, or 0 if this is none."""
+def _snappy_size(block: bytes, compressed_size: int) -> int:
+    """Return the uncompressed size of a Snappy block, or 0 if these bytes cannot start one."""
     size = 0
-    for at, byte in enumerate(block[:4]):
-        size |= (byte & 0x7F) << 7 * at
+    for index, byte in enumerate(block[:4]):  # The size is a varint.
+        size |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
-            opens_with_literal = block[at + 1] & 3 == 0
-            is_possible = size // 22 < stored <= size + size // 6 + 32 and size <= _MAX_BLOCK
-            return size * (opens_with_literal and is_possible)
+            break
+    else:
+        return 0
+    opens_with_literal = block[index + 1] & 3 == 0
+    sizes_agree = size // _MAX_SNAPPY_RATIO < compressed_size <= _max_compressed_size(size)
+    if opens_with_literal and sizes_agree and size <= _MAX_BLOCK_BYTES:
+        return size
     return 0
+
+
+def _max_compressed_size(size: int) -> int:
+    """Return the most that Snappy makes of so many bytes."""
+    return size + size // 6 + 32

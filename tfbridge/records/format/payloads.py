@@ -1,4 +1,7 @@
-"""A batch of records in one buffer: what sources give, and decoders take."""
+"""A batch of records in one buffer: what sources give, and decoders take.
+
+A record's *frame* is its payload together with the header and footer that a file has around it.
+"""
 
 from __future__ import annotations
 
@@ -25,36 +28,40 @@ class Payloads(NamedTuple):
 
     @classmethod
     def framed(cls, buffer: Bytes, cuts: Ints) -> Payloads:
-        """The payloads of the frames that lie between these bounds."""
+        """Return the payloads of the frames that lie from each of `cuts` to the next."""
         return cls(buffer, cuts[:-1] + HEADER.size, cuts[1:] - FOOTER.size)
 
     @classmethod
     def joined(cls, payloads: Sequence[Any]) -> Payloads:
-        """A copy of payloads that were checked before."""
-        cuts = run_bounds(list(map(len, payloads)))
-        return cls(np.frombuffer(bytearray().join(payloads), np.uint8), cuts[:-1], cuts[1:])
+        """Copy bytes-like payloads, which were checked before, into one buffer with no frames."""
+        bounds = run_bounds(list(map(len, payloads)))
+        return cls(np.frombuffer(bytearray().join(payloads), np.uint8), bounds[:-1], bounds[1:])
 
     def spans(self) -> Iterator[tuple[int, int]]:
+        """Yield each payload's start and end."""
         return zip(self.starts.tolist(), self.ends.tolist())
 
     def copies(self) -> list[bytes]:
+        """Return each payload as bytes."""
         data = self.buffer.data
         return [bytes(data[start:end]) for start, end in self.spans()]
 
 
 class DamagedFrames(RowError):
-    """The first row of a batch that failed its check, with all the `errors` by row.
+    """The error of the first row of a batch that failed its check, with all the `errors` by row.
 
     It keeps the `payloads`, so that the intact ones need not be read again.
     """
 
     def __init__(self, payloads: Payloads, errors: dict[int, CorruptRecordError]) -> None:
-        super().__init__(*next(iter(errors.items())))
-        self.payloads, self.errors = payloads, errors
+        first_row = next(iter(errors))
+        super().__init__(first_row, errors[first_row])
+        self.payloads = payloads
+        self.errors = errors
 
 
 def frame_bounds(sizes: Ints) -> Ints:
-    """The bounds of frames of these sizes. Raises `RowError` for one that must not be read."""
+    """Return the bounds of frames of these sizes, or raise `RowError` for one not to be read."""
     if len(sizes) and sizes.max() - OVERHEAD > limits.current["record_bytes"]:
         row = int(sizes.argmax())
         raise RowError(row, limits.refusal("record_bytes", sizes[row] - OVERHEAD))
@@ -64,6 +71,6 @@ def frame_bounds(sizes: Ints) -> Ints:
     return run_bounds(sizes)
 
 
-def admitted(sizes: Ints) -> Ints:
-    """The sizes of frames, with 0 for those that are over the limit and so are never read."""
+def readable_sizes(sizes: Ints) -> Ints:
+    """Return the sizes of frames, with 0 for those that are over the limit and so are not read."""
     return np.where(sizes - OVERHEAD > limits.current["record_bytes"], 0, sizes)

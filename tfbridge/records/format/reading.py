@@ -1,4 +1,4 @@
-"""Reading files from start to end, with no index."""
+"""Reading TFRecord files from start to end, with no index."""
 
 from __future__ import annotations
 
@@ -30,10 +30,13 @@ def read_records(
 def read_file(path: Location, chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
     """Yield the checked payloads of one file, which may be a pipe."""
     with path.open(chunk_bytes) as file:
-        yield from payloads(path, file, file.peek(SNIFF_SIZE)[:SNIFF_SIZE])  # type: ignore[attr-defined]
+        # A pipe cannot seek back. The file is buffered, which `BinaryIO` does not declare.
+        head = file.peek(SNIFF_SIZE)[:SNIFF_SIZE]  # type: ignore[attr-defined]
+        yield from payloads(path, file, head)
 
 
 def payloads(path: str, file: BinaryIO, head: bytes) -> Iterator[bytes]:
-    """The checked payloads of an open file that starts with `head`."""
+    """Yield the checked payloads of an open file, whose first bytes are also given as `head`."""
     compression = detect_compression(path, head)
-    return walk(path, inflated(path, file, compression), checked_payload, bool(compression))
+    uncompressed = inflated(path, file, compression)
+    return walk(path, uncompressed, checked_payload, is_compressed=bool(compression))

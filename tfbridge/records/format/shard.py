@@ -1,4 +1,8 @@
-"""One TFRecord file as it was when first seen, which is read only as long as it stays so."""
+"""Identifying a TFRecord file from a little of its content, and reading it.
+
+A shard's path is *pinned* to the size and version that the file had when it was first seen. Reads
+through it raise if the file has changed since.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import struct
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format import framing
@@ -20,9 +24,19 @@ from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import CHUNK_BYTES, Location, each_as_suits
 
-_END_SIZE = 4096
-_STEP = 256  # Every rank opens every shard, so it reads as little of each as it can.
-_STAMP = struct.Struct("<Qq")
+# Every rank opens every shard, so it reads as little of each as it can.
+_END_BYTES = 4096  # So much of each end is hashed.
+_READ_STEP = 256  # A compressed start is read on by so much at a time.
+_SIZE_AND_TIME = struct.Struct("<Qq")
+_HASH_BYTES = 16
+
+
+class Writable(Protocol):
+    """A file that is open for writing bytes."""
+
+    def write(self, data: bytes, /) -> object: ...
+
+    def flush(self) -> object: ...
 
 
 class Shard(NamedTuple):
@@ -32,30 +46,44 @@ class Shard(NamedTuple):
     compression: str | None
     fingerprint: bytes  # Names its index. Without the path, so that other mounts share that.
     opening_digest: bytes  # Of the first uncompressed bytes, which copies have in common.
-    is_one_record: bool = False  # And plain, so that its first header is all the index it needs.
+    is_one_record: bool = False  # And uncompressed, so that its header is all the index it needs.
     samples: bytes = b""  # A digest of parts from across a local file, which copies share.
     ends_fingerprint: bytes = b""  # The `fingerprint` of version 0.1, which saw only the ends.
 
     @classmethod
     def at(cls, name: str, disk_cache: DiskCache | None = None) -> Shard:
-        path = (name if type(name) is LocalPath else locate(name)).pinned()
-        start, modified, tail, middle = path.glimpse(_END_SIZE + _STEP, _END_SIZE)
-        opening = head = start[:_END_SIZE]
-        compression, is_one = None, False
+        """Pin the file of this name, and identify it."""
+        location = name if type(name) is LocalPath else locate(name)
+        path = location.pinned()
+        start, modified, tail, middle = path.glimpse(_END_BYTES + _READ_STEP, _END_BYTES)
+        head = start[:_END_BYTES]
+        uncompressed_head = head
+        compression = None
+        is_one_record = False
         if framing.starts_with_header(head):
-            is_one = framing.is_only_frame(head, path.size)
+            is_one_record = framing.is_only_frame(head, path.size)
         elif compression := detect_compression(path, head[:SNIFF_SIZE]):
-            opening = _inflated_head(path, start, compression)
-        hashed = hashlib.sha256(_STAMP.pack(path.size, modified) + head + tail)
-        ends_fingerprint = hashed.digest()[:16]
-        has_samples = not path.is_remote and len(opening) == _END_SIZE  # Or that is all of it.
-        samples = hashlib.sha256(middle + tail).digest()[:16] if has_samples or middle else b""
+            uncompressed_head = _decompress_head(path, start, compression)
+
+        samples = b""
+        # A shorter head is all of the content, which `opening_digest` then covers.
+        is_long_local = not path.is_remote and len(uncompressed_head) == _END_BYTES
+        if is_long_local or middle:
+            samples = hashlib.sha256(middle + tail).digest()[:_HASH_BYTES]
+        hasher = hashlib.sha256(_SIZE_AND_TIME.pack(path.size, modified) + head + tail)
+        ends_fingerprint = hasher.digest()[:_HASH_BYTES]
         if middle:
-            hashed.update(samples)
-        fingerprint = hashed.digest()[:16]
-        digest = hashlib.sha256(opening).digest()
-        path = path.cached(disk_cache, fingerprint)
-        return cls(path, compression, fingerprint, digest, is_one, samples, ends_fingerprint)
+            hasher.update(samples)
+        fingerprint = hasher.digest()[:_HASH_BYTES]
+        return cls(
+            path=path.cached(disk_cache, fingerprint),
+            compression=compression,
+            fingerprint=fingerprint,
+            opening_digest=hashlib.sha256(uncompressed_head).digest(),
+            is_one_record=is_one_record,
+            samples=samples,
+            ends_fingerprint=ends_fingerprint,
+        )
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -66,25 +94,26 @@ class Shard(NamedTuple):
         return self.path.size
 
     def known_by_ends(self) -> Shard:
-        """The same shard, under the fingerprint by which version 0.1 named its sidecars."""
+        """Return the same shard, under the fingerprint by which version 0.1 named its sidecars."""
         return self._replace(fingerprint=self.ends_fingerprint)
 
     def open(self, chunk_bytes: int = CHUNK_BYTES, is_lenient: bool = False) -> BinaryIO:
-        """A file of the uncompressed bytes. With `is_lenient`, a damaged stream just ends."""
+        """Open the uncompressed bytes. With `is_lenient`, a damaged stream just ends."""
         return inflated(self.path, self.path.open(chunk_bytes), self.compression, is_lenient)
 
-    def inflate_into(self, spool: IO[bytes], is_lenient: bool) -> str | None:
-        """Decompress into a temporary file, and return the damage that ended that, if any."""
-        file: Any = self.open(is_lenient=is_lenient)
-        with spooling(self.path), file:
+    def inflate_into(self, spool: Writable, is_lenient: bool) -> str | None:
+        """Decompress into a temporary file. Return the damage that ended that early, or None."""
+        file: Any = self.open(is_lenient=is_lenient)  # `BinaryIO` does not declare `raw`.
+        with explain_spool_errors(self.path), file:
             shutil.copyfileobj(file, spool)
             spool.flush()
-        return file.raw.failure  # type: ignore[no-any-return]
+        failure: str | None = file.raw.failure
+        return failure
 
 
 @contextlib.contextmanager
-def spooling(path: str) -> Iterator[None]:
-    """A block that decompresses a file into the temporary directory, and says so if that fails."""
+def explain_spool_errors(path: str) -> Iterator[None]:
+    """Add to a local `OSError` that `path` was being decompressed into the temporary directory."""
     try:
         yield
     except StorageError:
@@ -98,22 +127,22 @@ def spooling(path: str) -> Iterator[None]:
 
 
 def shards_at(paths: Sequence[Location], disk_cache: DiskCache | None = None) -> list[Shard]:
-    """The `Shard` of each file."""
+    """Return the `Shard` of each file, using threads where the storage is slow."""
     return each_as_suits(lambda path: Shard.at(path, disk_cache), paths)
 
 
-def _inflated_head(path: Location, start: bytes, compression: str) -> bytes:
-    """The first uncompressed bytes of a file, for which its `start` is usually enough."""
-    member = zlib.decompressobj(WINDOW_BITS[compression])
+def _decompress_head(path: Location, start: bytes, compression: str) -> bytes:
+    """Return the first uncompressed bytes of a file, for which its `start` is usually enough."""
+    decompressor = zlib.decompressobj(WINDOW_BITS[compression])
     try:
-        head = member.decompress(start, _END_SIZE)
+        head = decompressor.decompress(start, _END_BYTES)
     except zlib.error:
         head = b""
-    if len(head) == _END_SIZE or (
-        member.eof and not member.unused_data and len(start) == path.size
-    ):
+    is_whole_file = decompressor.eof and not decompressor.unused_data and len(start) == path.size
+    if len(head) == _END_BYTES or is_whole_file:
         return head
-    # Scanning reports any damage, with its place.
+    # Scanning reports any damage, with its location.
     with contextlib.suppress(CorruptRecordError), path.open(len(start)) as file:
-        return inflated(path, file, compression, False, _STEP, _END_SIZE).read(_END_SIZE)
+        stream = inflated(path, file, compression, read_size=_READ_STEP, buffer_size=_END_BYTES)
+        return stream.read(_END_BYTES)
     return b""

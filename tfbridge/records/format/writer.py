@@ -1,8 +1,12 @@
-"""Writing one file, or a set of shards, that appears whole or not at all."""
+"""Writing one TFRecord file, or a set of shards, so that it appears whole or not at all.
+
+Records go to temporary files. A clean close *publishes* those under their final names.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
 import weakref
@@ -10,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.example.encode import example_and_dtypes
+from tfbridge.example.encode import encode_with_dtypes
 from tfbridge.example.losses import KeyTypes
 from tfbridge.records.format import framing
 from tfbridge.storage.compression import checked_compression
@@ -21,13 +25,18 @@ from tfbridge.storage.staging import ShardNames
 
 Self = TypeVar("Self", bound="_Writer")
 
-_BUFFER_BYTES, _MAX_SHARD_BUFFER = 32 << 20, 1 << 20
+_FILE_BUFFER_BYTES = 1 << 18
+_TOTAL_SHARD_BUFFER_BYTES = 32 << 20
+_MAX_SHARD_BUFFER_BYTES = 1 << 20
 
 
-def framed(record: bytes | Mapping[str, Any], key_types: KeyTypes | None = None) -> bytes:
-    """The frame of a payload, or of a mapping encoded as an Example that fits `key_types`."""
+def framed(record: bytes | Mapping[str, object], key_types: KeyTypes | None = None) -> bytes:
+    """Return a record as a file holds it, between its header and its footer.
+
+    A mapping is encoded as an Example, whose dtypes must agree with those in `key_types`.
+    """
     if isinstance(record, Mapping):
-        payload, dtypes = example_and_dtypes(record)
+        payload, dtypes = encode_with_dtypes(record)
         if key_types is not None:
             key_types.add(dtypes)
     elif isinstance(record, (bytes, bytearray, memoryview)):
@@ -40,14 +49,20 @@ def framed(record: bytes | Mapping[str, Any], key_types: KeyTypes | None = None)
 
 
 class _Writer:
-    """A writer whose output is published by a clean close, and cleared away by anything else."""
+    """A writer whose output is published by a clean close, and removed by anything else.
 
-    def __init__(self, name: str, clear: Callable[[], Any]) -> None:
-        self._name, self._clear, self._is_published = name, clear, False
+    `clean_up` removes whatever has not been published. It must not refer to the writer.
+    """
+
+    def __init__(self, name: str, clean_up: Callable[[], object]) -> None:
+        self._name = name
+        self._clean_up = clean_up
+        self._is_published = False
         self._key_types = KeyTypes()
         self._next_record = 0
-        self._unclosed = weakref.finalize(
-            self, _abandon, clear, name, type(self).__name__, os.getpid()
+        # It is alive for as long as the writer is open.
+        self._finalizer = weakref.finalize(
+            self, _finalize_unclosed, clean_up, name, type(self).__name__, os.getpid()
         )
 
     def write(self, record: bytes | Mapping[str, Any]) -> None:
@@ -56,7 +71,7 @@ class _Writer:
         A mapping is refused if a key changes type, or if float32 would spoil a value. Nothing of it
         is then written, and the writer stays open.
         """
-        if not self._unclosed.alive:
+        if not self._finalizer.alive:
             raise ArgumentError(f"cannot write to {self._name}: the writer is closed")
         try:
             frame = framed(record, self._key_types)
@@ -73,7 +88,7 @@ class _Writer:
         """Flush the output to disk and give it its name."""
         if self._is_published:
             return
-        if not self._unclosed.alive:
+        if not self._finalizer.alive:
             raise ArgumentError(f"{self._name} was not written, because of an earlier error")
         try:
             self._publish()
@@ -97,8 +112,8 @@ class _Writer:
         raise NotImplementedError
 
     def _release(self) -> None:
-        if self._unclosed.detach():
-            self._clear()
+        if self._finalizer.detach():
+            self._clean_up()
 
 
 class RecordWriter(_Writer):
@@ -112,13 +127,14 @@ class RecordWriter(_Writer):
     """
 
     def __init__(self, path: Path, compression: str | None = None) -> None:
-        compression, given = checked_compression(compression), locate(path)
+        compression = checked_compression(compression)
+        given = locate(path)
         name = os.path.realpath(given)
         if given.is_remote or (os.path.exists(name) and not os.path.isfile(name)):
             raise ArgumentError(f"cannot write to {given}: name a regular local file")
-        self._file = file = Replacement(name)
-        self._sink = sink = Sink(file.temporary, compression, 1 << 18)
-        super().__init__(name, lambda: _clear(sink, file))
+        self._file = Replacement(name)
+        self._sink = Sink(self._file.temporary, compression, _FILE_BUFFER_BYTES)
+        super().__init__(name, functools.partial(_clean_up_file, self._sink, self._file))
 
     def _append(self, frame: bytes) -> None:
         self._sink.write(frame)
@@ -155,47 +171,59 @@ class ShardedWriter(_Writer):
     ) -> None:
         if (num_shards is None) == (max_shard_bytes is None):
             raise ArgumentError("give one of num_shards and max_shard_bytes")
-        count = 1 if num_shards is None else require_int("num_shards", num_shards, 1)
+        num_sinks = 1
+        if num_shards is not None:
+            num_sinks = require_int("num_shards", num_shards, 1)
         if max_shard_bytes is not None:
             require_int("max_shard_bytes", max_shard_bytes, 1)
-        self._max_bytes, self._compression = max_shard_bytes, checked_compression(compression)
-        self._buffer = min(_BUFFER_BYTES // count, _MAX_SHARD_BUFFER)
+        self._max_bytes = max_shard_bytes
+        self._compression = checked_compression(compression)
+        self._buffer_bytes = min(_TOTAL_SHARD_BUFFER_BYTES // num_sinks, _MAX_SHARD_BUFFER_BYTES)
         self._names = ShardNames(prefix, suffix)
         self._output = self._names.output_set(overwrite).__enter__()
         super().__init__(locate(prefix), self._output.__exit__)
-        self._sinks = [self._new_sink(number) for number in range(count)]
+        self._sinks = [self._new_sink(number) for number in range(num_sinks)]
         self.num_records = 0
         self.paths: list[str] = []
 
     def _append(self, frame: bytes) -> None:
         if self._max_bytes is None:
             sink = self._sinks[self.num_records % len(self._sinks)]
-        elif (sink := self._sinks[-1]).size and sink.size + len(frame) > self._max_bytes:
-            sink.close()
-            self._sinks.append(sink := self._new_sink(len(self._sinks)))
+        else:
+            sink = self._sinks[-1]
+            if sink.size and sink.size + len(frame) > self._max_bytes:
+                sink.close()
+                sink = self._new_sink(len(self._sinks))
+                self._sinks.append(sink)
         sink.write(frame)
         self.num_records += 1
 
     def _publish(self) -> None:
-        for sink in self._sinks if self._max_bytes is None else self._sinks[-1:]:
-            sink.close()
+        if self._max_bytes is None:
+            for sink in self._sinks:
+                sink.close()
+        else:
+            self._sinks[-1].close()  # The others were closed as they filled up.
         self.paths = self._output.publish(self._names.of(len(self._sinks)))
 
     def _new_sink(self, number: int) -> Sink:
-        return self._output.sink(number, self._compression, self._buffer)
+        return self._output.sink(number, self._compression, self._buffer_bytes)
 
 
-def _clear(sink: Sink, file: Replacement) -> None:
+def _clean_up_file(sink: Sink, file: Replacement) -> None:
     with contextlib.suppress(OSError):
         sink.abandon()
     file.clear()
 
 
-def _abandon(clear: Callable[[], Any], name: str, kind: str, owner: int) -> None:
-    if os.getpid() == owner:
-        clear()
+def _finalize_unclosed(
+    clean_up: Callable[[], object], name: str, class_name: str, owner_pid: int
+) -> None:
+    """Remove the output of a writer that was never closed, and warn. A forked child leaves it."""
+    if os.getpid() == owner_pid:
+        clean_up()
         warnings.warn(
-            f"{name} was not written, because its {kind} was never closed. "
+            f"{name} was not written, because its {class_name} was never closed. "
             "Use the writer in a `with` block, or call close().",
             stacklevel=1,
         )

@@ -1,4 +1,4 @@
-"""Recognising where the global shuffle, which reads every record by itself, would crawl."""
+"""Recognising storage on which the global shuffle, which reads every record by itself, is slow."""
 
 from __future__ import annotations
 
@@ -8,23 +8,34 @@ from tfbridge.host.memory import total_memory
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.mounts import network_mount
 
-_LARGE_SPOOL, _MANY_REQUESTS = 1 << 30, 1000
+_MANY_DECOMPRESSED_BYTES = 1 << 30
+_MANY_REQUESTS = 1000
 
 
 def slowness(catalog: Catalog, num_samples: int, sample: str = "record") -> str | None:
-    """Why a global shuffle of so many samples in these files would crawl, or None."""
-    if catalog.inflated_bytes > _LARGE_SPOOL:
+    """Return why a global shuffle of so many samples in these files would be slow, or None.
+
+    `sample` is the word for one sample in that text.
+    """
+    if catalog.inflated_bytes > _MANY_DECOMPRESSED_BYTES:
         return (
             "to shuffle compressed shards, each host decompresses all of them: "
             f"{catalog.inflated_bytes / 2**30:.1f} GiB in {tempfile.gettempdir()}"
         )
-    if remote := [shard for shard in catalog.shards if shard.path.is_remote]:
-        size, cache = sum(shard.size for shard in remote), catalog.disk_cache
-        if num_samples > _MANY_REQUESTS and (cache is None or cache.limit < size):
+    remote_shards = [shard for shard in catalog.shards if shard.path.is_remote]
+    if remote_shards:
+        size = sum(shard.size for shard in remote_shards)
+        fits_in_cache = catalog.disk_cache is not None and size <= catalog.disk_cache.limit
+        if num_samples > _MANY_REQUESTS and not fits_in_cache:
             return (
                 f"to shuffle remote shards, every {sample} is requested by itself, unless "
                 f"disk_cache holds all {size} bytes"
             )
-    elif catalog.num_bytes > total_memory() and (kind := network_mount(catalog.shards[0].path)):
-        return f"the shards are on {kind} and exceed the memory, so every {sample} is a round trip"
+    elif catalog.num_bytes > total_memory():
+        mount = network_mount(catalog.shards[0].path)
+        if mount:
+            return (
+                f"the shards are on {mount} and exceed the memory, so every {sample} is a round "
+                "trip"
+            )
     return None
