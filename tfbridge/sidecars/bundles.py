@@ -1,4 +1,8 @@
-"""The indexes of very many small files, kept in 256 bundles (see docs/files.md)."""
+"""Storing the indexes of very many small shards in 256 files, the *bundles* (see docs/files.md).
+
+A bundle has a preamble, the sorted keys of its entries, the bounds of those, the entries, and a
+checksum. An entry is what an index's own file would hold. Its key is a hash of that file's name.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,6 @@ import hashlib
 import os
 import struct
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -18,42 +21,45 @@ from tfbridge.records.format.shard import Shard
 from tfbridge.storage.discovery import INDEX_SUFFIX
 from tfbridge.storage.location import Location
 
-_MAGIC, _VERSION = b"TFBUNDLE", 1
-_PREAMBLE = struct.Struct("<8sII")
+_MAGIC = b"TFBUNDLE"
+_VERSION = 1
+_PREAMBLE = struct.Struct("<8sII")  # The magic, the version and the number of entries.
+_WORD_BYTES = 8  # Of a key, and of a bound.
 
 
 class Bundles:
-    """The bundles of one kind of index in a directory. Each is read once, when it is needed.
-
-    An entry is what the index's own file would hold, and is found by that file's name.
-    """
+    """The bundles of the indexes with one `tag` in a directory. Each is read once, when needed."""
 
     def __init__(self, directory: Location, tag: str) -> None:
-        self._directory, self._tag = directory, tag
-        self._read: dict[int, _Bundle] = {}
+        self._directory = directory
+        self._tag = tag
+        self._loaded: dict[int, _Bundle] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Bundles], tuple[Location, str]]:
         return Bundles, (self._directory, self._tag)
 
     def path(self, number: int) -> Location:
         return self._directory / f"bundle-{number:02x}{self._tag}{INDEX_SUFFIX}"
 
     def find(self, number: int, name: str) -> bytes | None:
-        return (self._read.get(number) or self._load(number)).find(_key(name))
+        """Return the index of this name in a bundle, or None."""
+        bundle = self._loaded.get(number)
+        if bundle is None:
+            bundle = self._load(number)
+        return bundle.find(_key_of(name))
 
     def forget(self, number: int) -> None:
-        self._read.pop(number, None)
+        """Read a bundle again when it is next needed."""
+        self._loaded.pop(number, None)
 
     def add(self, number: int, indexes: Mapping[str, bytes]) -> None:
         """Store indexes, by their names, beside those that a bundle has."""
-        entries = {**self._load(number).entries(), **{_key(n): own for n, own in indexes.items()}}
-        keys = sorted(entries)
-        stored = [entries[key] for key in keys]
-        cuts = run_bounds(list(map(len, stored)))
-        columns = np.array(keys, "<u8").tobytes(), cuts.astype("<u8").tobytes()
-        body = b"".join([_PREAMBLE.pack(_MAGIC, _VERSION, len(keys)), *columns, *stored])
-        self.path(number).write_bytes(data := with_checksum(body))
-        self._read[number] = _Bundle(data)
+        entries = self._load(number).entries()
+        for name, index in indexes.items():
+            entries[_key_of(name)] = index
+        data = _serialize(entries)
+        self.path(number).write_bytes(data)
+        self._loaded[number] = _Bundle(data)
 
     def _load(self, number: int) -> _Bundle:
         try:
@@ -62,38 +68,66 @@ class Bundles:
             raise
         except OSError:
             data = b""
-        self._read[number] = bundle = _Bundle(data)
+        bundle = _Bundle(data)
+        self._loaded[number] = bundle
         return bundle
 
 
 def bundle_of(shard: Shard) -> int:
-    """The number of the bundle in which a shard's index belongs."""
+    """Return the number of the bundle in which a shard's index belongs."""
     return shard.fingerprint[0]
 
 
 class _Bundle:
-    """A stored bundle. One that is damaged, or of another version, is empty."""
+    """A bundle that has been read. One that is damaged, or of another version, is empty."""
 
     def __init__(self, data: bytes) -> None:
-        body, count = bytes(without_checksum(data)), 0
-        if len(body) > _PREAMBLE.size:
-            magic, version, claimed = _PREAMBLE.unpack_from(body)
-            if (magic, version) == (_MAGIC, _VERSION) and 16 * claimed + 24 <= len(body):
-                count = claimed
-        end = _PREAMBLE.size + 16 * count + 8
-        numbers = np.frombuffer(body[_PREAMBLE.size : end] if count else b"", "<u8").astype("u8")
-        self._keys, self._cuts, self._data = numbers[:count].data, numbers[count:].data, body[end:]
+        body = bytes(without_checksum(data))
+        count = _count_entries(body)
+        entries_start = _entries_start(count)
+        table = body[_PREAMBLE.size : entries_start] if count else b""
+        words = np.frombuffer(table, "<u8").astype("u8")
+        # As memoryviews, whose items are Python's ints.
+        self._keys = words[:count].data
+        self._bounds = words[count:].data
+        self._entries = body[entries_start:]
 
     def find(self, key: int) -> bytes | None:
-        at = bisect.bisect_left(self._keys, key)
-        return self._entry(at) if at < len(self._keys) and self._keys[at] == key else None
+        position = bisect.bisect_left(self._keys, key)
+        if position < len(self._keys) and self._keys[position] == key:
+            return self._entry_at(position)
+        return None
 
     def entries(self) -> dict[int, bytes]:
-        return {key: self._entry(at) for at, key in enumerate(self._keys)}
+        return {key: self._entry_at(position) for position, key in enumerate(self._keys)}
 
-    def _entry(self, at: int) -> bytes:
-        return self._data[self._cuts[at] : self._cuts[at + 1]]
+    def _entry_at(self, position: int) -> bytes:
+        return self._entries[self._bounds[position] : self._bounds[position + 1]]
 
 
-def _key(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:8], "little")
+def _serialize(entries: dict[int, bytes]) -> bytes:
+    keys = sorted(entries)
+    indexes = [entries[key] for key in keys]
+    bounds = run_bounds(list(map(len, indexes)))
+    preamble = _PREAMBLE.pack(_MAGIC, _VERSION, len(keys))
+    table = np.array(keys, "<u8").tobytes() + bounds.astype("<u8").tobytes()
+    return with_checksum(b"".join([preamble, table, *indexes]))
+
+
+def _count_entries(body: bytes) -> int:
+    """Return the number of entries that the preamble gives, or 0 if it is not valid."""
+    if len(body) <= _PREAMBLE.size:
+        return 0
+    magic, version, count = _PREAMBLE.unpack_from(body)
+    if (magic, version) != (_MAGIC, _VERSION) or _entries_start(count) > len(body):
+        return 0
+    return int(count)
+
+
+def _entries_start(count: int) -> int:
+    num_bounds = count + 1
+    return _PREAMBLE.size + _WORD_BYTES * (count + num_bounds)
+
+
+def _key_of(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:_WORD_BYTES], "little")

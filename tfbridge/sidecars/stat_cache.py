@@ -1,6 +1,7 @@
-"""What opening very many local files found, so that next time a look at their status will do.
+"""Caching the `Shard`s of very many local files by size and times, to avoid reopening them.
 
-A roster is disposable: a `_ROW` for each file, then a CRC-32, in a directory named for its version.
+The cache of one list of paths is a file with a `_ROW` for each, and then a CRC-32. It may be
+deleted at any time, and is in a directory that is named for the version of its format.
 """
 
 from __future__ import annotations
@@ -9,63 +10,70 @@ import contextlib
 import hashlib
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from tfbridge.records.format.checksums import with_checksum, without_checksum
 from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.sidecars.index_cache import MANY
 from tfbridge.sidecars.user_cache import user_cache
 from tfbridge.storage.disk_cache import DiskCache
+from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location, any_remote, each_as_suits
 
-# The size and both times of a file, then the rest of its `Shard`.
+# A file's `_status`, the number of its compression, and then the later fields of its `Shard`.
 _ROW = struct.Struct("<qqqB16s32s?16s16s")
-_NO_SAMPLES = bytes(16)
-_COMPRESSIONS = None, "gzip", "zlib"
+_COMPRESSIONS = (None, "gzip", "zlib")
+_NO_SAMPLES = bytes(16)  # What packing makes of b"".
 
 
-def remembered_shards(paths: Sequence[Location], disk_cache: DiskCache | None) -> list[Shard]:
-    """`shards_at`, which of very many local files opens only those that have been touched."""
+def identify_shards(paths: Sequence[Location], disk_cache: DiskCache | None) -> list[Shard]:
+    """Return the `Shard` of each file. Of very many local ones, open only those that changed."""
     if len(paths) < MANY or any_remote(paths):
         return shards_at(paths, disk_cache)
     name = hashlib.sha256("\0".join(paths).encode(errors="surrogatepass")).hexdigest()[:32]
-    roster = user_cache() / "rosters" / "v2" / name
-    shards = _untouched(paths, _rows_in(roster, len(paths)))
-    if touched := [number for number, shard in enumerate(shards) if shard is None]:
-        for number, shard in zip(touched, shards_at([paths[number] for number in touched])):
-            shards[number] = shard
-        rows = b"".join(map(_row, shards))
+    cache_file = user_cache() / "rosters" / "v2" / name
+    by_number = _find_unchanged(paths, _read_rows(cache_file, len(paths)))
+    changed = [number for number in range(len(paths)) if number not in by_number]
+    by_number.update(zip(changed, shards_at([paths[number] for number in changed])))
+    shards = [by_number[number] for number in range(len(paths))]
+    if changed:
+        rows = b"".join(map(_pack_row, shards))
         with contextlib.suppress(OSError):  # It only saves time.
-            roster.write_bytes(with_checksum(rows))
+            cache_file.write_bytes(with_checksum(rows))
     return shards
 
 
-def _rows_in(roster: Location, count: int) -> bytes:
+def _read_rows(cache_file: Location, count: int) -> bytes:
+    """Return the rows of a cache file, or b"" unless it is intact and has `count` of them."""
     with contextlib.suppress(OSError):
-        if len(rows := without_checksum(roster.read_bytes())) == count * _ROW.size:
+        rows = without_checksum(cache_file.read_bytes())
+        if len(rows) == count * _ROW.size:
             return bytes(rows)
     return b""
 
 
-def _untouched(paths: Sequence[Location], rows: bytes) -> list[Any]:
-    """The `Shard` of each file whose status is that of its row, and None for the others."""
+def _find_unchanged(paths: Sequence[Location], rows: bytes) -> dict[int, Shard]:
+    """Return the `Shard` of each file whose status is that of its row, by the file's number."""
     if not rows:
-        return [None] * len(paths)
+        return {}
     pinned = each_as_suits(lambda path: path.pinned(), paths)
-    return [
-        _shard(path, *row[3:]) if row[:3] == _status(path) else None
-        for path, row in zip(pinned, _ROW.iter_unpack(rows))
-    ]
+    unchanged = {}
+    for number, (path, row) in enumerate(zip(pinned, _ROW.iter_unpack(rows))):
+        size, version, touched, compression_number, *fields = row
+        if (size, version, touched) != _status(path):
+            continue
+        shard = Shard(path, _COMPRESSIONS[compression_number], *fields)
+        if shard.samples == _NO_SAMPLES:
+            shard = shard._replace(samples=b"")
+        unchanged[number] = shard
+    return unchanged
 
 
-def _shard(path: Location, compression: int, *fields: Any) -> Shard:
-    shard = Shard(path, _COMPRESSIONS[compression], *fields)
-    return shard._replace(samples=b"") if shard.samples == _NO_SAMPLES else shard
+def _pack_row(shard: Shard) -> bytes:
+    path, compression, *fields = shard
+    return _ROW.pack(*_status(path), _COMPRESSIONS.index(compression), *fields)
 
 
-def _row(shard: Shard) -> bytes:
-    return _ROW.pack(*_status(shard.path), _COMPRESSIONS.index(shard.compression), *shard[2:])
-
-
-def _status(path: Any) -> tuple[int, int, int]:
-    return path.size, path.version, path.touched
+def _status(path: Location) -> tuple[int, int, int]:
+    """Return a pinned local file's size, and when its content and its status last changed."""
+    return path.size, path.version, cast(LocalPath, path).touched
