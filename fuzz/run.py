@@ -16,6 +16,15 @@ import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+KERNEL_FILES = [
+    "backends/numba/**/*.py",
+    "**/*kernels/*.py",
+    "**/*kernel.py",
+    "**/kernels.py",
+    "images/augment/drawing/*.py",
+    "images/imagenet/crop_sampler.py",
+    "images/philox.py",
+]
 FINDINGS = ROOT / "tests" / "fixtures" / "fuzz"
 NAMES = "framing", "example", "arrays", "image", "jpeg", "tfds", "pickle"
 
@@ -24,10 +33,9 @@ def fuzz(name: str, seconds: int, scratch: Path) -> None:
     import atheris
 
     # Numba reads its kernels' bytecode, so those modules stay as they are. Atheris wants each name.
-    backends = ROOT / "tfbridge" / "backends"
-    files = [*backends.glob("numba/**/*.py"), *backends.glob("augment/*.py")]
-    files += [backends / f"{own}.py" for own in ("crop_sampler", "philox")]
-    excluded = [".".join(own.relative_to(ROOT).with_suffix("").parts) for own in files]
+    package = ROOT / "tfbridge"
+    files = [path for pattern in KERNEL_FILES for path in package.glob(pattern)]
+    excluded = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in files]
     with atheris.instrument_imports(include=["tfbridge"], exclude=excluded):
         from targets import TARGETS
 

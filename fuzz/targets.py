@@ -89,7 +89,7 @@ def flat(value: Any) -> Any:
         assert value.common_length < 0 or (value.lengths == value.common_length).all()
         return flat(value[:-1])
     if isinstance(value, dict):
-        return sorted((key, flat(own)) for key, own in value.items())
+        return sorted((key, flat(part)) for key, part in value.items())
     if isinstance(value, tuple):
         return list(map(flat, value))
     return value.tobytes() if isinstance(value, np.ndarray) else value
@@ -191,7 +191,7 @@ def jpeg_target(data: bytes, _: Path) -> None:
     corner, is_fast = rng.integers(size), bool(rng.integers(2))
     # Without memory it allocates just what it needs, so that bounds checking sees any overrun.
     tables, *others = decoder.memory()
-    memory = tables, *(own[: len(own) * rng.integers(2)] for own in others)
+    memory = tables, *(buffer[: len(buffer) * rng.integers(2)] for buffer in others)
     for area in np.r_[0, 0, size], np.r_[corner, rng.integers(corner, size) + 1]:
         if len(words := decoder.decode_area(stored, area, is_fast, memory)):
             mended = read_jpeg(data).data  # Of flaws that simplejpeg alone stops at.
@@ -307,9 +307,9 @@ def tfds_seeds() -> list[bytes]:
     ]
     lines = ((described, node("FeaturesDict", "featuresDict", features={"x": x})) for x, _ in cases)
     return [
-        "\n".join([*map(json.dumps, own), "train[1:80%]+all", ""]).encode()
+        "\n".join([*map(json.dumps, documents), "train[1:80%]+all", ""]).encode()
         + tfbridge.encode_example(record)
-        for own, (_, record) in zip(lines, cases)
+        for documents, (_, record) in zip(lines, cases)
     ]
 
 

@@ -52,7 +52,9 @@ def prepare(directory, features=PICTURES, splits=None, **info):
     for name, shards in splits.items():
         for number, records in enumerate(shards):
             write(directory / f"toy-{name}.tfrecord-{number:05d}-of-{len(shards):05d}", records)
-    listed = [{"name": n, "shardLengths": [str(len(s)) for s in own]} for n, own in splits.items()]
+    listed = [
+        {"name": n, "shardLengths": [str(len(s)) for s in shards]} for n, shards in splits.items()
+    ]
     info = {"name": "toy", "version": directory.name, "splits": listed, **info}
     (directory / "dataset_info.json").write_text(json.dumps(info))
     if features is not None:

@@ -26,18 +26,19 @@ SPECIAL = "__len__", "__iter__", "__getitem__", "__getitems__", "__enter__", "__
 
 def parameters(function):
     """Each one's name, kind and default. The default is None where there is none."""
-    return [
-        [own.name, own.kind.name, None if own.default is own.empty else repr(own.default)]
-        for own in inspect.signature(function).parameters.values()
-    ]
+    described = []
+    for parameter in inspect.signature(function).parameters.values():
+        default = None if parameter.default is parameter.empty else repr(parameter.default)
+        described.append([parameter.name, parameter.kind.name, default])
+    return described
 
 
 def takes_every_call_of(old, new):
-    positional = [own for own in old if own[1] == "POSITIONAL_OR_KEYWORD"]
-    added = [own for own in new if own not in old]
+    positional = [parameter for parameter in old if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+    added = [parameter for parameter in new if parameter not in old]
     return (
         new[: len(positional)] == positional
-        and all(own in new for own in old)
+        and all(parameter in new for parameter in old)
         and all(default is not None or kind.startswith("VAR") for _, kind, default in added)
     )
 

@@ -39,10 +39,15 @@ def record(episode, length):
     }
 
 
-def rlds(directory, lengths=LENGTHS, step=STEP, change=lambda own, _: own, compression=None):
+def rlds(directory, lengths=LENGTHS, step=STEP, change=lambda stored, _: stored, compression=None):
     """A dataset with these episodes in each shard. `change` gets each record and its number."""
     numbers = iter(range(10**6))
-    shards = [[change(record(e := next(numbers), n), e) for n in own] for own in lengths]
+
+    def next_episode(length):
+        number = next(numbers)
+        return change(record(number, length), number)
+
+    shards = [list(map(next_episode, shard_lengths)) for shard_lengths in lengths]
     features = {
         "steps": sequence(features_dict(**step), "Dataset"),
         "about": features_dict(name=TEXT),
@@ -83,7 +88,7 @@ def columns(*keys, **more):
 
 def flip_bit(directory, data):
     """Damage the one place that holds these bytes, as a disk would: with the file's time kept."""
-    (path,) = (own for own in shards_of(directory) if data in own.read_bytes())
+    (path,) = (shard for shard in shards_of(directory) if data in shard.read_bytes())
     content, status = bytearray(path.read_bytes()), path.stat()
     content[content.index(data) + len(data) - 20] ^= 4
     with open(path, "r+b") as file:

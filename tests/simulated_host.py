@@ -39,7 +39,7 @@ class Host:
             (point / name).parent.mkdir(parents=True, exist_ok=True)
             (point / name).write_text(f"{text}\n")
         kind = f"cgroup cgroup rw,{controllers}" if controllers else "cgroup2 cgroup2 rw,nsdelegate"
-        fields = (own.replace("\\", r"\134").replace(" ", r"\040") for own in (root, str(point)))
+        fields = (path.replace("\\", r"\134").replace(" ", r"\040") for path in (root, str(point)))
         self._mounts.append(f"30 22 0:27 {' '.join(fields)} rw,nosuid shared:9 - {kind}")
         self._memberships.append(f"{len(self._mounts) if controllers else 0}:{controllers}:{group}")
         (self._directory / "mountinfo").write_text("\n".join(self._mounts) + "\n")

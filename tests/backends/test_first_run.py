@@ -20,7 +20,9 @@ CROP = transforms.Compose(
 @pytest.fixture
 def path(tmp_path):
     records = image_records([encoded(picture(40, 50, number)) for number in range(60)])
-    return write(tmp_path / "f", [{**own, "input_ids": [n, 0, 7]} for n, own in enumerate(records)])
+    return write(
+        tmp_path / "f", [{**record, "input_ids": [n, 0, 7]} for n, record in enumerate(records)]
+    )
 
 
 @pytest.fixture
@@ -113,7 +115,7 @@ def test_without_a_process_to_compile_in_it_compiles_in_place(path, monkeypatch)
 
 
 def test_ranks_that_wait_compile_a_kernel_once_between_them(tmp_path):
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "user_kernel.py").write_text(
         "from tfbridge.backends.numba.jit import kernel\n"
         "@kernel('float64(float64[::1])')\n"
         "def spread(values):\n"
@@ -126,7 +128,7 @@ def test_ranks_that_wait_compile_a_kernel_once_between_them(tmp_path):
 
         def misses(_):
             barrier.wait()
-            from own import spread
+            from user_kernel import spread
             return sum(spread.stats.cache_hits.values()) == 0
 
         context = multiprocessing.get_context("fork")

@@ -29,13 +29,16 @@ def test_kernels_compile_from_a_zip_archive(tmp_path):
 
 
 def test_each_processor_has_cache_files_of_its_own(tmp_path):
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "user_kernel.py").write_text(
         "from tfbridge.backends.numba.jit import kernel\n"
         "@kernel('int64(int64)')\n"
         "def double(number):\n"
         "    return 2 * number\n"
     )
     for processor in {}, {"NUMBA_CPU_NAME": "generic"}:
-        run(tmp_path / "own.py", env={"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), **processor})
+        run(
+            tmp_path / "user_kernel.py",
+            env={"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), **processor},
+        )
     names = [path.name for path in (tmp_path / "kernels").rglob("*double*.nbi")]
     assert sorted("generic" in name for name in names) == [False, True]

@@ -57,10 +57,13 @@ def assert_arrived(gpu, batch):
     tensors = tensors_in(batch)
     assert tensors
     if gpu is None:
-        assert all(own.is_cuda for own in tensors)
+        assert all(tensor.is_cuda for tensor in tensors)
         return
     assert len(gpu.copies) == len(tensors)
-    assert all(own.is_pinned and own.bytes_spanned == own.num_bytes for own in gpu.copies)
+    assert all(
+        transfer.is_pinned and transfer.bytes_spanned == transfer.num_bytes
+        for transfer in gpu.copies
+    )
     assert threading.get_ident() not in gpu.pinning_threads
 
 
@@ -87,8 +90,8 @@ def test_a_loader_moves_it_however_it_is_nested(gpu, tmp_path, kind):
     (found,) = Loader(dataset, device="cuda")
     assert_arrived(gpu, found)
     assert plain(found) == plain(batch)
-    for own in found["alone"], found["in"][0][0], found["rows"].values[0]:
-        assert (type(own), own.dtype, vars(own)) == (type(given), given.dtype, vars(given))
+    for tensor in found["alone"], found["in"][0][0], found["rows"].values[0]:
+        assert (type(tensor), tensor.dtype, vars(tensor)) == (type(given), given.dtype, vars(given))
 
 
 def awkward_rows(_):
@@ -102,7 +105,7 @@ def varying(directory, **options):
     """TFDS images of varying size: alone, and in a list for each record."""
     features = {"one": image(-1, -1, 3), "many": sequence(image(-1, -1, 1)), "id": tensor("int32")}
     images = [encoded(picture(5 + n, 9 - n, n), "PNG") for n in range(4)]
-    records = [{"one": own, "many": images[: n + 1], "id": n} for n, own in enumerate(images)]
+    records = [{"one": image, "many": images[: n + 1], "id": n} for n, image in enumerate(images)]
     prepare(directory / "1.0.0", features, {"train": [records]})
     return TFDSDataset(directory / "1.0.0", as_supervised=False, batch_size=2, **options)
 
@@ -148,6 +151,6 @@ def test_a_dataloader_pins_every_batch(gpu, tmp_path, forking, name, workers):
     found = list(DataLoader(dataset, None, num_workers=workers, pin_memory=gpu is None))
     if gpu is not None:  # A DataLoader pins only where it sees a real GPU, with this function.
         found = pin_memory(found)
-    assert {is_pinned(own) for own in tensors_in(found)} == {True}
+    assert {is_pinned(tensor) for tensor in tensors_in(found)} == {True}
     dataset.set_epoch(0)
     assert plain(found) == plain(list(dataset))

@@ -150,7 +150,7 @@ def job(tmp_path_factory):
 
 
 def flat(steps):
-    return [number for step in steps for own in step for number in own]
+    return [number for step in steps for batch in step for number in batch]
 
 
 class TestUnderTorchrun:

@@ -28,7 +28,9 @@ def runtime(host, monkeypatch):
     """The runtime of rank 5 of 8, the second of the 4 that torch_xla has spawned on its host."""
     answers = {"global_ordinal": 5, "world_size": 8, "local_ordinal": 1, "local_device_count": 4}
     answers.update(addressable_device_count=1, process_count=8, is_spmd=False)
-    module = SimpleNamespace(**{name: lambda own=own: own for name, own in answers.items()})
+    module = SimpleNamespace(
+        **{name: lambda answer=answer: answer for name, answer in answers.items()}
+    )
     monkeypatch.setitem(sys.modules, "torch_xla.runtime", module)
     monkeypatch.setattr(multiprocessing, "parent_process", multiprocessing.current_process)
     host.launch(PJRT_LOCAL_PROCESS_RANK=1, PJRT_LOCAL_PROCESS_COUNT=4)

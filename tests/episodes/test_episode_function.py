@@ -110,7 +110,7 @@ def test_logs_share_memory_for_as_long_as_they_agree():
     ):
         for chunk in chunks:
             log.append(chunk)
-    assert [bytes(own.data()) for own in (first, second, third)] == [b"abcdef", b"abcdefg", b"abcx"]
+    assert [bytes(log.data()) for log in (first, second, third)] == [b"abcdef", b"abcdefg", b"abcx"]
     assert first._memory is second._memory is not third._memory
 
 
@@ -193,7 +193,7 @@ def test_a_lazy_column_is_changed_as_an_array_is_and_reads_nothing(data, no_read
         lambda c: c[:, 0, :, [0, 1]].swapaxes(0, 1),
         lambda c: c - c[0],
         lambda c: c.reshape(len(c), -1),
-        lambda c: [own.max() for own in c],
+        lambda c: [value.max() for value in c],
     ],
 )
 def test_anything_else_reads_the_values_with_a_warning(data, change):
@@ -216,7 +216,7 @@ def test_no_change_in_place_is_lost(data):
 def test_text_and_single_values(data):
     episode = columns(
         "id",
-        lower=lambda s: [own.decode().upper() + "é" for own in s["words"]],
+        lower=lambda s: [word.decode().upper() + "é" for word in s["words"]],
         varied=lambda s: [b"\0" * (n % 3) for n in s["id"]],
         fixed=lambda s: np.char.add("n", s["id"].astype(str)),
         same=lambda _: "toy",

@@ -96,7 +96,7 @@ def test_ranks_that_start_together_divide_the_scan(tmp_path):
     with ThreadPoolExecutor() as pool:
         ranks = pool.map(lambda n: run_code(code, data, tmp_path / "busy", n).stdout.split(), "01")
     first, second = ranks
-    assert first and second and sorted(first + second) == [own.name for own in shards_of(data)]
+    assert first and second and sorted(first + second) == [shard.name for shard in shards_of(data)]
 
 
 def test_the_command_builds_it_ahead(data, cli, scans, tmp_path):
@@ -120,7 +120,9 @@ def test_a_stored_index_of_version_1_is_used_as_it_is(tmp_path, scans):
         return {**episode["steps"], "name": episode["about"]["name"]}
 
     batch = one_batch(stored, index_dir=stored / "indexes", episode=with_name)
-    digests = {k: hashlib.sha256(repr(own).encode()).hexdigest() for k, own in plain(batch).items()}
+    digests = {
+        k: hashlib.sha256(repr(column).encode()).hexdigest() for k, column in plain(batch).items()
+    }
     assert digests == expected["digests"] and scans == []
 
 

@@ -36,7 +36,7 @@ def packed(tmp_path_factory):
 
 def rows_of(batches):
     return [
-        {key: own[row] for key, own in plain(b).items()}
+        {key: column[row] for key, column in plain(b).items()}
         for b in batches
         for row in range(len(b["id"]))
     ]
@@ -68,9 +68,13 @@ def test_every_frame_comes_once_an_epoch_over_any_ranks(data, shuffle, ranks, ke
 def test_a_resume_on_other_ranks_gives_the_same_global_batches(data, is_mixed):
     def loaders(ranks):
         for rank in range(ranks):
-            own = {"batch_size": 12 // ranks, "rank": rank, "world_size": ranks, "seed": 3}
+            placement = {"batch_size": 12 // ranks, "rank": rank, "world_size": ranks, "seed": 3}
             members = [Frames(data, split=split, **RANDOM) for split in ("train[:4]", "train[4:]")]
-            yield Loader(Mix(members, [3, 1], **own) if is_mixed else Frames(data, **RANDOM, **own))
+            yield Loader(
+                Mix(members, [3, 1], **placement)
+                if is_mixed
+                else Frames(data, **RANDOM, **placement)
+            )
 
     def global_batches(ranks):
         return [rows_of(step) for step in zip(*ranks)][:-1]  # The last has filler.
@@ -113,7 +117,7 @@ def test_a_state_records_the_frame_counts(data, other, is_mixed):
 
 def test_a_state_moves_to_a_compressed_copy_unless_it_is_streamed(data, packed):
     def pair(**options):
-        return [Loader(Frames(own, batch_size=4, **options)) for own in (data, packed)]
+        return [Loader(Frames(directory, batch_size=4, **options)) for directory in (data, packed)]
 
     plain_files, compressed = pair()
     compressed.load_state_dict(plain_files.state_dict())
@@ -147,7 +151,7 @@ def test_any_order_and_compression_gives_the_same_frames(data, packed, shuffle, 
     frames = Frames(
         packed if compression else data, shuffle=shuffle, batch_size=7, **RANDOM, **options
     )
-    assert sorted(rows_of(frames), key=lambda own: own["id"]) == rows_of(
+    assert sorted(rows_of(frames), key=lambda row: row["id"]) == rows_of(
         [one_batch(data, **RANDOM)]
     )
 

@@ -46,10 +46,10 @@ def test_resize_is_a_side_a_pair_or_a_dict(data, resize, front, wrist):
 
 def test_every_kind_of_image_has_tensorflows_pixels_twice_running(tmp_path):
     kinds = [list(jpeg_kinds(picture(12, 16, seed)).values()) for seed in (0, 1)]
-    images = [own for pair in zip(*kinds) for own in pair]
+    images = [data for pair in zip(*kinds) for data in pair]
     images += [encoded(picture(12, 16).convert(mode), "PNG") for mode in ("RGB", "RGBA", "L", "P")]
-    rlds(tmp_path, [[len(images)]], change=lambda own, _: {**own, f"steps/{FRONT}": images})
-    assert plain(one_batch(tmp_path)[FRONT]) == [decode_image(own).tolist() for own in images]
+    rlds(tmp_path, [[len(images)]], change=lambda record, _: {**record, f"steps/{FRONT}": images})
+    assert plain(one_batch(tmp_path)[FRONT]) == [decode_image(data).tolist() for data in images]
 
 
 def test_maps_of_labels_are_not_resized(tmp_path):
@@ -106,11 +106,11 @@ def test_augment_gives_what_the_transform_gives_for_the_resized_image(
     options = {"windows": {FRONT: [[-1, 0]]}, "resize": resize, "backend": backend}
     found = one_batch(data, augment={FRONT: transform}, **options)
     resized = one_batch(data, **options)
-    for own, stored in zip(found[FRONT].flatten(0, 2), resized[FRONT].flatten(0, 2)):
+    for pixels, stored in zip(found[FRONT].flatten(0, 2), resized[FRONT].flatten(0, 2)):
         expected = transform(Image.fromarray(stored.numpy()))
         if isinstance(expected, Image.Image):
             expected = torch.from_numpy(np.atleast_3d(np.array(expected)))
-        assert own.dtype == expected.dtype and torch.equal(own, expected)
+        assert pixels.dtype == expected.dtype and torch.equal(pixels, expected)
     assert torch.equal(found[WRIST], resized[WRIST])
 
 
@@ -134,10 +134,10 @@ def test_a_window_and_its_goal_share_their_draws_and_cameras_do_not(data, transf
     options = {"windows": {"a": [-1, 0, 1]}, "goal": ["a"], "augment": transform}
     frames = in_order(data, split="train[3:4]", episode=columns(a=still, b=still), **options)
     first = plain(list(frames))
-    assert all(own["a"] == [own["goal/a"]] * 3 for own in first)
-    assert sum(own["b"] != own["goal/a"] for own in first) >= 6
+    assert all(frame["a"] == [frame["goal/a"]] * 3 for frame in first)
+    assert sum(frame["b"] != frame["goal/a"] for frame in first) >= 6
     frames.set_epoch(0)
-    assert len({str(own["b"]) for own in first}) >= 5 and plain(list(frames)) == first
+    assert len({str(frame["b"]) for frame in first}) >= 5 and plain(list(frames)) == first
     frames.set_epoch(1)
     assert plain(list(frames)) != first
 
@@ -157,7 +157,9 @@ def test_a_transform_gets_each_frame_seeded(data):
         return frame["id"], frame[FRONT].float().mean(), torch.rand(())
 
     numbers, means, draws = one_batch(data, transform=transform)
-    assert torch.equal(means, torch.stack([own.float().mean() for own in one_batch(data)[FRONT]]))
+    assert torch.equal(
+        means, torch.stack([image.float().mean() for image in one_batch(data)[FRONT]])
+    )
     shuffled = {int(n): draw for n, _, draw in Frames(data, transform=transform)}
     assert [shuffled[n] for n in numbers.tolist()] == list(draws) and len(draws.unique()) == 20
 
@@ -174,7 +176,9 @@ def any_size(tmp_path):
 
 def test_images_of_any_size_are_a_list_unless_resized(any_size):
     batch = one_batch(any_size, split="train[:4]", windows={FRONT: [-1, 0]})
-    assert [own.shape for own in batch[FRONT]] == [(2, 5 + n, 9, 3) for n in batch["episode_index"]]
+    assert [window.shape for window in batch[FRONT]] == [
+        (2, 5 + n, 9, 3) for n in batch["episode_index"]
+    ]
     cropped = one_batch(any_size, split="train[:4]", augment=t.CenterCrop((5, 9)))[FRONT]
     assert cropped.shape == (12, 5, 9, 3) and torch.equal(cropped[0], batch[FRONT][0][1])
     with pytest.raises(FeatureError, match=r"episode 4, step 2: .*one shape throughout a window"):
@@ -216,7 +220,13 @@ def test_a_small_cache_and_one_of_any_size(any_size):
 
 def test_caches_of_different_frames_do_not_meet(data):
     changes = [lambda s: s["wrist"], lambda s: s["wrist"][::-1], lambda s: s["wrist"][..., ::-1]]
-    options = [{"episode": columns(a=own), "resize": side} for own in changes for side in (None, 4)]
-    cached = [in_order(data, cache=1 << 20, **own) for own in options]
-    assert plain(list(map(list, cached))) == [plain(list(in_order(data, **own))) for own in options]
-    assert Mix(cached[::2], [1, 1, 1]).cached_bytes == sum(own.cached_bytes for own in cached[::2])
+    options = [
+        {"episode": columns(a=change), "resize": side} for change in changes for side in (None, 4)
+    ]
+    cached = [in_order(data, cache=1 << 20, **chosen) for chosen in options]
+    assert plain(list(map(list, cached))) == [
+        plain(list(in_order(data, **chosen))) for chosen in options
+    ]
+    assert Mix(cached[::2], [1, 1, 1]).cached_bytes == sum(
+        dataset.cached_bytes for dataset in cached[::2]
+    )

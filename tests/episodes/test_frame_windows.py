@@ -51,7 +51,7 @@ def test_frames_of_a_real_directory_are_the_steps_of_its_episodes(shared_data):
     frames = plain(Frames("episodes", **options))
     assert len(frames) == len(steps) > 30
     for frame, step in zip(frames, steps):
-        seen = {f"observation/{key}": own for key, own in step.pop("observation").items()}
+        seen = {f"observation/{key}": value for key, value in step.pop("observation").items()}
         assert frame.items() > {**step, **seen}.items()
 
 
@@ -201,7 +201,7 @@ def test_a_bad_argument_is_refused_before_any_scan(data, cache, options, message
 
 def test_an_episodes_text_that_is_absent_is_empty(tmp_path):
     def without_name(record, number):
-        return {key: own for key, own in record.items() if key != "about/name" or number}
+        return {key: value for key, value in record.items() if key != "about/name" or number}
 
     def named(episode):
         ids = episode["steps"]["id"]

@@ -42,8 +42,8 @@ def test_statistics_are_of_all_steps_before_keep_and_normalising(data, episode):
         expected = [values.mean(0), values.std(0), values.min(0), values.max(0)]
         expected += list(np.quantile(values, [0.01, 0.99], axis=0))
         assert list(frames.statistics(key)) == list(FIGURES)
-        for own, other in zip(frames.statistics(key).values(), expected):
-            assert own.shape == values.shape[1:] and np.allclose(own, other, rtol=1e-12)
+        for figure, other in zip(frames.statistics(key).values(), expected):
+            assert figure.shape == values.shape[1:] and np.allclose(figure, other, rtol=1e-12)
 
 
 def test_statistics_need_finite_numbers(data):
@@ -138,21 +138,23 @@ def test_the_file_is_openvlas_and_has_the_figures_in_use(data, tmp_path):
     assert content["own"]["proprio"]["max"] == [5004]
     assert content["given"]["proprio"] == dict.fromkeys(FIGURES, [0, 0])  # noqa: RUF024
     assert content["given"]["action"].items() > given.items()
-    assert [(own["num_transitions"], own["num_trajectories"]) for own in content.values()] == [
+    assert [
+        (entry["num_transitions"], entry["num_trajectories"]) for entry in content.values()
+    ] == [
         (20, 5),
         (8, 2),
     ]
 
     read = Normalizer("quantiles", read_statistics(path, "given")["action"])
     assert np.allclose(read([[1.5, 9]]), [[0.5, 9]])
-    for name, own in read_statistics(path, "own")["action"].items():
-        assert np.array_equal(own, datasets["own"].statistics("action")[name])
+    for name, figure in read_statistics(path, "own")["action"].items():
+        assert np.array_equal(figure, datasets["own"].statistics("action")[name])
     for name in None, "other":
         with pytest.raises(ValueError, match=r"has the datasets \['own', 'given'\]"):
             read_statistics(path, name)
 
 
-OCTO = {name.replace("q", "p"): own for name, own in FIGURES.items()}
+OCTO = {name.replace("q", "p"): figure for name, figure in FIGURES.items()}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -168,7 +170,7 @@ OCTO = {name.replace("q", "p"): own for name, own in FIGURES.items()}
 def test_the_files_of_openvla_octo_and_openpi(tmp_path, content, encoding):
     (tmp_path / "file").write_text(json.dumps(content), encoding)
     assert {
-        k: own.tolist() for k, own in read_statistics(tmp_path / "file")["action"].items()
+        k: figure.tolist() for k, figure in read_statistics(tmp_path / "file")["action"].items()
     } == FIGURES
 
 

@@ -74,17 +74,17 @@ def test_features_and_steps_in_both_forms(tmp_path, backend, cache):
     whole = TFRecordShards(path, features, batch_size=4, **options)
     for (batch,) in whole, whole, DataLoader(TFRecordShards(path, features, **options), 4):
         assert plain(batch) == plain(pickle.loads(pickle.dumps(batch))) == expected
-        assert all(isinstance(own, BATCHES.get(key, Ragged)) for key, own in batch.items())
+        assert all(isinstance(value, BATCHES.get(key, Ragged)) for key, value in batch.items())
 
 
-@pytest.mark.parametrize("dtype", [own for own in ARRAY_DTYPES if hasattr(torch, own)])
+@pytest.mark.parametrize("dtype", [name for name in ARRAY_DTYPES if hasattr(torch, name)])
 def test_every_dtype_of_torch(tmp_path, dtype):
     data = bytes([1, 0] * 16)
     path = write(tmp_path / "f", [{"x": data}, {"x": data[:16]}])
     features = {"x": RawArray(-1, getattr(torch, dtype))}
-    (own,) = TFRecordShards(path, features, batch_size=2)
-    assert own["x"].values.dtype == getattr(torch, dtype)
-    assert bytes(own["x"].values.view(torch.uint8).tolist()) == data + data[:16]
+    (whole,) = TFRecordShards(path, features, batch_size=2)
+    assert whole["x"].values.dtype == getattr(torch, dtype)
+    assert bytes(whole["x"].values.view(torch.uint8).tolist()) == data + data[:16]
     dataset = TFRecordShards(path, features)
     array = next(tfbridge.as_numpy(dataset))["x"]
     assert array.dtype.name == dtype or dtype in STORED_AS
@@ -141,9 +141,9 @@ PNG = encoded(PALETTE, "PNG")
 )
 @pytest.mark.parametrize("in_steps", [False, True])
 def test_misfits_are_errors_with_their_place(tmp_path, spec, sound, odd, message, in_steps):
-    records = [{"x": own} for own in (sound, sound, odd, sound)]
+    records = [{"x": value} for value in (sound, sound, odd, sound)]
     if in_steps:
-        records = [encode_sequence_example({}, {"x": [sound, own["x"]]}) for own in records]
+        records = [encode_sequence_example({}, {"x": [sound, record["x"]]}) for record in records]
     features = {"x": FeatureList(spec) if in_steps else spec}
     dataset = TFRecordShards(
         write_unchecked(tmp_path / "f", records), features, batch_size=4, on_error="skip"
@@ -168,7 +168,7 @@ def test_a_damaged_image_is_damage(tmp_path):
         with pytest.raises(CorruptRecordError, match=r"record 1 .*feature 'x'"):
             list(TFRecordShards(path, {"x": EncodedImage(like=like)}))
         skipping = TFRecordShards(path, {"x": EncodedImage(like=like)}, on_error="skip")
-        assert [own["x"].shape for own in skipping] == [(2, 2, 3)] * 2
+        assert [batch["x"].shape for batch in skipping] == [(2, 2, 3)] * 2
 
 
 def test_a_tensor_that_would_fill_memory_is_refused(tmp_path, limits):

@@ -52,8 +52,8 @@ def processes(level, count):
 def limit_one_level(host, view, level, version, controllers, files_of, limit):
     group, root, levels = VIEWS[view]
     files = {}
-    for own in levels:
-        files.update(files_of(version, own, limit if own == level else None))
+    for directory in levels:
+        files.update(files_of(version, directory, limit if directory == level else None))
     if version == 1:  # Beside it, systemd mounts version 2 with no controller.
         host.join("/elsewhere", {"cgroup.procs": 1})
     host.join(group, files, controllers if version == 1 else "", root)

@@ -39,7 +39,7 @@ def test_workers_end_though_their_iterator_is_kept():
 def test_a_dataset_can_tell_that_it_is_being_batched(batch_size):
     class Asking(IterableDataset):
         def __iter__(self):
-            yield any(own is self for own, _ in upstream.datasets_being_batched())
+            yield any(dataset is self for dataset, _ in upstream.datasets_being_batched())
 
     assert bool(next(iter(DataLoader(Asking(), batch_size)))) == (batch_size is not None)
 
@@ -97,8 +97,8 @@ def test_tensorflow_runs_from_its_first_operation(pytestconfig):
 def test_the_transform_of_a_classifiers_weights_is_of_the_named_class():
     from torchvision.models import ResNet18_Weights
 
-    own = type(ResNet18_Weights.DEFAULT.transforms())
-    assert (own.__name__, own.__module__) == upstream.WEIGHTS_TRANSFORM
+    preset = type(ResNet18_Weights.DEFAULT.transforms())
+    assert (preset.__name__, preset.__module__) == upstream.WEIGHTS_TRANSFORM
 
 
 @pytest.mark.parametrize("kind", ["register_forward_hook", "register_forward_pre_hook"])

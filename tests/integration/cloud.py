@@ -201,10 +201,11 @@ class _Handler(BaseHTTPRequestHandler):
     def azure(self, name: str) -> Reply:
         if self.query.get("comp") == "list":
             names, folders = self.below(self.query.get("prefix", ""), "delimiter" not in self.query)
-            rows = [f"<BlobPrefix><Name>{escape(own)}</Name></BlobPrefix>" for own in folders]
-            for own, stored in ((own, self.cloud.objects[own]) for own in names):
+            rows = [f"<BlobPrefix><Name>{escape(folder)}</Name></BlobPrefix>" for folder in folders]
+            for blob in names:
+                stored = self.cloud.objects[blob]
                 rows.append(
-                    f"<Blob><Name>{escape(own)}</Name><Properties><Etag>{stored.tag[1:-1]}</Etag>"
+                    f"<Blob><Name>{escape(blob)}</Name><Properties><Etag>{stored.tag[1:-1]}</Etag>"
                     f"<Last-Modified>{_DATE}</Last-Modified><BlobType>BlockBlob</BlobType>"
                     f"<Content-Length>{len(stored.data)}</Content-Length></Properties></Blob>"
                 )
@@ -223,8 +224,9 @@ class _Handler(BaseHTTPRequestHandler):
         names, folders = self.below(f"{folder}/".lstrip("/"), is_flat)
         if not (names or folders):
             return Reply(404, headers={"X-Error-Code": "EntryNotFound"})
-        entries = [{"type": "directory", "path": own[:-1], "oid": "0"} for own in folders]
-        for name, stored in ((own, self.cloud.objects[own]) for own in names):
+        entries = [{"type": "directory", "path": folder[:-1], "oid": "0"} for folder in folders]
+        for name in names:
+            stored = self.cloud.objects[name]
             large = {"oid": stored.sha256, "size": len(stored.data), "pointerSize": 130}
             entry = {"path": name, "size": len(stored.data), "oid": f"{stored.generation:040x}"}
             entries.append({"type": "file", **entry, "lfs": large})

@@ -125,8 +125,8 @@ def test_ctrl_c_cancels_a_dataflow_job(monkeypatch, is_accepted, recwarn):
     with pytest.raises(KeyboardInterrupt):
         tfbridge.rebalance("gs://b/i*", "gs://b/o", 2, runner="DirectRunner")
     service.modify_job_state.assert_called_once_with("job-7", "JOB_STATE_CANCELLED")
-    warned = [str(own.message) for own in recwarn]
-    assert any("job-7 is still running" in own for own in warned) != is_accepted
+    warned = [str(warning.message) for warning in recwarn]
+    assert any("job-7 is still running" in message for message in warned) != is_accepted
 
 
 def test_the_workers_wheel_installs_and_needs_no_more_than_beam_has(tmp_path, monkeypatch):
@@ -134,7 +134,7 @@ def test_the_workers_wheel_installs_and_needs_no_more_than_beam_has(tmp_path, mo
     run("-m", "pip", "install", "--no-index", "--no-deps", "--target", tmp_path / "site", wheel)
     code = (
         "import sys; sys.modules.update(dict.fromkeys(sys.argv[1:]))\n"
-        "import tfbridge.tools.reshard.beam_steps as steps; print(steps.__file__)"
+        "import tfbridge.tools.rebalance.beam_steps as steps; print(steps.__file__)"
     )
     absent = ["torch", "numba", "PIL", "simplejpeg", "platformdirs", "tqdm"]
     monkeypatch.chdir(tmp_path / "site")

@@ -91,9 +91,9 @@ EPOCHS = [(0, True), (2, True), (0, "stream"), (2, False)]
 def test_an_epoch_equals_the_local_one_in_a_request_a_read(cloud, store, workers, shuffle):
     dataset = remote(cloud, store, shuffle=shuffle)
     assert_frugal(
-        dataset, cloud.served, lambda: (own.size for own in cloud.served), workers, shuffle
+        dataset, cloud.served, lambda: (request.size for request in cloud.served), workers, shuffle
     )
-    is_read = [own.status == 206 for own in cloud.served]
+    is_read = [request.status == 206 for request in cloud.served]
     # A process is redirected once for each shard, and the Hub's client lists once.
     allowed = {"moved": SHARDS, "hf": SHARDS + 2}.get(store, 0) * max(workers, 1)
     assert is_read.count(False) <= allowed
@@ -103,7 +103,9 @@ def test_an_epoch_equals_the_local_one_in_a_request_a_read(cloud, store, workers
 def test_the_same_on_s3(cloud, s3, workers, shuffle):
     s3fs.S3FileSystem(skip_instance_cache=True).put("data/", "stores/d/", recursive=True)
     dataset = shards("s3://stores/d", batch_size=10, shuffle=shuffle)
-    assert_frugal(dataset, s3.served, lambda: (own[2] for own in s3.served), workers, shuffle)
+    assert_frugal(
+        dataset, s3.served, lambda: (request[2] for request in s3.served), workers, shuffle
+    )
     assert all(method == "GET" and "?" not in path for method, path, _ in s3.served)
 
 
@@ -152,8 +154,10 @@ def test_a_mirror_of_the_hub_that_drops_the_hashes(cloud, monkeypatch):
 
     monkeypatch.setattr(cloud.RequestHandlerClass, "hub_resolve", served)
     dataset = remote(cloud, "hf", shuffle=True)
-    assert_frugal(dataset, cloud.served, lambda: (own.size for own in cloud.served), 0, True)
-    assert sum("/tree/" in own.path for own in cloud.served) == 1
+    assert_frugal(
+        dataset, cloud.served, lambda: (request.size for request in cloud.served), 0, True
+    )
+    assert sum("/tree/" in request.path for request in cloud.served) == 1
     cloud.put("d/part-1", cloud.objects["d/part-0"].data)
     with pytest.raises(CorruptRecordError, match="part-1 has changed"):
         list(dataset)
@@ -206,7 +210,7 @@ def test_every_way_of_naming_files(cloud, store):
 def test_an_epoch_under_faults(cloud, store):
     dataset = remote(cloud, store, shuffle=True)
     kinds, met = [503, "cut", 429, "drop", 500], []
-    faults = itertools.chain.from_iterable([own, *[None] * 9] for own in itertools.cycle(kinds))
+    faults = itertools.chain.from_iterable([kind, *[None] * 9] for kind in itertools.cycle(kinds))
     cloud.fault = lambda *_: met.append(next(faults)) or met[-1]
     assert plain(dataset) == plain(local(shuffle=True))
     assert set(kinds) <= set(met)
@@ -248,7 +252,7 @@ def test_one_listing_of_the_hub_serves_all_of_a_folder(cloud):
     for number in range(40):
         cloud.put(f"s/x-{number:05d}-of-00040", write(Path("one"), [{"id": number}]).read_bytes())
     assert shards(f"{root}/s/x@40", storage_options=access).num_records == 40
-    assert sum(own.path.startswith("/api/") for own in cloud.served) <= 4
+    assert sum(request.path.startswith("/api/") for request in cloud.served) <= 4
 
 
 @pytest.mark.parametrize("store", ["hf", "moved"])
@@ -257,7 +261,7 @@ def test_a_link_that_expires_is_asked_for_again(cloud, store):
     is_link = ("/cdn/", "/web/plain/")
     cloud.fault = lambda _, path: 403 if path.startswith(is_link) and next(requests) == 9 else None
     assert plain(dataset) == plain(local(shuffle=True))
-    assert 403 in {own.status for own in cloud.served}
+    assert 403 in {request.status for request in cloud.served}
 
 
 SECRET = {"Authorization": "Bearer hf_secrettoken"}
@@ -270,7 +274,8 @@ def test_credentials_do_not_follow_a_link_to_another_server(cloud, options):
     root, access = cloud.access("moved" if options else "hf")
     assert len(ids(shards(f"{root}/d/part-0", storage_options=options or access))) == RECORDS
     sent = {
-        (own.headers["Host"] in cloud.url, own.headers["Authorization"]) for own in cloud.served
+        (request.headers["Host"] in cloud.url, request.headers["Authorization"])
+        for request in cloud.served
     }
     assert sent == {(True, SECRET["Authorization"]), (False, None)}
 
@@ -280,7 +285,7 @@ def test_naming_google_objects_lists_nothing(cloud):
     assert (
         shards([f"{root}/d/part-0", f"{root}/d/part-1"], storage_options=access).num_records == 120
     )
-    assert not [own for own in cloud.served if own.path.rstrip("/").endswith("/o")]
+    assert not [request for request in cloud.served if request.path.rstrip("/").endswith("/o")]
 
 
 def test_an_index_that_another_host_replaces_while_it_is_opened(google, monkeypatch):

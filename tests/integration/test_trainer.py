@@ -37,7 +37,7 @@ def test_the_loss_of_a_packed_row_is_that_of_its_documents(tmp_path, name, atten
     model = make(MODELS[name], attn_implementation=attention).eval().requires_grad_(False)
     for weights in model.parameters():  # Large enough that what a token attends to matters.
         weights.normal_(0, 0.5)
-    rows = [torch.tensor([own]) for own in DOCUMENTS if len(own) > 1]
+    rows = [torch.tensor([document]) for document in DOCUMENTS if len(document) > 1]
     counts = [row.shape[1] - 1 for row in rows]
     apart = np.average([model(row, labels=row).loss for row in rows], weights=counts)
     batch = packed(tmp_path, length)
@@ -70,7 +70,7 @@ def ranks(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["unbroken", "workers", "longest", "stream", "mix"])
 def test_each_record_is_seen_once_an_epoch(ranks, name):
-    epochs = np.hstack([np.reshape(own[name]["seen"], (3, -1)) for own in ranks]).tolist()
+    epochs = np.hstack([np.reshape(rank[name]["seen"], (3, -1)) for rank in ranks]).tolist()
     assert list(map(sorted, epochs)) == [FIRST_TOKENS] * 3
     assert epochs[0] != epochs[1] != epochs[2]
 

@@ -173,7 +173,7 @@ def test_a_users_dataset_that_goes_through_ours_several_times(data, options, ask
     assert ids(loader) + ids(loader) == [n for epoch in epochs for n in order_of(data, epoch)]
 
 
-def test_copies_views_and_mixes_go_on_by_themselves(data):
+def test_copies_samplings_and_mixes_go_on_by_themselves(data):
     dataset = shards(data, batch_size=BATCH, shuffle=True)
     list(dataset)
     for other in (

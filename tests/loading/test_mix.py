@@ -43,10 +43,10 @@ def test_weights_hold_exactly_with_equal_steps(mixed):
     ranks = [mixed(rank=rank, world_size=3) for rank in range(3)]
     batches = list(map(list, ranks))
     assert list(map(len, batches)) == list(map(len, ranks)) == [5] * 3
-    counts = collections.Counter(number for own in batches for number in ids(own))
+    counts = collections.Counter(number for rank_batches in batches for number in ids(rank_batches))
     assert [counts[100 + n] for n in range(10)] == [2] * 10 and len(counts) == 50
     assert ranks[0].counts == [40, 20]
-    assert all(min(ids(own)) < 100 <= max(ids(own)) for own in batches)
+    assert all(min(ids(rank_batches)) < 100 <= max(ids(rank_batches)) for rank_batches in batches)
 
 
 def test_records_have_come_equally_often_at_the_end_of_each_epoch(mixed):
@@ -54,8 +54,8 @@ def test_records_have_come_equally_often_at_the_end_of_each_epoch(mixed):
     for epoch in range(7):
         mix.set_epoch(epoch)
         seen.update(ids(mix))
-        for own in range(60), range(100, 110):
-            assert max(seen[n] for n in own) - min(seen[n] for n in own) <= 1
+        for members in range(60), range(100, 110):
+            assert max(seen[n] for n in members) - min(seen[n] for n in members) <= 1
 
 
 def test_the_seed_and_epoch_alone_decide(mixed):
@@ -91,7 +91,7 @@ def test_recipes_with_different_keys(tmp_path):
 def test_damage_in_a_later_source_is_skipped(tmp_path, shuffle, caplog):
     path = write(tmp_path / "b", ({"id": n} for n in (100, 101, 102)))
     path.write_bytes(path.read_bytes()[:-1] + b"?")
-    sources = [shards(own, on_error="skip") for own in (numbered(tmp_path / "a", 3), path)]
+    sources = [shards(source, on_error="skip") for source in (numbered(tmp_path / "a", 3), path)]
     dataset = Mix(sources, [1, 1], remainder="uneven", batch_size=4, shuffle=shuffle)
     assert sorted(ids(dataset)) == [0, 1, 2, 100, 101] and dataset.num_skipped == 1
     assert "b: record 2" in caplog.text
@@ -134,9 +134,9 @@ def test_a_first_visit_has_the_usual_draws_and_each_later_one_new_ones(
     assert dict(reversed(found)) == dict(visits(12)) == dict(list(usual))
     assert len({value for _, value in found}) == epoch_size
     ranks = [
-        own
+        visit
         for r in range(3)
-        for own in visits(epoch_size, rank=r, world_size=3, remainder="uneven")
+        for visit in visits(epoch_size, rank=r, world_size=3, remainder="uneven")
     ]
     assert len({value for _, value in ranks}) == epoch_size and set(
         dict(found[::-1]).items()

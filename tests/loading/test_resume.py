@@ -84,9 +84,9 @@ def run_ranks(data, world_size, batch_size, remainder, state=None, steps=None):
             ranks.append([ids([batch]) for batch in batches])
         states.append(saved(loader))
     assert states == [states[0]] * world_size
-    assert remainder == "uneven" or len({len(own) for own in ranks}) == 1
+    assert remainder == "uneven" or len({len(steps) for steps in ranks}) == 1
     rows = itertools.zip_longest(*ranks, fillvalue=[])
-    return [[number for own in row for number in own] for row in rows], states[0]
+    return [[number for batch in row for number in batch] for row in rows], states[0]
 
 
 @pytest.mark.parametrize("remainder", MODES)

@@ -32,7 +32,7 @@ def cut(episodes):
             frame = {**step, "episode_index": np.int64(number), "frame_index": np.int64(at)}
             for key, offsets in windows.items():
                 wanted = at + np.array(offsets)
-                column = [own[key] for own in steps]
+                column = [step[key] for step in steps]
                 column = np.array(column, object if isinstance(column[0], bytes) else None)
                 frame[key] = column[wanted.clip(0, len(steps) - 1)]
                 frame[f"{key}_is_pad"] = (wanted < 0) | (wanted >= len(steps))
@@ -42,7 +42,7 @@ def cut(episodes):
 compared = 0
 for split, episodes in splits.items():
     expected = list(cut(episodes))
-    for episode in None, lambda own: own:
+    for episode in None, lambda whole: whole:
         options = {"windows": windows, "episode": episode, "backend": backend, "shuffle": False}
         singles = list(Frames(directory, split=split, **options))
         batches = Frames(directory, split=split, batch_size=5, **options)

@@ -23,7 +23,7 @@ from tfbridge.example import tensor_proto
 from tfbridge.example.encoded import ARRAY_DTYPES
 
 # TensorFlow has no kernel that serializes the others, or that decodes them.
-DTYPES = [own for own in ARRAY_DTYPES if not own.startswith(("float8", "complex32"))]
+DTYPES = [name for name in ARRAY_DTYPES if not name.startswith(("float8", "complex32"))]
 SHAPES = [(), (1,), (3, 200), (0, 2), (130, 2)]
 
 
@@ -56,27 +56,33 @@ def rows(path, spec, values, backend):
 def test_every_dtype(tmp_path, dtype, backend):
     for shapes in [[shape] * 2 for shape in SHAPES[:3]] + [SHAPES[3:]]:
         shape = shapes[0] if shapes[0] == shapes[1] else (-1, 2)
-        raw = [random_bytes(dtype, own).tobytes()[:: 1 - 2 * n] for n, own in enumerate(shapes)]
-        tensors = [tf.reshape(decode_raw(data, dtype), own) for data, own in zip(raw, shapes)]
+        raw = [
+            random_bytes(dtype, actual_shape).tobytes()[:: 1 - 2 * n]
+            for n, actual_shape in enumerate(shapes)
+        ]
+        tensors = [
+            tf.reshape(decode_raw(data, dtype), actual_shape)
+            for data, actual_shape in zip(raw, shapes)
+        ]
         pieces = [[data[:1], b"", data[1:]] for data in raw]
         for values in raw, pieces:
-            for own, theirs in zip(
+            for row, theirs in zip(
                 rows(tmp_path / "f", RawArray(shape, dtype), values, backend), tensors
             ):
-                assert_same(own, theirs)
-        values = [tf.io.serialize_tensor(own).numpy() for own in tensors]
+                assert_same(row, theirs)
+        values = [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors]
         spec = SerializedTensor(shape, dtype)
-        for own, value in zip(rows(tmp_path / "f", spec, values, backend), values):
-            assert_same(own, tf.io.parse_tensor(value, dtype))
+        for row, value in zip(rows(tmp_path / "f", spec, values, backend), values):
+            assert_same(row, tf.io.parse_tensor(value, dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_tensors_whose_values_are_listed(tmp_path, dtype):
     numbers = np.array([-3, 0, 100]).astype(tf.as_dtype(dtype).as_numpy_dtype)
     field = next(
-        own.name
-        for own, _ in tf.make_tensor_proto(numbers[0]).ListFields()
-        if own.name.endswith("_val")
+        descriptor.name
+        for descriptor, _ in tf.make_tensor_proto(numbers[0]).ListFields()
+        if descriptor.name.endswith("_val")
     )
     values = []
     for count in 0, 1, 2, 3:
@@ -86,14 +92,14 @@ def test_tensors_whose_values_are_listed(tmp_path, dtype):
             getattr(proto, field).extend(getattr(tf.make_tensor_proto(number), field))
         values.append(proto.SerializeToString())
     values.append(tf.io.serialize_tensor(numbers).numpy())
-    for own, value in zip(rows(tmp_path / "f", SerializedTensor(3, dtype), values, "auto"), values):
-        assert_same(own, tf.io.parse_tensor(value, dtype))
+    for row, value in zip(rows(tmp_path / "f", SerializedTensor(3, dtype), values, "auto"), values):
+        assert_same(row, tf.io.parse_tensor(value, dtype))
 
 
 def test_the_numbers_of_the_dtypes():
-    for name, own in tensor_proto._TYPES.items():
+    for name, entry in tensor_proto._TYPES.items():
         theirs = {"float32": "float", "float64": "double", "float16": "half"}.get(name, name)
-        assert own.code == types_pb2.DataType.Value(f"DT_{theirs.upper()}")
+        assert entry.code == types_pb2.DataType.Value(f"DT_{theirs.upper()}")
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (0, 3), (128, 2), (16384, 1), (2, 3, 300)])
@@ -120,8 +126,8 @@ def deep_png(channels, is_transparent):
         b"IEND": b"",
     }
     return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(own)) + kind + own + struct.pack(">I", zlib.crc32(kind + own))
-        for kind, own in chunks.items()
+        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        for kind, body in chunks.items()
     )
 
 
@@ -134,9 +140,9 @@ def test_images_in_other_dtypes(tmp_path, dtype, backend):
     for channels in 0, 1, 3, 4:
         files = pngs + others * (channels in (0, 3))
         batch = rows(tmp_path / "f", EncodedImage(channels, dtype), files, backend)
-        for own, data in zip(batch, files):
+        for decoded, data in zip(batch, files):
             theirs = tf.io.decode_image(data, channels, dtype, expand_animations=False)
-            assert_same(own, theirs)
+            assert_same(decoded, theirs)
             assert_same(torch.from_numpy(decode_image(data, channels, dtype=dtype)), theirs)
 
 

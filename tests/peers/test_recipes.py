@@ -66,8 +66,8 @@ def test_training_pixels_for_the_same_crop_and_flip(tmp_path, images, recipe, ep
     rng, side = np.random.default_rng(epoch), tf_pipeline.RECIPES[recipe][0]
     boxes = [random_boxes(rng) for _ in images]
     records = [
-        {**record, **dict(zip(tf_pipeline.BOX_KEYS, own.T))}
-        for record, own in zip(image_records(images), boxes)
+        {**record, **dict(zip(tf_pipeline.BOX_KEYS, image_boxes.T))}
+        for record, image_boxes in zip(image_records(images), boxes)
     ]
     transform = ImageNet(recipe, train=True, layout="HWC")
     dataset = TFRecordShards(write(tmp_path / "f", records), transform=transform, seed=3)
@@ -81,9 +81,9 @@ def test_training_pixels_for_the_same_crop_and_flip(tmp_path, images, recipe, ep
         resized = tf_pipeline.resize(crop[:, ::-1] if flip else crop, side, side)
         return tf_pipeline.normalise(resized, recipe).numpy()
 
-    for data, own, seed, (image, _) in zip(images, boxes, seeds, dataset):
+    for data, image_boxes, seed, (image, _) in zip(images, boxes, seeds, dataset):
         whole = tf.io.decode_jpeg(data, 3).numpy()
-        window = tensorflow_crop(*whole.shape[:2], own, np.array([seed >> 1, 0], np.uint64))
+        window = tensorflow_crop(*whole.shape[:2], image_boxes, np.array([seed >> 1, 0], np.uint64))
         top, left, height, width = window
         sliced = whole[top : top + height, left : left + width]
         assert np.abs(image.numpy() - finished(sliced, seed % 2)).max() <= 1e-5

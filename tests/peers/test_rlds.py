@@ -106,11 +106,11 @@ def builder(tmp_path_factory):
 
 def episodes(builder, split="train"):
     def flat(step):
-        seen = {f"observation/{key}": own for key, own in step.pop("observation").items()}
+        seen = {f"observation/{key}": value for key, value in step.pop("observation").items()}
         return {**step, **seen}
 
     dataset = builder.as_dataset(split, read_config=tfds.ReadConfig(interleave_cycle_length=1))
-    return [list(map(flat, own["steps"].as_numpy_iterator())) for own in dataset]
+    return [list(map(flat, episode["steps"].as_numpy_iterator())) for episode in dataset]
 
 
 @pytest.mark.slow
@@ -120,7 +120,7 @@ def test_frames_equal_those_cut_from_episodes_without_tensorflow(builder, backen
     (tmp_path / "episodes").write_bytes(pickle.dumps(splits))
     script = Path(__file__).with_name("frames_without_tensorflow.py")
     compared = run(script, builder.data_dir, tmp_path / "episodes", backend).stdout
-    assert int(compared) == 4 * sum(len(own) for split in splits.values() for own in split) > 96
+    assert int(compared) == 4 * sum(len(steps) for split in splits.values() for steps in split) > 96
 
 
 def test_the_function_gets_the_features_of_the_whole_episode(builder):
@@ -145,7 +145,9 @@ def like_dlimp(image, size, method="lanczos3"):
 
 
 def assert_near(pairs):
-    gaps = np.concatenate([np.abs(np.asarray(own, int) - other).ravel() for own, other in pairs])
+    gaps = np.concatenate(
+        [np.abs(np.asarray(found, int) - other).ravel() for found, other in pairs]
+    )
     assert gaps.max() <= 1 and gaps.mean() < 0.001
 
 
@@ -180,11 +182,11 @@ def test_lanczos3_of_real_photographs(shared_data):
 
 def test_resize_takes_every_image_of_uint8(builder, backend):
     frames = list(Frames(builder.data_dir, shuffle=False, resize=(13, 21), backend=backend))
-    steps = [own for episode in episodes(builder) for own in episode]
+    steps = [step for episode in episodes(builder) for step in episode]
     for name in "image", "wrist", "any_size", "grey":
         key = f"observation/{name}"
         assert_near(
-            (own[key], like_dlimp(other[key], (13, 21))) for own, other in zip(frames, steps)
+            (frame[key], like_dlimp(other[key], (13, 21))) for frame, other in zip(frames, steps)
         )
     assert frames[0]["observation/depth"].shape == (20, 30, 1)
 
@@ -192,11 +194,11 @@ def test_resize_takes_every_image_of_uint8(builder, backend):
 def test_depth_is_resized_with_the_bilinear_filter(builder):
     keys = ["observation/depth", "observation/float_depth", "observation/listed_depth"]
     frames = Frames(builder.data_dir, shuffle=False, resize=dict.fromkeys(keys, (7, 11)))
-    for own, other in zip(frames, [own for episode in episodes(builder) for own in episode]):
+    for frame, other in zip(frames, [frame for episode in episodes(builder) for frame in episode]):
         for key in keys:
             expected = like_dlimp(np.atleast_3d(other[key]), (7, 11), "bilinear")
-            assert own[key].numpy().dtype == other[key].dtype
-            gaps = np.abs(np.atleast_3d(own[key].numpy()) - expected)
+            assert frame[key].numpy().dtype == other[key].dtype
+            gaps = np.abs(np.atleast_3d(frame[key].numpy()) - expected)
             assert gaps.max() <= (1 if key == keys[0] else 1e-5)
 
 
@@ -205,6 +207,6 @@ def test_frames_as_a_tf_dataset(builder):
     frames = Frames(
         builder.data_dir, features=features, windows={"language": [-1, 0]}, batch_size=4
     )
-    for own, other in zip(frames, as_tf_dataset(frames).as_numpy_iterator()):
-        assert np.array_equal(own["observation/image"], other["observation/image"])
-        assert own["language"] == other["language"].tolist()
+    for frame, other in zip(frames, as_tf_dataset(frames).as_numpy_iterator()):
+        assert np.array_equal(frame["observation/image"], other["observation/image"])
+        assert frame["language"] == other["language"].tolist()

@@ -50,7 +50,7 @@ def test_ranks_agree_on_a_shuffle_that_has_no_seed():
         return Dataset.range(3).shuffle(3).interleave(lambda n: Dataset.range(n, 60, 3).shuffle(20))
 
     epochs = [shares(source, 3, epoch) for epoch in (0, 1)]
-    assert [sorted(np.ravel(own)) for own in epochs] == [list(range(60))] * 2
+    assert [sorted(np.ravel(epoch)) for epoch in epochs] == [list(range(60))] * 2
     assert epochs[0] != epochs[1] and epochs[1] == shares(source, 3, 1)
     dataset = FromTFData(source)
     first = plain(dataset)

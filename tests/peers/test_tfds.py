@@ -124,17 +124,20 @@ def expected(builder):
 def test_every_kind_of_feature(builder, expected, backend):
     dataset = ours(builder, backend=backend)
     for _ in "decoded", "cached":
-        for own, other in zip(dataset, expected):
+        for example, other in zip(dataset, expected):
             for key, value in other.items():
-                assert plain(own[key]) == plain(value), key
-                if hasattr(own[key], "numpy"):
-                    assert (own[key].numpy().dtype, own[key].shape) == (value.dtype, value.shape)
+                assert plain(example[key]) == plain(value), key
+                if hasattr(example[key], "numpy"):
+                    assert (example[key].numpy().dtype, example[key].shape) == (
+                        value.dtype,
+                        value.shape,
+                    )
     assert len(dataset) == len(expected) == 23
 
 
 def test_batches_hold_the_same(builder, expected):
     (batch,) = ours(builder, batch_size=23)
-    assert plain(batch) == {key: [plain(own[key]) for own in expected] for key in FEATURES}
+    assert plain(batch) == {key: [plain(example[key]) for example in expected] for key in FEATURES}
     assert isinstance(batch["frames"], Ragged) and batch["clip"].shape == (23, 2, 4, 5, 3)
 
 
@@ -143,7 +146,7 @@ def test_skipping_decoding(builder):
     found = plain(ours(builder, features=names, skip_decoding=True))
     decoders = {name: tfds.decode.SkipDecoding() for name in names}
     assert found == [
-        {k: plain(own[k]) for k in names} for own in theirs(builder, decoders=decoders)
+        {k: plain(example[k]) for k in names} for example in theirs(builder, decoders=decoders)
     ]
 
 
@@ -170,13 +173,16 @@ def test_split_expressions(tmp_path_factory, split):
     directory = tmp_path_factory.getbasetemp() / "split" / "1.0.0"
     lengths = {"train": [5, 0, 7, 3, 10], "x-y": [2]}
     if not directory.exists():
-        shards = {name: [[{"id": 0}] * n for n in own] for name, own in lengths.items()}
+        shards = {name: [[{"id": 0}] * n for n in sizes] for name, sizes in lengths.items()}
         prepare(directory, {"id": tensor("int64")}, shards)
     template = tfds.core.ShardedFileTemplate(
         directory, dataset_name="toy", filetype_suffix="tfrecord"
     )
     known = tfds.core.SplitDict(
-        [tfds.core.SplitInfo(k, own, 0, template.replace(split=k)) for k, own in lengths.items()]
+        [
+            tfds.core.SplitInfo(k, sizes, 0, template.replace(split=k))
+            for k, sizes in lengths.items()
+        ]
     )
     try:
         parts = known[split].file_instructions

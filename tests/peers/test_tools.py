@@ -139,7 +139,7 @@ def test_tensorflow_decodes_the_same_pixels_after_optimize(tmp_path, request, so
         )
         for method in "INTEGER_FAST", "INTEGER_ACCURATE":
             assert np.array_equal(
-                *(tf.io.decode_jpeg(own, 3, dct_method=method) for own in (before, after))
+                *(tf.io.decode_jpeg(jpeg, 3, dct_method=method) for jpeg in (before, after))
             )
 
 

@@ -91,7 +91,9 @@ def test_the_advice_covers_the_files_in_pieces_that_the_system_heeds(
 
     def note(descriptor, offset, size, advice):
         is_heeded = advice == os.POSIX_FADV_WILLNEED and size <= ADVICE_BYTES
-        path = next(own for own in counts if os.path.samestat(os.stat(own), os.fstat(descriptor)))
+        path = next(
+            shard for shard in counts if os.path.samestat(os.stat(shard), os.fstat(descriptor))
+        )
         counts[path][offset : offset + size] += is_heeded
         return 0
 
@@ -101,7 +103,7 @@ def test_the_advice_covers_the_files_in_pieces_that_the_system_heeds(
     monkeypatch.setattr(os, "posix_fadvise", note)
     monkeypatch.setattr("tfbridge.records.sources.fetch.share_of_descriptors", lambda _: may_open)
     list(TFRecordShards(paths, "raw", shuffle=True, backend=backend))
-    assert all((own == 1).all() for own in counts.values())
+    assert all((count == 1).all() for count in counts.values())
 
 
 @pytest.mark.usefixtures("from_disk")

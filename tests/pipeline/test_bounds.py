@@ -27,8 +27,8 @@ def started(monkeypatch):
             jobs.append(self)
             return super().__iter__()
 
-    def run_ahead(own, *options):
-        return prefetch.run_ahead((job._replace(tasks=Tasks(job.tasks)) for job in own), *options)
+    def run_ahead(jobs, *options):
+        return prefetch.run_ahead((job._replace(tasks=Tasks(job.tasks)) for job in jobs), *options)
 
     monkeypatch.setattr(runner, "run_ahead", run_ahead)
     return jobs
@@ -53,7 +53,7 @@ def test_large_records_are_read_ahead_by_their_bytes(tmp_path, started, mixed, r
 def test_a_few_large_records_among_many_small_ones_are_seen_coming(tmp_path, started):
     path = write(tmp_path / "f", [b""] * 2000 + [bytes(100_000)] * 20)
     batches = iter(shards(path, "raw", batch_size=1, num_threads=8, read_ahead=500_000))
-    assert next(taken for taken, (own,) in enumerate(batches, 1) if own) == len(started) - 2
+    assert next(taken for taken, (value,) in enumerate(batches, 1) if value) == len(started) - 2
 
 
 def test_single_examples_are_grouped_by_their_own_sizes(tmp_path, started):

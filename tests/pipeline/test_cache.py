@@ -67,8 +67,10 @@ def opened(request, tmp_path):
     directory = prepare(tmp_path / "1.0.0", DECLARED, {"train": [list(records())]})
     options = {"shuffle": True, **KINDS[request.param]}
     if "tfds" in request.param:
-        return lambda **own: tfbridge.TFDSDataset(directory, as_supervised=False, **options, **own)
-    return lambda **own: shards(directory / "toy-*", **options, **own)
+        return lambda **more: tfbridge.TFDSDataset(
+            directory, as_supervised=False, **options, **more
+        )
+    return lambda **more: shards(directory / "toy-*", **options, **more)
 
 
 def epoch(dataset, number):

@@ -30,7 +30,7 @@ def test_none_points_to_select(six):
 
 def test_programs_that_leave_none_out_themselves_go_on(six, recwarn):
     def collate(examples):
-        return [own for own in examples if own is not None]
+        return [example for example in examples if example is not None]
 
     unbatched = shards(six, transform=without_two)
     assert list(DataLoader(unbatched, 6, collate_fn=collate)) == [[0, 1, 3, 4, 5]]
@@ -46,7 +46,7 @@ def test_programs_that_leave_none_out_themselves_go_on(six, recwarn):
     "make", [torch.arange, np.arange, lambda n: list(range(n)), lambda n: [b"x"] * n]
 )
 def test_unequal_lengths_point_to_ragged_rows(six, make):
-    def transform(example, mark=lambda own: own):
+    def transform(example, mark=lambda value: value):
         return example["id"], {"tokens": mark(make(int(example["id"])))}
 
     message = r"record 1 .*result\[1\]\['tokens'\]: .*\(0,\).*found \(1,\).*Ragged\.row"
@@ -64,7 +64,9 @@ def test_unequal_lengths_point_to_ragged_rows(six, make):
 
 def test_other_unequal_shapes(six):
     with pytest.raises(FeatureError, match=r"found \(3, 1\). Resize or pad"):
-        list(shards(six, transform=lambda own: torch.zeros(3, int(own["id"])), batch_size=2))
+        list(
+            shards(six, transform=lambda example: torch.zeros(3, int(example["id"])), batch_size=2)
+        )
     with pytest.raises(ArgumentError, match="needs a tensor, an array or a list, not 3"):
         Ragged.row(3)
 

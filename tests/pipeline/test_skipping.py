@@ -188,7 +188,9 @@ def test_what_is_not_damage_is_not_skipped(tmp_path):
 def fetched(monkeypatch):
     records, fetch = [], Fetcher.fetch
     monkeypatch.setattr(
-        Fetcher, "fetch", lambda self, own: records.extend(own.tolist()) or fetch(self, own)
+        Fetcher,
+        "fetch",
+        lambda self, numbers: records.extend(numbers.tolist()) or fetch(self, numbers),
     )
     return records
 

@@ -64,9 +64,9 @@ def streams():
     options = {"shuffle": "stream", "shuffle_window": 6, "batch_size": 2, "seed": 7}
     sources = [shards(DATA), shards(DATA)]
     return {
-        "stream": lambda **own: shards(DATA, **options, **own),
-        "mix": lambda **own: Mix(sources, [3, 1], batch_size=2, seed=7, **own),
-        "streamed mix": lambda **own: Mix(sources, [3, 1], **options, **own),
+        "stream": lambda **placement: shards(DATA, **options, **placement),
+        "mix": lambda **placement: Mix(sources, [3, 1], batch_size=2, seed=7, **placement),
+        "streamed mix": lambda **placement: Mix(sources, [3, 1], **options, **placement),
     }
 
 

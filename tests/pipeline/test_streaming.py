@@ -32,7 +32,12 @@ def test_ranks_take_equal_steps_and_new_records_each_epoch(data):
             dataset.set_epoch(epoch)
         batches = list(map(list, ranks))
         assert list(map(len, batches)) == list(map(len, ranks)) == [7] * 3
-        epochs.append([{n for b, valid in own for n in b["id"][valid].tolist()} for own in batches])
+        epochs.append(
+            [
+                {n for b, valid in rank_batches for n in b["id"][valid].tolist()}
+                for rank_batches in batches
+            ]
+        )
         assert sum(map(len, epochs[-1])) == len(set().union(*epochs[-1])) == 80
     assert epochs[0][0] != epochs[1][0]
 

@@ -123,13 +123,13 @@ def test_a_process_group_has_a_rank_for_each_gpu_unless_its_launcher_says(
 
 @pytest.mark.parametrize(
     ("kind", "threads"),
-    [("images", 32), ("asked", 40), ("view", 32), ("mix", 5), ("features", 8), ("frames", 32)],
+    [("images", 32), ("asked", 40), ("selection", 32), ("mix", 5), ("features", 8), ("frames", 32)],
 )
 def test_rank_info_gives_the_threads_of_a_pass(host, photos, pools, tmp_path, kind, threads):
     dataset = {
         "images": lambda: photos(batch_size=2),
         "asked": lambda: photos(batch_size=2, num_threads=40),
-        "view": lambda: photos(batch_size=2).select([0, 2]),
+        "selection": lambda: photos(batch_size=2).select([0, 2]),
         "mix": lambda: Mix([photos(num_threads=2)], [1], batch_size=2, num_threads=5),
         "features": lambda: shards(numbered(tmp_path / "data", 4), batch_size=2),
         "frames": lambda: Frames(rlds(tmp_path / "data", [[2]]), batch_size=2),

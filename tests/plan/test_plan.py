@@ -56,7 +56,7 @@ def test_drop():
                 epoch(count, world_size, batch_size, "drop")
             continue
         ranks = epoch(count, world_size, batch_size, "drop")
-        assert all(sizes(own) == [batch_size] * steps for own in ranks)
+        assert all(sizes(batches) == [batch_size] * steps for batches in ranks)
         assert len(set(records_of(ranks))) == steps * world_size * batch_size
 
 
@@ -64,7 +64,7 @@ def test_mask():
     for count, world_size, batch_size in GRID:
         ranks = epoch(count, world_size, batch_size, "mask")
         steps = -(-count // (world_size * batch_size))
-        assert all(sizes(own) == [batch_size] * steps for own in ranks)
+        assert all(sizes(batches) == [batch_size] * steps for batches in ranks)
         assert records_of(ranks, only_valid=True) == list(range(count))
 
 

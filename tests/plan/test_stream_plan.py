@@ -79,7 +79,7 @@ def test_a_mixture_has_its_counts_and_wears_its_sources_evenly(
             records = order(np.arange(sum(counts)))
         assert np.histogram(records, ends - 0.5)[0].tolist() == counts
         seen += np.bincount(records, minlength=len(seen))
-        assert all(np.ptp(own) <= 1 for own in np.split(seen, ends[1:-1]))
+        assert all(np.ptp(counts) <= 1 for counts in np.split(seen, ends[1:-1]))
 
 
 def test_apportioning():

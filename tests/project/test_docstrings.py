@@ -12,15 +12,17 @@ import tfbridge
 def test_every_public_argument_is_described(name):
     thing = getattr(tfbridge, name)
     members = inspect.getmembers(thing, inspect.isfunction) if inspect.isclass(thing) else []
-    methods = [own for member, own in members if member[0] != "_" and "tfbridge" in own.__module__]
-    for own in thing, *methods:
-        assert own.__doc__, own
-        if not (inspect.isclass(own) and issubclass(own, Exception)):
-            arguments = set(inspect.signature(own).parameters) - {"self"}
+    public = [method for member, method in members if not member.startswith("_")]
+    methods = [method for method in public if "tfbridge" in method.__module__]
+    for documented in thing, *methods:
+        assert documented.__doc__, documented
+        if not (inspect.isclass(documented) and issubclass(documented, Exception)):
+            arguments = set(inspect.signature(documented).parameters) - {"self"}
             # Named in backticks, or before the colon of a line under "Args:".
-            quoted = re.findall(r"`\**(\w+)", own.__doc__)
-            listed = re.findall(r"^\s*([\w, *\n]+):", own.__doc__.partition("Args:")[2], re.M)
-            assert arguments <= {*quoted, *re.findall(r"\w+", " ".join(listed))}, own
+            quoted = re.findall(r"`\**(\w+)", documented.__doc__)
+            args_section = documented.__doc__.partition("Args:")[2]
+            listed = re.findall(r"^\s*([\w, *\n]+):", args_section, re.M)
+            assert arguments <= {*quoted, *re.findall(r"\w+", " ".join(listed))}, documented
 
 
 def test_every_module_and_every_class_without_an_underscore_has_a_docstring():

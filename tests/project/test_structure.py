@@ -48,11 +48,11 @@ def layer_of(module):
 
 def upward_imports(package):
     for path in sorted(package.rglob("*.py")):
-        own = layer_of(".".join(path.relative_to(package).with_suffix("").parts))
-        assert own != "__init__" or path.name == "__init__.py", f"{path} is in no layer"
+        layer = layer_of(".".join(path.relative_to(package).with_suffix("").parts))
+        assert layer != "__init__" or path.name == "__init__.py", f"{path} is in no layer"
         for module in imported_modules(path):
-            other = layer_of(module) if module.partition(".")[0] == "tfbridge" else own
-            if other != own and HEIGHT[other] >= HEIGHT[own]:
+            other = layer_of(module) if module.partition(".")[0] == "tfbridge" else layer
+            if other != layer and HEIGHT[other] >= HEIGHT[layer]:
                 yield f"{path.name} imports {module}"
 
 

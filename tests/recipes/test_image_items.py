@@ -44,10 +44,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Images runs", "ignore:this pass 
 
 def records(numbers):
     for n in numbers:
-        own = {"id": n, "name": f"{n}.jpg", "score": [n / 2, 1.0], "weight": n / 4}
-        own |= {"tags": np.arange(n % 3), "words": [b"w"] * (n % 2 + 1)}
-        own |= {"image/encoded": IMAGES[n], "image/class/label": n + 1}
-        yield encode_sequence_example(own, {"steps": [[n], [n, n]][: n % 2 + 1]})
+        context = {"id": n, "name": f"{n}.jpg", "score": [n / 2, 1.0], "weight": n / 4}
+        context |= {"tags": np.arange(n % 3), "words": [b"w"] * (n % 2 + 1)}
+        context |= {"image/encoded": IMAGES[n], "image/class/label": n + 1}
+        yield encode_sequence_example(context, {"steps": [[n], [n, n]][: n % 2 + 1]})
 
 
 @pytest.fixture
@@ -99,17 +99,21 @@ def test_kept_features_are_what_specs_give(path, recipe, options, batch_size):
 
 
 def test_the_familiar_form_and_random_access_collate_alike(path, recipe):
-    own = recipe(keep=KEEP)
-    (expected,) = TFRecordShards(path, transform=own, batch_size=40)
-    for dataset in TFRecordShards(path, transform=own), IndexedShards(path, transform=own, seed=0):
+    transform = recipe(keep=KEEP)
+    (expected,) = TFRecordShards(path, transform=transform, batch_size=40)
+    for dataset in (
+        TFRecordShards(path, transform=transform),
+        IndexedShards(path, transform=transform, seed=0),
+    ):
         (batch,) = DataLoader(dataset, 40)
         assert plain(batch) == plain(expected) and type(batch[2]["tags"]) is Ragged
 
 
 def test_a_mix_keeps_each_row_together(tmp_path, recipe):
-    own, parts = recipe(keep=KEEP, channels_last=True), (range(20), range(20, 40))
+    transform = recipe(keep=KEEP, channels_last=True)
+    parts = range(20), range(20, 40)
     paths = [write(tmp_path / str(part.start), records(part)) for part in parts]
-    mix = Mix([TFRecordShards(p, transform=own) for p in paths], [1, 1], batch_size=40)
+    mix = Mix([TFRecordShards(p, transform=transform) for p in paths], [1, 1], batch_size=40)
     ((images, labels, kept),) = mix
     assert images.is_contiguous(memory_format=torch.channels_last)
     assert labels.tolist() != sorted(labels.tolist()) == list(range(40))
@@ -120,7 +124,9 @@ def test_a_mix_keeps_each_row_together(tmp_path, recipe):
 @pytest.mark.parametrize("cache", [None, 1 << 26])
 def test_skipping_passes_over_a_damaged_image(tmp_path, recipe, cache):
     images = [*IMAGES[:3], IMAGES[3][:700], b"no image", *IMAGES[5:8]]
-    path = write(tmp_path / "f", ({**own, "id": n} for n, own in enumerate(image_records(images))))
+    path = write(
+        tmp_path / "f", ({**record, "id": n} for n, record in enumerate(image_records(images)))
+    )
     options = {"transform": recipe(keep=["id"]), "batch_size": 4, "cache": cache}
     with pytest.raises(CorruptRecordError, match=r"record 3 .*'image/encoded'.*truncated"):
         list(TFRecordShards(path, **options))
@@ -204,8 +210,8 @@ FORMATS = [
 @pytest.mark.parametrize("options", FORMATS)
 def test_formats_hold_the_same_values(path, augment, options):
     plainly, found = (
-        next(iter(TFRecordShards(path, transform=Images(augment, **own), batch_size=40)))[0]
-        for own in ({}, options)
+        next(iter(TFRecordShards(path, transform=Images(augment, **chosen), batch_size=40)))[0]
+        for chosen in ({}, options)
     )
     assert str(options.get("dtype", "float32")) in str(found.dtype)
     assert found.equal(plainly.to(found.dtype))
@@ -217,8 +223,8 @@ def test_normalising_and_erasing_on_the_device_give_the_same_values(path, device
     grey = v1.Compose([v1.CenterCrop(9), v1.Grayscale(), v1.ToTensor(), v1.RandomErasing(value=2)])
     views = [augment, grey, v1.CenterCrop(7)]
 
-    def loaded(workers=0, **own):
-        recipe = Images(views, keep=KEEP, **options, **own)
+    def loaded(workers=0, **more):
+        recipe = Images(views, keep=KEEP, **options, **more)
         dataset = TFRecordShards(path, transform=recipe, batch_size=30, remainder="mask")
         return list(Loader(dataset, workers, device))
 
@@ -247,7 +253,9 @@ def test_normalising_and_erasing_on_the_device_give_the_same_values(path, device
 )
 def test_a_mix_finishes_on_the_device_if_its_recipes_are_alike(path, device, make):
     def mix(*recipes):
-        return Mix([TFRecordShards(path, transform=own) for own in recipes], [1, 1], batch_size=80)
+        return Mix(
+            [TFRecordShards(path, transform=recipe) for recipe in recipes], [1, 1], batch_size=80
+        )
 
     ((images, *_, kept),) = Loader(mix(make(), make()), device=device)
     ((alone, *_),) = Loader(TFRecordShards(path, transform=make(), batch_size=40), device=device)
@@ -301,7 +309,9 @@ def test_imagenets_mean_and_std_can_be_given_or_set(path, tmp_path):
 )
 def test_advice_under_a_recipe_can_be_followed(tmp_path, recipe, change, options, advice, mended):
     record = {**image_records(IMAGES[1:2])[0], **change}
-    path = write(tmp_path / "f", [{key: own for key, own in record.items() if own is not None}])
+    path = write(
+        tmp_path / "f", [{key: value for key, value in record.items() if value is not None}]
+    )
     with pytest.raises(TFBridgeError, match=advice) as caught:
         list(TFRecordShards(path, transform=recipe(**options)))
     assert not re.search("features=|`features`", str(caught.value))

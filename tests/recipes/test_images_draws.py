@@ -39,7 +39,7 @@ def our_samples(directory, image, transform, count=COUNT):
     recipe = Images(transform, label_key=None)
     assert not recipe.python_steps
     dataset = TFRecordShards([path] * (count // 100), transform=recipe, cache=1 << 26)
-    return [own for (own,) in dataset]
+    return [image for (image,) in dataset]
 
 
 def their_samples(image, transform):
@@ -239,7 +239,7 @@ def test_the_distribution_is_the_librarys(tmp_path, name):
 def test_a_policy_gives_the_librarys_very_images_as_often(tmp_path, library, name, options):
     transform = getattr(library, name)(**options)
     found, expected = (
-        Counter(own.numpy().tobytes() for own in samples)
+        Counter(sample.numpy().tobytes() for sample in samples)
         for samples in (
             our_samples(tmp_path, PHOTO, transform, 6 * COUNT),
             their_samples(PHOTO, transform),
@@ -270,7 +270,7 @@ def pinned_draws(backend):
     """A digest of the operations that each transform gives for some sizes and seeds."""
     sizes = np.array([[375, 500], [500, 333], [40, 90], [224, 224]] * 25)
     seeds, digests = np.arange(100, dtype=np.uint64) * np.uint64(0x0123456789ABCDEF), {}
-    transforms = {name: own for name, (_, own, _) in CASES.items()}
+    transforms = {name: transform for name, (_, transform, _) in CASES.items()}
     transforms.update(trivial=v2.TrivialAugmentWide(), auto=v1.AutoAugment())
     for name, transform in transforms.items():
         program = compile_transform(transform).code
@@ -297,7 +297,7 @@ def pinned_images(directory):
     path = stored(directory, [encoded(coordinates(40, 50), "PNG")] * 8)
     erase = RandomErasing(1, mode="pixel", device="cpu")
     view = v1.Compose([v1.RandomResizedCrop(9, interpolation=NEAREST), timms.ToTensor(), erase])
-    images = torch.stack([own for views in ours(path, [view, view], seed=5) for own in views])
+    images = torch.stack([image for views in ours(path, [view, view], seed=5) for image in views])
     return zlib.crc32(images.round().to(torch.int16).numpy().tobytes())
 
 
@@ -315,7 +315,9 @@ def test_draws_depend_on_the_seed_the_epoch_the_record_and_the_view_alone(tmp_pa
     def images(epoch=0, **options):
         dataset = TFRecordShards(path, transform=recipe, **{"batch_size": 3, **options})
         dataset.set_epoch(epoch)
-        return {own.numpy().tobytes() for (views,) in dataset for batch in views for own in batch}
+        return {
+            image.numpy().tobytes() for (views,) in dataset for batch in views for image in batch
+        }
 
     assert len(first := images()) == 24
     assert images(batch_size=12, shuffle=True, num_threads=1) == images(backend="python") == first

@@ -32,7 +32,7 @@ def other_formats(image):
     faded.putalpha(image.convert("L"))
     pngs = image, faded, image.convert("L"), faded.convert("LA"), image.convert("1"), palette
     return [
-        *(encoded(own, "PNG") for own in (*pngs, Image.fromarray(deep))),
+        *(encoded(png, "PNG") for png in (*pngs, Image.fromarray(deep))),
         encoded(palette, "PNG", transparency=3),
         encoded(palette, "GIF", transparency=3),
         *(encoded(image, name) for name in ("BMP", "WEBP", "TIFF", "PPM")),
@@ -93,7 +93,7 @@ def test_fixed_geometry_is_exact_on_every_kind_of_image(variety, backend):
     views = ours(path, transforms, backend)
     for number, transform in enumerate(transforms):
         print(transform)
-        assert_close([own[number] for own in views], theirs(images, transform))
+        assert_close([outputs[number] for outputs in views], theirs(images, transform))
 
 
 def random_step(rng):
@@ -133,7 +133,7 @@ def test_evaluation_transforms_are_exact(any_images):
     ]
     views = ours(path, transforms)
     for number, transform in enumerate(transforms):
-        assert_close([own[number] for own in views], theirs(images, transform))
+        assert_close([outputs[number] for outputs in views], theirs(images, transform))
 
 
 @pytest.mark.parametrize("options", [{"crop_mode": "border"}, {"input_size": (3, 40, 72)}])
@@ -204,11 +204,11 @@ def test_v2_on_uint8_tensors_gets_torchs_own_resize(any_images):
     steps += [v2.Resize((57, 71), how) for how in (NEAREST, InterpolationMode.NEAREST_EXACT)]
     steps += [v2.Compose([v2.Resize(40, antialias=True), v2.CenterCrop(32)])]
     transforms = [v2.Compose([v2.ToImage(), step]) for step in steps]
-    transforms = [own for own in transforms if not compile_transform(own).python_steps]
+    transforms = [step for step in transforms if not compile_transform(step).python_steps]
     assert len(transforms) >= 2  # The others go through floats on some processors.
     views = ours(path, transforms)
     for number, transform in enumerate(transforms):
-        assert_close([own[number] for own in views], theirs(images, transform))
+        assert_close([outputs[number] for outputs in views], theirs(images, transform))
 
 
 def fixed_colour(library):
@@ -241,7 +241,9 @@ def test_pixel_operations_are_exact_on_pillow_and_within_a_level_on_tensors(
     views = ours(path, transforms)
     for number, transform in enumerate(transforms):
         print(transform)
-        assert_close([own[number] for own in views], theirs(images, transform), int(on_tensors))
+        assert_close(
+            [outputs[number] for outputs in views], theirs(images, transform), int(on_tensors)
+        )
 
 
 def test_pixel_operations_on_photographs(photographs):
@@ -250,7 +252,9 @@ def test_pixel_operations_on_photographs(photographs):
     steps, resized = fixed_colour(v1), [small(opened(data)) for data in images]
     views = ours(path, [v1.Compose([small, step]) for step in steps])
     for number, step in enumerate(steps):
-        assert_close([own[number] for own in views], [as_tensor(step(own)) for own in resized])
+        assert_close(
+            [outputs[number] for outputs in views], [as_tensor(step(image)) for image in resized]
+        )
 
 
 @pytest.mark.slow
@@ -277,7 +281,7 @@ def test_each_of_timms_operations_is_exact_with_one_sign_or_the_other(variety, m
         (level, {"translate_const": 9, "img_mean": (124, 116, 104), "interpolation": how})
         for level, how in [(0, 3), (3.3, 0), (7.7, 2), (9.1, 3), (10, 3), (10, 0)]
     ]
-    steps = [auto_augment.AugmentOp(name, 1, *own) for own in choices]
+    steps = [auto_augment.AugmentOp(name, 1, *choice) for choice in choices]
     views = ours(path, steps)
     for number, step in enumerate(steps):
         signed = []
@@ -286,8 +290,11 @@ def test_each_of_timms_operations_is_exact_with_one_sign_or_the_other(variety, m
                 auto_augment, "_randomly_negate", lambda value, sign=sign: value * sign
             )
             signed.append(theirs(images, step))
-        for row, (own, *either) in enumerate(zip(views, *signed)):
-            assert any(torch.equal(own[number], other) for other in either), (choices[number], row)
+        for row, (outputs, *either) in enumerate(zip(views, *signed)):
+            assert any(torch.equal(outputs[number], other) for other in either), (
+                choices[number],
+                row,
+            )
 
 
 def policies():

@@ -116,7 +116,7 @@ def test_a_python_step_gets_the_small_image_as_the_type_that_it_would(tmp_path):
         seen.append((type(image).__name__, v2.functional.get_size(image)))
         return image
 
-    views = [v2.Compose([SMALL, *own, note]) for own in ([], [v2.ToImage()], [v1.ToTensor()])]
+    views = [v2.Compose([SMALL, *steps, note]) for steps in ([], [v2.ToImage()], [v1.ToTensor()])]
     list(TFRecordShards(path, transform=Images(views, label_key=None)))
     assert seen == [(name, [20, 24]) for name in ("Image", tv_tensors.Image.__name__, "Tensor")]
 
@@ -136,8 +136,10 @@ def test_python_steps_are_seeded_by_the_record_and_keep_the_options(tmp_path, wo
     dataset = TFRecordShards(path, transform=recipe, batch_size=2)
     batches = [views for (views,) in DataLoader(dataset, None, num_workers=workers)]
     for view in range(3):
-        assert all(own[view].is_contiguous(memory_format=torch.channels_last) for own in batches)
-        whole = torch.cat([own[view] for own in batches])
+        assert all(
+            batch[view].is_contiguous(memory_format=torch.channels_last) for batch in batches
+        )
+        whole = torch.cat([batch[view] for batch in batches])
         assert whole.dtype == torch.half and whole.equal(torch.stack([s[view] for s in singles]))
     assert len({float(image[0, 0, 0]) for views in singles for image in views[:2]}) == 8
 
@@ -145,7 +147,7 @@ def test_python_steps_are_seeded_by_the_record_and_keep_the_options(tmp_path, wo
 def test_a_function_may_give_several_pillow_images(tmp_path):
     recipe = Images(v1.Compose([SMALL, v1.FiveCrop(7)]), label_key=None)
     ((crops,),) = TFRecordShards(stored(tmp_path, IMAGES), transform=recipe, batch_size=4)
-    assert [(own.shape, own.dtype) for own in crops] == [((4, 3, 7, 7), torch.uint8)] * 5
+    assert [(crop.shape, crop.dtype) for crop in crops] == [((4, 3, 7, 7), torch.uint8)] * 5
 
 
 def test_a_pickle_reads_as_the_original_did_and_does_not_warn_again(tmp_path):

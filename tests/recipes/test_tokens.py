@@ -81,7 +81,7 @@ def test_the_longest_of_a_mixed_batch_and_in_workers(tmp_path):
     ("labels", "message"), [([1], "a label for each of 2 tokens, found 1"), (None, "labels_key=")]
 )
 def test_labels_that_do_not_fit(tmp_path, labels, message):
-    records = [{"input_ids": [1, 2], "y": own} for own in ([1, 2], labels)]
+    records = [{"input_ids": [1, 2], "y": values} for values in ([1, 2], labels)]
     recipe = Tokens(1, labels_key="y", truncate=True)
     with pytest.raises(FeatureError, match=f"record 1 .*'y'.*{message}"):
         list(TFRecordShards(write(tmp_path / "f", records), transform=recipe, batch_size=2))
@@ -111,7 +111,9 @@ def test_batches_that_share_a_job_are_as_they_would_be_alone(
         "world_size": 2,
     }
     sizes, real = [], Tokens._fill
-    monkeypatch.setattr(Tokens, "_fill", lambda *own: sizes.append(len(own[3])) or real(*own))
+    monkeypatch.setattr(
+        Tokens, "_fill", lambda *arguments: sizes.append(len(arguments[3])) or real(*arguments)
+    )
     together = plain(list(TFRecordShards(path, transform=Tokens(seq_length), **options)))
     assert len(sizes) == 2
     monkeypatch.setattr("tfbridge.text.decoder._MAX_BUNDLED_ROWS", 0)

@@ -214,7 +214,7 @@ def test_verify_and_inspect_say_what_they_passed_over(tree, cli):
     for tool, command in (verify_records, "verify"), (inspect_records, "inspect"):
         report = tool(f"{tree.root}/d")
         assert report["records"] == 1
-        assert [os.path.basename(own) for own in report["passed_over"]] == [
+        assert [os.path.basename(path) for path in report["passed_over"]] == [
             "_0.tfrecord.spec",
             "_SUCCESS",
         ]
@@ -223,7 +223,7 @@ def test_verify_and_inspect_say_what_they_passed_over(tree, cli):
 
 
 def sources(tree, name, **options):
-    return [own.name for own in find_sources(f"{tree.root}/{name}", **options)]
+    return [source.name for source in find_sources(f"{tree.root}/{name}", **options)]
 
 
 @pytest.mark.parametrize("name", ["out/day=1", "out/*", "out/*/*", "out/**"])

@@ -36,7 +36,7 @@ def described(value, expected):
 
 def flattened(item, expected, path=""):
     if isinstance(item, dict):
-        parts = (flattened(own, expected, f"{path}/{k}".lstrip("/")) for k, own in item.items())
+        parts = (flattened(value, expected, f"{path}/{k}".lstrip("/")) for k, value in item.items())
         return {key: value for part in parts for key, value in part.items()}
     if expected[path]["dtype"] == "dataset":
         steps = flattened({str(n): step for n, step in enumerate(item)}, expected, path)

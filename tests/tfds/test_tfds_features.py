@@ -190,7 +190,7 @@ def test_a_long_episode_crosses_from_a_worker_with_few_descriptors(one):
 @pytest.mark.parametrize("train", [False, True])
 def test_imagenet_finds_its_keys_and_counts_labels_from_0(tmp_path, backend, train):
     images = [encoded(picture(40, 50, seed)) for seed in range(4)]
-    records = [{"image": own, "label": n, "file_name": "a"} for n, own in enumerate(images)]
+    records = [{"image": data, "label": n, "file_name": "a"} for n, data in enumerate(images)]
     declared = {
         "file_name": node("Text", "text"),
         "image": image(-1, -1, 3),

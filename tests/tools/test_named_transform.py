@@ -93,5 +93,5 @@ def test_bench_times_the_transform(cli, name, ending):
     assert report["workload"].startswith(f"own_augment:{name}") and report["workload"].endswith(
         ending
     )
-    assert {"decode", "transform"} <= {own["stage"] for own in report["stages"] if own["share"] > 0}
+    assert {"decode", "transform"} <= {row["stage"] for row in report["stages"] if row["share"] > 0}
     assert report["best"]["records_per_second"] > 0

@@ -1,4 +1,4 @@
-"""Random chains of views, against a model that is three lists."""
+"""Random chains of select, weighted and bucketed, against a model that is three lists."""
 
 import collections
 import functools
@@ -21,7 +21,9 @@ SHARDS = {0: (7, 0, 12, 4), 100: (9, 6)}  # By the first id.
 
 @pytest.fixture(scope="module")
 def directories(tmp_path_factory):
-    return {base: numbered(tmp_path_factory.mktemp("ids"), *own) for base, own in SHARDS.items()}
+    return {
+        base: numbered(tmp_path_factory.mktemp("ids"), *sizes) for base, sizes in SHARDS.items()
+    }
 
 
 def drawing(base, example):
@@ -33,7 +35,7 @@ def tagged(batch):
 
 
 class Model:
-    """A view's samples as ids, and their weights and lengths. `calls` make the real view."""
+    """A sampling's ids, and their weights and lengths. `calls` make the real one."""
 
     def __init__(self, data, base, is_stream):
         self.base, self.calls = base, []
@@ -58,9 +60,11 @@ class Model:
 
     def choose(self, argument, numbers):
         self.calls.append(("select", argument))
-        self.ids, self.weights, self.lengths = (
-            own and [own[n] for n in numbers] for own in (self.ids, self.weights, self.lengths)
-        )
+        self.ids = [self.ids[n] for n in numbers]
+        if self.weights:
+            self.weights = [self.weights[n] for n in numbers]
+        if self.lengths:
+            self.lengths = [self.lengths[n] for n in numbers]
         assume(self.weights is None or any(self.weights))
 
     def weighted(self, draw):
@@ -71,27 +75,28 @@ class Model:
 
     def bucketed(self, draw):
         by_id = dict(zip(self.ids, self.one_each(draw, st.integers(0, 20))))
-        self.lengths = [by_id[own] for own in self.ids]
+        self.lengths = [by_id[number] for number in self.ids]
         self.calls.append(("bucketed", self.lengths))
 
     @property
     def size(self):
         return self.epoch_size or len(self.ids)
 
-    def view(self, dataset):
+    def apply(self, dataset):
         for name, *arguments in self.calls:
             dataset = getattr(dataset, name)(*arguments)
         return dataset
 
     def check_counts(self, seen, total):
         """Each sample comes its share of `total` times, rounded up or down."""
-        weights, shares = self.weights or [1] * len(self.ids), collections.defaultdict(list)
-        for own, weight in zip(self.ids, weights):
-            shares[own].append(total * weight / sum(weights))
-        counts = collections.Counter(own for own in seen if 0 <= own - self.base < 100)
+        weights = self.weights or [1] * len(self.ids)
+        shares = collections.defaultdict(list)
+        for number, weight in zip(self.ids, weights):
+            shares[number].append(total * weight / sum(weights))
+        counts = collections.Counter(number for number in seen if 0 <= number - self.base < 100)
         assert sum(counts.values()) == total and counts.keys() <= shares.keys()
-        for own, due in shares.items():
-            assert sum(n // 1 for n in due) <= counts[own] <= sum(-(-n // 1) for n in due)
+        for number, due in shares.items():
+            assert sum(n // 1 for n in due) <= counts[number] <= sum(-(-n // 1) for n in due)
 
 
 def rows_of(item, remainder):
@@ -104,15 +109,15 @@ def through_workers(new_dataset, count):
     parts = []
     for worker in range(count):
         info = SimpleNamespace(id=worker, num_workers=count)
-        with mock.patch.object(runner, "get_worker_info", lambda own=info: own):
+        with mock.patch.object(runner, "get_worker_info", lambda worker_info=info: worker_info):
             parts.append(list(new_dataset()))
-    return [own for turn in itertools.zip_longest(*parts) for own in turn if own is not None]
+    return [batch for turn in itertools.zip_longest(*parts) for batch in turn if batch is not None]
 
 
 @pytest.mark.slow
 @settings(max_examples=settings.default.max_examples * 3 // 4)
 @given(st.data())
-def test_chains_of_views(directories, data):
+def test_chains_of_select_weighted_and_bucketed(directories, data):
     draw = data.draw
     is_mix = draw(st.booleans())
     shuffle = draw(st.sampled_from([True, "stream"] + [False] * (not is_mix)))
@@ -133,26 +138,27 @@ def test_chains_of_views(directories, data):
         options = {"rank": rank, "world_size": world_size, "remainder": remainder, **order}
         options.update(batch_size=batch_size, num_threads=1)
         if is_mix:
-            members = [own.view(whole(own.base)) for own in models]
+            members = [model.apply(whole(model.base)) for model in models]
             made = Mix(members, [2, 1], epoch_size=mix_size, **options)
         else:
-            made = models[0].view(whole(0, **options))
+            made = models[0].apply(whole(0, **options))
         made.set_epoch(epoch)
         return made.map_batches(tagged) if is_mapped else made
 
     # The epoch on one rank has the model's samples, each visit with draws of its own.
     alone = dataset(0, 1, 5, "uneven")
     everything = [row for batch in alone for row in rows_of(batch, "uneven")]
-    total, all_ids = len(everything), [own for own, _ in everything]
+    total = len(everything)
+    all_ids = [number for number, _ in everything]
     assert total == alone.num_records == (mix_size if is_mix else models[0].size)
     for model, count in zip(models, alone.counts if is_mix else [total]):
         model.check_counts(all_ids, count)
     assert len({value for _, value in everything}) == total
-    is_bucketed = any(own.lengths for own in models)
+    is_bucketed = any(model.lengths for model in models)
     if not (is_mix or models[0].weights):
-        unviewed = whole(0, seed=order["seed"])
-        unviewed.set_epoch(epoch)
-        assert {row for row in unviewed if row[0] in all_ids} <= set(everything)
+        unsampled = whole(0, seed=order["seed"])
+        unsampled.set_epoch(epoch)
+        assert {row for row in unsampled if row[0] in all_ids} <= set(everything)
         assert shuffle or is_bucketed or all_ids == models[0].ids
 
     # Legs on any numbers of ranks, each resumed from the one before, have them too.
@@ -178,11 +184,10 @@ def test_chains_of_views(directories, data):
             for items in itertools.zip_longest(*legs)
         ]
         if is_bucketed:
-            spans = sorted(
-                (min(own), max(own)) for own in ([length_of[n] for n, _ in s] for s in steps)
-            )
+            step_lengths = [[length_of[number] for number, _ in step] for step in steps]
+            spans = sorted((min(lengths), max(lengths)) for lengths in step_lengths)
             assert all(high <= low for (_, high), (low, _) in zip(spans, spans[1:]))
-        seen += [own for step in steps for own, _ in step]
+        seen += [number for step in steps for number, _ in step]
         if not is_last:
             state = loaders[0].state_dict()
             assert all(loader.state_dict() == state for loader in loaders)

@@ -45,7 +45,7 @@ NAN = float("nan")
 
 
 @pytest.mark.parametrize(
-    ("view", "argument", "message"),
+    ("method", "argument", "message"),
     [
         ("select", [True] * 9, "mask: expected 10 values, one for each sample, found 9"),
         ("select", [False] * 10, "at least one of the 10 samples, found an empty selection"),
@@ -68,9 +68,9 @@ NAN = float("nan")
         ("map_batches", 3, "needs a function of one batch"),
     ],
 )
-def test_bad_arguments(ten, view, argument, message):
+def test_bad_arguments(ten, method, argument, message):
     with pytest.raises(ArgumentError, match=message):
-        getattr(shards(ten, batch_size=2), view)(argument)
+        getattr(shards(ten, batch_size=2), method)(argument)
 
 
 def test_weights_that_a_selection_leaves_out(ten):
@@ -82,11 +82,13 @@ def test_weights_that_a_selection_leaves_out(ten):
 
 def test_a_stream_refuses_what_needs_random_access(ten):
     streamed = shards(ten, shuffle="stream")
-    for view, argument in ("select", [2, 1]), ("weighted", [1] * 10), ("bucketed", [1] * 10):
-        with pytest.raises(ArgumentError, match=rf"{view}\(\).* needs random access.*shuffle=True"):
-            getattr(streamed, view)(argument)
-        with pytest.raises(ArgumentError, match=rf"dataset 1 has {view}\(\).*random access"):
-            Mix([streamed, getattr(shards(ten), view)(argument)], [1, 1], shuffle="stream")
+    for method, argument in ("select", [2, 1]), ("weighted", [1] * 10), ("bucketed", [1] * 10):
+        with pytest.raises(
+            ArgumentError, match=rf"{method}\(\).* needs random access.*shuffle=True"
+        ):
+            getattr(streamed, method)(argument)
+        with pytest.raises(ArgumentError, match=rf"dataset 1 has {method}\(\).*random access"):
+            Mix([streamed, getattr(shards(ten), method)(argument)], [1, 1], shuffle="stream")
     with pytest.raises(ArgumentError, match=r"indexed\(\) needs random access"):
         streamed.indexed()
 
@@ -103,24 +105,26 @@ def test_a_stream_holds_little_that_is_not_selected(
     chosen = np.flatnonzero(mask)
     dataset = shards(tmp_path, shuffle="stream", shuffle_window=16, batch_size=4).select(mask)
     assert ids(dataset) != sorted(ids(dataset.select(range(len(chosen))))) == chosen.tolist()
-    catalog, own = Catalog(tmp_path), chosen[chosen < 300]
-    run = (cursor := sequential.Cursor(catalog)).read(own)
+    catalog = Catalog(tmp_path)
+    wanted = chosen[chosen < 300]
+    cursor = sequential.Cursor(catalog)
+    run = cursor.read(wanted)
     cursor.close()
-    _, starts, ends = catalog.spans(own)
+    _, starts, ends = catalog.spans(wanted)
     assert 1 <= len(run.data) / (ends - starts).sum() <= most_held
-    assert len(sequential.near_each_other(catalog, own)) > 3
+    assert len(sequential.near_each_other(catalog, wanted)) > 3
 
 
-def test_a_view_has_an_epoch_and_a_count_of_skips_of_its_own(ten):
+def test_a_sampling_has_an_epoch_and_a_count_of_skips_of_its_own(ten):
     content = bytearray((ten / "part-0").read_bytes())
     content[20] ^= 1
     (ten / "part-0").write_bytes(content)
     dataset = shards(ten, shuffle=True, on_error="skip")
     dataset.set_epoch(2)
-    view, intact = dataset.select(range(8)), dataset.select(range(2, 10))
+    sampled, intact = dataset.select(range(8)), dataset.select(range(2, 10))
     before = ids(intact)
-    assert set(ids(view)) == set(range(1, 8))  # Its stand-in is one of its own.
-    assert (view.num_skipped, intact.num_skipped, dataset.num_skipped) == (1, 0, 0)
+    assert set(ids(sampled)) == set(range(1, 8))  # The replacement is a selected record.
+    assert (sampled.num_skipped, intact.num_skipped, dataset.num_skipped) == (1, 0, 0)
     dataset.set_epoch(3)
     assert ids(dataset.select(range(2, 10))) != before
     assert ids(intact.select(range(8))) == ids(dataset.select(range(2, 10))) == ids(intact)
@@ -130,19 +134,19 @@ def test_a_view_has_an_epoch_and_a_count_of_skips_of_its_own(ten):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_large_views_reach_workers_and_copies(ten, start, monkeypatch):
+def test_large_samplings_reach_workers_and_copies(ten, start, monkeypatch):
     monkeypatch.setattr(shared_array, "_MAX_PRIVATE", 0)
-    view = shards(ten, batch_size=2).select([9, 1, 1, 4, 5]).weighted([1, 2, 3, 4, 5], 15)
-    view = view.bucketed([5, 1, 1, 3, 2])
-    expected = ids(view)
+    sampled = shards(ten, batch_size=2).select([9, 1, 1, 4, 5]).weighted([1, 2, 3, 4, 5], 15)
+    sampled = sampled.bucketed([5, 1, 1, 3, 2])
+    expected = ids(sampled)
     assert collections.Counter(expected) == {9: 1, 1: 5, 4: 4, 5: 5}
-    loader = DataLoader(view, batch_size=None, num_workers=1, multiprocessing_context=start)
-    view.set_epoch(0)
-    copies = copy.deepcopy(view), pickle.loads(pickle.dumps(view))
+    loader = DataLoader(sampled, batch_size=None, num_workers=1, multiprocessing_context=start)
+    sampled.set_epoch(0)
+    copies = copy.deepcopy(sampled), pickle.loads(pickle.dumps(sampled))
     assert ids(loader) == ids(copies[0]) == ids(copies[1]) == expected
 
 
-def test_ranks_hold_one_copy_of_a_large_view():
+def test_ranks_hold_one_copy_of_a_large_sampling():
     code = """
         import os, sys, numpy as np
         from tfbridge.host.shared_array import hold
@@ -151,8 +155,8 @@ def test_ranks_hold_one_copy_of_a_large_view():
         def files():
             links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
             kinds = "/memfd:", "/dev/shm/"  # Some builds of Python have no memfd_create.
-            shared = [own for own in links if os.path.realpath(own).startswith(kinds)]
-            return sorted({os.stat(own).st_ino for own in shared})
+            shared = [link for link in links if os.path.realpath(link).startswith(kinds)]
+            return sorted({os.stat(link).st_ino for link in shared})
 
         weights = Weights(np.arange(200_000) % 7, hold)
         print(files(), flush=True)
@@ -185,7 +189,7 @@ def test_counts_are_within_one_for_weights_of_any_scale(count):
 
 def test_short_epochs_follow_no_period_of_the_data_and_reach_every_sample():
     epochs = [drawn(np.ones(1000), 100, epoch)[0] for epoch in range(21)]
-    assert all(30 < np.count_nonzero(own % 2) < 70 for own in epochs)
+    assert all(30 < np.count_nonzero(epoch % 2) < 70 for epoch in epochs)
     assert len(set(np.concatenate(epochs))) == 1000
 
 
@@ -195,8 +199,10 @@ def planned(dataset, world_size=1, start=0, divisions=()):
     schedules = (
         Schedule(order.size, size, "drop", r, world_size, start) for r in range(world_size)
     )
-    plans = [order.plan(own, dataset._state.now().epoch, divisions) for own in schedules]
-    parts = [own.indices(range(own.schedule.num_steps)).records.reshape(-1, size) for own in plans]
+    plans = [order.plan(schedule, dataset._state.now().epoch, divisions) for schedule in schedules]
+    parts = [
+        plan.indices(range(plan.schedule.num_steps)).records.reshape(-1, size) for plan in plans
+    ]
     return np.concatenate(parts, axis=1), plans[0].divisions
 
 
@@ -232,32 +238,32 @@ def test_buckets_of_many_pools_resume_with_steps_of_any_size(many, shuffle, monk
 
 
 def test_buckets_and_maps_need_a_batch_size(ten):
-    for view in shards(ten).bucketed([1] * 10), shards(ten).map_batches(str):
+    for sampled in shards(ten).bucketed([1] * 10), shards(ten).map_batches(str):
         with pytest.raises(ArgumentError, match="needs batches, and the dataset has no batch_size"):
-            list(view)
-        assert len(list(Mix([view], [1], batch_size=5))) == 2
+            list(sampled)
+        assert len(list(Mix([sampled], [1], batch_size=5))) == 2
 
 
-def test_only_a_shuffled_view_has_a_new_order_in_each_pass(ten):
-    view = shards(ten, batch_size=2).select([3, 1, 2]).bucketed([1, 3, 2])
-    assert ids(view) == ids(view) == [1, 2, 3]
+def test_only_a_shuffled_sampling_has_a_new_order_in_each_pass(ten):
+    sampled = shards(ten, batch_size=2).select([3, 1, 2]).bucketed([1, 3, 2])
+    assert ids(sampled) == ids(sampled) == [1, 2, 3]
     weighted = shards(ten, batch_size=2).weighted([1] * 10)
     assert ids(weighted) != ids(weighted)
 
 
-VIEWS = {
-    "selection": lambda own, n: own.select(np.roll(range(10), n)),
-    "weights": lambda own, n: own.weighted(np.arange(10) + n),
-    "lengths": lambda own, n: own.bucketed(np.arange(10) + n),
+SAMPLINGS = {
+    "selection": lambda dataset, n: dataset.select(np.roll(range(10), n)),
+    "weights": lambda dataset, n: dataset.weighted(np.arange(10) + n),
+    "lengths": lambda dataset, n: dataset.bucketed(np.arange(10) + n),
 }
 
 
 @pytest.mark.parametrize("is_mixed", [False, True])
-@pytest.mark.parametrize("name", VIEWS)
-def test_a_state_refuses_other_views_by_name(ten, name, is_mixed):
+@pytest.mark.parametrize("name", SAMPLINGS)
+def test_a_state_refuses_other_samplings_by_name(ten, name, is_mixed):
     def loader(number):
         dataset = shards(ten, shuffle=True, batch_size=None if is_mixed else 2)
-        dataset = VIEWS[name](dataset, number) if number else dataset
+        dataset = SAMPLINGS[name](dataset, number) if number else dataset
         return Loader(Mix([shards(ten), dataset], [1, 1], batch_size=2) if is_mixed else dataset)
 
     assert loader(1).state_dict().keys() - loader(0).state_dict().keys() - {"divisions"} == {name}
@@ -273,28 +279,34 @@ def test_a_state_refuses_other_views_by_name(ten, name, is_mixed):
             iter(loader(now).dataset).load_state_dict(iter(loader(saved).dataset).state_dict())
 
 
-def test_views_of_a_tfds_dataset(tmp_path):
+def test_sampling_of_a_tfds_dataset(tmp_path):
     dataset = TFDSDataset(prepare(tmp_path / "1.0.0"), split="train[2:]+test", batch_size=4)
     labels = dataset.column("label")
     assert labels.tolist() == [n % 3 for n in range(2, 13)]
-    view = dataset.select(labels != 1).bucketed(labels[labels != 1]).map_batches(lambda own: own[1])
-    assert isinstance(view, TFDSDataset) and view.num_classes() == 3
-    assert sorted(own.tolist() for own in view) == [[0] * 4, [2] * 4]
-    view.set_epoch(1)
-    assert sorted(int(label) for _, label in view.read_single_image()) == [0] * 4 + [2] * 4
+    sampled = (
+        dataset.select(labels != 1)
+        .bucketed(labels[labels != 1])
+        .map_batches(lambda batch: batch[1])
+    )
+    assert isinstance(sampled, TFDSDataset) and sampled.num_classes() == 3
+    assert sorted(batch.tolist() for batch in sampled) == [[0] * 4, [2] * 4]
+    sampled.set_epoch(1)
+    assert sorted(int(label) for _, label in sampled.read_single_image()) == [0] * 4 + [2] * 4
     assert [int(label) for _, label in dataset.select([4, 0]).indexed()] == [0, 2]
 
 
 @pytest.mark.parametrize("shuffle", [True, "stream"])
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_views_of_frames(tmp_path, shuffle, compression):
+def test_sampling_of_frames(tmp_path, shuffle, compression):
     options = {"windows": {"action": [0, 1]}, "goal": [FRONT], "shuffle": shuffle}
     frames = Frames(rlds(tmp_path / "1.0.0", compression=compression), **options)
     whole = {int(frame["id"]): frame for frame in frames}
-    view = frames.select(frames.column("frame_index") % 2 == 0)
-    assert sorted(ids(view)) == [own for own in all_ids() if own % 2 == 0]
-    for frame in Mix([view], [1], shuffle=shuffle):
-        assert all(np.array_equal(own, whole[int(frame["id"])][key]) for key, own in frame.items())
+    sampled = frames.select(frames.column("frame_index") % 2 == 0)
+    assert sorted(ids(sampled)) == [number for number in all_ids() if number % 2 == 0]
+    for frame in Mix([sampled], [1], shuffle=shuffle):
+        assert all(
+            np.array_equal(value, whole[int(frame["id"])][key]) for key, value in frame.items()
+        )
 
 
 def test_weighted_and_indexed_frames(tmp_path):
@@ -311,22 +323,23 @@ def test_weighted_and_indexed_frames(tmp_path):
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
-def stored_views(**options):
-    """The views whose orders are pinned. Each row is an id and two draws."""
+def stored_samplings(**options):
+    """The samplings whose orders are pinned. Each row is an id and two draws."""
 
-    def source(**own):
-        return shards(FIXTURES / "state-v1" / "part-*", transform=with_draw, **own)
+    def source(**more):
+        return shards(FIXTURES / "state-v1" / "part-*", transform=with_draw, **more)
 
-    numbers, own = np.arange(23), {"seed": 7, "batch_size": 2, "collate_fn": list, **options}
+    numbers = np.arange(23)
+    common = {"seed": 7, "batch_size": 2, "collate_fn": list, **options}
     weighted = source().weighted(numbers % 5)
     made = {
-        "selection": source(shuffle=True, **own).select(numbers % 7 * 3),
-        "stream": source(shuffle="stream", shuffle_window=6, **own).select(numbers % 4 > 0),
-        "weights": source(**own).weighted(numbers % 5, 30),
-        "buckets": source(shuffle=True, **own).bucketed(100 + numbers * 7 % 11),
-        "mix": Mix([weighted.bucketed(numbers), source().select([5, 3])], [3, 1], **own),
+        "selection": source(shuffle=True, **common).select(numbers % 7 * 3),
+        "stream": source(shuffle="stream", shuffle_window=6, **common).select(numbers % 4 > 0),
+        "weights": source(**common).weighted(numbers % 5, 30),
+        "buckets": source(shuffle=True, **common).bucketed(100 + numbers * 7 % 11),
+        "mix": Mix([weighted.bucketed(numbers), source().select([5, 3])], [3, 1], **common),
     }
-    return {name: view.map_batches(with_batch_draw) for name, view in made.items()}
+    return {name: sampled.map_batches(with_batch_draw) for name, sampled in made.items()}
 
 
 def with_draw(example):
@@ -338,10 +351,10 @@ def with_batch_draw(rows):
 
 
 @pytest.mark.parametrize("name", ["selection", "stream", "weights", "buckets", "mix"])
-def test_states_of_views_saved_on_3_ranks_and_resumed_on_2(name):
-    """The fixture was written by the release that introduced views. Never regenerate it."""
+def test_states_of_samplings_saved_on_3_ranks_and_resumed_on_2(name):
+    """The fixture was written by the release that introduced sampling. Never regenerate it."""
     expected = json.loads((FIXTURES / "state-v1" / "views.json").read_text())[name]
     for rank, rest in enumerate(expected["rest"]):
-        loader = Loader(stored_views(rank=rank, world_size=2)[name])
+        loader = Loader(stored_samplings(rank=rank, world_size=2)[name])
         loader.load_state_dict(expected["state"])
         assert [row for batch in loader for row in batch] == rest

@@ -91,7 +91,7 @@ def test_each_shard_is_scanned_once_and_kept_beside_its_index(varied, tmp_path, 
 def test_lengths_keep_no_values(tmp_path, cache):
     path = write(tmp_path / "f", [{"tokens": np.arange(10_000)}] * 3)
     assert shards(path).lengths("tokens").tolist() == [10_000] * 3
-    assert sum(own.stat().st_size for own in cache.rglob("*.lengths-*")) < 200
+    assert sum(path.stat().st_size for path in cache.rglob("*.lengths-*")) < 200
 
 
 def test_keys_that_give_no_column(varied, caplog):
@@ -132,16 +132,16 @@ def test_the_stored_form():
             [bytes.fromhex(expected[k]) for k in ("fingerprint", "name")],
         )
         column = stored.deserialize(*marks, data)
-        assert [list(column.kind), *(own.tolist() for own in column[1:])] == expected["column"]
+        assert [list(column.kind), *(array.tolist() for array in column[1:])] == expected["column"]
         assert stored.serialize(*marks, column) == data
         assert stored.deserialize(marks[0], bytes(16), data) is None
 
 
 def test_columns_of_frames(tmp_path):
-    def with_tokens(own, _):
-        lengths = own["steps/id"] % 1000 % 3
+    def with_tokens(record, _):
+        lengths = record["steps/id"] % 1000 % 3
         more = {"ragged_flat_values": np.arange(lengths.sum()), "ragged_row_lengths_0": lengths}
-        return {**own, **{f"steps/tokens/{key}": value for key, value in more.items()}}
+        return {**record, **{f"steps/tokens/{key}": value for key, value in more.items()}}
 
     step = {**STEP, "tokens": sequence(tensor("int64"))}
     frames = in_order(rlds(tmp_path / "1.0.0", step=step, change=with_tokens), features=["id"])
@@ -159,7 +159,9 @@ def test_columns_of_frames(tmp_path):
 
 
 def test_columns_of_standardised_frames(tmp_path):
-    function = columns("id", twice=lambda own: 2 * own["id"], keep=lambda own: own["id"] % 2 == 1)
+    function = columns(
+        "id", twice=lambda steps: 2 * steps["id"], keep=lambda steps: steps["id"] % 2 == 1
+    )
     frames = in_order(rlds(tmp_path / "1.0.0"), episode=function)
     numbers = [n for n in all_ids() if n % 2]
     assert frames.column("twice").tolist() == [2 * n for n in numbers]

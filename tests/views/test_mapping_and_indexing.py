@@ -32,10 +32,10 @@ def test_each_step_rank_epoch_and_seed_has_its_own_draws_and_the_loop_keeps_its(
     torch.manual_seed(0)
     before, seen = (random.getstate(), torch.get_rng_state()), []
     for seed, epoch, rank in np.ndindex(2, 2, 2):
-        view = shards(ten, batch_size=2, seed=seed, rank=rank, world_size=2).map_batches(draws)
-        view = view.map_batches(lambda own: own + draws(None))
-        view.set_epoch(epoch)
-        seen += [value for batch in view for value in batch]
+        sampled = shards(ten, batch_size=2, seed=seed, rank=rank, world_size=2).map_batches(draws)
+        sampled = sampled.map_batches(lambda earlier: earlier + draws(None))
+        sampled.set_epoch(epoch)
+        seen += [value for batch in sampled for value in batch]
     assert len(set(seen)) == len(seen) == 8 * 3 * 6
     assert random.getstate() == before[0] and torch.equal(torch.get_rng_state(), before[1])
 
@@ -58,8 +58,8 @@ def test_the_function_does_not_see_the_mask(ten, on_threads):
     def thread_and_ids(batch):
         return threading.current_thread() is threading.main_thread(), batch["id"].tolist()
 
-    view = shards(ten, batch_size=4, remainder="mask").map_batches(thread_and_ids, on_threads)
-    *_, ((is_main, last), valid) = view
+    sampled = shards(ten, batch_size=4, remainder="mask").map_batches(thread_and_ids, on_threads)
+    *_, ((is_main, last), valid) = sampled
     assert (is_main, last[:2], valid.tolist()) == (not on_threads, [8, 9], [True] * 2 + [False] * 2)
 
 
@@ -119,6 +119,6 @@ def test_indexed_draws_afresh_until_it_has_an_epoch(ten):
 
 
 def test_indexed_refuses_what_it_would_drop(ten):
-    view = shards(ten, batch_size=2).weighted(range(10), 30).map_batches(str)
+    sampled = shards(ten, batch_size=2).weighted(range(10), 30).map_batches(str)
     with pytest.raises(ValueError, match=r"drop weighted\(\) and map_batches\(\)"):
-        view.indexed()
+        sampled.indexed()

@@ -74,8 +74,8 @@ def check(data, count=20, dcts=(True, False)):
     for is_fast in dcts:
         whole = simplejpeg.decode_jpeg(data, "RGBA", fastdct=is_fast, strict=True)
         for y0, x0, y1, x1 in areas_in(*whole.shape[:2], count):
-            own = ours(data, (y0, x0, y1, x1), is_fast)
-            assert np.array_equal(own, whole[y0:y1, x0:x1]), (is_fast, y0, x0, y1, x1)
+            crop = ours(data, (y0, x0, y1, x1), is_fast)
+            assert np.array_equal(crop, whole[y0:y1, x0:x1]), (is_fast, y0, x0, y1, x1)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
@@ -115,7 +115,7 @@ def test_the_rarest_codes(quality, fitted):
 def test_every_pair_of_chroma_levels():
     blue, red = np.indices((256, 256)).repeat(8, 1).repeat(8, 2).astype("u1")
     luma = np.random.default_rng(0).integers(96, 160, blue.shape, "u1")
-    planes = [Image.fromarray(own) for own in (luma, blue, red)]
+    planes = [Image.fromarray(plane) for plane in (luma, blue, red)]
     check(jpeg(Image.merge("YCbCr", planes), "4:4:4", 100), 0, [False])
 
 
@@ -196,13 +196,13 @@ def test_a_changed_byte_never_gives_other_pixels_than_the_whole_image(interval):
     rng, compared = np.random.default_rng(0), 0
     for position in [*range(500), *range(500), *rng.integers(500, len(data), 500)]:
         changed = data[:position] + bytes([rng.integers(256)]) + data[position + 1 :]
-        own = ours(changed, (33, 49, 47, 63)) if size_of(changed) == (64, 96) else None
+        crop = ours(changed, (33, 49, 47, 63)) if size_of(changed) == (64, 96) else None
         try:
             whole = decode_image(changed, 4)
         except (CorruptRecordError, UserWarning):  # The latter is for pixels that are not exact.
             continue
-        if own is not None:
-            assert np.array_equal(own, whole[33:47, 49:63]), position
+        if crop is not None:
+            assert np.array_equal(crop, whole[33:47, 49:63]), position
             compared += 1
     assert compared > 200
 

@@ -31,7 +31,7 @@ def trained(dataset, output, resume=None, collator=None, **settings):
         return {"error": str(error)}
     return {
         "seen": seen,
-        "weights": torch.cat([own.flatten() for own in model.parameters()]).tolist(),
+        "weights": torch.cat([weight.flatten() for weight in model.parameters()]).tolist(),
     }
 
 

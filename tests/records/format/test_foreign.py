@@ -102,7 +102,7 @@ def test_another_kind_is_named_and_is_neither_damage_nor_skipped(tmp_path, monke
         with pytest.warns(UserWarning, match="1 file.* could not be checked"):
             report = verify_records("d")
         assert (report["records"], report["damage"]) == (2, [])
-        assert [own["path"] for own in report["unchecked"]] == [os.path.abspath("d/other")]
+        assert [entry["path"] for entry in report["unchecked"]] == [os.path.abspath("d/other")]
     printed = "\n".join(reports.verified(report))
     assert "2 intact records, 1 file(s) not checked" in printed
     assert "damage" not in printed.replace(os.getcwd(), "")

@@ -64,7 +64,7 @@ def test_files_of_one_record_need_no_index(tmp_path, cache, scans, backend, shuf
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda own: own[:-1], lambda own: own + b"\0", lambda own: b"\1" + own[1:]]
+    "damage", [lambda data: data[:-1], lambda data: data + b"\0", lambda data: b"\1" + data[1:]]
 )
 def test_damage_is_not_taken_for_one_record(tmp_path, damage):
     path = files(tmp_path / "data", [1] * MANY) / "s-7"
@@ -82,8 +82,8 @@ def test_each_file_is_scanned_once_however_it_is_named_later(tmp_path, cache, sc
     counts = [2, 0, 3, 1] * 100 + [300]
     data = files(tmp_path / "data", counts, pack)
     assert ids(shards(data, batch_size=64)) == list(range(900))
-    bundles, own = stored(cache)
-    assert len(bundles) <= 256 and [name.split(".")[0] for name in own] == ["s-400"]
+    bundles, separate = stored(cache)
+    assert len(bundles) <= 256 and [name.split(".")[0] for name in separate] == ["s-400"]
     scans.clear()
     moved = shutil.move(data, tmp_path / "moved")
     dataset = shards(moved, batch_size=64, shuffle=True)
@@ -104,7 +104,7 @@ def test_indexes_in_files_of_their_own_still_serve(tmp_path, cache, scans):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda own: own[:9], lambda own: own[:30] + b"\xff" + own[31:], lambda _: b""]
+    "damage", [lambda data: data[:9], lambda data: data[:30] + b"\xff" + data[31:], lambda _: b""]
 )
 def test_a_damaged_bundle_is_built_again(tmp_path, cache, scans, damage):
     shards(data := files(tmp_path / "data", [2] * MANY))
@@ -118,7 +118,7 @@ def test_a_damaged_bundle_is_built_again(tmp_path, cache, scans, damage):
 def test_datasets_that_start_together_divide_the_work_and_lose_none(tmp_path, scans):
     both = [files(tmp_path / name, [count] * 150) for name, count in (("a", 2), ("b", 3))]
     with ThreadPoolExecutor(4) as pool:
-        assert [own.num_records for own in pool.map(shards, both * 2)] == [300, 450] * 2
+        assert [dataset.num_records for dataset in pool.map(shards, both * 2)] == [300, 450] * 2
     list(map(shards, both))
     assert len(scans) == 300
 
@@ -145,8 +145,8 @@ def test_columns_are_bundled_too(tmp_path, cache):
     data = files(tmp_path / "data", [1] * MANY)
     for _ in range(2):
         assert shards(data).column("id").tolist() == list(range(MANY))
-    bundles, own = stored(cache)
-    assert bundles and not own
+    bundles, separate = stored(cache)
+    assert bundles and not separate
 
 
 def test_a_stored_bundle_of_version_1(tmp_path, scans):

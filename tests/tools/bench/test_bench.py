@@ -37,13 +37,13 @@ def test_without_a_path_it_makes_its_own_data_and_leaves_nothing(cli, cache, mon
     monkeypatch.setattr("tempfile.tempdir", os.getcwd())
     monkeypatch.setattr("tfbridge.tools.bench.report.own_cores", lambda: 2)
     report = json.loads(cli("bench", *BRIEF, "--json"))
-    assert [own["stage"] for own in report["stages"]] == STAGES
-    assert sum(own["share"] for own in report["stages"]) == pytest.approx(1)
-    tried = [(own["backend"], own["num_workers"], own["num_threads"]) for own in report["sweep"]]
+    assert [row["stage"] for row in report["stages"]] == STAGES
+    assert sum(row["share"] for row in report["stages"]) == pytest.approx(1)
+    tried = [(row["backend"], row["num_workers"], row["num_threads"]) for row in report["sweep"]]
     assert tried == settings_to_try(2, ["numba", "python"], (), ())
-    for own in *report["stages"], *report["sweep"], report["best"]:
-        expected = own["records_per_second"] * report["record_bytes"] / 1e6
-        assert own["mb_per_second"] == pytest.approx(expected, rel=1e-4) and expected > 0
+    for row in *report["stages"], *report["sweep"], report["best"]:
+        expected = row["records_per_second"] * report["record_bytes"] / 1e6
+        assert row["mb_per_second"] == pytest.approx(expected, rel=1e-4) and expected > 0
     assert not contents(Path()) and not contents(cache)
 
 
@@ -60,13 +60,16 @@ def test_without_a_path_it_makes_its_own_data_and_leaves_nothing(cli, cache, mon
     ids=STAGES,
 )
 def test_the_slow_stage_is_named(cli, monkeypatch, stage, owner, name):
-    own, real = threading.local(), getattr(owner, name)
+    this_thread = threading.local()
+    real = getattr(owner, name)
 
     def slow(*arguments):
-        own.delay = getattr(own, "delay", 0) + 1e6
+        this_thread.delay = getattr(this_thread, "delay", 0) + 1e6
         return real(*arguments)
 
-    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + getattr(own, "delay", 0))
+    clock = SimpleNamespace(
+        perf_counter=lambda: time.perf_counter() + getattr(this_thread, "delay", 0)
+    )
     monkeypatch.setattr(bench_stages, "time", clock)
     monkeypatch.setattr(owner, name, slow)
     write("f", [{"photo": JPEG}] * 9)
@@ -102,7 +105,7 @@ def test_the_workload_follows_the_records(cli, records, flags, workload, absent,
     write("f", records * 5, compression)
     report = json.loads(cli("bench", "f", *ONE, *flags, "--json"))
     assert workload in report["workload"]
-    assert [own["stage"] for own in report["stages"]] == [s for s in STAGES if s not in absent]
+    assert [row["stage"] for row in report["stages"]] == [s for s in STAGES if s not in absent]
     order = "none" if "--evaluation" in flags else "stream" if compression else "global"
     assert report["shuffle"] == order
 
@@ -138,7 +141,9 @@ def test_the_printed_code_loads_what_was_timed(cli, monkeypatch, record, flags, 
     write("f", [record] * 8)
     batch = next(iter(advised(cli("bench", "f", *ONE, *flags))))
     parts = batch.values() if isinstance(batch, dict) else batch
-    assert [(own.padded() if hasattr(own, "padded") else own).shape for own in parts] == expected
+    assert [
+        (part.padded() if hasattr(part, "padded") else part).shape for part in parts
+    ] == expected
 
 
 def test_it_never_advises_what_is_so_already(tmp_path):

@@ -120,7 +120,9 @@ def test_inspect_writes_the_spec_of_sequence_examples(cli, tool_backend, key):
 
 def test_the_sample_is_bounded_in_bytes(cli, monkeypatch):
     fetched, fetch = [], Fetcher.fetch
-    monkeypatch.setattr(Fetcher, "fetch", lambda *own: fetched.append(len(own[1])) or fetch(*own))
+    monkeypatch.setattr(
+        Fetcher, "fetch", lambda *arguments: fetched.append(len(arguments[1])) or fetch(*arguments)
+    )
     monkeypatch.setattr(sampling, "_BYTES_AT_ONCE", 20_000)
     path = write(Path("f"), [{"x": bytes(10_000)}] * 30)
     assert "Sampled:  9 " in cli("inspect", path, "--sample-bytes", 100_000)

@@ -44,7 +44,7 @@ def test_every_kind_keeps_its_pixels_and_the_loader_its_output(cli):
     assert sum(report["images"].values()) == report["records"] == len(images)
     for train in False, True:
         options = {"transform": ImageNet(train=train, size=40), "batch_size": 64}
-        before, after = (next(iter(TFRecordShards(own, **options))) for own in ("in", "out"))
+        before, after = (next(iter(TFRecordShards(path, **options))) for path in ("in", "out"))
         assert before[0].equal(after[0]) and before[1].equal(after[1])
 
 
@@ -52,7 +52,9 @@ def test_names_order_compression_and_all_other_bytes_are_kept(cli):
     def record(number, image):
         """Unpacked numbers, a value before its key, an unknown field: none is spelled anew."""
         ids = delimited(2, delimited(3, bytes([8, number, 8, 1]))) + delimited(1, b"id")
-        values = delimited(1, b"".join(delimited(1, own) for own in (b"text", image, b"", image)))
+        values = delimited(
+            1, b"".join(delimited(1, value) for value in (b"text", image, b"", image))
+        )
         pictures = delimited(1, b"pictures") + delimited(2, values)
         return b"\x18\x05" + delimited(1, delimited(1, ids) + delimited(1, pictures)) + b"\x20\x01"
 

@@ -23,7 +23,10 @@ def no_jpegtran(monkeypatch):
 
 
 def examples(path):
-    return [{key: plain(own) for key, own in decode_example(r).items()} for r in read_records(path)]
+    return [
+        {key: plain(values) for key, values in decode_example(r).items()}
+        for r in read_records(path)
+    ]
 
 
 def opened(example, key="image/encoded"):
@@ -57,11 +60,11 @@ def test_quality_sets_the_size(tmp_path):
 
 def test_what_is_small_damaged_or_no_jpeg_is_kept_as_it_is(cli):
     images = [encoded(picture(60, 400)), encoded(picture(9, 9)), JPEG[:900], encoded(PHOTO, "PNG")]
-    records = [{**own, "image/height": 5, "image/width": 7} for own in image_records(images)]
+    records = [{**record, "image/height": 5, "image/width": 7} for record in image_records(images)]
     write("in", [*records, b"\xffno Example"])
     report = json.loads(cli("optimize", "in", "out", "--short-side", 60, "--json"))
     assert report["images"] == {"resized": 0, "already_small": 2, "damaged": 1}
-    assert [own["record"] for own in report["damaged_images"]] == [2]
+    assert [entry["record"] for entry in report["damaged_images"]] == [2]
     assert Path("out/in").read_bytes() == Path("in").read_bytes()
 
 
@@ -84,7 +87,7 @@ def test_the_stored_size_follows_and_nothing_else_changes(cli, key, sizes, chang
     write("in", [{key: JPEG, **sizes, **others}])
     assert "warning" not in cli("optimize", "in", "out", "--short-side", 75)
     (before,), (after,) = examples("in"), examples("out")
-    expected = {**before, **{name: np.ravel(own).tolist() for name, own in changed.items()}}
+    expected = {**before, **{name: np.ravel(value).tolist() for name, value in changed.items()}}
     assert {**after, key: 0} == {**expected, key: 0} and opened(after, key).size == (128, 75)
 
 

@@ -81,7 +81,7 @@ def test_compression_is_found_from_content_in_this_process(read, monkeypatch, co
 def test_a_cut_or_damaged_stream_is_an_error(read, compress):
     whole = compress(random.Random(0).randbytes(50_000).hex().encode())
     flipped = whole[:-6] + bytes([whole[-6] ^ 1]) + whole[-5:]
-    later = [whole + b"?" + own[1:] for own in (whole, compress(b"the last line"))]
+    later = [whole + b"?" + stream[1:] for stream in (whole, compress(b"the last line"))]
     for data in whole[:7], whole[:-1], whole[:30_000], flipped, *later:
         with pytest.raises(InputError, match=r"shard: .* stream is damaged"):
             read(data, name="shard")

@@ -78,7 +78,7 @@ def test_however_it_is_saved(read, name, text):
 )
 def test_a_column_has_the_type_that_fits_all_its_cells(read, cells, values, warns):
     found = read("n,x\n" + "".join(f"0,{cell}\n" for cell in cells), warns=warns)
-    assert repr([own.get("x", [None])[0] for own in found]) == repr(values)
+    assert repr([record.get("x", [None])[0] for record in found]) == repr(values)
 
 
 def test_types_that_are_asked_for(read):
@@ -234,7 +234,7 @@ def test_rows_that_are_left_out_are_counted(cli):
         ("a.jsonl.gz", COMPRESSORS["gz"](b'{"a": 1}\n')[:-2], "", "a.jsonl.gz: the Zstandard"),
         ("a.parquet", as_parquet({"a": [1]})[:-2], "", "a.parquet: expected a whole Parquet file"),
     ],
-    ids=lambda own: own[:20] if isinstance(own, str) else "",
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_what_cannot_be_read_names_its_cause(cli, name, data, flags, message):
     Path(name).write_bytes(data.encode() if isinstance(data, str) else data)

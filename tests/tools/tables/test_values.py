@@ -91,7 +91,9 @@ def test_every_form_of_a_table_gives_its_values(tool_backend, rows):
         report = convert(source)
         assert stored(report) == expected, source
         for read, row in zip(read_back(report) if report["features"] else [], expected):
-            lists = {key: own if isinstance(own, list) else [own] for key, own in read.items()}
+            lists = {
+                key: value if isinstance(value, list) else [value] for key, value in read.items()
+            }
             assert {k: v for k, v in lists.items() if v} == {k: v for k, v in row.items() if v}
 
 
@@ -147,7 +149,7 @@ def test_nested_lists_keep_their_lengths_and_nulls(tool_backend):
             },
         ]
         as_json = read_back(convert(source, types={"chat": "json"}, columns=["chat"]))
-        assert [json.loads(own["chat"]) for own in as_json] == [row["chat"] for row in rows]
+        assert [json.loads(record["chat"]) for record in as_json] == [row["chat"] for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -169,10 +171,10 @@ def test_nested_lists_keep_their_lengths_and_nulls(tool_backend):
         (pa.ListViewArray.from_arrays([1, 0], [1, 2], [8, 9]), [[9], [8, 9]]),
         (pa.chunked_array([[], [1], [2]], pa.int64()), [[1], [2]]),
     ],
-    ids=lambda own: str(getattr(own, "type", "")),
+    ids=lambda value: str(getattr(value, "type", "")),
 )
 def test_arrows_types(tool_backend, array, expected):
-    assert [own.get("x") for own in stored(convert(pa.table({"x": array})))] == expected
+    assert [record.get("x") for record in stored(convert(pa.table({"x": array})))] == expected
 
 
 def test_a_decimal_as_an_integer_is_exact():
@@ -212,7 +214,7 @@ def test_maps_tensors_and_times():
         torch.tensor([[1.5, -2]], dtype=torch.bfloat16).T,
         torch.ones(2, requires_grad=True),
     ],
-    ids=lambda own: str(own.dtype),
+    ids=lambda array: str(array.dtype),
 )
 def test_arrays_keep_their_type(array):
     report = convert([{"x": array}] * 2)
@@ -235,7 +237,9 @@ def test_arrays_of_several_shapes_keep_them(shapes, spec):
     arrays = [np.arange(np.prod(shape), dtype=np.int16).reshape(shape) for shape in shapes]
     report = convert([(array,) for array in arrays])
     assert report["features"] == {"0": spec}
-    assert all(np.array_equal(own["0"], array) for own, array in zip(examples(report), arrays))
+    assert all(
+        np.array_equal(example["0"], array) for example, array in zip(examples(report), arrays)
+    )
 
 
 def test_an_array_as_a_list_and_one_that_is_missing():
@@ -279,8 +283,8 @@ def test_images_keep_their_pixels(mode):
     if mode == "I;16" and not hasattr(torch, "uint16"):
         pytest.skip("this torch has no uint16")
     images = [picture(9 + n, 12, n) for n in range(2)]
-    deep = [Image.fromarray(np.array(own)[..., 0].astype(np.uint16) * 200) for own in images]
-    images = deep if mode == "I;16" else [own.convert(mode) for own in images]
+    deep = [Image.fromarray(np.array(image)[..., 0].astype(np.uint16) * 200) for image in images]
+    images = deep if mode == "I;16" else [image.convert(mode) for image in images]
     report = convert([(image, 1) for image in images], names=["image", "label"])
     assert isinstance(report["features"]["image"], RawArray if mode == "F" else EncodedImage)
     for example, image in zip(examples(report), images):
@@ -323,9 +327,9 @@ def test_a_key_has_one_type_whichever_row_differs(monkeypatch, late, usual, odd,
     monkeypatch.setattr(passes, "_CHEAP_TO_REPEAT", 0 if late else 1 << 20)
     rows = [{"x": usual, "y": 1}] * 20 + [{"x": odd, "y": 1}] + [{"x": usual, "y": 0.5}]
     report = convert(rows, warns=warns, num_shards=2)
-    found = [own.get("x") for own in stored(report)]
+    found = [record.get("x") for record in stored(report)]
     assert repr(found) == repr([expected[0]] * 20 + expected[::-1])
-    assert [own["y"] for own in read_back(report)] == [1] * 21 + [0.5]
+    assert [record["y"] for record in read_back(report)] == [1] * 21 + [0.5]
 
 
 def test_nan_among_numbers_is_a_number():

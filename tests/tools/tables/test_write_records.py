@@ -78,7 +78,7 @@ def test_a_shuffle_on_disk_is_the_one_in_memory(monkeypatch, held):
 
 def test_names_compression_and_odd_sizes():
     report = convert(ROWS[:2], num_shards=3, suffix=".gz", compression="gzip")
-    assert [Path(own).name for own in report["files"]] == [
+    assert [Path(path).name for path in report["files"]] == [
         f"x-0000{n}-of-00003.gz" for n in range(3)
     ]
     assert Path(report["files"][0]).read_bytes()[:2] == b"\x1f\x8b"
@@ -136,10 +136,12 @@ class Drawing:
 
 def test_a_dataset_is_read_in_processes_that_draw_apart(forking):
     found = read_back(convert(Drawing(), num_workers=2))
-    assert [own["id"] for own in found] == list(range(200))
-    assert len({own["process"] for own in found} - {os.getpid()}) == 2
-    assert len({draw for own in found for draw in own["draws"]}) == 600
-    assert {own["process"] for own in read_back(convert(Drawing(), num_workers=0))} == {os.getpid()}
+    assert [record["id"] for record in found] == list(range(200))
+    assert len({record["process"] for record in found} - {os.getpid()}) == 2
+    assert len({draw for record in found for draw in record["draws"]}) == 600
+    assert {record["process"] for record in read_back(convert(Drawing(), num_workers=0))} == {
+        os.getpid()
+    }
     assert multiprocessing.active_children() == []
 
 
