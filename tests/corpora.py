@@ -9,13 +9,15 @@ import io
 import json
 import lzma
 import os
+import sys
 import threading
 from pathlib import Path
 
 from tfbridge import decode_example, read_records
-from tfbridge.tools.inputs.decompressing import ZSTD_MODULE
 
-zstd = importlib.import_module(ZSTD_MODULE)
+zstd = importlib.import_module(
+    "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+)
 
 DOCUMENTS = ["the cat sat on the mat", "un café, s'il vous plaît", "dogs  bark\u2028loudly 🐕"]
 TEXT = "".join(f"{document}\n" for document in DOCUMENTS)

@@ -4,9 +4,8 @@ import struct
 
 import numpy as np
 from hypothesis import strategies as st
+from support import delimited, framed, varint
 
-from tfbridge.example.wire import delimited, varint
-from tfbridge.records.format import framing
 from tfbridge.records.format.payloads import Payloads
 
 DTYPES = {
@@ -69,7 +68,7 @@ def encodings(draw):
 
 
 def frames_of(payloads):
-    frames = [framing.header_for(len(p)) + p + framing.footer_for(p) for p in payloads]
+    frames = [framed(payload) for payload in payloads]
     bounds = np.cumsum([0, *map(len, frames)])
     return Payloads(
         np.frombuffer(bytearray(b"".join(frames)), "u1"), bounds[:-1] + 12, bounds[1:] - 4

@@ -6,11 +6,13 @@ import io
 import os
 import re
 import signal
+import struct
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 import pytest
 import simplejpeg
@@ -18,16 +20,77 @@ from PIL import Image
 
 import tfbridge
 from tfbridge import FixedLen, RecordWriter, encode_example
-from tfbridge.example.tensor_proto import usual_header
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 ID = {"id": FixedLen((), "int64")}
+# From TensorFlow's types.proto.
+DTYPE_CODES = {
+    "float32": 1,
+    "float64": 2,
+    "int32": 3,
+    "uint8": 4,
+    "int16": 5,
+    "int8": 6,
+    "complex64": 8,
+    "int64": 9,
+    "bool": 10,
+    "uint16": 17,
+    "complex128": 18,
+    "float16": 19,
+    "uint32": 22,
+    "uint64": 23,
+}
+NUMPY_DTYPES = list(DTYPE_CODES)
+TORCH_ONLY_DTYPES = [
+    "bfloat16",
+    "complex32",
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+]
 
 
 def require_backend(request):
     if request.param == "tensorflow" and request.config.getoption("--without-tensorflow"):
         pytest.skip("--without-tensorflow")
+
+
+def varint(value):
+    """Encode a protobuf integer. These writers share no code with tfbridge, and so check it."""
+    encoded = bytearray()
+    while value >= 128:
+        value, low_bits = divmod(value, 128)
+        encoded.append(128 + low_bits)
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def integer_field(number, value):
+    """Encode a protobuf field that holds an integer. Protobuf leaves out a zero."""
+    return varint(number << 3) + varint(value) if value else b""
+
+
+def delimited(number, content):
+    """Encode a protobuf field that holds bytes or a message."""
+    return varint(number << 3 | 2) + varint(len(content)) + content
+
+
+def checksum(data):
+    """Return the four bytes of TFRecord's masked CRC-32C."""
+    crc = google_crc32c.value(data)
+    rotated = crc >> 15 | crc << 17
+    return struct.pack("<I", (rotated + 0xA282EAD8) % 2**32)
+
+
+def frame_header(length):
+    """Return the bytes before a TFRecord payload of this length."""
+    packed = struct.pack("<Q", length)
+    return packed + checksum(packed)
+
+
+def framed(record):
+    """Return the TFRecord frame of a payload, or of a dict as an Example."""
+    payload = encode_example(record) if isinstance(record, dict) else record
+    return frame_header(len(payload)) + payload + checksum(payload)
 
 
 def write(path, records, compression=None):
@@ -142,7 +205,10 @@ def encoded(image, format="JPEG", **options):
 
 def serialized(array):
     """The bytes of `tf.io.serialize_tensor`, as the tests against TensorFlow confirm."""
-    return usual_header(array.dtype.name, array.shape) + array.tobytes()
+    dtype = integer_field(1, DTYPE_CODES[array.dtype.name])
+    dimensions = b"".join(delimited(2, integer_field(1, size)) for size in array.shape)
+    content = delimited(4, array.tobytes()) if array.size else b""
+    return dtype + delimited(2, dimensions) + content
 
 
 def jpeg_kinds(image):

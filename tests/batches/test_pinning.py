@@ -90,8 +90,8 @@ def test_a_loader_moves_it_however_it_is_nested(gpu, tmp_path, kind):
     (found,) = Loader(dataset, device="cuda")
     assert_arrived(gpu, found)
     assert plain(found) == plain(batch)
-    for tensor in found["alone"], found["in"][0][0], found["rows"].values[0]:
-        assert (type(tensor), tensor.dtype, vars(tensor)) == (type(given), given.dtype, vars(given))
+    for moved in found["alone"], found["in"][0][0], found["rows"].values[0]:
+        assert (type(moved), moved.dtype, vars(moved)) == (type(given), given.dtype, vars(given))
 
 
 def awkward_rows(_):

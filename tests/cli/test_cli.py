@@ -16,11 +16,11 @@ COMMANDS = ["inspect", "verify", "index", "windows", "images", "split", "rebalan
 
 def test_help_loads_nothing_heavy():
     code = """
-        import contextlib, sys
-        from tfbridge.cli.main import main
+        import contextlib, runpy, sys
         for command in sys.argv[1:]:
+            sys.argv[1:] = command, "--help"
             with contextlib.suppress(SystemExit):
-                main([command, "--help"])
+                runpy.run_module("tfbridge", run_name="__main__")
         assert not {"torch", "numba", "PIL", "tqdm", "tokenizers"} & set(sys.modules)
     """
     assert run_code(code, *COMMANDS).stdout.count("usage: tfbridge") == len(COMMANDS)

@@ -13,9 +13,9 @@ from tfbridge import (
     TFBridgeError,
     decode_example,
     decode_sequence_example,
+    inspect_records,
     read_records,
 )
-from tfbridge.records.format.shard import Shard
 
 
 @pytest.fixture
@@ -64,7 +64,8 @@ def test_payloads(files, backend):
         payloads = list(read_records(path))
         assert len(payloads) == facts["records"], path
         assert hashlib.sha256(b"".join(payloads)).hexdigest() == facts["sha256"], path
-        assert (Shard.at(str(path)).compression or "none") == facts["compression"], path
+        (file,) = inspect_records(path, sample=0, records=0)["files"]
+        assert (file["compression"] or "none") == facts["compression"], path
         assert list(shards(path, "raw", backend=backend)) == payloads, path
 
 

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import encoded, jpeg_kinds, picture, plain, serialized, write, write_unchecked
+from support import (
+    NUMPY_DTYPES,
+    TORCH_ONLY_DTYPES,
+    encoded,
+    jpeg_kinds,
+    picture,
+    plain,
+    serialized,
+    write,
+    write_unchecked,
+)
 from torch.utils.data import DataLoader
 
 import tfbridge
@@ -24,9 +34,6 @@ from tfbridge import (
     decode_image,
     encode_sequence_example,
 )
-from tfbridge.arrays import STORED_AS
-from tfbridge.errors import ArgumentError
-from tfbridge.example.encoded import ARRAY_DTYPES
 
 MASK = np.array([[0, 1], [2, 255]], np.uint8)
 PALETTE = Image.fromarray(MASK)
@@ -77,7 +84,9 @@ def test_features_and_steps_in_both_forms(tmp_path, backend, cache):
         assert all(isinstance(value, BATCHES.get(key, Ragged)) for key, value in batch.items())
 
 
-@pytest.mark.parametrize("dtype", [name for name in ARRAY_DTYPES if hasattr(torch, name)])
+@pytest.mark.parametrize(
+    "dtype", [name for name in NUMPY_DTYPES + TORCH_ONLY_DTYPES if hasattr(torch, name)]
+)
 def test_every_dtype_of_torch(tmp_path, dtype):
     data = bytes([1, 0] * 16)
     path = write(tmp_path / "f", [{"x": data}, {"x": data[:16]}])
@@ -87,7 +96,7 @@ def test_every_dtype_of_torch(tmp_path, dtype):
     assert bytes(whole["x"].values.view(torch.uint8).tolist()) == data + data[:16]
     dataset = TFRecordShards(path, features)
     array = next(tfbridge.as_numpy(dataset))["x"]
-    assert array.dtype.name == dtype or dtype in STORED_AS
+    assert array.dtype.name == dtype or dtype in TORCH_ONLY_DTYPES
     if dtype.startswith("float8") and torch.__version__.startswith("2.1."):
         pytest.skip("torch 2.1 can neither join nor fill tensors of float8")
     (batch,) = DataLoader(pickle.loads(pickle.dumps(list(dataset))), 2)
@@ -194,7 +203,7 @@ def test_a_tensor_that_would_fill_memory_is_refused(tmp_path, limits):
     ],
 )
 def test_bad_specs(make, message):
-    with pytest.raises(ArgumentError, match=message):
+    with pytest.raises(ValueError, match=message):
         make()
 
 

@@ -9,7 +9,6 @@ from PIL import Image
 from support import encoded, jpeg_kinds, picture
 
 from tfbridge import decode_image
-from tfbridge.images.codecs.decode import decode_with
 
 IMAGE = picture(45, 61)
 WITH_ALPHA = Image.merge("RGBA", [*IMAGE.split(), picture(45, 61, 1).convert("L")])
@@ -90,4 +89,4 @@ def test_png_as_16_bits(dtype, stored, wanted):
     samples = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (9, 7, stored), dtype)
     data = tf.io.encode_png(samples).numpy()
     expected = tf.io.decode_image(data, wanted, tf.uint16).numpy()
-    np.testing.assert_array_equal(decode_with(data, wanted, "uint16"), expected, strict=True)
+    np.testing.assert_array_equal(decode_image(data, wanted, dtype="uint16"), expected, strict=True)

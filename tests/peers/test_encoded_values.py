@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from support import encoded, picture, write
+from support import encoded, picture, serialized, write
 from tensorflow.core.framework import types_pb2
 
 from tfbridge import (
@@ -107,6 +107,7 @@ def test_tensorflows_header_is_the_usual_one(shape):
     tensor = tf.ones(shape, tf.int16)
     header = tensor_proto.usual_header("int16", shape)
     assert header + np.asarray(tensor).tobytes() == tf.io.serialize_tensor(tensor).numpy()
+    assert serialized(np.asarray(tensor)) == tf.io.serialize_tensor(tensor).numpy()
 
 
 def test_a_tensor_of_strings(tmp_path):

@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import numbered, plain, shards, write
+from support import delimited, numbered, plain, shards, write
 from torch.utils.data import DataLoader
 
 from tfbridge import FeatureError, FeatureList, FixedLen, ImageNet, Ragged, TFRecordShards, VarLen
-from tfbridge.errors import ArgumentError
-from tfbridge.example.wire import delimited
 
 
 @pytest.fixture
@@ -67,7 +65,7 @@ def test_other_unequal_shapes(six):
         list(
             shards(six, transform=lambda example: torch.zeros(3, int(example["id"])), batch_size=2)
         )
-    with pytest.raises(ArgumentError, match="needs a tensor, an array or a list, not 3"):
+    with pytest.raises(ValueError, match="needs a tensor, an array or a list, not 3"):
         Ragged.row(3)
 
 

@@ -6,9 +6,7 @@ import pytest
 from PIL import Image
 from prepared import prepare
 from robots import rlds
-from support import PAGES, ROOT, encoded, image_records, picture, write
-
-from tfbridge.example.wire import delimited
+from support import PAGES, ROOT, delimited, encoded, image_records, picture, write
 
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NEEDS_TENSORFLOW = re.compile("import tensorflow|google.protobuf")  # It brings protobuf.

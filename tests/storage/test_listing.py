@@ -10,9 +10,9 @@ import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import framed
 
 from tfbridge import inspect_records, read_records, verify_records
-from tfbridge.records.format.framing import footer_for, header_for
 from tfbridge.storage.discovery import find_sources
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.naming import listing
@@ -23,10 +23,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 MARKERS = "_SUCCESS", "_started_17", "_committed_17", "._SUCCESS.crc", "a.crc", "day=1_$folder$"
 PARTS = ["out/day=1/part-0", "out/day=2/part-0", "out/day=10/part-0"]
-
-
-def framed(payload):
-    return header_for(len(payload)) + payload + footer_for(payload)
 
 
 class Tree:

@@ -9,10 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import framed
 
 from tfbridge.errors import ArgumentError
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.format.writer import framed
 from tfbridge.sidecars.index_cache import IndexCache
 from tfbridge.storage import locks
 from tfbridge.storage.local import LocalPath

@@ -50,10 +50,9 @@ def test_a_full_disk_leaves_the_old_set(cli, command):
     cli(*command, 3)
     before = contents(Path())
     code = """
-        import resource, sys
-        from tfbridge.cli.main import main
+        import resource, runpy
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-        sys.exit(main(sys.argv[1:]))
+        runpy.run_module("tfbridge", run_name="__main__")
     """
     failed = run_code(code, *command, 2, "--overwrite", check=False)
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)

@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 
 from tfbridge import Frames, Loader, Mix, TFDSDataset
 from tfbridge.datasets.base import pipeline_of
-from tfbridge.errors import ArgumentError
 from tfbridge.host import shared_array
 from tfbridge.host.shared_array import hold
 from tfbridge.plan import buckets
@@ -69,27 +68,25 @@ NAN = float("nan")
     ],
 )
 def test_bad_arguments(ten, method, argument, message):
-    with pytest.raises(ArgumentError, match=message):
+    with pytest.raises(ValueError, match=message):
         getattr(shards(ten, batch_size=2), method)(argument)
 
 
 def test_weights_that_a_selection_leaves_out(ten):
-    with pytest.raises(ArgumentError, match="a weight above 0, found none among 2"):
+    with pytest.raises(ValueError, match="a weight above 0, found none among 2"):
         shards(ten).weighted([1] + [0] * 9).select([1, 2])
-    with pytest.raises(ArgumentError, match="epoch_size must be at least 1"):
+    with pytest.raises(ValueError, match="epoch_size must be at least 1"):
         shards(ten).weighted([1] * 10, 0)
 
 
 def test_a_stream_refuses_what_needs_random_access(ten):
     streamed = shards(ten, shuffle="stream")
     for method, argument in ("select", [2, 1]), ("weighted", [1] * 10), ("bucketed", [1] * 10):
-        with pytest.raises(
-            ArgumentError, match=rf"{method}\(\).* needs random access.*shuffle=True"
-        ):
+        with pytest.raises(ValueError, match=rf"{method}\(\).* needs random access.*shuffle=True"):
             getattr(streamed, method)(argument)
-        with pytest.raises(ArgumentError, match=rf"dataset 1 has {method}\(\).*random access"):
+        with pytest.raises(ValueError, match=rf"dataset 1 has {method}\(\).*random access"):
             Mix([streamed, getattr(shards(ten), method)(argument)], [1, 1], shuffle="stream")
-    with pytest.raises(ArgumentError, match=r"indexed\(\) needs random access"):
+    with pytest.raises(ValueError, match=r"indexed\(\) needs random access"):
         streamed.indexed()
 
 
@@ -239,7 +236,7 @@ def test_buckets_of_many_pools_resume_with_steps_of_any_size(many, shuffle, monk
 
 def test_buckets_and_maps_need_a_batch_size(ten):
     for sampled in shards(ten).bucketed([1] * 10), shards(ten).map_batches(str):
-        with pytest.raises(ArgumentError, match="needs batches, and the dataset has no batch_size"):
+        with pytest.raises(ValueError, match="needs batches, and the dataset has no batch_size"):
             list(sampled)
         assert len(list(Mix([sampled], [1], batch_size=5))) == 2
 
@@ -273,9 +270,9 @@ def test_a_state_refuses_other_samplings_by_name(ten, name, is_mixed):
         (0, 1, f"no {name}"),
         (1, 0, rf"{name} \(now"),
     ):
-        with pytest.raises(ArgumentError, match=f"saved with .*{words}"):
+        with pytest.raises(ValueError, match=f"saved with .*{words}"):
             loader(now).load_state_dict(loader(saved).state_dict())
-        with pytest.raises(ArgumentError, match=f"saved with .*{words}"):
+        with pytest.raises(ValueError, match=f"saved with .*{words}"):
             iter(loader(now).dataset).load_state_dict(iter(loader(saved).dataset).state_dict())
 
 

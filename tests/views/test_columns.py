@@ -18,7 +18,6 @@ from tfbridge import (
     Tokens,
     encode_sequence_example,
 )
-from tfbridge.errors import ArgumentError
 from tfbridge.features.columns import codec, stored
 
 
@@ -96,12 +95,12 @@ def test_lengths_keep_no_values(tmp_path, cache):
 
 def test_keys_that_give_no_column(varied, caplog):
     dataset = shards(varied)
-    with pytest.raises(ArgumentError, match=r"'lable' is in none of the records.*'both', 'id'"):
+    with pytest.raises(ValueError, match=r"'lable' is in none of the records.*'both', 'id'"):
         dataset.column("lable")
     assert caplog.text.count("sampled records lack the feature 'lable'") == 1
-    with pytest.raises(ArgumentError, match="the name of one stored feature"):
+    with pytest.raises(ValueError, match="the name of one stored feature"):
         dataset.column(["id"])
-    with pytest.raises(ArgumentError, match="in_bytes needs a feature of bytes, and 'id' is int64"):
+    with pytest.raises(ValueError, match="in_bytes needs a feature of bytes, and 'id' is int64"):
         dataset.lengths("id", in_bytes=True)
     write_unchecked(varied / "3", [{"id": 0.5, "pair": [1, 2]}, {"id": 1.5, "pair": b"x"}])
     with pytest.raises(FeatureError, match=r"found int64 in .*2 and float32 in .*3. A column"):
@@ -166,7 +165,5 @@ def test_columns_of_standardised_frames(tmp_path):
     numbers = [n for n in all_ids() if n % 2]
     assert frames.column("twice").tolist() == [2 * n for n in numbers]
     assert frames.column("about/name") == [f"episode {n // 1000}".encode() for n in numbers]
-    with pytest.raises(
-        ArgumentError, match=r"no key 'action'; they have id, twice.*return it from"
-    ):
+    with pytest.raises(ValueError, match=r"no key 'action'; they have id, twice.*return it from"):
         frames.column("action")

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchvision.transforms import v2
 
 from tfbridge import CorruptRecordError, ImageNet, Images, Loader, Mix, TFRecordShards
-from tfbridge.errors import ArgumentError
 
 
 @pytest.fixture
@@ -93,10 +92,10 @@ def test_batches_that_wait_for_threads_count_against_the_budget(tmp_path):
 
 
 def test_what_cannot_be_mapped(ten, photos):
-    with pytest.raises(ArgumentError, match=r"0 and 1 differ in map_batches.*on the Mix"):
+    with pytest.raises(ValueError, match=r"0 and 1 differ in map_batches.*on the Mix"):
         Mix([shards(ten).map_batches(str), shards(ten)], [1, 1], batch_size=2)
     unfinished = TFRecordShards(photos, transform=ImageNet(on_device="normalize"), batch_size=2)
-    with pytest.raises(ArgumentError, match="on_device has not finished"):
+    with pytest.raises(ValueError, match="on_device has not finished"):
         unfinished.map_batches(str)
 
 

@@ -6,10 +6,9 @@ import re
 import zlib
 
 import pytest
-from support import encoded, picture, shards, write
+from support import encoded, frame_header, picture, shards, write
 
 from tfbridge import CorruptRecordError, read_records
-from tfbridge.records.format.framing import header_for
 
 PAYLOADS = [b"first record", b"", b"the third, a little longer"]
 STARTS = [0, 28, 44]
@@ -96,7 +95,7 @@ def test_a_flipped_bit_in_a_compressed_file_never_changes_the_data(tmp_path, rea
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress])
 def test_a_header_that_claims_a_terabyte(tmp_path, read, pack):
-    (tmp_path / "huge").write_bytes(pack(header_for(2**40) + b"little"))
+    (tmp_path / "huge").write_bytes(pack(frame_header(2**40) + b"little"))
     with pytest.raises(CorruptRecordError, match=r"huge: record 0 .*109951162777?"):
         read(tmp_path / "huge")
 

@@ -14,17 +14,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import shards, write
+from support import frame_header, framed, shards, write
 
 from tfbridge import CorruptRecordError, read_records, verify_records
 from tfbridge.cli import reports
 from tfbridge.errors import ForeignFile, StorageError
 from tfbridge.records.format import foreign, salvage
-from tfbridge.records.format.framing import footer_for, header_for
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources import spool
 
-RECORDS = (header_for(50) + b"hello" * 10 + footer_for(b"hello" * 10)) * 30
+RECORDS = framed(b"hello" * 10) * 30
 
 
 def saved(save):
@@ -132,7 +131,7 @@ def test_an_unknown_start_may_be_either(tmp_path, pack):
 
 @pytest.mark.parametrize("length", [0, 50, 256, 0x0280, 0x0480, 0x1F8B, 1 << 16, 0x5D0280])
 def test_a_flipped_bit_in_the_first_header_is_no_other_kind(length):
-    whole = int.from_bytes(header_for(length) + b"\n\x80\x01\n" + bytes(40), "little")
+    whole = int.from_bytes(frame_header(length) + b"\n\x80\x01\n" + bytes(40), "little")
     for bit in range(96):
         assert foreign.refuse("f", (whole ^ 1 << bit).to_bytes(56, "little")) is None
 

@@ -7,20 +7,18 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from support import ids, shards
+from support import ROOT, framed, ids, shards
 
 import tfbridge
 from tfbridge import CorruptRecordError, Loader
 from tfbridge.records.format import index
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.format.writer import framed
 from tfbridge.records.sources import offset_index
 from tfbridge.sidecars import index_cache, stat_cache
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "bundle-v1"
+FIXTURE = ROOT / "tests" / "fixtures" / "bundle-v1"
 MANY = 20
 
 

@@ -3,11 +3,10 @@ import pickle
 import resource
 
 import pytest
-from support import ids, numbered, run_code, shards
+from support import frame_header, framed, ids, numbered, run_code, shards
 from torch.utils.data import DataLoader
 
 from tfbridge import IndexedShards
-from tfbridge.records.format import framing
 from tfbridge.records.sources import catalog
 
 
@@ -47,7 +46,7 @@ def large(monkeypatch):
 
 
 def test_the_offsets_of_a_large_dataset_are_not_copied_to_workers(tmp_path, large):
-    (tmp_path / "f").write_bytes((framing.header_for(0) + framing.footer_for(b"")) * 20_000)
+    (tmp_path / "f").write_bytes(framed(b"") * 20_000)
     dataset = shards(tmp_path / "f", "raw", batch_size=5000)
     assert sum(map(len, DataLoader(dataset, None, num_workers=2))) == 20_000
     assert len(pickle.dumps(dataset)) < 5000
@@ -66,9 +65,9 @@ def test_records_beyond_4_gib(tmp_path, monkeypatch, private_records, backend):
     monkeypatch.setattr(catalog, "_MAX_PRIVATE_RECORDS", private_records)
     with open(tmp_path / "sparse", "wb") as file:
         for _ in range(3):
-            file.write(framing.header_for(2**31))
+            file.write(frame_header(2**31))
             file.seek(2**31 + 4, os.SEEK_CUR)
-        file.write(framing.header_for(4) + b"last" + framing.footer_for(b"last"))
+        file.write(framed(b"last"))
     records = IndexedShards(tmp_path / "sparse", "raw", backend=backend)
     assert records[3] == records[3] == b"last"  # Once the file is open, a kernel reads it.
 

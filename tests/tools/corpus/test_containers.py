@@ -23,10 +23,9 @@ from corpora import (
     windows_in,
     word_ids,
 )
-from support import contents
+from support import contents, framed
 
 from tfbridge import write_windows
-from tfbridge.records.format.writer import framed
 from tfbridge.tools.inputs import decoding, pipes
 from tfbridge.tools.windows import documents, tokenizing
 

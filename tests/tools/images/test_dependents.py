@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import contents, encoded, picture, plain, write
+from support import contents, encoded, picture, plain, serialized, write
 
 from tfbridge import decode_example, optimize_images, read_records
-from tfbridge.example.tensor_proto import usual_header
 
 pytestmark = pytest.mark.usefixtures("cli")
 JPEG = encoded(picture(100, 160))
@@ -75,7 +74,7 @@ def test_coordinates_in_pixels_follow_the_image(before, after):
     [
         ("target", CLASSES.tobytes()),
         ("target", CLASSES.astype(int)),
-        ("target", usual_header("uint8", CLASSES.shape) + CLASSES.tobytes()),
+        ("target", serialized(CLASSES)),
         ("target", encoded(Image.fromarray(CLASSES), "TIFF")),
         ("target", encoded(Image.fromarray(CLASSES), "PNG")[:200]),
         ("depth", JPEG),

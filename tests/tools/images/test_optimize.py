@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import contents, encoded, image_records, jpeg_kinds, picture, write
+from support import contents, delimited, encoded, image_records, jpeg_kinds, picture, write
 
 import tfbridge
 from tfbridge import ImageNet, TFRecordShards, decode_example, decode_image, read_records
-from tfbridge.example.wire import delimited
 from tfbridge.images.reencoding import restart_markers
 
 pytestmark = pytest.mark.usefixtures("jpegtran")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from corpora import COMPRESSORS, zstd
 
-from tfbridge.errors import ArgumentError, InputError
+from tfbridge import TFBridgeError
 from tfbridge.tools.inputs import decoding
 
 TEXT = "café\nthé\n"
@@ -37,7 +37,7 @@ def test_an_explicit_encoding_wins_over_a_mark(read, text):
 @pytest.mark.parametrize("text", ["一二\n三\n", "“ok”\n"])
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_that_cannot_be_recognised_is_not_misread(read, text, encoding):
-    with pytest.raises(InputError, match="--encoding"):
+    with pytest.raises(TFBridgeError, match="--encoding"):
         read(text.encode(encoding))
     assert read(text.encode(encoding), encoding) == text
 
@@ -59,13 +59,13 @@ def test_utf_16_that_cannot_be_recognised_is_not_misread(read, text, encoding):
 )
 def test_what_is_not_such_text_names_its_cause(read, monkeypatch, data, encoding, message):
     monkeypatch.setattr(decoding, "_CHUNK_BYTES", 64)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(TFBridgeError, match=message):
         read(data, encoding)
 
 
 @pytest.mark.parametrize("name", ["utf-9", "hex"])
 def test_an_unknown_encoding(read, name):
-    with pytest.raises(ArgumentError, match="is not an encoding"):
+    with pytest.raises(ValueError, match="is not an encoding"):
         read(b"ok", name)
 
 
@@ -83,7 +83,7 @@ def test_a_cut_or_damaged_stream_is_an_error(read, compress):
     flipped = whole[:-6] + bytes([whole[-6] ^ 1]) + whole[-5:]
     later = [whole + b"?" + stream[1:] for stream in (whole, compress(b"the last line"))]
     for data in whole[:7], whole[:-1], whole[:30_000], flipped, *later:
-        with pytest.raises(InputError, match=r"shard: .* stream is damaged"):
+        with pytest.raises(TFBridgeError, match=r"shard: .* stream is damaged"):
             read(data, name="shard")
 
 

@@ -16,10 +16,9 @@ from converted import convert, stored
 from corpora import piped
 from hypothesis import given
 from hypothesis import strategies as st
-from support import contents, encoded, picture, saved_as_people_do
+from support import contents, encoded, framed, picture, saved_as_people_do
 
 from tfbridge import TFBridgeError
-from tfbridge.records.format.writer import framed
 from tfbridge.tools.inputs import decoding, json_cursor
 from tfbridge.tools.inputs.json_rows import JsonOptions, read_json
 

@@ -12,11 +12,10 @@ import pytest
 from converted import convert, read_back, stored
 from corpora import as_parquet
 from PIL import Image
-from support import contents, encoded, picture
+from support import contents, encoded, picture, serialized
 
 import tfbridge
 from tfbridge import EncodedImage, FixedLen, RawArray, SerializedTensor, TFBridgeError
-from tfbridge.example.tensor_proto import usual_header
 
 pytestmark = pytest.mark.usefixtures("cli")
 VIEW = pa.string_view()
@@ -163,7 +162,7 @@ def png(mode, **options):
         ([png("L"), png("P")], EncodedImage(0, like="pillow")),
         ([encoded(Image.new("I;16", (8, 8)), "PNG")], EncodedImage(0, "uint16", like="pillow")),
         (
-            [usual_header("uint8", (n, 2)) + bytes(2 * n) for n in (1, 2)],
+            [serialized(np.zeros((n, 2), np.uint8)) for n in (1, 2)],
             SerializedTensor((-1, 2), "uint8"),
         ),
         ([png("RGB"), b"GIF87 is a format"], FixedLen((), "bytes")),
