@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 from check_gpu import holds_cuda_tests
-from support import require_backend, run
+from support import BACKENDS, run
 
 from tfbridge import set_limits
+
+PEERS = Path(__file__).with_name("peers")
 
 # TensorFlow otherwise probes for a cloud host, and gloo picks an interface by the host's name.
 os.environ["NO_GCE_CHECK"] = "true"
@@ -44,12 +46,16 @@ def cache(tmp_path_factory, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-tensorflow", action="store_true", help="where it is not installed")
+    parser.addoption(
+        "--without-tensorflow", action="store_true", help="leave out the tests marked tensorflow"
+    )
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: needs a GPU, and is part of `make test-gpu`")
-    config.addinivalue_line("markers", "slow: takes 5 s or more, and is part of `make test-slow`")
+def pytest_ignore_collect(collection_path, config):
+    """Those files import TensorFlow, so deselecting their tests would come too late."""
+    if collection_path == PEERS and config.getoption("--without-tensorflow"):
+        return True
+    return None
 
 
 def pytest_sessionstart(session):
@@ -58,7 +64,16 @@ def pytest_sessionstart(session):
         run("-m", "tfbridge", "compile", timeout=1200)
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--without-tensorflow"):
+        left_out = [item for item in items if item.get_closest_marker("tensorflow")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("tensorflow")]
+
+
 def pytest_itemcollected(item):
+    if PEERS in item.path.parents:
+        item.add_marker(pytest.mark.tensorflow)
     if item.get_closest_marker("cuda"):
         import torch
 
@@ -77,9 +92,8 @@ def pytest_collection_finish(session):
         )
 
 
-@pytest.fixture(params=["python", "numba", "tensorflow"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
-    require_backend(request)
     return request.param
 
 

@@ -12,6 +12,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import fork_server
 import google_crc32c
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from tfbridge import FixedLen, RecordWriter, encode_example
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+BACKENDS = ["python", "numba", pytest.param("tensorflow", marks=pytest.mark.tensorflow)]
 ID = {"id": FixedLen((), "int64")}
 # From TensorFlow's types.proto.
 DTYPE_CODES = {
@@ -47,11 +49,6 @@ TORCH_ONLY_DTYPES = [
     "complex32",
     *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
 ]
-
-
-def require_backend(request):
-    if request.param == "tensorflow" and request.config.getoption("--without-tensorflow"):
-        pytest.skip("--without-tensorflow")
 
 
 def varint(value):
@@ -251,13 +248,18 @@ def image_records(images):
     ]
 
 
-def run(*command, env=None, check=True, launcher=(), timeout=300):
-    """Run Python with these arguments. A hang fails the test, and leaves no process behind."""
+def environment(changes):
+    """Return the variables with which a child imports this checkout and these helpers."""
     inherited = filter(None, [os.environ.get("PYTHONPATH")])
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *inherited])
+    return {**os.environ, "PYTHONPATH": paths, **(changes or {})}
+
+
+def run(*command, env=None, check=True, launcher=(), timeout=300):
+    """Run Python with these arguments. A hang fails the test, and leaves no process behind."""
     process = subprocess.Popen(
         [*launcher, sys.executable, *map(str, command)],
-        env={**os.environ, "PYTHONPATH": paths, **(env or {})},
+        env=environment(env),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -285,6 +287,22 @@ def without_packages(directory, *names):
 
 def run_code(code, *arguments, **options):
     return run("-c", textwrap.dedent(code), *arguments, **options)
+
+
+def fork(*command, env=None, check=True, timeout=300):
+    """Like `run`, but seconds quicker: in a fork of a process that has imported torch and tfbridge.
+
+    Use `run` where the interpreter is the subject: what gets imported, first runs, kernel caches,
+    start methods, signals and launchers. Use it too for ranks that must agree with each other,
+    because forks share one hash seed.
+    """
+    code, stdout, stderr = fork_server.run(list(map(str, command)), environment(env), timeout)
+    assert not check or code == 0, stderr
+    return subprocess.CompletedProcess(command, code, stdout, stderr)
+
+
+def fork_code(code, *arguments, **options):
+    return fork("-c", textwrap.dedent(code), *arguments, **options)
 
 
 def end_process_group():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from parsing import DTYPES, comparable, encodings, examples, frames_of, parsed
-from support import require_backend
+from support import BACKENDS
 
 from tfbridge import VarLen, encode_example, encode_sequence_example
 from tfbridge.backends.numba import crc as numba_crc
@@ -19,9 +19,8 @@ from tfbridge.errors import RowError
 SPECS = {key: VarLen(dtype) for key, dtype in DTYPES.items()}
 
 
-@pytest.fixture(params=["python", "numba", "tensorflow"])
+@pytest.fixture(params=BACKENDS)
 def parser(request, monkeypatch):
-    require_backend(request)
     monkeypatch.setattr(numpy_parser, "_MIN_BYTES", 0)
     monkeypatch.setattr(numpy_parser, "_MIN_SPANS_A_STEP", 0)
     return Backend(request.param).parser()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from robots import FRONT, columns, in_order, rlds
-from support import numbered, plain, run_code, shards
+from support import fork_code, numbered, plain, shards
 
 from tfbridge import Loader
 from tfbridge.batches.held_generators import find_generators
@@ -122,7 +122,7 @@ def test_a_global_of_the_main_script(data):
         dataset.set_epoch(0)
         print(list(dataset) == first)
     """
-    assert run_code(code, data).stdout == "True\n"
+    assert fork_code(code, data).stdout == "True\n"
 
 
 def test_two_generators_draw_differently(data):

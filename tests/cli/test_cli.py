@@ -9,7 +9,7 @@ import termios
 from pathlib import Path
 
 import pytest
-from support import ROOT, numbered, run, run_code, write
+from support import ROOT, fork, numbered, run, run_code, write
 
 COMMANDS = ["inspect", "verify", "index", "windows", "images", "split", "rebalance"]
 
@@ -64,7 +64,7 @@ def test_control_characters_in_data_are_escaped(cli, flags):
 
 def test_a_progress_bar_on_a_terminal_only(tmp_path):
     arguments = ["-m", "tfbridge", "verify", numbered(tmp_path, 3)]
-    assert run(*arguments).stderr == ""
+    assert fork(*arguments).stderr == ""
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     subprocess.run([sys.executable, *arguments], stderr=theirs, cwd=ROOT, check=True)

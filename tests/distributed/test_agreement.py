@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import numbered, run_code, torchrun
+from support import fork_code, numbered, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +68,7 @@ def test_a_device_mesh_reaches_a_mix_through_its_datasets(results):
 
 def test_a_group_on_mpi_is_left_alone(tmp_path):
     """No torch that we install has MPI, so a group is given the name and the store of one."""
-    run_code(
+    fork_code(
         f"""
         import torch.distributed as dist
         from tfbridge.distributed.agreement import Agreement, Claim

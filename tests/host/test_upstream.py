@@ -2,7 +2,7 @@
 
 accelerate's and Trainer's are in tests/integration/test_accelerate.py and test_trainer.py. Those of
 process groups are in tests/distributed/test_agreement.py, and those of v2 steps in
-tests/recipes/test_image_habits.py.
+tests/images/augment/test_image_habits.py.
 """
 
 import ast
@@ -82,9 +82,8 @@ def test_numba_leaves_reference_counts_out_of_helpers():
 
 
 @pytest.mark.slow
-def test_tensorflow_runs_from_its_first_operation(pytestconfig):
-    if pytestconfig.getoption("--without-tensorflow"):
-        pytest.skip("--without-tensorflow")
+@pytest.mark.tensorflow
+def test_tensorflow_runs_from_its_first_operation():
     code = """
         import tensorflow as tf
         from tfbridge.host.upstream import is_tensorflow_running

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import run_code, shards, write
+from support import fork_code, shards, write
 
 from tfbridge import FeatureError, FixedLen, VarLen, encode_example, read_records
 
@@ -44,7 +44,7 @@ def test_files_go_both_ways_with_tfrecord(tmp_path):
         writer.close()
     """
     ours = write(tmp_path / "plain", RECORDS), write(tmp_path / "packed", RECORDS, "gzip")
-    lines = run_code(code, tmp_path / "theirs", *ours).stdout.splitlines()
+    lines = fork_code(code, tmp_path / "theirs", *ours).stdout.splitlines()
     assert list(map(json.loads, lines)) == RECORDS * 2
     for backend in "python", "numba":
         assert [

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 import tensorflow as tf
-from support import plain, run_code, write
+from support import fork_code, plain, write
 from torch.utils.data import DataLoader
 
 from tfbridge import FeatureError, TFRecordShards, encode_example, encode_sequence_example
@@ -121,7 +121,7 @@ def test_descriptions_of_the_tfrecord_package(tmp_path):
         print([plain(TFRecordDataset(p, None, d, sequence_description=s)) for p, d, s in cases])
     """
     found = [plain(TFRecordShards(p, (d, s) if s else d)) for p, d, s in cases]
-    assert found == ast.literal_eval(run_code(code, cases).stdout)
+    assert found == ast.literal_eval(fork_code(code, cases).stdout)
 
 
 def test_described_features_stack_and_are_required(batch):

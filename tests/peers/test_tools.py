@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     encoded,
+    fork_code,
     image_records,
     jpeg_kinds,
     numbered,
     original_windows,
     picture,
-    run_code,
     write,
 )
 
@@ -116,7 +116,7 @@ def test_tensorflow_reads_rebalanced_split_and_sharded_files(tmp_path, compressi
 def test_text_indexes_equal_those_of_tfrecord(tmp_path):
     path = numbered(tmp_path / "data", 300) / "part-0"
     code = "import sys, tfrecord.tools.tfrecord2idx as t; t.create_index(*sys.argv[1:])"
-    run_code(code, path, tmp_path / "part-0.tfindex")
+    fork_code(code, path, tmp_path / "part-0.tfindex")
     report = tfbridge.build_indexes(path, from_text=tmp_path, to_text=tmp_path / "ours")
     assert report["records"] == 300
     assert (tmp_path / "ours/part-0.idx").read_bytes() == (tmp_path / "part-0.tfindex").read_bytes()

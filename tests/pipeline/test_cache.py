@@ -6,7 +6,17 @@ import tempfile
 import pytest
 import torch
 from prepared import features_dict, image, prepare, sequence, tensor
-from support import encoded, ids, numbered, picture, plain, run_code, shards, torchrun, write
+from support import (
+    encoded,
+    fork_code,
+    ids,
+    numbered,
+    picture,
+    plain,
+    shards,
+    torchrun,
+    write,
+)
 from torch.utils.data import DataLoader
 
 import tfbridge
@@ -194,7 +204,7 @@ def test_nothing_outlives_its_last_holder(tmp_path, monkeypatch):
         list(dataset := shards(sys.argv[1], cache=1000))
         os.kill(os.getpid(), 9)
     """
-    assert run_code(code, path, env={"TMPDIR": str(scratch)}, check=False).returncode == -9
+    assert fork_code(code, path, env={"TMPDIR": str(scratch)}, check=False).returncode == -9
     assert len(list(scratch.glob("tfbridge-*/*.*"))) == 1
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     gc.collect()

@@ -8,12 +8,12 @@ from support import (
     ID,
     drained,
     encoded,
+    fork_code,
     ids,
     image_records,
     numbered,
     picture,
     plain,
-    run_code,
     shards,
     write,
     write_unchecked,
@@ -146,7 +146,7 @@ def test_workers_log_and_count_too(tmp_path):
         dataset = shards(sys.argv[1], on_error="skip", batch_size=1)
         print(len(list(DataLoader(dataset, None, num_workers=2))), dataset.num_skipped)
     """
-    finished = run_code(code, damaged(tmp_path, 9, 1, 2, 6))
+    finished = fork_code(code, damaged(tmp_path, 9, 1, 2, 6))
     assert finished.stdout == "9 3\n" and finished.stderr.count("skipped a record") == 3
 
 

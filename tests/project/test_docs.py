@@ -21,12 +21,16 @@ def write_what_the_recipes_read():
     write("messages-0", (delimited(1, b"\x11" + struct.pack("<d", 2)) * n for n in range(1, 5)))
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda p: p.name
-)
-def test_the_snippets_run(page, tmp_path, monkeypatch, pytestconfig, forking):
-    if NEEDS_TENSORFLOW.search(page.read_text()) and pytestconfig.getoption("--without-tensorflow"):
-        pytest.skip("--without-tensorflow")
+def pages_with_snippets():
+    for page in PAGES:
+        text = page.read_text()
+        if SNIPPET.search(text):
+            marks = [pytest.mark.tensorflow] if NEEDS_TENSORFLOW.search(text) else []
+            yield pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(pages_with_snippets()))
+def test_the_snippets_run(page, tmp_path, monkeypatch, forking):
     monkeypatch.chdir(tmp_path)
     prepare(tmp_path / "tensorflow_datasets" / "toy" / "1.0.0")
     rlds(tmp_path / "tensorflow_datasets" / "robot" / "1.0.0")

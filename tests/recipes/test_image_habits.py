@@ -113,13 +113,23 @@ def cut_everywhere(whole):
     ]
 
 
+OTHER_WAYS = [{"backend": "python"}, {"cache": 1 << 24}, {"backend": "python", "cache": 1 << 24}]
+CUT_KINDS = ["4:2:0", "4:4:4", "grey", "restart markers", "CMYK"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["4:2:0", "4:4:4", "grey", "restart markers", "CMYK"])
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [
+        *(pytest.param(kind, OTHER_WAYS, id=kind) for kind in CUT_KINDS),
+        pytest.param("4:2:0", [{"backend": "tensorflow"}], marks=pytest.mark.tensorflow),
+    ],
+)
 @pytest.mark.parametrize(
     "recipe",
     [Images(v1.RandomResizedCrop(8, (0.05, 0.4))), ImageNet(train=True, size=8, dtype="uint8")],
 )
-def test_a_cut_jpeg_has_one_fate(tmp_path, pytestconfig, kind, recipe):
+def test_a_cut_jpeg_has_one_fate(tmp_path, kind, others, recipe):
     whole = jpeg_kinds(picture(96, 64))[kind]
     cut = write(tmp_path / "cut", image_records(cut_everywhere(whole)))
     intact = write(tmp_path / "intact", image_records([whole] * 60))
@@ -132,8 +142,5 @@ def test_a_cut_jpeg_has_one_fate(tmp_path, pytestconfig, kind, recipe):
     expected, right = served(cut, backend="numba"), served(intact)
     assert 5 < len(expected) < 55
     assert all(torch.equal(image, right[label]) for label, image in expected.items())
-    others = [{"backend": "python"}, {"cache": 1 << 24}, {"backend": "python", "cache": 1 << 24}]
-    if kind == "4:2:0" and not pytestconfig.getoption("--without-tensorflow"):
-        others.append({"backend": "tensorflow"})
     for options in others:
         assert plain(served(cut, **options)) == plain(expected), options

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import contents, numbered, run_code, stored_ids
+from support import contents, fork_code, numbered, stored_ids
 
 from tfbridge import RecordWriter
 from tfbridge.storage import mounts
@@ -59,7 +59,7 @@ EVERY_WRITER = """
 def test_every_writer_gives_the_same_files(tmp_path, refused):
     numbered(tmp_path / "in", 7, 5)
     (scratch := tmp_path / "scratch").mkdir()
-    run_code(MOUNT + EVERY_WRITER, tmp_path, refused, env={"TMPDIR": str(scratch)})
+    fork_code(MOUNT + EVERY_WRITER, tmp_path, refused, env={"TMPDIR": str(scratch)})
     assert contents(tmp_path / "mount") == contents(tmp_path / "plain")
     assert len(contents(tmp_path / "mount")) == 114 and not contents(scratch)
 
@@ -77,7 +77,7 @@ def test_what_cannot_be_replaced_is_refused_before_the_work(tmp_path):
         except tfbridge.TFBridgeError as error:
             print(error)
     """
-    printed = run_code(MOUNT + code, tmp_path, "append,os.rename,os.remove").stdout
+    printed = fork_code(MOUNT + code, tmp_path, "append,os.rename,os.remove").stdout
     assert printed.count("cannot be removed. Allow that, or write elsewhere") == 2
     assert stored_ids([tmp_path / "mount/one", tmp_path / "mount/set"]) == [7, 7]
 
@@ -103,7 +103,7 @@ def test_more_writers_than_descriptors(tmp_path):
         for writer in writers:
             writer.close()
     """
-    run_code(code, tmp_path)
+    fork_code(code, tmp_path)
     assert stored_ids(tmp_path) == list(itertools.chain(*zip(range(50), range(50))))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import contents, encoded, numbered, picture, run_code, stored_ids, write
+from support import contents, encoded, fork_code, numbered, picture, stored_ids, write
 
 from tfbridge import ShardedWriter, TFBridgeError, read_records
 
@@ -54,7 +54,7 @@ def test_a_full_disk_leaves_the_old_set(cli, command):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
         runpy.run_module("tfbridge", run_name="__main__")
     """
-    failed = run_code(code, *command, 2, "--overwrite", check=False)
+    failed = fork_code(code, *command, 2, "--overwrite", check=False)
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert "File too large" in failed.stderr
     assert contents(Path()) == before

@@ -69,9 +69,11 @@ def test_a_grey_last_pixel(cjpeg, factors):
         assert np.abs(decode_image(whole).astype(int) - expected).mean() < 1.5
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("factors", FACTORS)
 def test_they_are_close_to_tensorflows(cjpeg, factors):
-    tf = pytest.importorskip("tensorflow")
+    import tensorflow as tf
+
     for mode, channels in itertools.product(["baseline", "progressive"], [1, 3]):
         data = cjpeg(with_grey_end(), factors, mode)
         theirs = tf.io.decode_jpeg(data, channels).numpy().astype(int)

@@ -62,7 +62,8 @@ def database():
 
 
 def tensorflows_snappy():
-    tf = pytest.importorskip("tensorflow")
+    import tensorflow as tf
+
     records = tf.data.Dataset.from_tensor_slices([b"hello" * 10] * 30)
     tf.data.experimental.TFRecordWriter("made", "SNAPPY").write(records)
     return Path("made").read_bytes()
@@ -80,7 +81,6 @@ KINDS = [
     ("LZ4 data from Hadoop", lambda: hadoop("lz4_raw")),
     ("Snappy data from Hadoop", lambda: hadoop("snappy")),
     ("Snappy", lambda: b"\xff\x06\0\0sNaPpY\0" + bytes(7) + compressed("snappy")),
-    ("SNAPPY", tensorflows_snappy),
     ("SQLite", database),
     ("HDF5", lambda: b"\x89HDF\r\n\x1a\n" + bytes(40)),
     ("Avro", lambda: b"Obj\x01\x04\x14avro.codec\x08null"),
@@ -88,7 +88,13 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "make"), KINDS, ids=[kind for kind, _ in KINDS])
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        *(pytest.param(kind, make, id=kind) for kind, make in KINDS),
+        pytest.param("SNAPPY", tensorflows_snappy, id="SNAPPY", marks=pytest.mark.tensorflow),
+    ],
+)
 def test_another_kind_is_named_and_is_neither_damage_nor_skipped(tmp_path, monkeypatch, kind, make):
     monkeypatch.chdir(tmp_path)
     write(Path("d/sound"), [b"a", b"b"])

@@ -5,7 +5,7 @@ import os
 import threading
 
 import pytest
-from support import run_code, write
+from support import fork_code, write
 
 from tfbridge import RecordWriter, decode_example, read_records
 
@@ -85,7 +85,7 @@ def test_what_a_killed_writer_leaves_is_not_read(tmp_path):
         writer.write(b"x" * 100_000)
         os.kill(os.getpid(), 9)
     """
-    assert run_code(code, tmp_path / "b", check=False).returncode == -9
+    assert fork_code(code, tmp_path / "b", check=False).returncode == -9
     assert list(read_records(tmp_path)) == list(read_records(tmp_path / "*")) == [b"whole"]
 
 
@@ -100,7 +100,7 @@ def test_a_failed_write_is_never_published(tmp_path):
             print(error.errno)
         writer.close()
     """
-    result = run_code(code, tmp_path / "f", check=False)
+    result = fork_code(code, tmp_path / "f", check=False)
     assert int(result.stdout) == errno.EFBIG
     assert "was not written, because of an earlier error" in result.stderr
     assert os.listdir(tmp_path) == []

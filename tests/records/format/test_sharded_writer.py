@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from support import contents, run_code, stored_ids
+from support import contents, fork_code, stored_ids
 
 from tfbridge import ShardedWriter, read_records
 
@@ -46,7 +46,7 @@ def test_more_shards_than_descriptors(tmp_path):
             for number in range(100):
                 writer.write({"id": number})
     """
-    run_code(code, tmp_path / "x")
+    fork_code(code, tmp_path / "x")
     assert stored_ids(tmp_path) == list(range(100))
 
 

@@ -3,7 +3,7 @@ import pickle
 import resource
 
 import pytest
-from support import frame_header, framed, ids, numbered, run_code, shards
+from support import fork_code, frame_header, framed, ids, numbered, shards
 from torch.utils.data import DataLoader
 
 from tfbridge import IndexedShards
@@ -36,7 +36,7 @@ def test_a_kill_during_indexing(tmp_path, moment):
         {moment} = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 11 else real(*a)
         catalog.Catalog(sys.argv[1])
     """
-    assert run_code(code, numbered(tmp_path, *[3] * 30), check=False).returncode == -9
+    assert fork_code(code, numbered(tmp_path, *[3] * 30), check=False).returncode == -9
     assert ids(shards(tmp_path)) == list(range(90))
 
 
@@ -86,4 +86,4 @@ def test_a_mix_of_many_datasets_shares_one_budget_of_open_files(tmp_path, shuffl
         print(len(ids(mix)), len(descriptors._kept))
     """
     data = numbered(tmp_path, *[2] * 40, compression=compression)
-    assert run_code(code, data, repr(shuffle)).stdout == "3200 0\n"
+    assert fork_code(code, data, repr(shuffle)).stdout == "3200 0\n"

@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ids, numbered, plain, run_code, shards, write
+from support import fork_code, ids, numbered, plain, run_code, shards, write
 from torch.utils.data import DataLoader
 
 from tfbridge import CorruptRecordError
@@ -45,7 +45,7 @@ def test_ranks_share_it_and_one_that_is_killed_half_way_does_no_harm(tmp_path):
     data = numbered(tmp_path / "data", *[10] * 6, compression="gzip")
     code = """
         import os, sys
-        from support import ids, shards
+        from support import fork_code, ids, shards
         from tfbridge.records.format.shard import Shard
 
         def logged(shard, spool, *arguments, real=Shard.inflate_into):
@@ -60,7 +60,7 @@ def test_ranks_share_it_and_one_that_is_killed_half_way_does_no_harm(tmp_path):
         print(*ids(shards(sys.argv[1], shuffle=True, batch_size=5, **options)))
     """
     held = shards(data, shuffle=True)
-    assert run_code(code, data, "killed", check=False).returncode == -9
+    assert fork_code(code, data, "killed", check=False).returncode == -9
     with ThreadPoolExecutor(2) as pool:
         ranks = list(pool.map(lambda rank: run_code(code, data, rank), range(2)))
     assert sorted(int(n) for rank in ranks for n in rank.stdout.split()) == list(range(60))

@@ -15,7 +15,7 @@ import pytest
 import torch
 from converted import convert, read_back, stored
 from corpora import as_parquet
-from support import contents, numbered, picture, run_code, shards, stored_ids
+from support import contents, fork_code, numbered, picture, run_code, shards, stored_ids
 from torch.utils.data import TensorDataset
 
 from tfbridge import IndexedShards, TFBridgeError, read_records, write_records
@@ -179,7 +179,7 @@ def test_images_that_hold_their_files_open_are_few_at_once():
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
         print(tfbridge.write_records(Photos(), "out/x", num_workers=0)["records"])
     """
-    assert run_code(code).stdout == "900\n"
+    assert fork_code(code).stdout == "900\n"
 
 
 def test_tuples_and_other_datasets():
