@@ -22,6 +22,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 # albumentations otherwise looks for a newer version of itself.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+# Idle threads of torch otherwise spin, on the cores that other test processes need.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 
 if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without it.

@@ -20,7 +20,7 @@ from robots import (
     rlds,
     stored_image,
 )
-from support import ids, plain, run_code
+from support import fork_code, ids, plain
 from torch.utils.data import DataLoader
 
 from tfbridge import FeatureError, Frames, TFBridgeError, decode_image
@@ -87,7 +87,7 @@ def test_a_lambda_does_not_stop_spawned_workers_or_a_later_process(data, tmp_pat
         frames, stored, expected = pickle.load(open(sys.argv[1], "rb"))
         print(plain(list(frames)) == expected, ids(stored) == ids(frames))
     """
-    assert run_code(code, tmp_path / "saved").stdout == "True True\n"
+    assert fork_code(code, tmp_path / "saved").stdout == "True True\n"
 
 
 def test_two_functions_over_the_same_data_do_not_meet(data):
