@@ -76,6 +76,7 @@ def _connect(startup):
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
+    atexit.register(connection.close)
     atexit.register(server.wait)
     atexit.register(server.kill)
     return connection

@@ -64,7 +64,7 @@ def test_payloads(files, backend):
         payloads = list(read_records(path))
         assert len(payloads) == facts["records"], path
         assert hashlib.sha256(b"".join(payloads)).hexdigest() == facts["sha256"], path
-        (file,) = inspect_records(path, sample=0, records=0)["files"]
+        (file,) = inspect_records(path, sample=1, records=0)["files"]
         assert (file["compression"] or "none") == facts["compression"], path
         assert list(shards(path, "raw", backend=backend)) == payloads, path
 
