@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import encoded, jpeg_kinds, picture, plain, serialized, write, write_unchecked
+from support import (
+    NUMPY_DTYPES,
+    TORCH_ONLY_DTYPES,
+    encoded,
+    jpeg_kinds,
+    picture,
+    plain,
+    serialized,
+    write,
+    write_unchecked,
+)
 from torch.utils.data import DataLoader
 
 import tfbridge
@@ -24,9 +34,6 @@ from tfbridge import (
     decode_image,
     encode_sequence_example,
 )
-from tfbridge.arrays import STORED_AS
-from tfbridge.errors import ArgumentError
-from tfbridge.example.encoded import ARRAY_DTYPES
 
 MASK = np.array([[0, 1], [2, 255]], np.uint8)
 PALETTE = Image.fromarray(MASK)
@@ -74,20 +81,22 @@ def test_features_and_steps_in_both_forms(tmp_path, backend, cache):
     whole = TFRecordShards(path, features, batch_size=4, **options)
     for (batch,) in whole, whole, DataLoader(TFRecordShards(path, features, **options), 4):
         assert plain(batch) == plain(pickle.loads(pickle.dumps(batch))) == expected
-        assert all(isinstance(own, BATCHES.get(key, Ragged)) for key, own in batch.items())
+        assert all(isinstance(value, BATCHES.get(key, Ragged)) for key, value in batch.items())
 
 
-@pytest.mark.parametrize("dtype", [own for own in ARRAY_DTYPES if hasattr(torch, own)])
+@pytest.mark.parametrize(
+    "dtype", [name for name in NUMPY_DTYPES + TORCH_ONLY_DTYPES if hasattr(torch, name)]
+)
 def test_every_dtype_of_torch(tmp_path, dtype):
     data = bytes([1, 0] * 16)
     path = write(tmp_path / "f", [{"x": data}, {"x": data[:16]}])
     features = {"x": RawArray(-1, getattr(torch, dtype))}
-    (own,) = TFRecordShards(path, features, batch_size=2)
-    assert own["x"].values.dtype == getattr(torch, dtype)
-    assert bytes(own["x"].values.view(torch.uint8).tolist()) == data + data[:16]
+    (whole,) = TFRecordShards(path, features, batch_size=2)
+    assert whole["x"].values.dtype == getattr(torch, dtype)
+    assert bytes(whole["x"].values.view(torch.uint8).tolist()) == data + data[:16]
     dataset = TFRecordShards(path, features)
     array = next(tfbridge.as_numpy(dataset))["x"]
-    assert array.dtype.name == dtype or dtype in STORED_AS
+    assert array.dtype.name == dtype or dtype in TORCH_ONLY_DTYPES
     if dtype.startswith("float8") and torch.__version__.startswith("2.1."):
         pytest.skip("torch 2.1 can neither join nor fill tensors of float8")
     (batch,) = DataLoader(pickle.loads(pickle.dumps(list(dataset))), 2)
@@ -141,9 +150,9 @@ PNG = encoded(PALETTE, "PNG")
 )
 @pytest.mark.parametrize("in_steps", [False, True])
 def test_misfits_are_errors_with_their_place(tmp_path, spec, sound, odd, message, in_steps):
-    records = [{"x": own} for own in (sound, sound, odd, sound)]
+    records = [{"x": value} for value in (sound, sound, odd, sound)]
     if in_steps:
-        records = [encode_sequence_example({}, {"x": [sound, own["x"]]}) for own in records]
+        records = [encode_sequence_example({}, {"x": [sound, record["x"]]}) for record in records]
     features = {"x": FeatureList(spec) if in_steps else spec}
     dataset = TFRecordShards(
         write_unchecked(tmp_path / "f", records), features, batch_size=4, on_error="skip"
@@ -168,7 +177,7 @@ def test_a_damaged_image_is_damage(tmp_path):
         with pytest.raises(CorruptRecordError, match=r"record 1 .*feature 'x'"):
             list(TFRecordShards(path, {"x": EncodedImage(like=like)}))
         skipping = TFRecordShards(path, {"x": EncodedImage(like=like)}, on_error="skip")
-        assert [own["x"].shape for own in skipping] == [(2, 2, 3)] * 2
+        assert [batch["x"].shape for batch in skipping] == [(2, 2, 3)] * 2
 
 
 def test_a_tensor_that_would_fill_memory_is_refused(tmp_path, limits):
@@ -194,7 +203,7 @@ def test_a_tensor_that_would_fill_memory_is_refused(tmp_path, limits):
     ],
 )
 def test_bad_specs(make, message):
-    with pytest.raises(ArgumentError, match=message):
+    with pytest.raises(ValueError, match=message):
         make()
 
 

@@ -6,7 +6,17 @@ import tempfile
 import pytest
 import torch
 from prepared import features_dict, image, prepare, sequence, tensor
-from support import encoded, ids, numbered, picture, plain, run_code, shards, torchrun, write
+from support import (
+    encoded,
+    fork_code,
+    ids,
+    numbered,
+    picture,
+    plain,
+    shards,
+    torchrun,
+    write,
+)
 from torch.utils.data import DataLoader
 
 import tfbridge
@@ -67,8 +77,10 @@ def opened(request, tmp_path):
     directory = prepare(tmp_path / "1.0.0", DECLARED, {"train": [list(records())]})
     options = {"shuffle": True, **KINDS[request.param]}
     if "tfds" in request.param:
-        return lambda **own: tfbridge.TFDSDataset(directory, as_supervised=False, **options, **own)
-    return lambda **own: shards(directory / "toy-*", **options, **own)
+        return lambda **more: tfbridge.TFDSDataset(
+            directory, as_supervised=False, **options, **more
+        )
+    return lambda **more: shards(directory / "toy-*", **options, **more)
 
 
 def epoch(dataset, number):
@@ -192,7 +204,7 @@ def test_nothing_outlives_its_last_holder(tmp_path, monkeypatch):
         list(dataset := shards(sys.argv[1], cache=1000))
         os.kill(os.getpid(), 9)
     """
-    assert run_code(code, path, env={"TMPDIR": str(scratch)}, check=False).returncode == -9
+    assert fork_code(code, path, env={"TMPDIR": str(scratch)}, check=False).returncode == -9
     assert len(list(scratch.glob("tfbridge-*/*.*"))) == 1
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     gc.collect()

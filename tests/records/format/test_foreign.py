@@ -14,17 +14,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import shards, write
+from support import frame_header, framed, shards, write
 
 from tfbridge import CorruptRecordError, read_records, verify_records
 from tfbridge.cli import reports
 from tfbridge.errors import ForeignFile, StorageError
 from tfbridge.records.format import foreign, salvage
-from tfbridge.records.format.framing import footer_for, header_for
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources import spool
 
-RECORDS = (header_for(50) + b"hello" * 10 + footer_for(b"hello" * 10)) * 30
+RECORDS = framed(b"hello" * 10) * 30
 
 
 def saved(save):
@@ -63,7 +62,8 @@ def database():
 
 
 def tensorflows_snappy():
-    tf = pytest.importorskip("tensorflow")
+    import tensorflow as tf
+
     records = tf.data.Dataset.from_tensor_slices([b"hello" * 10] * 30)
     tf.data.experimental.TFRecordWriter("made", "SNAPPY").write(records)
     return Path("made").read_bytes()
@@ -81,7 +81,6 @@ KINDS = [
     ("LZ4 data from Hadoop", lambda: hadoop("lz4_raw")),
     ("Snappy data from Hadoop", lambda: hadoop("snappy")),
     ("Snappy", lambda: b"\xff\x06\0\0sNaPpY\0" + bytes(7) + compressed("snappy")),
-    ("SNAPPY", tensorflows_snappy),
     ("SQLite", database),
     ("HDF5", lambda: b"\x89HDF\r\n\x1a\n" + bytes(40)),
     ("Avro", lambda: b"Obj\x01\x04\x14avro.codec\x08null"),
@@ -89,7 +88,13 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "make"), KINDS, ids=[kind for kind, _ in KINDS])
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        *(pytest.param(kind, make, id=kind) for kind, make in KINDS),
+        pytest.param("SNAPPY", tensorflows_snappy, id="SNAPPY", marks=pytest.mark.tensorflow),
+    ],
+)
 def test_another_kind_is_named_and_is_neither_damage_nor_skipped(tmp_path, monkeypatch, kind, make):
     monkeypatch.chdir(tmp_path)
     write(Path("d/sound"), [b"a", b"b"])
@@ -102,7 +107,7 @@ def test_another_kind_is_named_and_is_neither_damage_nor_skipped(tmp_path, monke
         with pytest.warns(UserWarning, match="1 file.* could not be checked"):
             report = verify_records("d")
         assert (report["records"], report["damage"]) == (2, [])
-        assert [own["path"] for own in report["unchecked"]] == [os.path.abspath("d/other")]
+        assert [entry["path"] for entry in report["unchecked"]] == [os.path.abspath("d/other")]
     printed = "\n".join(reports.verified(report))
     assert "2 intact records, 1 file(s) not checked" in printed
     assert "damage" not in printed.replace(os.getcwd(), "")
@@ -132,7 +137,7 @@ def test_an_unknown_start_may_be_either(tmp_path, pack):
 
 @pytest.mark.parametrize("length", [0, 50, 256, 0x0280, 0x0480, 0x1F8B, 1 << 16, 0x5D0280])
 def test_a_flipped_bit_in_the_first_header_is_no_other_kind(length):
-    whole = int.from_bytes(header_for(length) + b"\n\x80\x01\n" + bytes(40), "little")
+    whole = int.from_bytes(frame_header(length) + b"\n\x80\x01\n" + bytes(40), "little")
     for bit in range(96):
         assert foreign.refuse("f", (whole ^ 1 << bit).to_bytes(56, "little")) is None
 
