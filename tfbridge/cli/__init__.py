@@ -1,1 +1,1 @@
-"""The command line: arguments in, text out."""
+"""The command line: parsing arguments, calling a tool, and printing its report."""
