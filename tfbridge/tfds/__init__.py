@@ -1,1 +1,1 @@
-"""Datasets that TFDS prepared, read from their files alone."""
+"""Reading datasets that TensorFlow Datasets (TFDS) prepared, from their files alone."""

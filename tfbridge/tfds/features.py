@@ -1,23 +1,47 @@
-"""features.json, in any of its layouts, as a tree of dicts, `Repeated`, `Item` and `Opaque`."""
+"""Reading features.json, in any of its layouts, as a tree of features.
+
+The tree's inner nodes are dicts and `Repeated`. Its ends are `Item` and `Opaque`.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
-from tfbridge.tfds.info import INFO_FILE, Info, Shape, shape_of
-from tfbridge.tfds.protojson import field, integer, reading, text
+from tfbridge.tfds.info import INFO_FILE, Info, Shape, parse_shape
+from tfbridge.tfds.protojson import JsonObject, as_int, as_str, get_field, open_json
 
 FEATURES_FILE = "features.json"
-_TFDS_MODULES = "tensorflow_datasets.core.features."
-_NUMBERS = {
-    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-    *("bool", "bfloat16", "float16", "float32", "float64"),
+_TFDS_CLASS_PREFIX = "tensorflow_datasets.core.features."
+_NUMERIC_DTYPES = {
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "bfloat16",
+    "float16",
+    "float32",
+    "float64",
 }
-_CONTENT_KEYS = (
-    *("features_dict", "tensor", "class_label", "image", "text", "bounding_box", "sequence"),
-    *("audio", "video", "translation"),
+_STRING_DTYPES = ("string", "object", "str", "str_", "object_")
+# In the protobuf layout, one of these fields describes the feature.
+_CONTENT_FIELDS = (
+    "features_dict",
+    "tensor",
+    "class_label",
+    "image",
+    "text",
+    "bounding_box",
+    "sequence",
+    "audio",
+    "video",
+    "translation",
 )
 
 
@@ -45,7 +69,7 @@ class Repeated(NamedTuple):
 
     kind: str
     length: int | None
-    feature: Any
+    feature: Feature
 
 
 class Opaque(NamedTuple):
@@ -54,97 +78,131 @@ class Opaque(NamedTuple):
     what: str
 
 
+Feature = Union[Item, Repeated, Opaque, dict[str, "Feature"]]
+KeyPath = tuple[str, ...]  # The names that lead from the root of the tree to a feature.
+
+
 def read_features(info: Info) -> Any:
-    """Return a dataset's tree of features, or None if it is from before TFDS stored them."""
+    """Return a dataset's `Feature` tree, or None if it is from before TFDS stored one."""
     if (info.directory / FEATURES_FILE).is_file():
-        with reading(info.directory / FEATURES_FILE) as content:
-            return _node(content)
+        with open_json(info.directory / FEATURES_FILE) as content:
+            return _parse_feature(content)
     if info.features:
-        with reading(info.directory / INFO_FILE):
-            return _node(info.features)
+        with open_json(info.directory / INFO_FILE):  # So that errors name this file.
+            return _parse_feature(info.features)
     return None
 
 
-def items_of(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield the path and the node of each `Item` and `Opaque` in a tree of features."""
-    if isinstance(node, dict):
-        for name, child in node.items():
+def items_of(feature: Feature, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Item | Opaque]]:
+    """Yield each `Item` and `Opaque` in a tree of features, after its path."""
+    if isinstance(feature, dict):
+        for name, child in feature.items():
             yield from items_of(child, (*path, name))
-    elif isinstance(node, Repeated):
-        yield from items_of(node.feature, path)
+    elif isinstance(feature, Repeated):
+        yield from items_of(feature.feature, path)
     else:
-        yield path, node
+        yield path, feature
 
 
-def _node(node: dict[str, Any]) -> Any:
+def _parse_feature(node: JsonObject) -> Feature:
     """Return the tree of one feature's JSON. Layouts mix, so each node is recognised by itself."""
     if "type" in node:
-        class_path, content, is_proto = node["type"], node["content"], bool(node.get("proto_cls"))
-    elif (wrapped := field(node, "json_feature")) is not None:
-        class_path, content, is_proto = field(node, "python_class_name"), wrapped["json"], False
+        class_path = node["type"]
+        content = node["content"]
+        is_proto = bool(node.get("proto_cls"))
+    elif (wrapper := get_field(node, "json_feature")) is not None:
+        class_path = get_field(node, "python_class_name")
+        content = wrapper["json"]
+        is_proto = False
     else:
-        contents = (field(node, key) for key in _CONTENT_KEYS)
-        class_path, is_proto = field(node, "python_class_name"), True
-        content = next((content for content in contents if content is not None), {})
+        class_path = get_field(node, "python_class_name")
+        content = _proto_content(node)
+        is_proto = True
     # A subclass may store its data in any way, even where its metadata looks like its parent's.
-    if not text(class_path).startswith(_TFDS_MODULES):
+    if not as_str(class_path).startswith(_TFDS_CLASS_PREFIX):
         return Opaque(f"of the custom class {class_path}")
-    content = json.loads(content) if isinstance(content, str) else content
-    return _of_class(class_path.rpartition(".")[2], content, is_proto)
+    if isinstance(content, str):
+        content = json.loads(content)
+    _, _, class_name = class_path.rpartition(".")
+    return _parse_content(class_name, content, is_proto)
 
 
-def _of_class(kind: str, content: dict[str, Any], is_proto: bool) -> Any:
-    if kind == "FeaturesDict":
-        children = field(content, "features", {}) if is_proto else content
-        return {name: _node(child) for name, child in children.items()}
-    if kind in ("Sequence", "Dataset"):
-        (length,) = shape_of([field(content, "length", 0 if is_proto else None)])
-        return Repeated(kind, length, _node(content["feature"]))
+def _proto_content(node: JsonObject) -> object:
+    for name in _CONTENT_FIELDS:
+        if (content := get_field(node, name)) is not None:
+            return content
+    return {}
+
+
+def _parse_content(class_name: str, content: JsonObject, is_proto: bool) -> Feature:
+    """Return the tree of a feature that has one of TFDS's own classes."""
+    if class_name == "FeaturesDict":
+        children = get_field(content, "features", {}) if is_proto else content
+        return {name: _parse_feature(child) for name, child in children.items()}
+    if class_name in ("Sequence", "Dataset"):
+        default_length = 0 if is_proto else None  # Protobuf leaves out a field that is 0.
+        (length,) = parse_shape([get_field(content, "length", default_length)])
+        return Repeated(class_name, length, _parse_feature(content["feature"]))
     if "use_encoder" in content:
         return Opaque("text that an encoder of TFDS turned into numbers")
-    if kind == "Text":
+    if class_name == "Text":
         return Item("bytes", is_text=True)
-    if kind == "Translation":
-        return {text(language): Item("bytes") for language in content["languages"]}
-    if kind == "TranslationVariableLanguages":
+    if class_name == "Translation":
+        return {as_str(language): Item("bytes") for language in content["languages"]}
+    if class_name == "TranslationVariableLanguages":
         return Repeated("Sequence", None, dict.fromkeys(("language", "translation"), Item("bytes")))
-    if kind == "ClassLabel":
-        return Item("int64", is_label=True, num_classes=_num_classes(content))
-    if kind == "BBoxFeature":
+    if class_name == "ClassLabel":
+        return Item("int64", is_label=True, num_classes=_parse_num_classes(content))
+    if class_name == "BBoxFeature":
         return Item("float32", (4,))
-    if kind == "Audio" and field(content, "lazy_decode"):
+    if class_name == "Audio" and get_field(content, "lazy_decode"):
         return Opaque("an audio file")
-    if kind in ("Tensor", "Scalar", "Audio"):
-        return _tensor(content)
-    if kind in ("Image", "LabeledImage", "Video"):
-        return _images(kind, content)
-    return Opaque(f"of the class {kind}, which tfbridge does not know")
+    if class_name in ("Tensor", "Scalar", "Audio"):
+        return _parse_tensor(content)
+    if class_name in ("Image", "LabeledImage", "Video"):
+        return _parse_image_or_video(class_name, content)
+    return Opaque(f"of the class {class_name}, which tfbridge does not know")
 
 
-def _tensor(content: dict[str, Any]) -> Any:
-    dtype, encoding = _dtype(content["dtype"]), (field(content, "encoding") or "none").lower()
-    is_known = dtype in _NUMBERS or (dtype, encoding) == ("bytes", "none")
-    if not is_known or encoding not in ("none", "bytes", "zlib"):
+def _parse_tensor(content: JsonObject) -> Item | Opaque:
+    dtype = _parse_dtype(content["dtype"])
+    encoding = (get_field(content, "encoding") or "none").lower()
+    if dtype == "bytes":
+        is_supported = encoding == "none"
+    else:
+        is_supported = dtype in _NUMERIC_DTYPES and encoding in ("none", "bytes", "zlib")
+    if not is_supported:
         return Opaque(f"a tensor of {dtype} in the encoding {encoding!r}")
-    shape = shape_of(field(content, "shape", []))
-    return Item(dtype, shape, encoding, field(content, "optional") is True)
+    shape = parse_shape(get_field(content, "shape", []))
+    return Item(dtype, shape, encoding, is_optional=get_field(content, "optional") is True)
 
 
-def _images(kind: str, content: dict[str, Any]) -> Any:
-    shape, dtype = shape_of(field(content, "shape", [])), _dtype(field(content, "dtype", "uint8"))
-    shape = shape or (None,) * (kind == "Video") + (None, None, 3)
-    channels = (1,) if dtype == "float32" else (None, 1, 3, 4)
-    is_known = dtype in ("uint8", "uint16", "float32") and shape[-1] in channels
-    if not is_known or len(shape) != 3 + (kind == "Video"):
-        return Opaque(f"{kind} of {dtype} with the shape {shape}")
-    classes = _num_classes(field(content, "label", {}))
-    image = Item(dtype, shape[-3:], "image", num_classes=classes)
-    return Repeated(kind, shape[0], image) if kind == "Video" else image
+def _parse_image_or_video(class_name: str, content: JsonObject) -> Feature:
+    default_shape: Shape = (None, None, 3)
+    if class_name == "Video":
+        default_shape = (None, *default_shape)
+    shape = parse_shape(get_field(content, "shape", [])) or default_shape
+    dtype = _parse_dtype(get_field(content, "dtype", "uint8"))
+
+    channels = shape[-1]
+    if dtype == "float32":
+        is_supported = channels == 1
+    else:
+        is_supported = dtype in ("uint8", "uint16") and channels in (None, 1, 3, 4)
+    if not is_supported or len(shape) != len(default_shape):
+        return Opaque(f"{class_name} of {dtype} with the shape {shape}")
+
+    num_classes = _parse_num_classes(get_field(content, "label", {}))
+    image = Item(dtype, shape[-3:], "image", num_classes=num_classes)
+    if class_name == "Video":
+        return Repeated(class_name, shape[0], image)
+    return image
 
 
-def _num_classes(content: dict[str, Any]) -> int | None:
-    return integer(field(content, "num_classes", 0)) or None
+def _parse_num_classes(content: JsonObject) -> int | None:
+    return as_int(get_field(content, "num_classes", 0)) or None
 
 
-def _dtype(name: Any) -> str:
-    return "bytes" if text(name) in ("string", "object", "str", "str_", "object_") else str(name)
+def _parse_dtype(stored: object) -> str:
+    name = as_str(stored)
+    return "bytes" if name in _STRING_DTYPES else name

@@ -1,7 +1,7 @@
 """Having TFDS prepare a dataset in one process, while the others wait.
 
 They wait on a file lock, which needs no timeout: the system releases it if its holder is killed.
-The locked file then says how the attempt ended.
+The locked file then says how the attempt ended: it holds the dataset's directory, or what failed.
 """
 
 from __future__ import annotations
@@ -23,11 +23,12 @@ from tfbridge.storage.location import Location
 from tfbridge.tfds.info import INFO_FILE
 from tfbridge.tfds.location import Missing
 
-_BUSY = errno.EACCES, errno.EAGAIN
+_LOCK_IS_HELD = (errno.EACCES, errno.EAGAIN)
+_MAX_ERROR_CHARACTERS = 500
 
 
 def prepare(missing: Missing) -> Location:
-    """Have TFDS prepare a dataset, or wait for the process that does. Returns its directory."""
+    """Have TFDS prepare a dataset, or wait for the process that does. Return its directory."""
     if missing.root.is_remote:
         raise MissingDataError(f"{missing} Correct the name or path, or prepare it there first.")
     if importlib.util.find_spec("tensorflow_datasets") is None:
@@ -35,13 +36,17 @@ def prepare(missing: Missing) -> Location:
             f"{missing} Correct the name or path, or to have it prepared, run "
             "`pip install tensorflow tensorflow-datasets importlib_resources`."
         )
-    file, is_mine = _lock(missing)
-    with file:
-        if is_mine:
-            return _attempt(missing, file)
-        print(f"tfbridge: waiting while {missing.reference} is prepared", file=sys.stderr)
-        fcntl.lockf(file, fcntl.LOCK_SH)
-        outcome = os.fsdecode(file.read())
+    lock_file, has_lock = _open_lock_file(missing)
+    with lock_file:
+        if has_lock:
+            return _run_tfds(missing, lock_file)
+        return _wait_for_lock_holder(missing, lock_file)
+
+
+def _wait_for_lock_holder(missing: Missing, lock_file: IO[bytes]) -> Location:
+    print(f"tfbridge: waiting while {missing.reference} is prepared", file=sys.stderr)
+    fcntl.lockf(lock_file, fcntl.LOCK_SH)
+    outcome = os.fsdecode(lock_file.read())
     if os.path.isabs(outcome) and os.path.isfile(os.path.join(outcome, INFO_FILE)):
         return LocalPath(outcome)
     raise TFBridgeError(
@@ -50,13 +55,14 @@ def prepare(missing: Missing) -> Location:
     )
 
 
-def _lock(missing: Missing) -> tuple[IO[bytes], bool]:
+def _open_lock_file(missing: Missing) -> tuple[IO[bytes], bool]:
     """Return the open lock file, and whether this process got the lock.
 
     The lock is beside the data, so that hosts which share it prepare it once, or else on this host.
     """
-    identity = hashlib.sha256(os.fsencode(f"{os.path.realpath(missing.root)}/{missing.reference}"))
-    name = f".tfbridge-preparing-{identity.hexdigest()[:16]}"
+    identity = f"{os.path.realpath(missing.root)}/{missing.reference}"
+    digest = hashlib.sha256(os.fsencode(identity)).hexdigest()
+    name = f".tfbridge-preparing-{digest[:16]}"
     try:
         os.makedirs(missing.root, exist_ok=True)
         descriptor = os.open(missing.root / name, os.O_RDWR | os.O_CREAT, 0o666)
@@ -64,9 +70,9 @@ def _lock(missing: Missing) -> tuple[IO[bytes], bool]:
         raise MissingDataError(f"{missing} It cannot be prepared there: {error}") from None
     try:
         return _try_lock(descriptor)
-    except OSError:
-        local = os.path.join(tempfile.gettempdir(), f"{name}-{os.getuid()}")
-        return _try_lock(os.open(local, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+    except OSError:  # That file system has no locks.
+        local_path = os.path.join(tempfile.gettempdir(), f"{name}-{os.getuid()}")
+        return _try_lock(os.open(local_path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
 
 
 def _try_lock(descriptor: int) -> tuple[IO[bytes], bool]:
@@ -75,15 +81,17 @@ def _try_lock(descriptor: int) -> tuple[IO[bytes], bool]:
         # Not flock, which TFDS's own child processes would inherit and keep.
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno in _BUSY:
+        if error.errno in _LOCK_IS_HELD:
             return file, False
         file.close()
         raise
     return file, True
 
 
-def _attempt(missing: Missing, file: IO[bytes]) -> Location:
-    _report(file, f"process {os.getpid()} on {socket.gethostname()} was killed")
+def _run_tfds(missing: Missing, lock_file: IO[bytes]) -> Location:
+    """Download and prepare the dataset, and leave the outcome for the processes that wait."""
+    # This stays in the file only if the process dies before it can write another.
+    _write_outcome(lock_file, f"process {os.getpid()} on {socket.gethostname()} was killed")
     try:
         import tensorflow_datasets as tfds
 
@@ -92,18 +100,21 @@ def _attempt(missing: Missing, file: IO[bytes]) -> Location:
         builder = tfds.builder(str(missing.reference), data_dir=root, file_format="tfrecord")
         builder.download_and_prepare()
     except BaseException as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
-        _report(file, cause)
-        if isinstance(error, Exception):
-            is_unknown = type(error).__name__ == "DatasetNotFoundError"
-            kind = MissingDataError if is_unknown else TFBridgeError
-            raise kind(f"{missing} TFDS failed to prepare it: {cause}") from error
-        raise
-    _report(file, str(builder.data_dir))
+        one_line = " ".join(str(error).split())
+        cause = f"{type(error).__name__}: {one_line[:_MAX_ERROR_CHARACTERS]}"
+        _write_outcome(lock_file, cause)
+        if not isinstance(error, Exception):
+            raise
+        message = f"{missing} TFDS failed to prepare it: {cause}"
+        # By name, because importing TFDS may be what failed.
+        if type(error).__name__ == "DatasetNotFoundError":
+            raise MissingDataError(message) from error
+        raise TFBridgeError(message) from error
+    _write_outcome(lock_file, str(builder.data_dir))
     return LocalPath(builder.data_dir)
 
 
-def _report(file: IO[bytes], outcome: str) -> None:
-    file.seek(0)
-    file.truncate()
-    file.write(os.fsencode(outcome))
+def _write_outcome(lock_file: IO[bytes], outcome: str) -> None:
+    lock_file.seek(0)
+    lock_file.truncate()
+    lock_file.write(os.fsencode(outcome))

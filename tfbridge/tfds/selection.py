@@ -1,124 +1,168 @@
-"""From a dataset's features, and the caller's choice among them, to a tree of leaves."""
+"""Turning a dataset's features, and the caller's choice among them, into a tree of leaves.
+
+A leaf reads one feature for a whole batch. Its levels are the lists that enclose that feature.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Union
 
 from tfbridge.errors import ArgumentError
 from tfbridge.example.decode import dtype_of
-from tfbridge.features.fields import Episode
+from tfbridge.features.fields import Episode, Leaf
 from tfbridge.features.leaves import Variable
-from tfbridge.tfds.features import Item, Opaque, Repeated, items_of
+from tfbridge.tfds.features import Feature, Item, KeyPath, Opaque, Repeated, items_of
 from tfbridge.tfds.leaves import Encoded, Level, Listed
 
+# Reads some records, and returns each stored key's values in each of them.
 Sampler = Callable[[], Mapping[str, list[Any]]]
-KeyPath = tuple[str, ...]
+
+_Tree = Union[Leaf, Episode, dict[str, "_Tree"]]
 
 
 class Selection:
     """A caller's choice of which features to read, and which of them to leave undecoded.
 
     Features are named by their keys, joined with "/". A name covers everything below it.
+
+    Args:
+        features: all of the dataset's features.
+        chosen: the names of those to read, or None for all.
+        skipped: the names of those to leave undecoded, or True for all.
+        sample: called only if a feature of an unknown type is to be left undecoded.
     """
 
     def __init__(
         self,
-        features: Any,
+        features: Feature,
         chosen: Sequence[str] | None,
         skipped: Sequence[str] | bool,
         sample: Sampler,
     ) -> None:
-        self._features, self._chosen, self._sample = features, chosen, sample
+        self._features = features
+        self._chosen = chosen
+        self._sample = sample
         self._skipped = [] if isinstance(skipped, bool) else skipped
         self._skips_all = skipped is True
+
         paths = [path for path, _ in items_of(features)]
         for name in (*(chosen or ()), *self._skipped):
             if not any(_covers([name], path) for path in paths):
                 known = ", ".join("/".join(path) for path in paths)
                 raise ArgumentError(f"there is no feature {name!r}; the dataset has {known}")
 
-    def everything(self) -> Any:
+    def everything(self) -> _Tree:
         """Return the tree of leaves of all chosen features."""
-        tree = self._tree(self._features, (), ())
+        tree = self._build_tree(self._features, (), ())
         if tree is None:
             raise ArgumentError("no feature is chosen. Name at least one, or pass features=None.")
         return tree
 
     def supervised(self, keys: Any) -> Any:
-        """Return the tree of leaves of the supervised `keys`, nested as they are."""
+        """Return the trees of the supervised `keys`, in the same tuples and dicts as they are."""
         if isinstance(keys, tuple):
             return tuple(map(self.supervised, keys))
         if isinstance(keys, dict):
             return {name: self.supervised(key) for name, key in keys.items()}
-        node, levels = self._features, []
-        while isinstance(node, Repeated):
-            levels.append(("Sequence", node.length))
-            node = node.feature
-        if not isinstance(node, dict) or keys not in node:
-            raise ArgumentError(f"the supervised key {keys!r} is no feature: as_supervised=False")
-        return self._tree(node[keys], (keys,), tuple(levels))
 
-    def _tree(self, node: Any, path: KeyPath, levels: tuple[Level, ...]) -> Any:
-        if isinstance(node, dict):
-            children = {name: self._tree(own, (*path, name), levels) for name, own in node.items()}
-            return {name: tree for name, tree in children.items() if tree is not None} or None
-        if isinstance(node, Repeated):
-            # Only outermost datasets can be taken step by step.
-            is_episode = node.kind == "Dataset" and all(kind == "Dataset" for kind, _ in levels)
-            kind = "Sequence" if node.kind == "Dataset" and not is_episode else node.kind
-            inner = self._tree(node.feature, path, (*levels, (kind, node.length)))
-            return Episode(inner) if is_episode and inner is not None else inner
+        feature = self._features
+        levels = []
+        while isinstance(feature, Repeated):
+            levels.append(("Sequence", feature.length))
+            feature = feature.feature
+        if not isinstance(feature, dict) or keys not in feature:
+            raise ArgumentError(f"the supervised key {keys!r} is no feature: as_supervised=False")
+        return self._build_tree(feature[keys], (keys,), tuple(levels))
+
+    def _build_tree(
+        self, feature: Feature, path: KeyPath, levels: tuple[Level, ...]
+    ) -> _Tree | None:
+        """Return the leaves of the chosen parts of a feature, or None if no part is chosen."""
+        if isinstance(feature, dict):
+            branches = {}
+            for name, child in feature.items():
+                branch = self._build_tree(child, (*path, name), levels)
+                if branch is not None:
+                    branches[name] = branch
+            return branches or None
+        if isinstance(feature, Repeated):
+            return self._build_list(feature, path, levels)
         if self._chosen is not None and not _covers(self._chosen, path):
             return None
-        return self._leaf(node, "/".join(path), levels, self._is_skipped(path))
+        return self._build_leaf(feature, path, levels)
 
-    def _is_skipped(self, path: KeyPath) -> bool:
-        return self._skips_all or _covers(self._skipped, path)
+    def _build_list(
+        self, repeated: Repeated, path: KeyPath, levels: tuple[Level, ...]
+    ) -> _Tree | None:
+        kind = repeated.kind
+        # Only outermost datasets can be taken step by step.
+        if kind == "Dataset" and any(outer_kind != "Dataset" for outer_kind, _ in levels):
+            kind = "Sequence"
+        element = self._build_tree(repeated.feature, path, (*levels, (kind, repeated.length)))
+        if kind == "Dataset" and element is not None:
+            return Episode(element)
+        return element
 
-    def _leaf(self, item: Any, key: str, levels: tuple[Level, ...], is_skipped: bool) -> Any:
-        if isinstance(item, Item) and item.encoding != "none":
-            return _undecoded(item, key, levels) if is_skipped else Encoded(key, item, levels)
-        if isinstance(item, Item):
-            if (leaf := Listed(key, item, levels)).can_be_read:
+    def _build_leaf(self, item: Item | Opaque, path: KeyPath, levels: tuple[Level, ...]) -> _Tree:
+        key = "/".join(path)
+        skips_decoding = self._skips_all or _covers(self._skipped, path)
+        if isinstance(item, Opaque):
+            description = item.what
+        elif item.encoding == "none":
+            leaf = Listed(key, item, levels)
+            if leaf.can_be_read:
                 return leaf
-            item = Opaque(f"a tensor whose shape, {item.shape}, its values do not determine")
-        if is_skipped:
-            return self._as_stored(key, levels)
+            description = f"a tensor whose shape, {item.shape}, its values do not determine"
+        elif skips_decoding:
+            return _build_undecoded(item, key, levels)
+        else:
+            return Encoded(key, item, levels)
+
+        if skips_decoding:
+            return self._build_as_stored(key, levels)
         raise ArgumentError(
-            f"feature {key!r} is {item.what}, and cannot be decoded. Get its stored values with "
+            f"feature {key!r} is {description}, and cannot be decoded. Get its stored values with "
             f"skip_decoding=[{key!r}], or name the others in features=."
         )
 
-    def _as_stored(self, key: str, levels: tuple[Level, ...]) -> Any:
+    def _build_as_stored(self, key: str, levels: tuple[Level, ...]) -> _Tree:
         """Return a leaf of a feature's stored values, or a dict of them if it has several keys."""
-        others = {"/".join(path) for path, _ in items_of(self._features)} - {key}
-        found = {
-            name: Variable(name, dtype_of(values[0]))
-            for name, values in self._sample().items()
-            if (name == key or name.startswith(f"{key}/")) and name not in others
+        prefix = f"{key}/"
+        other_keys = {"/".join(path) for path, _ in items_of(self._features)} - {key}
+        leaves = {
+            stored_key: Variable(stored_key, dtype_of(per_record[0]))
+            for stored_key, per_record in self._sample().items()
+            if (stored_key == key or stored_key.startswith(prefix)) and stored_key not in other_keys
         }
-        if not found or any(kind == "Dataset" for kind, _ in levels):
-            problem = "cannot be divided into steps" if found else "is in no sampled record"
-            raise ArgumentError(
-                f"feature {key!r} {problem}. Name the others in features=, or give features= a "
-                "spec for each stored key, as `tfbridge inspect` prints them."
-            )
-        if list(found) == [key]:
-            return found[key]
-        return {name[len(key) + 1 :]: leaf for name, leaf in found.items()}
+        if not leaves:
+            raise _unreadable_feature_error(key, "is in no sampled record")
+        if any(kind == "Dataset" for kind, _ in levels):
+            raise _unreadable_feature_error(key, "cannot be divided into steps")
+        if list(leaves) == [key]:
+            return leaves[key]
+        return {stored_key[len(prefix) :]: leaf for stored_key, leaf in leaves.items()}
 
 
-def _undecoded(item: Item, key: str, levels: tuple[Level, ...]) -> Any:
+def _unreadable_feature_error(key: str, problem: str) -> ArgumentError:
+    return ArgumentError(
+        f"feature {key!r} {problem}. Name the others in features=, or give features= a "
+        "spec for each stored key, as `tfbridge inspect` prints them."
+    )
+
+
+def _build_undecoded(item: Item, key: str, levels: tuple[Level, ...]) -> _Tree:
+    """Return the leaves that give an encoded item's bytes, and its shape if that is stored too."""
     levels = tuple(("Sequence" if kind == "Video" else kind, length) for kind, length in levels)
-    stored = Item("bytes", is_optional=item.is_optional, is_text=item.is_text)
+    as_bytes = Item("bytes", is_optional=item.is_optional, is_text=item.is_text)
     if item.encoding == "image" or item.shape.count(None) < 2:
-        return Listed(key, stored, levels)
+        return Listed(key, as_bytes, levels)
     return {
         "shape": Listed(f"{key}/shape", Item("int32", (len(item.shape),)), levels),
-        "value": Listed(f"{key}/value", stored, levels),
+        "value": Listed(f"{key}/value", as_bytes, levels),
     }
 
 
 def _covers(names: Collection[str], path: KeyPath) -> bool:
+    """Return whether one of the names is that of the feature at `path`, or of one above it."""
     return any("/".join(path[:length]) in names for length in range(1, len(path) + 1))
