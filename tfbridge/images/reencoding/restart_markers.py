@@ -1,8 +1,14 @@
-"""Rewriting JPEGs without loss, with restart markers that let the loader decode only a crop."""
+"""Rewriting JPEGs without loss, with restart markers that let the loader decode only a crop.
+
+A JPEG is stored as rows of MCUs (minimum coded units), which are small blocks of pixels. Decoding
+can begin at any restart marker, and the interval is the number of MCUs between two markers. If it
+divides a row, the markers cut the image into a grid of tiles.
+"""
 
 from __future__ import annotations
 
 import io
+import math
 import os
 import shutil
 import subprocess
@@ -15,126 +21,147 @@ from PIL import Image
 from tfbridge.arrays import Bytes
 from tfbridge.errors import ArgumentError, CorruptRecordError
 from tfbridge.images.codecs.decode import decode_image
-from tfbridge.images.codecs.jpeg_header import END, read_jpeg
+from tfbridge.images.codecs.jpeg_header import END, Jpeg, read_jpeg
+
+# What can become of an image, as reports name it.
+REWRITTEN = "rewritten"
+ALREADY_SUITABLE = "already_suitable"
+WOULD_GROW = "would_grow"
+UNSUPPORTED = "unsupported"
+DAMAGED = "damaged"
+OUTCOMES = (REWRITTEN, ALREADY_SUITABLE, WOULD_GROW, UNSUPPORTED, DAMAGED)
 
 _MAX_GROWTH = 0.03
-_BEST_TILE_WIDTH, _MIN_TILE_WIDTH = 32, 16
+_BEST_TILE_WIDTH = 32
+_MIN_TILE_WIDTH = 16
 _MARKER_BYTES = 4  # With its padding, and the brightness that is stated afresh after it.
+_ENCLOSING_LENGTHS = 5  # The lengths around an image in its record may each need one more byte.
 _TIMEOUT_SECONDS = 600
 
-OUTCOMES = REWRITTEN, SUITABLE, TOO_LARGE, UNSUPPORTED, DAMAGED = (
-    "rewritten",
-    "already_suitable",
-    "would_grow",
-    "unsupported",
-    "damaged",
-)
+_BLOCK_SIDE = 8  # In pixels. An MCU is a whole number of blocks wide and high.
+_HEIGHT_TO_SAMPLING_BYTES = 6  # In the frame header, up to the first component's sampling factors.
+_COMPONENT_BYTES = 3
+_MAX_COMPONENTS = 3
 
 
-class Versions(NamedTuple):
+class Candidates(NamedTuple):
     """A JPEG, and the copies of it with restart markers that may take its place."""
 
     original: bytes
     rewritten: list[bytes]  # Checked, and the quickest to decode first.
-    otherwise: str = TOO_LARGE  # Why the original stays, if it does.
+    outcome_if_kept: str = WOULD_GROW
 
 
 class Rewriter:
     """Adds restart markers to JPEGs with jpegtran, and counts each of `OUTCOMES` in `outcomes`.
 
-    `versions` may run on any thread. Call `chosen` in the images' order, so that the output is
-    repeatable.
+    `make_candidates` may run on any thread. Call `choose` in the images' order, so that the output
+    is repeatable.
     """
 
     def __init__(self) -> None:
-        program = shutil.which(os.environ.get("TFBRIDGE_JPEGTRAN") or "jpegtran")
-        if program is None:
-            raise _unavailable("was not found")
-        Image.new("L", (8, 8)).save(sample := io.BytesIO(), "JPEG")
-        # Or a broken installation would pass for a corpus of unsupported images.
-        if (tried := _run(program, sample.getvalue(), 1)).returncode:
-            said = tried.stderr.decode(errors="replace").strip().partition("\n")[0]
-            raise _unavailable(f"fails at {program} ({said})")
-        self._program, self._allowance = program, 0.0
+        self._jpegtran = _find_jpegtran()
+        self._growth_allowance = 0.0  # In bytes.
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
 
-    def versions(self, image: bytes) -> Versions:
+    def make_candidates(self, image: bytes) -> Candidates:
         """Return a JPEG's copies with restart markers, or none and the reason.
 
         Markers are spaced ever wider, until a copy grows by at most 3% or no spacing is left to
         try. Each copy decodes to the original's pixels.
         """
         try:
-            pixels, jpeg = decode_image(image), read_jpeg(image)
+            pixels = decode_image(image)
+            jpeg = read_jpeg(image)
         except CorruptRecordError:
-            return Versions(image, [], DAMAGED)
+            return Candidates(image, [], DAMAGED)
         header = bytes(jpeg.data[: jpeg.scan_at])
-        # A multi-picture file points at its other pictures by offsets, which would move.
+        # A multi-picture file points at its other images by offsets, which would move.
         if jpeg.components not in (1, 3) or b"MPF\0" in header:
-            return Versions(image, [], UNSUPPORTED)
-        trailer = bytes(jpeg.data[jpeg.scan_at :]).partition(END)[2]
-        # Of a progressive file, for one, a baseline copy tells the unit.
-        if not (layout := _layout(image) or _layout(self._transcoded(image, 0))):
-            return Versions(image, [], UNSUPPORTED)
-        intervals, units = restart_intervals(jpeg.width, layout.unit_width), layout.num_units
-        if 0 < layout.tile_width <= max(intervals[0] * layout.unit_width, 2 * _BEST_TILE_WIDTH):
-            return Versions(image, [], SUITABLE)
+            return Candidates(image, [], UNSUPPORTED)
 
-        rewritten: list[bytes] = []
+        grid = _layout(image)
+        if grid is None:  # It is progressive, for one. A baseline copy shows its MCUs.
+            grid = _layout(self._transcode(image, 0))
+        if grid is None:
+            return Candidates(image, [], UNSUPPORTED)
+        intervals = restart_intervals(jpeg.width, grid.mcu_width)
+        if 0 < grid.tile_width <= max(intervals[0] * grid.mcu_width, 2 * _BEST_TILE_WIDTH):
+            return Candidates(image, [], ALREADY_SUITABLE)
+
+        _, _, trailer = bytes(jpeg.data[jpeg.scan_at :]).partition(END)
+        rewritten = []
         while intervals:
-            version = self._transcoded(image, intervals[0]) + trailer
-            made = _layout(version)
-            if not (made and made.interval == intervals[0] and _shows(version, pixels)):
-                return Versions(image, [], UNSUPPORTED)
-            rewritten.append(version)
-            excess = len(version) - len(image) * (1 + _MAX_GROWTH)
-            if excess <= 0:
+            interval, *wider_intervals = intervals
+            copy = self._transcode(image, interval) + trailer
+            if not _is_exact_copy(copy, interval, pixels):
+                return Candidates(image, [], UNSUPPORTED)
+            rewritten.append(copy)
+            excess_bytes = len(copy) - len(image) * (1 + _MAX_GROWTH)
+            if excess_bytes <= 0:
                 break
-            affordable = units / intervals[0] - excess / _MARKER_BYTES
-            intervals = [own for own in intervals[1:] if units / own <= affordable]
-        return Versions(image, rewritten)
+            max_markers = grid.num_mcus / interval - excess_bytes / _MARKER_BYTES
+            intervals = [wider for wider in wider_intervals if grid.num_mcus / wider <= max_markers]
+        return Candidates(image, rewritten)
 
-    def chosen(self, versions: Versions) -> bytes:
+    def choose(self, candidates: Candidates) -> bytes:
         """Return the first copy that fits the limit on growth, or else the original, and count it.
 
         An image may grow by its own 3%, and by what earlier ones left unused of theirs.
         """
-        original = versions.original
-        self._allowance += _MAX_GROWTH * len(original)
-        for version in versions.rewritten:
-            # Spare bytes for the lengths around it in the record, which may each need one more.
-            growth = len(version) - len(original) + 5
-            if growth <= self._allowance:
-                self._allowance -= growth
+        original = candidates.original
+        self._growth_allowance += _MAX_GROWTH * len(original)
+        for copy in candidates.rewritten:
+            growth = len(copy) - len(original) + _ENCLOSING_LENGTHS
+            if growth <= self._growth_allowance:
+                self._growth_allowance -= growth
                 self.outcomes[REWRITTEN] += 1
-                return version
-        self.outcomes[versions.otherwise] += 1
+                return copy
+        self.outcomes[candidates.outcome_if_kept] += 1
         return original
 
     def begin_file(self) -> None:
         """Forget unused growth, so that the limit holds for each file by itself."""
-        self._allowance = 0.0
+        self._growth_allowance = 0.0
 
-    def _transcoded(self, image: bytes, interval: int) -> bytes:
+    def _transcode(self, image: bytes, interval: int) -> bytes:
         """Return a baseline copy with a restart marker every `interval` MCUs, or with none for 0.
 
         It is empty if jpegtran fails, warns or hangs.
         """
-        done = _run(self._program, image, interval)
-        return b"" if done.returncode else done.stdout
+        result = _run_jpegtran(self._jpegtran, image, interval)
+        if result.returncode:
+            return b""
+        return result.stdout
 
 
-def _run(program: str, image: bytes, interval: int) -> subprocess.CompletedProcess[bytes]:
+def _find_jpegtran() -> str:
+    """Return the path of a jpegtran that works, or raise `ArgumentError`."""
+    program = shutil.which(os.environ.get("TFBRIDGE_JPEGTRAN") or "jpegtran")
+    if program is None:
+        raise _jpegtran_error("was not found")
+    # Without a trial, a broken installation would pass for a corpus of unsupported images.
+    trial_image = io.BytesIO()
+    Image.new("L", (8, 8)).save(trial_image, "JPEG")
+    trial = _run_jpegtran(program, trial_image.getvalue(), 1)
+    if trial.returncode:
+        first_line = trial.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise _jpegtran_error(f"fails at {program} ({first_line})")
+    return program
+
+
+def _run_jpegtran(program: str, image: bytes, interval: int) -> subprocess.CompletedProcess[bytes]:
     command = [program, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
     try:
         return subprocess.run(
             command, input=image, capture_output=True, check=False, timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return subprocess.CompletedProcess(command, 1, b"", b"no answer in %d s" % _TIMEOUT_SECONDS)
+        message = b"no answer in %d s" % _TIMEOUT_SECONDS
+        return subprocess.CompletedProcess(command, returncode=1, stdout=b"", stderr=message)
 
 
-def _unavailable(problem: str) -> ArgumentError:
+def _jpegtran_error(problem: str) -> ArgumentError:
     return ArgumentError(
         f"adding restart markers needs the program jpegtran, which {problem}. Install it with "
         "`apt install libjpeg-turbo-progs`, `dnf install libjpeg-turbo-utils`, `brew install "
@@ -143,49 +170,72 @@ def _unavailable(problem: str) -> ArgumentError:
     )
 
 
-class _Layout(NamedTuple):
-    """A JPEG's MCUs, or units, and the number of them between restart markers."""
+class _McuGrid(NamedTuple):
+    """The MCUs of a JPEG, and its restart interval."""
 
-    unit_width: int
-    per_row: int
-    num_units: int
+    mcu_width: int
+    mcus_per_row: int
+    num_mcus: int
     interval: int
 
     @property
     def tile_width(self) -> int:
         """The pixels of a row from one marker to the next, or 0 unless markers form a grid."""
-        fewer, more = sorted((self.interval, self.per_row))
-        return fewer * self.unit_width if fewer and more % fewer == 0 else 0
+        smaller, larger = sorted((self.interval, self.mcus_per_row))
+        if smaller == 0 or larger % smaller:
+            return 0
+        return smaller * self.mcu_width
 
 
-def _layout(image: bytes) -> _Layout | None:
-    """Return the layout of a JPEG that has a single scan, or else None."""
+def _layout(image: bytes) -> _McuGrid | None:
+    """Return the MCUs of a JPEG that has a single scan, or else None."""
     try:
         jpeg = read_jpeg(image)
     except CorruptRecordError:
         return None
-    samplings = jpeg.data[jpeg.height_at + 6 :][:9:3] if jpeg.components > 1 else b"\x11"
-    width, height = (8 * max(own >> shift & 15 or 1 for own in samplings) for shift in (4, 0))
-    per_row = -(-jpeg.width // width)
-    layout = _Layout(width, per_row, per_row * -(-jpeg.height // height), jpeg.restart_interval)
-    return layout if jpeg.is_single_scan else None
+    mcu_width, mcu_height = _mcu_size(jpeg)
+    if not jpeg.is_single_scan:
+        return None
+    mcus_per_row = math.ceil(jpeg.width / mcu_width)
+    num_rows = math.ceil(jpeg.height / mcu_height)
+    return _McuGrid(mcu_width, mcus_per_row, mcus_per_row * num_rows, jpeg.restart_interval)
 
 
-def restart_intervals(width: int, unit: int) -> list[int]:
-    """Return the intervals to try, in MCUs that are `unit` wide, each of which divides a row.
+def _mcu_size(jpeg: Jpeg) -> tuple[int, int]:
+    """Return the width and height of an MCU, in pixels."""
+    if jpeg.components <= 1:
+        return _BLOCK_SIDE, _BLOCK_SIDE
+    start = jpeg.height_at + _HEIGHT_TO_SAMPLING_BYTES
+    stop = start + _MAX_COMPONENTS * _COMPONENT_BYTES
+    # Each byte has a component's blocks across in its high half, and down in its low half.
+    factors = jpeg.data[start:stop:_COMPONENT_BYTES]
+    blocks_across = max(factor >> 4 for factor in factors)
+    blocks_down = max(factor & 0xF for factor in factors)
+    return _BLOCK_SIDE * max(blocks_across, 1), _BLOCK_SIDE * max(blocks_down, 1)
+
+
+def restart_intervals(width: int, mcu_width: int) -> list[int]:
+    """Return the intervals to try for an image of this width, each of which divides a row.
 
     The one nearest to `_BEST_TILE_WIDTH` pixels comes first, and then the wider ones.
     """
-    per_row = -(-width // unit)
-    divisors = [n for n in range(1, per_row + 1) if per_row % n == 0]
-    wide_enough = [n for n in divisors if n * unit >= _MIN_TILE_WIDTH] or divisors
-    best = min(wide_enough, key=lambda n: abs(np.log(n * unit / _BEST_TILE_WIDTH)))
-    return [n for n in divisors if n >= best]
+    mcus_per_row = math.ceil(width / mcu_width)
+    divisors = [number for number in range(1, mcus_per_row + 1) if mcus_per_row % number == 0]
+    wide_enough = [interval for interval in divisors if interval * mcu_width >= _MIN_TILE_WIDTH]
+
+    def distance_from_best(interval: int) -> float:
+        return float(abs(np.log(interval * mcu_width / _BEST_TILE_WIDTH)))
+
+    best = min(wide_enough or divisors, key=distance_from_best)
+    return [interval for interval in divisors if interval >= best]
 
 
-def _shows(version: bytes, pixels: Bytes) -> bool:
-    """Return whether a JPEG decodes to exactly these pixels."""
+def _is_exact_copy(copy: bytes, interval: int, pixels: Bytes) -> bool:
+    """Return whether a JPEG has this restart interval, and decodes to exactly these pixels."""
+    grid = _layout(copy)
+    if grid is None or grid.interval != interval:
+        return False
     try:
-        return np.array_equal(decode_image(version), pixels)
+        return np.array_equal(decode_image(copy), pixels)
     except CorruptRecordError:
         return False
