@@ -1,1 +1,1 @@
-"""Making, mending and examining files, as plain functions that return reports."""
+"""Writing, checking and examining shards. Each tool is a function that returns a report."""

@@ -1,14 +1,18 @@
-"""Copying records or rows in blocks, with no Python step for each one."""
+"""Copying records or CSV rows in blocks, with no Python step for each one.
+
+A block is a run of consecutive items, which are records or rows. A frame is a record as it is
+stored: a header, the payload and a footer.
+"""
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from tfbridge import limits
+from tfbridge.arrays import Bytes
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import CHANGED, CorruptRecordError, DamagedFile, InputError, RowError
 from tfbridge.records.format import framing
@@ -20,60 +24,79 @@ from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.common import progress
 
 _BLOCK_BYTES = 1 << 20
+_UNKNOWN_SIZE = 2**62  # For the content of a compressed shard.
 
 
 def frame_blocks(shard: Shard) -> Iterator[Payloads]:
     """Yield a shard's frames in checked blocks, whose buffers hold nothing else."""
     backend = backend_for(shard.size)
-    framer, parser = Backend(backend).framer(), Backend(backend).parser()
-    limit = min(limits.current["record_bytes"], 2**62 if shard.compression else shard.size)
+    framer = Backend(backend).framer()
+    parser = Backend(backend).parser()
+    content_size = _UNKNOWN_SIZE if shard.compression else shard.size
+    max_length = min(limits.current["record_bytes"], content_size)
+
+    partial_frame = np.empty(0, np.uint8)  # What follows the last whole frame that was read.
+    buffer_size = _BLOCK_BYTES
     with shard.open() as file:
-        rest, size = np.empty(0, np.uint8), _BLOCK_BYTES
         try:
             while True:
-                buffer = np.empty(size, np.uint8)
-                buffer[: len(rest)] = rest
-                if not (count := file.readinto(buffer.data[len(rest) :])):  # type: ignore[attr-defined]
+                buffer = np.empty(buffer_size, np.uint8)
+                num_kept = len(partial_frame)
+                buffer[:num_kept] = partial_frame
+                num_read = file.readinto(buffer.data[num_kept:])  # type: ignore[attr-defined]
+                if not num_read:
                     break
-                buffer = buffer[: len(rest) + count]
+                buffer = buffer[: num_kept + num_read]
+
                 ends = framer.frame_ends(buffer)
-                cuts = np.concatenate([[0], ends])
-                frames = Payloads.framed(buffer[: cuts[-1]], cuts)
-                frame_bounds(np.diff(cuts))
+                boundaries = np.concatenate([[0], ends])
+                frames = Payloads.framed(buffer[: boundaries[-1]], boundaries)
+                frame_bounds(np.diff(boundaries))  # Raises if a frame's size is not allowed.
                 parser.check(frames)
-                rest, size = buffer[cuts[-1] :], _BLOCK_BYTES
-                if len(header := rest[: HEADER.size].tobytes()) == HEADER.size:
-                    length = HEADER.unpack(header)[0]
-                    if framing.header_problem(header) or length > limit:
-                        _explain(shard)
-                    size += length + OVERHEAD
+
+                partial_frame = buffer[boundaries[-1] :]
+                buffer_size = _BLOCK_BYTES + _whole_frame_size(partial_frame, shard, max_length)
                 if len(ends):
                     yield frames
         except (RowError, DamagedFile):
-            _explain(shard)
-    if len(rest):
-        _explain(shard)
+            _raise_damage(shard)
+    if len(partial_frame):
+        _raise_damage(shard)
 
 
-def _explain(shard: Shard) -> NoReturn:
+def _whole_frame_size(partial_frame: Bytes, shard: Shard, max_length: int) -> int:
+    """Return the size of the frame that starts with these bytes, or 0 if its header is cut off."""
+    header = partial_frame[: HEADER.size].tobytes()
+    if len(header) < HEADER.size:
+        return 0
+    length: int = HEADER.unpack(header)[0]
+    if framing.header_problem(header) or length > max_length:
+        _raise_damage(shard)
+    return length + OVERHEAD
+
+
+def _raise_damage(shard: Shard) -> NoReturn:
     """Raise the error for a damaged shard, by reading it again one record at a time.
 
     `read_file` has a message for every kind of damage, with its place.
     """
-    collections.deque(read_file(shard.path), 0)
+    for _ in read_file(shard.path):
+        pass
     raise CorruptRecordError(f"{shard.path} changed while it was read. Run the command again.")
 
 
 class Block(NamedTuple):
-    """A run of `size` records or rows. `encoded(first, stop)` gives the bytes of some of them."""
+    """A run of `size` items. `encode(first, stop)` gives the bytes of a range of them."""
 
     size: int
-    encoded: Callable[[int, int], Any]
+    encode: Callable[[int, int], bytes | memoryview]
 
 
 def frames_block(frames: Payloads) -> Block:
     """Return a block of TFRecord frames, which are copied as they are."""
-    data, starts, ends = frames.buffer.data, frames.starts - HEADER.size, frames.ends + FOOTER.size
+    data = frames.buffer.data
+    starts = frames.starts - HEADER.size
+    ends = frames.ends + FOOTER.size
     return Block(len(starts), lambda first, stop: data[starts[first] : ends[stop - 1]])
 
 
@@ -84,11 +107,13 @@ def rows_block(rows: list[str]) -> Block:
 
 def record_blocks(shards: Sequence[Shard]) -> Iterator[Block]:
     """Yield the checked records of all the shards, in order, as blocks."""
-    return (frames_block(frames) for shard in shards for frames in frame_blocks(shard))
+    for shard in shards:
+        for frames in frame_blocks(shard):
+            yield frames_block(frames)
 
 
 def count(blocks: Iterable[Block]) -> int:
-    """Return the number of records or rows in the blocks, showing a progress bar."""
+    """Return the number of items in the blocks, showing a progress bar."""
     total = 0
     with progress("Counting", None, " records") as bar:
         for block in blocks:
@@ -109,20 +134,25 @@ def deal(
 
     Each file starts with `header`. The blocks must hold `sum(sizes) + left_out` items.
     """
-    block, used = rows_block([]), 0
+    block = rows_block([])
+    position = 0  # Of the block's first item that is not written yet.
     with progress("Writing", sum(sizes), " records") as bar:
-        for number, wanted in enumerate(sizes):
-            sink = output.sink(number, compression)
+        for file_index, num_missing in enumerate(sizes):
+            sink = output.sink(file_index, compression)
             sink.write(header)
-            while wanted:
-                while used == block.size:
-                    if (following := next(blocks, None)) is None:
+            while num_missing:
+                while position == block.size:
+                    next_block = next(blocks, None)
+                    if next_block is None:
                         raise InputError(CHANGED)
-                    block, used = following, 0
-                taken = min(wanted, block.size - used)
-                sink.write(block.encoded(used, used + taken))
-                used, wanted = used + taken, wanted - taken
-                bar.update(taken)
+                    block = next_block
+                    position = 0
+                num_taken = min(num_missing, block.size - position)
+                sink.write(block.encode(position, position + num_taken))
+                position += num_taken
+                num_missing -= num_taken
+                bar.update(num_taken)
             sink.close()
-    if block.size - used + sum(rest.size for rest in blocks) != left_out:
+    num_unwritten = block.size - position + sum(later_block.size for later_block in blocks)
+    if num_unwritten != left_out:
         raise InputError(CHANGED)

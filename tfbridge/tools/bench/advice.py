@@ -1,11 +1,11 @@
-"""What to change where a stage is the bottleneck, leaving out whatever is so already."""
+"""Advice on speeding up the slowest stage of loading. It leaves out whatever is done already."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example.decode import decode_example
@@ -13,7 +13,9 @@ from tfbridge.images.codecs.jpeg_header import MAGIC, Jpeg, read_jpeg
 from tfbridge.records.format.reading import read_records
 from tfbridge.tools.bench import timing
 
-_SAMPLE, _SMALL_SIDE = 16, 320
+_RECORDS_SAMPLED = 16
+_MAX_SMALL_SIDE = 320  # Resizing gains little for an image whose short side is no longer.
+_STAGES_WITH_KERNELS = (timing.CRC, timing.PARSE, timing.DECODE, timing.TRANSFORM)
 
 
 class Situation(NamedTuple):
@@ -26,50 +28,60 @@ class Situation(NamedTuple):
     jpegs: Sequence[Jpeg]
 
 
-def advice_for(stage: str, now: Situation) -> str:
+def advice_for(stage: str, situation: Situation) -> str:
     """Return the sentences that say how to make a stage faster."""
-    numba = now.backend != "numba", "Use the numba backend."
-    is_plain = 2 * sum(own.restart_interval > 0 for own in now.jpegs) < len(now.jpegs)
-    is_large = 2 * sum(min(own.height, own.width) > _SMALL_SIDE for own in now.jpegs) > len(
-        now.jpegs
-    )
-    options = {
-        timing.READ: [
-            (now.shuffle == "global", 'On slow storage, use shuffle="stream".'),
-            (True, "If the data fits in memory, use cache=. Otherwise use faster storage."),
-        ],
-        timing.CRC: [numba, (True, "More cores help.")],
-        timing.PARSE: [
-            numba,
-            (not now.has_recipe, "Name only the features that you need."),
-            (True, "More cores help."),
-        ],
-        timing.DECODE: [
-            numba,
-            (is_plain, "JPEGs decode faster after `tfbridge optimize`."),
-            (is_large, "The lossy `tfbridge optimize --short-side 256` gains much."),
-            (True, "Give each rank more cores."),
-        ],
-        timing.TRANSFORM: [numba, (True, "Ask for smaller output, or give each rank more cores.")],
-        timing.HAND_OVER: [
-            (not now.runs_user_code, "Use larger batches."),
-            (not now.has_recipe, "Read fewer features."),
-            (
-                now.runs_user_code,
+    return " ".join(_sentences(stage, situation))
+
+
+def _sentences(stage: str, situation: Situation) -> Iterator[str]:
+    if stage in _STAGES_WITH_KERNELS and situation.backend != "numba":
+        yield "Use the numba backend."
+
+    if stage == timing.READ:
+        if situation.shuffle == "global":
+            yield 'On slow storage, use shuffle="stream".'
+        yield "If the data fits in memory, use cache=. Otherwise use faster storage."
+    elif stage == timing.CRC:
+        yield "More cores help."
+    elif stage == timing.PARSE:
+        if not situation.has_recipe:
+            yield "Name only the features that you need."
+        yield "More cores help."
+    elif stage == timing.DECODE:
+        yield from _jpeg_sentences(situation.jpegs)
+        yield "Give each rank more cores."
+    elif stage == timing.TRANSFORM:
+        yield "Ask for smaller output, or give each rank more cores."
+    elif stage == timing.HAND_OVER:
+        if not situation.runs_user_code:
+            yield "Use larger batches."
+        if not situation.has_recipe:
+            yield "Read fewer features."
+        if situation.runs_user_code:
+            yield (
                 "It includes the transform's Python steps. Replace the first of them with one "
-                "that Images knows, move it later, or add workers.",
-            ),
-        ],
-    }
-    return " ".join(sentence for applies, sentence in options[stage] if applies)
+                "that Images knows, move it later, or add workers."
+            )
+
+
+def _jpeg_sentences(jpegs: Sequence[Jpeg]) -> Iterator[str]:
+    half = len(jpegs) / 2
+    num_without_markers = sum(jpeg.restart_interval == 0 for jpeg in jpegs)
+    if num_without_markers > half:
+        yield "JPEGs decode faster after `tfbridge optimize`."
+    num_large = sum(min(jpeg.height, jpeg.width) > _MAX_SMALL_SIDE for jpeg in jpegs)
+    if num_large > half:
+        yield "The lossy `tfbridge optimize --short-side 256` gains much."
 
 
 def sampled_jpegs(files: Sequence[str], key: str | None) -> list[Jpeg]:
     """Return the JPEGs that the first records hold under a key."""
+    if not key:
+        return []
     jpegs = []
     with contextlib.suppress(CorruptRecordError):  # Loading reports that, with its place.
-        for record in itertools.islice(read_records(files), _SAMPLE) if key else ():
-            images: Any = decode_example(record).get(key or "")
-            images = images if isinstance(images, list) else []
-            jpegs += [read_jpeg(own) for own in images if own[:3] == MAGIC]
+        for record in itertools.islice(read_records(files), _RECORDS_SAMPLED):
+            values = decode_example(record).get(key)
+            if isinstance(values, list):
+                jpegs += [read_jpeg(value) for value in values if value.startswith(MAGIC)]
     return jpegs

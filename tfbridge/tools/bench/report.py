@@ -1,12 +1,17 @@
-"""How fast some records load on this machine, what limits that, and which setting to use."""
+"""Measuring how fast some records load, what limits that, and which setting to use.
+
+A stage is one step of loading, such as reading or decoding. A setting is a backend with a number of
+`DataLoader` workers and of threads.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfbridge.backends.selection import resolve_backend
@@ -16,19 +21,21 @@ from tfbridge.distributed.topology import own_cores
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths, listed
-from tfbridge.storage.location import any_remote
+from tfbridge.storage.location import Location, any_remote
 from tfbridge.tools.bench import timing
 from tfbridge.tools.bench.advice import Situation, advice_for, sampled_jpegs
-from tfbridge.tools.bench.charts import Panel, checked_chart_path, write_chart
-from tfbridge.tools.bench.stages import seconds_a_record
-from tfbridge.tools.bench.sweep import Progress, Setting, best, label, settings_to_try, sweep
-from tfbridge.tools.bench.workload import workload_for, write_photographs
-from tfbridge.tools.common import Report, picture_path
+from tfbridge.tools.bench.charts import Panel, check_chart_path, write_chart
+from tfbridge.tools.bench.stages import time_stages
+from tfbridge.tools.bench.sweep import Outcome, Progress, Setting, best, run_sweep, settings_to_try
+from tfbridge.tools.bench.workload import Workload, choose_workload, write_synthetic_shard
+from tfbridge.tools.common import Report, check_figure_path
 from tfbridge.tools.inspect.inspection import inspect_records
-from tfbridge.tools.named_transform import named_transform
+from tfbridge.tools.named_transform import resolve_transform
 
-_SAMPLE = 200
-_SHUFFLES: dict[str, bool | str] = {"global": True, "stream": "stream", "none": False}
+_RECORDS_INSPECTED = 200
+_STEPS_BEFORE_SWEEP = 2
+# The dataset's `shuffle` argument, by the name that this tool gives it.
+_SHUFFLE_ARGUMENTS: dict[str, bool | str] = {"global": True, "stream": "stream", "none": False}
 
 
 def bench_records(
@@ -98,104 +105,172 @@ def bench_records(
         `chart`: the chart's path, or None.
     """
     require_choice("recipe", recipe, (None, "resnet", "imagenet", "darknet", "none"))
-    require_choice("shuffle", shuffle, (None, *_SHUFFLES))
+    require_choice("shuffle", shuffle, (None, *_SHUFFLE_ARGUMENTS))
     if not (isinstance(seconds, (int, float)) and 0 < seconds < math.inf):
         raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
     if chart is not None:
-        picture_path(checked_chart_path(chart), [] if paths is None else listed(paths), overwrite)
-    own_transform = None if transform is None else named_transform(transform)
-    rounds, cores = require_int("rounds", rounds, 1), own_cores()
+        chart_path = check_chart_path(chart)
+        inputs = [] if paths is None else listed(paths)
+        check_figure_path(chart_path, inputs, overwrite)
+    user_transform = None if transform is None else resolve_transform(transform)
+    rounds = require_int("rounds", rounds, 1)
+    cores = own_cores()
     settings = settings_to_try(
         cores,
-        list(dict.fromkeys(map(resolve_backend, backends or ("auto", "python")))),
-        [require_int("workers", count, 0) for count in workers],
-        [require_int("threads", count, 1) for count in threads],
+        backends=list(dict.fromkeys(map(resolve_backend, backends or ("auto", "python")))),
+        workers=[require_int("workers", count, 0) for count in workers],
+        threads=[require_int("threads", count, 1) for count in threads],
     )
-    with contextlib.ExitStack() as held:
-        bar = held.enter_context(contextlib.closing(Progress(2 + rounds * len(settings))))
-        bar.begin("Looking at the records")
+
+    with contextlib.ExitStack() as stack:
+        steps = Progress(_STEPS_BEFORE_SWEEP + rounds * len(settings))
+        stack.callback(steps.close)
+        steps.begin("Looking at the records")
         if paths is None:
-            index_dir = held.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
-        files = find_shards(write_photographs(str(index_dir)) if paths is None else paths)
-        found = inspect_records(files, sample=_SAMPLE, index_dir=index_dir)
-        workload = workload_for(found, recipe, not evaluation, image_key, seq_length, own_transform)
-        is_slow = any_remote(files) or any(file["compression"] for file in found["files"])
-        shuffle = shuffle or ("none" if evaluation else "stream" if is_slow else "global")
-        options = {**workload.options, "shuffle": _SHUFFLES[shuffle], "index_dir": index_dir}
-        options["batch_size"] = options["batch_size"] if batch_size is None else batch_size
-
-        def dataset_for(setting: Setting) -> TFRecordShards:
-            own: Any = {"backend": setting.backend, "num_threads": setting.num_threads}
-            return TFRecordShards(files, rank=0, world_size=1, **options, **own)
-
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
+            index_dir = scratch
+            files = find_shards(write_synthetic_shard(scratch))
+        else:
+            files = find_shards(paths)
+        inspection = inspect_records(files, sample=_RECORDS_INSPECTED, index_dir=index_dir)
+        workload = choose_workload(
+            inspection, recipe, not evaluation, image_key, seq_length, user_transform
+        )
+        if batch_size is not None:
+            workload = workload._replace(batch_size=batch_size)
+        shuffle = shuffle or _default_shuffle(files, inspection, evaluation)
+        make_dataset = functools.partial(_make_dataset, files, workload, shuffle, index_dir)
         jpegs = sampled_jpegs(files, workload.image_key)
-        bar.begin("Timing the stages")
-        backend: Any = timing.TimedBackend(settings[0].backend, timing.Clock())
-        alone = pipeline_of(dataset_for(Setting(backend, 0, 1)))
-        stages = seconds_a_record(alone, backend.clock, 2 * seconds)
-        outcomes = sweep(settings, dataset_for, seconds, rounds, bar)
 
-    chosen, record_bytes = best(outcomes), alone.source.info.num_bytes / alone.order.size
+        steps.begin("Timing the stages")
+        backend = timing.TimedBackend(settings[0].backend, timing.Clock())
+        pipeline = pipeline_of(make_dataset(backend, 1))
+        stage_seconds = time_stages(pipeline, backend.clock, 2 * seconds)
+        outcomes = run_sweep(settings, make_dataset, seconds, rounds, steps)
+
+    chosen = best(outcomes)
     if error := outcomes[chosen].error:
         raise InputError(f"no setting worked: {error} Try --workers 0.")
-
-    def speeds(rate: float) -> Report:
-        return {"records_per_second": rate, "mb_per_second": rate * record_bytes / 1e6}
-
-    bottleneck = max(stages, key=stages.__getitem__)
-    has_recipe = "transform" in options
-    situation = Situation(backend.name, shuffle, has_recipe, bool(alone.sample_stages), jpegs)
-    imports = own_transform.imports if own_transform else ""
+    record_bytes = pipeline.source.info.num_bytes / pipeline.order.size
+    bottleneck = max(stage_seconds, key=lambda stage: stage_seconds[stage])
+    situation = Situation(
+        backend.name,
+        shuffle,
+        has_recipe="transform" in workload.options,
+        runs_user_code=bool(pipeline.sample_stages),
+        jpegs=jpegs,
+    )
     report: Report = {
         "generated": paths is None,
         "files": len(files),
-        "records": found["records"],
+        "records": inspection["records"],
         "record_bytes": round(record_bytes),
         "workload": workload.description,
-        "batch_size": options["batch_size"],
+        "batch_size": workload.batch_size,
         "shuffle": shuffle,
         "cores": cores,
         "backend": backend.name,
-        "stages": [
-            {"stage": stage, "share": own / sum(stages.values()), **speeds(1 / own)}
-            for stage, own in stages.items()
-        ],
+        "stages": _report_stages(stage_seconds, record_bytes),
         "bottleneck": bottleneck,
         "advice": advice_for(bottleneck, situation),
-        "sweep": [
-            {**setting._asdict(), **speeds(own.rate), "trials": own.rates, "error": own.error}
-            for setting, own in outcomes.items()
-        ],
-        "best": {**chosen._asdict(), **speeds(outcomes[chosen].rate)},
-        "code": _code(paths, imports, workload.argument, options, chosen),
+        "sweep": _report_sweep(outcomes, record_bytes),
+        "best": {**chosen._asdict(), **_speeds(outcomes[chosen].rate, record_bytes)},
+        "code": _program_lines(paths, workload, shuffle, index_dir, chosen),
         "chart": None if chart is None else os.fspath(chart),
     }
     if chart is not None:
-        spent = {stage: 1e6 * own for stage, own in stages.items()}
-        rates = {label(setting): own.rate for setting, own in outcomes.items()}
-        by_stage = Panel("Microseconds a record, on one thread", spent, [bottleneck])
-        by_setting = Panel(f"Records a second, on {cores} core(s)", rates, [label(chosen)])
-        write_chart([by_stage, by_setting], chart)
+        panels = [_stages_panel(stage_seconds, bottleneck), _sweep_panel(outcomes, chosen, cores)]
+        write_chart(panels, chart)
     return report
 
 
-def _code(
-    paths: Paths | None, imports: str, argument: str, options: dict[str, Any], best: Setting
-) -> list[str]:
-    """The lines of a program that loads a workload with the best setting."""
-    given = "..." if paths is None else repr(list(map(str, listed(paths))))
-    arguments = [given, argument, *(f"{own}={options[own]!r}" for own in ("batch_size", "shuffle"))]
-    arguments.append(f"num_threads={best.num_threads}")
-    if paths is not None and options["index_dir"] is not None:
-        arguments.append(f"index_dir={os.fspath(options['index_dir'])!r}")
-    if best.backend != resolve_backend("auto"):
-        arguments.append(f"backend={best.backend!r}")
+def _default_shuffle(files: Sequence[Location], inspection: Report, evaluation: bool) -> str:
+    if evaluation:
+        return "none"
+    if any_remote(files) or any(file["compression"] for file in inspection["files"]):
+        return "stream"
+    return "global"
+
+
+def _make_dataset(
+    files: Sequence[Location],
+    workload: Workload,
+    shuffle: str,
+    index_dir: Path | None,
+    backend: Any,  # A name, or a `Backend`, which datasets accept but do not advertise.
+    num_threads: int,
+) -> TFRecordShards:
+    return TFRecordShards(
+        files,
+        batch_size=workload.batch_size,
+        shuffle=_SHUFFLE_ARGUMENTS[shuffle],
+        rank=0,
+        world_size=1,
+        index_dir=index_dir,
+        backend=backend,
+        num_threads=num_threads,
+        **workload.options,
+    )
+
+
+def _speeds(records_per_second: float, record_bytes: float) -> Report:
+    mb_per_second = records_per_second * record_bytes / 1e6
+    return {"records_per_second": records_per_second, "mb_per_second": mb_per_second}
+
+
+def _report_stages(stage_seconds: Mapping[str, float], record_bytes: float) -> list[Report]:
+    total = sum(stage_seconds.values())
     return [
-        "import tfbridge",
-        "from torch.utils.data import DataLoader",
-        *[imports] * bool(imports),
+        {"stage": stage, "share": seconds / total, **_speeds(1 / seconds, record_bytes)}
+        for stage, seconds in stage_seconds.items()
+    ]
+
+
+def _report_sweep(outcomes: Mapping[Setting, Outcome], record_bytes: float) -> list[Report]:
+    return [
+        {
+            **setting._asdict(),
+            **_speeds(outcome.rate, record_bytes),
+            "trials": outcome.rates,
+            "error": outcome.error,
+        }
+        for setting, outcome in outcomes.items()
+    ]
+
+
+def _stages_panel(stage_seconds: Mapping[str, float], bottleneck: str) -> Panel:
+    microseconds = {stage: 1e6 * seconds for stage, seconds in stage_seconds.items()}
+    return Panel("Microseconds a record, on one thread", microseconds, [bottleneck])
+
+
+def _sweep_panel(outcomes: Mapping[Setting, Outcome], chosen: Setting, cores: int) -> Panel:
+    rates = {setting.label: outcome.rate for setting, outcome in outcomes.items()}
+    return Panel(f"Records a second, on {cores} core(s)", rates, [chosen.label])
+
+
+def _program_lines(
+    paths: Paths | None, workload: Workload, shuffle: str, index_dir: Path | None, setting: Setting
+) -> list[str]:
+    """Return the lines of a program that loads a workload with this setting."""
+    arguments = [
+        "..." if paths is None else repr([str(path) for path in listed(paths)]),
+        workload.options_source,
+        f"batch_size={workload.batch_size!r}",
+        f"shuffle={_SHUFFLE_ARGUMENTS[shuffle]!r}",
+        f"num_threads={setting.num_threads}",
+    ]
+    if paths is not None and index_dir is not None:
+        arguments.append(f"index_dir={os.fspath(index_dir)!r}")
+    if setting.backend != resolve_backend("auto"):
+        arguments.append(f"backend={setting.backend!r}")
+
+    imports = ["import tfbridge", "from torch.utils.data import DataLoader"]
+    if workload.import_line:
+        imports.append(workload.import_line)
+    return [
+        *imports,
         "dataset = tfbridge.TFRecordShards(",
-        *(f"    {own}," for own in arguments),
+        *(f"    {argument}," for argument in arguments),
         ")",
-        f"loader = DataLoader(dataset, batch_size=None, num_workers={best.num_workers})",
+        f"loader = DataLoader(dataset, batch_size=None, num_workers={setting.num_workers})",
     ]

@@ -1,4 +1,4 @@
-"""Where one thread's time goes, measured inside the real pipeline."""
+"""Measuring how one thread's time divides among the stages of the real pipeline."""
 
 from __future__ import annotations
 
@@ -15,32 +15,58 @@ from tfbridge.tools.bench.timing import CRC, DECODE, HAND_OVER, PARSE, READ, TRA
 _MIN_BATCHES = 3
 
 
-def seconds_a_record(pipeline: Pipeline, clock: Clock, seconds: float) -> dict[str, float]:
+def time_stages(pipeline: Pipeline, clock: Clock, min_seconds: float) -> dict[str, float]:
     """Return the seconds that a record spends in each stage that the pipeline has.
 
-    It runs the pipeline on one thread, for at least `seconds` and three batches. The pipeline's
+    It runs the pipeline on one thread, for at least `min_seconds` and three batches. The pipeline's
     backend must be a `TimedBackend` on `clock`.
     """
-    timed, deadline = clock.around(pipeline), time.perf_counter() + seconds
-    size, total, counts = pipeline.batching.size or 1, pipeline.order.size, list[int]()
+    num_delivered = _run_for(clock.around(pipeline), min_seconds)
+
+    seconds = clock.seconds
+    hand_over_seconds = seconds.pop(HAND_OVER)
+    task_seconds = seconds.pop(timing.TASKS)
+    seconds[READ] -= seconds[CRC]  # The clock counts it in both.
+    untimed_stage = _untimed_stage(pipeline, has_parse=PARSE in seconds)
+    seconds[untimed_stage] += task_seconds - sum(seconds.values())
+
+    # More records may have been read than delivered, as the pipeline works ahead.
+    per_record = {
+        stage: seconds[stage] / clock.samples for stage in timing.STAGES if stage in seconds
+    }
+    per_record[HAND_OVER] = hand_over_seconds / num_delivered
+    return per_record
+
+
+def _run_for(pipeline: Pipeline, min_seconds: float) -> int:
+    """Take batches, over as many epochs as that needs, and return the number of their records."""
+    deadline = time.perf_counter() + min_seconds
+    batch_size = pipeline.batching.size or 1
+    epoch_size = pipeline.order.size
+    batch_sizes: list[int] = []
 
     def is_done() -> bool:
-        return time.perf_counter() > deadline and len(counts) >= _MIN_BATCHES
+        return time.perf_counter() > deadline and len(batch_sizes) >= _MIN_BATCHES
 
-    for epoch in itertools.takewhile(lambda _: not is_done(), itertools.count()):
-        plan = timed.order.plan(timed.schedule(Topology(0, 1, 1)), epoch)
-        with contextlib.closing(run_pass(timed, plan, cores=1)) as batches:
+    for epoch in itertools.count():
+        if is_done():
+            break
+        plan = pipeline.order.plan(pipeline.schedule(Topology(0, 1, 1)), epoch)
+        with contextlib.closing(run_pass(pipeline, plan, cores=1)) as batches:
             for step, _ in enumerate(batches):
-                counts.append(min(size, total - step * size))
+                batch_sizes.append(min(batch_size, epoch_size - step * batch_size))
                 if is_done():
                     break
+    return sum(batch_sizes)
 
-    spent, decoder = clock.seconds, pipeline.decoder
-    hand_over, tasks = spent.pop(HAND_OVER), spent.pop(timing.TASKS)
-    spent[READ] -= spent[CRC]
-    rest = PARSE if PARSE in spent else READ  # Raw payloads are only copied out.
+
+def _untimed_stage(pipeline: Pipeline, has_parse: bool) -> str:
+    """Return the stage that is charged with the part of the tasks' time that no timer covers."""
+    decoder = pipeline.decoder
     if decoder.output.arrays:  # It does more than parse.
-        rest = DECODE if decoder.job_limits.decodes_images else TRANSFORM
-    spent[rest] += tasks - sum(spent.values())
-    each = {stage: spent[stage] / clock.samples for stage in timing.STAGES if stage in spent}
-    return {**each, HAND_OVER: hand_over / sum(counts)}
+        if decoder.job_limits.decodes_images:
+            return DECODE
+        return TRANSFORM
+    if has_parse:
+        return PARSE
+    return READ  # Raw payloads are only copied out.

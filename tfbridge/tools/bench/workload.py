@@ -1,4 +1,7 @@
-"""What `tfbridge bench` loads: a dataset that suits the user's records, or records of its own."""
+"""Choosing what `tfbridge bench` does with the user's records, or making records for it.
+
+The `inspection` that these functions take is the records' report from `inspect_records`.
+"""
 
 from __future__ import annotations
 
@@ -17,108 +20,165 @@ from tfbridge.text.recipe import Tokens
 from tfbridge.tools.common import Report
 from tfbridge.tools.named_transform import NamedTransform
 
-_IMAGE_BATCH, _RECORD_BATCH, _MAX_BATCH_BYTES = 64, 1024, 32 << 20
-_DRAWN_IMAGES, _DRAWN_RECORDS, _TIMES_LISTED = 32, 256, 16
+_IMAGE_BATCH_SIZE = 64
+_MAX_RECORD_BATCH_SIZE = 1024
+_MAX_BATCH_BYTES = 32 << 20
+
+_SYNTHETIC_IMAGES = 32
+_SYNTHETIC_RECORDS = 256
+_SHARD_REPEATS = 16
+# A synthetic image is a weighted sum of noise at several scales: (cells across, weight).
+_NOISE_LAYERS = ((5, 0.6), (40, 0.25), (300, 0.15))
 
 
 class Workload(NamedTuple):
-    """What the benchmark does with the records, in words, as options and as code."""
+    """What the benchmark does with the records, in words, as options and as source code."""
 
     description: str
-    options: dict[str, Any]  # For `TFRecordShards`.
-    argument: str  # The code of the option that is not `batch_size`.
+    batch_size: int
+    options: dict[str, Any]  # The `transform` or the `features` for `TFRecordShards`.
+    options_source: str
     image_key: str | None = None
+    import_line: str = ""  # What `options_source` needs besides tfbridge.
 
 
-def workload_for(
-    found: Report,
+def choose_workload(
+    inspection: Report,
     recipe: str | None,
     train: bool,
     image_key: str | None,
     seq_length: int | None,
-    own: NamedTransform | None = None,
+    transform: NamedTransform | None,
 ) -> Workload:
     """Return the workload that suits some records: tokens, images, features or raw payloads.
 
-    `found` is their report from `inspect_records`. By default, images are decoded if a feature
-    holds one in every sampled record.
+    By default, images are decoded if a feature holds one in every sampled record.
     """
-    if not found["records"]:
-        raise InputError(f"{found['files'][0]['path']} holds no records")
+    if not inspection["records"]:
+        raise InputError(f"{inspection['files'][0]['path']} holds no records")
     if seq_length is not None and (recipe or image_key):
         raise ArgumentError("--seq-length is for tokens, and --recipe and --image-key for images")
-    if own and (recipe or seq_length is not None):
+    if transform and (recipe or seq_length is not None):
         raise ArgumentError("--transform takes the place of --recipe and --seq-length")
-    batch_size = max(min(_RECORD_BATCH, _MAX_BATCH_BYTES // (found["record_bytes"]["mean"] + 1)), 1)
     if seq_length is not None:
-        options: dict[str, Any] = {"transform": Tokens(seq_length), "batch_size": batch_size}
-        return Workload(
-            f"Tokens({seq_length})", options, f"transform=tfbridge.Tokens({seq_length})"
-        )
+        return _tokens_workload(inspection, seq_length)
 
-    with_images = [
-        key
-        for key, seen in found["features"].items()
-        if seen["images"] and seen["present"] == found["sampled"]
-        if seen["min_length"] == seen["max_length"] == 1
-    ]
-    key = image_key or min(with_images, key=lambda key: ("image" not in key, key), default=None)
-    if recipe != "none" and (recipe or key or own):
-        if key is None or key not in with_images:
-            named = f"{key!r} does not" if key else "no feature does"
-            raise ArgumentError(
-                f"a recipe needs one image in every record, and {named} hold that. Features that "
-                f"do: {with_images or 'none'}. To decode nothing, pass --recipe none."
-            )
-        if own:
-            images = own.recipe(key)
-            slow = f", with {len(images.python_steps)} step(s) in Python" * bool(
-                images.python_steps
-            )
-            options = {"transform": images, "batch_size": _IMAGE_BATCH}
-            return Workload(
-                f"{own.name} on {key!r}{slow}", options, f"transform={own.code(key)}", key
-            )
-        transform = ImageNet(recipe or "resnet", train=train, image_key=key, label_key=None)
-        description = f"{recipe or 'resnet'} {'training' if train else 'evaluation'} on {key!r}"
-        arguments = f"{recipe or 'resnet'!r}, train={train}, image_key={key!r}, label_key=None"
-        options = {"transform": transform, "batch_size": _IMAGE_BATCH}
-        return Workload(description, options, f"transform=tfbridge.ImageNet({arguments})", key)
-
-    # Not FixedLen, which one record outside the sample could break.
-    features: dict[str, Any] = {
-        key: spec(seen["dtypes"][0])
-        for spec, section in ((VarLen, "features"), (FeatureList, "feature_lists"))
-        for key, seen in found[section].items()
-        if len(seen["dtypes"]) == 1
-    }
-    if not features or "other" in found["kinds"]:
-        return Workload(
-            "raw payloads", {"features": "raw", "batch_size": batch_size}, "features='raw'"
+    image_keys = _keys_with_one_image(inspection)
+    key = image_key or min(image_keys, key=lambda name: ("image" not in name, name), default=None)
+    wants_images = recipe != "none" and (recipe or key or transform)
+    if not wants_images:
+        return _features_workload(inspection)
+    if key is None or key not in image_keys:
+        subject = f"{key!r} does not" if key else "no feature does"
+        raise ArgumentError(
+            f"a recipe needs one image in every record, and {subject} hold that. Features that "
+            f"do: {image_keys or 'none'}. To decode nothing, pass --recipe none."
         )
-    specs = (
-        f"{key!r}: tfbridge.{type(own).__name__}({own.dtype!r})" for key, own in features.items()
+    if transform:
+        return _transform_workload(transform, key)
+    return _imagenet_workload(recipe or "resnet", train, key)
+
+
+def _keys_with_one_image(inspection: Report) -> list[str]:
+    """Return the features that hold exactly one image in every sampled record."""
+    keys = []
+    for key, summary in inspection["features"].items():
+        is_in_every_record = summary["present"] == inspection["sampled"]
+        has_one_value = summary["min_length"] == summary["max_length"] == 1
+        if summary["images"] and is_in_every_record and has_one_value:
+            keys.append(key)
+    return keys
+
+
+def _record_batch_size(inspection: Report) -> int:
+    num_fitting: int = _MAX_BATCH_BYTES // (inspection["record_bytes"]["mean"] + 1)
+    return max(min(_MAX_RECORD_BATCH_SIZE, num_fitting), 1)
+
+
+def _tokens_workload(inspection: Report, seq_length: int) -> Workload:
+    return Workload(
+        description=f"Tokens({seq_length})",
+        batch_size=_record_batch_size(inspection),
+        options={"transform": Tokens(seq_length)},
+        options_source=f"transform=tfbridge.Tokens({seq_length})",
     )
-    options = {"features": features, "batch_size": batch_size}
-    return Workload(f"{len(features)} feature(s)", options, f"features={{{', '.join(specs)}}}")
 
 
-def write_photographs(directory: str) -> list[str]:
+def _transform_workload(transform: NamedTransform, key: str) -> Workload:
+    recipe = transform.make_recipe(key)
+    description = f"{transform.name} on {key!r}"
+    if recipe.python_steps:
+        description += f", with {len(recipe.python_steps)} step(s) in Python"
+    return Workload(
+        description=description,
+        batch_size=_IMAGE_BATCH_SIZE,
+        options={"transform": recipe},
+        options_source=f"transform={transform.recipe_source(key)}",
+        image_key=key,
+        import_line=transform.import_line,
+    )
+
+
+def _imagenet_workload(preprocessing: str, train: bool, key: str) -> Workload:
+    mode = "training" if train else "evaluation"
+    arguments = f"{preprocessing!r}, train={train}, image_key={key!r}, label_key=None"
+    return Workload(
+        description=f"{preprocessing} {mode} on {key!r}",
+        batch_size=_IMAGE_BATCH_SIZE,
+        options={"transform": ImageNet(preprocessing, train=train, image_key=key, label_key=None)},
+        options_source=f"transform=tfbridge.ImageNet({arguments})",
+        image_key=key,
+    )
+
+
+def _features_workload(inspection: Report) -> Workload:
+    """Return a workload that parses every feature of a single dtype, or else reads raw payloads."""
+    # Not FixedLen, which one record outside the sample could break.
+    specs: dict[str, VarLen | FeatureList] = {}
+    for key, summary in inspection["features"].items():
+        if len(summary["dtypes"]) == 1:
+            specs[key] = VarLen(summary["dtypes"][0])
+    for key, summary in inspection["feature_lists"].items():
+        if len(summary["dtypes"]) == 1:
+            specs[key] = FeatureList(summary["dtypes"][0])
+
+    batch_size = _record_batch_size(inspection)
+    if not specs or "other" in inspection["kinds"]:
+        return Workload("raw payloads", batch_size, {"features": "raw"}, "features='raw'")
+    entries = ", ".join(
+        f"{key!r}: tfbridge.{type(spec).__name__}({spec.dtype!r})" for key, spec in specs.items()
+    )
+    return Workload(
+        description=f"{len(specs)} feature(s)",
+        batch_size=batch_size,
+        options={"features": specs},
+        options_source=f"features={{{entries}}}",
+    )
+
+
+def write_synthetic_shard(directory: str) -> list[str]:
     """Write a shard of synthetic JPEGs, and return its path repeated, as a list of shards.
 
     The images have about the size and the detail of ImageNet's.
     """
-    rng, images = np.random.default_rng(0), []
-    for number in range(_DRAWN_IMAGES):
-        size = (500, 375) if number % 4 else (375, 500)
-        layers = (
-            weight * np.array(Image.fromarray(rng.integers(0, 256, (n, n, 3), "u1")).resize(size))
-            for n, weight in ((5, 0.6), (40, 0.25), (300, 0.15))
-        )
-        file = io.BytesIO()
-        Image.fromarray(np.array(sum(layers), "u1")).save(file, "JPEG", quality=92, subsampling=0)
-        images.append(file.getvalue())
-    with RecordWriter(path := os.path.join(directory, "drawn")) as writer:
-        for number in range(_DRAWN_RECORDS):
-            writer.write({"image/encoded": images[number % _DRAWN_IMAGES]})
-    return [path] * _TIMES_LISTED
+    rng = np.random.default_rng(0)
+    images = []
+    for number in range(_SYNTHETIC_IMAGES):
+        is_portrait = number % 4 == 0
+        images.append(_make_jpeg(rng, (375, 500) if is_portrait else (500, 375)))
+
+    path = os.path.join(directory, "drawn")
+    with RecordWriter(path) as writer:
+        for number in range(_SYNTHETIC_RECORDS):
+            writer.write({"image/encoded": images[number % _SYNTHETIC_IMAGES]})
+    return [path] * _SHARD_REPEATS
+
+
+def _make_jpeg(rng: np.random.Generator, size: tuple[int, int]) -> bytes:
+    layers = []
+    for cells, weight in _NOISE_LAYERS:
+        noise = Image.fromarray(rng.integers(0, 256, (cells, cells, 3), np.uint8))
+        layers.append(weight * np.array(noise.resize(size)))
+    file = io.BytesIO()
+    Image.fromarray(np.array(sum(layers), np.uint8)).save(file, "JPEG", quality=92, subsampling=0)
+    return file.getvalue()

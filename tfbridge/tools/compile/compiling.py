@@ -28,10 +28,11 @@ def compile_kernels() -> Report:
         `seconds`: how long it took.
     """
     started = time.perf_counter()
-    resolve_backend("numba")
+    resolve_backend("numba")  # It raises a helpful error if the import below would fail.
     from tfbridge.backends.numba import jit
 
-    if (directory := jit.cache_directory()) is None:
+    directory = jit.cache_directory()
+    if directory is None:
         raise ArgumentError("Numba cannot keep kernels. Set NUMBA_CACHE_DIR to a writable folder.")
     all_kernels = [
         *RECORD_KERNELS,

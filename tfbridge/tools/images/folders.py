@@ -1,17 +1,22 @@
-"""Writing a folder of class folders as shuffled ImageNet-style shards."""
+"""Writing a folder of class folders as shuffled ImageNet-style shards.
+
+The folder is called `root` here, and an image is known by its path within it.
+"""
 
 from __future__ import annotations
 
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from tfbridge.errors import ArgumentError, InputError, MissingDataError, require_int
 from tfbridge.images.codecs.decode import IMAGE_INFLATION
-from tfbridge.images.reencoding.restart_markers import Rewriter
-from tfbridge.images.reencoding.shrinking import RESIZED, SMALL, shrinker_for
+from tfbridge.images.reencoding.restart_markers import Candidates, Rewriter
+from tfbridge.images.reencoding.shrinking import ALREADY_SMALL, RESIZED, make_shrinker
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.records.format.writer import ShardedWriter
@@ -20,17 +25,17 @@ from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
 from tfbridge.tools.images.annotations import (
     Box,
-    class_folders,
     is_hidden,
+    list_class_folders,
     read_boxes,
     read_classes,
 )
-from tfbridge.tools.images.image_files import IMAGE_KEY, ImageReader, Outcome
+from tfbridge.tools.images.image_files import IMAGE_KEY, ImageReader, ImageRecord, Unreadable
 from tfbridge.tools.images.labels import check_against_folders, check_against_shards
 from tfbridge.tools.inputs.csv_rows import CsvOptions
 
 _SHARD_BYTES = 128 << 20
-_NOT_IMAGES = ".txt", ".xml", ".json", ".csv", ".tsv", ".md", ".db", ".ini"
+_NON_IMAGE_EXTENSIONS = (".txt", ".xml", ".json", ".csv", ".tsv", ".md", ".db", ".ini")
 
 
 def write_images(
@@ -103,114 +108,168 @@ def write_images(
             that were `resized` and those `already_small`.
         `lossy`: present only with `short_side`. It has the `short_side` and the `quality`.
     """
-    shrinker = shrinker_for(short_side, quality)
+    shrinker = make_shrinker(short_side, quality)
     rewriter = Rewriter() if optimize and not shrinker else None
-    key, root = derive_key(ORDER, require_int("seed", seed)), os.path.expanduser(image_dir)
+    shuffle_key = derive_key(ORDER, require_int("seed", seed))
+    root = os.path.expanduser(image_dir)
     reader = ImageReader(root, box_units, boxes is not None, exif, bit_depth, shrinker)
     csv_options = CsvOptions(header=False, quoting=quoting, encoding=encoding)
-    images, passed_over = _listing(root)
-    folders = class_folders(root)
-    _refuse_inside(root, output_prefix)
-    names = folders if classes is None else read_classes(os.fspath(classes), folders, encoding)
-    class_list = "".join(f"{name}\n" for name in names).encode(errors="surrogateescape")
-    class_file = None if save_classes is None else pathlib.Path(save_classes).expanduser()
-    if class_file:
-        _check_class_file(class_file, class_list, [classes, boxes], overwrite)
+    images, num_passed_over = _list_images(root)
+    class_names = list_class_folders(root)
+    _check_output_is_outside(root, output_prefix)
+
+    if classes is not None:
+        class_names = read_classes(os.fspath(classes), class_names, encoding)
+    class_file = None
+    if save_classes is not None:
+        class_file = pathlib.Path(save_classes).expanduser()
+        _check_class_file(class_file, class_names, [classes, boxes], overwrite)
     if classes is None:
-        check_against_folders(root, names)
-    boxes_of: dict[str, list[Box]] = {}
-    unmatched = 0
+        check_against_folders(root, class_names)
+
+    boxes_by_image: dict[str, list[Box]] = {}
+    num_unmatched_boxes = 0
     if boxes is not None:
-        boxes_of, unmatched = read_boxes(
+        boxes_by_image, num_unmatched_boxes = read_boxes(
             os.fspath(boxes), csv_options, images, box_units == "pixels", skip_unmatched_boxes
         )
-    labels = {name: label for label, name in enumerate(names, 1)}
     if num_shards is None:
-        size = sum(_size(root, image) for image in images)
-        num_shards = min(size // _SHARD_BYTES + 1, len(images))
+        total_bytes = sum(_file_size(root, image) for image in images)
+        num_shards = min(total_bytes // _SHARD_BYTES + 1, len(images))
+    order = Permutation(len(images), shuffle_key)(np.arange(len(images)))
+    shuffled = [images[index] for index in order]
 
-    shuffled = [images[n] for n in Permutation(len(images), key)(np.arange(len(images)))]
-
-    def working_bytes(image: str) -> int:
-        return IMAGE_INFLATION * _size(root, image)
-
-    def prepared(image: str) -> Outcome:
-        outcome = reader.read(image, labels, boxes_of.get(image, []))
-        if rewriter and not isinstance(outcome.record, str):
-            outcome.record[IMAGE_KEY] = rewriter.versions(outcome.record[IMAGE_KEY])
-        return outcome
-
-    unreadable = []
-    converted = resized = rotated = 0
     with ShardedWriter(output_prefix, num_shards=num_shards, overwrite=overwrite) as writer:
-        check_against_shards(ShardNames(output_prefix, ""), names)
-        with progress("Writing", len(images), " images") as bar:
-            outcomes = in_order(prepared, shuffled, MAX_IMAGE_THREADS, working_bytes)
-            for (outcome, was_converted, was_resized, is_rotated), image in zip(outcomes, shuffled):
-                if isinstance(outcome, str):
-                    unreadable.append(f"{os.path.join(root, image)}: {outcome}")
-                elif skip_unreadable or not unreadable:
-                    if rewriter:
-                        outcome[IMAGE_KEY] = rewriter.chosen(outcome[IMAGE_KEY])
-                    writer.write(outcome)
-                converted += was_converted
-                resized += was_resized
-                rotated += is_rotated
-                bar.update()
-        if unreadable and not (skip_unreadable and writer.num_records):
-            raise InputError(
-                f"{len(unreadable)} of {len(images)} files are unreadable, so nothing was "
-                f"written. Mend them, or pass --skip-unreadable. {'; '.join(sorted(unreadable))}"
-            )
-        if class_file:
+        check_against_shards(ShardNames(output_prefix, ""), class_names)
+        loaded = _load_images(shuffled, reader, class_names, boxes_by_image, rewriter)
+        totals = _write_loaded(loaded, len(images), writer, rewriter, skip_unreadable)
+        if class_file is not None:
             class_file.parent.mkdir(parents=True, exist_ok=True)
-            class_file.write_bytes(class_list)
-    counts = {RESIZED: resized, SMALL: writer.num_records - resized}
-    return {
+            class_file.write_bytes(_format_class_list(class_names))
+
+    report: Report = {
         "files": writer.paths,
         "records": writer.num_records,
-        "classes": names,
-        "converted": converted,
-        "rotated": rotated,
+        "classes": class_names,
+        "converted": totals.converted,
+        "rotated": totals.rotated,
         "exif": exif or "ignore",
-        "unmatched_boxes": unmatched,
-        "unreadable": sorted(unreadable),
-        "passed_over": passed_over,
-        **({"images": dict(rewriter.outcomes)} if rewriter else {}),
-        **({"images": counts, "lossy": shrinker._asdict()} if shrinker else {}),
+        "unmatched_boxes": num_unmatched_boxes,
+        "unreadable": sorted(totals.unreadable),
+        "passed_over": num_passed_over,
     }
+    if rewriter is not None:
+        report["images"] = dict(rewriter.outcomes)
+    if shrinker is not None:
+        num_small = writer.num_records - totals.resized
+        report["images"] = {RESIZED: totals.resized, ALREADY_SMALL: num_small}
+        report["lossy"] = shrinker._asdict()
+    return report
 
 
-def _size(root: str, image: str) -> int:
+class _LoadedImage(NamedTuple):
+    path: str
+    record: ImageRecord | Unreadable
+    candidates: Candidates | None  # Its copies with restart markers, if those are wanted.
+
+
+@dataclass
+class _Totals:
+    converted: int = 0
+    resized: int = 0
+    rotated: int = 0
+    unreadable: list[str] = field(default_factory=list)  # Each is "PATH: reason".
+
+
+def _load_images(
+    images: Sequence[str],
+    reader: ImageReader,
+    class_names: Sequence[str],
+    boxes_by_image: Mapping[str, list[Box]],
+    rewriter: Rewriter | None,
+) -> Iterator[_LoadedImage]:
+    """Read and encode the images ahead on threads, and yield them in order."""
+    labels = {name: label for label, name in enumerate(class_names, 1)}
+
+    def load(image: str) -> _LoadedImage:
+        record = reader.read(image, labels, boxes_by_image.get(image, []))
+        candidates = None
+        if rewriter is not None and isinstance(record, ImageRecord):
+            candidates = rewriter.make_candidates(record.jpeg)
+        return _LoadedImage(os.path.join(reader.root, image), record, candidates)
+
+    def working_bytes(image: str) -> int:
+        return IMAGE_INFLATION * _file_size(reader.root, image)
+
+    return in_order(load, images, MAX_IMAGE_THREADS, working_bytes)
+
+
+def _write_loaded(
+    loaded: Iterator[_LoadedImage],
+    num_images: int,
+    writer: ShardedWriter,
+    rewriter: Rewriter | None,
+    skip_unreadable: bool,
+) -> _Totals:
+    """Write the records. An unreadable file is an error, unless it is skipped and others work."""
+    totals = _Totals()
+    with progress("Writing", num_images, " images") as bar:
+        for path, record, candidates in loaded:
+            if isinstance(record, Unreadable):
+                totals.unreadable.append(f"{path}: {record.reason}")
+            # After a failure, the rest are read only so that the error can name every bad file.
+            elif skip_unreadable or not totals.unreadable:
+                jpeg = record.jpeg
+                if rewriter is not None and candidates is not None:
+                    jpeg = rewriter.choose(candidates)
+                writer.write({IMAGE_KEY: jpeg, **record.metadata})
+                totals.converted += record.was_converted
+                totals.resized += record.was_resized
+                totals.rotated += record.is_rotated
+            bar.update()
+    if totals.unreadable and not (skip_unreadable and writer.num_records):
+        problems = "; ".join(sorted(totals.unreadable))
+        raise InputError(
+            f"{len(totals.unreadable)} of {num_images} files are unreadable, so nothing was "
+            f"written. Mend them, or pass --skip-unreadable. {problems}"
+        )
+    return totals
+
+
+def _file_size(root: str, image: str) -> int:
+    """Return an image file's size, or 0 for a broken link."""
     path = os.path.join(root, image)
-    return os.path.getsize(path) if os.path.exists(path) else 0
+    if not os.path.exists(path):
+        return 0
+    return os.path.getsize(path)
 
 
-def _listing(root: str) -> tuple[list[str], int]:
-    """Return the images' paths within `root`, and the number of other files."""
-    if (url := locate(root)).is_remote:
-        raise ArgumentError(f"{url}: the images must be in a local or mounted directory")
+def _list_images(root: str) -> tuple[list[str], int]:
+    """Return the images' sorted paths within `root`, and the number of other files."""
+    location = locate(root)
+    if location.is_remote:
+        raise ArgumentError(f"{location}: the images must be in a local or mounted directory")
     if not os.path.isdir(root):
         raise MissingDataError(f"{root} is no directory. Name the one that holds the classes.")
 
-    def fail(error: OSError) -> None:
+    def reraise(error: OSError) -> NoReturn:
         raise error
 
     images = []
-    passed_over = 0
-    for directory, below, files in os.walk(root, onerror=fail, followlinks=True):
-        below[:] = [name for name in below if not is_hidden(name)]
+    num_others = 0
+    for directory, subdirectories, files in os.walk(root, onerror=reraise, followlinks=True):
+        subdirectories[:] = [name for name in subdirectories if not is_hidden(name)]
         for name in files:
-            if name.startswith(".") or name.lower().endswith(_NOT_IMAGES):
-                passed_over += 1
+            if name.startswith(".") or name.lower().endswith(_NON_IMAGE_EXTENSIONS):
+                num_others += 1
             else:
                 images.append(os.path.relpath(os.path.join(directory, name), root))
     if not any(os.sep in image for image in images):
         raise MissingDataError(f"{root} holds no images in class folders, as in CLASS/IMAGE.jpg")
-    return sorted(images), passed_over
+    return sorted(images), num_others
 
 
-def _refuse_inside(root: str, prefix: Path) -> None:
+def _check_output_is_outside(root: str, prefix: Path) -> None:
     if locate(prefix).is_remote:
         return
     directory = os.path.realpath(os.path.dirname(os.path.expanduser(prefix)))
@@ -221,15 +280,20 @@ def _refuse_inside(root: str, prefix: Path) -> None:
         )
 
 
+def _format_class_list(class_names: Sequence[str]) -> bytes:
+    return "".join(f"{name}\n" for name in class_names).encode(errors="surrogateescape")
+
+
 def _check_class_file(
-    path: pathlib.Path, content: bytes, inputs: Sequence[Path | None], overwrite: bool
+    path: pathlib.Path, class_names: Sequence[str], inputs: Sequence[Path | None], overwrite: bool
 ) -> None:
-    """Refuse to replace a differing file with the class list: an input, or without `overwrite`."""
-    if path.exists() and path.read_bytes() != content:
-        if any(source and path.samefile(os.path.expanduser(source)) for source in inputs):
-            raise ArgumentError(f"{path} is an input. Save the classes to another file.")
-        if not overwrite:
-            raise ArgumentError(
-                f"{path} exists, with other classes. Use them with --classes, or replace them "
-                "with --overwrite."
-            )
+    """Refuse to change an existing file if it is one of `inputs`, or without `overwrite`."""
+    if not path.exists() or path.read_bytes() == _format_class_list(class_names):
+        return
+    if any(source and path.samefile(os.path.expanduser(source)) for source in inputs):
+        raise ArgumentError(f"{path} is an input. Save the classes to another file.")
+    if not overwrite:
+        raise ArgumentError(
+            f"{path} exists, with other classes. Use them with --classes, or replace them "
+            "with --overwrite."
+        )

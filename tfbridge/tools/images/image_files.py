@@ -1,4 +1,4 @@
-"""One image file as an ImageNet-style record."""
+"""Turning one image file into the features of an ImageNet-style record."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import io
 import os
 import pathlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from tfbridge.arrays import Bytes
+from tfbridge.arrays import Array, Bytes
 from tfbridge.errors import (
     ArgumentError,
     CorruptRecordError,
@@ -21,26 +21,37 @@ from tfbridge.errors import (
     require_int,
 )
 from tfbridge.images.codecs.jpeg_header import MAGIC
-from tfbridge.images.reencoding.shrinking import Shrinker, jpeg_image
-from tfbridge.images.reencoding.source_pixels import UPRIGHT, orientation_of, read_pixels
-from tfbridge.tools.images.annotations import SIDES, Box, canonical
+from tfbridge.images.reencoding.shrinking import Shrinker, open_jpeg
+from tfbridge.images.reencoding.source_pixels import (
+    UPRIGHT_TRANSPOSES,
+    read_orientation,
+    read_pixels,
+)
+from tfbridge.tools.images.annotations import BOX_SIDES, Box, normalize_name
 
 IMAGE_KEY = "image/encoded"
 _MAX_JPEG_SIDE = 65500
 
 
-class Outcome(NamedTuple):
-    """A file's features, or why there are none, and what was found and done to its image."""
+class ImageRecord(NamedTuple):
+    """A file's JPEG and its other features, with what was found and done to its image."""
 
-    record: dict[str, Any] | str
-    was_converted: bool = False
-    was_resized: bool = False
-    is_rotated: bool = False
+    jpeg: bytes
+    metadata: dict[str, object]
+    was_converted: bool
+    was_resized: bool
+    is_rotated: bool
+
+
+class Unreadable(NamedTuple):
+    """Why a file gives no record."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
 class ImageReader:
-    """The options of `write_images` that decide what an image file's record holds."""
+    """Reads the image files under `root`, by the options of `write_images`."""
 
     root: str
     box_units: str
@@ -55,73 +66,103 @@ class ImageReader:
         if self.bit_depth is not None and require_int("bit_depth", self.bit_depth, 8) > 16:
             raise ArgumentError(f"bit_depth must be at most 16, not {self.bit_depth}")
 
-    def read(self, name: str, labels: dict[str, int], boxes: list[Box]) -> Outcome:
-        """Return the outcome for the file that has this path within `root`."""
+    def read(self, name: str, labels: dict[str, int], boxes: list[Box]) -> ImageRecord | Unreadable:
+        """Return the record for the file that has this path within `root`.
+
+        It raises `InputError` where the user must choose how such files are to be read.
+        """
         if os.sep not in name:
-            return Outcome("it is in no class folder")
+            return Unreadable("it is in no class folder")
         path = pathlib.Path(self.root, name)
         try:
             data = path.read_bytes()
             pixels = read_pixels(data, self.bit_depth)
         except OSError as error:
-            return Outcome(str(error.strerror or error))
+            return Unreadable(str(error.strerror or error))
         except UndecodableImage as error:
-            return Outcome(error.problem.removesuffix("."))
+            return Unreadable(error.problem.removesuffix("."))
         except CorruptRecordError as error:
-            return Outcome(str(error))
+            return Unreadable(str(error))
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        orientation = orientation_of(data)
+
+        orientation = read_orientation(data)
         if orientation and self.has_boxes and self.exif is None:
             raise InputError(
                 f"{path} has an EXIF rotation, so boxes can be read in two ways. Pass --exif apply "
                 "if they were drawn on the upright photographs, as viewers show them, or --exif "
                 "ignore if on the stored pixels."
             )
-        upright = self._upright(data, pixels, orientation) if self.exif == "apply" else None
-        width, height = upright.size if upright else pixels.shape[1::-1]
+        image = None  # It stays None for a JPEG whose pixels are used as they are.
+        height, width = pixels.shape[:2]
+        if orientation and self.exif == "apply":
+            image = _turn_upright(data, pixels, orientation)
+            width, height = image.size
         if max(height, width) > _MAX_JPEG_SIDE:
-            return Outcome(f"{width} x {height} pixels is too large for JPEG")
-        corners = np.array(boxes, np.float64).reshape(-1, 4)
-        if self.box_units == "pixels":
-            # Annotations that count from 1 reach one pixel past the edge.
-            if (corners > np.array([width, height] * 2) + 1).any():
-                return Outcome(f"a box lies outside its {width} x {height} pixels")
-            corners = np.minimum(corners / ([width, height] * 2), 1)
+            return Unreadable(f"{width} x {height} pixels is too large for JPEG")
+        corners = self._boxes_as_fractions(boxes, height, width)
+        if corners is None:
+            return Unreadable(f"a box lies outside its {width} x {height} pixels")
+
         is_jpeg = data.startswith(MAGIC)
-        image = upright or (None if is_jpeg else Image.fromarray(pixels))
-        is_resized = self.shrinker is not None and min(height, width) > self.shrinker.short_side
-        if self.shrinker and is_resized:
-            small = self.shrinker.from_pixels(image) if image else self.shrinker.from_jpeg(data)
-            data = small.data
-            height, width = small.after or (height, width)
-        elif image:
-            data = _as_jpeg(image)
-        folder = canonical(name.partition(os.sep)[0])
-        features = {
-            IMAGE_KEY: data,
-            "image/format": "JPEG",
-            "image/height": height,
-            "image/width": width,
-            "image/filename": os.fsencode(name),
-            "image/class/label": labels[folder],
-            "image/class/text": folder.encode(errors="surrogateescape"),
-        }
-        for side, values in zip(SIDES, corners.T):
-            features[f"image/object/bbox/{side}"] = values.astype(np.float32)
-        return Outcome(features, not is_jpeg, is_resized, orientation is not None)
+        if image is None and not is_jpeg:
+            image = Image.fromarray(pixels)
+        was_resized = False
+        if self.shrinker is not None and min(height, width) > self.shrinker.short_side:
+            was_resized = True
+            if image is None:
+                shrunk = self.shrinker.shrink_jpeg(data)
+            else:
+                shrunk = self.shrinker.shrink_image(image)
+            data = shrunk.data
+            height, width = shrunk.after or (height, width)
+        elif image is not None:
+            data = _encode_jpeg(image)
+        return ImageRecord(
+            jpeg=data,
+            metadata=_make_metadata(name, labels, height, width, corners),
+            was_converted=not is_jpeg,
+            was_resized=was_resized,
+            is_rotated=orientation is not None,
+        )
 
-    @staticmethod
-    def _upright(data: bytes, pixels: Bytes, orientation: int | None) -> Image.Image | None:
-        """Return the image turned upright, or None if it is so already."""
-        if orientation is None:
+    def _boxes_as_fractions(self, boxes: list[Box], height: int, width: int) -> Array | None:
+        """Return a row of fractions for each box, or None if a box lies outside the image."""
+        corners = np.array(boxes, np.float64).reshape(-1, len(BOX_SIDES))
+        if self.box_units != "pixels":
+            return corners
+        extents = np.array([width, height, width, height])
+        # Annotations that count from 1 reach one pixel past the edge.
+        if (corners > extents + 1).any():
             return None
-        image = jpeg_image(data) if data.startswith(MAGIC) else Image.fromarray(pixels)
-        return image.transpose(UPRIGHT[orientation])
+        fractions: Array = np.minimum(corners / extents, 1)
+        return fractions
 
 
-def _as_jpeg(image: Image.Image) -> bytes:
+def _make_metadata(
+    name: str, labels: dict[str, int], height: int, width: int, corners: Array
+) -> dict[str, object]:
+    folder = normalize_name(name.partition(os.sep)[0])
+    metadata = {
+        "image/format": "JPEG",
+        "image/height": height,
+        "image/width": width,
+        "image/filename": os.fsencode(name),
+        "image/class/label": labels[folder],
+        "image/class/text": folder.encode(errors="surrogateescape"),
+    }
+    for side, values in zip(BOX_SIDES, corners.T):
+        metadata[f"image/object/bbox/{side}"] = values.astype(np.float32)
+    return metadata
+
+
+def _turn_upright(data: bytes, pixels: Bytes, orientation: int) -> Image.Image:
+    image = open_jpeg(data) if data.startswith(MAGIC) else Image.fromarray(pixels)
+    return image.transpose(UPRIGHT_TRANSPOSES[orientation])
+
+
+def _encode_jpeg(image: Image.Image) -> bytes:
     """Return an image as JPEG, the only format that TensorFlow's training pipeline decodes."""
-    encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=95, subsampling=0)
-    return encoded.getvalue()
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=95, subsampling=0)
+    return file.getvalue()

@@ -1,4 +1,7 @@
-"""Making sure that the splits of one dataset give each class the same label."""
+"""Making sure that the splits of one dataset give each class the same label.
+
+A class's label is its position in the list of classes, counted from 1.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,11 @@ from tfbridge.storage.discovery import locate
 from tfbridge.storage.location import Location
 from tfbridge.storage.naming.shard_sets import names_a_split
 from tfbridge.storage.staging import ShardNames
-from tfbridge.tools.images.annotations import class_folders
+from tfbridge.tools.images.annotations import list_class_folders
 
-_SHARD = re.compile(r"(?P<stem>.+)-\d{5,}-of-\d{5,}")
-_RECORDS_TO_RELATE = 5000  # With no class in common by then, the shards are another dataset's.
+_SHARD_NAME = re.compile(r"(?P<stem>.+)-\d{5,}-of-\d{5,}")
+# With no class in common after this many records, the shards are another dataset's.
+_MAX_UNRELATED_RECORDS = 5000
 
 
 def check_against_folders(root: str, classes: Sequence[str]) -> None:
@@ -28,33 +32,42 @@ def check_against_folders(root: str, classes: Sequence[str]) -> None:
     if not names_a_split(name):
         return
     with contextlib.suppress(PermissionError):
-        for sibling in sorted(
-            os.path.join(parent, n) for n in os.listdir(parent) if names_a_split(n)
-        ):
-            others = class_folders(sibling) if os.path.isdir(sibling) else []
-            joined = sorted({*classes, *others})
-            if set(others).isdisjoint(classes) or joined[: len(classes)] == list(classes):
-                continue
-            missing = next(other for other in joined if other not in classes)
-            advice = "List all the classes in a file, and give it to every split with --classes."
-            if set(classes) <= set(others):
-                advice = f"Pass --classes {shlex.quote(sibling)} to use that folder's labels."
-            raise InputError(
-                f"{sibling} has the class {missing!r}, and {root} does not, so the two would "
-                f"label their classes differently. {advice}"
-            )
+        for sibling_name in sorted(filter(names_a_split, os.listdir(parent))):
+            sibling = os.path.join(parent, sibling_name)
+            if os.path.isdir(sibling):
+                _check_against_folder(root, classes, sibling)
+
+
+def _check_against_folder(root: str, classes: Sequence[str], sibling: str) -> None:
+    sibling_classes = set(list_class_folders(sibling))
+    if sibling_classes.isdisjoint(classes):  # It is another dataset's.
+        return
+    all_classes = sorted(sibling_classes.union(classes))
+    if all_classes[: len(classes)] == list(classes):  # Extra classes at the end shift no label.
+        return
+    missing = next(name for name in all_classes if name not in classes)
+    if sibling_classes.issuperset(classes):
+        advice = f"Pass --classes {shlex.quote(sibling)} to use that folder's labels."
+    else:
+        advice = "List all the classes in a file, and give it to every split with --classes."
+    raise InputError(
+        f"{sibling} has the class {missing!r}, and {root} does not, so the two would "
+        f"label their classes differently. {advice}"
+    )
 
 
 def check_against_shards(output: ShardNames, classes: Sequence[str]) -> None:
     """Raise if a set of shards beside the output gives one of these classes another label."""
     directory = locate(output.directory or ".")
-    sets: dict[str, list[Location]] = {}
+    shards_by_stem: dict[str, list[Location]] = {}
     for path in sorted(directory.glob("*-of-*")):
-        if (shard := _SHARD.fullmatch(path.name)) and shard["stem"] != output.stem:
-            sets.setdefault(shard["stem"], []).append(path)
-    for stem, shards in sets.items():
+        match = _SHARD_NAME.fullmatch(path.name)
+        if match and match["stem"] != output.stem:
+            shards_by_stem.setdefault(match["stem"], []).append(path)
+
+    for stem, shards in shards_by_stem.items():
         are_splits = names_a_split(stem) and names_a_split(output.stem)
-        if conflict := _first_conflict(shards, classes, are_splits):
+        if conflict := _find_conflict(shards, classes, is_same_dataset=are_splits):
             raise InputError(
                 f"in {directory / stem}-*, {conflict}. Give every split the same --classes: a file "
                 "that lists them, or the folder of a split that has them all. If those shards "
@@ -62,28 +75,42 @@ def check_against_shards(output: ShardNames, classes: Sequence[str]) -> None:
             )
 
 
-def _first_conflict(shards: list[Location], classes: Sequence[str], is_related: bool) -> str | None:
-    """Describe a stored label that differs from ours. It reads until each class is confirmed."""
+def _find_conflict(
+    shards: list[Location], classes: Sequence[str], is_same_dataset: bool
+) -> str | None:
+    """Describe a stored label that differs from ours, or return None if there is none.
+
+    It reads until each class is confirmed. Shards that have a class in common with us count as the
+    same dataset too.
+    """
     labels = {name: label for label, name in enumerate(classes, 1)}
     confirmed = set()
-    shared_label = None  # Only a conflict between splits of one dataset.
-    for count, (name, label) in enumerate(_stored_labels(shards)):
-        if labels.get(name, label) != label:
-            return f"the class {name!r} has the label {label}, and here it would get {labels[name]}"
+    reused_label = None  # One label for two classes is a conflict only within one dataset.
+    for num_read, (name, label) in enumerate(_read_stored_labels(shards)):
         if name in labels:
+            if labels[name] != label:
+                return (
+                    f"the class {name!r} has the label {label}, "
+                    f"and here it would get {labels[name]}"
+                )
             confirmed.add(name)
+            is_same_dataset = True
         elif 1 <= label <= len(classes):
-            ours = classes[label - 1]
-            shared_label = f"label {label} is the class {name!r}, and here it would be {ours!r}"
-        is_related = is_related or bool(confirmed)
-        if shared_label and is_related:
-            return shared_label
-        if len(confirmed) == len(labels) or (count >= _RECORDS_TO_RELATE and not is_related):
+            our_class = classes[label - 1]
+            reused_label = (
+                f"label {label} is the class {name!r}, and here it would be {our_class!r}"
+            )
+
+        if reused_label and is_same_dataset:
+            return reused_label
+        if len(confirmed) == len(labels):
+            break
+        if num_read >= _MAX_UNRELATED_RECORDS and not is_same_dataset:
             break
     return None
 
 
-def _stored_labels(shards: list[Location]) -> Iterator[tuple[str, int]]:
+def _read_stored_labels(shards: list[Location]) -> Iterator[tuple[str, int]]:
     """Yield each record's class and label, up to the first that has none or cannot be read."""
     with contextlib.suppress(TFBridgeError):
         for payload in itertools.chain.from_iterable(map(read_file, shards)):
@@ -91,7 +118,9 @@ def _stored_labels(shards: list[Location]) -> Iterator[tuple[str, int]]:
             # TensorFlow's own shards have the folder's name as the synset.
             names = example.get("image/class/synset") or example.get("image/class/text")
             labels = example.get("image/class/label")
-            if not isinstance(names, list) or labels is None or not len(names) == len(labels) == 1:
+            if not isinstance(names, list) or labels is None:
                 return
-            if not isinstance(labels, list):
+            if len(names) != 1 or len(labels) != 1:
+                return
+            if not isinstance(labels, list):  # A list would hold bytes.
                 yield names[0].decode(errors="surrogateescape"), int(labels[0])

@@ -1,10 +1,10 @@
-"""A picture of some of a dataset's images, as stored or as a recipe gives them."""
+"""Drawing a contact sheet: a grid of a dataset's images, as stored or as a recipe gives them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -14,13 +14,27 @@ from tfbridge.example.decode import Value
 from tfbridge.images.codecs.decode import decode_image
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, listed
-from tfbridge.tools.common import Report, picture_path
-from tfbridge.tools.named_transform import named_transform
-from tfbridge.tools.sampling import image_format, parsed, payloads_of, spread
+from tfbridge.tools.common import Report, check_figure_path
+from tfbridge.tools.named_transform import resolve_transform
+from tfbridge.tools.sampling import choose_records, image_format, parse_record, read_payloads
 
-_CELL, _CAPTION, _GAP = 224, 16, 4
-_MIN_CELL, _MAX_VIEW_SIDE, _MAX_CAPTION = 128, 1024, 200
-_LABEL_KEYS = "image/class/label", "label"
+if TYPE_CHECKING:
+    from tfbridge.images.augment.recipe import Images
+    from tfbridge.images.imagenet.recipe import ImageNet
+
+_Example = dict[str, Value]
+
+# In pixels.
+_THUMBNAIL_SIDE = 224
+_MIN_CELL_SIDE = 128
+_MAX_VIEW_SIDE = 1024  # A recipe's output is shown at its own size, up to this.
+_CAPTION_HEIGHT = 16
+_GAP = 4
+
+_COLUMNS_PER_ROW = 1.5  # The grid's aspect ratio.
+_MAX_CAPTION_LENGTH = 200
+_USUAL_IMAGE_KEYS = ("image/encoded", "image")
+_USUAL_LABEL_KEYS = ("image/class/label", "label")
 
 
 def write_contact_sheet(
@@ -63,48 +77,73 @@ def write_contact_sheet(
         raise ArgumentError("--train shows a recipe's augmentation, so it needs --recipe")
     if transform is not None and recipe is not None:
         raise ArgumentError("--transform takes the place of --recipe")
-    own = None if transform is None else named_transform(transform)
-    named = listed(paths)
-    path = picture_path(output, named, overwrite)
-    catalog = Catalog(named, index_dir)
-    chosen = spread(catalog, require_int("count", count, 1))
-    examples = [parsed(payload)[1] for payload in payloads_of(catalog, chosen)]
-    key = image_key or next((key for example in examples for key in _image_keys(example)), None)
+    user_transform = None if transform is None else resolve_transform(transform)
+    inputs = listed(paths)
+    path = check_figure_path(output, inputs, overwrite)
+
+    catalog = Catalog(inputs, index_dir)
+    chosen = choose_records(catalog, require_int("count", count, 1))
+    examples = [parse_record(payload).features for payload in read_payloads(catalog, chosen)]
+    records = chosen.tolist()
+    key = image_key or _find_image_key(examples)
     if key is None or not examples:
-        raise FeatureError(f"{', '.join(named)}: found no feature that holds encoded images")
+        raise FeatureError(f"{', '.join(inputs)}: found no feature that holds encoded images")
     if caption_key is not None and not any(caption_key in example for example in examples):
         raise FeatureError(
-            f"{', '.join(named)}: no record on the sheet has the feature {caption_key!r}. Give "
+            f"{', '.join(inputs)}: no record on the sheet has the feature {caption_key!r}. Give "
             f"--caption-key one of {sorted(examples[0])}."
         )
-    label_key = next((k for k in _LABEL_KEYS if all(_is_label(e.get(k)) for e in examples)), None)
 
-    records = chosen.tolist()
-    if own:
-        from tfbridge.tools.inspect.pictures import pictures_of  # It loads torch.
+    if user_transform is not None:
+        from tfbridge.tools.inspect.rendering import render_views  # It loads torch.
 
-        images_recipe = own.recipe(key)
-        views = pictures_of(images_recipe, _loaded(named, images_recipe, records, index_dir))
+        images_recipe = user_transform.make_recipe(key)
+        outputs = _apply_recipe(images_recipe, inputs, records, index_dir)
+        images_by_record = render_views(images_recipe, outputs)
     elif recipe:
-        from tfbridge.images.imagenet.recipe import ImageNet  # It loads torch.
-
-        options: Any = {"layout": "HWC", "dtype": "uint8", "image_key": key, "label_key": None}
-        made = _loaded(named, ImageNet(recipe, train=train, **options), records, index_dir)
-        views = [[Image.fromarray(image.numpy())] for image in made]
+        outputs = _apply_recipe(
+            _make_imagenet_recipe(recipe, train, key), inputs, records, index_dir
+        )
+        images_by_record = [[Image.fromarray(pixels.numpy())] for pixels in outputs]
     else:
-        views = [[_stored(catalog, n, key, example)] for n, example in zip(records, examples)]
-    images, captions = [], []
-    for number, example, pictures in zip(records, examples, views):
-        caption = f", label {_text(example[label_key])}" if label_key else ""
-        caption = caption if caption_key is None else f": {_text(example.get(caption_key))}"
-        images += [_fitted(p) if max(p.size) > _MAX_VIEW_SIDE else p for p in pictures]
-        captions += [f"record {number}{caption}"] * len(pictures)
+        images_by_record = [
+            [_read_thumbnail(catalog, record, example, key)]
+            for record, example in zip(records, examples)
+        ]
+
+    cells = []
+    for images, caption in zip(images_by_record, _make_captions(records, examples, caption_key)):
+        for image in images:
+            if max(image.size) > _MAX_VIEW_SIDE:
+                image = _make_thumbnail(image)
+            cells.append((image, caption))
     path.parent.mkdir(parents=True, exist_ok=True)
-    _sheet(images, captions).save(path, "PNG")
+    _draw_grid(cells).save(path, "PNG")
     return {"path": str(path), "image_key": key, "records": records}
 
 
-def _loaded(paths: Paths, recipe: Any, records: list[int], index_dir: Path | None) -> list[Any]:
+def _find_image_key(examples: Sequence[_Example]) -> str | None:
+    """Return a feature that holds encoded images, from the first example that has any."""
+    for example in examples:
+        # Masks and depth maps are images too, so the usual names come first.
+        for key in sorted(example, key=lambda name: (name not in _USUAL_IMAGE_KEYS, name)):
+            values = example[key]
+            if isinstance(values, list) and values and image_format(values[0]):
+                return key
+    return None
+
+
+def _make_imagenet_recipe(preprocessing: str, train: bool, image_key: str) -> ImageNet:
+    from tfbridge.images.imagenet.recipe import ImageNet  # It loads torch.
+
+    return ImageNet(
+        preprocessing, train=train, layout="HWC", dtype="uint8", image_key=image_key, label_key=None
+    )
+
+
+def _apply_recipe(
+    recipe: Images | ImageNet, paths: Paths, records: list[int], index_dir: Path | None
+) -> list[Any]:
     """Return the image, or the views, that a recipe gives for each record."""
     from tfbridge.datasets.indexed import IndexedShards  # It loads torch.
 
@@ -112,29 +151,7 @@ def _loaded(paths: Paths, recipe: Any, records: list[int], index_dir: Path | Non
     return [image for (image,) in dataset.__getitems__(records)]
 
 
-def _text(values: Value) -> str:
-    """Return the start of a feature's values as one line."""
-    shown = [] if values is None else values[:_MAX_CAPTION]
-    words = (
-        v[:_MAX_CAPTION].decode(errors="replace") if isinstance(v, bytes) else str(v) for v in shown
-    )
-    line = " ".join(words)[:_MAX_CAPTION]
-    return "".join(letter if letter.isprintable() else " " for letter in line)
-
-
-def _image_keys(example: dict[str, Value]) -> Iterator[str]:
-    # Masks and depth maps are images too, so the usual names come first.
-    for key in sorted(example, key=lambda key: (key not in ("image/encoded", "image"), key)):
-        values = example[key]
-        if isinstance(values, list) and values and image_format(values[0]):
-            yield key
-
-
-def _is_label(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and value.shape == (1,) and value.dtype.kind == "i"
-
-
-def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) -> Image.Image:
+def _read_thumbnail(catalog: Catalog, record: int, example: _Example, key: str) -> Image.Image:
     """Return a record's image as stored, scaled to fit a cell of the sheet."""
     values = example.get(key)
     if not (isinstance(values, list) and values):
@@ -146,25 +163,75 @@ def _stored(catalog: Catalog, record: int, key: str, example: dict[str, Value]) 
         image = Image.fromarray(decode_image(values[0]))
     except CorruptRecordError as error:
         raise CorruptRecordError(f"{catalog.describe(record)}: feature {key!r}: {error}") from None
-    return _fitted(image)
+    return _make_thumbnail(image)
 
 
-def _fitted(image: Image.Image) -> Image.Image:
-    scale = _CELL / max(image.size)
-    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+def _make_thumbnail(image: Image.Image) -> Image.Image:
+    scale = _THUMBNAIL_SIDE / max(image.size)
+    width = max(round(image.width * scale), 1)
+    height = max(round(image.height * scale), 1)
+    resampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
+    return image.resize((width, height), resampling)
 
 
-def _sheet(images: list[Image.Image], captions: list[str]) -> Image.Image:
-    """Return the images as one grid, each above its caption."""
-    side = max(_MIN_CELL, *(max(image.size) for image in images))
-    columns = math.ceil(math.sqrt(len(images) * 1.5)) if len(images) > 1 else 1
-    width, height = side + _GAP, side + _CAPTION + _GAP
-    sheet = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "white")
-    for number, (image, caption) in enumerate(zip(images, captions)):
-        left, top = number % columns * width, number // columns * height
+def _make_captions(
+    records: Sequence[int], examples: Sequence[_Example], caption_key: str | None
+) -> list[str]:
+    """Return each record's number, with the feature `caption_key` or else with any label."""
+    label_key = _find_label_key(examples)
+    captions = []
+    for record, example in zip(records, examples):
+        caption = f"record {record}"
+        if caption_key is not None:
+            caption += f": {_format_values(example.get(caption_key))}"
+        elif label_key is not None:
+            caption += f", label {_format_values(example[label_key])}"
+        captions.append(caption)
+    return captions
+
+
+def _find_label_key(examples: Sequence[_Example]) -> str | None:
+    for key in _USUAL_LABEL_KEYS:
+        if all(_is_one_integer(example.get(key)) for example in examples):
+            return key
+    return None
+
+
+def _is_one_integer(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.shape == (1,) and value.dtype.kind == "i"
+
+
+def _format_values(values: Value) -> str:
+    """Return the start of a feature's values as one line."""
+    if values is None:
+        return ""
+    words = []
+    for value in values[:_MAX_CAPTION_LENGTH]:
+        if isinstance(value, bytes):
+            words.append(value[:_MAX_CAPTION_LENGTH].decode(errors="replace"))
+        else:
+            words.append(str(value))
+    line = " ".join(words)[:_MAX_CAPTION_LENGTH]
+    return "".join(char if char.isprintable() else " " for char in line)
+
+
+def _draw_grid(cells: Sequence[tuple[Image.Image, str]]) -> Image.Image:
+    """Return the images as one grid, each centred above its caption."""
+    side = max(_MIN_CELL_SIDE, *(max(image.size) for image, _ in cells))
+    cell_width = side + _GAP
+    cell_height = side + _CAPTION_HEIGHT + _GAP
+    num_columns = 1
+    if len(cells) > 1:
+        num_columns = math.ceil(math.sqrt(len(cells) * _COLUMNS_PER_ROW))
+    num_rows = math.ceil(len(cells) / num_columns)
+
+    sheet = Image.new("RGB", (num_columns * cell_width, num_rows * cell_height), "white")
+    for index, (image, caption) in enumerate(cells):
+        row, column = divmod(index, num_columns)
+        left = column * cell_width
+        top = row * cell_height
         sheet.paste(image, (left + (side - image.width) // 2, top + (side - image.height) // 2))
-        strip = Image.new("RGB", (side, _CAPTION), "white")  # It cuts off a long caption.
+        strip = Image.new("RGB", (side, _CAPTION_HEIGHT), "white")  # It cuts off a long caption.
         ImageDraw.Draw(strip).text((2, 2), caption, "black")
         sheet.paste(strip, (left, top + side))
     return sheet

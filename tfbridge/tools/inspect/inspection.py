@@ -1,10 +1,9 @@
-"""Counts, sizes and the schema of files, and their records as JSON."""
+"""Reporting the counts, sizes and schema of TFRecord files, and their records as JSON."""
 
 from __future__ import annotations
 
 import base64
 import math
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +16,15 @@ from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, listed
 from tfbridge.storage.naming.listing import Listing
 from tfbridge.tools.common import Report, progress
-from tfbridge.tools.inspect.spec_source import spec_source
-from tfbridge.tools.inspect.summaries import Survey
-from tfbridge.tools.sampling import parsed, payloads_of, spread
+from tfbridge.tools.inspect.spec_source import format_specs
+from tfbridge.tools.inspect.summaries import FeatureSummary, SampleSummary
+from tfbridge.tools.sampling import choose_records, parse_record, read_payloads
 
-_MEASURED_AT_ONCE = 1 << 20
-_SAMPLE_OVER_JOB = 8  # Python gets through a sample faster than through a tool's whole job.
-_MIN_SAMPLE = 4  # Of fewer, any length would seem to be fixed.
+_RECORDS_MEASURED_AT_ONCE = 1 << 20
+# The backend is chosen by a job's size. Python gets through a sample about this much faster than
+# through another tool's job of as many bytes.
+_SAMPLING_SPEEDUP = 8
+_MIN_SAMPLE = 4  # Of fewer records, any length would seem to be fixed.
 
 
 def inspect_records(
@@ -67,75 +68,114 @@ def inspect_records(
         `passed_over`: only if there are any, the markers, sidecars and subdirectories that a
             directory holds or a glob matches beside the files.
     """
-    sample, records = require_int("sample", sample, 0), require_int("records", records, 0)
-    budget, names = require_bytes("sample_bytes", sample_bytes), listed(paths)
+    sample = require_int("sample", sample, 0)
+    records = require_int("records", records, 0)
+    sample_bytes = require_bytes("sample_bytes", sample_bytes)
     listing = Listing()
-    catalog = Catalog(find_shards(names, listing=listing), index_dir)
+    catalog = Catalog(find_shards(listed(paths), listing=listing), index_dir)
     passed_over = listing.passed_over
-    mean = catalog.num_bytes // max(catalog.num_records, 1) + 1
-    chosen = spread(catalog, min(sample, max(budget // mean, _MIN_SAMPLE)) or catalog.num_records)
-    survey = Survey(Backend(backend_for(mean * len(chosen) // _SAMPLE_OVER_JOB)))
-    with progress("Sampling", len(chosen), " records") as bar:
-        for payload in payloads_of(catalog, chosen):
-            survey.add(payload)
-            bar.update()
 
-    counts = np.diff(catalog.first_records).tolist()
-    first = payloads_of(catalog, np.arange(min(records, catalog.num_records)))
-    return {
-        "files": [
-            {
-                "path": s.path.reported,
-                "records": count,
-                "bytes": s.size,
-                "compression": s.compression,
-            }
-            for s, count in zip(catalog.shards, counts)
-        ],
+    summary = _summarize_sample(catalog, sample, sample_bytes)
+    first_payloads = read_payloads(catalog, np.arange(min(records, catalog.num_records)))
+    report: Report = {
+        "files": _report_files(catalog),
         "records": catalog.num_records,
         "bytes": sum(shard.size for shard in catalog.shards),
-        "record_bytes": _payload_sizes(catalog),
-        "sampled": len(chosen),
-        "kinds": dict(survey.kinds),
-        "features": {key: own.report() for key, own in sorted(survey.features.items())},
-        "feature_lists": {key: own.report() for key, own in sorted(survey.lists.items())},
-        "spec": spec_source(survey),
-        "examples": [_for_json(payload) for payload in first],
-        **({"passed_over": passed_over} if passed_over else {}),
+        "record_bytes": _report_payload_sizes(catalog),
+        "sampled": summary.num_records,
+        "kinds": dict(summary.kinds),
+        "features": _report_features(summary.features),
+        "feature_lists": _report_features(summary.feature_lists),
+        "spec": format_specs(summary),
+        "examples": [_record_to_json(payload) for payload in first_payloads],
+    }
+    if passed_over:
+        report["passed_over"] = passed_over
+    return report
+
+
+def _summarize_sample(catalog: Catalog, max_records: int, max_bytes: int) -> SampleSummary:
+    """Read a sample within these limits, or every record if `max_records` is 0."""
+    mean_bytes = catalog.num_bytes // max(catalog.num_records, 1) + 1
+    if max_records == 0:
+        count = catalog.num_records
+    else:
+        count = min(max_records, max(max_bytes // mean_bytes, _MIN_SAMPLE))
+    chosen = choose_records(catalog, count)
+    summary = SampleSummary(Backend(backend_for(mean_bytes * len(chosen) // _SAMPLING_SPEEDUP)))
+    with progress("Sampling", len(chosen), " records") as bar:
+        for payload in read_payloads(catalog, chosen):
+            summary.add(payload)
+            bar.update()
+    return summary
+
+
+def _report_files(catalog: Catalog) -> list[Report]:
+    counts = np.diff(catalog.first_records).tolist()
+    return [
+        {
+            "path": shard.path.reported,
+            "records": count,
+            "bytes": shard.size,
+            "compression": shard.compression,
+        }
+        for shard, count in zip(catalog.shards, counts)
+    ]
+
+
+def _report_features(summaries: dict[str, FeatureSummary]) -> dict[str, Report]:
+    return {key: summaries[key].report() for key in sorted(summaries)}
+
+
+def _report_payload_sizes(catalog: Catalog) -> dict[str, int]:
+    total = catalog.num_records
+    if total == 0:
+        return {"min": 0, "mean": 0, "max": 0}
+    minimums = []
+    maximums = []
+    for first in range(0, total, _RECORDS_MEASURED_AT_ONCE):
+        stop = min(first + _RECORDS_MEASURED_AT_ONCE, total)
+        _, starts, ends = catalog.spans(np.arange(first, stop))
+        frame_sizes = ends - starts
+        minimums.append(int(frame_sizes.min()))
+        maximums.append(int(frame_sizes.max()))
+    return {
+        "min": min(minimums) - OVERHEAD,
+        "mean": catalog.num_bytes // total - OVERHEAD,
+        "max": max(maximums) - OVERHEAD,
     }
 
 
-def _payload_sizes(catalog: Catalog) -> dict[str, int]:
-    extremes, total = [], catalog.num_records
-    for first in range(0, total, _MEASURED_AT_ONCE):
-        _, starts, ends = catalog.spans(np.arange(first, min(first + _MEASURED_AT_ONCE, total)))
-        extremes += [int(summary(ends - starts)) - OVERHEAD for summary in (np.min, np.max)]
-    mean = catalog.num_bytes // total - OVERHEAD if total else 0
-    return {"min": min(extremes, default=0), "mean": mean, "max": max(extremes, default=0)}
-
-
-def _for_json(payload: bytes) -> Any:
-    kind, context, lists = parsed(payload)
-    if kind == "other":
-        return {"base64": base64.b64encode(payload).decode()}
-    features = {key: _json_values(value) for key, value in sorted(context.items())}
-    if kind == "Example":
+def _record_to_json(payload: bytes) -> object:
+    record = parse_record(payload)
+    if record.kind == "other":
+        return _base64_json(payload)
+    features = {key: _values_to_json(record.features[key]) for key in sorted(record.features)}
+    if record.kind == "Example":
         return features
-    steps = {key: list(map(_json_values, values)) for key, values in sorted(lists.items())}
-    return {"context": features, "feature_lists": steps}
+    feature_lists = {}
+    for key in sorted(record.feature_lists):
+        feature_lists[key] = [_values_to_json(step) for step in record.feature_lists[key]]
+    return {"context": features, "feature_lists": feature_lists}
 
 
-def _json_values(values: Value) -> Any:
-    if values is None or isinstance(values, list):
-        return values and list(map(_json_bytes, values))
+def _values_to_json(values: Value) -> object:
+    if values is None:
+        return None
+    if isinstance(values, list):
+        return [_bytes_to_json(value) for value in values]
     if values.dtype.kind == "i":
         return values.tolist()
     # The shortest decimal that gives the same float32. JSON has no number for NaN or infinity.
     return [float(str(value)) if math.isfinite(value) else str(value) for value in values]
 
 
-def _json_bytes(value: bytes) -> Any:
+def _bytes_to_json(value: bytes) -> str | dict[str, str]:
     try:
         return value.decode()
     except UnicodeDecodeError:
-        return {"base64": base64.b64encode(value).decode()}
+        return _base64_json(value)
+
+
+def _base64_json(data: bytes) -> dict[str, str]:
+    return {"base64": base64.b64encode(data).decode()}

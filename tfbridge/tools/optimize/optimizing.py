@@ -1,4 +1,4 @@
-"""Copying shards with their JPEGs rewritten."""
+"""Copying shards with their JPEGs rewritten, so that they load faster."""
 
 from __future__ import annotations
 
@@ -6,23 +6,24 @@ import os
 import pathlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.images.codecs.decode import IMAGE_INFLATION
-from tfbridge.images.reencoding.shrinking import shrinker_for
-from tfbridge.records.format.shard import shards_at
+from tfbridge.images.reencoding.shrinking import make_shrinker
+from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.records.format.writer import framed
 from tfbridge.storage.discovery import Path, Paths, listed, locate
-from tfbridge.storage.staging import output_set
-from tfbridge.tfds.copying import metadata_beside, resized_copy, with_all_splits
+from tfbridge.storage.location import Location
+from tfbridge.storage.staging import OutputSet, output_set
+from tfbridge.tfds.copying import expand_tfds_directories, find_metadata_files, read_with_new_sizes
 from tfbridge.tools.blocks import frame_blocks
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
-from tfbridge.tools.optimize.record_changes import Marking, Shrinking
+from tfbridge.tools.optimize.record_changes import RecordEditor, ResizeEditor, RestartMarkerEditor
 
-_MAX_DAMAGE_NAMED = 100
+_MAX_DAMAGED_LISTED = 100
 
 
 def optimize_images(
@@ -69,67 +70,123 @@ def optimize_images(
         `scaled`: present only with `short_side`. The keys of the masks and boxes that changed.
         `metadata`: present only with `short_side`. The paths of TFDS's files that were written.
     """
-    shrinker = shrinker_for(short_side, quality)
-    keys = _as_list(image_key)
-    kept = _as_list(keep_feature)
-    if kept and not shrinker:
+    shrinker = make_shrinker(short_side, quality)
+    image_keys = _as_list(image_key)
+    kept_keys = _as_list(keep_feature)
+    if kept_keys and shrinker is None:
         raise ArgumentError("--keep-feature needs --short-side, without which nothing is scaled")
     inputs = listed(paths)
-    files = find_shards(with_all_splits(inputs) if shrinker else inputs)
-    names = [path.name for path in files]
-    ((name, count),) = Counter(names).most_common(1)
+    if shrinker is None:
+        files = find_shards(inputs)
+    else:
+        files = find_shards(expand_tfds_directories(inputs))
+    _check_distinct_names(files)
+
+    editor: RecordEditor[Any]
+    if shrinker is None:
+        editor = RestartMarkerEditor(image_keys)
+        metadata_files = []
+    else:
+        editor = ResizeEditor(image_keys, kept_keys, shrinker)
+        metadata_files = _metadata_to_copy(files, output_dir, overwrite)
+    names = [path.name for path in (*files, *metadata_files)]
+    output = output_set(output_dir, names[0], "|".join(map(re.escape, names)), overwrite, inputs)
+    output.check(names)
+
+    shards = shards_at(files)
+    with output:
+        totals = _copy_shards(shards, editor, output)
+        if not any(editor.outcomes.values()):
+            raise _no_jpegs_error(inputs, image_keys)
+        if isinstance(editor, ResizeEditor):
+            for number, path in enumerate(metadata_files, len(shards)):
+                content = read_with_new_sizes(path, editor.new_sizes)
+                pathlib.Path(output.staged(number)).write_bytes(content)
+        written = output.publish(names)
+
+    report = {"files": written[: len(shards)], **totals, "images": dict(editor.outcomes)}
+    if isinstance(editor, ResizeEditor):
+        report["lossy"] = editor.shrinker._asdict()
+        report["metadata"] = written[len(shards) :]
+        report["scaled"] = sorted(editor.scaled_keys)
+    return report
+
+
+def _as_list(keys: str | Sequence[str] | None) -> list[str]:
+    if isinstance(keys, str):
+        return [keys]
+    return list(keys or ())
+
+
+def _check_distinct_names(files: Sequence[Location]) -> None:
+    name, count = Counter(path.name for path in files).most_common(1)[0]
     if count > 1:
         raise ArgumentError(
             f"{count} inputs are named {name}, and the output keeps their names. Optimize each "
             "directory into one of its own."
         )
-    change: Any = Shrinking(keys, kept, shrinker) if shrinker else Marking(keys)
-    metadata = metadata_beside(files) if shrinker else []
-    # One split after another may go into the same directory.
-    metadata = [
-        own for own in metadata if overwrite or not (locate(output_dir) / own.name).is_file()
+
+
+def _metadata_to_copy(
+    files: Sequence[Location], output_dir: Path, overwrite: bool
+) -> list[Location]:
+    """Return TFDS's files beside the shards, except for those that the output has already.
+
+    Those are no conflict, as one split after another may go into the same directory.
+    """
+    return [
+        path
+        for path in find_metadata_files(files)
+        if overwrite or not (locate(output_dir) / path.name).is_file()
     ]
-    names += [path.name for path in metadata]
-    output = output_set(output_dir, names[0], "|".join(map(re.escape, names)), overwrite, inputs)
-    output.check(names)
-    shards = shards_at(files)
-    report: Report = {"records": 0, "bytes_before": 0, "bytes_after": 0, "damaged_images": []}
-    with output, progress("Optimizing", None, " records") as bar:
+
+
+def _copy_shards(shards: Sequence[Shard], editor: RecordEditor[Any], output: OutputSet) -> Report:
+    """Write an edited copy of each shard to the staged output, and return the report's totals."""
+    num_records = 0
+    bytes_after = 0
+    damaged_images: list[Report] = []
+    with progress("Optimizing", None, " records") as bar:
         for number, shard in enumerate(shards):
             sink = output.sink(number, shard.compression)
-            change.begin_file()
-            payloads = (own for frames in frame_blocks(shard) for own in frames.copies())
-            done = in_order(
-                change.prepared, payloads, MAX_IMAGE_THREADS, lambda p: IMAGE_INFLATION * len(p)
+            editor.begin_file()
+            prepared_records = in_order(
+                editor.prepare, _read_payloads(shard), MAX_IMAGE_THREADS, _working_bytes
             )
-            for record, prepared in enumerate(done):
+            for record, prepared in enumerate(prepared_records):
                 try:
-                    payload, is_damaged = change.finished(prepared)
+                    payload, has_damage = editor.finish(prepared)
                 except InputError as error:
                     raise InputError(f"{shard.path}: record {record}: {error}") from None
                 sink.write(framed(payload))
-                if is_damaged and len(report["damaged_images"]) < _MAX_DAMAGE_NAMED:
-                    report["damaged_images"].append({"path": shard.path.reported, "record": record})
-                report["records"] += 1
+                if has_damage and len(damaged_images) < _MAX_DAMAGED_LISTED:
+                    damaged_images.append({"path": shard.path.reported, "record": record})
+                num_records += 1
                 bar.update()
             sink.close()
-            report["bytes_before"] += shard.size
-            report["bytes_after"] += os.path.getsize(output.staged(number))
-        if not any(change.outcomes.values()):
-            under = f" under {', '.join(map(repr, keys))}" if keys else ""
-            raise InputError(
-                f"{', '.join(inputs)} holds no JPEGs{under}, so nothing was written. "
-                "`tfbridge inspect` shows the features."
-            )
-        for number, path in enumerate(metadata, len(shards)):
-            pathlib.Path(output.staged(number)).write_bytes(resized_copy(path, change.sizes))
-        written = output.publish(names)
-    report = {"files": written[: len(shards)], **report, "images": dict(change.outcomes)}
-    if shrinker:
-        report.update(lossy=shrinker._asdict(), metadata=written[len(shards) :])
-        report["scaled"] = sorted(change.scaled)
-    return report
+            bytes_after += os.path.getsize(output.staged(number))
+    return {
+        "records": num_records,
+        "bytes_before": sum(shard.size for shard in shards),
+        "bytes_after": bytes_after,
+        "damaged_images": damaged_images,
+    }
 
 
-def _as_list(keys: str | Sequence[str] | None) -> list[str]:
-    return [keys] if isinstance(keys, str) else list(keys or ())
+def _read_payloads(shard: Shard) -> Iterator[bytes]:
+    for frames in frame_blocks(shard):
+        yield from frames.copies()
+
+
+def _working_bytes(payload: bytes) -> int:
+    return IMAGE_INFLATION * len(payload)
+
+
+def _no_jpegs_error(inputs: Sequence[str], image_keys: Sequence[str]) -> InputError:
+    under_keys = ""
+    if image_keys:
+        under_keys = f" under {', '.join(map(repr, image_keys))}"
+    return InputError(
+        f"{', '.join(inputs)} holds no JPEGs{under_keys}, so nothing was written. "
+        "`tfbridge inspect` shows the features."
+    )

@@ -1,4 +1,7 @@
-"""Finding values in a serialized Example, and replacing them with no other byte changed."""
+"""Finding values in a serialized Example, and replacing them with no other byte changed.
+
+A span is the start and the end of some bytes in the payload.
+"""
 
 from __future__ import annotations
 
@@ -11,54 +14,70 @@ from tfbridge.example.wire import Span
 from tfbridge.images.codecs.jpeg_header import MAGIC
 
 
-class Stored(NamedTuple):
-    """A feature in a payload: its own span, and its numbers or the spans of its bytes."""
+class StoredFeature(NamedTuple):
+    """A feature in a payload. Its `values` are numbers, or for bytes, each one's [start, end]."""
 
     span: Span
     dtype: str
     values: list[Any]
 
 
-def features_in(payload: bytes, dtypes: Collection[str]) -> dict[str, Stored]:
-    """Return the features of these dtypes. What is no Example has none."""
-    found = {}
+def find_features(payload: bytes, dtypes: Collection[str]) -> dict[str, StoredFeature]:
+    """Return the features of these dtypes. A payload that is no Example has none."""
+    features = {}
     try:
-        for key, span in decode.entries(payload, (0, len(payload))):
+        for stored_key, span in decode.entries(payload, (0, len(payload))):
             dtype, lists = decode.feature_lists(payload, span)
             if dtype is not None and dtype in dtypes:
+                key = stored_key.decode(errors="surrogateescape")
                 values = decode.list_values(payload, dtype, lists).tolist()
-                found[key.decode(errors="surrogateescape")] = Stored(span, dtype, values)
+                features[key] = StoredFeature(span, dtype, values)
     except CorruptRecordError:
         return {}
-    return found
+    return features
 
 
-def jpegs_in(
-    payload: bytes, features: Mapping[str, Stored], keys: Collection[str]
-) -> dict[Span, str]:
-    """Return the span and the key of each JPEG in the features `keys`, or else in all."""
-    return {
-        (start, end): key
-        for key, stored in features.items()
-        if stored.dtype == "bytes" and (not keys or key in keys)
-        for start, end in stored.values
-        if payload.startswith(MAGIC, start, end)
-    }
+def find_jpegs(
+    payload: bytes, features: Mapping[str, StoredFeature], keys: Collection[str]
+) -> dict[Span, bytes]:
+    """Return the JPEGs in the features `keys`, or in all if that is empty, by their spans."""
+    jpegs = {}
+    for key, feature in features.items():
+        if feature.dtype != "bytes" or (keys and key not in keys):
+            continue
+        for start, end in feature.values:
+            if payload.startswith(MAGIC, start, end):
+                jpegs[start, end] = payload[start:end]
+    return jpegs
 
 
-def replaced(data: bytes, values: Mapping[Span, bytes], message: Span | None = None) -> bytes:
-    """Return a protobuf message, by default all of `data`, with the bytes at some spans replaced.
+def replace_spans(payload: bytes, replacements: Mapping[Span, bytes]) -> bytes:
+    """Return a protobuf message with the bytes at some spans replaced.
 
     Nothing else changes but the lengths of the fields that enclose them.
     """
-    message = message or (0, len(data))
-    values = {span: value for span, value in values.items() if value != data[slice(*span)]}
-    if message in values or not values:
-        return values.get(message, data[slice(*message)])
-    parts, position = [], message[0]
-    for number, _, (start, end) in wire.fields(data, message):
-        inside = {span: value for span, value in values.items() if start <= span[0] < end}
-        own = replaced(data, inside, (start, end)) if inside else None
-        parts.append(data[position:end] if own is None else wire.delimited(number, own))
+    return _replace_within(payload, (0, len(payload)), replacements)
+
+
+def _replace_within(payload: bytes, message: Span, replacements: Mapping[Span, bytes]) -> bytes:
+    """Return the new content of the field at `message`, which holds all the replaced spans."""
+    changes = {
+        (start, end): value
+        for (start, end), value in replacements.items()
+        if value != payload[start:end]
+    }
+    if message in changes:
+        return changes[message]
+    position, message_end = message
+    if not changes:
+        return payload[position:message_end]
+
+    parts = []
+    for number, _, (start, end) in wire.fields(payload, message):
+        inside = {span: value for span, value in changes.items() if start <= span[0] < end}
+        if inside:
+            parts.append(wire.delimited(number, _replace_within(payload, (start, end), inside)))
+        else:
+            parts.append(payload[position:end])  # With its tag and length.
         position = end
     return b"".join(parts)

@@ -1,7 +1,8 @@
-"""The rebalance as a Beam pipeline. Workers import this, so it needs few packages.
+"""The steps of the rebalance as a Beam pipeline. Workers import this, so it needs few packages.
 
-Beam's own sinks deal records by bundle, and its text source cuts quoted fields. So each file is
-counted first, which gives every record its place and thus its shard.
+An item is a framed record or a CSV row. Beam's own sinks assign items to shards by bundle, and its
+text source cuts quoted fields. So each file is counted first, which gives every item its position
+in the whole input, and thus its shard.
 """
 
 from __future__ import annotations
@@ -25,22 +26,23 @@ from tfbridge.tools.inputs.csv_rows import CsvTable, header_line, require_one_qu
 
 Chunk = tuple[int, bytes]  # A number of items, and their bytes.
 
+TOTALS_FILE = "count"  # It holds the number of items, a space, and that of repeated headers.
 _CHUNK_BYTES = 1 << 20
 _COMPRESSION_TYPES = {"gzip": CompressionTypes.GZIP, "zlib": CompressionTypes.DEFLATE}
 
 
-class Count(NamedTuple):
+class FileCount(NamedTuple):
     """What the first reading of a file found."""
 
-    items: int
+    num_items: int
     repeated_headers: int
     quotings: dict[str, str]  # As `CsvTable` has them.
 
 
-Counts = dict[int, Count]  # By the file's number.
+Counts = dict[int, FileCount]  # By the file's number.
 
 
-def open_any(path: str) -> Any:
+def open_stored(path: str) -> Any:
     """Open a local file or URL through Beam, and give its bytes as they are stored.
 
     The caller finds the compression from the content, where Beam would go by the name.
@@ -49,76 +51,99 @@ def open_any(path: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The steps of the Beam pipeline, which count, deal and write items into `parts` shards.
+class RebalanceSteps:
+    """The steps that count the items, assign them to shards, and write those.
 
-    An item is a framed record, or a CSV row if there is a `table`.
+    The items are CSV rows if there is a `table`, and otherwise records.
     """
 
-    stage: str  # Shard n is written to stage + n, and the totals to stage + "count".
-    parts: int
+    staging_prefix: str  # A shard's number, or `TOTALS_FILE`, is added to it.
+    num_shards: int
     compression: str | None
     table: CsvTable | None
 
-    def add_to(self, pipeline: Any, paths: list[str]) -> None:
+    def add_to(self, pipeline: beam.Pipeline, paths: list[str]) -> None:
         """Add the steps that rebalance these files to a Beam pipeline."""
         files = pipeline | "Files" >> beam.Create(list(enumerate(paths)))
-        counts = beam.pvalue.AsDict(files | "Count" >> beam.MapTuple(self.count))
-        chunks = files | "Read" >> beam.FlatMap(self.chunks, counts)
-        every_shard = pipeline | "Shards" >> beam.Create([(n, (0, b"")) for n in range(self.parts)])
+        counts = beam.pvalue.AsDict(files | "Count" >> beam.MapTuple(self.count_file))
+        chunks = files | "Read" >> beam.FlatMap(self.read_chunks, counts)
+        # An empty chunk for each shard, so that one which gets no items is written too.
+        empty_chunks = [(shard, (0, b"")) for shard in range(self.num_shards)]
+        every_shard = pipeline | "Shards" >> beam.Create(empty_chunks)
         grouped = (chunks, every_shard) | beam.Flatten() | beam.GroupByKey()
-        _ = grouped | "Write" >> beam.Map(self.write, counts)
+        _ = grouped | "Write" >> beam.Map(self.write_shard, counts)
 
-    def count(self, number: int, path: str) -> tuple[int, Count]:
+    def count_file(self, file_number: int, path: str) -> tuple[int, FileCount]:
         """Return a file's number, as given, and its entry in the `Counts`."""
-        repeats: list[int] = []
-        items = sum(1 for _ in self._items(path, repeats.append))
-        return number, Count(items, sum(repeats), dict(self.table.quotings) if self.table else {})
+        repeated_headers: list[int] = []
+        num_items = sum(1 for _ in self._read_items(path, repeated_headers.append))
+        quotings = dict(self.table.quotings) if self.table else {}
+        return file_number, FileCount(num_items, sum(repeated_headers), quotings)
 
-    def chunks(self, file: tuple[int, str], counts: Counts) -> Iterator[tuple[int, Chunk]]:
-        """Yield runs of the items of a numbered file, each with its shard."""
-        number, path = file
-        require_one_quoting(dict(pair for n in counts.values() for pair in n.quotings.items()))
-        total = sum(count.items for count in counts.values())
-        ends = list(itertools.accumulate(part_sizes(total, self.parts)))
-        first = sum(count.items for other, count in counts.items() if other < number)
-        placed = enumerate(self._items(path), first)
-        for shard, run in itertools.groupby(placed, lambda item: bisect.bisect(ends, item[0])):
-            size, chunk = 0, bytearray()
-            for _, item in run:
-                size += 1
-                chunk += item
-                if len(chunk) >= _CHUNK_BYTES:
-                    yield shard, (size, bytes(chunk))
-                    size, chunk = 0, bytearray()
-            yield shard, (size, bytes(chunk))
+    def read_chunks(self, file: tuple[int, str], counts: Counts) -> Iterator[tuple[int, Chunk]]:
+        """Yield the items of a numbered file in chunks, each after the number of its shard."""
+        file_number, path = file
+        quotings = {}
+        for count in counts.values():
+            quotings.update(count.quotings)
+        require_one_quoting(quotings)
 
-    def write(self, group: tuple[int, Iterable[Chunk]], counts: Counts) -> None:
-        """Write one shard from its chunks. With shard 0, also write the totals of the counts."""
+        shard_ends = list(itertools.accumulate(part_sizes(_total_items(counts), self.num_shards)))
+        first_position = sum(
+            count.num_items for number, count in counts.items() if number < file_number
+        )
+
+        def shard_of(numbered_item: tuple[int, bytes]) -> int:
+            position, _ = numbered_item
+            return bisect.bisect(shard_ends, position)
+
+        items = self._read_items(path, on_repeats=lambda _: None)
+        for shard, numbered_items in itertools.groupby(enumerate(items, first_position), shard_of):
+            num_items = 0
+            data = bytearray()
+            for _, item in numbered_items:
+                num_items += 1
+                data += item
+                if len(data) >= _CHUNK_BYTES:
+                    yield shard, (num_items, bytes(data))
+                    num_items = 0
+                    data = bytearray()
+            yield shard, (num_items, bytes(data))
+
+    def write_shard(self, group: tuple[int, Iterable[Chunk]], counts: Counts) -> None:
+        """Write one shard from its chunks. With shard 0, also write the `TOTALS_FILE`."""
         shard, chunks = group
-        total = sum(count.items for count in counts.values())
-        repeats = sum(count.repeated_headers for count in counts.values())
-        written = 0
-        with self._create(shard, self.compression) as file:
-            for size, data in itertools.chain([(0, header_line(self.table))], chunks):
+        num_written = 0
+        with self._create_file(shard, self.compression) as file:
+            file.write(header_line(self.table))
+            for num_items, data in chunks:
                 file.write(data)
-                written += size
-        if shard >= self.parts or written != part_sizes(total, self.parts)[shard]:
+                num_written += num_items
+
+        total = _total_items(counts)
+        if shard >= self.num_shards or num_written != part_sizes(total, self.num_shards)[shard]:
             raise InputError(CHANGED)
         if shard == 0:
-            with self._create("count") as file:
-                file.write(f"{total} {repeats}".encode())
+            repeated_headers = sum(count.repeated_headers for count in counts.values())
+            with self._create_file(TOTALS_FILE) as file:
+                file.write(f"{total} {repeated_headers}".encode())
 
-    def _create(self, name: int | str, compression: str | None = None) -> Any:
-        kind = _COMPRESSION_TYPES.get(compression or "", CompressionTypes.UNCOMPRESSED)
-        return FileSystems.create(f"{self.stage}{name}", compression_type=kind)
+    def _create_file(self, name: int | str, compression: str | None = None) -> Any:
+        compression_type = _COMPRESSION_TYPES.get(compression or "", CompressionTypes.UNCOMPRESSED)
+        return FileSystems.create(f"{self.staging_prefix}{name}", compression_type=compression_type)
 
-    def _items(self, path: str, on_repeats: Callable[[int], Any] = int) -> Iterator[bytes]:
+    def _read_items(self, path: str, on_repeats: Callable[[int], None]) -> Iterator[bytes]:
+        """Yield a file's items. `on_repeats` gets the counts of rows that repeat the header."""
         if self.table is not None:
-            batches = self.table.rows(path, open_any, on_repeats)
-            yield from (f"{row}\n".encode() for rows in batches for row in rows.texts)
+            for rows in self.table.rows(path, open_stored, on_repeats):
+                for row in rows.texts:
+                    yield f"{row}\n".encode()
             return
-        with open_any(path) as file:
+        with open_stored(path) as file:
             head = file.read(SNIFF_SIZE)
             file.seek(0)
             yield from map(framed, payloads(path, file, head))
+
+
+def _total_items(counts: Counts) -> int:
+    return sum(count.num_items for count in counts.values())

@@ -1,4 +1,7 @@
-"""Starting the rebalance on Apache Beam, and naming what it wrote."""
+"""Running the rebalance on Apache Beam.
+
+The job writes its shards to a staging directory. This process then gives them their names.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,10 @@ from typing import Any
 
 from tfbridge.errors import ArgumentError, InputError, MissingDataError, TFBridgeError
 from tfbridge.records.format.sniffing import find_shards
-from tfbridge.storage.discovery import find_sources
+from tfbridge.storage.discovery import find_sources, locate
 from tfbridge.storage.naming import sidecars
 from tfbridge.storage.naming.listing import Listing
-from tfbridge.storage.staging import ShardNames
+from tfbridge.storage.staging import OutputSet, ShardNames
 from tfbridge.tools.common import Report
 from tfbridge.tools.inputs.csv_layout import open_table
 from tfbridge.tools.inputs.csv_rows import CsvOptions
@@ -32,11 +35,14 @@ try:
 except ImportError:
     raise ArgumentError("--runner needs Apache Beam: pip install 'apache-beam[gcp]'") from None
 
-from tfbridge.storage.discovery import locate
-from tfbridge.storage.staging import OutputSet
-from tfbridge.tools.rebalance.beam_steps import Steps, open_any
+from tfbridge.tools.rebalance.beam_steps import TOTALS_FILE, RebalanceSteps, open_stored
 
-_OUR_ERROR = re.compile(r"tfbridge\.errors\.\w+: (.*?)(?: \[while running .*)?$", re.MULTILINE)
+# Beam rebuilds a step's error with this and the step's name added, and keeps the original message
+# nowhere else. From another process, it relays only the text of the traceback.
+_STEP_NOTE = " [while running"
+_OUR_ERROR_IN_TRACEBACK = re.compile(
+    r"tfbridge\.errors\.\w+: (?P<message>.*?)(?: \[while running .*)?$", re.MULTILINE
+)
 
 
 def pipeline_options(
@@ -61,39 +67,55 @@ def pipeline_options(
 def rebalance(
     inputs: Sequence[str],
     names: ShardNames,
-    parts: int,
+    num_shards: int,
     compression: str | None,
     csv_options: CsvOptions | None,
     options: list[str],
     overwrite: bool,
 ) -> Report:
-    """Rewrite the inputs into `parts` equal shards on Beam, and return the report.
+    """Rewrite the inputs into `num_shards` equal shards on Beam, and return the report.
 
     `csv_options` is None for TFRecords. `options` are Beam's pipeline options.
     """
     inputs = list(map(str, inputs))  # Beam has its own file systems.
-    is_remote = "--runner=DataflowRunner" in options
-    if is_remote and not all(locate(name).is_remote for name in inputs):
+    is_on_dataflow = "--runner=DataflowRunner" in options
+    if is_on_dataflow and not all(locate(name).is_remote for name in inputs):
         raise ArgumentError("Dataflow cannot read local files. Copy the input to gs:// first.")
-    paths = [path for name in inputs for path in _expanded(name, csv_options is not None)]
-    is_url = locate(names.directory).is_remote
-    output = _BucketSet(names, overwrite, inputs) if is_url else names.output_set(overwrite, inputs)
-    output.check(names.of(parts))
-    table = open_table(paths, csv_options, False, open_any) if csv_options else None
+    paths = []
+    for name in inputs:
+        paths += _expand_input(name, is_csv=csv_options is not None)
+
+    writes_to_bucket = locate(names.directory).is_remote
+    output: OutputSet
+    if writes_to_bucket:
+        output = _BucketSet(names, overwrite, inputs)
+    else:
+        output = names.output_set(overwrite, inputs)
+    output.check(names.of(num_shards))
+    table = None
+    if csv_options is not None:
+        table = open_table(paths, csv_options, False, open_stored)
+
     with output, tempfile.TemporaryDirectory(prefix="tfbridge-") as scratch:
-        if is_remote:
+        if is_on_dataflow:
             options = [*options, f"--extra_package={worker_wheel(scratch)}"]
-        with _errors_unwrapped():
+        with _shorten_errors():
             pipeline = beam.Pipeline(options=PipelineOptions(options))
-            Steps(output.staged(""), parts, compression, table).add_to(pipeline, paths)
+            RebalanceSteps(output.staged(""), num_shards, compression, table).add_to(
+                pipeline, paths
+            )
             _wait_for(pipeline.run())
-        with open_any(output.staged("count")) as file:
-            total, repeats = map(int, file.read().split())
+        with open_stored(output.staged(TOTALS_FILE)) as file:
+            total, repeated_headers = map(int, file.read().split())
         if total == 0:
             raise InputError(f"{', '.join(inputs)} holds no records")
-        files = output.publish(names.of(parts), holds_records=table is None and not is_url)
-        report = {"files": list(map(str, files)), "records": total}
-        return {**report, "repeated_headers": repeats} if table else report
+        holds_records = table is None and not writes_to_bucket
+        files = output.publish(names.of(num_shards), holds_records=holds_records)
+
+    report = {"files": [str(path) for path in files], "records": total}
+    if table is not None:
+        report["repeated_headers"] = repeated_headers
+    return report
 
 
 def worker_wheel(directory: str) -> str:
@@ -101,24 +123,28 @@ def worker_wheel(directory: str) -> str:
 
     The wheel does not depend on torch.
     """
-    package, info = Path(__file__).parents[2], "tfbridge-0.dist-info"
+    package = Path(__file__).parents[2]
+    dist_info = "tfbridge-0.dist-info"
     path = os.path.join(directory, "tfbridge-0-py3-none-any.whl")
     with zipfile.ZipFile(path, "w") as wheel:
         for module in package.rglob("*.py"):
             wheel.write(module, module.relative_to(package.parent))
         wheel.writestr(
-            f"{info}/METADATA",
+            f"{dist_info}/METADATA",
             "Metadata-Version: 2.1\nName: tfbridge\nVersion: 0\n"
             "Requires-Dist: google-crc32c\nRequires-Dist: xopen>=2.0.2\n"
             'Requires-Dist: backports.zstd; python_version < "3.14"\n',
         )
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr(f"{info}/RECORD", "")
+        wheel.writestr(f"{dist_info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{dist_info}/RECORD", "")
     return path
 
 
 def _wait_for(job: Any) -> None:
-    """Wait for a job's end. Ctrl-C cancels it: nobody would name its output, and it is billed."""
+    """Wait for a job to end, and cancel it on Ctrl-C.
+
+    Left running, it would be billed, and nobody would give its output the final names.
+    """
     try:
         job.wait_until_finish()
     except KeyboardInterrupt:
@@ -135,45 +161,57 @@ def _wait_for(job: Any) -> None:
 
 
 @contextlib.contextmanager
-def _errors_unwrapped() -> Iterator[None]:
+def _shorten_errors() -> Iterator[None]:
     """Raise a failure of the Beam job in this block as a `TFBridgeError` with a short message.
 
-    A runner logs a step's error, which is silenced here for tfbridge's own. From another process
-    it relays only the traceback, so the message is taken from that.
+    A runner also logs a step's error, which is silenced here for tfbridge's own.
     """
     step_log = logging.getLogger("apache_beam.runners.common")
 
     def is_not_ours(record: logging.LogRecord) -> bool:
-        return not (record.exc_info and isinstance(record.exc_info[1], TFBridgeError))
+        if not record.exc_info:
+            return True
+        _, logged_error, _ = record.exc_info
+        return not isinstance(logged_error, TFBridgeError)
 
     step_log.addFilter(is_not_ours)
     try:
         yield
     except TFBridgeError as error:
-        raise type(error)(str(error).partition(" [while running")[0]) from None
+        message, _, _ = str(error).partition(_STEP_NOTE)
+        raise type(error)(message) from None
     except Exception as error:
-        ours = _OUR_ERROR.search(str(error))
-        last_line = (str(error).strip().splitlines() or [repr(error)])[-1]
-        raise TFBridgeError(ours[1] if ours else f"the Beam job failed: {last_line}") from error
+        raise TFBridgeError(_summarize_failure(error)) from error
     finally:
         step_log.removeFilter(is_not_ours)
 
 
-def _expanded(name: str, is_csv: bool) -> list[str]:
+def _summarize_failure(error: Exception) -> str:
+    """Return the message of our own error in a relayed traceback, or else its last line."""
+    text = str(error)
+    if match := _OUR_ERROR_IN_TRACEBACK.search(text):
+        return match["message"]
+    lines = text.strip().splitlines() or [repr(error)]
+    return f"the Beam job failed: {lines[-1]}"
+
+
+def _expand_input(name: str, is_csv: bool) -> list[str]:
     """Return the files that an input names. Beam lists remote ones."""
     if not locate(name).is_remote:
-        listing = Listing(for_joining=True)
-        return list(map(str, find_sources(name) if is_csv else find_shards(name, listing=listing)))
+        if is_csv:
+            return [str(path) for path in find_sources(name)]
+        return [str(path) for path in find_shards(name, listing=Listing(for_joining=True))]
     paths = _match(name)
     if paths != [name]:  # A file that is named outright is read, whatever it is called.
-        data, doubtful, _ = sidecars.sift(paths, not is_csv)
-        paths = sorted(data + doubtful)
+        data_files, doubtful_files, _ = sidecars.sift(paths, not is_csv)
+        paths = sorted(data_files + doubtful_files)
     if not paths:
         raise MissingDataError(f"{name} matches no file. For a directory, end it with /*.")
     return paths
 
 
 def _match(pattern: str) -> list[str]:
+    """Return the sorted paths that a glob matches on Beam's file systems."""
     try:
         return sorted(file.path for file in FileSystems.match([pattern])[0].metadata_list)
     except (ValueError, OSError) as error:
@@ -195,10 +233,14 @@ class _BucketSet(OutputSet):
     def _existing(self) -> Sequence[str]:
         return _match(f"{self._prefix}-*")
 
-    def _remove(self, paths: Sequence[Any]) -> None:
-        for some in filter(None, (paths[:1], paths[1:])):  # So that no part looks like a set.
-            FileSystems.delete(list(map(str, some)))
+    def _remove(self, paths: Sequence[str]) -> None:
+        # The first shard goes by itself, so that what is left never looks like a whole set.
+        for group in (paths[:1], paths[1:]):
+            if group:
+                FileSystems.delete([str(path) for path in group])
 
-    def _place(self, moves: Sequence[tuple[str, Any]]) -> None:
+    def _place(self, moves: Sequence[tuple[str, str]]) -> None:
         if moves:
-            FileSystems.rename([staged for staged, _ in moves], [str(path) for _, path in moves])
+            sources = [staged for staged, _ in moves]
+            destinations = [str(path) for _, path in moves]
+            FileSystems.rename(sources, destinations)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from tfbridge.arrays import part_sizes
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
@@ -17,9 +16,9 @@ from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.blocks import Block, count, deal, record_blocks, rows_block
 from tfbridge.tools.common import Report
 from tfbridge.tools.inputs.csv_layout import open_table
-from tfbridge.tools.inputs.csv_rows import CsvOptions, header_line
+from tfbridge.tools.inputs.csv_rows import CsvOptions, CsvTable, header_line
 
-_COMPRESSION_OF_ENDING = {".gz": "gzip", ".deflate": "zlib"}  # As Beam reads them.
+_COMPRESSION_BY_EXTENSION = {".gz": "gzip", ".deflate": "zlib"}  # As Beam reads them.
 
 
 def rebalance(
@@ -69,45 +68,92 @@ def rebalance(
     """
     require_choice("filetype", filetype, ("tfrecord", "csv"))
     require_choice("runner", runner, (None, "DirectRunner", "DataflowRunner"))
-    parts, is_csv = require_int("num_output_files", num_output_files, 1), filetype == "csv"
-    if not is_csv and (header or delimiter or quoting or encoding):
+    num_shards = require_int("num_output_files", num_output_files, 1)
+    csv_options = None
+    if filetype == "csv":
+        csv_options = CsvOptions(header, delimiter, quoting, encoding)
+    elif header or delimiter or quoting or encoding:
         raise ArgumentError("--header, --delimiter, --quoting and --encoding need --filetype csv")
-    csv_options = CsvOptions(header, delimiter, quoting, encoding) if is_csv else None
     if runner is None and (project or region or beam_options):
         raise ArgumentError("--project, --region and --beam-option need --runner")
-    suffix = ("" if is_csv else "tfrecord") if suffix is None else suffix
-    implied = _COMPRESSION_OF_ENDING.get(os.path.splitext(f"_{suffix}".lower())[1])
-    compression = checked_compression(compression) or implied
-    inputs, names = listed(input_path), ShardNames(output_path, suffix)
+    if suffix is None:
+        suffix = "" if filetype == "csv" else "tfrecord"
+    compression = checked_compression(compression) or _compression_from_suffix(suffix)
+    inputs = listed(input_path)
+    names = ShardNames(output_path, suffix)
+
     if runner is not None:
         from tfbridge.tools.rebalance import on_beam
 
         options = on_beam.pipeline_options(runner, os.fspath(output_path), project, region)
+        options += beam_options
         return on_beam.rebalance(
-            inputs, names, parts, compression, csv_options, [*options, *beam_options], overwrite
+            inputs, names, num_shards, compression, csv_options, options, overwrite
         )
+    if csv_options is not None:
+        return _rebalance_rows(inputs, names, num_shards, compression, csv_options, overwrite)
+    return _rebalance_records(inputs, names, num_shards, compression, overwrite)
 
-    paths = (
-        find_sources(inputs) if is_csv else find_shards(inputs, listing=Listing(for_joining=True))
-    )
+
+def _compression_from_suffix(suffix: str) -> str | None:
+    # Without a stem, ".gz" would count as the name of a hidden file.
+    _, extension = os.path.splitext(f"stem{suffix}".lower())
+    return _COMPRESSION_BY_EXTENSION.get(extension)
+
+
+def _rebalance_records(
+    inputs: Sequence[str],
+    names: ShardNames,
+    num_shards: int,
+    compression: str | None,
+    overwrite: bool,
+) -> Report:
+    paths = find_shards(inputs, listing=Listing(for_joining=True))
     output = names.output_set(overwrite, inputs)
-    output.check(names.of(parts))
-    table = open_table(paths, csv_options, needs_cells=False) if csv_options else None
-    shards = [] if is_csv else shards_at(paths)
+    output.check(names.of(num_shards))
+    shards = shards_at(paths)
 
-    repeats: list[int] = []
+    total = _count_or_refuse(record_blocks(shards), inputs)
+    with output:
+        deal(record_blocks(shards), part_sizes(total, num_shards), output, compression)
+        files = output.publish(names.of(num_shards))
+    return {"files": files, "records": total}
 
-    def blocks(on_repeats: Callable[[int], Any] = int) -> Iterator[Block]:
-        if table is None:
-            return record_blocks(shards)
-        batches = (rows for path in paths for rows in table.rows(path, on_repeats=on_repeats))
-        return (rows_block(rows.texts) for rows in batches)
 
-    total = count(blocks(repeats.append))
+def _rebalance_rows(
+    inputs: Sequence[str],
+    names: ShardNames,
+    num_shards: int,
+    compression: str | None,
+    csv_options: CsvOptions,
+    overwrite: bool,
+) -> Report:
+    paths = find_sources(inputs)
+    output = names.output_set(overwrite, inputs)
+    output.check(names.of(num_shards))
+    table = open_table(paths, csv_options, needs_cells=False)
+
+    repeated_headers: list[int] = []
+    total = _count_or_refuse(_row_blocks(table, paths, repeated_headers.append), inputs)
+    with output:
+        blocks = _row_blocks(table, paths, on_repeats=lambda _: None)
+        deal(blocks, part_sizes(total, num_shards), output, compression, header_line(table))
+        files = output.publish(names.of(num_shards), holds_records=False)
+    return {"files": files, "records": total, "repeated_headers": sum(repeated_headers)}
+
+
+def _row_blocks(
+    table: CsvTable, paths: Sequence[str], on_repeats: Callable[[int], None]
+) -> Iterator[Block]:
+    """Yield the files' rows. `on_repeats` gets the counts of those that repeat the header."""
+    for path in paths:
+        for rows in table.rows(path, on_repeats=on_repeats):
+            yield rows_block(rows.texts)
+
+
+def _count_or_refuse(blocks: Iterator[Block], inputs: Sequence[str]) -> int:
+    """Return the number of records or rows, or raise if there are none."""
+    total = count(blocks)
     if total == 0:
         raise InputError(f"{', '.join(inputs)} holds no records")
-    with output:
-        deal(blocks(), part_sizes(total, parts), output, compression, header_line(table))
-        files = output.publish(names.of(parts), holds_records=not is_csv)
-    report = {"files": files, "records": total}
-    return {**report, "repeated_headers": sum(repeats)} if is_csv else report
+    return total

@@ -10,6 +10,8 @@ from tfbridge.storage.staging import output_set
 from tfbridge.tools.blocks import count, deal, record_blocks
 from tfbridge.tools.common import Report
 
+_PART_PATTERN = r"\d+/train_\d+\.tfrecords"
+
 
 def split_records(
     data_dir: Path,
@@ -40,26 +42,34 @@ def split_records(
         `dropped`: the number left out, which is 0 unless `remainder` is "drop".
     """
     require_choice("remainder", remainder, ("error", "drop", "spread"))
-    instances = require_int("num_of_instances", num_of_instances, 1)
-    parts = require_int("gpus_per_host", gpus_per_host, 1) * instances
+    num_hosts = require_int("num_of_instances", num_of_instances, 1)
+    num_parts = require_int("gpus_per_host", gpus_per_host, 1) * num_hosts
     directory = locate(data_dir) / "train"
-    if not (source := directory / "train.tfrecords").is_file():
+    source = directory / "train.tfrecords"
+    if not source.is_file():
         raise MissingDataError(f"{source} does not exist. Name the directory that holds train/.")
+
     shard = Shard.at(source)
-    members = r"\d+/train_\d+\.tfrecords"
-    with output_set(directory, "train", members, overwrite, [source], depth=1) as output:
+    with output_set(directory, "train", _PART_PATTERN, overwrite, [source], depth=1) as output:
         total = count(record_blocks([shard]))
-        if total < parts:
-            raise ArgumentError(f"{source} has {total} records, too few for {parts} parts")
-        if total % parts and remainder == "error":
-            raise ArgumentError(
-                f"{source} has {total} records, which do not divide into {parts} equal parts. "
-                f"Pass --remainder drop to leave out the last {total % parts}, or --remainder "
-                "spread to give some parts one more."
-            )
-        dropped = total % parts if remainder == "drop" else 0
-        sizes = part_sizes(total - dropped, parts)
-        deal(record_blocks([shard]), sizes, output, shard.compression, left_out=dropped)
+        num_dropped = _num_to_drop(source, total, num_parts, remainder)
+        sizes = part_sizes(total - num_dropped, num_parts)
+        deal(record_blocks([shard]), sizes, output, shard.compression, left_out=num_dropped)
         # One directory for each local GPU, which holds one file for each host.
-        files = output.publish([f"{p // instances}/train_{p}.tfrecords" for p in range(parts)])
-    return {"files": files, "records": total - dropped, "dropped": dropped}
+        names = [f"{part // num_hosts}/train_{part}.tfrecords" for part in range(num_parts)]
+        files = output.publish(names)
+    return {"files": files, "records": total - num_dropped, "dropped": num_dropped}
+
+
+def _num_to_drop(source: str, total: int, num_parts: int, remainder: str) -> int:
+    """Return how many of the last records to leave out, or raise if they cannot be divided."""
+    if total < num_parts:
+        raise ArgumentError(f"{source} has {total} records, too few for {num_parts} parts")
+    num_extra = total % num_parts
+    if num_extra and remainder == "error":
+        raise ArgumentError(
+            f"{source} has {total} records, which do not divide into {num_parts} equal parts. "
+            f"Pass --remainder drop to leave out the last {num_extra}, or --remainder "
+            "spread to give some parts one more."
+        )
+    return num_extra if remainder == "drop" else 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+
+from tqdm import tqdm
 
 from tfbridge.errors import (
     ArgumentError,
@@ -27,7 +28,7 @@ from tfbridge.tools.common import Report, progress
 def verify_records(paths: Paths) -> Report:
     """Check both CRCs of every record, and list each damaged place.
 
-    Record numbers after a damaged length count the unreadable stretch as one record.
+    Record numbers after a damaged length count the unreadable bytes as one record.
 
     Args:
         paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
@@ -45,21 +46,26 @@ def verify_records(paths: Paths) -> Report:
         `passed_over`: only if there are any, the markers, sidecars and subdirectories that a
             directory holds or a glob matches beside the files.
     """
-    files = find_shards(paths, listing=(listing := Listing()))
+    listing = Listing()
+    files = find_shards(paths, listing=listing)
+    sizes = [_size_or_zero(path) for path in files]
     report: Report = {"files": len(files), "records": 0, "damage": []}
-    sizes, unchecked = [_size(path) for path in files], []
+    unchecked = []
     with progress("Verifying", sum(sizes), "B") as bar:
         for path, size in zip(files, sizes):
-            done = bar.n + size
+            position_after = bar.n + size
             try:
-                _verify(Shard.at(path), report, bar)
-            except (ForeignFile, OSError) as error:
-                message = str(error) if path in str(error) else f"{path}: {error}"
-                unchecked.append({"path": path.reported, "message": message})
+                _verify_shard(Shard.at(path), report, bar)
+            except ForeignFile as error:  # Its message starts with the path.
+                unchecked.append({"path": path.reported, "message": str(error)})
+            except OSError as error:
+                unchecked.append(
+                    {"path": path.reported, "message": _message_with_path(error, path)}
+                )
             except CorruptRecordError as error:
-                report["damage"].append(_damage(path, 0, 0, str(error)))
-            bar.update(done - bar.n)
-    if unchecked:  # A caller that looks only at `damage` must not take these for sound.
+                _add_damage(report, path, record=0, offset=0, message=str(error))
+            bar.update(position_after - bar.n)
+    if unchecked:  # A caller that looks only at `damage` must not take these for intact.
         report["unchecked"] = unchecked
         warnings.warn(
             f"{len(unchecked):,} file(s) could not be checked, such as {unchecked[0]['path']}",
@@ -70,60 +76,78 @@ def verify_records(paths: Paths) -> Report:
     return report
 
 
-def _size(path: Location) -> int:
+def _size_or_zero(path: Location) -> int:
     try:
         return path.pinned().size
     except (OSError, ArgumentError):
         return 0
 
 
-def _verify(shard: Shard, report: Report, bar: Any) -> None:
+def _message_with_path(error: OSError, path: Location) -> str:
+    """Return an error's message, with the path in front unless the message has it already."""
+    # Neither the type nor `filename` tells: a failed decompression is a plain OSError that has the
+    # path only in its text, and a `filename` is printed with escapes.
+    message = str(error)
+    if path in message:
+        return message
+    return f"{path}: {message}"
+
+
+def _verify_shard(shard: Shard, report: Report, bar: tqdm) -> None:
     """Add a shard's intact records and damaged places to the report.
 
     Only a shard that fails the quick check by blocks is walked one record at a time.
     """
     try:
-        count = 0
-        for frames in frame_blocks(shard):
-            count += len(frames.starts)
-            bar.update(0 if shard.compression else len(frames.buffer))
-        report["records"] += count
+        report["records"] += _count_checked_records(shard, bar)
         return
     except ForeignFile:
         raise
     except CorruptRecordError as error:
         first_error = error
-    known = len(report["damage"])
+
+    num_damaged_before = len(report["damage"])
     try:
-        _list_damage(shard, report)
+        _list_all_damage(shard, report)
     except OSError:
         if shard.compression:  # There may be no room to decompress it.
             _list_first_damage(shard, report)
         raise
-    if len(report["damage"]) == known:  # The file changed under us.
+    if len(report["damage"]) == num_damaged_before:  # The file changed between the two readings.
         raise first_error
 
 
-def _list_damage(shard: Shard, report: Report) -> None:
+def _count_checked_records(shard: Shard, bar: tqdm) -> int:
+    """Return the number of a shard's records, or raise at the first damage."""
+    count = 0
+    for frames in frame_blocks(shard):
+        count += len(frames.starts)
+        num_stored_bytes = 0 if shard.compression else len(frames.buffer)  # 0 for unknown.
+        bar.update(num_stored_bytes)
+    return count
+
+
+def _list_all_damage(shard: Shard, report: Report) -> None:
     for record, (offset, _, problem) in enumerate(salvage.walk(shard)):
         if problem is None:
             report["records"] += 1
-            continue
-        message = (
-            f"{describe_record(shard.path, record, offset, bool(shard.compression))}: {problem}"
-        )
-        report["damage"].append(_damage(shard.path, record, offset, message))
+        else:
+            place = describe_record(shard.path, record, offset, bool(shard.compression))
+            _add_damage(report, shard.path, record, offset, f"{place}: {problem}")
 
 
 def _list_first_damage(shard: Shard, report: Report) -> None:
-    record = offset = 0
+    record = 0
+    offset = 0
     try:
         for payload in read_file(shard.path):
-            record, offset = record + 1, offset + len(payload) + OVERHEAD
+            record += 1
+            offset += len(payload) + OVERHEAD
     except DamagedFile as error:
         report["records"] += record
-        report["damage"].append(_damage(shard.path, record, offset, str(error)))
+        _add_damage(report, shard.path, record, offset, str(error))
 
 
-def _damage(path: Location, record: int, offset: int, message: str) -> Report:
-    return {"path": path.reported, "record": record, "offset": offset, "message": message}
+def _add_damage(report: Report, path: Location, record: int, offset: int, message: str) -> None:
+    damage = {"path": path.reported, "record": record, "offset": offset, "message": message}
+    report["damage"].append(damage)
