@@ -1,24 +1,19 @@
 import re
-import struct
+import shutil
 
-import numpy as np
 import pytest
-from PIL import Image
-from prepared import prepare
-from robots import rlds
-from support import PAGES, ROOT, delimited, encoded, image_records, picture, write
+import torch
+from support import PAGES, ROOT, fork
 
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NEEDS_TENSORFLOW = re.compile("import tensorflow|google.protobuf")  # It brings protobuf.
 
 
-def write_what_the_recipes_read():
-    jpeg, classes = encoded(picture(40, 50)), np.resize(np.uint8([0, 1, 2, 255]), (50, 40))
-    (mask := Image.fromarray(classes)).putpalette(bytes(n * 37 % 256 for n in range(768)))
-    write("scenes-0", [{"image": encoded(mask.convert("RGB")), "mask": encoded(mask, "PNG")}] * 8)
-    write("test-0", ({"image/encoded": jpeg, "image/filename": f"{n}.jpg"} for n in range(11)))
-    write("scans-0", ({"volume": bytes(4096), "points": bytes(12 * n)} for n in range(4)))
-    write("messages-0", (delimited(1, b"\x11" + struct.pack("<d", 2)) * n for n in range(1, 5)))
+@pytest.fixture(scope="module")
+def sample_data(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("manual") / "sample"
+    fork(ROOT / "examples" / "sample_data.py", directory)
+    return directory
 
 
 def pages_with_snippets():
@@ -30,14 +25,12 @@ def pages_with_snippets():
 
 
 @pytest.mark.parametrize("page", list(pages_with_snippets()))
-def test_the_snippets_run(page, tmp_path, monkeypatch, forking):
-    monkeypatch.chdir(tmp_path)
-    prepare(tmp_path / "tensorflow_datasets" / "toy" / "1.0.0")
-    rlds(tmp_path / "tensorflow_datasets" / "robot" / "1.0.0")
-    write("train-0", image_records([encoded(picture(40, 50))] * 70))
-    write("text-0", ({"label": n % 2, "tokens": list(range(n % 9 + 1))} for n in range(100)))
-    write_what_the_recipes_read()
-    exec(compile("\n".join(SNIPPET.findall(page.read_text())), str(page), "exec"), {})
+def test_the_snippets_run(page, sample_data, tmp_path, monkeypatch, forking):
+    monkeypatch.chdir(shutil.copytree(sample_data, tmp_path / "sample"))
+    snippets = SNIPPET.findall(page.read_text())
+    if torch.__version__ < "2.3":  # The manual says so.
+        snippets = [code for code in snippets if "torch.distributed.checkpoint" not in code]
+    exec(compile("\n".join(snippets), str(page), "exec"), {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -14,6 +14,7 @@ from tfbridge.backends.protocols import Framer, Join, OutColumn, Parser
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
 from tfbridge.records.format.payloads import Payloads
+from tfbridge.records.sources.fetch import BulkReads
 
 _SMALL_JOB = 1 << 18
 
@@ -88,9 +89,9 @@ class Backend:
         """Return the function that makes framed Examples from the columns of so many rows."""
         return self.load(_ENCODER).encode  # type: ignore[no-any-return]
 
-    def bulk_reads(self) -> Any:
+    def bulk_reads(self) -> BulkReads | None:
         """Return the module that reads a whole batch in one call, or None. Only Numba has one."""
-        return self.load(_BULK_READS)
+        return cast("BulkReads | None", self.load(_BULK_READS))
 
     def _load_numba(self, kernels: Kernels) -> Any:
         return compiling.load(kernels.numba_module)

@@ -58,7 +58,8 @@ def items_being_fetched() -> int:
     for frame in _callers():
         if frame.f_globals.get("__name__") == _FETCHER_MODULE:
             indices = frame.f_locals.get("possibly_batched_index")
-            return len(indices) if indices else 1
+            # An unbatched map-style DataLoader has one index here, and not a list.
+            return len(indices) if isinstance(indices, list) and indices else 1
     return 1
 
 

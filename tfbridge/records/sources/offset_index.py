@@ -81,11 +81,8 @@ class OffsetIndex:
         return np.array([0, shard.size])
 
     def save(self, shards: Sequence[Shard], offsets_of: Callable[[Shard], Ints]) -> None:
-        """Store these offsets where datasets look first, or raise. Every shard is asked for."""
+        """Store these offsets where datasets look first, or raise."""
         self._store.save(self._needing_sidecars(shards), offsets_of)
-        for shard in shards:
-            if not self._needs_sidecar(shard):
-                offsets_of(shard)
 
     def _needing_sidecars(self, shards: Sequence[Shard]) -> list[Shard]:
         self._store.expect(shards)

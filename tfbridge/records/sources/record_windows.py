@@ -6,7 +6,7 @@ import collections
 import functools
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tfbridge.plan.schedule import RecordRun
 from tfbridge.records.format.framing import FOOTER, HEADER
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.records.sources.fetch import Fetcher
+from tfbridge.records.sources.fetch import BulkReads, Fetcher
 from tfbridge.records.sources.held_windows import NOT_PRELOADED, HeldWindows, Preloaded
 from tfbridge.records.sources.sequential import Cursor, HeldRun, gathered, near_each_other
 
@@ -38,7 +38,7 @@ class WindowedFetcher:
     turn from one open file. One thread preloads, and any thread may fetch.
     """
 
-    def __init__(self, catalog: Catalog, in_order: bool, bulk: Any = None) -> None:
+    def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
         self._catalog = catalog
         self._bulk = bulk
         self._fetcher = Fetcher(catalog, in_order, bulk)
