@@ -1,16 +1,26 @@
-"""Making the views of `Images`: draw each image's operations, decode what they need, run them."""
+"""Making the views of `Images`: draw each image's operations, decode what they need, run them.
+
+A view is the image that one transform makes of a record. An area is a part of an image as its top,
+left, bottom and right. A region is one as its top, left, height and width.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tfbridge import limits
 from tfbridge.arrays import Array, Bytes, Ints, Mask, UInts
 from tfbridge.backends.selection import Backend
-from tfbridge.errors import CorruptRecordError, FeatureError, RowError, remap_error_rows
+from tfbridge.errors import (
+    CorruptRecordError,
+    FeatureError,
+    RowError,
+    TFBridgeError,
+    remap_error_rows,
+)
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Encoding, Rows
@@ -23,14 +33,16 @@ from tfbridge.images.scratch import scratch
 
 # A lowered limit is meant for stored images, and should not refuse an ordinary transform.
 _ALWAYS_ALLOWED_PIXELS = 1 << 26
-_MAX_HELD_BYTES = 1 << 17
+_SMALL_IMAGE_BYTES = 1 << 17
 
 
 class Target(NamedTuple):
     """Where one view of some images goes.
 
-    `images` has a row for each. If it holds objects, each becomes a new array of the bits of the
-    values. `erasures`, if given, gets the bytes of each image's `ERASE` rows.
+    Attributes:
+        images: has a row for each image. If it holds objects, each becomes a new array of the bits
+            of the values.
+        erasures: if given, gets the bytes of each image's `ERASE` operations.
     """
 
     images: Array
@@ -38,140 +50,222 @@ class Target(NamedTuple):
 
 
 class _Drawn(NamedTuple):
-    rows: list[Rows]  # For each view.
-    areas: Ints
+    operations: list[Rows]  # For each view, those of each image.
+    areas: Ints  # What all views together need of each image.
 
 
 class Augmenter:
-    """A backend's kernels, made ready for the code and the encoding of each view."""
+    """Runs a backend's kernels for some views, each given by its code and its encoding."""
 
     def __init__(self, backend: Backend, views: Sequence[tuple[code.Code, Encoding]]) -> None:
-        self._kernels = kernels = load_augment_kernels(backend, [own for own, _ in views])
+        programs = [program for program, _ in views]
+        self._kernels = load_augment_kernels(backend, programs)
         self._encodings = [encoding for _, encoding in views]
-        self._programs = [(code.assembled(own), code.most_operations(own)) for own, _ in views]
-        self._prepared = kernels.prepare({kind for own, _ in views for kind in code.kinds_in(own)})
+        self._programs = [code.assembled(program) for program in programs]
+        self._max_operations = [code.most_operations(program) for program in programs]
+        kinds = {kind for program in programs for kind in code.kinds_in(program)}
+        self._prepared = self._kernels.prepare(kinds)
 
     def from_encoded(
         self, data: memoryview, spans: Ints, seeds: UInts, targets: Sequence[Target]
     ) -> None:
         """Fill the targets from the image in each span of `data`, or raise `RowError`.
 
-        Ordinary JPEGs are drawn together. For one view of one size, they are also decoded and run
-        in one call without the GIL.
+        Of the JPEGs that the backend's own decoder takes, only the needed area is decoded, and
+        their operations are drawn together. Other images are decoded whole.
         """
-        jpegs, memory = OrdinaryJpegs(data, spans, self._kernels.jpegs), scratch().pixels
-        drawn = self._drawn(jpegs.sizes, seeds)
-        areas, others = drawn.areas, []
-        places = np.hstack([areas[:, :2], areas[:, 2:] - areas[:, :2]])
-        write = self._writer(drawn, places, targets)
-        for row in np.flatnonzero(~self._run_together(jpegs, drawn, places, targets)).tolist():
-            if (words := jpegs.decode(row, areas[row], False)) is None:
-                others.append(row)
+        jpegs = OrdinaryJpegs(data, spans, self._kernels.jpegs)
+        drawn = self._draw(jpegs.sizes, seeds)
+        areas = drawn.areas
+        corners = areas[:, :2]
+        regions = np.hstack([corners, areas[:, 2:] - corners])
+        write = self._make_writer(drawn, regions, targets)
+        is_done = self._run_in_one_call(jpegs, drawn, regions, targets)
+        other_rows = []
+        for row in np.flatnonzero(~is_done).tolist():
+            pixels = jpegs.decode(row, areas[row], False)
+            if pixels is None:
+                other_rows.append(row)
             else:
-                write(words, row)
-        # Small images are drawn together too, as drawing for one costs more than its pixels.
-        held: dict[int, Bytes] = {}
-        for row in others:
-            try:
-                with remap_error_rows([row]):
-                    rgba = self._decode(data[slice(*spans[row])], seeds[row : row + 1], memory)
-            except (CorruptRecordError, FeatureError) as error:
-                raise RowError(row, error) from None
-            is_small = rgba.nbytes <= _MAX_HELD_BYTES
-            held[row] = rgba.copy() if is_small else rgba
-            if not is_small or row == others[-1]:
-                self.from_pixels(held, seeds, targets)
-                held = {}
+                write(pixels, row)
+        self._from_whole_images(other_rows, data, spans, seeds, targets)
 
     def from_pixels(
         self, images: Mapping[int, Bytes], seeds: UInts, targets: Sequence[Target]
     ) -> None:
-        """Fill some rows of the targets from whole RGBA images, or raise `RowError`."""
-        places = np.zeros((len(seeds), 4), np.int64)
-        places[list(images), 2:] = [image.shape[:2] for image in images.values()]
-        write = self._writer(self._drawn(places[:, 2:].copy(), seeds), places, targets)
+        """Fill some rows of the targets from whole RGBA images, by row, or raise `RowError`."""
+        regions = np.zeros((len(seeds), 4), np.int64)
+        regions[list(images), 2:] = [image.shape[:2] for image in images.values()]
+        sizes = regions[:, 2:].copy()
+        write = self._make_writer(self._draw(sizes, seeds), regions, targets)
         for row, image in images.items():
-            write(_words(image), row)
+            write(_as_packed_pixels(image), row)
+
+    def _from_whole_images(
+        self,
+        rows: list[int],
+        data: memoryview,
+        spans: Ints,
+        seeds: UInts,
+        targets: Sequence[Target],
+    ) -> None:
+        """Decode the images of these rows whole, and fill the targets from them."""
+        memory = scratch().pixels
+        # Small images wait to be drawn together, as drawing for one costs more than its pixels.
+        waiting: dict[int, Bytes] = {}
+        for row in rows:
+            start, stop = spans[row]
+            try:
+                with remap_error_rows([row]):
+                    rgba = self._decode(data[start:stop], seeds[row : row + 1], memory)
+            except (CorruptRecordError, FeatureError) as error:
+                raise RowError(row, error) from None
+            is_small = rgba.nbytes <= _SMALL_IMAGE_BYTES
+            waiting[row] = rgba.copy() if is_small else rgba  # The next image reuses the memory.
+            if not is_small or row == rows[-1]:
+                self.from_pixels(waiting, seeds, targets)
+                waiting = {}
 
     def _decode(self, encoded: memoryview, seed: UInts, memory: Bytes) -> Bytes:
-        """Decode an image as RGBA. Of a JPEG that was cut short, the needed rows will do."""
+        """Decode an image as RGBA. A truncated JPEG is accepted if it has the needed rows."""
         try:
             return decode_like_pillow(encoded, memory)
         except CorruptRecordError:
             if encoded[:3] != MAGIC:
                 raise
         jpeg = read_jpeg(encoded)
-        bottom = int(self._drawn(np.array([[jpeg.height, jpeg.width]]), seed).areas[0, 2])
-        return salvage_rows(jpeg, bottom, is_fast=False)
+        drawn = self._draw(np.array([[jpeg.height, jpeg.width]]), seed)
+        _, _, bottom, _ = drawn.areas[0]
+        return salvage_rows(jpeg, int(bottom), is_fast=False)
 
-    def _drawn(self, sizes: Ints, seeds: UInts) -> _Drawn:
-        drawn, seeds = _Drawn([], np.zeros((len(sizes), 4), np.int64)), np.array(seeds)
-        most_pixels = max(limits.current["image_pixels"], _ALWAYS_ALLOWED_PIXELS)
-        for view, (program, length) in enumerate(self._programs):
-            drawn.rows.append(rows := np.zeros((len(sizes), length, op.COLUMNS)))
-            unsuited = self._kernels.draw(
-                program, view, sizes, seeds, most_pixels, rows, drawn.areas
-            )
-            if unsuited >= 0:
-                raise RowError(unsuited, _unsuited(rows[unsuited], sizes[unsuited]))
-        return drawn
+    def _draw(self, sizes: Ints, seeds: UInts) -> _Drawn:
+        """Draw every view of each image whose size is not 0, or raise `RowError`."""
+        areas = np.zeros((len(sizes), 4), np.int64)
+        seeds = np.array(seeds)  # The kernel takes only an array that is contiguous and writable.
+        max_pixels = max(limits.current["image_pixels"], _ALWAYS_ALLOWED_PIXELS)
+        all_operations = []
+        for view, program in enumerate(self._programs):
+            operations = np.zeros((len(sizes), self._max_operations[view], op.COLUMNS))
+            failed = self._kernels.draw(program, view, sizes, seeds, max_pixels, operations, areas)
+            if failed >= 0:
+                raise RowError(failed, _size_error(operations[failed], sizes[failed]))
+            all_operations.append(operations)
+        return _Drawn(all_operations, areas)
 
-    def _run_together(
-        self, jpegs: OrdinaryJpegs, drawn: _Drawn, places: Ints, targets: Sequence[Target]
+    def _run_in_one_call(
+        self, jpegs: OrdinaryJpegs, drawn: _Drawn, regions: Ints, targets: Sequence[Target]
     ) -> Mask:
-        """Fill the rows that one call can, and return which those are."""
-        decoder, run, images = self._kernels.jpegs, self._kernels.run_jpegs, targets[0].images
-        if decoder is None or run is None or len(targets) > 1 or images.dtype.hasobject:
-            return np.zeros(len(places), bool)
-        source = jpegs.data, jpegs.spans, drawn.areas, decoder.memory(), places, drawn.rows[0]
-        work, batch = scratch().work.view(np.int32), images.reshape(-1).view(np.uint8)
-        return run(*source, work, self._prepared, *self._encodings[0], batch)
+        """Decode and run all the JPEGs in one call without the GIL. Return which rows were done.
 
-    def _writer(self, drawn: _Drawn, places: Ints, targets: Sequence[Target]) -> Any:
-        """Return a function of an image's pixels and its row, which writes all its views."""
-        run, prepared, work = self._kernels.run, self._prepared, scratch().work.view(np.int32)
+        That is possible only for one view of one size.
+        """
+        decoder = self._kernels.jpegs
+        run_jpegs = self._kernels.run_jpegs
+        images = targets[0].images
+        if decoder is None or run_jpegs is None or len(targets) > 1 or images.dtype.hasobject:
+            return np.zeros(len(regions), bool)
+        encoding = self._encodings[0]
+        return run_jpegs(
+            jpegs.data,
+            jpegs.spans,
+            drawn.areas,
+            decoder.memory(),
+            regions,
+            drawn.operations[0],
+            scratch().work.view(np.int32),
+            self._prepared,
+            encoding.tables,
+            encoding.item_size,
+            encoding.planar,
+            images.reshape(-1).view(np.uint8),
+        )
+
+    def _make_writer(
+        self, drawn: _Drawn, regions: Ints, targets: Sequence[Target]
+    ) -> Callable[[Array, int], None]:
+        """Fill the erasures. Return a function of an image's pixels and row that writes its views.
+
+        Whatever does not depend on the image is looked up here, once.
+        """
+        run = self._kernels.run
+        prepared = self._prepared
+        work = scratch().work.view(np.int32)
         views = []
-        for rows, encoding, (images, erasures) in zip(drawn.rows, self._encodings, targets):
-            batch = None if images.dtype.hasobject else images.reshape(-1).view(np.uint8)
-            views.append((rows, *encoding, batch, images))
-            if erasures is not None:
-                erasures[rows[:, 0, op.KIND] != op.END] = b""
-                for row in np.flatnonzero((rows[..., op.KIND] == op.ERASE).any(1)).tolist():
-                    erasures[row] = rows[row, rows[row, :, op.KIND] == op.ERASE].tobytes()
+        for operations, encoding, target in zip(drawn.operations, self._encodings, targets):
+            batch = None
+            if not target.images.dtype.hasobject:
+                batch = target.images.reshape(-1).view(np.uint8)
+            views.append((operations, encoding, batch, target.images))
+            if target.erasures is not None:
+                _fill_erasures(operations, target.erasures)
 
-        def write(words: Array, row: int) -> None:
-            for rows, tables, item_size, planar, batch, images in views:
-                out, slot = batch, row
-                if out is None:
-                    images[row] = _new_image(rows[row], Encoding(tables, item_size, planar))
-                    out, slot = images[row].reshape(-1).view(np.uint8), 0
-                run(words, places, rows, row, work, prepared, tables, item_size, planar, out, slot)
+        def write(pixels: Array, row: int) -> None:
+            for operations, encoding, batch, images in views:
+                if batch is None:  # Sizes vary, so each image is a batch of its own.
+                    images[row] = _new_image(operations[row], encoding)
+                    out = images[row].reshape(-1).view(np.uint8)
+                    out_row = 0
+                else:
+                    out = batch
+                    out_row = row
+                tables, item_size, planar = encoding
+                run(
+                    pixels,
+                    regions,
+                    operations,
+                    row,
+                    work,
+                    prepared,
+                    tables,
+                    item_size,
+                    planar,
+                    out,
+                    out_row,
+                )
 
         return write
 
 
-def _words(rgba: Bytes) -> Array:
+def _fill_erasures(operations: Rows, erasures: Array) -> None:
+    """Store the bytes of the `ERASE` operations of each image that has been drawn."""
+    kinds = operations[..., op.KIND]
+    is_drawn = kinds[:, 0] != op.END
+    erasures[is_drawn] = b""
+    is_erase = kinds == op.ERASE
+    for row in np.flatnonzero(is_erase.any(axis=1)).tolist():
+        erasures[row] = operations[row, is_erase[row]].tobytes()
+
+
+def _as_packed_pixels(rgba: Bytes) -> Array:
+    """Return an image as the kernels take it: flat, with an int32 for each pixel."""
     return np.ascontiguousarray(rgba).reshape(-1).view(np.int32)
 
 
-def _new_image(rows: Rows, encoding: Encoding) -> Array:
-    end = rows[rows[:, op.KIND].argmin()]
-    size, channels = (int(end[op.HEIGHT]), int(end[op.WIDTH])), encoding.tables.shape[1]
-    shape = (channels, *size) if encoding.planar else (*size, channels)
-    return np.empty(shape, "u1" if encoding.item_size == 1 else f"i{encoding.item_size}")
+def _new_image(operations: Rows, encoding: Encoding) -> Array:
+    """Allocate the result of one image's operations, as integers that hold its values' bits."""
+    end = operations[operations[:, op.KIND].argmin()]  # END is the lowest kind.
+    height = int(end[op.HEIGHT])
+    width = int(end[op.WIDTH])
+    channels = encoding.tables.shape[1]
+    dtype = "u1" if encoding.item_size == 1 else f"i{encoding.item_size}"
+    if encoding.planar:
+        return np.empty((channels, height, width), dtype)
+    return np.empty((height, width, channels), dtype)
 
 
-def _unsuited(rows: Rows, stored: Ints) -> Any:
-    """Return the error for an image whose operations end in a failure."""
-    failure = rows[rows[:, op.KIND].argmax()].astype(np.int64)
-    found, wanted = (" x ".join(map(str, failure[at : at + 2])) for at in (op.HEIGHT, op.INSET))
+def _size_error(operations: Rows, stored_size: Ints) -> TFBridgeError:
+    """Return the error for an image whose operations end in `TOO_SMALL` or `TOO_LARGE`."""
+    failure = operations[operations[:, op.KIND].argmax()].astype(np.int64)  # The highest kinds.
+    found = f"{failure[op.HEIGHT]} x {failure[op.WIDTH]}"
+    wanted = f"{failure[op.INSET]} x {failure[op.INSET + 1]}"
     if failure[op.KIND] == op.TOO_LARGE:
         return limits.refusal("image_pixels", f"more while resizing {found} to {wanted}")
     if not failure[op.INSET]:
         problem = "which a resize would leave with none. Give it a fixed height and width"
     else:
         problem = f"where it needs {wanted}. Resize or pad before it, as pad_if_needed=True does"
+    height, width = stored_size
     return FeatureError(
-        f"the image of {stored[0]} x {stored[1]} is too small for the transform: a step gets "
+        f"the image of {height} x {width} is too small for the transform: a step gets "
         f"{found} pixels, {problem}."
     )

@@ -1,6 +1,8 @@
-"""The reference for `Images`: each operation as a call of Pillow's, or of torchvision's.
+"""The Python backend of `Images`, which runs each operation as a call of Pillow or torchvision.
 
-Operations on tensors come only from torchvision's transforms, so that library is there for them.
+It is an `AugmentKernels` (see `protocols.py`), and the reference that Numba's kernels must equal.
+An image here is uint8 of [H, W, 3], and a `row` is one operation. Operations on tensors come only
+from torchvision's transforms, so that library is installed whenever they need it.
 """
 
 from __future__ import annotations
@@ -19,12 +21,15 @@ from tfbridge.images.augment.drawing.operations import Rows
 
 __all__ = ["draw", "jpegs", "prepare", "run", "run_jpegs"]
 
-jpegs = run_jpegs = None  # Pillow resizes whole images.
+# Pillow resizes whole images, so this backend does not decode parts of JPEGs.
+jpegs = None
+run_jpegs = None
 
 _PILLOW_FILTERS = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 _LEVELS = np.arange(256)
 
-_ON_PILLOW: dict[int, Callable[[Image.Image, float], Image.Image]] = {
+# These take an image and the operation's amount.
+_PILLOW_FUNCTIONS: dict[int, Callable[[Image.Image, float], Image.Image]] = {
     op.BRIGHTNESS: lambda image, factor: ImageEnhance.Brightness(image).enhance(factor),
     op.CONTRAST: lambda image, factor: ImageEnhance.Contrast(image).enhance(factor),
     op.SATURATION: lambda image, factor: ImageEnhance.Color(image).enhance(factor),
@@ -33,27 +38,28 @@ _ON_PILLOW: dict[int, Callable[[Image.Image, float], Image.Image]] = {
     op.EQUALIZE: lambda image, _: ImageOps.equalize(image),
     op.BOX_BLUR: lambda image, sigma: image.filter(ImageFilter.GaussianBlur(sigma)),
 }
-_ON_TENSORS = {
+_TORCHVISION_FUNCTIONS = {
     op.BRIGHTNESS: "adjust_brightness",
     op.CONTRAST: "adjust_contrast",
     op.SATURATION: "adjust_saturation",
     op.SHARPNESS: "adjust_sharpness",
     op.TENSOR_HUE: "adjust_hue",
 }
-_NEW_LEVELS: dict[int, Callable[[float], Any]] = {
+# These take the amount, and return the new value of each level.
+_LEVEL_TABLES: dict[int, Callable[[float], Array]] = {
     op.SOLARIZE: lambda limit: np.where(limit > _LEVELS, _LEVELS, 255 - _LEVELS),
-    op.SOLARIZE_ADD: lambda added: np.minimum(_LEVELS + added * (_LEVELS < 128), 255),
-    op.POSTERIZE: lambda bits: _LEVELS & 0xFF00 >> min(max(int(bits), 0), 8),
+    op.SOLARIZE_ADD: lambda added: np.minimum(_LEVELS + np.where(_LEVELS < 128, added, 0), 255),
+    op.POSTERIZE: lambda bits: _LEVELS & (0xFF00 >> min(max(int(bits), 0), 8)),
 }
 
 
 def prepare(kinds: Collection[int]) -> None:
-    """Nothing needs compiling."""
+    """Do nothing, as this backend compiles nothing."""
 
 
 def run(
     source: NDArray[np.int32],
-    places: Ints,
+    regions: Ints,
     drawn: Rows,
     number: int,
     work: NDArray[np.int32],
@@ -62,54 +68,79 @@ def run(
     item_size: int,
     planar: bool,
     batch: Bytes,
-    slot: int,
+    batch_row: int,
 ) -> None:
-    height, width = places[number, 2:].tolist()
+    """Run the operations of image `number`, and write the result as that row of `batch`."""
+    _, _, height, width = regions[number].tolist()
     image = source[: height * width].view(np.uint8).reshape(height, width, 4)[..., :3]
-    rows = drawn[number][drawn[number, :, op.KIND] != op.END]
-    for row in rows[rows[:, op.KIND] != op.ERASE]:
-        image = _applied(np.ascontiguousarray(image), row)
-    channels = np.arange(tables.shape[1])
-    values = image[..., : len(channels)]
-    values = tables[0, channels, values] if item_size > 1 else values
-    for row in rows[rows[:, op.KIND] == op.ERASE] if item_size > 1 else ():
-        pixels = np.arange(values[..., 0].size).reshape(*values.shape[:2], 1)[_inset(row)]
-        noise = op.noise_place(int(row[op.KEY]), 3 * pixels * int(row[op.IS_PER_PIXEL]) + channels)
-        values[_inset(row)] = tables[int(row[op.TABLE]), channels, noise]
-    out = batch.view(f"u{item_size}").reshape(-1, values.size)[slot]
-    out[:] = (values.transpose(2, 0, 1) if planar else values).ravel()
+    rows = drawn[number]
+    kinds = rows[:, op.KIND]
+    for row in rows[(kinds != op.END) & (kinds != op.ERASE)]:
+        image = _apply(np.ascontiguousarray(image), row)
+
+    num_channels = tables.shape[1]
+    values: Array = image[..., :num_channels]
+    if item_size > 1:  # uint8 is neither looked up nor erased.
+        values = tables[0, np.arange(num_channels), values]
+        for row in rows[kinds == op.ERASE]:
+            _erase(values, row, tables)
+    if planar:
+        values = values.transpose(2, 0, 1)
+    batch.view(f"u{item_size}").reshape(-1, values.size)[batch_row] = values.ravel()
 
 
-def _applied(image: Bytes, row: Rows) -> Array:
-    kind, amount = int(row[op.KIND]), float(row[op.AMOUNT])
-    if kind in _OTHERS:
-        return _OTHERS[kind](image, row)
-    if kind in _NEW_LEVELS:
-        return np.array(_NEW_LEVELS[kind](amount), np.uint8)[image]
-    if row[op.ON_TENSOR] and kind in _ON_TENSORS:
-        return _as_tensor(image, _ON_TENSORS[kind], amount)
+def _apply(image: Bytes, row: Rows) -> Array:
+    """Return the result of any operation but `ERASE`."""
+    kind = int(row[op.KIND])
+    amount = float(row[op.AMOUNT])
+    if kind in _ROW_FUNCTIONS:
+        return _ROW_FUNCTIONS[kind](image, row)
+    if kind in _LEVEL_TABLES:
+        return np.array(_LEVEL_TABLES[kind](amount), np.uint8)[image]
+    if row[op.ON_TENSOR] and kind in _TORCHVISION_FUNCTIONS:
+        return _call_torchvision(image, _TORCHVISION_FUNCTIONS[kind], amount)
     if row[op.ON_TENSOR] and kind == op.AUTOCONTRAST:
-        return _as_tensor(image, "autocontrast")
-    return np.asarray(_ON_PILLOW[kind](Image.fromarray(image), amount))
+        return _call_torchvision(image, "autocontrast")
+    return np.asarray(_PILLOW_FUNCTIONS[kind](Image.fromarray(image), amount))
+
+
+def _erase(values: Array, row: Rows, tables: NDArray[np.uint32]) -> None:
+    """Fill a rectangle of output values with noise, in place."""
+    height, width, num_channels = values.shape
+    channels = np.arange(num_channels)
+    pixels = np.arange(height * width).reshape(height, width, 1)[_rectangle(row)]
+    noise_step = int(row[op.IS_PER_PIXEL])  # With 0, all pixels get the noise of the first.
+    entries = op.noise_place(int(row[op.KEY]), 3 * pixels * noise_step + channels)
+    values[_rectangle(row)] = tables[int(row[op.TABLE]), channels, entries]
 
 
 def _pair(row: Rows, column: int) -> tuple[int, int]:
+    """Return the vertical and the horizontal value that start at this column."""
     return int(row[column]), int(row[column + 1])
 
 
-def _area(row: Rows, at: int, size: int) -> tuple[slice, ...]:
-    return tuple(slice(own, own + count) for own, count in zip(_pair(row, at), _pair(row, size)))
+def _slices(row: Rows, start_column: int, size_column: int) -> tuple[slice, slice]:
+    """Return the index of the part of an image whose start and size are at these columns."""
+    top, left = _pair(row, start_column)
+    height, width = _pair(row, size_column)
+    return slice(top, top + height), slice(left, left + width)
 
 
-def _inset(row: Rows) -> tuple[slice, ...]:
-    return _area(row, op.INSET_AT, op.INSET)
+def _rectangle(row: Rows) -> tuple[slice, slice]:
+    return _slices(row, op.INSET_AT, op.INSET)
 
 
 def _colour(row: Rows) -> tuple[int, ...]:
+    """Return an operation's colour as red, green and blue."""
     return tuple(int(row[op.COLOUR]).to_bytes(3, "little"))
 
 
-def _as_tensor(image: Bytes, function: str, *arguments: Any, **options: Any) -> Array:
+def _matrix(row: Rows) -> list[float]:
+    return [float(term) for term in row[op.MATRIX : op.MATRIX + 6]]
+
+
+def _call_torchvision(image: Bytes, function: str, *arguments: object, **options: object) -> Array:
+    """Apply the named function of `v2.functional` to the image as a tensor."""
     import torch
     from torchvision.transforms.v2 import functional
 
@@ -119,65 +150,89 @@ def _as_tensor(image: Bytes, function: str, *arguments: Any, **options: Any) -> 
 
 
 def _resample(image: Bytes, row: Rows) -> Array:
-    image, size, kind = image[_area(row, op.BOX_AT, op.BOX)], _pair(row, op.RESIZED), row[op.FILTER]
-    if kind < op.TENSOR_NEAREST:
-        image = np.asarray(Image.fromarray(image).resize(size[::-1], _PILLOW_FILTERS[int(kind)]))
+    box = image[_slices(row, op.BOX_AT, op.BOX)]
+    height, width = _pair(row, op.RESIZED)
+    filter_kind = int(row[op.FILTER])
+    if filter_kind < op.TENSOR_NEAREST:
+        pillow_filter = _PILLOW_FILTERS[filter_kind]
+        resized = np.asarray(Image.fromarray(box).resize((width, height), pillow_filter))
     else:
         from torchvision.transforms import InterpolationMode
 
-        mode = InterpolationMode(op.TENSOR_FILTERS[int(kind) - op.TENSOR_NEAREST])
-        image = _as_tensor(image, "resize", list(size), mode, antialias=True)
-    flipped = tuple(axis for axis in range(2) if row[op.FLIP + axis])
-    return np.flip(image[_area(row, op.WINDOW_AT, op.HEIGHT)], flipped)
+        mode = InterpolationMode(op.TENSOR_FILTERS[filter_kind - op.TENSOR_NEAREST])
+        resized = _call_torchvision(box, "resize", [height, width], mode, antialias=True)
+    window = resized[_slices(row, op.WINDOW_AT, op.HEIGHT)]
+    flipped_axes = tuple(axis for axis in range(2) if row[op.FLIP + axis])
+    return np.flip(window, flipped_axes)
 
 
 def _pad(image: Bytes, row: Rows) -> Array:
-    sides = zip(_pair(row, op.INSET_AT), _pair(row, op.INSET), _pair(row, op.HEIGHT))
-    added = [(before, whole - size - before) for before, size, whole in sides]
-    if row[op.PAD_MODE] != op.CONSTANT:
-        mode: Any = op.PAD_MODES[int(row[op.PAD_MODE])]
-        return np.pad(image, [*added, (0, 0)], mode)
-    padded = np.full((*_pair(row, op.HEIGHT), 3), _colour(row), np.uint8)
-    padded[_inset(row)] = image
-    return padded
+    height, width = _pair(row, op.HEIGHT)
+    if row[op.PAD_MODE] == op.CONSTANT:
+        padded = np.full((height, width, 3), _colour(row), np.uint8)
+        padded[_rectangle(row)] = image
+        return padded
+    rows, columns = _rectangle(row)
+    padding = [(rows.start, height - rows.stop), (columns.start, width - columns.stop), (0, 0)]
+    mode: Any = op.PAD_MODES[int(row[op.PAD_MODE])]  # NumPy's stubs want a literal.
+    return np.pad(image, padding, mode)
 
 
 def _cover(image: Bytes, row: Rows) -> Array:
     covered = image.copy()
-    covered[_inset(row)] = _colour(row)
+    covered[_rectangle(row)] = _colour(row)
     return covered
 
 
 def _warp(image: Bytes, row: Rows) -> Array:
-    size, matrix = _pair(row, op.HEIGHT)[::-1], row[op.MATRIX : op.MATRIX + 6].tolist()
-    how = Image.Transform.AFFINE, matrix, _PILLOW_FILTERS[int(row[op.FILTER])]
-    return np.asarray(Image.fromarray(image).transform(size, *how, fillcolor=_colour(row)))
+    height, width = _pair(row, op.HEIGHT)
+    pillow_filter = _PILLOW_FILTERS[int(row[op.FILTER])]
+    warped = Image.fromarray(image).transform(
+        (width, height), Image.Transform.AFFINE, _matrix(row), pillow_filter, fillcolor=_colour(row)
+    )
+    return np.asarray(warped)
 
 
 def _tensor_warp(image: Bytes, row: Rows) -> Array:
+    """Recover the rotation, or the shear and the shift, from the matrix, and apply that."""
     from torchvision.transforms import InterpolationMode
 
-    _, b, c, d, e, f = row[op.MATRIX : op.MATRIX + 6].tolist()
+    _, xy, x0, yx, yy, y0 = _matrix(row)
     mode = InterpolationMode("nearest" if row[op.FILTER] == op.NEAREST else "bilinear")
-    options = {"interpolation": mode, "fill": list(_colour(row)) if row[op.COLOUR] >= 0 else None}
-    if e != 1:
-        return _as_tensor(image, "rotate", float(np.degrees(np.arctan2(d, e))), **options)
-    shear = np.degrees(np.arctan([b, d])).tolist()
-    return _as_tensor(image, "affine", 0.0, [-c, -f], 1.0, shear, center=[0, 0], **options)
+    fill = None
+    if row[op.COLOUR] != op.NO_COLOUR:
+        fill = list(_colour(row))
+    if yy != 1:
+        angle = float(np.degrees(np.arctan2(yx, yy)))
+        return _call_torchvision(image, "rotate", angle, interpolation=mode, fill=fill)
+    return _call_torchvision(
+        image,
+        "affine",
+        angle=0.0,
+        translate=[-x0, -y0],
+        scale=1.0,
+        shear=np.degrees(np.arctan([xy, yx])).tolist(),
+        center=[0, 0],
+        interpolation=mode,
+        fill=fill,
+    )
 
 
 def _hue(image: Bytes, row: Rows) -> Array:
-    hue, *others = Image.fromarray(image).convert("HSV").split()
-    turned = hue.point(((_LEVELS + int(row[op.AMOUNT] * 255)) % 256).tolist())
-    return np.asarray(Image.merge("HSV", [turned, *others]).convert("RGB"))
+    hue, saturation, value = Image.fromarray(image).convert("HSV").split()
+    shift = int(row[op.AMOUNT] * 255)
+    new_hue = hue.point(((_LEVELS + shift) % 256).tolist())
+    return np.asarray(Image.merge("HSV", [new_hue, saturation, value]).convert("RGB"))
 
 
 def _gaussian_blur(image: Bytes, row: Rows) -> Array:
-    size = list(_pair(row, op.KERNEL)[::-1])
-    return _as_tensor(image, "gaussian_blur", size, [float(row[op.AMOUNT])] * 2)
+    height, width = _pair(row, op.KERNEL)
+    sigma = float(row[op.AMOUNT])
+    return _call_torchvision(image, "gaussian_blur", [width, height], [sigma, sigma])
 
 
-_OTHERS: dict[int, Callable[[Bytes, Rows], Array]] = {
+# These need more of the operation's row than its amount, or more than one call.
+_ROW_FUNCTIONS: dict[int, Callable[[Bytes, Rows], Array]] = {
     op.RESAMPLE: _resample,
     op.PAD: _pad,
     op.COVER: _cover,

@@ -1,7 +1,10 @@
-"""Operations: what is done to one image, with every random choice already made.
+"""The layout of operations: what is done to one image, with every random choice already made.
 
 An image's operations are rows of float64. The first is a `RESAMPLE`, any `ERASE` rows come after
 all others, and `END` closes the list. Every row has the height and width of its result.
+
+A level is the value of one channel of one pixel, from 0 to 255. Axis 0 is vertical, and 1 is
+horizontal.
 """
 
 from __future__ import annotations
@@ -13,11 +16,12 @@ from numpy.typing import NDArray
 
 Rows = NDArray[np.float64]
 
+# The kinds of operation. Those named TENSOR follow torchvision's arithmetic for tensors.
 (
     END,
-    RESAMPLE,
+    RESAMPLE,  # Cut out a box, resize it, keep a window of the result, and flip that.
     PAD,
-    COVER,  # A rectangle of one colour.
+    COVER,  # Fill a rectangle with one colour.
     WARP,
     TENSOR_WARP,
     BRIGHTNESS,
@@ -33,38 +37,66 @@ Rows = NDArray[np.float64]
     EQUALIZE,
     GAUSSIAN_BLUR,
     BOX_BLUR,  # Pillow's approximation of a Gaussian.
-    ERASE,  # A rectangle of output values, after the conversion to floats.
+    ERASE,  # Fill a rectangle with output values, after the conversion to floats.
     TOO_SMALL,  # These two take the place of END where the image does not suit the transform.
     TOO_LARGE,
 ) = range(22)
 
+# The columns of every row. A pair is two columns: one for the vertical axis, and then one for the
+# horizontal axis. So HEIGHT also serves as the pair that is the size of the result.
 COLUMNS = 15
 KIND, HEIGHT, WIDTH = range(3)
-# RESAMPLE cuts out a box, resizes it, keeps a window of the result and flips that. Each of these is
-# the column for the vertical axis, and the next is for the horizontal one.
-BOX_AT, BOX, RESIZED, WINDOW_AT, FLIP = range(3, 13, 2)
-FILTER, IS_VERTICAL_FIRST = 13, 14
-# Other kinds give the same columns other meanings. A colour is 0xBBGGRR.
-AMOUNT, ON_TENSOR, KERNEL = 3, 4, 5  # Of pixel operations; KERNEL is a pair.
-INSET_AT, INSET, PAD_MODE, COLOUR = 3, 5, 7, 9  # Of PAD's source, or of a rectangle.
-MATRIX = 3  # Of warps, with COLOUR and FILTER: six numbers, from the result to the source.
-TABLE, KEY, IS_PER_PIXEL = 7, 8, 9  # Of ERASE.
 
+# The other columns of RESAMPLE.
+BOX_AT = 3  # A pair: where the box starts in the source.
+BOX = 5  # A pair: the size of the box.
+RESIZED = 7  # A pair: the size that the box is resized to.
+WINDOW_AT = 9  # A pair: where the window starts in the resized box.
+FLIP = 11  # A pair: whether the axis is flipped.
+FILTER = 13
+IS_VERTICAL_FIRST = 14
+
+# Of the operations that change colours or sharpness.
+AMOUNT = 3
+ON_TENSOR = 4  # Whether to follow the arithmetic for tensors, and not Pillow's.
+KERNEL = 5  # A pair: the size of a blur's kernel.
+
+# Of PAD, COVER and ERASE. Their rectangle is where PAD's source goes, or what the others fill.
+INSET_AT = 3  # A pair: where the rectangle starts.
+INSET = 5  # A pair: the size of the rectangle. In a failure, it is the size that was asked for.
+PAD_MODE = 7
+COLOUR = 9  # As 0xBBGGRR.
+
+# Of warps, which also have COLOUR and FILTER. The six numbers take a point of the result to the
+# source: x to xx * x + xy * y + x0, and y to yx * x + yy * y + y0.
+MATRIX = 3
+
+# Of ERASE.
+TABLE = 7  # Which table of the `Encoding` it takes values from.
+KEY = 8  # The seed of its noise.
+IS_PER_PIXEL = 9  # Whether each pixel has its own noise, and not just each channel.
+
+# The values of FILTER.
 NEAREST, BILINEAR, BICUBIC = range(3)  # Pillow's.
 TENSOR_NEAREST, TENSOR_NEAREST_EXACT, TENSOR_BILINEAR, TENSOR_BICUBIC = range(3, 7)
 TENSOR_FILTERS = "nearest", "nearest-exact", "bilinear", "bicubic"
-PAD_MODES = "constant", "edge", "reflect", "symmetric"
+# The values of PAD_MODE.
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
+PAD_MODES = "constant", "edge", "reflect", "symmetric"
 NO_COLOUR = -1
 
-TABLE_SIZE = 1 << 14
+_TABLE_BITS = 14
+TABLE_SIZE = 1 << _TABLE_BITS
 
 
 class Encoding(NamedTuple):
     """How levels become output values.
 
-    `tables` is [tables, channels, TABLE_SIZE], and holds each value's bits. The first table has the
-    value of each level. The others have what an `ERASE` draws from.
+    Attributes:
+        tables: the bits of each value, as [tables, channels, TABLE_SIZE]. The first table has the
+            value of each level. The others have the values that an `ERASE` draws from.
+        item_size: the bytes in one output value.
+        planar: whether the output is [C, H, W], and not [H, W, C].
     """
 
     tables: NDArray[np.uint32]
@@ -72,13 +104,13 @@ class Encoding(NamedTuple):
     planar: bool
 
 
-def noise_place(key: Any, place: Any) -> Any:
-    """Return where in its table an erased value comes from, given its place in the image.
+def noise_place(key: Any, position: Any) -> Any:
+    """Hash the position of an erased value in its image to an index into a table of noise.
 
-    Both are below 2**32, and may be integers, or int64 arrays or tensors.
+    Both arguments are below 2**32, and may be integers, or int64 arrays or tensors.
     """
-    mixed = (place * 0x3C6EF373 + key) & 0xFFFFFFFF
-    mixed = ((mixed ^ mixed >> 16) * 0x7FEB352D) & 0xFFFFFFFF
-    mixed = ((mixed ^ key ^ mixed >> 15) * 0x2C1B3C6D) & 0xFFFFFFFF
-    mixed = ((mixed ^ mixed >> 15) * 0x297A2D39) & 0xFFFFFFFF
-    return mixed >> 18
+    mixed = (position * 0x3C6EF373 + key) & 0xFFFFFFFF
+    mixed = ((mixed ^ (mixed >> 16)) * 0x7FEB352D) & 0xFFFFFFFF
+    mixed = ((mixed ^ key ^ (mixed >> 15)) * 0x2C1B3C6D) & 0xFFFFFFFF
+    mixed = ((mixed ^ (mixed >> 15)) * 0x297A2D39) & 0xFFFFFFFF
+    return mixed >> (32 - _TABLE_BITS)

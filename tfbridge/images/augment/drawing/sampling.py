@@ -1,7 +1,7 @@
-"""The random choices of torchvision's and timm's transforms, with their distributions.
+"""The random choices of torchvision's and timm's transforms, with the same distributions.
 
 The same source runs as plain Python and under Numba. Saved states rely on every draw staying as it
-is, and on their order.
+is, and on their order. `arguments` are those of an instruction, as `code` lists them.
 """
 
 from __future__ import annotations
@@ -12,105 +12,164 @@ import numpy as np
 from numpy import uint64 as u64
 
 from tfbridge.arrays import UInts
+from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.philox import HALF, LOW, words
 
-Stream = UInts  # A record's seed, the number of its view, and the count of draws so far.
+# The state of a generator: a record's seed, the number of its view, and the count of draws so far.
+RandomState = UInts
+SEED, VIEW, NUM_DRAWS = range(3)
 
-_ATTEMPTS = 10
-
-
-def fraction(stream: Stream) -> float:
-    """Draw a number from 0 up to 1."""
-    seed = stream[0]
-    high, low, _, _ = words(stream[2], stream[1], u64(0), u64(0), seed & LOW, seed >> HALF)
-    stream[2] += u64(1)
-    return float(high << u64(21) | low >> u64(11)) / 2.0**53
+_ATTEMPTS = 10  # To find a box that fits, as both libraries make.
 
 
-def uniform(stream: Stream, low: float, high: float) -> float:
-    return low if low == high else low + (high - low) * fraction(stream)
+def random(state: RandomState) -> float:
+    """Draw a number that is at least 0 and below 1."""
+    seed = state[SEED]
+    high, low, _, _ = words(state[NUM_DRAWS], state[VIEW], u64(0), u64(0), seed & LOW, seed >> HALF)
+    state[NUM_DRAWS] += u64(1)
+    top_53_bits = (high << u64(21)) | (low >> u64(11))
+    return float(top_53_bits) / 2.0**53
 
 
-def log_uniform(stream: Stream, low: float, high: float) -> float:
-    return math.exp(uniform(stream, math.log(low), math.log(high)))
+def uniform(state: RandomState, low: float, high: float) -> float:
+    """Draw a number between the bounds. If they are equal, no random number is used."""
+    if low == high:
+        return low
+    return low + (high - low) * random(state)
 
 
-def up_to(stream: Stream, most: int) -> int:
-    """Draw an integer from 0 to `most`, both included."""
-    return int(fraction(stream) * (most + 1))
+def log_uniform(state: RandomState, low: float, high: float) -> float:
+    """Draw a number between the bounds, whose logarithm is uniform."""
+    return math.exp(uniform(state, math.log(low), math.log(high)))
 
 
-def normal(stream: Stream) -> float:
-    radius = math.sqrt(-2 * math.log(1 - fraction(stream)))
-    return radius * math.cos(2 * math.pi * fraction(stream))
+def integer_up_to(state: RandomState, maximum: int) -> int:
+    """Draw an integer from 0 to `maximum`, both included."""
+    return int(random(state) * (maximum + 1))
 
 
-def rounded(value: float) -> int:
-    """Round as Python does: a half goes to the even side."""
+def normal(state: RandomState) -> float:
+    """Draw from the standard normal distribution, by the Box-Muller transform."""
+    radius = math.sqrt(-2 * math.log(1 - random(state)))
+    return radius * math.cos(2 * math.pi * random(state))
+
+
+def round_half_even(value: float) -> int:
+    """Round to an integer as Python does."""
     return int(np.rint(value))
 
 
-def option(stream: Stream, options: Rows, taken: int) -> int:
-    """Draw one of some `OPTION` rows by weight, but none whose bit is set in `taken`."""
-    total, chosen = 0.0, 0
-    for number in range(len(options)):
-        total += 0.0 if taken and taken >> number & 1 else options[number, 1]
-    left = total * fraction(stream)
-    for number in range(len(options)):
-        if left >= 0 and options[number, 1] > 0 and not (taken and taken >> number & 1):
-            chosen, left = number, left - options[number, 1]
+def choose_option(state: RandomState, options: Rows, excluded: int) -> int:
+    """Draw the index of an `OPTION` instruction by weight, but none whose bit is in `excluded`."""
+    total = 0.0
+    for index in range(len(options)):
+        # With nothing excluded there may be more options than bits, so 0 is never shifted.
+        if not (excluded and (excluded >> index) & 1):
+            total += options[index, code.OPTION_WEIGHT]
+    remaining = total * random(state)
+    chosen = 0
+    for index in range(len(options)):
+        weight = options[index, code.OPTION_WEIGHT]
+        if remaining >= 0 and weight > 0 and not (excluded and (excluded >> index) & 1):
+            chosen = index
+            remaining -= weight
     return chosen
 
 
-def box(stream: Stream, height: int, width: int, bounds: Rows) -> tuple[int, int, int, int]:
-    """Draw the top, left, height and width of a random resized crop."""
-    least, most = bounds[2], bounds[3]
-    for _ in range(_ATTEMPTS):
-        area = height * width * uniform(stream, bounds[0], bounds[1])
-        ratio = log_uniform(stream, least, most)
-        h, w = rounded(math.sqrt(area / ratio)), rounded(math.sqrt(area * ratio))
-        if 0 < h <= height and 0 < w <= width:
-            return up_to(stream, height - h), up_to(stream, width - w), h, w
-    least, most, h, w = min(least, most), max(least, most), height, width
-    if width / height < least:
-        h = max(rounded(width / least), 1)
-    elif width / height > most:
-        w = max(rounded(height * most), 1)
-    return (height - h) // 2, (width - w) // 2, h, w
-
-
-def patch(
-    stream: Stream, height: int, width: int, bounds: Rows, count: int
+def crop_box(
+    state: RandomState, height: int, width: int, arguments: Rows
 ) -> tuple[int, int, int, int]:
-    """Draw one of `count` rectangles to erase. It is empty if none that was tried fits."""
+    """Draw the top, left, height and width of a random resized crop."""
+    min_share = arguments[0]
+    max_share = arguments[1]
+    min_ratio = arguments[2]
+    max_ratio = arguments[3]
     for _ in range(_ATTEMPTS):
-        area = height * width * uniform(stream, bounds[0], bounds[1]) / count
-        ratio = log_uniform(stream, bounds[2], bounds[3])
-        h, w = rounded(math.sqrt(area * ratio)), rounded(math.sqrt(area / ratio))
-        if h < height and w < width:
-            return up_to(stream, height - h), up_to(stream, width - w), h, w
+        area = height * width * uniform(state, min_share, max_share)
+        ratio = log_uniform(state, min_ratio, max_ratio)
+        box_height = round_half_even(math.sqrt(area / ratio))
+        box_width = round_half_even(math.sqrt(area * ratio))
+        if 0 < box_height <= height and 0 < box_width <= width:
+            top = integer_up_to(state, height - box_height)
+            left = integer_up_to(state, width - box_width)
+            return top, left, box_height, box_width
+
+    # Fall back to the largest central box of an allowed ratio. The bounds may be in either order.
+    narrowest = min(min_ratio, max_ratio)
+    widest = max(min_ratio, max_ratio)
+    box_height = height
+    box_width = width
+    if width / height < narrowest:
+        box_height = max(round_half_even(width / narrowest), 1)
+    elif width / height > widest:
+        box_width = max(round_half_even(height * widest), 1)
+    return (height - box_height) // 2, (width - box_width) // 2, box_height, box_width
+
+
+def erase_box(
+    state: RandomState, height: int, width: int, arguments: Rows, num_boxes: int
+) -> tuple[int, int, int, int]:
+    """Draw the top, left, height and width of a box to erase. It is empty if no attempt fits."""
+    min_share = arguments[0]
+    max_share = arguments[1]
+    min_ratio = arguments[2]
+    max_ratio = arguments[3]
+    for _ in range(_ATTEMPTS):
+        area = height * width * uniform(state, min_share, max_share) / num_boxes
+        ratio = log_uniform(state, min_ratio, max_ratio)
+        box_height = round_half_even(math.sqrt(area * ratio))
+        box_width = round_half_even(math.sqrt(area / ratio))
+        if box_height < height and box_width < width:
+            top = integer_up_to(state, height - box_height)
+            left = integer_up_to(state, width - box_width)
+            return top, left, box_height, box_width
     return 0, 0, 0, 0
 
 
-def by_short_side(height: int, width: int, side: int, most: int) -> tuple[int, int]:
-    """Return the size that torchvision's `Resize` gives for one number, or for `max_size` alone."""
-    short, long = min(height, width), max(height, width)
-    if side:
-        short, long = side, int(side * long / short)
-    if most and (long > most or not side):
-        short, long = int(most * short / long), most
-    return (long, short) if width <= height else (short, long)
+def by_short_side(height: int, width: int, short_side: int, max_size: int) -> tuple[int, int]:
+    """Return the size that torchvision's `Resize` gives for one side. 0 stands for None."""
+    short = min(height, width)
+    long = max(height, width)
+    if short_side:
+        long = int(short_side * long / short)
+        short = short_side
+    if max_size and (long > max_size or not short_side):
+        short = int(max_size * short / long)
+        long = max_size
+    if width <= height:
+        return long, short
+    return short, long
 
 
-def fitted(stream: Stream, height: int, width: int, arguments: Rows) -> tuple[int, int]:
+def size_keeping_ratio(
+    state: RandomState, height: int, width: int, arguments: Rows
+) -> tuple[int, int]:
     """Draw the size that timm's `ResizeKeepRatio` gives."""
-    down, across, longest = height / arguments[0], width / arguments[1], arguments[2]
-    ratio = max(down, across) * longest + min(down, across) * (1.0 - longest)
-    scale = stretch = 1.0
-    if fraction(stream) < arguments[3]:
-        scale = uniform(stream, arguments[4], arguments[5])
-        scale = 1.0 / math.sqrt(scale) if arguments[6] else scale
-    if fraction(stream) < arguments[7]:
-        stretch = math.sqrt(log_uniform(stream, arguments[8], arguments[9]))
-    return rounded(height * (scale / stretch) / ratio), rounded(width * (scale * stretch) / ratio)
+    target_height = arguments[0]
+    target_width = arguments[1]
+    longest = arguments[2]
+    scale_probability = arguments[3]
+    min_scale = arguments[4]
+    max_scale = arguments[5]
+    scales_area = arguments[6]
+    aspect_probability = arguments[7]
+    min_aspect = arguments[8]
+    max_aspect = arguments[9]
+
+    height_ratio = height / target_height
+    width_ratio = width / target_width
+    larger_ratio = max(height_ratio, width_ratio)
+    smaller_ratio = min(height_ratio, width_ratio)
+    ratio = larger_ratio * longest + smaller_ratio * (1.0 - longest)
+    scale = 1.0
+    if random(state) < scale_probability:
+        scale = uniform(state, min_scale, max_scale)
+        if scales_area:
+            scale = 1.0 / math.sqrt(scale)
+    widening = 1.0
+    if random(state) < aspect_probability:
+        widening = math.sqrt(log_uniform(state, min_aspect, max_aspect))
+    new_height = round_half_even(height * (scale / widening) / ratio)
+    new_width = round_half_even(width * (scale * widening) / ratio)
+    return new_height, new_width

@@ -1,45 +1,66 @@
-"""The operations that move pixels about: padding, covering, and affine warps."""
+"""The operations that move or replace pixels: padding, covering, and affine warps.
+
+A warp takes the pixel at x and y from xx * x + xy * y + x0 and yx * x + yy * y + y0 in the source.
+Indexes are cast to uint64 in inner loops, so that Numba does not test them for being negative.
+"""
+
+# Vector arithmetic exists only under Numba, so mypy cannot tell the types of its results.
+# mypy: disable-error-code="no-any-return"
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy import float32 as f32
 from numpy import float64 as f64
 
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.primitives.vectors import bytes_of, cast, word_of
+from tfbridge.backends.numba.primitives.vectors import Vector, bytes_of, cast, word_of
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
-from tfbridge.images.augment.kernels.channels import Image, clamped, mirrored, size_of
+from tfbridge.images.augment.kernels.channels import Image, clamped, padding_source, result_size
 
-_MAX_FIXED = 32768.0  # Pillow finds nearest pixels in 16.16 fixed point while that is enough.
+# Pillow finds nearest pixels in 16.16 fixed point while that is enough.
+_FIXED_ONE = 65536.0
+_MAX_FIXED = 32768.0
+_NEGLIGIBLE_SHIFT = 1e-9
 
 
 def pad(image: Image, row: Rows, out: Image) -> bool:
-    (height, width), mode, colour = size_of(row), int(row[op.PAD_MODE]), int(row[op.COLOUR])
-    top, left = int(row[op.INSET_AT]), int(row[op.INSET_AT + 1])
-    rows, columns = int(row[op.INSET]), int(row[op.INSET + 1])
-    sources = np.empty(width, np.int64)
+    """Surround the image with a colour, or with copies of its own pixels."""
+    height, width = result_size(row)
+    mode = int(row[op.PAD_MODE])
+    colour = int(row[op.COLOUR])
+    top = int(row[op.INSET_AT])
+    left = int(row[op.INSET_AT + 1])
+    source_height = int(row[op.INSET])
+    source_width = int(row[op.INSET + 1])
+    source_columns = np.empty(width, np.int64)  # Negative where the colour goes.
     for x in range(width):
-        is_colour = mode == op.CONSTANT and not 0 <= x - left < columns
-        sources[x] = -1 if is_colour else mirrored(x - left, columns, mode)
+        if mode == op.CONSTANT and not 0 <= x - left < source_width:
+            source_columns[x] = -1
+        else:
+            source_columns[x] = padding_source(x - left, source_width, mode)
     for y in range(height):
-        is_colour = mode == op.CONSTANT and not 0 <= y - top < rows
-        start = mirrored(y - top, rows, mode) * columns
+        is_colour_row = mode == op.CONSTANT and not 0 <= y - top < source_height
+        row_start = padding_source(y - top, source_height, mode) * source_width
         for x in range(width):
-            out[y * width + x] = (
-                colour if is_colour or sources[x] < 0 else image[start + sources[x]]
-            )
+            if is_colour_row or source_columns[x] < 0:
+                pixel = colour
+            else:
+                pixel = image[row_start + source_columns[x]]
+            out[y * width + x] = pixel
     return True
 
 
 def cover(image: Image, row: Rows, out: Image) -> bool:
-    (height, width), top, left = size_of(row), int(row[op.INSET_AT]), int(row[op.INSET_AT + 1])
-    for at in range(height * width):
-        out[at] = image[at]
+    """Fill a rectangle with one colour."""
+    height, width = result_size(row)
+    top = int(row[op.INSET_AT])
+    left = int(row[op.INSET_AT + 1])
+    for i in range(height * width):
+        out[i] = image[i]
     for y in range(top, top + int(row[op.INSET])):
         for x in range(left, left + int(row[op.INSET + 1])):
             out[y * width + x] = int(row[op.COLOUR])
@@ -48,59 +69,80 @@ def cover(image: Image, row: Rows, out: Image) -> bool:
 
 @helper(inline=True)
 def _matrix(row: Rows) -> tuple[float, float, float, float, float, float]:
-    own = row[op.MATRIX :]
-    return own[0], own[1], own[2], own[3], own[4], own[5]
+    """Return a warp's xx, xy, x0, yx, yy and y0."""
+    terms = row[op.MATRIX :]
+    return terms[0], terms[1], terms[2], terms[3], terms[4], terms[5]
 
 
 @helper(inline=True)
-def _fixed(value: float) -> float:
-    return math.floor(value * 65536.0 + 0.5) / 65536.0
+def _round_to_fixed(value: float) -> float:
+    return math.floor(value * _FIXED_ONE + 0.5) / _FIXED_ONE
 
 
 @helper()
 def _warp_nearest(image: Image, row: Rows, out: Image) -> None:
-    (height, width), (a, b, c, d, e, f), colour = size_of(row), _matrix(row), int(row[op.COLOUR])
-    is_fixed = b != 0 or d != 0
+    """Warp to the nearest pixel, adding up steps as Pillow does."""
+    height, width = result_size(row)
+    xx, xy, x0, yx, yy, y0 = _matrix(row)
+    colour = int(row[op.COLOUR])
+    is_fixed_point = xy != 0 or yx != 0
     for y in 0, height:
         for x in 0, width:
-            is_fixed &= max(abs(a * x + b * y + c), abs(d * x + e * y + f)) < _MAX_FIXED
-    c, f = c + a * 0.5 + b * 0.5, f + d * 0.5 + e * 0.5
-    if is_fixed:
-        a, b, c, d, e, f = _fixed(a), _fixed(b), _fixed(c), _fixed(d), _fixed(e), _fixed(f)
+            farthest = max(abs(xx * x + xy * y + x0), abs(yx * x + yy * y + y0))
+            is_fixed_point &= farthest < _MAX_FIXED
+    # Start from the centre of the first pixel.
+    x0 = x0 + xx * 0.5 + xy * 0.5
+    y0 = y0 + yx * 0.5 + yy * 0.5
+    if is_fixed_point:
+        xx = _round_to_fixed(xx)
+        xy = _round_to_fixed(xy)
+        x0 = _round_to_fixed(x0)
+        yx = _round_to_fixed(yx)
+        yy = _round_to_fixed(yy)
+        y0 = _round_to_fixed(y0)
     for y in range(height):
-        across, down = c, f
+        source_x = x0
+        source_y = y0
         for x in range(width):
-            is_inside = 0 <= across < width and 0 <= down < height
-            source = np.uint64(int(down) * width + int(across))
+            is_inside = 0 <= source_x < width and 0 <= source_y < height
+            source = np.uint64(int(source_y) * width + int(source_x))
             out[np.uint64(y * width + x)] = image[source] if is_inside else colour
-            across, down = across + a, down + d
-        c, f = c + b, f + e
+            source_x += xx
+            source_y += yx
+        x0 += xy
+        y0 += yy
 
 
 @helper(inline=True)
-def _pixel(image: Image, start: int, x: int, width: int) -> Any:
-    return cast(bytes_of(image[np.uint64(start + min(max(x, 0), width - 1))]), f64)
+def _load_pixel(image: Image, row_start: int, x: int, width: int) -> Vector:
+    """Return a pixel's channels as float64, with the border repeated."""
+    return cast(bytes_of(image[np.uint64(row_start + min(max(x, 0), width - 1))]), f64)
 
 
 @helper(inline=True)
-def _cubic(before: Any, first: Any, second: Any, after: Any, part: float) -> Any:
-    """Pillow's cubic for warps, which is not the one with which it resizes."""
-    bend, twist = (before - first) * 2 + second - after, first - before - second + after
-    return first + (second - before + (bend + twist * part) * part) * part
+def _cubic(before: Vector, first: Vector, second: Vector, after: Vector, fraction: float) -> Vector:
+    """Interpolate from `first` to `second` with Pillow's cubic for warps. Resizing has another."""
+    square_term = (before - first) * 2 + second - after
+    cube_term = first - before - second + after
+    return first + (second - before + (square_term + cube_term * fraction) * fraction) * fraction
 
 
 @helper(inline=True)
-def _along(image: Image, size: Any, y: int, x: int, part: float, is_cubic: bool) -> Any:
-    """Return the channels at `x + part` in row `y`, with the border repeated."""
-    start, width = min(max(y, 0), size[0] - 1) * size[1], size[1]
-    first = _pixel(image, start, x, width)
-    if part == 0:  # Shears and shifts fall between pixels on one axis only.
+def _sample_row(
+    image: Image, size: tuple[int, int], y: int, x: int, fraction: float, is_cubic: bool
+) -> Vector:
+    """Return the channels at `x + fraction` in row `y`, with the border repeated."""
+    height, width = size
+    row_start = min(max(y, 0), height - 1) * width
+    first = _load_pixel(image, row_start, x, width)
+    if fraction == 0:  # Shears and shifts fall between pixels on one axis only.
         return first
-    second = _pixel(image, start, x + 1, width)
+    second = _load_pixel(image, row_start, x + 1, width)
     if not is_cubic:
-        return first + (second - first) * part
-    before, after = _pixel(image, start, x - 1, width), _pixel(image, start, x + 2, width)
-    return _cubic(before, first, second, after, part)
+        return first + (second - first) * fraction
+    before = _load_pixel(image, row_start, x - 1, width)
+    after = _load_pixel(image, row_start, x + 2, width)
+    return _cubic(before, first, second, after, fraction)
 
 
 def warp(image: Image, row: Rows, out: Image) -> bool:
@@ -108,60 +150,79 @@ def warp(image: Image, row: Rows, out: Image) -> bool:
     if row[op.FILTER] == op.NEAREST:
         _warp_nearest(image, row, out)
         return True
-    size, (a, b, c, d, e, f), is_cubic = size_of(row), _matrix(row), row[op.FILTER] == op.BICUBIC
+    size = result_size(row)
     height, width = size
+    xx, xy, x0, yx, yy, y0 = _matrix(row)
+    is_cubic = row[op.FILTER] == op.BICUBIC
     for y in range(height):
         for x in range(width):
-            across, down = a * (x + 0.5) + b * (y + 0.5) + c, d * (x + 0.5) + e * (y + 0.5) + f
-            if not (0 <= across < width and 0 <= down < height):
+            source_x = xx * (x + 0.5) + xy * (y + 0.5) + x0
+            source_y = yx * (x + 0.5) + yy * (y + 0.5) + y0
+            if not (0 <= source_x < width and 0 <= source_y < height):
                 out[np.uint64(y * width + x)] = int(row[op.COLOUR])
                 continue
-            floors = np.floor(across - 0.5), np.floor(down - 0.5)
-            left, top = int(floors[0]), int(floors[1])
-            across, down = across - 0.5 - floors[0], down - 0.5 - floors[1]
-            value = _along(image, size, top, left, across, is_cubic)
-            if down != 0:
-                below = _along(image, size, top + 1, left, across, is_cubic)
+            floor_x = np.floor(source_x - 0.5)
+            floor_y = np.floor(source_y - 0.5)
+            left = int(floor_x)
+            top = int(floor_y)
+            x_fraction = source_x - 0.5 - floor_x
+            y_fraction = source_y - 0.5 - floor_y
+            value = _sample_row(image, size, top, left, x_fraction, is_cubic)
+            if y_fraction != 0:
+                below = _sample_row(image, size, top + 1, left, x_fraction, is_cubic)
                 if is_cubic:
-                    before = _along(image, size, top - 1, left, across, is_cubic)
-                    after = _along(image, size, top + 2, left, across, is_cubic)
-                    value = _cubic(before, value, below, after, down)
+                    before = _sample_row(image, size, top - 1, left, x_fraction, is_cubic)
+                    after = _sample_row(image, size, top + 2, left, x_fraction, is_cubic)
+                    value = _cubic(before, value, below, after, y_fraction)
                 else:
-                    value = value + (below - value) * down
+                    value = value + (below - value) * y_fraction
             out[np.uint64(y * width + x)] = word_of(clamped(cast(value, np.int32)))
     return True
 
 
 @helper(inline=True)
-def _on_grid(x: f32, y: f32, terms: Any, side: int) -> f32:
-    """Return a coordinate as torch finds it: through float32 from -1 to 1, with fused sums."""
+def _grid_coordinate(x: f32, y: f32, terms: tuple[float, float, float], side: int) -> f32:
+    """Return a source coordinate as torch finds it: in float32 from -1 to 1, with fused sums."""
     half = f32(0.5 * side)
-    first, second, shift = f32(terms[0]) / half, f32(terms[1]) / half, f32(terms[2]) / half
-    place = f32(f64(x * first) + f64(y) * f64(second)) + shift
-    return f32(f64(place + f32(1)) * f64(half) - 0.5)
+    x_factor = f32(terms[0]) / half
+    y_factor = f32(terms[1]) / half
+    shift = f32(terms[2]) / half
+    normalized = f32(f64(x * x_factor) + f64(y) * f64(y_factor)) + shift
+    return f32(f64(normalized + f32(1)) * f64(half) - 0.5)
 
 
 def tensor_warp(image: Image, row: Rows, out: Image) -> bool:
     """Warp as torchvision does with tensors: rounded, with a soft edge."""
-    (height, width), (a, b, c, d, e, f) = size_of(row), _matrix(row)
-    c, f = (a - 1) * width / 2 + b * height / 2 + c, d * width / 2 + (e - 1) * height / 2 + f
-    c, f = (0.0 if abs(c) < 1e-9 else c), (0.0 if abs(f) < 1e-9 else f)
+    height, width = result_size(row)
+    xx, xy, x0, yx, yy, y0 = _matrix(row)
+    # torchvision measures from the centre of the image.
+    x0 = (xx - 1) * width / 2 + xy * height / 2 + x0
+    y0 = yx * width / 2 + (yy - 1) * height / 2 + y0
+    if abs(x0) < _NEGLIGIBLE_SHIFT:
+        x0 = 0.0
+    if abs(y0) < _NEGLIGIBLE_SHIFT:
+        y0 = 0.0
     has_colour = row[op.COLOUR] != op.NO_COLOUR
     colour = cast(bytes_of(np.int32(row[op.COLOUR] if has_colour else 0)), f32)
     for y in range(height):
         for x in range(width):
-            centred = f32(x + 0.5 - width / 2), f32(y + 0.5 - height / 2)
-            across = _on_grid(centred[0], centred[1], (a, b, c), width)
-            down = _on_grid(centred[0], centred[1], (d, e, f), height)
+            centred_x = f32(x + 0.5 - width / 2)
+            centred_y = f32(y + 0.5 - height / 2)
+            source_x = _grid_coordinate(centred_x, centred_y, (xx, xy, x0), width)
+            source_y = _grid_coordinate(centred_x, centred_y, (yx, yy, y0), height)
             if row[op.FILTER] == op.NEAREST:
-                across, down = np.rint(across), np.rint(down)
-            left, top = math.floor(across), math.floor(down)
-            value, share = colour * 0, f32(0)
+                source_x = np.rint(source_x)
+                source_y = np.rint(source_y)
+            left = math.floor(source_x)
+            top = math.floor(source_y)
+            value = colour * 0  # A vector of zeros.
+            coverage = f32(0)  # The weight of the neighbours that are inside the image.
             for near_y in range(max(top, 0), min(top + 2, height)):
                 for near_x in range(max(left, 0), min(left + 2, width)):
-                    weight = f32((1 - abs(across - near_x)) * (1 - abs(down - near_y)))
+                    weight = f32((1 - abs(source_x - near_x)) * (1 - abs(source_y - near_y)))
                     value += cast(bytes_of(image[near_y * width + near_x]), f32) * weight
-                    share += weight
-            value = (value - colour) * share + colour if has_colour else value
+                    coverage += weight
+            if has_colour:
+                value = (value - colour) * coverage + colour
             out[y * width + x] = word_of(clamped(cast(value + 0.5, np.int32)))
     return True

@@ -1,13 +1,14 @@
-"""The kernel that runs one image's operations, and writes the result into its batch.
+"""The kernels that draw an image's operations, run them, and write the result into its batch.
 
-It calls most operations by their addresses. So each is compiled only if a transform uses it, and
-an image still costs one call from Python.
+This module is the Numba backend's `AugmentKernels`; see `augment/protocols.py`. It calls most
+operations by their addresses. So each is compiled only if a transform uses it, and an image still
+costs one call from Python.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numba
@@ -25,35 +26,55 @@ from tfbridge.images.augment.drawing import geometry, interpreter, sampling
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.kernels import colour, filters, levels, moving
-from tfbridge.images.augment.kernels.channels import Image, size_of
+from tfbridge.images.augment.kernels.channels import Image, result_size
 from tfbridge.images.augment.kernels.resampling import resample
 from tfbridge.images.codecs.jpeg_kernels import decoder
 
-Tables = NDArray[np.uint32]
+Tables = NDArray[np.uint32]  # Those of an `Encoding`.
+# It takes an image, which it may overwrite, the operation's row and the result. It returns True.
+OperationFunction = Callable[[Image, Rows, Image], bool]
 
-# Each takes an image, which it may spoil, the operation's row and the result. It returns True.
-_FUNCTIONS = {
+_FUNCTIONS: dict[int, OperationFunction] = {
     op.PAD: moving.pad,
     op.COVER: moving.cover,
     op.WARP: moving.warp,
     op.TENSOR_WARP: moving.tensor_warp,
-    **dict.fromkeys((op.BRIGHTNESS, op.CONTRAST, op.SATURATION), colour.enhance),
+    op.BRIGHTNESS: colour.enhance,
+    op.CONTRAST: colour.enhance,
+    op.SATURATION: colour.enhance,
     op.HUE: colour.hue,
     op.TENSOR_HUE: colour.tensor_hue,
-    **dict.fromkeys((op.SOLARIZE, op.SOLARIZE_ADD, op.POSTERIZE), levels.threshold),
-    **dict.fromkeys((op.AUTOCONTRAST, op.EQUALIZE), levels.stretch),
+    op.SOLARIZE: levels.threshold,
+    op.SOLARIZE_ADD: levels.threshold,
+    op.POSTERIZE: levels.threshold,
+    op.AUTOCONTRAST: levels.spread_histogram,
+    op.EQUALIZE: levels.spread_histogram,
     op.SHARPNESS: filters.sharpness,
     op.GAUSSIAN_BLUR: filters.gaussian_blur,
     op.BOX_BLUR: filters.box_blur,
 }
-_ROWS = "images/augment/drawing/operations"
-_VECTORS = [
-    _ROWS,
+
+# The files whose edits must make Numba compile again.
+_DRAW_SOURCES = [
+    "images/augment/drawing/operations",
+    "images/philox",
+    "images/augment/drawing/code",
+    "images/augment/drawing/geometry",
+    "images/augment/drawing/sampling",
+]
+_PIXEL_SOURCES = [
+    "images/augment/drawing/operations",
     "backends/numba/primitives/pointers",
     "backends/numba/primitives/vectors",
     "images/augment/kernels/channels",
 ]
-_RUNNING = [*_VECTORS, "images/augment/drawing/geometry", "images/augment/kernels/resampling"]
+_RUN_SOURCES = [
+    *_PIXEL_SOURCES,
+    "images/augment/drawing/geometry",
+    "images/augment/kernels/resampling",
+]
+
+_AREA_BOTTOM = 2  # Of top, left, bottom and right. It is 0 in an empty area.
 
 jpegs = decoder
 
@@ -64,25 +85,20 @@ helper(inline=True)(op.noise_place)
 draw = kernel(
     "(float64[:, ::1], int64, int64[:, ::1], uint64[::1], int64, float64[:, :, ::1], "
     "int64[:, ::1])",
-    True,
-    [
-        _ROWS,
-        "images/philox",
-        "images/augment/drawing/code",
-        "images/augment/drawing/geometry",
-        "images/augment/drawing/sampling",
-    ],
+    boundscheck=True,
+    uses=_DRAW_SOURCES,
 )(interpreter.draw)
 
 
 @functools.cache
-def _compiled(function: Any) -> Any:
-    uses = [*_VECTORS, "images/augment/kernels/colour"]
+def _compiled(function: OperationFunction) -> Any:
+    """Compile an operation's function, and keep it alive for as long as its address is in use."""
+    uses = [*_PIXEL_SOURCES, "images/augment/kernels/colour"]
     return callback("uint8(int32[::1], float64[::1], int32[::1])", function, uses)
 
 
 def prepare(kinds: Collection[int]) -> Ints:
-    """Compile these kinds of operation, and return the address of each at its number."""
+    """Compile these kinds of operation, and return their addresses, indexed by kind."""
     addresses = np.zeros(op.ERASE, np.int64)
     for kind in _FUNCTIONS.keys() & kinds:
         addresses[kind] = _compiled(_FUNCTIONS[kind]).address
@@ -90,74 +106,102 @@ def prepare(kinds: Collection[int]) -> Ints:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _call(_: Any, address: Any, image: Any, row: Any, out: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        function = ir.FunctionType(ir.IntType(8), [own.type for own in given[1:]])
-        return builder.call(builder.inttoptr(given[0], function.as_pointer()), given[1:])
+def _call_address(_: object, address: Any, image: Any, row: Any, out: Any) -> Any:
+    """Call the operation's function at `address` with the other arguments."""
+
+    def generate(context: object, builder: ir.IRBuilder, signature: object, values: Any) -> Any:
+        address_value, *arguments = values
+        function_type = ir.FunctionType(ir.IntType(8), [argument.type for argument in arguments])
+        function = builder.inttoptr(address_value, function_type.as_pointer())
+        return builder.call(function, arguments)
 
     return numba.uint8(address, image, row, out), generate
 
 
 @helper()
-def _encode(image: Image, count: int, tables: Tables, planar: bool, out: Array) -> None:
-    levels, red = image.view(np.uint8), tables[0, 0]
+def _look_up_levels(
+    image: Image, num_pixels: int, tables: Tables, planar: bool, out: Array
+) -> None:
+    """Write the output value of each level of the image."""
+    image_bytes = image.view(np.uint8)
+    red_table = tables[0, 0]
     if tables.shape[1] == 1:
-        for at in range(count):
-            out[at] = red[levels[4 * at]]
+        for i in range(num_pixels):
+            out[i] = red_table[image_bytes[4 * i]]
         return
-    green, blue = tables[0, 1], tables[0, 2]
-    step, apart = (u64(1), u64(count)) if planar else (u64(3), u64(1))
-    for at in range(count):
-        first, place = u64(4 * at), u64(at) * step
-        out[place] = red[levels[first]]
-        out[place + apart] = green[levels[first + u64(1)]]
-        out[place + apart + apart] = blue[levels[first + u64(2)]]
+    green_table = tables[0, 1]
+    blue_table = tables[0, 2]
+    # Indexes are unsigned, so that Numba does not test them for being negative.
+    if planar:
+        pixel_stride = u64(1)
+        channel_stride = u64(num_pixels)
+    else:
+        pixel_stride = u64(3)
+        channel_stride = u64(1)
+    for i in range(num_pixels):
+        source = u64(4 * i)
+        target = u64(i) * pixel_stride
+        out[target] = red_table[image_bytes[source]]
+        out[target + channel_stride] = green_table[image_bytes[source + u64(1)]]
+        out[target + channel_stride + channel_stride] = blue_table[image_bytes[source + u64(2)]]
 
 
 @helper()
-def _copy_levels(image: Image, count: int, channels: int, planar: bool, out: Bytes) -> None:
-    """`_encode` for uint8, whose table changes nothing."""
+def _copy_levels(image: Image, num_pixels: int, channels: int, planar: bool, out: Bytes) -> None:
+    """Write the image as uint8, which needs no table."""
     if planar or channels == 1:
         for channel in range(channels):
-            plane, shift = out[channel * count :], np.int32(8 * channel)
-            for at in range(count):
-                plane[at] = image[at] >> shift
+            plane = out[channel * num_pixels :]
+            shift = np.int32(8 * channel)
+            for i in range(num_pixels):
+                plane[i] = image[i] >> shift
     else:
-        for at in range(count):
+        for i in range(num_pixels):
             for channel in range(3):
-                out[u64(3 * at + channel)] = image[at] >> 8 * channel
+                out[u64(3 * i + channel)] = image[i] >> (8 * channel)
 
 
 @helper()
 def _erase(row: Rows, tables: Tables, planar: bool, out: Array) -> None:
-    (height, width), channels, key = size_of(row), tables.shape[1], int(row[op.KEY])
-    top, left, step = int(row[op.INSET_AT]), int(row[op.INSET_AT + 1]), int(row[op.IS_PER_PIXEL])
+    """Run an `ERASE` on an image that has its output values."""
+    height, width = result_size(row)
+    channels = tables.shape[1]
+    key = int(row[op.KEY])
+    top = int(row[op.INSET_AT])
+    left = int(row[op.INSET_AT + 1])
+    noise_step = int(row[op.IS_PER_PIXEL])  # With 0, all pixels get the noise of the first.
     for channel in range(channels):
         table = tables[int(row[op.TABLE]), channel]
-        first, stride = (channel * height * width, 1) if planar else (channel, channels)
+        if planar:
+            channel_start = channel * height * width
+            pixel_stride = 1
+        else:
+            channel_start = channel
+            pixel_stride = channels
         for y in range(top, top + int(row[op.INSET])):
-            for at in range(y * width + left, y * width + left + int(row[op.INSET + 1])):
-                place = op.noise_place(key, 3 * at * step + channel)
-                out[u64(first + at * stride)] = table[place]
+            first_pixel = y * width + left
+            for i in range(first_pixel, first_pixel + int(row[op.INSET + 1])):
+                entry = op.noise_place(key, 3 * i * noise_step + channel)
+                out[u64(channel_start + i * pixel_stride)] = table[entry]
 
 
 @helper()
-def _write(image: Image, rows: Rows, tables: Tables, planar: bool, out: Array) -> None:
-    """Write an image as floats, and erase as `rows` say, which are the rest of its operations."""
-    height, width = size_of(rows[0])
-    _encode(image, height * width, tables, planar, out)
-    for number in range(len(rows) - 1):
-        _erase(rows[number], tables, planar, out)
+def _write_floats(image: Image, rows: Rows, tables: Tables, planar: bool, out: Array) -> None:
+    """Write the image as floats, and erase parts of it. `rows` are any `ERASE`s and the `END`."""
+    height, width = result_size(rows[0])
+    _look_up_levels(image, height * width, tables, planar, out)
+    for i in range(len(rows) - 1):
+        _erase(rows[i], tables, planar, out)
 
 
 @kernel(
     "(int32[::1], int64[:, ::1], float64[:, :, ::1], int64, int32[::1], int64[::1], "
     "uint32[:, :, ::1], int64, boolean, uint8[::1], int64)",
-    uses=_RUNNING,
+    uses=_RUN_SOURCES,
 )
 def run(
     source: Image,
-    places: Ints,
+    regions: Ints,
     drawn: Rows,
     number: int,
     work: Image,
@@ -166,49 +210,68 @@ def run(
     item_size: int,
     planar: bool,
     batch: Bytes,
-    slot: int,
+    batch_row: int,
 ) -> None:
-    rows, last, largest = drawn[number], 0, 0
-    while rows[last, op.KIND] != op.END:
-        largest = max(largest, int(rows[last, op.HEIGHT] * rows[last, op.WIDTH]))
-        if rows[last, op.KIND] == op.RESAMPLE:
-            largest = max(largest, geometry.pixels_between_passes(rows[last]))
-        last += 1
-    room = (largest // LANES + 4) * LANES
-    work = work if 3 * room <= len(work) else np.empty(3 * room, np.int32)
-    image, result, spare = source, work[:room], work[room : 2 * room]
-    place, at = (places[number, 0], places[number, 1], places[number, 2], places[number, 3]), 0
-    while op.END < rows[at, op.KIND] < op.ERASE:
-        kind = int(rows[at, op.KIND])
+    """Run the operations of image `number`, and write the result as that row of `batch`.
+
+    `source` has a part of the image, whose top, left, height and width are in its row of
+    `regions`. `work` is scratch memory, and `addresses` is from `prepare`. The three arguments
+    before `batch` are an `Encoding`.
+    """
+    rows = drawn[number]
+    end = 0
+    max_pixels = 0
+    while rows[end, op.KIND] != op.END:
+        max_pixels = max(max_pixels, int(rows[end, op.HEIGHT] * rows[end, op.WIDTH]))
+        if rows[end, op.KIND] == op.RESAMPLE:
+            max_pixels = max(max_pixels, geometry.pixels_between_passes(rows[end]))
+        end += 1
+
+    # Two buffers take turns to hold the result, and a third is for the middle of a resize.
+    buffer_size = (max_pixels // LANES + 4) * LANES
+    if 3 * buffer_size > len(work):
+        work = np.empty(3 * buffer_size, np.int32)
+    image = source
+    result = work[:buffer_size]
+    spare = work[buffer_size : 2 * buffer_size]
+    region = (regions[number, 0], regions[number, 1], regions[number, 2], regions[number, 3])
+    i = 0
+    while op.END < rows[i, op.KIND] < op.ERASE:
+        kind = int(rows[i, op.KIND])
         if kind == op.RESAMPLE:
-            resample(image, place, rows[at], work[2 * room :], result)
-        elif not (addresses[kind] and _call(addresses[kind], image, rows[at], result)):
+            resample(image, region, rows[i], work[2 * buffer_size :], result)
+        elif not (addresses[kind] and _call_address(addresses[kind], image, rows[i], result)):
             raise RuntimeError("a pixel operation failed")
-        image, result, spare = result, spare, result
-        place, at = (0, 0, int(rows[at, op.HEIGHT]), int(rows[at, op.WIDTH])), at + 1
-    size = place[2] * place[3] * tables.shape[1] * item_size
-    out = batch[slot * size : (slot + 1) * size]
-    if at == 0 or len(out) != size:
+        image = result
+        result, spare = spare, result
+        region = (0, 0, int(rows[i, op.HEIGHT]), int(rows[i, op.WIDTH]))
+        i += 1
+
+    _, _, height, width = region
+    channels = tables.shape[1]
+    num_bytes = height * width * channels * item_size
+    out = batch[batch_row * num_bytes : (batch_row + 1) * num_bytes]
+    if i == 0 or len(out) != num_bytes:
         raise IndexError("the image does not fit the output")
     if item_size == 1:
-        _copy_levels(image, place[2] * place[3], tables.shape[1], planar, out)
+        _copy_levels(image, height * width, channels, planar, out)
     elif item_size == 2:
-        _write(image, rows[at : last + 1], tables, planar, out.view(np.uint16))
+        _write_floats(image, rows[i : end + 1], tables, planar, out.view(np.uint16))
     else:
-        _write(image, rows[at : last + 1], tables, planar, out.view(np.uint32))
+        _write_floats(image, rows[i : end + 1], tables, planar, out.view(np.uint32))
 
 
 @kernel(
     f"({decoder.DATA}, int64[:, ::1], int64[:, ::1], {decoder.MEMORY}, int64[:, ::1], "
     "float64[:, :, ::1], int32[::1], int64[::1], uint32[:, :, ::1], int64, boolean, uint8[::1])",
-    uses=[*_RUNNING, *decoder.SOURCES],
+    uses=[*_RUN_SOURCES, *decoder.SOURCES],
 )
 def run_jpegs(
     data: Bytes,
     spans: Ints,
     areas: Ints,
-    memory: Any,
-    places: Ints,
+    memory: decoder.Memory,
+    regions: Ints,
     drawn: Rows,
     work: Image,
     addresses: Ints,
@@ -217,29 +280,20 @@ def run_jpegs(
     planar: bool,
     batch: Bytes,
 ) -> Mask:
-    """Decode each area that is not empty, and `run` it into its row. Returns which were done.
+    """Decode an area of the JPEG in each span of `data`, and `run` it into its row of `batch`.
 
-    It empties the areas that the decoder declines.
+    Return which rows were done. An empty area is skipped, and one that the decoder declines is
+    made empty.
     """
     is_done = np.zeros(len(spans), np.bool_)
     for row in range(len(spans)):
-        if areas[row, 2]:
-            own = data[spans[row, 0] : spans[row, 1]]
-            image = decoder.decode_area(own, areas[row], False, memory)
-            is_done[row] = len(image) > 0
-            areas[row, 2] *= is_done[row]
-            if is_done[row]:
-                run(
-                    image,
-                    places,
-                    drawn,
-                    row,
-                    work,
-                    addresses,
-                    tables,
-                    item_size,
-                    planar,
-                    batch,
-                    row,
-                )
+        if not areas[row, _AREA_BOTTOM]:
+            continue
+        jpeg = data[spans[row, 0] : spans[row, 1]]
+        image = decoder.decode_area(jpeg, areas[row], False, memory)
+        if len(image) == 0:
+            areas[row, _AREA_BOTTOM] = 0
+            continue
+        run(image, regions, drawn, row, work, addresses, tables, item_size, planar, batch, row)
+        is_done[row] = True
     return is_done
