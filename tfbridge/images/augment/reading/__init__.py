@@ -1,6 +1,5 @@
-"""Reading torchvision's and timm's transform objects as code for the kernels.
+"""Compiling torchvision's and timm's transform objects to code for the kernels.
 
-Neither library is imported: a step can only be of a class whose module is already loaded. A
-step's reader takes a `Picture`, and the step's attributes by their names. It changes the picture
-as the step would, and returns the step's code, or raises `Unknown`.
+A step is one such object, such as a `Resize`. Its reader is the function that returns its code.
+Neither library is imported: a step can only be of a class whose module is already loaded.
 """

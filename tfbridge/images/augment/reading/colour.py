@@ -1,9 +1,12 @@
-"""The readers of torchvision's steps that change colours or sharpness."""
+"""The readers of torchvision's steps that change colours or sharpness.
+
+`image_state` says what a reader is.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,81 +16,103 @@ from tfbridge.images.augment.drawing.code import Code
 from tfbridge.images.augment.reading.image_state import (
     POSITIVE,
     ImageState,
+    Sides,
     Size,
-    bounds,
-    number,
+    checked_number,
+    checked_range,
+    checked_size,
     reads,
     require,
-    size_of,
 )
 
 
-def applying(picture: ImageState, kind: int, kernel: Size = (0, 0)) -> Code:
+def apply_code(state: ImageState, kind: int, kernel_size: Size = (0, 0)) -> Code:
     """Return the code that applies an operation with the amount set before it."""
-    picture.require_levels()
-    kind = op.TENSOR_HUE if kind == op.HUE and picture.is_tensor else kind
-    return [(code.APPLY, kind, picture.is_tensor, *kernel)]
+    state.require_levels()
+    if kind == op.HUE and state.is_tensor:
+        kind = op.TENSOR_HUE
+    return [(code.APPLY, kind, state.is_tensor, *kernel_size)]
 
 
-def fixed(picture: ImageState, kind: int, amount: Any = 0) -> Code:
-    """Return the code that applies an operation with this amount."""
-    amount = number(amount)
-    if kind == op.SOLARIZE:  # A tensor is compared in float32.
-        amount = min(max(float(np.float32(amount)) if picture.is_tensor else amount, 0), 256)
-    return code.amount(amount) + applying(picture, kind)
+def fixed_amount_code(state: ImageState, kind: int, amount: float = 0) -> Code:
+    """Return the code that applies an operation with this amount.
+
+    With an amount of 0, `SATURATION` makes the image grey and `SOLARIZE` inverts it.
+    """
+    amount = checked_number(amount)
+    if kind == op.SOLARIZE:
+        if state.is_tensor:  # It is compared with the threshold in float32.
+            amount = float(np.float32(amount))
+        amount = min(max(amount, 0), 256)
+    return code.set_amount(amount) + apply_code(state, kind)
 
 
 @reads("ColorJitter")
-def _jitter(picture: ImageState, brightness: Any, contrast: Any, saturation: Any, hue: Any) -> Code:
-    ranges = {op.BRIGHTNESS: brightness, op.CONTRAST: contrast, op.SATURATION: saturation}
+def _read_colour_jitter(
+    state: ImageState,
+    brightness: Sequence[float] | None,
+    contrast: Sequence[float] | None,
+    saturation: Sequence[float] | None,
+    hue: Sequence[float] | None,
+) -> Code:
+    ranges = {
+        op.BRIGHTNESS: brightness,
+        op.CONTRAST: contrast,
+        op.SATURATION: saturation,
+        op.HUE: hue,
+    }
     bodies = [
-        [(code.UNIFORM, *bounds(own)), *applying(picture, kind)]
-        for kind, own in {**ranges, op.HUE: hue}.items()
-        if own is not None
+        [(code.UNIFORM, *checked_range(amounts)), *apply_code(state, kind)]
+        for kind, amounts in ranges.items()
+        if amounts is not None
     ]
-    return code.several(len(bodies), bodies)
+    return code.choose_distinct(len(bodies), bodies)  # All of them, in a random order.
 
 
 @reads("Grayscale")
-def _grey(picture: ImageState, num_output_channels: Any) -> Code:
+def _read_grayscale(state: ImageState, num_output_channels: int) -> Code:
     require(num_output_channels in (1, 3), f"it gives {num_output_channels} channels")
-    greying = fixed(picture, op.SATURATION)
-    if picture.is_tensor:
-        picture.ramp = picture.ramp[:1] if num_output_channels == 1 else picture.ramp
-    elif picture.channels != num_output_channels:
-        picture.ramp = picture.ramp.convert("L" if num_output_channels == 1 else "RGB")
-    return greying
+    to_grey = fixed_amount_code(state, op.SATURATION)
+    if state.is_tensor:
+        if num_output_channels == 1:
+            state.ramp = state.ramp[:1]
+    elif state.channels != num_output_channels:
+        state.ramp = state.ramp.convert("L" if num_output_channels == 1 else "RGB")
+    return to_grey
 
 
 @reads("GaussianBlur")
-def _blur(picture: ImageState, kernel_size: Any, sigma: Any) -> Code:
-    width, height = size_of(kernel_size)
-    require(width % 2 and height % 2, "its kernel has an even side")
-    blurring = applying(picture, op.GAUSSIAN_BLUR, (height, width))
-    return [(code.UNIFORM, *bounds(sigma, POSITIVE)), *blurring]
+def _read_gaussian_blur(state: ImageState, kernel_size: Sides, sigma: Sequence[float]) -> Code:
+    width, height = checked_size(kernel_size)  # Unlike other sizes, it has the width first.
+    require(width % 2 == 1 and height % 2 == 1, "its kernel has an even side")
+    blur = apply_code(state, op.GAUSSIAN_BLUR, (height, width))
+    return [(code.UNIFORM, *checked_range(sigma, POSITIVE)), *blur]
 
 
-def _by_chance(kind: int, picture: ImageState, p: Any) -> Code:
-    return code.chance(number(p), fixed(picture, kind))
+def _read_without_amount(kind: int, state: ImageState, p: float) -> Code:
+    return code.with_probability(checked_number(p), fixed_amount_code(state, kind))
 
 
-reads("RandomGrayscale")(functools.partial(_by_chance, op.SATURATION))
-reads("RandomInvert")(functools.partial(_by_chance, op.SOLARIZE))
-reads("RandomAutocontrast")(functools.partial(_by_chance, op.AUTOCONTRAST))
-reads("RandomEqualize")(functools.partial(_by_chance, op.EQUALIZE))
+reads("RandomGrayscale")(functools.partial(_read_without_amount, op.SATURATION))
+reads("RandomInvert")(functools.partial(_read_without_amount, op.SOLARIZE))
+reads("RandomAutocontrast")(functools.partial(_read_without_amount, op.AUTOCONTRAST))
+reads("RandomEqualize")(functools.partial(_read_without_amount, op.EQUALIZE))
 
 
 @reads("RandomSolarize")
-def _solarize(picture: ImageState, threshold: Any, p: Any) -> Code:
-    return code.chance(number(p), fixed(picture, op.SOLARIZE, threshold))
+def _read_solarize(state: ImageState, threshold: float, p: float) -> Code:
+    probability = checked_number(p)
+    return code.with_probability(probability, fixed_amount_code(state, op.SOLARIZE, threshold))
 
 
 @reads("RandomPosterize")
-def _posterize(picture: ImageState, bits: Any, p: Any) -> Code:
+def _read_posterize(state: ImageState, bits: int, p: float) -> Code:
     require(bits in range(1, 9), f"it keeps {bits} bits")
-    return code.chance(number(p), fixed(picture, op.POSTERIZE, bits))
+    return code.with_probability(checked_number(p), fixed_amount_code(state, op.POSTERIZE, bits))
 
 
 @reads("RandomAdjustSharpness")
-def _sharpness(picture: ImageState, sharpness_factor: Any, p: Any) -> Code:
-    return code.chance(number(p), fixed(picture, op.SHARPNESS, number(sharpness_factor, 0)))
+def _read_sharpness(state: ImageState, sharpness_factor: float, p: float) -> Code:
+    probability = checked_number(p)
+    factor = checked_number(sharpness_factor, 0)
+    return code.with_probability(probability, fixed_amount_code(state, op.SHARPNESS, factor))

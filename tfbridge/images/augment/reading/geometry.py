@@ -1,11 +1,11 @@
-"""The readers of steps that crop, resize, pad and flip."""
+"""The readers of steps that crop, resize, pad and flip. `image_state` says what a reader is."""
 
 from __future__ import annotations
 
 import functools
 import re
 import sys
-from typing import Any
+from collections.abc import Sequence
 
 import PIL
 import torch
@@ -20,182 +20,213 @@ from tfbridge.images.augment.reading.image_state import (
     V1,
     V2,
     ImageState,
+    Sides,
     Size,
-    bounds,
-    count,
+    as_list_or_zero,
+    checked_int,
+    checked_number,
+    checked_range,
+    checked_size,
     filter_name,
-    number,
     pillow_filter,
     reads,
     require,
-    size_of,
 )
+
+_VERTICAL, _HORIZONTAL = range(2)
 
 
 def pass_order(version: str) -> int:
-    """Return which axis that version of Pillow resizes first. It moves values by several levels."""
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    """Return which axis this version of Pillow resizes first. That changes pixels noticeably."""
+    major_and_minor = re.findall(r"\d+", version)[:2]
+    release = tuple(map(int, major_and_minor))
     if release >= (13, 0):
         return code.DOWN_FIRST_IF_CHEAPER
-    return code.DOWN_FIRST_IF_THIN if release >= (12, 2) else code.ACROSS_FIRST
+    if release >= (12, 2):
+        return code.DOWN_FIRST_IF_THIN
+    return code.ACROSS_FIRST
 
 
 @functools.cache
-def _resizes_in_integers(name: str) -> bool:
-    """Whether v2 gives uint8 tensors to torch as they are, which depends on the processor."""
-    library = sys.modules[V2]
+def _v2_resizes_in_integers(name: str) -> bool:
+    """Return whether v2 hands uint8 tensors to torch unconverted. That depends on the processor."""
+    v2 = sys.modules[V2]
     noise = torch.randint(256, (1, 3, 37, 41), generator=torch.Generator()).byte()
-    theirs = library.Resize((29, 23), library.InterpolationMode(name), antialias=True)(noise)
-    return torch.equal(
-        theirs, torch.nn.functional.interpolate(noise, (29, 23), mode=name, antialias=True)
-    )
+    size = (29, 23)
+    by_torchvision = v2.Resize(size, v2.InterpolationMode(name), antialias=True)(noise)
+    by_torch = torch.nn.functional.interpolate(noise, size, mode=name, antialias=True)
+    return torch.equal(by_torchvision, by_torch)
 
 
-def _resizing(picture: ImageState, interpolation: Any, antialias: Any, is_v2: bool) -> Code:
+def _resize_code(state: ImageState, interpolation: object, antialias: object, is_v2: bool) -> Code:
     """Return the code that resizes to the size set before it."""
-    picture.require_unerased()
+    state.require_unerased()
     if isinstance(interpolation, (list, tuple)):  # timm's "random".
-        return code.choice([_resizing(picture, own, antialias, is_v2) for own in interpolation])
-    if not picture.is_tensor:
+        bodies = [_resize_code(state, option, antialias, is_v2) for option in interpolation]
+        return code.choose_one(bodies)
+    if not state.is_tensor:
         return [(code.RESIZE, pillow_filter(interpolation), pass_order(PIL.__version__))]
     name = filter_name(interpolation)
     if not name.startswith("nearest"):
-        is_exact = is_v2 and antialias is True and not picture.is_float
-        require(is_exact and _resizes_in_integers(name), "it resizes a tensor in another way")
-    return [(code.RESIZE, op.TENSOR_NEAREST + op.TENSOR_FILTERS.index(name), code.ACROSS_FIRST)]
+        may_use_integers = is_v2 and antialias is True and not state.is_float
+        uses_integers = may_use_integers and _v2_resizes_in_integers(name)
+        require(uses_integers, "it resizes a tensor in another way")
+    tensor_filter = op.TENSOR_NEAREST + op.TENSOR_FILTERS.index(name)
+    return [(code.RESIZE, tensor_filter, code.ACROSS_FIRST)]
 
 
-def _resize(
-    is_v2: bool, picture: ImageState, size: Any, interpolation: Any, max_size: Any, antialias: Any
+def _read_resize(
+    is_v2: bool,
+    state: ImageState,
+    size: Sides | None,
+    interpolation: object,
+    max_size: int | None,
+    antialias: object,
 ) -> Code:
-    resizing = _resizing(picture, interpolation, antialias, is_v2)
+    resize = _resize_code(state, interpolation, antialias, is_v2)
     if isinstance(size, (list, tuple)) and len(size) == 2:
         require(max_size is None, "it has max_size beside two sides")
-        picture.size = size_of(size)
-        return [(code.SIZE, *picture.size), *resizing]
-    side = 0 if size is None else size_of(size)[0]
-    most = 0 if max_size is None and side else count(max_size, side + 1)
-    picture.size = picture.size and by_short_side(*picture.size, side, most)
-    require(picture.size is None or min(picture.size), "it leaves no pixels")
-    return [(code.SHORT_SIDE, side, most), *resizing]
+        state.size = checked_size(size)
+        return [(code.SIZE, *state.size), *resize]
+    # The instruction has 0 for an option that is None. One of the two must be given.
+    short_side = 0
+    if size is not None:
+        short_side, _ = checked_size(size)
+    max_long_side = 0
+    if max_size is not None or size is None:
+        max_long_side = checked_int(max_size, short_side + 1)
+    if state.size:
+        state.size = by_short_side(*state.size, short_side, max_long_side)
+        require(min(state.size) != 0, "it leaves no pixels")
+    return [(code.SHORT_SIDE, short_side, max_long_side), *resize]
 
 
-def _resized_crop(
+def _read_resized_crop(
     is_v2: bool,
-    picture: ImageState,
-    size: Any,
-    scale: Any,
-    ratio: Any,
-    interpolation: Any,
-    antialias: Any = True,
+    state: ImageState,
+    size: Sides,
+    scale: Sequence[float],
+    ratio: Sequence[float],
+    interpolation: object,
+    antialias: object = True,
 ) -> Code:
-    picture.size = size_of(size)
-    box = code.RANDOM_BOX, *bounds(scale, 0), *bounds(ratio, POSITIVE)
-    return [box, (code.SIZE, *picture.size), *_resizing(picture, interpolation, antialias, is_v2)]
-
-
-for _module in V1, V2:
-    reads("Resize", _module)(functools.partial(_resize, _module == V2))
-    reads("RandomResizedCrop", _module)(functools.partial(_resized_crop, _module == V2))
-reads("RandomResizedCropAndInterpolation", TIMM)(functools.partial(_resized_crop, False))
+    state.size = checked_size(size)
+    return [
+        (code.RANDOM_BOX, *checked_range(scale, 0), *checked_range(ratio, POSITIVE)),
+        (code.SIZE, *state.size),
+        *_resize_code(state, interpolation, antialias, is_v2),
+    ]
 
 
 @reads("ResizeKeepRatio", TIMM)
-def _resize_keeping_ratio(
-    picture: ImageState,
-    size: Any,
-    interpolation: Any,
-    longest: Any,
-    random_scale_prob: Any,
-    random_scale_range: Any,
-    random_aspect_prob: Any,
-    random_aspect_range: Any,
-    random_scale_area: Any = False,
+def _read_resize_keep_ratio(
+    state: ImageState,
+    size: Sides,
+    interpolation: object,
+    longest: float,
+    random_scale_prob: float,
+    random_scale_range: Sequence[float],
+    random_aspect_prob: float,
+    random_aspect_range: Sequence[float],
+    random_scale_area: bool = False,
 ) -> Code:
-    require(number(longest, 0) <= 1, f"its longest is {longest}")
-    picture.size = None
+    require(checked_number(longest, 0) <= 1, f"its longest is {longest}")
+    state.size = None
     scale = (
-        number(random_scale_prob),
-        *bounds(random_scale_range, POSITIVE),
+        checked_number(random_scale_prob),
+        *checked_range(random_scale_range, POSITIVE),
         bool(random_scale_area),
     )
-    aspect = number(random_aspect_prob), *bounds(random_aspect_range, POSITIVE)
-    fit = code.FIT, *size_of(size), longest, *scale, *aspect
-    return [fit, *_resizing(picture, interpolation, True, False)]
+    aspect = (checked_number(random_aspect_prob), *checked_range(random_aspect_range, POSITIVE))
+    return [
+        (code.FIT, *checked_size(size), longest, *scale, *aspect),
+        *_resize_code(state, interpolation, antialias=True, is_v2=False),
+    ]
 
 
-def _padding(
-    picture: ImageState,
-    fill: Any,
-    mode: Any,
-    padding: Any = 0,
-    least: Size = (0, 0),
-    how: int = code.CENTRED,
+def _pad_code(
+    state: ImageState,
+    fill: object,
+    mode: str,
+    padding: Sides | None = 0,
+    min_size: Size = (0, 0),
+    placement: int = code.CENTRED,
 ) -> Code:
-    """Return the code that adds torchvision's `padding`, and then more to reach a least size."""
-    picture.require_unerased()
-    sides = list(padding) if isinstance(padding, (list, tuple)) else [padding or 0]
-    left, top, right, bottom = (count(side) for side in sides * (4 // max(len(sides), 1)))
-    is_enough = all(has >= wants for has, wants in zip(picture.size or (0, 0), least))
-    if is_enough and not left + top + right + bottom:
+    """Return the code that adds torchvision's `padding`, and then more to reach `min_size`."""
+    state.require_unerased()
+    sides = as_list_or_zero(padding)
+    repeats = 4 // max(len(sides), 1)  # One number is for all edges, and two are for the axes.
+    left, top, right, bottom = map(checked_int, sides * repeats)
+    height, width = state.size or (0, 0)
+    min_height, min_width = min_size
+    if height >= min_height and width >= min_width and left + top + right + bottom == 0:
         return []
-    colour = picture.colour(fill)
-    if picture.is_float and mode == "constant":
-        require(not (colour or picture.levels()[:, 0].any()), "it pads floats")
-    if picture.size:
-        picture.size = picture.size[0] + top + bottom, picture.size[1] + left + right
-    return [(code.PAD, top, left, bottom, right, *least, how, op.PAD_MODES.index(mode), colour)]
+    colour = state.pack_colour(fill)
+    if state.is_float and mode == "constant":
+        # The kernels pad before they convert, which is the same only if 0 is converted to 0.
+        require(colour == 0 and not state.levels()[:, 0].any(), "it pads floats")
+    if state.size:
+        state.size = (height + top + bottom, width + left + right)
+    mode_number = op.PAD_MODES.index(mode)
+    return [(code.PAD, top, left, bottom, right, *min_size, placement, mode_number, colour)]
 
 
-def _cropping(picture: ImageState, padding: Code, name: int, size: Size) -> Code:
-    picture.size = size
-    return [*padding, (name, *size)]
+def _crop_code(state: ImageState, opcode: int, size: Sides) -> Code:
+    state.size = checked_size(size)
+    return [(opcode, *state.size)]
 
 
 @reads("Pad")
-def _pad(picture: ImageState, padding: Any, fill: Any, padding_mode: Any) -> Code:
-    return _padding(picture, fill, padding_mode, padding)
+def _read_pad(state: ImageState, padding: Sides, fill: object, padding_mode: str) -> Code:
+    return _pad_code(state, fill, padding_mode, padding)
 
 
 @reads("CenterCrop")
 @reads("CenterCropOrPad", TIMM)
-def _centre_crop(
-    picture: ImageState, size: Any, fill: Any = 0, padding_mode: Any = "constant"
+def _read_centre_crop(
+    state: ImageState, size: Sides, fill: object = 0, padding_mode: str = "constant"
 ) -> Code:
-    padding = _padding(picture, fill, padding_mode, least=size_of(size))
-    return _cropping(picture, padding, code.CENTRE_CROP, size_of(size))
+    pad = _pad_code(state, fill, padding_mode, min_size=checked_size(size))
+    return pad + _crop_code(state, code.CENTRE_CROP, size)
 
 
 @reads("RandomCropOrPad", TIMM)
-def _crop_or_pad(picture: ImageState, size: Any, fill: Any, padding_mode: Any) -> Code:
-    padding = _padding(picture, fill, padding_mode, 0, size_of(size), code.AT_RANDOM)
-    return _cropping(picture, padding, code.RANDOM_CROP, size_of(size))
+def _read_crop_or_pad(state: ImageState, size: Sides, fill: object, padding_mode: str) -> Code:
+    min_size = checked_size(size)
+    pad = _pad_code(state, fill, padding_mode, min_size=min_size, placement=code.AT_RANDOM)
+    return pad + _crop_code(state, code.RANDOM_CROP, size)
 
 
-def _random_crop(
+def _read_random_crop(
     is_v2: bool,
-    picture: ImageState,
-    size: Any,
-    padding: Any,
-    pad_if_needed: Any,
-    fill: Any,
-    padding_mode: Any,
+    state: ImageState,
+    size: Sides,
+    padding: Sequence[int] | None,
+    pad_if_needed: bool,
+    fill: object,
+    padding_mode: str,
 ) -> Code:
-    pad = functools.partial(_padding, picture, fill, padding_mode, how=code.ON_BOTH_SIDES)
-    least = size_of(size) if pad_if_needed else (0, 0)
-    if is_v2:  # It pads once, and keeps the sides as left, right, top and bottom.
-        added = pad(padding and [padding[side] for side in (0, 2, 1, 3)], least)
+    min_size = checked_size(size) if pad_if_needed else (0, 0)
+    if is_v2:  # It pads once, and stores its padding as left, right, top and bottom.
+        if padding:
+            padding = [padding[0], padding[2], padding[1], padding[3]]
+        pad = _pad_code(state, fill, padding_mode, padding, min_size, code.ON_BOTH_SIDES)
     else:
-        added = pad(padding) + pad(0, least)
-    return _cropping(picture, added, code.RANDOM_CROP, size_of(size))
+        pad = _pad_code(state, fill, padding_mode, padding, placement=code.ON_BOTH_SIDES)
+        pad += _pad_code(state, fill, padding_mode, 0, min_size, code.ON_BOTH_SIDES)
+    return pad + _crop_code(state, code.RANDOM_CROP, size)
 
 
-def _flip(axis: int, picture: ImageState, p: Any) -> Code:
-    picture.require_unerased()
-    return code.chance(number(p), [(code.FLIP, axis)])
+def _read_flip(axis: int, state: ImageState, p: float) -> Code:
+    state.require_unerased()
+    return code.with_probability(checked_number(p), [(code.FLIP, axis)])
 
 
 for _module in V1, V2:
-    reads("RandomCrop", _module)(functools.partial(_random_crop, _module == V2))
-reads("RandomVerticalFlip")(functools.partial(_flip, 0))
-reads("RandomHorizontalFlip")(functools.partial(_flip, 1))
+    _is_v2 = _module == V2
+    reads("Resize", _module)(functools.partial(_read_resize, _is_v2))
+    reads("RandomResizedCrop", _module)(functools.partial(_read_resized_crop, _is_v2))
+    reads("RandomCrop", _module)(functools.partial(_read_random_crop, _is_v2))
+reads("RandomResizedCropAndInterpolation", TIMM)(functools.partial(_read_resized_crop, False))
+reads("RandomVerticalFlip")(functools.partial(_read_flip, _VERTICAL))
+reads("RandomHorizontalFlip")(functools.partial(_read_flip, _HORIZONTAL))

@@ -1,13 +1,19 @@
-"""What is known of the image between two steps, and the checks that readers share."""
+"""What readers share: the state of the image between two steps, a registry, and checks of options.
+
+A step is one transform object, such as a `Resize`. Its reader takes an `ImageState`, and then the
+step's attributes as keywords, so the reader's parameters must have those names. It changes the
+state as the step would change an image, and returns the step's code, or raises `Unknown`. Users can
+put anything in an attribute, so a reader checks each value whatever its annotation.
+"""
 
 from __future__ import annotations
 
 import math
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 import torch
@@ -18,46 +24,56 @@ from tfbridge.images.augment.drawing.code import Code
 
 Reader = Callable[..., Code]
 Size = tuple[int, int]
+Sides = Union[int, Sequence[int]]  # An option that is one length, or one for each axis or edge.
+ClassName = tuple[str, str]  # The module that offers a class, and its name there.
 
-V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
-POSITIVE = sys.float_info.min  # As the least that a number may be.
-READERS: dict[tuple[str, str], Reader] = {}  # By the module and the name of a class.
+V1 = "torchvision.transforms"
+V2 = "torchvision.transforms.v2"
+TIMM = "timm.data.transforms"
+POSITIVE = sys.float_info.min  # As a `minimum`, it refuses 0.
+READERS: dict[ClassName, Reader] = {}
 
-_LEVELS = np.arange(256, dtype=np.uint8).reshape(1, 256, 1).repeat(3, 2)
-_FILTERS = {"nearest": op.NEAREST, "bilinear": op.BILINEAR, "bicubic": op.BICUBIC}
-_PILLOW_NAMES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_ALL_LEVELS = np.arange(256, dtype=np.uint8).reshape(1, 256, 1).repeat(3, axis=2)
+_PILLOW_FILTERS = {"nearest": op.NEAREST, "bilinear": op.BILINEAR, "bicubic": op.BICUBIC}
+_FILTER_NAMES_BY_NUMBER: dict[object, str] = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
 class Unknown(Exception):
-    """A step, or one of its options, that no kernel is known to equal."""
+    """No kernel is known to equal a step. The message is a reason that can follow "because"."""
 
 
-def require(is_known: Any, reason: str) -> None:
-    if not is_known:
+def require(condition: object, reason: str) -> None:
+    """Leave the step to Python, for this reason, unless the condition holds."""
+    if not condition:
         raise Unknown(reason)
 
 
 def reads(name: str, *modules: str) -> Callable[[Reader], Reader]:
-    """A decorator that makes a function the reader of a class, by default of v1 and of v2."""
+    """Return a decorator that registers the reader of a class, by default for both v1 and v2."""
 
-    def registered(reader: Reader) -> Reader:
-        READERS.update({(module, name): reader for module in modules or (V1, V2)})
+    def register(reader: Reader) -> Reader:
+        for module in modules or (V1, V2):
+            READERS[module, name] = reader
         return reader
 
-    return registered
+    return register
 
 
 @dataclass
 class ImageState:
-    """A stand-in for every image at one point of a transform.
+    """What is known about every image at one point of a transform.
 
-    `ramp` is a row of all 256 levels, which has gone through the user's own conversions so far. It
-    tells what each level has become, and whether the image is Pillow's or a tensor. Each of
-    `erasers` is a row of the values that one erasing step draws from, and is converted likewise.
+    Attributes:
+        size: the height and width, or None if they depend on the stored image or on chance.
+        ramp: a test image of one row, with all 256 levels, which has gone through the user's own
+            conversions so far. It tells what each level has become, and whether the image is
+            Pillow's or a tensor.
+        erasers: for each erasing step so far, a row of the values that it draws from. They go
+            through the conversions too.
     """
 
-    size: Size | None = None  # Unless it depends on the stored image, or on chance.
-    ramp: Any = field(default_factory=lambda: Image.fromarray(_LEVELS))
+    size: Size | None = None
+    ramp: Any = field(default_factory=lambda: Image.fromarray(_ALL_LEVELS))
     erasers: tuple[torch.Tensor, ...] = ()
 
     @property
@@ -70,60 +86,88 @@ class ImageState:
 
     @property
     def channels(self) -> int:
-        return len(self.ramp if self.is_tensor else self.ramp.getbands())
+        if self.is_tensor:
+            return len(self.ramp)
+        return len(self.ramp.getbands())
 
     def levels(self) -> torch.Tensor:
-        """Return the ramp as a plain tensor of [channels, 256]."""
+        """Return the value that each level has become, as a plain tensor of [channels, 256]."""
         if self.is_tensor:
             return torch.as_tensor(self.ramp).as_subclass(torch.Tensor)[:, 0]
         return torch.from_numpy(np.array(self.ramp).reshape(256, -1).T)
 
     def require_unerased(self) -> None:
+        """Refuse a step that moves pixels after erasing, which the kernels do last."""
         require(not self.erasers, "it comes after erasing")
 
     def require_levels(self) -> None:
-        """Refuse an image on which the operations for pixels would not give the library's."""
+        """Refuse an image on which the kernels' pixel operations would not equal the library's."""
         require(not self.is_float, "it comes after the conversion to floats")
         require(not self.is_tensor or self.channels == 3, "it gets a grey tensor")
 
-    def colour(self, fill: Any) -> int:
-        """Return a `fill` option as an operation's colour."""
-        values = list(fill) if isinstance(fill, (list, tuple)) else [fill or 0]
-        is_whole = all(isinstance(v, numbers.Real) and v in range(256) for v in values)
-        require(is_whole and len(values) in (1, self.channels), f"its fill is {fill!r}")
-        return int.from_bytes(bytes(map(int, (values * 3)[:3])), "little")
+    def pack_colour(self, fill: Any) -> int:
+        """Return a `fill` option as an operation's colour, 0xBBGGRR."""
+        values = as_list_or_zero(fill)
+        are_levels = all(
+            isinstance(value, numbers.Real) and value in range(256) for value in values
+        )
+        require(are_levels and len(values) in (1, self.channels), f"its fill is {fill!r}")
+        if len(values) == 1:
+            values *= 3
+        return int.from_bytes(bytes(map(int, values)), "little")
 
 
-def number(value: Any, least: float = -math.inf) -> float:
-    is_sound = isinstance(value, numbers.Real) and least <= float(value) < math.inf
-    require(is_sound, f"it has {value!r} for a number")
+def as_list(value: Any) -> list[Any]:
+    """Return an option that is either one value, or a list or tuple of them, as a new list."""
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    return [value]
+
+
+def as_list_or_zero(value: Any) -> list[Any]:
+    """Return `as_list` of an option for which None, or any other false value, means 0."""
+    if isinstance(value, (list, tuple)) or value:
+        return as_list(value)
+    return [0]
+
+
+def checked_number(value: Any, minimum: float = -math.inf) -> float:
+    """Return an option that must be a real number, from `minimum` up but not infinite."""
+    is_valid = isinstance(value, numbers.Real) and minimum <= float(value) < math.inf
+    require(is_valid, f"it has {value!r} for a number")
     return float(value)
 
 
-def bounds(pair: Any, least: float = -math.inf) -> tuple[float, float]:
+def checked_range(pair: Iterable[float], minimum: float = -math.inf) -> tuple[float, float]:
+    """Return an option that must be two numbers."""
     low, high = pair
-    return number(low, least), number(high, least)
+    return checked_number(low, minimum), checked_number(high, minimum)
 
 
-def count(value: Any, least: int = 0) -> int:
+def checked_int(value: object, minimum: int = 0) -> int:
+    """Return an option that must be an integer, from `minimum` up."""
     require(isinstance(value, numbers.Integral), f"it has {value!r} for a whole number")
-    return int(number(value, least))
+    return int(checked_number(value, minimum))
 
 
-def size_of(size: Any) -> Size:
+def checked_size(size: Sides) -> Size:
     """Return a `size` option, which is one side or two, as a height and a width."""
-    sides = list(size) if isinstance(size, (list, tuple)) else [size]
-    height, width = sides * 2 if len(sides) == 1 else sides
-    return count(height, 1), count(width, 1)
+    sides = as_list(size)
+    if len(sides) == 1:
+        sides *= 2
+    height, width = sides
+    return checked_int(height, 1), checked_int(width, 1)
 
 
-def filter_name(interpolation: Any) -> str:
+def filter_name(interpolation: object) -> str:
     """Return the name of a filter that is given as either library's enum, or by name or number."""
     value = getattr(interpolation, "value", interpolation)
-    name = str(_PILLOW_NAMES.get(value, value))
-    require(name.removesuffix("-exact") in _FILTERS, f"its interpolation is {interpolation!r}")
+    name = str(_FILTER_NAMES_BY_NUMBER.get(value, value))
+    is_known = name.removesuffix("-exact") in _PILLOW_FILTERS
+    require(is_known, f"its interpolation is {interpolation!r}")
     return name
 
 
-def pillow_filter(interpolation: Any) -> int:
-    return _FILTERS[filter_name(interpolation).removesuffix("-exact")]
+def pillow_filter(interpolation: object) -> int:
+    """Return the operation's filter for an `interpolation` option, on a Pillow image."""
+    return _PILLOW_FILTERS[filter_name(interpolation).removesuffix("-exact")]

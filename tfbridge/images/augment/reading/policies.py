@@ -1,35 +1,46 @@
-"""The readers of torchvision's `AutoAugment`, `RandAugment` and `TrivialAugmentWide`."""
+"""The readers of torchvision's `AutoAugment`, `RandAugment` and `TrivialAugmentWide`.
+
+These policies choose among named operations. The magnitudes of each are divided into evenly spaced
+bins, from no change at all to a maximum. `image_state` says what a reader is.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.code import Code
-from tfbridge.images.augment.reading.colour import fixed
+from tfbridge.images.augment.reading.colour import fixed_amount_code
 from tfbridge.images.augment.reading.image_state import (
     V1,
     V2,
     ImageState,
-    count,
+    checked_int,
     pillow_filter,
     reads,
     require,
 )
 
-_FACTORS = {
+_SubPolicy = Sequence[tuple[str, float, int]]  # Each operation's name, probability and bin.
+
+_ENHANCEMENTS = {
     "Brightness": op.BRIGHTNESS,
     "Color": op.SATURATION,
     "Contrast": op.CONTRAST,
     "Sharpness": op.SHARPNESS,
 }
-_WITHOUT_MAGNITUDE = {"AutoContrast": op.AUTOCONTRAST, "Equalize": op.EQUALIZE}
+_WITHOUT_MAGNITUDE = {
+    "AutoContrast": op.AUTOCONTRAST,
+    "Equalize": op.EQUALIZE,
+    "Invert": op.SOLARIZE,
+}
 _MOTIONS = {
     "ShearX": code.SHEAR_X,
     "ShearY": code.SHEAR_Y,
@@ -37,123 +48,158 @@ _MOTIONS = {
     "TranslateY": code.SHIFT_Y,
     "Rotate": code.ROTATE,
 }
-_NAMES = "Identity", *_MOTIONS, *_FACTORS, "Posterize", "Solarize", *_WITHOUT_MAGNITUDE
+# What `RandAugment` and `TrivialAugmentWide` choose from. The draws depend on this order.
+_NAMES = (
+    "Identity",
+    *_MOTIONS,
+    *_ENHANCEMENTS,
+    "Posterize",
+    "Solarize",
+    "AutoContrast",
+    "Equalize",
+)
 _AUTO_AUGMENT_BINS = 10
 
 
-class _Reach(NamedTuple):
-    """How far each operation goes in a policy's last bin of magnitude."""
+class _MaxMagnitudes(NamedTuple):
+    """How far each operation goes in a policy's last bin."""
 
     slope: float
     shift: float
     shift_unit: int
     degrees: float
-    factor: float
-    bits: int
+    factor_change: float
+    bits_dropped: int
 
 
-_USUAL = _Reach(0.3, 150 / 331, code.SIDES_IN_WHOLE_PIXELS, 30, 0.9, 4)
-_WIDE = _Reach(0.99, 32, code.PIXELS, 135, 0.99, 6)
+_STANDARD = _MaxMagnitudes(
+    slope=0.3,
+    shift=150 / 331,
+    shift_unit=code.SIDES_IN_WHOLE_PIXELS,
+    degrees=30,
+    factor_change=0.9,
+    bits_dropped=4,
+)
+_WIDE = _MaxMagnitudes(
+    slope=0.99, shift=32, shift_unit=code.PIXELS, degrees=135, factor_change=0.99, bits_dropped=6
+)
 
 
-class _Operations(NamedTuple):
-    """A policy's operations, for one picture and one set of options."""
+class _PolicyOperations(NamedTuple):
+    """Makes the code of a policy's operations, for one state and one set of options."""
 
     is_v2: bool
-    picture: ImageState
-    reach: _Reach
-    bins: int
-    interpolation: Any
-    fill: Any
+    state: ImageState
+    maximum: _MaxMagnitudes
+    num_bins: int
+    interpolation: object
+    fill: object
 
-    def at(self, name: str, number: int) -> Code:
+    def code_for(self, name: str, bin_index: int) -> Code:
         """Return the code of an operation at one bin of magnitude."""
-        picture, reach = self.picture, self.reach
         if name == "Identity":
             return []
-        if name == "Invert" or name in _WITHOUT_MAGNITUDE:
-            return fixed(picture, _WITHOUT_MAGNITUDE.get(name, op.SOLARIZE))
+        if name in _WITHOUT_MAGNITUDE:
+            return fixed_amount_code(self.state, _WITHOUT_MAGNITUDE[name])
         if name == "Posterize":
-            dropped = (torch.arange(self.bins) / ((self.bins - 1) / reach.bits)).round()
-            return fixed(picture, op.POSTERIZE, 8 - int(dropped[number]))
+            bins_per_bit = (self.num_bins - 1) / self.maximum.bits_dropped
+            bits_dropped = (torch.arange(self.num_bins) / bins_per_bit).round()
+            return fixed_amount_code(self.state, op.POSTERIZE, 8 - int(bits_dropped[bin_index]))
         if name == "Solarize":
-            top = 1 if self.is_v2 else 255
-            return fixed(picture, op.SOLARIZE, 255 / top * self._magnitude(top, 0, number))
-        if name in _FACTORS:
-            change = self._magnitude(0, reach.factor, number)
-            return code.choice([fixed(picture, _FACTORS[name], 1 + s * change) for s in (-1, 1)])
-        return self._warping(_MOTIONS[name], number)
+            white = 1 if self.is_v2 else 255
+            threshold = 255 / white * self._magnitude(white, 0, bin_index)
+            return fixed_amount_code(self.state, op.SOLARIZE, threshold)
+        if name in _ENHANCEMENTS:
+            change = self._magnitude(0, self.maximum.factor_change, bin_index)
+            weaker = fixed_amount_code(self.state, _ENHANCEMENTS[name], 1 - change)
+            stronger = fixed_amount_code(self.state, _ENHANCEMENTS[name], 1 + change)
+            return code.choose_one([weaker, stronger])
+        return self._warp_code(_MOTIONS[name], bin_index)
 
-    def _magnitude(self, first: float, last: float, number: int) -> float:
-        return float(torch.linspace(first, last, self.bins, dtype=torch.float32)[number])
+    def _magnitude(self, first: float, last: float, bin_index: int) -> float:
+        """Return the magnitude of a bin, rounded as torchvision's is."""
+        return float(torch.linspace(first, last, self.num_bins, dtype=torch.float32)[bin_index])
 
-    def _warping(self, motion: int, number: int) -> Code:
-        picture, reach, unit = self.picture, self.reach, code.PIXELS
-        picture.require_levels()
+    def _warp_code(self, motion: int, bin_index: int) -> Code:
+        self.state.require_levels()
+        amount, unit = self._warp_amount(motion, bin_index)
+        kind = op.WARP
+        filter_kind = pillow_filter(self.interpolation)
+        colour = self.state.pack_colour(self.fill)
+        if self.state.is_tensor:
+            require(filter_kind != op.BICUBIC, "it warps a tensor bicubically")
+            kind = op.TENSOR_WARP
+            if self.fill is None:
+                colour = op.NO_COLOUR
+        return [
+            *code.set_amount(amount),
+            (code.EITHER_SIGN,),
+            (code.WARP, kind, motion, unit, filter_kind, colour),
+        ]
+
+    def _warp_amount(self, motion: int, bin_index: int) -> tuple[float, int]:
+        """Return how far a warp goes, and the unit of that."""
+        maximum = self.maximum
         if motion == code.ROTATE:
-            amount = self._magnitude(0, reach.degrees, number)
-        elif motion in (code.SHEAR_X, code.SHEAR_Y):  # The slope goes through degrees and back.
-            angle = math.degrees(math.atan(self._magnitude(0, reach.slope, number)))
-            amount = math.tan(math.radians(angle))
-        elif reach.shift_unit == code.PIXELS:
-            amount = int(self._magnitude(0, reach.shift, number))
-        else:
-            amount, unit = reach.shift * number / (self.bins - 1), reach.shift_unit
-        kind, sampling, colour = (
-            op.WARP,
-            pillow_filter(self.interpolation),
-            picture.colour(self.fill),
-        )
-        if picture.is_tensor:
-            require(sampling != op.BICUBIC, "it warps a tensor bicubically")
-            kind, colour = op.TENSOR_WARP, op.NO_COLOUR if self.fill is None else colour
-        warp = code.WARP, kind, motion, unit, sampling, colour
-        return [*code.amount(amount), (code.EITHER_SIGN,), warp]
+            return self._magnitude(0, maximum.degrees, bin_index), code.PIXELS
+        if motion in (code.SHEAR_X, code.SHEAR_Y):  # torchvision converts it to degrees and back.
+            angle = math.degrees(math.atan(self._magnitude(0, maximum.slope, bin_index)))
+            return math.tan(math.radians(angle)), code.PIXELS
+        if maximum.shift_unit == code.PIXELS:
+            return int(self._magnitude(0, maximum.shift, bin_index)), code.PIXELS
+        return maximum.shift * bin_index / (self.num_bins - 1), maximum.shift_unit
 
 
-def _rand_augment(
+def _read_rand_augment(
     is_v2: bool,
-    picture: ImageState,
-    num_ops: Any,
-    magnitude: Any,
-    num_magnitude_bins: Any,
-    interpolation: Any,
-    fill: Any,
+    state: ImageState,
+    num_ops: int,
+    magnitude: int,
+    num_magnitude_bins: int,
+    interpolation: object,
+    fill: object,
 ) -> Code:
-    bins = count(num_magnitude_bins, max(count(magnitude) + 1, 2))
-    operations = _Operations(is_v2, picture, _USUAL, bins, interpolation, fill)
-    return code.choice([operations.at(name, magnitude) for name in _NAMES]) * count(num_ops)
+    min_bins = max(checked_int(magnitude) + 1, 2)
+    num_bins = checked_int(num_magnitude_bins, min_bins)
+    operations = _PolicyOperations(is_v2, state, _STANDARD, num_bins, interpolation, fill)
+    one_operation = code.choose_one([operations.code_for(name, magnitude) for name in _NAMES])
+    return one_operation * checked_int(num_ops)
 
 
-def _trivial_augment(
-    is_v2: bool, picture: ImageState, num_magnitude_bins: Any, interpolation: Any, fill: Any
+def _read_trivial_augment(
+    is_v2: bool, state: ImageState, num_magnitude_bins: int, interpolation: object, fill: object
 ) -> Code:
-    bins = count(num_magnitude_bins, 2)
-    operations = _Operations(is_v2, picture, _WIDE, bins, interpolation, fill)
-    return code.choice(
-        [code.choice([operations.at(name, number) for number in range(bins)]) for name in _NAMES]
-    )
+    num_bins = checked_int(num_magnitude_bins, 2)
+    operations = _PolicyOperations(is_v2, state, _WIDE, num_bins, interpolation, fill)
+    bodies = []
+    for name in _NAMES:
+        by_bin = [operations.code_for(name, bin_index) for bin_index in range(num_bins)]
+        bodies.append(code.choose_one(by_bin))
+    return code.choose_one(bodies)
 
 
-def _auto_augment(
+def _read_auto_augment(
     is_v2: bool,
-    picture: ImageState,
-    policy: Any,
-    interpolation: Any,
-    fill: Any,
-    policies: Any = None,
+    state: ImageState,
+    policy: object,
+    interpolation: object,
+    fill: object,
+    policies: Sequence[_SubPolicy] = (),
 ) -> Code:
-    # Only v1 shows its table. Both have the same one.
-    policies = sys.modules[V1].AutoAugment(policy).policies if is_v2 else policies
-    operations = _Operations(is_v2, picture, _USUAL, _AUTO_AUGMENT_BINS, interpolation, fill)
-    pairs = [
-        [row for name, p, number in pair for row in code.chance(p, operations.at(name, number))]
-        for pair in policies
-    ]
-    return code.choice(pairs)
+    if is_v2:  # Only v1 makes its table public. Both have the same one.
+        policies = sys.modules[V1].AutoAugment(policy).policies
+    operations = _PolicyOperations(is_v2, state, _STANDARD, _AUTO_AUGMENT_BINS, interpolation, fill)
+    bodies = []
+    for sub_policy in policies:
+        body: Code = []
+        for name, probability, bin_index in sub_policy:
+            body += code.with_probability(probability, operations.code_for(name, bin_index))
+        bodies.append(body)
+    return code.choose_one(bodies)
 
 
 for _module in V1, V2:
-    reads("RandAugment", _module)(functools.partial(_rand_augment, _module == V2))
-    reads("TrivialAugmentWide", _module)(functools.partial(_trivial_augment, _module == V2))
-    reads("AutoAugment", _module)(functools.partial(_auto_augment, _module == V2))
+    _is_v2 = _module == V2
+    reads("RandAugment", _module)(functools.partial(_read_rand_augment, _is_v2))
+    reads("TrivialAugmentWide", _module)(functools.partial(_read_trivial_augment, _is_v2))
+    reads("AutoAugment", _module)(functools.partial(_read_auto_augment, _is_v2))
