@@ -12,7 +12,7 @@ import google_crc32c
 import numpy as np
 
 from tfbridge.arrays import Array, Bytes, Ints, Mask
-from tfbridge.episodes.index.schema import IN_HEAP, in_heap
+from tfbridge.episodes.index.schema import IN_HEAP, read_heap
 from tfbridge.errors import RESTORE, CorruptRecordError, RowError, remap_error_rows
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.ranges import RangeFetcher, Ranges
@@ -39,7 +39,7 @@ class CellReader:
                 values.append(next(shard_values).data)
             else:
                 offset, size, _ = cell
-                values.append(in_heap(heap_of(episode), offset, size))
+                values.append(read_heap(heap_of(episode), offset, size))
         return values
 
     def close(self) -> None:
@@ -60,10 +60,10 @@ class CellReader:
 
 def is_in_shard(cells: Array) -> Mask:
     """Return whether each cell's value must be read from its shard."""
-    in_shard: Mask = (cells["at"] < IN_HEAP) & (cells["size"] > 0)
+    in_shard: Mask = (cells["offset"] < IN_HEAP) & (cells["size"] > 0)
     return in_shard
 
 
 def ranges_of(episodes: Ints, cells: Array) -> Ranges:
     """Return where the values of these cells are. Episode e is record e."""
-    return Ranges(episodes, cells["at"], cells["size"])
+    return Ranges(episodes, cells["offset"], cells["size"])

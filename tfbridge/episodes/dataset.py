@@ -1,4 +1,7 @@
-"""`Frames`: the steps of RLDS episodes as samples."""
+"""`Frames`, the dataset whose samples are single steps of RLDS episodes.
+
+A frame is a step that is sampled, together with whatever it shows of the steps around it.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +21,15 @@ from tfbridge.datasets.tfds_metadata import Described
 from tfbridge.distributed.topology import Placement
 from tfbridge.episodes.batches.caching import create_image_caches
 from tfbridge.episodes.batches.decoder import FrameDecoder
-from tfbridge.episodes.batches.image_options import ImageOptions, Pictures, PythonSteps
+from tfbridge.episodes.batches.image_options import ImageArguments, ImageOptions, PythonSteps
 from tfbridge.episodes.batches.source import FrameSource
-from tfbridge.episodes.batches.windows import Windows, names, require_keys
+from tfbridge.episodes.batches.windows import Windows, checked_keys, require_keys
 from tfbridge.episodes.frame_columns import FrameColumns
 from tfbridge.episodes.index.codec import FrameIndexes
 from tfbridge.episodes.normalizing import Normalizer, with_statistics
-from tfbridge.episodes.opening import chosen_columns, table_of
-from tfbridge.episodes.statistics import require_numbers, statistics_of
-from tfbridge.episodes.table import Episodes
+from tfbridge.episodes.opening import choose_columns, create_table
+from tfbridge.episodes.statistics import compute_statistics, require_numbers
+from tfbridge.episodes.table import Episodes, Table
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.images.augment.reading.transform import snapshot_transforms
@@ -44,11 +47,11 @@ from tfbridge.tfds import splits
 from tfbridge.tfds.features import read_features
 
 # Compressed shards are spooled to disk, so their window costs no memory.
-_EPISODES_A_SPOOLED_WINDOW = 64
+_EPISODES_PER_SPOOLED_WINDOW = 64
 
 
 @pickled_publicly
-@TFRecordShards.register  # It goes wherever one does.
+@TFRecordShards.register  # So that it is accepted wherever that class is.
 class Frames(Described, SelectableDataset):
     """The steps of an RLDS dataset's episodes, shuffled as single frames. See docs/robots.md.
 
@@ -133,7 +136,7 @@ class Frames(Described, SelectableDataset):
         cache_budget = CacheBudget.from_argument(cache)
         skip_log = errors.create_skip_log()
         frame_windows = Windows(windows, goal, goal_distance)
-        images = Pictures(resize, augment, optional_images)
+        images = ImageArguments(resize, augment, optional_images)
         normalizers = _checked_normalizers(normalize)
         _check_functions(episode, transform)
         require_choice("as_supervised", as_supervised, (False,))
@@ -146,10 +149,10 @@ class Frames(Described, SelectableDataset):
             _require_statistics(normalizers, split)
         self._features = read_features(info)
         if features is not None:
-            features = names("features", features)
+            features = checked_keys("features", features)
         if not isinstance(skip_decoding, bool):
-            skip_decoding = names("skip_decoding", skip_decoding)
-        all_columns, columns = chosen_columns(info.name, self._features, features, skip_decoding)
+            skip_decoding = checked_keys("skip_decoding", skip_decoding)
+        all_columns, columns = choose_columns(info.name, self._features, features, skip_decoding)
         directories = sidecar_directories(index_dir, storage_options)
         indexes = FrameIndexes(all_columns, kernels, directories, errors.skips)
         catalog = storage.open_catalog(shard_slices, errors.skips, index=indexes)
@@ -157,17 +160,17 @@ class Frames(Described, SelectableDataset):
         if skip_log:
             locations = [episodes.describe(number) for number in episodes.damaged]
             skip_log.leave_out_episodes(locations, catalog.num_records)
-        table = table_of(episodes, columns, episode, ordering.seed, images.optional)
+        table = create_table(episodes, columns, episode, ordering.seed, images.optional_keys)
         self._table = table
 
         # Check the arguments that name its keys.
         first_step = f"{episodes.describe(int(run_index(table.bounds, 0)))}, step 0"
-        image_options = images.treatments(table.keys, first_step)
-        specs = frame_windows.shown(image_options, first_step)
+        image_options = images.options_by_key(table.keys, first_step)
+        specs = frame_windows.window_specs(image_options, first_step)
         require_keys("normalize", normalizers, image_options, first_step)
         self._statistics: dict[str, dict[str, Array]] = {}
         self._normalizers = {
-            key: self._fitted(key, normalizer, image_options[key])
+            key: self._fit_normalizer(key, normalizer, image_options[key])
             for key, normalizer in normalizers.items()
         }
 
@@ -198,48 +201,53 @@ class Frames(Described, SelectableDataset):
         return int(np.count_nonzero(np.diff(self._table.bounds)))
 
     def statistics(self, key: str) -> dict[str, Array]:
-        """The "mean", "std", "min", "max", "q01" and "q99" of `key`, for each dimension.
+        """Return the "mean", "std", "min", "max", "q01" and "q99" of `key`, for each dimension.
 
         They are over every step that `episode` gives, before "keep" and before normalising.
         """
         if key not in self._statistics:
-            self._statistics[key] = statistics_of(self._table, key)
-        return {name: own.copy() for name, own in self._statistics[key].items()}
+            self._statistics[key] = compute_statistics(self._table, key)
+        return {name: array.copy() for name, array in self._statistics[key].items()}
 
     def normalizer(self, key: str) -> Normalizer:
-        """The `Normalizer` of `key`, with its statistics: for inference, and for other splits."""
+        """Return the `Normalizer` of `key`, with its statistics, for inference or another split."""
         if key not in self._normalizers:
             raise ArgumentError(
                 f"{key!r} is not normalised; normalize= has {list(self._normalizers)}"
             )
         return self._normalizers[key]
 
-    def _fitted(self, key: str, normalizer: Normalizer, treatment: Any) -> Normalizer:
+    def _fit_normalizer(
+        self, key: str, normalizer: Normalizer, options: ImageOptions
+    ) -> Normalizer:
+        """Give a normalizer this dataset's statistics if it has none, and check that it suits."""
         require_numbers(self._table, key, "normalize")
-        if treatment.size or treatment.views:
+        if options.size or options.views:
             raise ArgumentError(
                 f"normalize cannot take the key {key!r}, which is resized or augmented"
             )
         try:
             if normalizer.statistics is None:
                 normalizer = with_statistics(normalizer, self.statistics(key))
-            normalizer(np.zeros((0, *treatment.key.shape)))
+            shape: Any = options.spec.shape  # All its sizes are known, as the table holds it.
+            normalizer(np.zeros((0, *shape)))
         except ArgumentError as error:
-            raise ArgumentError(f"normalize[{key!r}], for {treatment.key}: {error}") from None
+            raise ArgumentError(f"normalize[{key!r}], for {options.spec}: {error}") from None
         return normalizer
 
 
-def steps_of(frames: Frames) -> Any:
-    """A dataset's table and its normalizers, for what builds on it."""
+def table_and_normalizers(frames: Frames) -> tuple[Table, dict[str, Normalizer]]:
+    """Return a dataset's table of steps and its normalizers, for other modules of the package."""
     return frames._table, frames._normalizers
 
 
 def _frame_order(source: FrameSource, ordering: OrderOptions) -> Order:
+    """Return the order of the frames. Saved states record which steps were frames."""
     num_frames = source.num_frames
     window = ordering.window_for(num_frames, source.info)
     if window and ordering.window is None and source.episodes.catalog.inflated_bytes:
         num_episodes = int(np.count_nonzero(np.diff(source.table.frame_bounds)))
-        window = max(window, _EPISODES_A_SPOOLED_WINDOW * num_frames // num_episodes)
+        window = max(window, _EPISODES_PER_SPOOLED_WINDOW * num_frames // num_episodes)
     bounds = source.info.shard_bounds
     order = single_order(num_frames, ordering.seed, ordering.shuffle, window, bounds)
     return Recorded(order, {"frame_counts": source.counts_digest})
@@ -247,20 +255,28 @@ def _frame_order(source: FrameSource, ordering: OrderOptions) -> Order:
 
 def _augment_stages(image_options: Mapping[str, ImageOptions]) -> tuple[Stage, ...]:
     """Return the stage for the steps of `augment` that have no kernel, if there are any."""
-    slow = {key: options for key, options in image_options.items() if options.has_python_steps}
-    return (Stage("augment", PythonSteps(slow), per_sample=True),) if slow else ()
+    unfinished = {
+        key: options for key, options in image_options.items() if options.has_python_steps
+    }
+    if not unfinished:
+        return ()
+    return (Stage("augment", PythonSteps(unfinished), per_sample=True),)
 
 
-def _checked_normalizers(normalize: Any) -> dict[str, Normalizer]:
-    given = {} if normalize is None else normalize
-    if not (
-        isinstance(given, Mapping) and all(isinstance(n, (str, Normalizer)) for n in given.values())
+def _checked_normalizers(normalize: object) -> dict[str, Normalizer]:
+    if normalize is None:
+        return {}
+    if not isinstance(normalize, Mapping) or not all(
+        isinstance(value, (str, Normalizer)) for value in normalize.values()
     ):
         raise ArgumentError(
             'normalize must give each key a Normalizer or a method, as {"action": "quantiles"}, '
             f"not {normalize!r}"
         )
-    return {key: Normalizer(own) if isinstance(own, str) else own for key, own in given.items()}
+    return {
+        key: Normalizer(value) if isinstance(value, str) else value
+        for key, value in normalize.items()
+    }
 
 
 def _require_statistics(normalizers: Mapping[str, Normalizer], split: str) -> None:
@@ -276,7 +292,7 @@ def _require_statistics(normalizers: Mapping[str, Normalizer], split: str) -> No
             )
 
 
-def _check_functions(episode: Any, transform: Any) -> None:
+def _check_functions(episode: object, transform: object) -> None:
     if not (episode is None or callable(episode)):
         raise ArgumentError(f"episode must be a function of one episode, not {episode!r}")
     if isinstance(transform, Recipe) or not (transform is None or callable(transform)):

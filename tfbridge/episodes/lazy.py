@@ -1,4 +1,7 @@
-"""The columns of large values that an `episode` function gets, read only if it insists."""
+"""The columns of large values that an `episode` function gets, which are read only on demand.
+
+Such a column holds a cell for each step, which says where the value's bytes are.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tfbridge.arrays import Array, object_array
 from tfbridge.episodes.value_readers import ValueReader
@@ -15,8 +19,13 @@ from tfbridge.errors import ArgumentError
 from tfbridge.tfds.info import Shape
 
 
-class Origin(NamedTuple):
-    """The episode that cells belong to: its heap, and a function that reads values now."""
+class EpisodeData(NamedTuple):
+    """Access to the values that one episode's cells point to.
+
+    Attributes:
+        heap: the bytes of its small values.
+        read: returns the decoded values of some cells.
+    """
 
     heap: memoryview
     read: Callable[[ValueReader, Array], list[Any]]
@@ -29,18 +38,20 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
     else that NumPy does with it reads all its values at once.
     """
 
-    def __init__(self, origin: Origin, reading: ValueReader, cells: Array) -> None:
-        self.origin, self.reading, self.cells = origin, reading, cells
+    def __init__(self, episode: EpisodeData, reader: ValueReader, cells: Array) -> None:
+        self.episode = episode
+        self.reader = reader
+        self.cells = cells
 
     def __len__(self) -> int:
         return len(self.cells)
 
     def __repr__(self) -> str:
-        return f"<lazy column of {self.reading.column.key!r}: {self.dtype}, shape {self.shape}>"
+        return f"<lazy column of {self.reader.column.key!r}: {self.dtype}, shape {self.shape}>"
 
     @property
     def shape(self) -> Shape:
-        return len(self), *self.reading.form[1]
+        return len(self), *self.reader.value_type().shape
 
     @property
     def ndim(self) -> int:
@@ -48,26 +59,26 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(object if self.reading.form[0] == "bytes" else self.reading.form[0])
+        name = self.reader.value_type().dtype
+        return np.dtype(object if name == "bytes" else name)
 
     def __getitem__(self, index: Any) -> Any:
-        steps, *inner = index if isinstance(index, tuple) and index else (index,)
-        if steps is Ellipsis:
-            steps, inner = slice(None), [Ellipsis, *inner] if inner else []
-        if isinstance(steps, numbers.Integral):
-            (value,) = self.origin.read(self.reading, self.cells[[int(steps)]])
-            return value[tuple(inner)] if inner else value
-        if (cells := self.cells[steps]).ndim != 1:
+        step_index, value_index = _split_index(index)
+        if isinstance(step_index, numbers.Integral):
+            (value,) = self.episode.read(self.reader, self.cells[[int(step_index)]])
+            return value[value_index] if value_index else value
+        cells = self.cells[step_index]
+        if cells.ndim != 1:
             raise ArgumentError(
-                f"expected one value of {self.reading.column.key!r} for each step, found an index "
+                f"expected one value of {self.reader.column.key!r} for each step, found an index "
                 f"that gives {cells.shape}. For several in a frame, use windows=."
             )
-        column = LazyColumn(self.origin, self.reading, cells)
-        if not inner:
+        column = LazyColumn(self.episode, self.reader, cells)
+        if not value_index:
             return column
-        if not _leaves_steps_alone(steps, inner):
+        if not _can_index_each_value(step_index, value_index):
             return np.asarray(self)[index]
-        return column._then(operator.getitem, (), (tuple(inner),))
+        return column._defer(operator.getitem, after=(value_index,))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(np.asarray(self))
@@ -77,61 +88,104 @@ class LazyColumn(np.lib.mixins.NDArrayOperatorsMixin):
             raise AttributeError(f"a lazy column has no attribute {name!r}")
         return getattr(np.asarray(self), name)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return self._then(np.asarray, (), (np.dtype(dtype).name,))
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> LazyColumn:
+        return self._defer(np.asarray, after=(np.dtype(dtype).name,))
 
-    def squeeze(self, axis: int | None = None) -> Any:
-        inner = None if axis is None else range(self.ndim)[axis] - 1
-        return np.asarray(self).squeeze(0) if inner == -1 else self._then(np.squeeze, (), (inner,))
+    def squeeze(self, axis: int | None = None) -> LazyColumn | Array:
+        if axis is None:
+            return self._defer(np.squeeze, after=(None,))
+        axis = range(self.ndim)[axis]  # Checked, and counted from the front.
+        if axis == 0:
+            return np.asarray(self).squeeze(0)
+        return self._defer(np.squeeze, after=(axis - 1,))
 
     def copy(self) -> LazyColumn:
-        return LazyColumn(self.origin, self.reading, self.cells)
+        return LazyColumn(self.episode, self.reader, self.cells)
 
-    def __deepcopy__(self, memo: Any) -> LazyColumn:
+    def __deepcopy__(self, memo: object) -> LazyColumn:
         return self.copy()
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        values = self.origin.read(self.reading, self.cells)
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        values = self.episode.read(self.reader, self.cells)
         if not values:
             return np.empty([size or 0 for size in self.shape], dtype or self.dtype)
-        is_alike = len({np.shape(value) for value in values}) == 1
-        whole = (
-            np.stack(values)
-            if is_alike and not isinstance(values[0], bytes)
-            else object_array(values)
-        )
-        return whole if dtype is None else whole.astype(dtype)
+        has_one_shape = len({np.shape(value) for value in values}) == 1
+        if has_one_shape and not isinstance(values[0], bytes):
+            array = np.stack(values)
+        else:
+            array = object_array(values)
+        if dtype is None:
+            return array
+        return array.astype(dtype)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        outs = options.get("out", ())
-        others = [own for own in inputs if own is not self]
-        is_plain = method == "__call__" and ufunc.nout == 1 and not ufunc.signature
-        is_plain = is_plain and len(others) == len(inputs) - 1 and all(map(np.isscalar, others))
-        if is_plain and options.keys() <= {"out"} and all(own is self for own in outs):
-            at = next(number for number, own in enumerate(inputs) if own is self)
-            changed = self._then(ufunc, inputs[:at], inputs[at + 1 :])
-            if not outs:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        outputs = options.get("out", ())
+        can_defer = (
+            self._is_arithmetic_with_scalars(ufunc, method, inputs)
+            and options.keys() <= {"out"}
+            and all(output is self for output in outputs)
+        )
+        if can_defer:
+            position = next(i for i, operand in enumerate(inputs) if operand is self)
+            changed = self._defer(ufunc, before=inputs[:position], after=inputs[position + 1 :])
+            if not outputs:
                 return changed
-            self.reading = changed.reading  # As in `column /= 1000`.
+            self.reader = changed.reader  # As in `column /= 1000`.
             return self
-        if any(isinstance(own, LazyColumn) for own in outs):
+        if any(isinstance(output, LazyColumn) for output in outputs):
             raise ArgumentError(
                 f"{self!r} can be changed in place only by a number. Assign the result instead, "
                 "as in x = x - y."
             )
-        arrays = (np.asarray(own) if isinstance(own, LazyColumn) else own for own in inputs)
-        return getattr(ufunc, method)(*arrays, **options)
+        return getattr(ufunc, method)(*map(_read_if_lazy, inputs), **options)
 
-    def _then(self, function: Any, before: tuple[Any, ...], after: tuple[Any, ...]) -> Any:
+    def _is_arithmetic_with_scalars(
+        self, ufunc: np.ufunc, method: str, inputs: tuple[object, ...]
+    ) -> bool:
+        """Return whether a call is elementwise, on this column once and otherwise on scalars."""
+        if method != "__call__" or ufunc.nout != 1 or ufunc.signature:
+            return False
+        others = [operand for operand in inputs if operand is not self]
+        return len(others) == len(inputs) - 1 and all(map(np.isscalar, others))
+
+    def _defer(
+        self,
+        function: Callable[..., object],
+        before: tuple[object, ...] = (),
+        after: tuple[object, ...] = (),
+    ) -> LazyColumn:
+        """Return the column whose values will be `function(*before, value, *after)`."""
         if self.dtype == object:
             raise ArgumentError(f"{self!r} holds bytes, so only its steps can be chosen")
-        changed = LazyColumn(self.origin, self.reading.then(function, before, after), self.cells)
-        changed.reading.form  # So that a misfit is raised in the user's own line.  # noqa: B018  # So that a mismatch is raised in the user's own line.
-        return changed
+        reader = self.reader.then(function, before, after)
+        reader.value_type()  # If the call does not suit the values, this raises in the user's line.
+        return LazyColumn(self.episode, reader, self.cells)
 
 
-def _leaves_steps_alone(steps: Any, inner: list[Any]) -> bool:
-    """Whether an index does the same to each step's value as it would to all of them stacked."""
-    arrays = [own for own in inner if isinstance(own, (list, tuple, range, np.ndarray))]
-    has_number = any(isinstance(own, numbers.Integral) for own in inner)
-    return not arrays or (len(arrays) == 1 and isinstance(steps, slice) and not has_number)
+def _read_if_lazy(operand: object) -> object:
+    if isinstance(operand, LazyColumn):
+        return np.asarray(operand)
+    return operand
+
+
+def _split_index(index: Any) -> tuple[Any, tuple[object, ...]]:
+    """Split an index into the part for the axis of steps, and the part for each step's value."""
+    if not (isinstance(index, tuple) and index):
+        index = (index,)
+    if index[0] is not Ellipsis:
+        return index[0], tuple(index[1:])
+    if len(index) == 1:
+        return slice(None), ()
+    return slice(None), tuple(index)
+
+
+def _can_index_each_value(step_index: object, value_index: tuple[object, ...]) -> bool:
+    """Return whether an index does to each step's value what it would do to them all, stacked.
+
+    It need not, because NumPy broadcasts the arrays and the integers of an index together.
+    """
+    num_arrays = sum(isinstance(part, (list, tuple, range, np.ndarray)) for part in value_index)
+    if num_arrays == 0:
+        return True
+    has_integer = any(isinstance(part, numbers.Integral) for part in value_index)
+    return num_arrays == 1 and isinstance(step_index, slice) and not has_integer

@@ -1,72 +1,91 @@
-"""From the arguments of `Frames` to its columns and its table."""
+"""Choosing the columns that `Frames` reads, and making its table of steps, from its arguments."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
+from tfbridge.episodes.episode_function import EpisodeFunction, map_episodes
 from tfbridge.episodes.index.schema import STEPS, IndexColumn, columns_of
-from tfbridge.episodes.mapped_episodes import KEEP
-from tfbridge.episodes.mapped_table import EpisodeFunction, standardised
+from tfbridge.episodes.result_columns import KEEP
 from tfbridge.episodes.table import Episodes, StoredTable, Table
-from tfbridge.episodes.value_readers import undecoded
+from tfbridge.episodes.value_readers import without_decoding
 from tfbridge.errors import ArgumentError
 
 
-def chosen_columns(
-    name: str, features: Any, chosen: Sequence[str] | None, skipped: Sequence[str] | bool
+def choose_columns(
+    dataset_name: str,
+    feature_tree: object,
+    chosen: Sequence[str] | None,
+    skip_decoding: Sequence[str] | bool,
 ) -> tuple[list[IndexColumn], list[IndexColumn]]:
-    """All the columns of a dataset's index; and those that are chosen, as they are to be read."""
-    indexed, left_out = columns_of(name, features)
-    keys = [*(column.key for column in indexed), *left_out]
-    for own in (*(chosen or ()), *(() if isinstance(skipped, bool) else skipped)):
-        if not any(_covers([own], key) for key in keys):
-            raise ArgumentError(f"there is no feature {own!r}; {name} has {', '.join(keys)}")
+    """Return all the columns of a dataset's index, and the chosen ones as they are to be read.
+
+    `chosen` is the argument `features` of `Frames`. None means all.
+    """
+    all_columns, left_out = columns_of(dataset_name, feature_tree)
+    keys = [column.key for column in all_columns] + list(left_out)
+    names = list(chosen or ())
+    if not isinstance(skip_decoding, bool):
+        names += skip_decoding
+    for name in names:
+        if not any(_selects([name], key) for key in keys):
+            raise ArgumentError(
+                f"there is no feature {name!r}; {dataset_name} has {', '.join(keys)}"
+            )
     for key, what in left_out.items():
         problem = f"feature {key!r} is {what}, so frames cannot have it"
         if chosen is None:
             warnings.warn(f"{problem}. Name the others in features=.", stacklevel=3)
-        elif _covers(chosen, key):
+        elif _selects(chosen, key):
             raise ArgumentError(f"{problem}. Leave it out of features=.")
-    columns = [own for own in indexed if chosen is None or _covers(chosen, own.key)]
+
+    columns = []
+    for column in all_columns:
+        if chosen is not None and not _selects(chosen, column.key):
+            continue
+        if _selects(skip_decoding, column.key):
+            column = without_decoding(column)
+        columns.append(column)
     if not any(column.is_of_steps for column in columns):
         raise ArgumentError(
-            f"features={chosen} has nothing of the steps; {name} has {', '.join(keys)}"
+            f"features={chosen} has nothing of the steps; {dataset_name} has {', '.join(keys)}"
         )
-    is_skipped = (
-        skipped if isinstance(skipped, bool) else _covers(skipped, c.key) for c in columns
-    )
-    return indexed, [undecoded(own) if skip else own for own, skip in zip(columns, is_skipped)]
+    return all_columns, columns
 
 
-def table_of(
+def create_table(
     episodes: Episodes,
     columns: Sequence[IndexColumn],
     function: EpisodeFunction | None,
     seed: int,
-    optional: Sequence[str],
+    optional_keys: Sequence[str],
 ) -> Table:
-    """The steps, as they are stored or as `function` gives them. At least one is a frame."""
-    where = f"{episodes.describe(0)}, like each of the {len(episodes.lengths)} in the split,"
+    """Return the steps as they are stored, or as `function` maps them. At least one is a frame."""
+    subject = f"{episodes.describe(0)}, like each of the {len(episodes.lengths)} in the split,"
     if not episodes.lengths.any():
         raise ArgumentError(
-            f"{where} has no steps under the key {STEPS!r}. Choose another split, or prepare the "
+            f"{subject} has no steps under the key {STEPS!r}. Choose another split, or prepare the "
             "dataset anew."
         )
     if function is None and any(column.key == f"{STEPS}/{KEEP}" for column in columns):
-        function = dict
+        function = dict  # It changes nothing, but only a mapped table honours that column.
     if function is None:
         return StoredTable(episodes, columns)
-    table = standardised(episodes, columns, function, seed, optional)
+    table = map_episodes(episodes, columns, function, seed, optional_keys)
     if not table.frame_bounds[-1]:
         raise ArgumentError(
-            f"{where} has no steps left: the episode function gave None, empty columns or a key "
+            f"{subject} has no steps left: the episode function gave None, empty columns or a key "
             f"{KEEP!r} that is False throughout. Let it keep some."
         )
     return table
 
 
-def _covers(names: Sequence[str], key: str) -> bool:
-    """Whether a name is the key or lies above it. One of the steps may lack "steps/"."""
+def _selects(names: Sequence[str] | bool, key: str) -> bool:
+    """Return whether a name is the key or a dict above it. A name may leave out "steps/".
+
+    True selects every key, and False none.
+    """
+    if isinstance(names, bool):
+        return names
     return any(f"{key}/".startswith((f"{name}/", f"{STEPS}/{name}/")) for name in names)

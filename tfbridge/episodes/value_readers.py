@@ -1,22 +1,36 @@
-"""How the bytes of a cell become a value: as a stored column's do, and then with some changes."""
+"""Turning the stored bytes of one value into what a frame has: decoded, and then perhaps changed.
+
+The changes are those that an episode function made to a lazy column, such as `depth / 1000`.
+"""
 
 from __future__ import annotations
 
 import functools
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfbridge.episodes.index.schema import ENCODED, TEXT, IndexColumn
-from tfbridge.episodes.index.values import value_of
+from tfbridge.episodes.index.values import decode_value
 from tfbridge.features.fields import ImageDecoder
 from tfbridge.images.codecs.decode import decode_with
 from tfbridge.tfds.features import Item
 from tfbridge.tfds.info import Shape
 from tfbridge.tfds.leaves import Listed
 
-_TRIED_SIZES = 101, 203  # For sizes that are unknown. What differs between the two stays so.
+_TRIAL_SIZES = 101, 203  # Each is tried in place of the sizes that are unknown.
+
+
+class ValueType(NamedTuple):
+    """The dtype and the shape of one step's value. A size that varies is None."""
+
+    dtype: str
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of the shape {self.shape}"
 
 
 class ValueReader(NamedTuple):
@@ -25,14 +39,17 @@ class ValueReader(NamedTuple):
     column: IndexColumn
     changes: tuple[bytes, ...] = ()
 
-    def then(self, function: Any, before: tuple[Any, ...], after: tuple[Any, ...]) -> ValueReader:
-        """The reading that ends with `function(*before, value, *after)`."""
+    def then(
+        self, function: Callable[..., object], before: tuple[object, ...], after: tuple[object, ...]
+    ) -> ValueReader:
+        """Return a reader that goes on to call `function(*before, value, *after)`."""
         return ValueReader(self.column, (*self.changes, pickle.dumps((function, before, after))))
 
-    def value(self, data: memoryview, decode_image: ImageDecoder = decode_with) -> Any:
-        return self.changed(value_of(self.column, data, decode_image))
+    def read(self, data: memoryview, decode_image: ImageDecoder = decode_with) -> Any:
+        """Return the value that has these stored bytes."""
+        return self.apply_changes(decode_value(self.column, data, decode_image))
 
-    def changed(self, value: Any) -> Any:
+    def apply_changes(self, value: Any) -> Any:
         for function, before, after in map(pickle.loads, self.changes):
             value = function(*before, value, *after)
         return value
@@ -44,24 +61,37 @@ class ValueReader(NamedTuple):
         is_image = self.column.kind == ENCODED and item.encoding == "image"
         return is_image and (item.dtype, item.shape[2]) == ("uint8", 3) and not self.changes
 
-    @property
-    def form(self) -> tuple[str, Shape]:
-        """The dtype and the shape of its values. Raises what the changes raise for such values."""
-        return _form(self) if self.changes else (self.column.item.dtype, self.column.item.shape)
+    def value_type(self) -> ValueType:
+        """Return the type of the values that it gives, or raise what a change raises for them."""
+        if self.changes:
+            return _infer_value_type(self)
+        return ValueType(self.column.item.dtype, self.column.item.shape)
 
 
 @functools.lru_cache(256)
-def _form(reading: ValueReader) -> tuple[str, Shape]:
-    dtype, shape = reading.column.item.dtype, reading.column.item.shape
-    sizes = ([tried if own is None else own for own in shape] for tried in _TRIED_SIZES)
-    with np.errstate(all="ignore"):
-        first, second = (np.asarray(reading.changed(np.zeros(own, dtype))) for own in sizes)
-    return first.dtype.name, tuple(a if a == b else None for a, b in zip(first.shape, second.shape))
+def _infer_value_type(reader: ValueReader) -> ValueType:
+    """Apply the changes to zeros of two sizes. A size that then differs is unknown."""
+    item = reader.column.item
+    results = []
+    for trial_size in _TRIAL_SIZES:
+        shape = [trial_size if size is None else size for size in item.shape]
+        with np.errstate(all="ignore"):
+            results.append(np.asarray(reader.apply_changes(np.zeros(shape, item.dtype))))
+    first, second = results
+    return ValueType(first.dtype.name, common_shape(first.shape, second.shape))
 
 
-def undecoded(column: IndexColumn) -> IndexColumn:
-    """A column that gives the stored bytes of each value, if that is how they are stored."""
-    return column._replace(kind=TEXT, item=Item("bytes")) if column.kind == ENCODED else column
+def common_shape(first: Shape, second: Shape) -> Shape:
+    """Return the sizes on which two shapes agree, with None for the others."""
+    return tuple(size if size == other else None for size, other in zip(first, second))
 
 
-BYTES = ValueReader(IndexColumn("", TEXT, Item("bytes"), Listed("", Item("bytes"), ())))
+def without_decoding(column: IndexColumn) -> IndexColumn:
+    """Return a column that gives the stored bytes of each value, if values are stored as bytes."""
+    if column.kind == ENCODED:
+        return column._replace(kind=TEXT, item=Item("bytes"))
+    return column
+
+
+# For the texts that an episode function returns, which belong to no stored column.
+BYTES_READER = ValueReader(IndexColumn("", TEXT, Item("bytes"), Listed("", Item("bytes"), ())))

@@ -23,7 +23,7 @@ def create_image_caches(
 
     `identity` tells this dataset's files and backend from any others.
     """
-    shapes = {key: options[key].key.shape for key, spec in table.keys.items() if _is_image(spec)}
+    shapes = {key: options[key].spec.shape for key, spec in table.keys.items() if _is_image(spec)}
     image_bytes = {
         key: math.prod(size or usual for size, usual in zip(shape, _USUAL_SHAPE)) + _OVERHEAD_BYTES
         for key, shape in shapes.items()
@@ -45,4 +45,4 @@ def create_image_caches(
 
 
 def _is_image(spec: StepSpec) -> bool:
-    return bool(spec.readings) and spec.dtype == "uint8" and len(spec.shape) == 3
+    return bool(spec.readers) and spec.dtype == "uint8" and len(spec.shape) == 3

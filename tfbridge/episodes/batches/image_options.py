@@ -1,4 +1,8 @@
-"""What `resize`, `augment` and `optional_images` ask of each key, and the values that result."""
+"""What the arguments `resize`, `augment` and `optional_images` of `Frames` mean for each key.
+
+A view is the image that one transform of `augment` makes. A list of transforms gives a list of
+views. Python steps are the steps of a transform, from the first that has no kernel on.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import random
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from PIL import Image
@@ -15,7 +19,7 @@ from torch.utils.data import default_collate
 
 from tfbridge import limits
 from tfbridge.batches.seeding import SeededFunction
-from tfbridge.episodes.batches.windows import names, require_keys
+from tfbridge.episodes.batches.windows import checked_keys, require_keys
 from tfbridge.episodes.table import StepSpec
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.images.augment.outputs import ImageOutput, channels_first
@@ -23,196 +27,238 @@ from tfbridge.images.augment.reading.image_state import Size
 from tfbridge.images.augment.reading.transform import checked_transforms, compile_transform
 from tfbridge.tfds.info import Shape
 
+T = TypeVar("T")
 
-class Augmented(ImageOutput):
-    """A view of `augment`. What would be a Pillow image has its channels last, as frames do."""
+_ABSENT_CAMERA = StepSpec("uint8", (None, None, 3), readers=(None,))
 
-    def __init__(self, transform: Any, size: Size | None) -> None:
-        view = compile_transform(transform, size)
-        super().__init__(view, not view.state.is_tensor, None, False)
 
-    def of_window(self, images: torch.Tensor, seed: int) -> Any:
-        """The result of the Python steps for images that the kernels made, with the same draws."""
+class FrameImageOutput(ImageOutput):
+    """One view of `augment`. What would be a Pillow image has its channels last, as frames do."""
+
+    def __init__(self, transform: object, size: Size | None) -> None:
+        compiled = compile_transform(transform, size)
+        channels_last = not compiled.state.is_tensor
+        super().__init__(compiled, channels_last, dtype=None, on_device=False)
+
+    def finish_window(self, images: torch.Tensor, seed: int) -> Any:
+        """Apply the Python steps to an image, or to each of a window with the same draws."""
         if images.ndim > 3:
-            return default_collate([self.of_window(own, seed) for own in images])
-        return self._seeded(
-            seed, channels_first(images.as_subclass(torch.Tensor), self.dtype, self.encoding.planar)
-        )
+            return default_collate([self.finish_window(image, seed) for image in images])
+        image = channels_first(images.as_subclass(torch.Tensor), self.dtype, self.encoding.planar)
+        return self._seeded_python_steps(seed, image)
 
     @functools.cached_property
-    def _seeded(self) -> SeededFunction:
+    def _seeded_python_steps(self) -> SeededFunction:
         return SeededFunction(self.apply_python_steps)
 
     def _to_final_tensor(self, image: Any) -> torch.Tensor:
         tensor = super()._to_final_tensor(image)
-        return tensor.movedim(0, -1).contiguous() if isinstance(image, Image.Image) else tensor
+        if isinstance(image, Image.Image):
+            return tensor.movedim(0, -1).contiguous()
+        return tensor
 
 
 class ImageOptions(NamedTuple):
-    """What is done to a key's values after decoding. `key` has their type before `views`."""
+    """What is done to a key's values after decoding. Every key has one, image or not.
 
-    key: StepSpec
+    Attributes:
+        spec: the type of the values once they are resized, and before they are augmented.
+        size: what they are resized to, if anything.
+        views: one for each transform that augments them.
+        has_view_list: whether a frame has a list of views in place of one image.
+        is_optional: whether a value may be missing.
+    """
+
+    spec: StepSpec
     size: Size | None
-    views: tuple[Augmented, ...]
-    has_views: bool  # Whether the frame has a list of them.
+    views: tuple[FrameImageOutput, ...]
+    has_view_list: bool
     is_optional: bool
 
     @property
     def is_colour(self) -> bool:
-        return _is_image(self.key, (3,))
+        return _is_colour_image(self.spec)
 
     @property
     def needs_decoding(self) -> bool:
         """Whether the values are more than numbers to copy from the table."""
-        return bool(self.key.readings or self.size or self.views)
+        return bool(self.spec.readers or self.size or self.views)
 
     @property
     def is_large(self) -> bool:
         """Whether the values are worth dividing among threads: all but numbers and text."""
-        stored_as_bytes = (
-            reader is not None and reader.column.leaf.form.dtype == "bytes"
-            for reader in self.key.readings
+        if self.size or self.views:
+            return True
+        return any(
+            reader is None or reader.column.leaf.form.dtype != "bytes"
+            for reader in self.spec.readers
         )
-        return bool(self.size or self.views) or not all(stored_as_bytes)
 
     @property
     def has_python_steps(self) -> bool:
         return any(view.transform.python_steps for view in self.views)
 
 
-class Pictures:
-    """A dataset's `resize`, `augment` and `optional_images`, checked."""
+class _Augmentation(NamedTuple):
+    """What `augment` says for one key."""
 
-    def __init__(self, resize: Any, augment: Any, optional_images: Any) -> None:
-        self._resize, self._augment = (
-            _by_key(resize, _checked_size),
-            _by_key(augment, _checked_views),
-        )
-        self.optional = names("optional_images", optional_images)
+    transforms: list[Any]
+    is_list: bool
+
+
+class _PerKeyArgument(Generic[T]):
+    """An argument that is None, a dict by key, or one value for every key that it suits."""
+
+    def __init__(self, name: str, given: object, check: Callable[[object], T]) -> None:
+        self._name = name
+        self._shared: T | None = None
+        self._by_key: dict[str, T | None] = {}
+        if isinstance(given, Mapping):
+            for key, value in given.items():
+                self._by_key[key] = None if value is None else check(value)
+        elif given is not None:
+            self._shared = check(given)
+
+    def values(self) -> list[T]:
+        """Return the values that were given."""
+        return [value for value in (self._shared, *self._by_key.values()) if value is not None]
+
+    def resolve(
+        self, specs: Mapping[str, StepSpec], location: str, suits: Callable[[StepSpec], bool]
+    ) -> Mapping[str, T | None]:
+        """Return the value for each key that has one. Errors name `location`."""
+        if self._shared is None:
+            require_keys(self._name, self._by_key, specs, location)
+            return self._by_key
+        suited_keys = [key for key, spec in specs.items() if suits(spec)]
+        if not suited_keys:
+            raise ArgumentError(
+                f"{location}: {self._name} is for images of uint8, and the keys {', '.join(specs)} "
+                "have none. Drop it, or name the keys in a dict."
+            )
+        return dict.fromkeys(suited_keys, self._shared)
+
+
+class ImageArguments:
+    """The arguments `resize`, `augment` and `optional_images` of `Frames`, checked."""
+
+    def __init__(self, resize: object, augment: object, optional_images: object) -> None:
+        self._resize = _PerKeyArgument("resize", resize, _checked_size)
+        self._augment = _PerKeyArgument("augment", augment, _checked_augmentation)
+        self.optional_keys = checked_keys("optional_images", optional_images)
 
     @property
     def transforms(self) -> list[Any]:
         """The user's objects in `augment`."""
-        views = self._augment.values() if isinstance(self._augment, dict) else [self._augment]
-        return [transform for transforms, _ in filter(None, views) for transform in transforms]
+        transforms = []
+        for augmentation in self._augment.values():
+            transforms += augmentation.transforms
+        return transforms
 
-    def treatments(self, stored: Mapping[str, StepSpec], where: str) -> dict[str, ImageOptions]:
-        """The treatment of each key of a table, and of each optional one that it lacks."""
-        absent = StepSpec("uint8", (None, None, 3), (None,))
-        keys = {**stored, **{name: absent for name in self.optional if name not in stored}}
-        sizes = _chosen("resize", self._resize, keys, where, _is_resized_by_default)
-        views = _chosen("augment", self._augment, keys, where, lambda key: _is_image(key, (3,)))
-        found = {
-            name: self._treatment(name, key, sizes.get(name), views.get(name))
-            for name, key in keys.items()
+    def options_by_key(
+        self, table_specs: Mapping[str, StepSpec], location: str
+    ) -> dict[str, ImageOptions]:
+        """Return the options of each key of a table, and of each optional key that it lacks."""
+        specs = dict(table_specs)
+        for key in self.optional_keys:
+            specs.setdefault(key, _ABSENT_CAMERA)
+        sizes = self._resize.resolve(specs, location, _is_resized_by_default)
+        augmentations = self._augment.resolve(specs, location, _is_colour_image)
+        by_key = {
+            key: self._make_options(key, spec, sizes.get(key), augmentations.get(key))
+            for key, spec in specs.items()
         }
-        slow = (
-            own.transform
-            for one in found.values()
-            for own in one.views
-            if own.transform.python_steps
-        )
-        if view := next(slow, None):
-            warnings.warn(view.python_warning("augment"), stacklevel=3)
-        return found
+        all_views = [view for options in by_key.values() for view in options.views]
+        for view in all_views:
+            if view.transform.python_steps:
+                warnings.warn(view.transform.python_warning("augment"), stacklevel=3)
+                break
+        return by_key
 
-    def _treatment(self, name: str, key: StepSpec, size: Size | None, augment: Any) -> ImageOptions:
-        is_optional = name in self.optional
+    def _make_options(
+        self, key: str, spec: StepSpec, size: Size | None, augmentation: _Augmentation | None
+    ) -> ImageOptions:
+        is_optional = key in self.optional_keys
         if size:
-            if (
-                key.is_text
-                or len(key.shape) not in (2, 3)
-                or key.dtype == "bool"
-                or _is_labels(key)
-            ):
-                raise _unfit("resize", name, "a map of labels" if _is_labels(key) else key)
-            key = key._replace(shape=(*size, *key.shape[2:]))
-        if augment and not _is_image(key, (3,)):
-            raise _unfit("augment", name, key)
-        if is_optional and (key.is_text or not key.readings):
-            raise _unfit("optional_images", name, key)
-        if is_optional and None in key.shape:
+            if _is_label_map(spec):
+                raise _unsuitable_key("resize", key, "a map of labels")
+            if spec.is_text or len(spec.shape) not in (2, 3) or spec.dtype == "bool":
+                raise _unsuitable_key("resize", key, spec)
+            spec = spec._replace(shape=(*size, *spec.shape[2:]))
+        if augmentation is not None and not _is_colour_image(spec):
+            raise _unsuitable_key("augment", key, spec)
+        if is_optional and (spec.is_text or not spec.readers):
+            raise _unsuitable_key("optional_images", key, spec)
+        if is_optional and None in spec.shape:
             raise ArgumentError(
-                f"the key {name!r} of optional_images needs a size for its black images, in resize="
+                f"the key {key!r} of optional_images needs a size for its black images, in resize="
             )
-        transforms, has_views = augment or ((), False)
-        known: Any = None if None in key.shape else key.shape[:2]
-        views = tuple(Augmented(own, known) for own in transforms)
-        return ImageOptions(key, size, views, has_views, is_optional)
+        if augmentation is None:
+            return ImageOptions(spec, size, (), has_view_list=False, is_optional=is_optional)
+        height, width, _ = spec.shape
+        known_size = None
+        if height is not None and width is not None:
+            known_size = (height, width)
+        views = [FrameImageOutput(transform, known_size) for transform in augmentation.transforms]
+        return ImageOptions(spec, size, tuple(views), augmentation.is_list, is_optional)
 
 
 @dataclass(frozen=True)
 class PythonSteps:
-    """The function that completes a frame's images, for the keys whose `augment` has such steps."""
+    """Applies the Python steps of `augment` to one frame. `options` has the keys with any."""
 
-    treatments: Mapping[str, ImageOptions]
+    options: Mapping[str, ImageOptions]
 
     def __call__(self, frame: dict[str, Any]) -> dict[str, Any]:
-        # Drawn first, as each image then seeds the generators anew.
-        seeds = {k: [random.getrandbits(64) for _ in t.views] for k, t in self.treatments.items()}
-        for key, treatment in self.treatments.items():
+        # All are drawn first, as each image then seeds the generators anew.
+        seeds = {}
+        for key, options in self.options.items():
+            seeds[key] = [random.getrandbits(64) for _ in options.views]
+        for key, options in self.options.items():
             for name in frame.keys() & {key, f"goal/{key}"}:
-                images = frame[name] if treatment.has_views else [frame[name]]
-                made = [
-                    view.of_window(own, seed) if view.transform.python_steps else own
-                    for view, own, seed in zip(treatment.views, images, seeds[key])
-                ]
-                frame[name] = made if treatment.has_views else made[0]
+                if options.has_view_list:
+                    frame[name] = list(map(_finish_view, options.views, frame[name], seeds[key]))
+                else:
+                    frame[name] = _finish_view(options.views[0], frame[name], seeds[key][0])
         return frame
 
 
-def _by_key(given: Any, checked: Callable[[Any], Any]) -> Any:
-    if isinstance(given, Mapping):
-        return {key: None if own is None else checked(own) for key, own in given.items()}
-    return None if given is None else checked(given)
+def _finish_view(view: FrameImageOutput, images: torch.Tensor, seed: int) -> Any:
+    if view.transform.python_steps:
+        return view.finish_window(images, seed)
+    return images
 
 
-def _chosen(
-    argument: str,
-    given: Any,
-    keys: Mapping[str, StepSpec],
-    where: str,
-    suits: Callable[[StepSpec], bool],
-) -> dict[str, Any]:
-    """An argument's value for each key: as its dict says, or the same for each that it suits."""
-    if given is None or isinstance(given, dict):
-        require_keys(argument, given or {}, keys, where)
-        return given or {}
-    if not (found := {name: given for name, key in keys.items() if suits(key)}):
-        raise ArgumentError(
-            f"{where}: {argument} is for images of uint8, and the keys {', '.join(keys)} have "
-            "none. Drop it, or name the keys in a dict."
-        )
-    return found
-
-
-def _checked_size(given: Any) -> Size:
-    sides = list(given) if isinstance(given, (list, tuple)) else [given, given]
+def _checked_size(given: object) -> Size:
+    sides = given if isinstance(given, (list, tuple)) else [given, given]
     if len(sides) != 2:
         raise ArgumentError(f"resize must be a side, or a height and a width, not {given!r}")
-    height, width = (require_int("a side in resize", own, 1) for own in sides)
+    height, width = (require_int("a side in resize", side, 1) for side in sides)
     if height * width > limits.current["image_pixels"]:
-        raise ArgumentError(f"resize: {limits.refusal('image_pixels', f'{height} x {width}')}")
+        refusal = limits.refusal("image_pixels", f"{height} x {width}")
+        raise ArgumentError(f"resize: {refusal}")
     return height, width
 
 
-def _checked_views(given: Any) -> tuple[list[Any], bool]:
-    return checked_transforms("augment", given), isinstance(given, (list, tuple))
+def _checked_augmentation(given: object) -> _Augmentation:
+    return _Augmentation(checked_transforms("augment", given), isinstance(given, (list, tuple)))
 
 
-def _is_image(key: StepSpec, channels: Shape) -> bool:
-    return key.dtype == "uint8" and len(key.shape) == 3 and key.shape[2] in channels
+def _is_image(spec: StepSpec, channel_counts: Shape) -> bool:
+    return spec.dtype == "uint8" and len(spec.shape) == 3 and spec.shape[2] in channel_counts
 
 
-def _is_labels(key: StepSpec) -> bool:
-    return any(own is not None and own.column.item.num_classes for own in key.readings)
+def _is_colour_image(spec: StepSpec) -> bool:
+    return _is_image(spec, (3,))
 
 
-def _is_resized_by_default(key: StepSpec) -> bool:
-    return _is_image(key, (None, 1, 3, 4)) and not _is_labels(key)
+def _is_label_map(spec: StepSpec) -> bool:
+    return any(reader is not None and reader.column.item.num_classes for reader in spec.readers)
 
 
-def _unfit(argument: str, name: str, found: object) -> ArgumentError:
-    return ArgumentError(
-        f"{argument} cannot take the key {name!r}, which is {found}. Leave it out."
-    )
+def _is_resized_by_default(spec: StepSpec) -> bool:
+    return _is_image(spec, (None, 1, 3, 4)) and not _is_label_map(spec)
+
+
+def _unsuitable_key(argument: str, key: str, found: object) -> ArgumentError:
+    return ArgumentError(f"{argument} cannot take the key {key!r}, which is {found}. Leave it out.")

@@ -44,7 +44,7 @@ def frame_output(
     arrays += [ArraySpec(name, "int64") for name in index_names]
     names += index_names
     _require_distinct(names)
-    view_lists = frozenset(window.name for window in windows if options[window.key].has_views)
+    view_lists = frozenset(window.name for window in windows if options[window.key].has_view_list)
     return OutputSpec(
         FrameAssembler(view_lists, tuple(names)),
         # Sorted, so that datasets with the same keys in another order can be mixed.
@@ -60,8 +60,8 @@ def _value_arrays(
     axes = window.offsets.shape
     if options.views:
         return [ArraySpec(window.name, view.dtype, view.shape, axes) for view in options.views]
-    dtype = "float32" if is_normalized else options.key.dtype
-    return [ArraySpec(window.name, dtype, options.key.shape, axes)]
+    dtype = "float32" if is_normalized else options.spec.dtype
+    return [ArraySpec(window.name, dtype, options.spec.shape, axes)]
 
 
 def _require_distinct(names: list[str]) -> None:

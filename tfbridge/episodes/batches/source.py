@@ -61,7 +61,7 @@ class FrameSource:
         self.windows = windows
         self.caches = caches
         self.stored_specs = [
-            spec for spec in specs if spec.key in table.keys and table.keys[spec.key].readings
+            spec for spec in specs if spec.key in table.keys and table.keys[spec.key].readers
         ]
         self.num_frames = int(table.frame_bounds[-1])
         self.counts_digest = _digest_frame_counts(table)

@@ -45,11 +45,11 @@ class ValueDecoder:
         self._table = table
         self._options = options
         self._cache = cache
-        self._spec = options.key
+        self._spec = options.spec
         self._decode_image = load_codecs(backend).decode
         # For each of the key's readers: whether it gives a stored colour image, unchanged.
         self._is_stored_colour = [
-            reader is not None and reader.is_stored_colour for reader in self._spec.readings
+            reader is not None and reader.is_stored_colour for reader in self._spec.readers
         ]
         self._jpeg_headers = AlikeJpegs()
         self._jpeg_decoder = load_jpeg_decoder(backend) if any(self._is_stored_colour) else None
@@ -120,11 +120,11 @@ class ValueDecoder:
         if self._key not in table.keys:  # An optional camera that this dataset lacks.
             out[...] = 0
             return
-        if not self._spec.readings:  # The table holds the numbers, which are only resized.
+        if not self._spec.readers:  # The table holds the numbers, which are only resized.
             for slot, value in zip(slots, table.column(self._key)[rows]):
                 self._put(self._resized(value.astype(self._spec.dtype)), out, slot)
             return
-        reader_numbers = table.choices(self._key, rows).tolist()
+        reader_numbers = table.reader_numbers(self._key, rows).tolist()
         for position, row in enumerate(rows.tolist()):
             try:
                 self._decode_value(reader_numbers[position], stored[row], out, slots[position])
@@ -133,7 +133,7 @@ class ValueDecoder:
                 raise RowError(position, error.within(location)) from None
 
     def _decode_value(self, reader_number: int, data: memoryview, out: Array, slot: int) -> None:
-        reader = self._spec.readings[reader_number]
+        reader = self._spec.readers[reader_number]
         if reader is None or (self._options.is_optional and not len(data)):
             out[slot] = 0
         elif self._is_stored_colour[reader_number] and self._resize_colour and out.ndim > 1:
@@ -142,9 +142,9 @@ class ValueDecoder:
             require_shape(reader.column.item.shape, (*rgba.shape[:2], 3))
             self._resize_colour(rgba, out[slot])
         elif self._spec.dtype == "str":
-            self._put(reader.value(data).decode(), out, slot)
+            self._put(reader.read(data).decode(), out, slot)
         else:
-            self._put(self._resized(reader.value(data, self._decode_image)), out, slot)
+            self._put(self._resized(reader.read(data, self._decode_image)), out, slot)
 
     def _resized(self, value: Any) -> Any:
         size = self._options.size

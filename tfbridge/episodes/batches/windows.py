@@ -1,4 +1,8 @@
-"""Which steps a frame shows under each of its keys: its own, a window, or a goal."""
+"""Which steps a frame shows under each of its keys: its own, a window around it, or a goal.
+
+A window is a set of offsets from the frame's step. A goal is a later step of the same episode,
+drawn anew for each visit. Rows are those of the table, which has one for each step.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +16,21 @@ from tfbridge.episodes.table import Table
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.plan.hashing import GOAL, derive_key, keyed
 
-_FARTHEST = 1 << 40  # Beyond any episode, and far from overflowing.
+_MAX_DISTANCE = 1 << 40  # Beyond any episode, and far from overflowing.
 
 
 class FramePositions(NamedTuple):
-    """Each frame's episode, and the rows of its step, of its goal and of its episode's ends."""
+    """Where some frames are. Each array has an entry for each frame."""
 
     episodes: Ints
     rows: Ints
-    goals: Ints
-    firsts: Ints
+    goals: Ints  # The row of the goal. Without goals, that of the frame.
+    firsts: Ints  # The first row of the episode.
     lasts: Ints
 
 
 class WindowSpec(NamedTuple):
-    """One key of a frame, which shows the table's `key` at `offsets` from its step or its goal."""
+    """One key of a frame, `name`. It shows the table's `key` at `offsets` from the step or goal."""
 
     name: str
     key: str
@@ -34,69 +38,80 @@ class WindowSpec(NamedTuple):
     is_windowed: bool = False
     is_goal: bool = False
 
-    def rows(self, steps: FramePositions) -> tuple[Ints, Mask]:
-        """The rows that each frame shows, in the offsets' shape, and which of them were clamped."""
-        own = (steps.goals if self.is_goal else steps.rows), steps.firsts, steps.lasts
-        centre, first, last = (column.reshape(-1, *[1] * self.offsets.ndim) for column in own)
-        wanted = centre + self.offsets
-        rows = np.minimum(np.maximum(wanted, first), last)
+    def rows(self, positions: FramePositions) -> tuple[Ints, Mask]:
+        """Return the rows that each frame shows, as [frames, *offsets], and which were clamped."""
+        centres = positions.goals if self.is_goal else positions.rows
+        shape = (-1,) + (1,) * self.offsets.ndim  # To broadcast against the offsets.
+        wanted = centres.reshape(shape) + self.offsets
+        rows = np.maximum(wanted, positions.firsts.reshape(shape))
+        rows = np.minimum(rows, positions.lasts.reshape(shape))
         return rows, rows != wanted
 
 
 class Windows:
-    """A dataset's `windows`, `goal` and `goal_distance`, checked."""
+    """The arguments `windows`, `goal` and `goal_distance` of `Frames`, checked."""
 
-    def __init__(self, windows: Any, goal: Any, goal_distance: Any) -> None:
-        if not isinstance(windows or {}, Mapping):
+    def __init__(
+        self, windows: Mapping[str, object] | None, goal: object, goal_distance: object
+    ) -> None:
+        if not windows:
+            windows = {}
+        if not isinstance(windows, Mapping):
             raise ArgumentError(
                 f'windows must give each key offsets, as {{"image": [-1, 0]}}, not {windows!r}'
             )
-        self._offsets = {key: _checked_offsets(key, own) for key, own in (windows or {}).items()}
-        self.goal = names("goal", goal)
-        if not (isinstance(goal_distance, (tuple, list)) and len(goal_distance) == 2):
-            raise ArgumentError(
-                "goal_distance must be the fewest and the most steps to a goal, such as (1, None), "
-                f"not {goal_distance!r}"
-            )
-        least, most = goal_distance
-        least = require_int("the fewest steps in goal_distance", least, 0)
-        most = _FARTHEST if most is None else require_int("the most in goal_distance", most, least)
-        self._distance = min(least, _FARTHEST), min(most, _FARTHEST)
+        self._offsets = {key: _checked_offsets(key, given) for key, given in windows.items()}
+        self.goal = checked_keys("goal", goal)
+        self._min_distance, self._max_distance = _checked_distances(goal_distance)
 
-    def shown(self, keys: Collection[str], where: str) -> list[WindowSpec]:
-        """The keys of a frame that come from a table with these. `where` is its first episode."""
-        require_keys("windows", self._offsets, keys, where)
-        require_keys("goal", self.goal, keys, where)
-        here = np.zeros((), np.int64)
-        own = [
-            WindowSpec(key, key, self._offsets.get(key, here), key in self._offsets) for key in keys
+    def window_specs(self, keys: Collection[str], location: str) -> list[WindowSpec]:
+        """Return the keys of a frame, given those of the table. Errors name `location`."""
+        require_keys("windows", self._offsets, keys, location)
+        require_keys("goal", self.goal, keys, location)
+        no_offset = np.zeros((), np.int64)
+        specs = [
+            WindowSpec(key, key, self._offsets.get(key, no_offset), key in self._offsets)
+            for key in keys
         ]
-        return own + [WindowSpec(f"goal/{key}", key, here, is_goal=True) for key in self.goal]
+        specs += [WindowSpec(f"goal/{key}", key, no_offset, is_goal=True) for key in self.goal]
+        return specs
 
     def positions(self, table: Table, frames: Ints, seeds: UInts) -> FramePositions:
-        """Where these frames are. Saved states refer to the goals: never change their draw."""
+        """Find these frames and draw their goals. Saved states depend on how those are drawn."""
         rows, episodes = table.rows(frames)
-        firsts, lasts, goals = table.bounds[episodes], table.bounds[episodes + 1] - 1, rows
+        firsts = table.bounds[episodes]
+        lasts = table.bounds[episodes + 1] - 1
+        goals = rows
         if self.goal:
-            nearest, farthest = (np.minimum(rows + own, lasts) for own in self._distance)
-            draws = (keyed(derive_key(GOAL), seeds) >> np.uint64(1)).astype(np.int64)  # type: ignore[arg-type]
+            nearest = np.minimum(rows + self._min_distance, lasts)
+            farthest = np.minimum(rows + self._max_distance, lasts)
+            random_bits = keyed(derive_key(GOAL), seeds)  # type: ignore[arg-type]
+            draws = (random_bits >> np.uint64(1)).astype(np.int64)  # Never negative.
             goals = nearest + draws % (farthest - nearest + 1)
         return FramePositions(episodes, rows, goals, firsts, lasts)
 
 
-def names(argument: str, given: Any) -> list[str]:
-    """An argument that is None, a key or several, as a list."""
-    listed = [given] if isinstance(given, str) else [] if given is None else given
-    if not (isinstance(listed, (list, tuple, set)) and all(isinstance(k, str) for k in listed)):
+def checked_keys(argument: str, given: object) -> list[str]:
+    """Return an argument that is None, a key or several keys as a list without repeats."""
+    if given is None:
+        return []
+    if isinstance(given, str):
+        return [given]
+    if not (isinstance(given, (list, tuple, set)) and all(isinstance(key, str) for key in given)):
         raise ArgumentError(f"{argument} must be a list of keys, not {given!r}")
-    return sorted(listed) if isinstance(listed, set) else list(dict.fromkeys(listed))
+    if isinstance(given, set):  # Its order would differ between processes.
+        return sorted(given)
+    return list(dict.fromkeys(given))
 
 
-def require_keys(argument: str, wanted: Collection[str], keys: Collection[str], where: str) -> None:
+def require_keys(
+    argument: str, wanted: Collection[str], keys: Collection[str], location: str
+) -> None:
+    """Raise unless every key that an argument names is among `keys`."""
     for key in wanted:
         if key not in keys:
             raise ArgumentError(
-                f"{where}: {argument} names the key {key!r}, which no step has. The keys are "
+                f"{location}: {argument} names the key {key!r}, which no step has. The keys are "
                 f"{', '.join(keys)}."
             )
 
@@ -104,11 +119,26 @@ def require_keys(argument: str, wanted: Collection[str], keys: Collection[str], 
 def _checked_offsets(key: str, given: Any) -> Ints:
     try:
         offsets = np.array(given.tolist() if hasattr(given, "tolist") else given)
-    except ValueError:
-        offsets = np.empty(0)
-    if offsets.dtype.kind != "i" or not (offsets.size and offsets.ndim):
+    except ValueError:  # The lists differ in length.
+        offsets = None
+    if offsets is None or offsets.dtype.kind != "i" or offsets.size == 0 or offsets.ndim == 0:
         raise ArgumentError(
             f"windows[{key!r}] must be a list of offsets in steps, such as [-1, 0] or range(8), or "
             f"a list of such lists of one length, not {given!r}"
         )
-    return offsets.astype(np.int64).clip(-_FARTHEST, _FARTHEST)
+    return offsets.astype(np.int64).clip(-_MAX_DISTANCE, _MAX_DISTANCE)
+
+
+def _checked_distances(goal_distance: object) -> tuple[int, int]:
+    """Return the fewest and the most steps to a goal."""
+    if not (isinstance(goal_distance, (tuple, list)) and len(goal_distance) == 2):
+        raise ArgumentError(
+            "goal_distance must be the fewest and the most steps to a goal, such as (1, None), "
+            f"not {goal_distance!r}"
+        )
+    fewest, most = goal_distance
+    fewest = require_int("the fewest steps in goal_distance", fewest, 0)
+    if most is None:
+        return min(fewest, _MAX_DISTANCE), _MAX_DISTANCE
+    most = require_int("the most in goal_distance", most, fewest)
+    return min(fewest, _MAX_DISTANCE), min(most, _MAX_DISTANCE)

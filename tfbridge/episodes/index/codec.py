@@ -15,7 +15,7 @@ from tfbridge.records.sources.offset_index import Extent
 from tfbridge.sidecars.store import SidecarStore
 from tfbridge.storage.location import Location
 
-_HEAD_CHUNK_BYTES = 1 << 14
+_HEADER_CHUNK_BYTES = 1 << 14
 
 
 class FrameIndexCodec:
@@ -38,14 +38,14 @@ class FrameIndexCodec:
         return self._format.deserialize(shard.fingerprint, data)
 
     def summarize(self, shard: Shard, sidecar: FrameIndex) -> Head:
-        return sidecar.head
+        return sidecar.header
 
     def header_reader(self, shard: Shard) -> Callable[[Location], Head | None]:
-        return functools.partial(self._read_head, shard)
+        return functools.partial(self._read_header, shard)
 
-    def _read_head(self, shard: Shard, path: Location) -> Head | None:
-        with path.open(_HEAD_CHUNK_BYTES) as file:
-            return self._format.read_head(shard.fingerprint, file, path.size)
+    def _read_header(self, shard: Shard, path: Location) -> Head | None:
+        with path.open(_HEADER_CHUNK_BYTES) as file:
+            return self._format.read_header(shard.fingerprint, file, path.size)
 
 
 class FrameIndexes:
@@ -53,7 +53,7 @@ class FrameIndexes:
 
     Attributes:
         store: loads and saves whole indexes.
-        heads: the head of each shard whose extent was asked for.
+        heads: the header of each shard whose extent was asked for.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""One shard's frame index, and its stored form (see docs/robots.md)."""
+"""One shard's frame index, and its stored form (see docs/robots.md).
+
+A file is a header and a body, each followed by its checksum. The header is a preamble and the
+arrays of a `Head`. The body is the entries of each column, and then the heaps of all episodes.
+"""
 
 from __future__ import annotations
 
@@ -16,86 +20,126 @@ from tfbridge.episodes.index.schema import IndexColumn
 
 DAMAGED = -1  # In place of an episode's number of steps.
 
-_MAGIC, _VERSION = b"TFBFRAME", 1
+_MAGIC = b"TFBFRAME"
+_VERSION = 1
+# The magic, the version, the shard's fingerprint, the columns' digest, and the number of episodes.
 _PREAMBLE = struct.Struct("<8sI16s16sQ")
 _CHECKSUM = struct.Struct("<I")
+_HEADER_INT = np.dtype("<i8")
 
 
 class Head(NamedTuple):
-    """What is known of a shard's episodes without their columns."""
+    """What an index says about a shard's episodes before their columns.
 
-    offsets: Ints  # Of each record, and last the end.
+    Attributes:
+        offsets: where each record starts, and then where the last one ends.
+        steps: each episode's number of steps, or `DAMAGED`.
+        heap_bounds: where each episode's heap starts, and then where the last one ends.
+    """
+
+    offsets: Ints
     steps: Ints
     heap_bounds: Ints
 
     @property
     def lengths(self) -> Ints:
+        """Each episode's number of steps, with 0 for a damaged one."""
         return np.maximum(self.steps, 0)
 
 
 class FrameIndex(NamedTuple):
-    """The `head`, each column's entries by key, and the small values that cells point to."""
+    """A shard's header, each column's entries by key, and the small values that cells point to."""
 
-    head: Head
+    header: Head
     entries: dict[str, Array]
     heap: Bytes
 
 
 class FrameIndexFormat:
-    """The stored form of the indexes of a dataset that has these columns."""
+    """Writes and reads the indexes of a dataset that has these columns."""
 
     def __init__(self, columns: Sequence[IndexColumn]) -> None:
         self.columns = columns
-        facts = [[c.key, c.kind, c.item.dtype, c.item.shape, c.item.encoding] for c in columns]
-        self.digest = hashlib.sha256(json.dumps(facts).encode()).digest()[:16]
+        descriptions = [
+            [column.key, column.kind, column.item.dtype, column.item.shape, column.item.encoding]
+            for column in columns
+        ]
+        self.digest = hashlib.sha256(json.dumps(descriptions).encode()).digest()[:16]
 
     def serialize(self, fingerprint: bytes, index: FrameIndex) -> bytes:
-        count, table = len(index.head.steps), np.concatenate(index.head).astype("<i8")
-        head = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, self.digest, count) + table.tobytes()
-        parts = [*(index.entries[column.key] for column in self.columns), index.heap]
-        body = b"".join(part.tobytes() for part in parts)
-        return b"".join((head, _checksum(head), body, _checksum(body)))
+        """Return the stored form of the index of the shard with this fingerprint."""
+        num_episodes = len(index.header.steps)
+        preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, self.digest, num_episodes)
+        header = preamble + np.concatenate(index.header).astype(_HEADER_INT).tobytes()
+        arrays = [index.entries[column.key] for column in self.columns]
+        body = b"".join(array.tobytes() for array in (*arrays, index.heap))
+        return b"".join((header, _checksum(header), body, _checksum(body)))
 
-    def read_head(self, fingerprint: bytes, file: IO[bytes], size: int) -> Head | None:
-        """The head of a stored index of `size` bytes, or None as from `deserialize`."""
+    def read_header(self, fingerprint: bytes, file: IO[bytes], file_size: int) -> Head | None:
+        """Read just the header of a stored index. Return None where `deserialize` would."""
         preamble = file.read(_PREAMBLE.size)
-        needed = self._head_bytes(fingerprint, preamble, size)
-        return self._head(preamble + file.read(needed - len(preamble)), size) if needed else None
+        header_size = self._header_size(fingerprint, preamble, file_size)
+        if header_size is None:
+            return None
+        return self._parse_header(preamble + file.read(header_size - len(preamble)), file_size)
 
     def deserialize(self, fingerprint: bytes, data: bytes) -> FrameIndex | None:
-        """A stored index, or None if it is damaged, or of another file, version or columns."""
-        at = self._head_bytes(fingerprint, data, len(data))
-        head = self._head(data[:at], len(data)) if at else None
-        whole = np.frombuffer(data, np.uint8)
-        if head is None or _checksum(whole[at : -_CHECKSUM.size]) != data[-_CHECKSUM.size :]:
+        """Parse an index. Return None if it is damaged, or of another shard, version or columns."""
+        header_size = self._header_size(fingerprint, data, len(data))
+        if header_size is None:
             return None
-        entries = {}
-        for column, count in zip(self.columns, self._counts(head)):
-            shape, dtype = (count, *column.held.shape), column.held.base
-            entries[column.key] = own = np.ndarray(shape, dtype, data, at)
-            at += own.nbytes
-        return FrameIndex(head, entries, whole[at : -_CHECKSUM.size])
+        header = self._parse_header(data[:header_size], len(data))
+        if header is None:
+            return None
+        all_bytes = np.frombuffer(data, np.uint8)
+        body_end = len(data) - _CHECKSUM.size
+        if _checksum(all_bytes[header_size:body_end]) != data[body_end:]:
+            return None
+        entries: dict[str, Array] = {}
+        offset = header_size
+        for column, count in zip(self.columns, self._entry_counts(header)):
+            dtype = column.entry_dtype
+            entries[column.key] = np.ndarray((count, *dtype.shape), dtype.base, data, offset)
+            offset += entries[column.key].nbytes
+        return FrameIndex(header, entries, all_bytes[offset:body_end])
 
-    def _head_bytes(self, fingerprint: bytes, data: bytes, size: int) -> int:
+    def _header_size(self, fingerprint: bytes, data: bytes, file_size: int) -> int | None:
+        """Return the header's size with its checksum, or None if the preamble does not match."""
         if len(data) < _PREAMBLE.size:
-            return 0
-        *marks, count = _PREAMBLE.unpack_from(data)
-        needed: int = _PREAMBLE.size + 8 * (3 * count + 2) + _CHECKSUM.size
-        is_own = marks == [_MAGIC, _VERSION, fingerprint, self.digest]
-        return needed if is_own and needed <= size else 0
+            return None
+        *identity, num_episodes = _PREAMBLE.unpack_from(data)
+        if identity != [_MAGIC, _VERSION, fingerprint, self.digest]:
+            return None
+        num_ints = 3 * num_episodes + 2
+        size: int = _PREAMBLE.size + _HEADER_INT.itemsize * num_ints + _CHECKSUM.size
+        if size > file_size:
+            return None
+        return size
 
-    def _head(self, data: bytes, size: int) -> Head | None:
+    def _parse_header(self, data: bytes, file_size: int) -> Head | None:
+        """Parse a header. Return None if it is damaged, or implies another size of file."""
         if _checksum(data[: -_CHECKSUM.size]) != data[-_CHECKSUM.size :]:
             return None
-        table = np.frombuffer(data[_PREAMBLE.size : -_CHECKSUM.size], "<i8")
-        count = len(table) // 3
-        head = Head(table[: count + 1], table[count + 1 : -count - 1], table[-count - 1 :])
-        body = sum(n * own.held.itemsize for n, own in zip(self._counts(head), self.columns))
-        return head if len(data) + body + head.heap_bounds[-1] + _CHECKSUM.size == size else None
+        ints = np.frombuffer(data[_PREAMBLE.size : -_CHECKSUM.size], _HEADER_INT)
+        num_bounds = len(ints) // 3 + 1  # One more than there are episodes.
+        header = Head(
+            offsets=ints[:num_bounds],
+            steps=ints[num_bounds:-num_bounds],
+            heap_bounds=ints[-num_bounds:],
+        )
+        entry_bytes = sum(
+            count * column.entry_dtype.itemsize
+            for count, column in zip(self._entry_counts(header), self.columns)
+        )
+        if len(data) + entry_bytes + header.heap_bounds[-1] + _CHECKSUM.size != file_size:
+            return None
+        return header
 
-    def _counts(self, head: Head) -> list[int]:
-        steps = int(head.lengths.sum())
-        return [steps if column.is_of_steps else len(head.steps) for column in self.columns]
+    def _entry_counts(self, header: Head) -> list[int]:
+        """Return the number of entries in each column."""
+        num_steps = int(header.lengths.sum())
+        num_episodes = len(header.steps)
+        return [num_steps if column.is_of_steps else num_episodes for column in self.columns]
 
 
 def _checksum(data: bytes | Bytes) -> bytes:

@@ -1,4 +1,9 @@
-"""How the frame index holds each feature of an RLDS dataset. Stored indexes rest on these rules."""
+"""How the frame index holds each feature of an RLDS dataset. Stored indexes rest on these rules.
+
+Each feature is a column, with an entry for each step or for each episode. An entry is either a few
+numbers, or a cell, which points to the value's bytes. Those are in the shard if the value is large,
+and otherwise in the episode's heap, a block of bytes that the index holds too.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +22,28 @@ from tfbridge.tfds.leaves import Encoded, Level, Listed
 STEPS = "steps"
 SMALL_BYTES = 1024  # Larger values stay in the shard.
 
-# A value's place and CRC-32C. `at` counts from the start of the record's payload or, with the bit
-# IN_HEAP, from that of the episode's small values in the index.
-CELL = np.dtype([("at", "<u4"), ("size", "<u4"), ("crc", "<u4")])
+# The offset counts from the start of the record's payload or, if it has the bit IN_HEAP, from that
+# of the episode's heap. The checksum is CRC-32C.
+CELL = np.dtype([("offset", "<u4"), ("size", "<u4"), ("crc", "<u4")])
 IN_HEAP = 1 << 31
 
+# The kinds of column.
 NUMBERS = "numbers"  # Held as they are. The other kinds have a cell for each value:
 TEXT = "text"  # One string.
 ENCODED = "encoded"  # An image, or a tensor's raw or compressed bytes.
-PACKED = "packed"  # A stretch of the record's list of floats or varints.
-ARRAY = "array"  # Strings, or numbers whose shape varies, as `values.packed_array` writes them.
+PACKED = "packed"  # A part of the record's packed list of floats or varints.
+ARRAY = "array"  # Strings, or numbers whose shape varies, as `values.pack_array` writes them.
 
 
 class IndexColumn(NamedTuple):
-    """A feature, with a value for each step or for each episode. `item` describes one value."""
+    """A feature, with a value for each step or for each episode.
+
+    Attributes:
+        key: its path in the record, such as "steps/action".
+        kind: how the index holds it.
+        item: the type of one value.
+        leaf: what parses it from a record.
+    """
 
     key: str
     kind: str
@@ -39,85 +52,118 @@ class IndexColumn(NamedTuple):
 
     @property
     def is_of_steps(self) -> bool:
+        """Whether it has a value for each step, and not one for the whole episode."""
         return self.key.startswith(f"{STEPS}/")
 
     @property
-    def held(self) -> np.dtype[Any]:
-        """The type of one entry in the index."""
+    def entry_dtype(self) -> np.dtype[Any]:
+        """The type of one entry in the index. For numbers, it includes their shape."""
         if self.kind != NUMBERS:
             return CELL
-        is_narrow = self.item.dtype == "float64" and self.item.encoding == "none"  # As TFDS stores.
-        dtype = np.dtype("float32" if is_narrow else self.item.dtype).newbyteorder("<")
-        return np.dtype((dtype, self.item.shape))
+        dtype = self.item.dtype
+        if dtype == "float64" and self.item.encoding == "none":
+            dtype = "float32"  # That is all that TFDS stores of it.
+        return np.dtype((np.dtype(dtype).newbyteorder("<"), self.item.shape))
 
-
-def has_steps(features: Any) -> bool:
-    steps = features.get(STEPS) if isinstance(features, dict) else None
-    return isinstance(steps, Repeated) and isinstance(steps.feature, dict)
+    @property
+    def held(self) -> np.dtype[Any]:
+        """`entry_dtype`, under the name that benchmarks/robot_data.py uses."""
+        return self.entry_dtype
 
 
 def columns_of(name: str, features: Any) -> tuple[list[IndexColumn], dict[str, str]]:
-    """A dataset's columns, by key; and what each feature is that cannot be one."""
-    if not has_steps(features):
-        other = f"the features {list(features)}" if isinstance(features, dict) else "no such list"
+    """Return the columns of the dataset `name`, sorted by key, and the features that are left out.
+
+    The second result says, by key, what each such feature is that no column can hold.
+    """
+    if not _has_steps(features):
+        found = "no such list"
+        if isinstance(features, dict):
+            found = f"the features {list(features)}"
         raise ArgumentError(
             f"{name} has no steps: expected a feature {STEPS!r} that lists an episode's steps, as "
-            f"RLDS has, found {other}. Read it with TFDSDataset."
+            f"RLDS has, found {found}. Read it with TFDSDataset."
         )
-    steps = Repeated("Dataset", None, features[STEPS].feature)
-    found = dict(_each({**features, STEPS: steps}, (), ()))
-    columns = [own for _, own in sorted(found.items()) if isinstance(own, IndexColumn)]
-    left_out = {key: own for key, own in found.items() if isinstance(own, str)}
+    tree = {**features, STEPS: Repeated("Dataset", None, features[STEPS].feature)}
+    by_key = dict(_walk_features(tree, (), ()))
+    columns = [column for column in by_key.values() if isinstance(column, IndexColumn)]
+    columns.sort(key=lambda column: column.key)
+    left_out = {key: what for key, what in by_key.items() if isinstance(what, str)}
     if not any(column.is_of_steps for column in columns):
         raise ArgumentError(f"{name} has no steps that can be read: {left_out or 'they are empty'}")
     return columns, left_out
 
 
-def _each(node: Any, path: tuple[str, ...], levels: tuple[Level, ...]) -> Iterator[Any]:
+def _has_steps(features: object) -> bool:
+    if not isinstance(features, dict):
+        return False
+    steps = features.get(STEPS)
+    return isinstance(steps, Repeated) and isinstance(steps.feature, dict)
+
+
+def _walk_features(
+    node: Any, path: tuple[str, ...], levels: tuple[Level, ...]
+) -> Iterator[tuple[str, IndexColumn | str]]:
+    """Yield the key of each feature under a node, with its column or else what it is.
+
+    `levels` are the lists that the node is inside. Only that of the steps counts as a "Dataset".
+    """
     if isinstance(node, dict):
         for name, child in node.items():
-            yield from _each(child, (*path, name), levels)
+            yield from _walk_features(child, (*path, name), levels)
     elif isinstance(node, Repeated):
         kind = "Dataset" if path == (STEPS,) and not levels else "Sequence"
-        yield from _each(node.feature, path, (*levels, (kind, node.length)))
+        yield from _walk_features(node.feature, path, (*levels, (kind, node.length)))
+    elif isinstance(node, Opaque):
+        yield "/".join(path), node.what
     else:
         key = "/".join(path)
-        yield key, node.what if isinstance(node, Opaque) else _column(key, node, levels)
+        yield key, _make_column(key, node, levels)
 
 
-def _column(key: str, item: Item, levels: tuple[Level, ...]) -> IndexColumn | str:
-    leaf = (Listed if item.encoding == "none" else Encoded)(key, item, levels)
-    lists = [length for kind, length in levels if kind != "Dataset"]
-    depth = leaf.form.depth - (len(levels) - len(lists))
+def _make_column(key: str, item: Item, levels: tuple[Level, ...]) -> IndexColumn | str:
+    """Return a feature's column or, if it cannot have one, what it is, for an error message."""
+    leaf_class = Listed if item.encoding == "none" else Encoded
+    leaf = leaf_class(key, item, levels)
+    list_lengths = [length for kind, length in levels if kind != "Dataset"]
     if item.dtype == "bfloat16":
         return "of bfloat16, which NumPy lacks"
     if isinstance(leaf, Listed) and not leaf.can_be_read:
         return f"a tensor whose shape, {item.shape}, its values do not determine"
-    if lists and (item.encoding == "image" or depth + leaf.form.has_variable_size > 1):
-        return "a list of images" if item.encoding == "image" else "a list of lists"
-    whole = item._replace(shape=(*lists, *item.shape))
-    return IndexColumn(key, _kind(whole, bool(lists)), whole, leaf)
+    if list_lengths:
+        if item.encoding == "image":
+            return "a list of images"
+        depth_in_step = leaf.form.depth - (len(levels) - len(list_lengths))
+        if leaf.form.has_variable_size:
+            depth_in_step += 1
+        if depth_in_step > 1:
+            return "a list of lists"
+    value = item._replace(shape=(*list_lengths, *item.shape))
+    return IndexColumn(key, _choose_kind(value, is_list=bool(list_lengths)), value, leaf)
 
 
-def _kind(item: Item, is_list: bool) -> str:
+def _choose_kind(item: Item, is_list: bool) -> str:
     if item.dtype == "bytes":
         return ARRAY if item.shape or item.is_optional else TEXT
     if item.encoding == "image":
         return ENCODED
-    is_plain = not (is_list or item.is_optional)
+    is_one_tensor = not (is_list or item.is_optional)
     if None in item.shape:
-        is_one_value = is_plain and item.encoding != "none" and item.shape.count(None) == 1
-        return ENCODED if is_one_value else ARRAY
-    if not is_plain or size_of(item.shape) * np.dtype(item.dtype).itemsize <= SMALL_BYTES:
+        if is_one_tensor and item.encoding != "none" and item.shape.count(None) == 1:
+            return ENCODED
+        return ARRAY
+    if not is_one_tensor or num_elements(item.shape) * np.dtype(item.dtype).itemsize <= SMALL_BYTES:
         return NUMBERS
-    return PACKED if item.encoding == "none" else ENCODED
+    if item.encoding == "none":
+        return PACKED
+    return ENCODED
 
 
-def in_heap(heap: memoryview, at: int, size: int) -> memoryview:
-    """The bytes of a cell that points into an episode's heap, or of an empty one."""
-    return heap[at & ~IN_HEAP :][:size]
+def read_heap(heap: memoryview, offset: int, size: int) -> memoryview:
+    """Return the bytes of a cell that points into this heap, or of an empty cell."""
+    return heap[offset & ~IN_HEAP :][:size]
 
 
-def size_of(shape: Shape) -> int:
-    """The number of values in a shape that is known."""
+def num_elements(shape: Shape) -> int:
+    """Return the number of elements in a shape, or 0 if any of its sizes is unknown."""
     return math.prod(size or 0 for size in shape)
