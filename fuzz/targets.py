@@ -20,6 +20,7 @@ import simplejpeg
 from PIL import Image
 
 import tfbridge
+from tfbridge.images.codecs import png
 from tfbridge.backends.numba import framer as numba_framer
 from tfbridge.backends.numba import joining as numba_joining
 from tfbridge.backends.numba import parser as numba_parser
@@ -208,7 +209,7 @@ def tfds_target(data: bytes, scratch: Path) -> None:
     with contextlib.suppress(TFBridgeError, RowError):
         found, sample = info.read_info(scratch), {"i": [np.ones(1, int)], "b": [[b""]]}
         outcome(splits.resolve, found, split.decode(errors="replace"))
-        outcome(old_layout.infer_features, found, sample)
+        outcome(old_layout.infer_features, found, sample, png.is_deep)
         selection = Selection(
             features.read_features(found), None, len(split) % 7 == 6, lambda: sample
         )

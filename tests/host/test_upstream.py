@@ -139,3 +139,14 @@ if __name__ == "__main__":
 """
     (tmp_path / "script.py").write_text(script)
     assert run(tmp_path / "script.py").stdout == "5\n"
+
+
+def test_an_unbatched_map_style_loader_fetches_one_item_at_a_time():
+    class Sizes:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return upstream.items_being_fetched()
+
+    assert list(DataLoader(Sizes(), batch_size=None)) == [1, 1, 1]

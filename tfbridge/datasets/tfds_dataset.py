@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tfbridge.images.codecs import png
 from tfbridge.datasets.construction import RecordFiles, build_record_parts
 from tfbridge.datasets.options import ErrorOptions, OrderOptions, StorageOptions
 from tfbridge.datasets.sampling.dataset import with_sampling
@@ -78,7 +79,7 @@ class TFDSDataset(Described, TFRecordShards):
         catalog = storage.lazy_catalog(splits.resolve(info, split), skips_damage, is_streamed)
         self._features = read_features(info)
         if self._features is None:
-            self._features = infer_features(info, sample_values(catalog()))
+            self._features = infer_features(info, sample_values(catalog()), png.is_deep)
         if shuffle and info.is_ordered:
             message = f"{info.name} says that its order matters. Pass shuffle=False to keep it."
             warnings.warn(message, stacklevel=2)

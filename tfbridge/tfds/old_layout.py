@@ -5,26 +5,26 @@ A key gets a type only where a file says what it is. The others are given as the
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfbridge.example.decode import dtype_of
-from tfbridge.images.codecs import png
 from tfbridge.tfds.features import Feature, Item, Repeated
 from tfbridge.tfds.info import Info, parse_shape
 from tfbridge.tfds.labels import find_feature_file
 from tfbridge.tfds.protojson import open_json
 
 
-def infer_features(info: Info, sample: Mapping[str, list[Any]]) -> dict[str, Feature]:
+def infer_features(info: Info, sample: Mapping[str, list[Any]], is_16_bit_png: Callable[[bytes], bool]) -> dict[str, Feature]:
     """Return the feature of each stored key, guessed from the metadata and from `sample`.
 
-    `sample` has, for each key, its values in each of some records.
+    `sample` has, for each key, its values in each of some records. `is_16_bit_png` is passed in,
+    because the core does not import the image codecs.
     """
-    return {key: _infer_feature(info, key, per_record) for key, per_record in sample.items()}
+    return {key: _infer_feature(info, key, per_record, is_16_bit_png) for key, per_record in sample.items()}
 
 
-def _infer_feature(info: Info, key: str, per_record: list[Any]) -> Feature:
+def _infer_feature(info: Info, key: str, per_record: list[Any], is_16_bit_png: Callable[[bytes], bool]) -> Feature:
     dtype = dtype_of(per_record[0])
     declared_shape = info.declared_shapes.get(key)
     has_class_names = (
@@ -35,7 +35,7 @@ def _infer_feature(info: Info, key: str, per_record: list[Any]) -> Feature:
     if dtype == "bytes" and image_file is not None:
         with open_json(image_file) as content:
             shape = parse_shape(content["shape"])
-        is_16_bit = any(png.is_deep(image) for images in per_record for image in images)
+        is_16_bit = any(is_16_bit_png(image) for images in per_record for image in images)
         item = Item("uint16" if is_16_bit else "uint8", shape[-3:], "image")
     elif dtype != "bytes" and declared_shape and declared_shape.count(None) <= 1:
         return Item(dtype, declared_shape, is_label=has_class_names)

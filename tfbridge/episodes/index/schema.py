@@ -65,11 +65,6 @@ class IndexColumn(NamedTuple):
             dtype = "float32"  # That is all that TFDS stores of it.
         return np.dtype((np.dtype(dtype).newbyteorder("<"), self.item.shape))
 
-    @property
-    def held(self) -> np.dtype[Any]:
-        """`entry_dtype`, under the name that benchmarks/robot_data.py uses."""
-        return self.entry_dtype
-
 
 def columns_of(name: str, features: Any) -> tuple[list[IndexColumn], dict[str, str]]:
     """Return the columns of the dataset `name`, sorted by key, and the features that are left out.

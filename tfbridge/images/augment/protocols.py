@@ -31,7 +31,7 @@ class AugmentKernels(Protocol):
     def run(
         self,
         source: Array,
-        places: Ints,
+        regions: Ints,
         drawn: Array,
         number: int,
         work: Array,
@@ -40,11 +40,11 @@ class AugmentKernels(Protocol):
         item_size: int,
         planar: bool,
         batch: Bytes,
-        slot: int,
+        batch_row: int,
     ) -> None:
-        """Run the operations of image `number`, and write the result as that `slot` of `batch`.
+        """Run the operations of image `number`, and write the result as that row of `batch`.
 
-        `source` starts with the image's pixels, each an int32. Its row of `places` has their top,
+        `source` starts with the image's pixels, each an int32. Its row of `regions` has their top,
         left, height and width in the whole image. `work` is int32 memory to use. The three before
         `batch` are an `Encoding`; uint8 output is neither looked up nor erased.
         """

@@ -62,8 +62,7 @@ def _choose_feature_spec(summary: FeatureSummary, num_sampled: int) -> _Spec | N
         shape = None
         if summary.num_present == num_sampled:
             shape = _fixed_shape(summary.lengths)
-        spec: _Spec = feature_spec(dtype, shape, summary.encodings)
-        return spec
+        return feature_spec(dtype, shape, summary.encodings)
     shape = _fixed_shape(summary.number_lengths)
     if not summary.has_nulls_as_bytes or shape is None:
         return None

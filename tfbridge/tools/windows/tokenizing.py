@@ -18,7 +18,7 @@ from tfbridge.tools.windows.documents import Piece
 
 _BATCH_CHARACTERS = 1 << 18
 _CHARACTERS_PER_PIECE = 16  # Counted on top, so that a batch of short pieces is not too long.
-# For estimating memory. A tokenizer needs a few hundred bytes for each character that it works on.
+# A rough figure for the memory that a tokenizer needs for each character that it works on.
 _BYTES_PER_CHARACTER = 100
 _MAX_THREADS = 64
 
