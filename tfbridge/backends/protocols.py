@@ -1,4 +1,8 @@
-"""What a backend does. Every backend gives the same values and the same errors."""
+"""The interfaces that every backend implements, with the same values and the same errors.
+
+A frame is a record as TFRecord stores it: a header, the payload and a footer. A span is a start and
+an end in a buffer. A Feature's kind is the list that it has set: of bytes, floats or integers.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +13,37 @@ from tfbridge.arrays import Array, Bytes, Ints, Mask
 from tfbridge.example.specs import Spec
 from tfbridge.records.format.payloads import Payloads
 
-# From a buffer, spans of it and how many of those each row has, to their bytes and each row's size.
+# Takes a buffer, spans of it, and the number of spans in each row. Returns the spans' bytes end to
+# end, and the number of bytes in each row.
 Join = Callable[[Bytes, Ints, Ints], tuple[Bytes, Ints]]
 
 
 class Column(NamedTuple):
-    """One key's values over a batch. Bytes are (start, end) rows that point into the frames."""
+    """One key's values over a batch.
+
+    Attributes:
+        dtype: "int64", "float32" or "bytes".
+        values: those of all records, end to end. Bytes are (start, end) rows into the frames.
+        lengths: the number of values in each record.
+        present: false where the key is absent or has no kind set.
+        common_length: the length of every record, if the parser knows them to be equal, or -1.
+    """
 
     dtype: str
     values: Array
     lengths: Ints
-    present: Mask  # False where the key is absent or has no kind set.
-    common_length: int = -1  # If the parser knows that all records have that many values.
+    present: Mask
+    common_length: int = -1
 
 
 class StepColumn(NamedTuple):
-    """One feature list over a batch: a column with a row for each step, and the records' counts."""
+    """One feature list of SequenceExamples over a batch.
+
+    Attributes:
+        steps: a column with a row for each step of each record.
+        counts: the number of steps in each record.
+        present: whether each record has the feature list.
+    """
 
     steps: Column
     counts: Ints
@@ -32,10 +51,15 @@ class StepColumn(NamedTuple):
 
 
 class OutColumn(NamedTuple):
-    """One key's values in some `rows` of a batch that is to be written, with a count for each.
+    """One key's values in a batch that is to be written.
 
-    Integers are in `numbers`, and floats in `data`. Bytes are in `data`, with their bounds in
-    `numbers`. A dtype of None is a feature with no kind set.
+    Attributes:
+        key: the feature's name.
+        dtype: "int64", "float32", "bytes", or None for a feature with no kind set.
+        rows: the records that have the key.
+        counts: the number of values in each of those.
+        numbers: the integers, or the bounds of the bytes values in `data`.
+        data: the bytes of the floats, or of the bytes values.
     """
 
     key: str
@@ -58,7 +82,7 @@ class Parser(Protocol):
         """Read the keys of `specs` and, with `all_keys`, any other key that has a kind set."""
 
     def parse_lists(self, frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
-        """Read feature lists of SequenceExamples."""
+        """Read the feature lists that `dtypes` names from SequenceExamples."""
 
 
 class Framer(Protocol):

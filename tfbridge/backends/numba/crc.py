@@ -1,11 +1,18 @@
-"""Checking a whole batch of frames with the processor's CRC-32C instruction."""
+"""Checking and writing the CRCs of a batch of frames, with the processor's CRC-32C instruction.
+
+A frame is the payload's length in 8 bytes, the masked CRC of those, the payload, and its masked
+CRC. `all_intact` and `seal` are the kernels, and are None where the instruction is missing.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numba
 from llvmlite import binding, ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from tfbridge.arrays import Bytes, Ints
@@ -13,101 +20,122 @@ from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.primitives.pointers import pointer_to
 from tfbridge.records.format.framing import CRC_MASK_DELTA
 
+_LENGTH_BYTES = 8
+_CRC_BYTES = 4
+_HEADER_BYTES = _LENGTH_BYTES + _CRC_BYTES
+_WORD_BYTES = 8
 
-def _has_instruction() -> bool:
-    if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None:
-        return "+sse4.2" in (numba.config.CPU_FEATURES or "")  # It is for some other processor.
+
+def _has_crc_instruction() -> bool:
+    """Return whether the processor that Numba compiles for has SSE 4.2."""
+    if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None:  # It is not this one.
+        return "+sse4.2" in (numba.config.CPU_FEATURES or "")
     is_x86_64 = binding.get_process_triple().startswith("x86_64")
     return is_x86_64 and bool(binding.get_host_cpu_features().get("sse4.2"))
 
 
-def _instruction(name: str, state: Any, operand: Any) -> Any:
+def _make_crc_step(
+    llvm_name: str, crc_type: ir.IntType, operand_type: ir.IntType
+) -> Callable[[int, Bytes, int], int]:
     """Make `step(crc, buffer, position)`, which folds one operand's worth of bytes into a CRC."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        crc, buffer, position = arguments
-        first = pointer_to(
-            context, builder, signature.args[1], buffer, position, operand.width // 8
-        )
-        address = builder.bitcast(first, operand.as_pointer())
-        function = builder.module.declare_intrinsic(
-            name, fnty=ir.FunctionType(state, [state, operand])
-        )
-        result = builder.call(function, [builder.trunc(crc, state), builder.load(address, align=1)])
-        return builder.zext(result, ir.IntType(64))
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
+        crc, buffer, position = values
+        _, buffer_type, _ = signature.args
+        num_bytes = operand_type.width // 8
+        first_byte = pointer_to(context, builder, buffer_type, buffer, position, num_bytes)
+        address = builder.bitcast(first_byte, operand_type.as_pointer())
+        function_type = ir.FunctionType(crc_type, [crc_type, operand_type])
+        function = builder.module.declare_intrinsic(llvm_name, fnty=function_type)
+        operands = [builder.trunc(crc, crc_type), builder.load(address, align=1)]
+        return builder.zext(builder.call(function, operands), ir.IntType(64))
 
-    def step(_: Any, crc: Any, buffer: Any, position: Any) -> Any:
+    def step(
+        _: object, crc: types.Type, buffer: types.Array, position: types.Type
+    ) -> tuple[Signature, Callable[..., ir.Value]]:
         return numba.int64(numba.int64, buffer, numba.int64), generate
 
-    return intrinsic(step)
+    compiled: Callable[[int, Bytes, int], int] = intrinsic(step)
+    return compiled
 
 
-_fold_word = _instruction("llvm.x86.sse42.crc32.64.64", ir.IntType(64), ir.IntType(64))
-_fold_byte = _instruction("llvm.x86.sse42.crc32.32.8", ir.IntType(32), ir.IntType(8))
+_fold_word = _make_crc_step("llvm.x86.sse42.crc32.64.64", ir.IntType(64), ir.IntType(64))
+_fold_byte = _make_crc_step("llvm.x86.sse42.crc32.32.8", ir.IntType(32), ir.IntType(8))
 
 
 @helper(boundscheck=True)
-def _little_endian(buffer: Bytes, start: int, size: int) -> int:
+def _read_little_endian(buffer: Bytes, start: int, size: int) -> int:
     value = 0
     for i in range(size):
-        value |= int(buffer[start + i]) << 8 * i
+        value |= int(buffer[start + i]) << (8 * i)
     return value
 
 
 @helper(boundscheck=True)
-def _put_little_endian(buffer: Bytes, start: int, size: int, value: int) -> None:
+def _write_little_endian(buffer: Bytes, start: int, size: int, value: int) -> None:
     for i in range(size):
-        buffer[start + i] = value >> 8 * i & 0xFF
+        buffer[start + i] = (value >> (8 * i)) & 0xFF
 
 
 @helper(boundscheck=True)
 def _masked_crc(buffer: Bytes, start: int, end: int) -> int:
-    """Return the masked CRC-32C of `buffer[start:end]`.
+    """Return the CRC-32C of `buffer[start:end]`, masked as TFRecord stores it.
 
-    It is -1 unless the bytes, and room for a CRC after them, are inside the buffer.
+    Return -1 unless the bytes, and room for a CRC after them, are inside the buffer.
     """
-    if not 0 <= start <= end <= len(buffer) - 4:
+    if not 0 <= start <= end <= len(buffer) - _CRC_BYTES:
         return -1
     crc = 0xFFFFFFFF
-    words_end = end - (end - start) % 8
-    for position in range(start, words_end, 8):
+    words_end = end - (end - start) % _WORD_BYTES
+    for position in range(start, words_end, _WORD_BYTES):
         crc = _fold_word(crc, buffer, position)
     for position in range(words_end, end):
         crc = _fold_byte(crc, buffer, position)
     crc ^= 0xFFFFFFFF
-    return ((crc >> 15 | crc << 17) + CRC_MASK_DELTA) & 0xFFFFFFFF
+    rotated = (crc >> 15) | (crc << 17)
+    return (rotated + CRC_MASK_DELTA) & 0xFFFFFFFF
 
 
 @helper(boundscheck=True)
 def _is_followed_by_its_crc(buffer: Bytes, start: int, end: int) -> bool:
     crc = _masked_crc(buffer, start, end)
-    return crc >= 0 and crc == _little_endian(buffer, end, 4)
+    return crc >= 0 and crc == _read_little_endian(buffer, end, _CRC_BYTES)
 
 
-def _seal(buffer: Bytes, starts: Ints, ends: Ints) -> None:
+def _write_framing(buffer: Bytes, starts: Ints, ends: Ints) -> None:
     """Write the header and footer around each payload."""
     for row in range(len(starts)):
-        start, end = starts[row], ends[row]
-        _put_little_endian(buffer, start - 12, 8, end - start)
-        _put_little_endian(buffer, start - 4, 4, _masked_crc(buffer, start - 12, start - 4))
-        _put_little_endian(buffer, end, 4, _masked_crc(buffer, start, end))
+        start = starts[row]
+        end = ends[row]
+        length_start = start - _HEADER_BYTES
+        length_end = start - _CRC_BYTES
+        _write_little_endian(buffer, length_start, _LENGTH_BYTES, end - start)
+        length_crc = _masked_crc(buffer, length_start, length_end)
+        _write_little_endian(buffer, length_end, _CRC_BYTES, length_crc)
+        _write_little_endian(buffer, end, _CRC_BYTES, _masked_crc(buffer, start, end))
 
 
 def _all_intact(buffer: Bytes, starts: Ints, ends: Ints) -> bool:
+    """Return whether the frame around every payload has the right length and CRCs."""
     for row in range(len(starts)):
-        start, end = starts[row], ends[row]
+        start = starts[row]
+        end = ends[row]
+        length_start = start - _HEADER_BYTES
         if not (
-            _is_followed_by_its_crc(buffer, start - 12, start - 4)
-            and _little_endian(buffer, start - 12, 8) == end - start
+            _is_followed_by_its_crc(buffer, length_start, start - _CRC_BYTES)
+            and _read_little_endian(buffer, length_start, _LENGTH_BYTES) == end - start
             and _is_followed_by_its_crc(buffer, start, end)
         ):
             return False
     return True
 
 
-all_intact = seal = None
-if _has_instruction():
-    _compiled = kernel(
-        "(uint8[::1], int64[::1], int64[::1])", True, ["backends/numba/primitives/pointers"]
-    )
-    all_intact, seal = _compiled(_all_intact), _compiled(_seal)
+all_intact: Callable[[Bytes, Ints, Ints], bool] | None = None
+seal: Callable[[Bytes, Ints, Ints], None] | None = None
+if _has_crc_instruction():
+    _SIGNATURE = "(uint8[::1], int64[::1], int64[::1])"
+    _USES = ["backends/numba/primitives/pointers"]
+    all_intact = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_all_intact)
+    seal = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_write_framing)

@@ -1,4 +1,8 @@
-"""A batch's lookups and reads in one kernel. From Python, threads trade the GIL at each step."""
+"""Kernels that do all the lookups and system calls for a batch of records in one call.
+
+From Python, threads would trade the GIL at each step. A run is consecutive bytes of one shard that
+are read together. `descriptors` has each shard's open file, or a negative number if it has none.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,27 @@ from numpy.typing import NDArray
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.primitives.calls import address_of, fstat, memcpy, posix_fadvise, pread
-from tfbridge.records.format.framing import HEADER, OVERHEAD
+from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
 from tfbridge.records.sources.fetch import BegunBatch
 from tfbridge.storage.local import ADVICE_BYTES
 
-_PREAD, _FSTAT, _MEMCPY = (address_of(name, None) for name in ("pread", "fstat", "memcpy"))
+# The addresses of C functions, or 0 where the system lacks one.
+_PREAD = address_of("pread", None)
+_FSTAT = address_of("fstat", None)
+_MEMCPY = address_of("memcpy", None)
 _FADVISE = address_of("posix_fadvise", None)
-_MIN_SPANS_A_RUN = 4
-_HEADER = HEADER.size
+
+# The columns of a run: its shard, its offset in that, and its start and end in the batch's buffer.
+_SHARD, _OFFSET, _START, _END = range(4)
+_RUN_COLUMNS = 4
+# The columns of a span for `gather`, and of the extent of memory that it is taken from.
+_SPAN_SOURCE, _SPAN_START, _SPAN_END = range(3)
+_ADDRESS, _SIZE = range(2)
+
+_USES = ["backends/numba/primitives/calls"]
+_MIN_SPANS_PER_SOURCE = 4
+_HEADER_BYTES = HEADER.size
+_FOOTER_BYTES = FOOTER.size
 _STATUS_BYTES = 256  # More than any system's struct stat.
 _UNKNOWN_STATUS = bytes(_STATUS_BYTES)
 
@@ -25,134 +42,174 @@ _UNKNOWN_STATUS = bytes(_STATUS_BYTES)
 def read_frames(
     table: Array, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
 ) -> BegunBatch | None:
-    """Read the runs of `records` that are in open files. `table` is that of a `Catalog`.
+    """Lay out a buffer for the frames of `records`, and read the runs that are in open files.
 
-    None if a shard's offsets are not loaded yet, or a record has a size that must be refused.
+    `table` and `first_records` are those of a `Catalog`. Return None if a shard's offsets are not
+    loaded yet, or if a record's size is negative or over `max_bytes`.
     """
-    words = table.view(np.uint32).reshape(len(table), -1)
+    table_words = table.view(np.uint32).reshape(len(table), -1)
     records = np.ascontiguousarray(records, np.int64)
-    result = _read_frames(_PREAD, words, first_records, descriptors, records, max_bytes)
-    return BegunBatch(*result[1:]) if result[0] else None
+    succeeded, buffer, starts, ends, unread_runs, shards_read = _read_frames(
+        _PREAD, table_words, first_records, descriptors, records, max_bytes
+    )
+    if not succeeded:
+        return None
+    return BegunBatch(buffer, starts, ends, unread_runs, shards_read)
 
 
 def advise(descriptors: Ints, runs: Ints) -> Ints:
-    """Do `will_need` for the runs that are in open files, and return the others."""
+    """Ask the system to read ahead the runs that are in open files, and return the others."""
     if not _FADVISE:
         return runs
     _advise(_FADVISE, os.POSIX_FADV_WILLNEED, ADVICE_BYTES, descriptors, runs)
-    return runs.compress(descriptors[runs[:, 0]] < 0, axis=0)
+    return runs.compress(descriptors[runs[:, _SHARD]] < 0, axis=0)
 
 
-def gather(runs: list[memoryview], places: Ints) -> Bytes | None:
-    """Return spans of `runs` joined into one buffer, or None where Python would be quicker.
+def gather(sources: list[memoryview], spans: Ints) -> Bytes | None:
+    """Return spans of `sources` joined into one buffer, or None where Python would be quicker.
 
-    Each row of `places` is a run's number, a start and an end.
+    Each row of `spans` is an index into `sources`, a start and an end.
     """
-    if not _MEMCPY or len(places) < _MIN_SPANS_A_RUN * len(runs):
+    if not _MEMCPY or len(spans) < _MIN_SPANS_PER_SOURCE * len(sources):
         return None
-    extents = np.array([(np.frombuffer(run, np.uint8).ctypes.data, len(run)) for run in runs])
-    return _gather(_MEMCPY, extents, places)
+    extents = [(np.frombuffer(source, np.uint8).ctypes.data, len(source)) for source in sources]
+    return _gather(_MEMCPY, np.array(extents), spans)
 
 
 def statuses(descriptors: Ints) -> list[bytes | None]:
-    """For each descriptor, bytes that change when its status does, or None if that is unknown."""
+    """Return each file's `struct stat` as opaque bytes to compare, or None if it is unknown."""
     rows = _statuses(_FSTAT, descriptors).view(f"V{_STATUS_BYTES}").ravel().tolist()
     return [None if row == _UNKNOWN_STATUS else row for row in rows]
 
 
 @helper(boundscheck=True, inline=True)
-def _entry(words: NDArray[np.uint32], place: int) -> int:
+def _table_entry(table_words: NDArray[np.uint32], index: int) -> int:
     """Return an entry of the catalog's table.
 
-    The table has 32 or 64 bits an entry, and a kernel has one signature.
+    An entry has 32 or 64 bits, and a kernel has one signature. So it comes as one or two words.
     """
-    high = np.int64(words[place, 1]) << 32 if words.shape[1] > 1 else 0
-    return int(np.int64(words[place, 0]) | high)
+    high = np.int64(table_words[index, 1]) << 32 if table_words.shape[1] > 1 else 0
+    return int(np.int64(table_words[index, 0]) | high)
 
 
 @helper(boundscheck=True, inline=True)
-def _shard_of(first_records: Ints, record: int) -> int:
-    shard, count = 0, len(first_records) - 1
+def _find_shard(first_records: Ints, record: int) -> int:
+    """Return the shard that holds a record, by a binary search without branches."""
+    shard = 0
+    count = len(first_records) - 1
     while count > 1:
-        shard += count // 2 * int(first_records[shard + count // 2] <= record)
-        count -= count // 2
+        half = count // 2
+        shard += half * int(first_records[shard + half] <= record)
+        count -= half
     return shard
 
 
 @kernel(
     "(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64)",
-    True,
-    ["backends/numba/primitives/calls"],
+    boundscheck=True,
+    uses=_USES,
 )
 def _read_frames(
-    address: int,
-    words: NDArray[np.uint32],
+    pread_address: int,
+    table_words: NDArray[np.uint32],
     first_records: Ints,
     descriptors: Ints,
     records: Ints,
     max_bytes: int,
 ) -> tuple[bool, Bytes, Ints, Ints, Ints, Ints]:
-    starts, ends = np.empty(len(records), np.int64), np.empty(len(records), np.int64)
-    runs, used = np.empty((len(records), 4), np.int64), np.empty(len(records), np.int64)
+    """Return whether it succeeded, and then the fields of a `BegunBatch`."""
+    starts = np.empty(len(records), np.int64)
+    ends = np.empty(len(records), np.int64)
+    runs = np.empty((len(records), _RUN_COLUMNS), np.int64)
+    shards_read = np.empty(len(records), np.int64)
+
+    # Lay the frames end to end, and merge those that are neighbours in their file into runs.
     num_runs = total = 0
-    last_shard = last_end = -1
+    previous_shard = previous_end = -1
     for row in range(len(records)):
-        shard = _shard_of(first_records, records[row])
-        place = records[row] + shard + len(descriptors)
-        offset, size = _entry(words, place), _entry(words, place + 1) - _entry(words, place)
-        if not (_entry(words, shard) and 0 <= size - OVERHEAD <= max_bytes):
-            return False, np.empty(0, np.uint8), starts, ends, runs, used
-        if shard != last_shard or offset != last_end:
-            runs[num_runs, 0], runs[num_runs, 1], runs[num_runs, 2] = shard, offset, total
+        shard = _find_shard(first_records, records[row])
+        # The table has an entry for each shard, which is 0 until it is loaded. After those come
+        # each shard's offsets and its end.
+        index = records[row] + shard + len(descriptors)
+        offset = _table_entry(table_words, index)
+        size = _table_entry(table_words, index + 1) - offset
+        if not (_table_entry(table_words, shard) and 0 <= size - OVERHEAD <= max_bytes):
+            return False, np.empty(0, np.uint8), starts, ends, runs, shards_read
+        if shard != previous_shard or offset != previous_end:
+            runs[num_runs, _SHARD] = shard
+            runs[num_runs, _OFFSET] = offset
+            runs[num_runs, _START] = total
             num_runs += 1
-        starts[row], ends[row] = total + _HEADER, total + size - (OVERHEAD - _HEADER)
-        runs[num_runs - 1, 3] = total = total + size
-        last_shard, last_end = shard, offset + size
+        starts[row] = total + _HEADER_BYTES
+        ends[row] = total + size - _FOOTER_BYTES
+        total += size
+        runs[num_runs - 1, _END] = total
+        previous_shard = shard
+        previous_end = offset + size
 
-    buffer, is_used = np.empty(total, np.uint8), np.zeros(len(descriptors), np.bool_)
-    num_left = num_used = 0
+    # Read the runs, and move those that could not be read to the front of `runs`.
+    buffer = np.empty(total, np.uint8)
+    was_read = np.zeros(len(descriptors), np.bool_)
+    num_unread = num_shards_read = 0
     for run in range(num_runs):
-        shard, offset, into = runs[run, 0], runs[run, 1], buffer[runs[run, 2] : runs[run, 3]]
-        arguments = descriptors[shard], into.ctypes.data, len(into), offset
-        if address and descriptors[shard] >= 0 and pread(address, arguments) == len(into):
-            used[num_used] = shard
-            num_used, is_used[shard] = num_used + int(not is_used[shard]), True
+        shard = runs[run, _SHARD]
+        offset = runs[run, _OFFSET]
+        target = buffer[runs[run, _START] : runs[run, _END]]
+        descriptor = descriptors[shard]
+        if (
+            pread_address
+            and descriptor >= 0
+            and pread(pread_address, (descriptor, target.ctypes.data, len(target), offset))
+            == len(target)
+        ):
+            shards_read[num_shards_read] = shard
+            num_shards_read += int(not was_read[shard])
+            was_read[shard] = True
         else:
-            for column in range(4):
-                runs[num_left, column] = runs[run, column]
-            num_left += 1
-    return True, buffer, starts, ends, runs[:num_left], used[:num_used]
+            for column in range(_RUN_COLUMNS):
+                runs[num_unread, column] = runs[run, column]
+            num_unread += 1
+    return True, buffer, starts, ends, runs[:num_unread], shards_read[:num_shards_read]
 
 
-@kernel(
-    "(uint64, int64, int64, int64[::1], int64[:, ::1])", True, ["backends/numba/primitives/calls"]
-)
-def _advise(address: int, advice: int, most: int, descriptors: Ints, runs: Ints) -> None:
+@kernel("(uint64, int64, int64, int64[::1], int64[:, ::1])", boundscheck=True, uses=_USES)
+def _advise(
+    fadvise_address: int, advice: int, max_bytes: int, descriptors: Ints, runs: Ints
+) -> None:
+    """Give `advice` for each run that is in an open file, for at most `max_bytes` in a call."""
     for run in range(len(runs)):
-        descriptor, size = descriptors[runs[run, 0]], runs[run, 3] - runs[run, 2]
-        for at in range(0, size if descriptor >= 0 else 0, most):
-            posix_fadvise(address, (descriptor, runs[run, 1] + at, min(size - at, most), advice))
+        descriptor = descriptors[runs[run, _SHARD]]
+        size = runs[run, _END] - runs[run, _START]
+        for done in range(0, size if descriptor >= 0 else 0, max_bytes):
+            offset = runs[run, _OFFSET] + done
+            length = min(size - done, max_bytes)
+            posix_fadvise(fadvise_address, (descriptor, offset, length, advice))
 
 
-@kernel("(uint64, int64[::1])", True, ["backends/numba/primitives/calls"])
-def _statuses(address: int, descriptors: Ints) -> Ints:
+@kernel("(uint64, int64[::1])", boundscheck=True, uses=_USES)
+def _statuses(fstat_address: int, descriptors: Ints) -> Ints:
+    """Return a row with each file's `struct stat`, or with zeros where the call fails."""
     rows = np.zeros((len(descriptors), _STATUS_BYTES // 8), np.int64)
-    for number in range(len(descriptors)):
-        if address and fstat(address, (descriptors[number], rows[number].ctypes.data)):
-            rows[number] = 0
+    for row in range(len(descriptors)):
+        if fstat_address and fstat(fstat_address, (descriptors[row], rows[row].ctypes.data)):
+            rows[row] = 0
     return rows
 
 
-@kernel("(uint64, int64[:, ::1], int64[:, ::1])", True, ["backends/numba/primitives/calls"])
-def _gather(address: int, extents: Ints, places: Ints) -> Bytes:
+@kernel("(uint64, int64[:, ::1], int64[:, ::1])", boundscheck=True, uses=_USES)
+def _gather(memcpy_address: int, extents: Ints, spans: Ints) -> Bytes:
+    """Check that each span is inside its source's extent, and then copy them all."""
     total = 0
-    for row in range(len(places)):
-        if not 0 <= places[row, 1] <= places[row, 2] <= extents[places[row, 0], 1]:
+    for row in range(len(spans)):
+        start = spans[row, _SPAN_START]
+        if not 0 <= start <= spans[row, _SPAN_END] <= extents[spans[row, _SPAN_SOURCE], _SIZE]:
             raise IndexError("a span is outside its run")
-        total += places[row, 2] - places[row, 1]
-    joined, at = np.empty(total, np.uint8), 0
-    for row in range(len(places)):
-        source, size = extents[places[row, 0], 0] + places[row, 1], places[row, 2] - places[row, 1]
-        memcpy(address, (joined[at:].ctypes.data, np.uintp(source), size))
-        at += size
+        total += spans[row, _SPAN_END] - start
+    joined = np.empty(total, np.uint8)
+    position = 0
+    for row in range(len(spans)):
+        source = extents[spans[row, _SPAN_SOURCE], _ADDRESS] + spans[row, _SPAN_START]
+        size = spans[row, _SPAN_END] - spans[row, _SPAN_START]
+        memcpy(memcpy_address, (joined[position:].ctypes.data, np.uintp(source), size))
+        position += size
     return joined

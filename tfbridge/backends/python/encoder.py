@@ -1,32 +1,37 @@
-"""The reference for making framed Examples of columns."""
+"""The reference encoder, which turns columns into framed Examples one record at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tfbridge.arrays import object_array, run_bounds, split_runs
+from tfbridge.arrays import Array, object_array, run_bounds, split_runs
 from tfbridge.backends.protocols import OutColumn
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.writer import framed
 
 
 def encode(columns: Sequence[OutColumn], num_rows: int) -> Payloads:
-    records: list[dict[str, Any]] = [{} for _ in range(num_rows)]
+    """Return a framed Example for each of `num_rows` rows of the columns."""
+    records: list[dict[str, Array | list[bytes]]] = [{} for _ in range(num_rows)]
     for column in columns:
-        for row, values in zip(column.rows.tolist(), split_runs(_values(column), column.counts)):
+        values_by_row = split_runs(_flat_values(column), column.counts)
+        for row, values in zip(column.rows.tolist(), values_by_row):
             records[row][column.key] = values
-    frames = list(map(framed, records))
+    frames = [framed(record) for record in records]
     buffer = np.frombuffer(bytearray().join(frames), np.uint8)
-    return Payloads.framed(buffer, run_bounds(list(map(len, frames))))
+    return Payloads.framed(buffer, run_bounds([len(frame) for frame in frames]))
 
 
-def _values(column: OutColumn) -> Any:
+def _flat_values(column: OutColumn) -> Array | list[bytes]:
+    """Return the values of all rows. An empty list is written as a feature with no kind set."""
     if column.dtype == "bytes":
-        data, cuts = column.data.data, column.numbers.tolist()
-        return object_array([bytes(data[start:end]) for start, end in zip(cuts, cuts[1:])])
+        data = column.data.data
+        bounds = column.numbers.tolist()
+        return object_array([bytes(data[start:end]) for start, end in zip(bounds, bounds[1:])])
     if column.dtype == "float32":
         return column.data.view(np.float32)
-    return column.numbers if column.dtype else []
+    if column.dtype:
+        return column.numbers
+    return []

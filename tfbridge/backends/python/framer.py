@@ -1,4 +1,4 @@
-"""The reference for finding frames."""
+"""The reference for finding TFRecord frames in a buffer."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tfbridge.records.format.walking import frame_size, walk
 
 
 def frame_ends(buffer: Bytes) -> Ints:
+    """Return where each frame ends, from the buffer's start to the last one that is whole."""
     sizes: list[int] = []
     with contextlib.suppress(CorruptRecordError):  # The caller looks at whatever is left.
         sizes.extend(walk("", io.BytesIO(buffer.data), frame_size))

@@ -1,4 +1,4 @@
-"""Joining spans of a buffer, in NumPy."""
+"""Joining spans of a buffer end to end, in NumPy."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import numpy as np
 
 from tfbridge.arrays import Bytes, Ints, run_bounds, run_sums
 
+# Indexing with an array pays for each byte. Slicing pays for each span, and for a copy of the whole
+# buffer. So slicing is quicker when the spans are long, and are a fair share of the buffer.
+_LONG_SPAN_BYTES = 64
+_MAX_COPY_RATIO = 64
+
 
 def join(data: Bytes, spans: Ints, counts: Ints) -> tuple[Bytes, Ints]:
+    """Return the spans' bytes end to end, and the size of each row, which has `counts` spans."""
     sizes = spans[:, 1] - spans[:, 0]
-    return joined(data, spans[:, 0], sizes), run_sums(sizes, counts)
+    return concatenate_spans(data, spans[:, 0], sizes), run_sums(sizes, counts)
 
 
-def joined(data: Bytes, starts: Ints, sizes: Ints) -> Bytes:
-    """The spans of these sizes, end to end in memory of their own."""
-    if sizes.sum() > max(64 * len(sizes), len(data) // 64):
-        whole, spans = data.tobytes(), zip(starts.tolist(), (starts + sizes).tolist())
+def concatenate_spans(data: Bytes, starts: Ints, sizes: Ints) -> Bytes:
+    """Copy the spans with these starts and sizes into a new array, end to end."""
+    if sizes.sum() > max(_LONG_SPAN_BYTES * len(sizes), len(data) // _MAX_COPY_RATIO):
+        whole = data.tobytes()
+        spans = zip(starts.tolist(), (starts + sizes).tolist())
         return np.frombuffer(bytearray().join([whole[start:end] for start, end in spans]), np.uint8)
-    cuts = run_bounds(sizes)
-    result: Bytes = data[np.arange(cuts[-1]) + np.repeat(starts - cuts[:-1], sizes)]
-    return result
+    bounds = run_bounds(sizes)
+    joined: Bytes = data[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], sizes)]
+    return joined

@@ -1,343 +1,425 @@
-"""Short vectors for kernels, in LLVM's portable form.
+"""Short SIMD vectors for kernels, in LLVM's portable form.
 
 Numba widens every integer to 64 bits, and which loops LLVM then vectorises depends on its version.
 A `Vector` keeps its element type. Operators work lane by lane, and a number beside a vector is
-converted to that type. Loads and stores are checked under NUMBA_BOUNDSCHECK only.
+converted to that type. Integers compare and shift as signed. Loads and stores take a flat array and
+an int64 index, and are checked under NUMBA_BOUNDSCHECK only.
+
+A function under `@_intrinsic` runs when a kernel is compiled. It gets the Numba types of the
+arguments, and returns the result's type and a `build` function, which gets their LLVM values.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext as Context
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from tfbridge.backends.numba.primitives.pointers import pointer_to
 
 LANES = 8
 WIDE = 16  # The lanes of a vector of int16.
-_INDEX = ir.IntType(32)
+_INT8 = ir.IntType(8)
+_INT32 = ir.IntType(32)
+
+_Definition = tuple[types.Type, Callable[..., Value]]  # The result's type, and `build`.
+_BuildOperator = Callable[[IRBuilder, bool, Value, Value], Value]  # The flag is true for floats.
 
 
 class Vector(types.Type):  # type: ignore[misc]
     """The Numba type of `count` numbers that are worked on together."""
 
-    def __init__(self, element: Any, count: int = LANES) -> None:
-        self.element, self.count = element, count
+    def __init__(self, element: types.Type, count: int = LANES) -> None:
+        self.element = element
+        self.count = count
         super().__init__(f"Vector({element}, {count})")
 
     @property
     def is_float(self) -> bool:
         return isinstance(self.element, types.Float)
 
+    if TYPE_CHECKING:  # Kernels annotate their vectors with this class, and use these operators.
+
+        def __add__(self, other: object) -> Vector: ...
+
+        __sub__ = __mul__ = __truediv__ = __and__ = __or__ = __lshift__ = __rshift__ = __add__
+
 
 @register_model(Vector)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    """Tells Numba to represent a `Vector` as an LLVM vector."""
+
     def __init__(self, manager: Any, vector: Vector) -> None:
         element = manager.lookup(vector.element).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.count))
 
 
-def _built_in(function: Callable[..., Any]) -> Any:
-    """`intrinsic`, for a function that returns its result's type and `build(context, builder,
-    *arguments)`."""
+def _intrinsic(define: Callable[..., _Definition]) -> Any:
+    """Make a Numba intrinsic of a function that is written as the module's docstring says."""
 
-    def typed(_: Any, *kinds: Any) -> Any:
-        result, build = function(*kinds)
-        return result(*kinds), lambda context, builder, _, given: build(context, builder, *given)
+    def type_call(*argument_types: types.Type) -> tuple[Signature, Callable[..., Value]]:
+        result_type, build = define(*argument_types)
 
-    # Numba reads the parameters' names.
-    arity = function.__code__.co_argcount
+        def generate(context: Context, builder: IRBuilder, _: object, values: list[Value]) -> Value:
+            return build(context, builder, *values)
+
+        return result_type(*argument_types), generate
+
+    # Numba reads the parameters' names, so it must be given a function of the right arity.
     by_arity = {
-        1: lambda _, a: typed(_, a),
-        2: lambda _, a, b: typed(_, a, b),
-        3: lambda _, a, b, c: typed(_, a, b, c),
-        4: lambda _, a, b, c, d: typed(_, a, b, c, d),
+        1: lambda _, first: type_call(first),
+        2: lambda _, first, second: type_call(first, second),
+        3: lambda _, first, second, third: type_call(first, second, third),
+        4: lambda _, first, second, third, fourth: type_call(first, second, third, fourth),
     }
-    return intrinsic(by_arity[arity])
+    return intrinsic(by_arity[define.__code__.co_argcount])
 
 
-def _shuffled(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_INDEX, len(lanes))(lanes))
+def _shuffle(builder: IRBuilder, first: Value, second: Value, lanes: list[int]) -> Value:
+    """Pick `lanes` from two vectors. Those of `second` are numbered after those of `first`."""
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _spread(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
-    """Return a vector as it is, and a number in every lane."""
-    if isinstance(kind, Vector):
+def _broadcast(
+    context: Context, builder: IRBuilder, value: Value, value_type: types.Type, vector: Vector
+) -> Value:
+    """Return a vector as it is, and put a number in every lane of a `vector`."""
+    if isinstance(value_type, Vector):
         return value
-    empty = context.get_value_type(vector)(None)
-    first = builder.insert_element(
-        empty, context.cast(builder, value, kind, vector.element), _INDEX(0)
-    )
-    return _shuffled(builder, first, empty, [0] * vector.count)
+    zeros = context.get_value_type(vector)(None)
+    element = context.cast(builder, value, value_type, vector.element)
+    in_first_lane = builder.insert_element(zeros, element, _INT32(0))
+    return _shuffle(builder, in_first_lane, zeros, [0] * vector.count)
 
 
-def _define(functions: list[Any], build: Callable[..., Any], is_test: bool = False) -> None:
-    """Give vectors a binary operator, as `build(builder, is_float, left, right)` makes it."""
+def _define_operator(
+    functions: list[Callable[..., object]], build: _BuildOperator, gives_mask: bool = False
+) -> None:
+    """Let binary `functions` take two vectors of one type, or a vector and a number."""
 
-    def typer(left: Any, right: Any) -> Any:
-        vectors = {own for own in (left, right) if isinstance(own, Vector)}
+    def type_result(left: types.Type, right: types.Type) -> Vector | None:
+        vectors = {operand for operand in (left, right) if isinstance(operand, Vector)}
         if len(vectors) != 1:
             return None
         vector = vectors.pop()
-        return Vector(types.boolean, vector.count) if is_test else vector
+        return Vector(types.boolean, vector.count) if gives_mask else vector
 
-    def lower(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        vector = next(own for own in signature.args if isinstance(own, Vector))
-        operands = (_spread(context, builder, *own, vector) for own in zip(given, signature.args))
-        return build(builder, vector.is_float, *operands)
+    def lower(context: Context, builder: IRBuilder, call: Signature, values: list[Value]) -> Value:
+        left_type, right_type = call.args
+        vector = left_type if isinstance(left_type, Vector) else right_type
+        left = _broadcast(context, builder, values[0], left_type, vector)
+        right = _broadcast(context, builder, values[1], right_type, vector)
+        return build(builder, vector.is_float, left, right)
 
     for function in functions:
-        type_callable(function)(lambda _: typer)
-        for kinds in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
-            lower_builtin(function, *kinds)(lower)
+        type_callable(function)(lambda _: type_result)
+        lower_builtin(function, Vector, Vector)(lower)
+        lower_builtin(function, Vector, types.Number)(lower)
+        lower_builtin(function, types.Number, Vector)(lower)
 
 
-def _instruction(for_integers: str, for_floats: str = "") -> Callable[..., Any]:
-    return lambda builder, is_float, *both: getattr(
-        builder, for_floats if is_float else for_integers
-    )(*both)
+def _instruction(for_integers: str = "", for_floats: str = "") -> _BuildOperator:
+    """Make an operator that is one instruction, given the builder's methods for it."""
+
+    def build(builder: IRBuilder, is_float: bool, left: Value, right: Value) -> Value:
+        return getattr(builder, for_floats if is_float else for_integers)(left, right)
+
+    return build
 
 
-def _comparison(sign: str) -> Callable[..., Any]:
-    return lambda builder, is_float, *both: (
-        builder.fcmp_ordered if is_float else builder.icmp_signed
-    )(sign, *both)
+def _comparison(symbol: str) -> _BuildOperator:
+    def build(builder: IRBuilder, is_float: bool, left: Value, right: Value) -> Value:
+        if is_float:
+            return builder.fcmp_ordered(symbol, left, right)
+        return builder.icmp_signed(symbol, left, right)
+
+    return build
 
 
-def _selection(sign: str) -> Callable[..., Any]:
-    return lambda builder, is_float, *both: builder.select(
-        _comparison(sign)(builder, is_float, *both), *both
-    )
+def _selection(symbol: str) -> _BuildOperator:
+    """Make an operator that takes the left lane where the comparison holds, and else the right."""
+
+    def build(builder: IRBuilder, is_float: bool, left: Value, right: Value) -> Value:
+        return builder.select(_comparison(symbol)(builder, is_float, left, right), left, right)
+
+    return build
 
 
-def least(first: Any, second: Any) -> Any:
-    """The lesser of each pair of lanes."""
+def least(first: Vector | float, second: Vector | float) -> Any:
+    """Return the lesser of each pair of lanes. It works only in a kernel."""
 
 
-def most(first: Any, second: Any) -> Any:
-    """The greater of each pair of lanes."""
+def most(first: Vector | float, second: Vector | float) -> Any:
+    """Return the greater of each pair of lanes. It works only in a kernel."""
 
 
-_define([operator.add, operator.iadd], _instruction("add", "fadd"))
-_define([operator.sub], _instruction("sub", "fsub"))
-_define([operator.mul], _instruction("mul", "fmul"))
-_define([operator.truediv], _instruction("", "fdiv"))
-_define([operator.and_], _instruction("and_"))
-_define([operator.or_, operator.ior], _instruction("or_"))
-_define([operator.lshift], _instruction("shl"))
-_define([operator.rshift], _instruction("ashr"))
-_define([operator.eq], _comparison("=="), is_test=True)
-_define([operator.lt], _comparison("<"), is_test=True)
-_define([operator.gt], _comparison(">"), is_test=True)
-_define([least], _selection("<"))
-_define([most], _selection(">"))
+_define_operator([operator.add, operator.iadd], _instruction("add", "fadd"))
+_define_operator([operator.sub], _instruction("sub", "fsub"))
+_define_operator([operator.mul], _instruction("mul", "fmul"))
+_define_operator([operator.truediv], _instruction(for_floats="fdiv"))
+_define_operator([operator.and_], _instruction("and_"))
+_define_operator([operator.or_, operator.ior], _instruction("or_"))
+_define_operator([operator.lshift], _instruction("shl"))
+_define_operator([operator.rshift], _instruction("ashr"))
+_define_operator([operator.eq], _comparison("=="), gives_mask=True)
+_define_operator([operator.lt], _comparison("<"), gives_mask=True)
+_define_operator([operator.gt], _comparison(">"), gives_mask=True)
+_define_operator([least], _selection("<"))
+_define_operator([most], _selection(">"))
 
 
-@_built_in
-def where(mask: Any, chosen: Any, other: Any) -> Any:
-    """Each lane from `chosen` where `mask` is true, and from `other` elsewhere."""
-    vector = chosen if isinstance(chosen, Vector) else other
+@_intrinsic
+def where(mask: Vector, if_true: types.Type, if_false: types.Type) -> _Definition:
+    """Take each lane from `if_true` or `if_false`, as `mask` says. One may be a number."""
+    vector = if_true if isinstance(if_true, Vector) else if_false
 
-    def build(context: Any, builder: Any, test: Any, *both: Any) -> Any:
-        operands = (_spread(context, builder, *own, vector) for own in zip(both, (chosen, other)))
-        return builder.select(test, *operands)
+    def build(context: Context, builder: IRBuilder, test: Value, yes: Value, no: Value) -> Value:
+        yes = _broadcast(context, builder, yes, if_true, vector)
+        no = _broadcast(context, builder, no, if_false, vector)
+        return builder.select(test, yes, no)
 
     return vector, build
 
 
-@_built_in
-def repeated(number: Any) -> Any:
-    """A vector with one number, of its own type, in every lane."""
+@_intrinsic
+def repeated(number: types.Number) -> _Definition:
+    """Return a vector with this number, in its type, in every lane."""
     vector = Vector(number)
-    return vector, lambda context, builder, value: _spread(context, builder, value, number, vector)
+
+    def build(context: Context, builder: IRBuilder, value: Value) -> Value:
+        return _broadcast(context, builder, value, number, vector)
+
+    return vector, build
 
 
-@_built_in
-def cast(vector: Any, dtype: Any) -> Any:
+@_intrinsic
+def cast(vector: Vector, dtype: types.NumberClass) -> _Definition:
     """Convert between signed integers and floats. Floats are truncated, and must fit."""
     result = Vector(dtype.instance_type, vector.count)
     is_wider = result.element.bitwidth > vector.element.bitwidth
-    if vector.is_float:
-        name = "fptosi" if not result.is_float else "fpext" if is_wider else "fptrunc"
+    if vector.is_float != result.is_float:
+        instruction = "fptosi" if vector.is_float else "sitofp"
+    elif vector.is_float:
+        instruction = "fpext" if is_wider else "fptrunc"
     else:
-        name = "sitofp" if result.is_float else "sext" if is_wider else "trunc"
+        instruction = "sext" if is_wider else "trunc"
 
-    def build(context: Any, builder: Any, value: Any, _: Any) -> Any:
-        return getattr(builder, name)(value, context.get_value_type(result))
+    def build(context: Context, builder: IRBuilder, value: Value, _dtype: Value) -> Value:
+        return getattr(builder, instruction)(value, context.get_value_type(result))
 
     return result, build
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: int = LANES) -> Any:
-    """Return the pointer to `count` elements of a flat array, as a vector."""
-    vector = context.get_value_type(Vector(kind.dtype, count))
-    return builder.bitcast(
-        pointer_to(context, builder, kind, array, at, count), vector.as_pointer()
-    )
+def _vector_pointer(
+    context: Context,
+    builder: IRBuilder,
+    array_type: types.Array,
+    array: Value,
+    index: Value,
+    count: int = LANES,
+) -> Value:
+    """Generate the pointer to `count` elements of a flat array, as a vector."""
+    llvm_type = context.get_value_type(Vector(array_type.dtype, count))
+    first_element = pointer_to(context, builder, array_type, array, index, count)
+    return builder.bitcast(first_element, llvm_type.as_pointer())
 
 
-def _loader(count: int) -> Any:
-    """Make `load(array, at)`, for the `count` elements of a flat array from the int64 `at` on."""
+def _make_loader(count: int) -> Any:
+    """Make `load(array, index)`, which gives the `count` elements from `index` on."""
 
-    def typed(array: Any, at: Any) -> Any:
-        def build(context: Any, builder: Any, source: Any, place: Any) -> Any:
-            return builder.load(_address(context, builder, array, source, place, count), align=1)
+    def define(array: types.Array, index: types.Integer) -> _Definition:
+        def build(context: Context, builder: IRBuilder, source: Value, start: Value) -> Value:
+            pointer = _vector_pointer(context, builder, array, source, start, count)
+            return builder.load(pointer, align=1)
 
         return Vector(array.dtype, count), build
 
-    return _built_in(typed)
+    return _intrinsic(define)
 
 
-load, load_wide = _loader(LANES), _loader(WIDE)
+load = _make_loader(LANES)
+load_wide = _make_loader(WIDE)
 
 
-@_built_in
-def store(array: Any, at: Any, vector: Any) -> Any:
-    """Write a vector where `load` would read it."""
+@_intrinsic
+def store(array: types.Array, index: types.Integer, vector: Vector) -> _Definition:
+    """Write a vector's lanes into `array` from `index` on."""
 
-    def build(context: Any, builder: Any, target: Any, place: Any, value: Any) -> Any:
-        address = _address(context, builder, array, target, place, vector.count)
-        builder.store(value, address, align=1)
+    def build(context: Context, builder: IRBuilder, out: Value, start: Value, data: Value) -> Value:
+        pointer = _vector_pointer(context, builder, array, out, start, vector.count)
+        builder.store(data, pointer, align=1)
         return context.get_dummy_value()
 
     return types.void, build
 
 
-@_built_in
-def load_pairs(array: Any, at: Any, places: Any, first: Any) -> Any:
-    """Two vectors: the elements at `at` plus each of the `LANES` uint32 `places` from `first` on,
-    and the elements after those."""
+@_intrinsic
+def load_pairs(
+    array: types.Array, base: types.Integer, offsets: types.Array, first: types.Integer
+) -> _Definition:
+    """Gather `LANES` pairs of neighbours, and return the left ones and the right ones.
+
+    The pair for lane i starts at `array[base + offsets[first + i]]`. The offsets are uint32.
+    """
     result = types.UniTuple(Vector(array.dtype), 2)
 
-    def build(context: Any, builder: Any, source: Any, base: Any, offsets: Any, start: Any) -> Any:
-        whole = ir.IntType(2 * array.dtype.bitwidth)  # One load gets both.
-        pairs = ir.VectorType(whole, LANES)(None)
+    def build(context: Context, builder: IRBuilder, *values: Value) -> Value:
+        source, base_index, offset_array, first_offset = values
+        pair_type = ir.IntType(2 * array.dtype.bitwidth)  # One load gets both elements.
+        pairs = ir.VectorType(pair_type, LANES)(None)
         for lane in range(LANES):
-            number = builder.add(start, start.type(lane))
-            offset = builder.load(pointer_to(context, builder, places, offsets, number, 1))
-            place = builder.add(base, builder.zext(offset, base.type))
-            address = pointer_to(context, builder, array, source, place, 2)
-            pair = builder.load(builder.bitcast(address, whole.as_pointer()), align=1)
-            pairs = builder.insert_element(pairs, pair, _INDEX(lane))
-        both = builder.bitcast(pairs, context.get_value_type(Vector(array.dtype, 2 * LANES)))
-        own = [_shuffled(builder, both, both, list(range(n, 2 * LANES, 2))) for n in (0, 1)]
-        return context.make_tuple(builder, result, own)
+            number = builder.add(first_offset, first_offset.type(lane))
+            offset = builder.load(pointer_to(context, builder, offsets, offset_array, number, 1))
+            index = builder.add(base_index, builder.zext(offset, base_index.type))
+            pointer = pointer_to(context, builder, array, source, index, 2)
+            pair = builder.load(builder.bitcast(pointer, pair_type.as_pointer()), align=1)
+            pairs = builder.insert_element(pairs, pair, _INT32(lane))
+        elements = builder.bitcast(pairs, context.get_value_type(Vector(array.dtype, 2 * LANES)))
+        lefts = _shuffle(builder, elements, elements, list(range(0, 2 * LANES, 2)))
+        rights = _shuffle(builder, elements, elements, list(range(1, 2 * LANES, 2)))
+        return context.make_tuple(builder, result, [lefts, rights])
 
     return result, build
 
 
-@_built_in
-def bits_of(mask: Any) -> Any:
-    """The number whose bit i says whether lane i of a mask is true."""
+@_intrinsic
+def bits_of(mask: Vector) -> _Definition:
+    """Return the number whose bit i says whether lane i of a mask is true."""
 
-    def build(_: Any, builder: Any, value: Any) -> Any:
+    def build(_: Context, builder: IRBuilder, value: Value) -> Value:
         return builder.zext(builder.bitcast(value, ir.IntType(mask.count)), ir.IntType(64))
 
     return types.int64, build
 
 
-@_built_in
-def interleaved(first: Any, second: Any) -> Any:
-    """A vector twice as long, with a lane of each in turn."""
-    lanes = [lane + own * first.count for lane in range(first.count) for own in (0, 1)]
-    result = Vector(first.element, len(lanes))
-    return result, lambda _, builder, even, odd: _shuffled(builder, even, odd, lanes)
+@_intrinsic
+def interleave(first: Vector, second: Vector) -> _Definition:
+    """Return a vector twice as long, with a lane of each in turn."""
+    lanes = []
+    for lane in range(first.count):
+        lanes += [lane, first.count + lane]
+
+    def build(_: Context, builder: IRBuilder, even: Value, odd: Value) -> Value:
+        return _shuffle(builder, even, odd, lanes)
+
+    return Vector(first.element, len(lanes)), build
 
 
-@_built_in
-def transposed(rows: Any) -> Any:
+def _unpacking_lanes(count: int, width: int, half: int) -> list[int]:
+    """Return the shuffle that takes `width` lanes from each of two vectors of `count` in turn.
+
+    It draws on the first or the second `half` of each block of 8 lanes.
+    """
+    lanes: list[int] = []
+    for block in range(0, count, 8):
+        for group in range(0, 4, width):
+            start = block + 4 * half + group
+            lanes += range(start, start + width)
+            lanes += range(count + start, count + start + width)
+    return lanes
+
+
+@_intrinsic
+def transpose_blocks(rows: types.UniTuple) -> _Definition:
     """Transpose each of the blocks of 8 x 8 that lie side by side in a tuple of 8 vectors."""
-    count = rows.dtype.count
 
-    def merged(width: int, half: int) -> list[int]:
-        """The lanes that take `width` from each of two rows in turn, in one half of each block."""
-        return [
-            block + 4 * half + group + row + lane
-            for block in range(0, count, 8)
-            for group in range(0, 4, width)
-            for row in (0, count)
-            for lane in range(width)
-        ]
-
-    def build(context: Any, builder: Any, given: Any) -> Any:
-        own = cgutils.unpack_tuple(builder, given)
-        for width in 1, 2, 4:
-            lows = (number for number in range(8) if not number & width)
-            pairs = [(own[low], own[low + width]) for low in lows]
-            own = [_shuffled(builder, a, b, merged(width, h)) for a, b in pairs for h in (0, 1)]
-        return context.make_tuple(builder, rows, own)
+    def build(context: Context, builder: IRBuilder, row_tuple: Value) -> Value:
+        vectors = cgutils.unpack_tuple(builder, row_tuple)
+        for width in 1, 2, 4:  # Each round interleaves the rows that are `width` apart.
+            pairs = [(vectors[i], vectors[i + width]) for i in range(8) if not i & width]
+            vectors = []
+            for upper, lower in pairs:
+                for half in 0, 1:
+                    lanes = _unpacking_lanes(rows.dtype.count, width, half)
+                    vectors.append(_shuffle(builder, upper, lower, lanes))
+        return context.make_tuple(builder, rows, vectors)
 
     return rows, build
 
 
-@_built_in
-def store_colours(array: Any, at: Any, pixels: Any) -> Any:
-    """Write the three low bytes of each int32 lane into a flat array of bytes."""
-    lanes = [4 * pixel + channel for pixel in range(LANES) for channel in range(3)]
+@_intrinsic
+def store_colours(array: types.Array, index: types.Integer, pixels: Vector) -> _Definition:
+    """Write the three low bytes of each int32 lane into an array of bytes, from `index` on."""
+    kept_bytes = [byte for byte in range(4 * LANES) if byte % 4 != 3]
 
-    def build(context: Any, builder: Any, target: Any, place: Any, value: Any) -> Any:
-        value = builder.bitcast(value, ir.VectorType(ir.IntType(8), 4 * LANES))
-        for first in range(0, len(lanes), LANES):
-            address = _address(
-                context, builder, array, target, builder.add(place, place.type(first))
-            )
-            builder.store(_shuffled(builder, value, value, lanes[first:][:LANES]), address, align=1)
+    def build(context: Context, builder: IRBuilder, out: Value, start: Value, data: Value) -> Value:
+        all_bytes = builder.bitcast(data, ir.VectorType(_INT8, 4 * LANES))
+        for offset in range(0, len(kept_bytes), LANES):
+            position = builder.add(start, start.type(offset))
+            pointer = _vector_pointer(context, builder, array, out, position)
+            part = _shuffle(builder, all_bytes, all_bytes, kept_bytes[offset : offset + LANES])
+            builder.store(part, pointer, align=1)
         return context.get_dummy_value()
 
     return types.void, build
 
 
-@_built_in
-def load_columns(array: Any, at: Any, stride: Any, last: Any) -> Any:
-    """The 8 columns of the 8 rows that start at `at`, `stride` apart. Row `last` stands for any
-    after it."""
-    result = types.UniTuple(Vector(array.dtype), LANES)
-    # Three rounds swap blocks of 1, 2 and 4 lanes, in the patterns that processors have.
-    rounds = (
-        (1, [0, 8, 1, 9, 4, 12, 5, 13], 2),
-        (2, [0, 1, 8, 9, 4, 5, 12, 13], 2),
-        (4, [0, 1, 2, 3, 8, 9, 10, 11], 4),
-    )
+# Three rounds transpose 8 rows by swapping blocks of 1, 2 and 4 lanes, in the patterns that
+# processors have. Each has the distance between the two rows of a pair, the shuffle that makes the
+# upper one, and what is added to that for the lower one.
+_TRANSPOSE_ROUNDS = (
+    (1, [0, 8, 1, 9, 4, 12, 5, 13], 2),
+    (2, [0, 1, 8, 9, 4, 5, 12, 13], 2),
+    (4, [0, 1, 2, 3, 8, 9, 10, 11], 4),
+)
+_COLUMN_ORDER = 0, 2, 1, 3, 4, 6, 5, 7  # The row in which the rounds leave each column.
 
-    def build(context: Any, builder: Any, source: Any, first: Any, step: Any, final: Any) -> Any:
+
+@_intrinsic
+def load_columns(
+    array: types.Array, index: types.Integer, stride: types.Integer, last_row: types.Integer
+) -> _Definition:
+    """Return the 8 columns of the 8 rows that start at `index` and are `stride` apart.
+
+    Row number `last_row` is loaded again in place of any after it.
+    """
+    result = types.UniTuple(Vector(array.dtype), LANES)
+
+    def build(context: Context, builder: IRBuilder, *values: Value) -> Value:
+        source, start, step, last = values
         rows = []
-        for number in map(first.type, range(LANES)):
-            row = builder.select(builder.icmp_signed("<", number, final), number, final)
-            place = builder.add(first, builder.mul(row, step))
-            rows.append(builder.load(_address(context, builder, array, source, place), align=1))
-        for distance, lanes, shift in rounds:
-            for low in (number for number in range(LANES) if not number & distance):
-                pair = rows[low], rows[low + distance]
-                rows[low] = _shuffled(builder, *pair, lanes)
-                rows[low + distance] = _shuffled(builder, *pair, [own + shift for own in lanes])
-        return context.make_tuple(builder, result, [rows[own] for own in (0, 2, 1, 3, 4, 6, 5, 7)])
+        for number in map(start.type, range(LANES)):
+            row = builder.select(builder.icmp_signed("<", number, last), number, last)
+            row_start = builder.add(start, builder.mul(row, step))
+            pointer = _vector_pointer(context, builder, array, source, row_start)
+            rows.append(builder.load(pointer, align=1))
+        for distance, upper_lanes, shift in _TRANSPOSE_ROUNDS:
+            lower_lanes = [lane + shift for lane in upper_lanes]
+            for i in range(LANES):
+                if not i & distance:
+                    upper = rows[i]
+                    lower = rows[i + distance]
+                    rows[i] = _shuffle(builder, upper, lower, upper_lanes)
+                    rows[i + distance] = _shuffle(builder, upper, lower, lower_lanes)
+        return context.make_tuple(builder, result, [rows[i] for i in _COLUMN_ORDER])
 
     return result, build
 
 
-_FOUR_BYTES, _FOUR_WORDS = (ir.VectorType(ir.IntType(bits), 4) for bits in (8, 32))
+@_intrinsic
+def bytes_of(word: types.Integer) -> _Definition:
+    """Return the four bytes of an int32, as int32 lanes."""
 
-
-@_built_in
-def bytes_of(word: Any) -> Any:
-    """The four bytes of an int32, as int32 lanes."""
-
-    def build(_: Any, builder: Any, value: Any) -> Any:
-        return builder.zext(builder.bitcast(value, _FOUR_BYTES), _FOUR_WORDS)
+    def build(_: Context, builder: IRBuilder, value: Value) -> Value:
+        four_bytes = builder.bitcast(value, ir.VectorType(_INT8, 4))
+        return builder.zext(four_bytes, ir.VectorType(_INT32, 4))
 
     return Vector(types.int32, 4), build
 
 
-@_built_in
-def word_of(vector: Any) -> Any:
-    """The inverse of `bytes_of`."""
+@_intrinsic
+def word_of(vector: Vector) -> _Definition:
+    """Return the int32 whose bytes are the low bytes of four lanes. It undoes `bytes_of`."""
 
-    def build(_: Any, builder: Any, value: Any) -> Any:
-        return builder.bitcast(builder.trunc(value, _FOUR_BYTES), _INDEX)
+    def build(_: Context, builder: IRBuilder, value: Value) -> Value:
+        return builder.bitcast(builder.trunc(value, ir.VectorType(_INT8, 4)), _INT32)
 
     return types.int32, build

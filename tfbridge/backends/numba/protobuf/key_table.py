@@ -1,0 +1,74 @@
+"""The hash table in which the parsing kernel looks up the keys of an Example.
+
+It uses linear probing, and its size is a power of two. A row holds its key's size and its first and
+last eight bytes. Those are all of a key of up to 16 bytes, so most lookups compare nothing else.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import uint64 as u64
+
+from tfbridge.arrays import Bytes, Ints
+from tfbridge.backends.numba.jit import helper
+from tfbridge.backends.numba.primitives.bits import load_little_endian
+
+# The columns of a row. `INDEX` is the key's among the wanted keys, or -1 in a free row. `START` is
+# where its bytes are in the array that has those keys end to end.
+INDEX, SIZE, START, FIRST_WORD, LAST_WORD = range(5)
+NUM_COLUMNS = 5
+
+_WORD_BYTES = 8
+_MIXER = u64(0x9E3779B97F4A7C15)
+_FINAL_MIXER = u64(0xBF58476D1CE4E5B9)
+
+
+@helper(boundscheck=True, inline=True)
+def read_word(data: Bytes, start: int, end: int) -> u64:
+    """Return the first eight bytes of a span as a little-endian number.
+
+    A shorter span fills the high bytes, and the low ones are 0.
+    """
+    if 0 <= start < end and start + _WORD_BYTES <= len(data):
+        whole_word = load_little_endian(data, start)
+        surplus_bytes = max(_WORD_BYTES - (end - start), 0)
+        return u64(whole_word << u64(8 * surplus_bytes))
+    word = u64(0)
+    for position in range(start, min(end, start + _WORD_BYTES)):
+        word = (word >> u64(8)) | (u64(data[position]) << u64(56))
+    return word
+
+
+@helper(boundscheck=True, inline=True)
+def read_outer_words(data: Bytes, start: int, end: int) -> tuple[np.int64, np.int64]:
+    """Return the first and the last word of a key, which overlap in a short one."""
+    first = np.int64(read_word(data, start, end))
+    last = np.int64(read_word(data, max(end - _WORD_BYTES, start), end))
+    return first, last
+
+
+@helper(boundscheck=True, inline=True)
+def find_row(data: Bytes, start: int, end: int, keys: Bytes, table: Ints) -> u64:
+    """Return the row of the key `data[start:end]`, or the free row where it would go."""
+    size = end - start
+    first, last = read_outer_words(data, start, end)
+    hashed = ((u64(first) + u64(size)) * _MIXER) ^ u64(last)
+    for position in range(start + _WORD_BYTES, end - _WORD_BYTES, _WORD_BYTES):
+        hashed = (hashed * _MIXER) ^ read_word(data, position, end)
+    row = ((hashed ^ (hashed >> u64(32))) * _FINAL_MIXER) >> u64(40)
+    while True:
+        row = (row + u64(1)) & u64(len(table) - 1)
+        differences = (
+            (table[row, SIZE] ^ size)
+            | (table[row, FIRST_WORD] ^ first)
+            | (table[row, LAST_WORD] ^ last)
+        )
+        key_start = table[row, START]
+        # The words in between are compared only if all else is equal.
+        middle_end = size - _WORD_BYTES if differences == 0 else 0
+        for offset in range(_WORD_BYTES, middle_end, _WORD_BYTES):
+            stored_word = read_word(data, start + offset, end)
+            wanted_word = read_word(keys, key_start + offset, key_start + size)
+            differences |= np.int64(stored_word ^ wanted_word)
+        if differences == 0 or table[row, INDEX] < 0:
+            return row
