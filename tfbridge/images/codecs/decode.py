@@ -1,4 +1,4 @@
-"""Decoding an image, whose format is recognised from its bytes."""
+"""Decoding an image: recognising its format from its bytes, and choosing a decoder for it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from tfbridge.images.codecs.ordinary_jpegs import JpegDecoder
 
 IMAGE_INFLATION = 16  # About how much larger a photograph's RGBA pixels are than its JPEG.
 
-# Another library's decoder, of data, channels and dtype. It gives None where it cannot decode.
+# Another library's decoder, whose pixels are used in place of ours. It takes the data, the channels
+# and the dtype, and returns None if it cannot decode them.
 PreferredDecoder = Callable[[memoryview, int, str], Optional[Array]]
 
 
@@ -41,11 +42,16 @@ def decode_image(
 
 
 def decode_as(data: Buffer, spec: EncodedImage, preferred: PreferredDecoder | None = None) -> Array:
-    """A contiguous image that fits a spec. `preferred` is as for `decode_with`."""
+    """Decode to a contiguous image with the spec's channels and dtype.
+
+    `preferred` is as for `decode_with`.
+    """
     if spec.like == "pillow":
         return pillow_values.decode(data, spec)
-    is_deep = spec.dtype != "uint8" and data[: len(png.MAGIC)] == png.MAGIC
-    image = decode_with(data, spec.channels, "uint16" if is_deep else "uint8", preferred)
+    if spec.dtype != "uint8" and data[: len(png.MAGIC)] == png.MAGIC:  # Only PNG has 16 bits.
+        image = decode_with(data, spec.channels, "uint16", preferred)
+    else:
+        image = decode_with(data, spec.channels, "uint8", preferred)
     if spec.dtype == "float32":
         image = image * np.float32(1 / np.iinfo(image.dtype).max)
     elif image.dtype != spec.dtype:
@@ -64,8 +70,10 @@ def decode_with(
     image = _decode(data, channels, dtype)
     if preferred is None:
         return image
-    theirs = preferred(memoryview(data), channels, dtype)
-    return theirs if theirs is not None and theirs.shape == image.shape else image
+    preferred_image = preferred(memoryview(data), channels, dtype)
+    if preferred_image is not None and preferred_image.shape == image.shape:
+        return preferred_image
+    return image
 
 
 def decode_rgba(
@@ -79,15 +87,17 @@ def decode_rgba(
         return np.ascontiguousarray(_decode(data, 4, "uint8"))
     jpeg = headers(data)
     if decoder is not None:
-        stored, whole = np.frombuffer(data, np.uint8), np.array([0, 0, jpeg.height, jpeg.width])
-        if len(words := decoder.decode_area(stored, whole, True, decoder.memory())):
-            return as_rgba(words, jpeg.height, jpeg.width)
+        stored = np.frombuffer(data, np.uint8)
+        whole_area = np.array([0, 0, jpeg.height, jpeg.width])
+        pixels = decoder.decode_area(stored, whole_area, True, decoder.memory())  # The fast DCT.
+        if len(pixels):
+            return as_rgba(pixels, jpeg.height, jpeg.width)
     return decode_jpeg(jpeg, 4, scratch)
 
 
-def as_rgba(words: Array, height: int, width: int) -> Bytes:
-    """The image [H, W, 4] with which some int32 memory starts."""
-    return np.ndarray((height, width, 4), np.uint8, words)
+def as_rgba(pixels: Array, height: int, width: int) -> Bytes:
+    """Return a view of the start of some int32 memory as an image [H, W, 4]."""
+    return np.ndarray((height, width, 4), np.uint8, pixels)
 
 
 def decode_like_pillow(data: Buffer, scratch: Bytes | None = None) -> Bytes:
@@ -103,12 +113,15 @@ def decode_like_pillow(data: Buffer, scratch: Bytes | None = None) -> Bytes:
 
 
 def _decode(data: Buffer, channels: int, dtype: str) -> Array:
+    """Decode an image to TensorFlow's values, without TensorFlow."""
     if dtype == "uint16":
         return png.decode_deep(data, channels)
     if data[:3] == MAGIC:
         jpeg = read_jpeg(data)
-        return decode_jpeg(jpeg, channels or (1 if jpeg.components == 1 else 3))
+        if channels == 0:
+            channels = 1 if jpeg.components == 1 else 3
+        return decode_jpeg(jpeg, channels)
     image = png.decode_plain(data)
-    return pillow_formats.with_channels(
-        pillow_formats.decode(data) if image is None else image, channels
-    )
+    if image is None:
+        image = pillow_formats.decode(data)
+    return pillow_formats.with_channels(image, channels)

@@ -1,6 +1,7 @@
-"""Decoding JPEG with libjpeg-turbo, with the GIL released.
+"""Decoding whole JPEGs with libjpeg-turbo, through simplejpeg, with the GIL released.
 
-Its fast DCT gives TensorFlow's pixels, and its accurate one gives Pillow's.
+Its fast DCT gives TensorFlow's pixels, and its accurate one gives Pillow's. Where a function takes
+`scratch`, it decodes into that if it is large enough.
 """
 
 from __future__ import annotations
@@ -15,32 +16,35 @@ from PIL import Image
 
 from tfbridge.arrays import Bytes
 from tfbridge.images.codecs import pillow_formats
-from tfbridge.images.codecs.jpeg_header import Jpeg, undecodable, with_noise_at_end
+from tfbridge.images.codecs.jpeg_header import Jpeg, undecodable_error, with_noise_at_end
 
-_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
-_SURPLUS = re.compile(r"extraneous bytes before marker 0x(..)")
-_UNKNOWN_SAMPLING = "subsampling level"
-_DCT_DIFFERENCE = 4  # In levels, between the fast and the accurate one.
+_COLORSPACE_OF_CHANNELS = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+# simplejpeg raises ValueError for everything, with no code, so only libjpeg's wording tells which.
+_EXTRA_BYTES_MESSAGE = re.compile(r"extraneous bytes before marker 0x(..)")
+_UNKNOWN_SAMPLING_MESSAGE = "subsampling level"
+_END_MARKER_HEX = "d9"
+_GREY = 128  # What libjpeg fills an image with where the data runs out.
+_DCT_TOLERANCE = 4  # In levels, between the fast and the accurate DCT.
 
 
 def decode_jpeg(jpeg: Jpeg, channels: int, scratch: Bytes | None = None) -> Bytes:
-    """Decode all of the image, into `scratch` if that is large enough."""
-    if jpeg.components != 4:
-        return _samples(jpeg, _COLORSPACES[channels], channels, scratch)
-    # libjpeg-turbo's own conversion rounds differently from TensorFlow's.
-    inks = _samples(jpeg, "CMYK", 4, scratch).astype(np.uint16)
+    """Decode a JPEG to [H, W, `channels`], with TensorFlow's colours."""
+    if not jpeg.is_cmyk:
+        return _decode_to(jpeg, _COLORSPACE_OF_CHANNELS[channels], channels, scratch)
+    # libjpeg-turbo's conversion to RGB rounds differently from TensorFlow's.
+    cmyk = _decode_to(jpeg, "CMYK", 4, scratch).astype(np.uint16)
     if not jpeg.has_adobe_marker:
-        inks = 255 - inks
-    rgb = (inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8)
+        cmyk = 255 - cmyk
+    rgb = (cmyk[..., :3] * cmyk[..., 3:] // 255).astype(np.uint8)
     return pillow_formats.with_channels(rgb, channels)
 
 
 def decode_accurately(jpeg: Jpeg, scratch: Bytes | None) -> Bytes:
-    """Decode all of the image as RGBA, with the colours of Pillow's `convert("RGB")`."""
-    if jpeg.components != 4:
-        return _samples(jpeg, "RGBA", 4, scratch, False)
-    inks = _samples(jpeg, "CMYK", 4, scratch, False).tobytes()
-    image = Image.frombytes("CMYK", (jpeg.width, jpeg.height), inks, "raw", "CMYK;I")
+    """Decode a JPEG to RGBA, with the colours of Pillow's `convert("RGB")`."""
+    if not jpeg.is_cmyk:
+        return _decode_to(jpeg, "RGBA", 4, scratch, is_fast=False)
+    cmyk = _decode_to(jpeg, "CMYK", 4, scratch, is_fast=False).tobytes()
+    image = Image.frombytes("CMYK", (jpeg.width, jpeg.height), cmyk, "raw", "CMYK;I")
     return pillow_formats.as_rgba(image)
 
 
@@ -62,52 +66,63 @@ def salvage_rows(jpeg: Jpeg, num_rows: int, is_fast: bool) -> Bytes:
     return np.pad(rgba, ((0, jpeg.height - top.height), (0, 0), (0, 0)))
 
 
-def _samples(
+def _decode_to(
     jpeg: Jpeg, colorspace: str, channels: int, scratch: Bytes | None, is_fast: bool = True
 ) -> Bytes:
+    """Decode to one of simplejpeg's colour spaces. Raise if any of the image's data is missing."""
     size = jpeg.height * jpeg.width * channels
-    buffer = (
-        scratch[:size] if scratch is not None and size <= len(scratch) else np.empty(size, np.uint8)
-    )
+    if scratch is not None and size <= len(scratch):
+        buffer = scratch[:size]
+    else:
+        buffer = np.empty(size, np.uint8)
     image = buffer.reshape(jpeg.height, jpeg.width, channels)
-    # Were the decoder to stop short, this pixel would stay grey, and old pixels not get through.
-    image[-1, -1] = 128
+    # If the decoder stops short, this pixel stays grey, so that old pixels cannot pass for new.
+    image[-1, -1] = _GREY
     try:
         # Strict decoding runs to the end, and then raises the first warning that it met.
         simplejpeg.decode_jpeg(jpeg.data, colorspace, fastdct=is_fast, buffer=buffer, strict=True)
     except ValueError as error:
-        if _UNKNOWN_SAMPLING in str(error):
-            return _with_pillow(jpeg, colorspace, channels, is_fast)
-        surplus = _SURPLUS.search(str(error))
-        if surplus is None:
-            raise undecodable(f"a truncated or damaged JPEG ({error})") from None
-        # Bytes left over are harmless, but before any marker but the last they may hide more.
-        # Where data runs out, libjpeg fills the rest with 128.
-        is_suspect = surplus[1] != "d9" and _ends_grey(image, 0)
-        if is_suspect and not _ends_grey(_whole_by_pillow(jpeg), _DCT_DIFFERENCE):
-            raise undecodable("a truncated or damaged JPEG") from None
+        if _UNKNOWN_SAMPLING_MESSAGE in str(error):
+            return _decode_unusual_sampling(jpeg, colorspace, channels, is_fast)
+        extra_bytes = _EXTRA_BYTES_MESSAGE.search(str(error))
+        if extra_bytes is None:
+            raise undecodable_error(f"a truncated or damaged JPEG ({error})") from None
+        # Extra bytes are harmless, but before any marker but the last, their warning may hide one
+        # about truncation. That leaves the end grey, so Pillow checks an image that ends so.
+        may_be_truncated = extra_bytes[1] != _END_MARKER_HEX and _ends_grey(image, 0)
+        if may_be_truncated and not _ends_grey(_decode_with_pillow(jpeg), _DCT_TOLERANCE):
+            raise undecodable_error("a truncated or damaged JPEG") from None
     return image
 
 
-def _with_pillow(jpeg: Jpeg, colorspace: str, channels: int, is_fast: bool) -> Bytes:
-    image = _whole_by_pillow(jpeg)
+def _decode_unusual_sampling(jpeg: Jpeg, colorspace: str, channels: int, is_fast: bool) -> Bytes:
+    """Decode a JPEG whose chroma subsampling simplejpeg refuses."""
+    image = _decode_with_pillow(jpeg)
     if is_fast:
         warnings.warn(
             "a JPEG has unusual chroma subsampling, so Pillow decodes it: its pixels are close to "
             "TensorFlow's, not equal",
             stacklevel=1,
         )
-    return image if colorspace == "CMYK" else pillow_formats.with_channels(image, channels)
+    if colorspace == "CMYK":
+        return image
+    return pillow_formats.with_channels(image, channels)
 
 
-def _whole_by_pillow(jpeg: Jpeg) -> Bytes:
-    """The stored samples. Pillow does not say if a scan ends early, so it decodes them twice."""
+def _decode_with_pillow(jpeg: Jpeg) -> Bytes:
+    """Decode to the channels that the file has, or raise if it is truncated.
+
+    Pillow does not say if a scan ends early, so this decodes it again with noise after the scan.
+    """
     image = pillow_formats.decode(jpeg.data, ("JPEG",))
-    longer = with_noise_at_end(jpeg)
-    if longer and not np.array_equal(image, pillow_formats.decode(longer, ("JPEG",))):
-        raise undecodable("a truncated JPEG")
-    return 255 - image if jpeg.components == 4 else image  # Pillow inverts inks.
+    noisy = with_noise_at_end(jpeg)
+    if noisy and not np.array_equal(image, pillow_formats.decode(noisy, ("JPEG",))):
+        raise undecodable_error("a truncated JPEG")
+    if jpeg.is_cmyk:
+        return 255 - image  # Pillow inverts the inks.
+    return image
 
 
 def _ends_grey(image: Bytes, tolerance: int) -> bool:
-    return all(abs(level - 128) <= tolerance for level in image[-1, -1, :3].tolist())
+    """Return whether an image's last pixel is grey, to within `tolerance` levels."""
+    return all(abs(level - _GREY) <= tolerance for level in image[-1, -1, :3].tolist())

@@ -1,4 +1,7 @@
-"""What Pillow keeps in an image's `info`, for steps such as `ImageOps.exif_transpose` to read."""
+"""Reading an image's orientation and colour profile, as Pillow keeps them in its `info`.
+
+Transforms such as `ImageOps.exif_transpose` look there, and our decoders give only pixels.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +15,20 @@ from PIL import Image
 from tfbridge.example.wire import Buffer
 
 # Not "transparency", which converting to RGB uses up.
-_KEYS = "exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp", "icc_profile"
+_INFO_KEYS = "exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp", "icc_profile"
+# Not TIFF, which Pillow turns upright as it decodes it. That must not be done again.
+_FORMATS = "JPEG", "PNG", "WEBP"
+# These are ignored, because decoding reports any damage.
+_UNREADABLE = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
 
 
 def read_metadata(data: Buffer) -> bytes:
     """Return an image file's orientation and colour profile, packed for `unpack_metadata`."""
-    # Decoding reports any damage.
-    unreadable = OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError
-    # Pillow turns a TIFF upright as it decodes it, so that must not be done again.
-    formats = "JPEG", "PNG", "WEBP"
-    with contextlib.suppress(*unreadable), Image.open(io.BytesIO(data), formats=formats) as image:
+    with contextlib.suppress(*_UNREADABLE), Image.open(io.BytesIO(data), formats=_FORMATS) as image:
         if image.format == "PNG" and "exif" not in image.info and b"eXIf" in bytes(data):
-            image.load()  # It comes after the pixels.
-        return pickle.dumps({key: _plain(image.info[key]) for key in _KEYS if key in image.info})
+            image.load()  # That chunk comes after the pixels.
+        info = {key: _to_builtin(image.info[key]) for key in _INFO_KEYS if key in image.info}
+        return pickle.dumps(info)
     return b""
 
 
@@ -33,6 +37,8 @@ def unpack_metadata(packed: bytes) -> dict[Any, Any]:
     return pickle.loads(packed) if packed else {}
 
 
-def _plain(value: Any) -> Any:
-    """Return a value with Pillow's subclasses of `str`, such as a PNG's iTXt, made plain."""
-    return str(value) if isinstance(value, str) else value
+def _to_builtin(value: object) -> object:
+    """Convert Pillow's subclasses of `str`, such as a PNG's iTXt, to `str`."""
+    if isinstance(value, str):
+        return str(value)
+    return value

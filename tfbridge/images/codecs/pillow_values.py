@@ -1,4 +1,4 @@
-"""An image's values as Pillow gives them, unscaled, in a dtype that holds them."""
+"""Decoding an image for `like="pillow"`: to Pillow's values, unscaled, in a dtype that fits."""
 
 from __future__ import annotations
 
@@ -12,48 +12,50 @@ from tfbridge.example.wire import Buffer
 from tfbridge.images.codecs import jpeg_header, pillow_formats, png
 from tfbridge.images.codecs.jpeg import decode_accurately
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def decode(data: Buffer, spec: EncodedImage) -> Array:
-    """A contiguous image [H, W, C] with the spec's channels and dtype."""
-    return _holding(_values(data, spec), spec.dtype)
+    """Decode to a contiguous image [H, W, C] with the spec's channels and dtype."""
+    return _cast_exactly(_decode_values(data, spec), spec.dtype)
 
 
-def _values(data: Buffer, spec: EncodedImage) -> Array:
+def _decode_values(data: Buffer, spec: EncodedImage) -> Array:
     channels = spec.channels
     if data[:3] == jpeg_header.MAGIC:
-        # Ours runs in any case, because Pillow fills in what a damaged JPEG lacks.
-        colours = decode_accurately(jpeg := jpeg_header.read_jpeg(data), None)
-        if jpeg.components != 4:
-            image = Image.fromarray(colours[..., :3])
-            return np.atleast_3d(np.array(image.convert(_MODES[channels or jpeg.components])))
-    is_whole = not channels or (channels == 1 and spec.dtype != "uint8")
-    if png.is_deep(data) and is_whole:  # Of colour, Pillow keeps only the high byte.
-        deep = png.decode_deep(data, 0)
-        if channels in (0, deep.shape[2]):
-            return deep
+        # Our decoder runs even for CMYK, because Pillow fills in what a damaged JPEG lacks.
+        jpeg = jpeg_header.read_jpeg(data)
+        rgba = decode_accurately(jpeg, None)
+        if not jpeg.is_cmyk:
+            mode = _MODE_OF_CHANNELS[channels or jpeg.components]
+            return np.atleast_3d(np.array(Image.fromarray(rgba[..., :3]).convert(mode)))
+    keeps_all_bits = channels == 0 or (channels == 1 and spec.dtype != "uint8")
+    if png.is_deep(data) and keeps_all_bits:  # Of 16-bit colour, Pillow keeps only the high byte.
+        samples = png.decode_deep(data, 0)
+        if channels in (0, samples.shape[2]):
+            return samples
 
-    def samples(image: Image.Image) -> Array:
-        if is_whole and (not channels or image.mode[0] in "IF"):
+    def to_array(image: Image.Image) -> Array:
+        if channels == 0 or (keeps_all_bits and pillow_formats.has_wide_samples(image)):
             return np.array(image)
         pillow_formats.require_8_bit_range(image, "Read it as it is stored")
         if channels != 4:
-            image.info.pop("transparency", None)  # It is dropped in any case, with a warning.
-        return np.array(image.convert(_MODES[channels]))
+            image.info.pop("transparency", None)  # Converting drops it anyway, with a warning.
+        return np.array(image.convert(_MODE_OF_CHANNELS[channels]))
 
-    return pillow_formats.decode(data, (*pillow_formats.ALL_FORMATS, "JPEG"), samples)
+    return pillow_formats.decode(data, (*pillow_formats.ALL_FORMATS, "JPEG"), to_array)
 
 
-def _holding(image: Array, dtype: str) -> Array:
-    """The same values in another dtype. As a bool, any that is not 0 is true."""
-    image = image.view(np.uint8) != 0 if image.dtype == bool else image  # Pillow's true is 255.
+def _cast_exactly(image: Array, dtype: str) -> Array:
+    """Return the same values in another dtype, or raise. As a bool, any that is not 0 is true."""
+    if image.dtype == bool:
+        image = image.view(np.uint8) != 0  # Pillow's true is 255.
     with np.errstate(invalid="ignore", over="ignore"):
-        cast = np.ascontiguousarray(image, dtype)
-    is_sure = dtype == "bool" or np.can_cast(image.dtype, dtype)
-    if not (is_sure or np.array_equal(cast, image, equal_nan=True)):
+        converted = np.ascontiguousarray(image, dtype)
+    always_fits = dtype == "bool" or np.can_cast(image.dtype, dtype)
+    if not (always_fits or np.array_equal(converted, image, equal_nan=True)):
         raise FeatureError(
             f"expected an image whose values fit {dtype}, found {image.dtype.name} from "
             f'{image.min()} to {image.max()}. Pass dtype="{image.dtype.name}".'
         )
-    return cast
+    return converted

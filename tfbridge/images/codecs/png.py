@@ -1,7 +1,7 @@
 """Decoding PNGs by handing their data straight to Pillow's decoder, without `Image.open`.
 
 For a small image, `Image.open` takes longer than decoding, and it drops the low byte of 16-bit
-colour. Anything unusual is declined, for that route to decode or to describe.
+colour. Anything unusual is declined, for `pillow_formats` to decode or to report.
 """
 
 from __future__ import annotations
@@ -22,99 +22,120 @@ from tfbridge.images.codecs import pillow_formats
 
 MAGIC = b"\x89PNG\r\n\x1a\n"
 
-_START = MAGIC + b"\0\0\0\rIHDR"
-_HEADER, _CHUNK = struct.Struct(">IIBBBBBI"), struct.Struct(">I4s")
+_PREFIX = MAGIC + b"\0\0\0\rIHDR"  # With the length and the type of the first chunk.
+_HEADER = struct.Struct(">IIBBBBBI")  # That chunk's content and CRC.
+_HEADER_TYPE_OFFSET = 12  # The CRC covers the type too.
+_DEPTH_OFFSET = 24
+_CHUNK_PREFIX = struct.Struct(">I4s")
+_CRC_BYTES = 4
 _CHANNELS_OF_COLOUR_TYPE = {0: 1, 4: 2, 2: 3, 6: 4}
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_MODE_OF_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 class _Png(NamedTuple):
+    """The header and the compressed data of a PNG without a palette."""
+
     width: int
     height: int
     depth: int
     channels: int
     interlace: int
-    transparent: bytes | None  # The samples of the colour that is.
+    transparent_colour: bytes | None  # Its samples, if the file has a tRNS chunk.
     stream: bytes
 
-    def samples(self, mode: str, layout: str) -> Bytes:
+    def decompress(self, mode: str, raw_mode: str) -> Bytes:
+        """Return [H, W, C] in Pillow's `mode`, reading the stored pixels as `raw_mode`."""
         size = self.width, self.height
-        image = Image.frombytes(mode, size, self.stream, "zip", layout, self.interlace)
-        return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(*size[::-1], -1)
+        image = Image.frombytes(mode, size, self.stream, "zip", raw_mode, self.interlace)
+        samples = np.frombuffer(bytearray(image.tobytes()), np.uint8)
+        return samples.reshape(self.height, self.width, -1)
 
 
 def decode_plain(data: Buffer) -> Bytes | None:
-    """Decode an 8-bit PNG with no palette or transparent colour. Anything else gives None."""
-    png = _read(data)
-    if png is None or png.depth != 8 or png.transparent is not None:
+    """Decode an 8-bit PNG with no palette or transparent colour. Return None for anything else."""
+    png = _parse(data)
+    if png is None or png.depth != 8 or png.transparent_colour is not None:
         return None
+    mode = _MODE_OF_CHANNELS[png.channels]
     try:
-        return png.samples(_MODES[png.channels], _MODES[png.channels])
+        return png.decompress(mode, mode)
     except ValueError:
         return None
 
 
 def is_deep(data: Buffer) -> bool:
-    """Whether `data` is a PNG with 16 bits a sample."""
-    return data[: len(_START)] == _START and data[24:25] == b"\x10"
+    """Return whether `data` is a PNG with 16 bits a sample."""
+    return data[: len(_PREFIX)] == _PREFIX and data[_DEPTH_OFFSET : _DEPTH_OFFSET + 1] == b"\x10"
 
 
 def decode_deep(data: Buffer, channels: int) -> NDArray[np.uint16]:
-    """Decode a PNG to uint16. As in TensorFlow, 8-bit samples are stretched to the full range."""
+    """Decode a PNG to uint16. As in TensorFlow, 8-bit samples are scaled to the full range."""
     if data[: len(MAGIC)] != MAGIC:
-        raise _not_deep(f"{len(data)} bytes starting {bytes(data[:12])!r}")
+        raise _uint16_error(f"{len(data)} bytes starting {bytes(data[:12])!r}")
     if not is_deep(data):
-        shallow = pillow_formats.with_channels(pillow_formats.decode(data), channels)
-        return shallow.astype(np.uint16) * np.uint16(257)
-    png = _read(data)
+        eight_bit = pillow_formats.with_channels(pillow_formats.decode(data), channels)
+        return eight_bit.astype(np.uint16) * np.uint16(0x0101)
+    png = _parse(data)
     if png is None:
-        raise _not_deep("a truncated or damaged one")
+        raise _uint16_error("a truncated or damaged one")
     try:
-        image = _deep_samples(png).view(">u2").astype(np.uint16)
+        image = _decompress_16_bit(png).view(">u2").astype(np.uint16)
     except ValueError as error:
-        raise _not_deep(f"a truncated or damaged one ({error})") from None
+        raise _uint16_error(f"a truncated or damaged one ({error})") from None
     converted = pillow_formats.with_channels(image, channels)
-    if channels == 4 and len(png.transparent or b"") == 2 * png.channels and png.channels % 2:
-        converted[(image == np.frombuffer(png.transparent or b"", ">u2")).all(axis=2), 3] = 0
+    colour = png.transparent_colour
+    lacks_alpha = png.channels in (1, 3)
+    if channels == 4 and lacks_alpha and colour is not None and len(colour) == 2 * png.channels:
+        is_transparent = (image == np.frombuffer(colour, ">u2")).all(axis=2)
+        converted[is_transparent, 3] = 0
     return converted
 
 
-def _deep_samples(png: _Png) -> Array:
+def _decompress_16_bit(png: _Png) -> Array:
+    """Return the bytes of a 16-bit PNG's samples, big-endian, as [H, W, 2 * C]."""
     if png.channels <= 2:  # Filters work on bytes, so any mode with pixels of this size will do.
-        return png.samples(_MODES[2 * png.channels], _MODES[2 * png.channels])
-    mode = _MODES[png.channels]
-    high, low = png.samples(mode, f"{mode};16B"), png.samples(mode, f"{mode};16L")
-    return np.stack([high, low], axis=-1).reshape(png.height, png.width, -1)
+        mode = _MODE_OF_CHANNELS[2 * png.channels]
+        return png.decompress(mode, mode)
+    # Pillow keeps the byte that it takes for the high one. So read it in both byte orders.
+    mode = _MODE_OF_CHANNELS[png.channels]
+    high_bytes = png.decompress(mode, f"{mode};16B")
+    low_bytes = png.decompress(mode, f"{mode};16L")
+    return np.stack([high_bytes, low_bytes], axis=-1).reshape(png.height, png.width, -1)
 
 
-def _read(data: Buffer) -> _Png | None:
-    position = len(_START) + _HEADER.size
-    if data[: len(_START)] != _START or len(data) < position:
+def _parse(data: Buffer) -> _Png | None:
+    """Read a PNG's chunks. Return None if it has a palette, is damaged, or is no PNG."""
+    position = len(_PREFIX) + _HEADER.size
+    if data[: len(_PREFIX)] != _PREFIX or len(data) < position:
         return None
-    width, height, depth, colour_type, compression, filters, interlace, crc = _HEADER.unpack_from(
-        data, len(_START)
-    )
-    is_sound = crc == zlib.crc32(data[12 : position - 4]) and compression == filters == 0
+    header = _HEADER.unpack_from(data, len(_PREFIX))
+    width, height, depth, colour_type, compression, filter_method, interlace, crc = header
+    if crc != zlib.crc32(data[_HEADER_TYPE_OFFSET : position - _CRC_BYTES]):
+        return None
+    if compression != 0 or filter_method != 0 or interlace > 1:
+        return None
     channels = _CHANNELS_OF_COLOUR_TYPE.get(colour_type)
-    if not (is_sound and channels and interlace < 2 and width * height):
+    if channels is None or width == 0 or height == 0:
         return None
     limits.require_pixels(height, width)
-    pieces: list[Buffer] = []
-    transparent = None
-    while position + _CHUNK.size <= len(data):
-        length, kind = _CHUNK.unpack_from(data, position)
-        if kind == b"IEND":
-            stream = b"".join(pieces)
-            return _Png(width, height, depth, channels, interlace, transparent, stream)
-        if kind == b"IDAT":
-            pieces.append(data[position + 8 : position + 8 + length])
-        if kind == b"tRNS":
-            transparent = bytes(data[position + 8 : position + 8 + length])
-        position += length + 12
+
+    data_chunks: list[Buffer] = []
+    transparent_colour = None
+    while position + _CHUNK_PREFIX.size <= len(data):
+        length, chunk_type = _CHUNK_PREFIX.unpack_from(data, position)
+        start = position + _CHUNK_PREFIX.size
+        if chunk_type == b"IEND":
+            stream = b"".join(data_chunks)
+            return _Png(width, height, depth, channels, interlace, transparent_colour, stream)
+        if chunk_type == b"IDAT":
+            data_chunks.append(data[start : start + length])
+        if chunk_type == b"tRNS":
+            transparent_colour = bytes(data[start : start + length])
+        position = start + length + _CRC_BYTES
     return None
 
 
-def _not_deep(found: str) -> CorruptRecordError:
+def _uint16_error(found: str) -> CorruptRecordError:
     return CorruptRecordError(
         f"expected a whole PNG for a uint16 image, found {found}. Replace the image, or read its "
         "bytes with skip_decoding."

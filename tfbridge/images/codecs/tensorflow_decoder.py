@@ -1,4 +1,4 @@
-"""Decoding an image with TensorFlow's own op, for `backend="tensorflow"`."""
+"""Decoding an image with TensorFlow's op, for `backend="tensorflow"`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ from tfbridge.host.tensorflow_runtime import import_tensorflow, on_cpu
 
 tf = import_tensorflow()
 
+_JPEG_START = b"\xff\xd8"
+
 
 def decode(data: memoryview, channels: int, dtype: str) -> Array | None:
     """Decode an image with `tf.io.decode_image`, or return None if that refuses it."""
-    needs_alpha = channels == 4 and bytes(data[:2]) == b"\xff\xd8"
+    # TensorFlow cannot decode a JPEG to four channels.
+    needs_alpha = channels == 4 and bytes(data[:2]) == _JPEG_START
+    decoded_channels = 3 if needs_alpha else channels
     with on_cpu():
         try:
             image = tf.io.decode_image(
-                bytes(data), channels - needs_alpha, tf.as_dtype(dtype), expand_animations=False
+                bytes(data), decoded_channels, tf.as_dtype(dtype), expand_animations=False
             )
         except tf.errors.InvalidArgumentError:
             return None

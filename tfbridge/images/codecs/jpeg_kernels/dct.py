@@ -1,7 +1,11 @@
-"""libjpeg's two inverse DCTs, to the same bits, on several blocks at once.
+"""libjpeg's fast and accurate inverse DCTs, to the same bits, on several blocks at once.
 
-A vector is one row of the blocks that lie side by side. libjpeg-turbo computes in 16 bits, and what
-an overflow gives depends on the processor. So each function says if it came near one.
+A vector of int16 is one row of the 8 x 8 blocks that lie side by side, and a tuple of 8 vectors is
+those blocks. A pass combines the 8 vectors lane by lane, and so transforms every column. The blocks
+are then transposed for a second pass, and transposed back.
+
+libjpeg-turbo computes in 16 bits, and what an overflow gives depends on the processor. So each
+transform says whether it came near one, and the decoder then declines the image.
 """
 
 from __future__ import annotations
@@ -14,30 +18,45 @@ from tfbridge.arrays import Bytes
 from tfbridge.backends.numba.jit import helper
 from tfbridge.backends.numba.primitives.vectors import (
     WIDE,
+    Vector,
     bits_of,
     cast,
     least,
     load_wide,
     most,
     store,
-    transposed,
+    transpose_blocks,
 )
 from tfbridge.images.codecs.jpeg_kernels.scan import Shorts
 
+Vectors = tuple[Vector, ...]
+
+
+def _zigzag_key(cell: tuple[int, ...]) -> tuple[int, int]:
+    """Order the cells of a block by diagonal, going down the odd ones and up the even ones."""
+    row, column = cell
+    diagonal = row + column
+    return diagonal, row if diagonal % 2 else column
+
+
 # The row and the column of each coefficient, in the order in which they are stored.
-_CELLS = sorted(np.ndindex(8, 8), key=lambda at: (sum(at), at[1 - sum(at) % 2]))
-ROWS, COLUMNS = np.array(_CELLS).T.copy()
-# The fast DCT leaves these factors to the quantisers. They have 14 bits after the point.
+ZIGZAG_ROWS, ZIGZAG_COLUMNS = np.array(sorted(np.ndindex(8, 8), key=_zigzag_key)).T.copy()
+# The fast DCT leaves these factors to dequantisation. They have 14 bits after the point.
 _FACTORS = np.where(np.arange(8), np.sqrt(2) * np.cos(np.arange(8) * np.pi / 16), 1)
-_SCALES = np.rint(_FACTORS[ROWS] * _FACTORS[COLUMNS] * (1 << 14)).astype(np.int64)
+_SCALES = np.rint(_FACTORS[ZIGZAG_ROWS] * _FACTORS[ZIGZAG_COLUMNS] * (1 << 14)).astype(np.int64)
 
-MULTIPLIERS = 8 * WIDE  # Those of one component.
+NUM_MULTIPLIERS = 8 * WIDE  # Those of one component: a vector for each row.
 
-_inline = helper(inline=True)
+# Adding this to a value that fits in 14 bits leaves the top two bits of an int16 clear.
+_RANGE_BIAS = 1 << 13
+# The bits after the point that each pass leaves to be dropped, with the DCT's division by 8.
+_FAST_SHIFT = 5
+_ACCURATE_FIRST_SHIFT = 11
+_ACCURATE_SECOND_SHIFT = 18
 
 
 class Strip(NamedTuple):
-    """A row of blocks, by the places of its parts in memory. Its 8 rows are `stride` apart."""
+    """A row of blocks, by the positions of its parts in memory. Its 8 rows are `stride` apart."""
 
     coefficients: int
     multipliers: int
@@ -47,144 +66,208 @@ class Strip(NamedTuple):
 
 
 @helper()
-def set_multipliers(quantisers: Bytes, is_fast: bool, out: Shorts) -> None:
-    """Write the 8 vectors by which the rows of coefficients are multiplied."""
+def write_multipliers(quant_table: Bytes, is_fast: bool, out: Shorts) -> None:
+    """Write the 8 vectors by which the rows of coefficients are multiplied, to dequantise them."""
     for index in range(64):
-        value = np.int64(quantisers[index])
-        value = value * _SCALES[index] + (1 << 11) >> 12 if is_fast else value
+        value = np.int64(quant_table[index])
+        if is_fast:  # Round to 2 bits after the point.
+            value = (value * _SCALES[index] + (1 << 11)) >> 12
         for block in range(0, WIDE, 8):
-            out[np.uint64(ROWS[index] * WIDE + block + COLUMNS[index])] = value
+            out[np.uint64(ZIGZAG_ROWS[index] * WIDE + block + ZIGZAG_COLUMNS[index])] = value
 
 
-@_inline
-def product(values: Any, factor: int) -> Any:
-    """The high half of each lane's product with a 16-bit number."""
-    return cast(cast(values, np.int32) * factor >> 16, np.int16)
+@helper(inline=True)
+def multiply_high(values: Vector, factor: int) -> Vector:
+    """Return the high half of each lane's product with a 16-bit number."""
+    high: Vector = cast((cast(values, np.int32) * factor) >> 16, np.int16)
+    return high
 
 
-@_inline
-def _times(values: Any, factor: int) -> Any:
+@helper(inline=True)
+def _multiply_fixed(values: Vector, factor: int) -> Vector:
     """Multiply by `factor` / 256, and round down. The values must fit in 14 bits."""
-    return product(values << 2, factor << 6)
+    return multiply_high(values << 2, factor << 6)
 
 
-@_inline
-def _outputs(even: Any, odd: Any) -> Any:
-    (a, b, c, d), (e, f, g, h) = even, odd
-    return a + e, b + f, c + g, d + h, d - h, c - g, b - f, a - e
-
-
-@_inline
-def _fast_pass(rows: Any) -> Any:
-    """Arai, Agui and Nakajima's transform, and `_sizes` of what it multiplies."""
-    total, difference = rows[0] + rows[4], rows[0] - rows[4]
-    outer, gap = rows[2] + rows[6], rows[2] - rows[6]
-    inner = _times(gap, 362) - outer
-    even = total + outer, difference + inner, difference - inner, total - outer
-
-    ends, middle = rows[1] + rows[7], rows[5] + rows[3]
-    left, right = rows[1] - rows[7], rows[5] - rows[3]
-    shared, first = _times(left + right, 473), ends + middle
-    second = _times(right, -413) - right + shared - first
-    third = _times(ends - middle, 362) - second
-    fourth = shared - _times(left, 277) - third
-
-    half = 1 << 13
-    sizes = gap + half | left + half | right + half | left + right + half | ends - middle + half
-    return _outputs(even, (first, second, third, fourth)), sizes
-
-
-@_inline
-def _accurate_pass(narrow: Any, shift: int) -> Any:
-    """Loeffler, Ligtenberg and Moschytz's transform, with 13 bits after the point."""
-    zero, one, two, three = _wide(narrow[0]), _wide(narrow[1]), _wide(narrow[2]), _wide(narrow[3])
-    four, five, six, seven = _wide(narrow[4]), _wide(narrow[5]), _wide(narrow[6]), _wide(narrow[7])
-    base, shared = (zero << 13) + (1 << shift - 1), (two + six) * 4433
-    total, difference = base + (four << 13), base - (four << 13)
-    outer, inner = shared + two * 6270, shared - six * 15137
-    even = total + outer, difference + inner, difference - inner, total - outer
-
-    shared = (one + three + five + seven) * 9633
-    ends, middle = (one + seven) * -7373, (three + five) * -20995
-    late, early = shared - (three + seven) * 16069, shared - (one + five) * 3196
-    odd = (
-        one * 12299 + ends + early,
-        three * 25172 + middle + late,
-        five * 16819 + middle + early,
-        seven * 2446 + ends + late,
+@helper(inline=True)
+def _butterfly(even: Vectors, odd: Vectors) -> Vectors:
+    """Return a pass's 8 outputs, from the halves that its even and its odd inputs make."""
+    even0, even1, even2, even3 = even
+    odd0, odd1, odd2, odd3 = odd
+    return (
+        even0 + odd0,
+        even1 + odd1,
+        even2 + odd2,
+        even3 + odd3,
+        even3 - odd3,
+        even2 - odd2,
+        even1 - odd1,
+        even0 - odd0,
     )
-    a, b, c, d, e, f, g, h = _outputs(even, odd)
-    first = _narrow(a, shift), _narrow(b, shift), _narrow(c, shift), _narrow(d, shift)
-    return first + (_narrow(e, shift), _narrow(f, shift), _narrow(g, shift), _narrow(h, shift))  # noqa: RUF005
 
 
-@_inline
-def _wide(values: Any) -> Any:
-    return cast(values, np.int32)
+@helper(inline=True)
+def _fast_pass(rows: Vectors) -> tuple[Vectors, Vector]:
+    """Return Arai, Agui and Nakajima's transform, and the `_range_bits` of what it multiplies.
+
+    The factors are those of libjpeg's jidctfst.c, in 256ths: 1.414, 1.848, 1 - 2.613 and 1.082.
+    """
+    sum04 = rows[0] + rows[4]
+    diff04 = rows[0] - rows[4]
+    sum26 = rows[2] + rows[6]
+    diff26 = rows[2] - rows[6]
+    rotated26 = _multiply_fixed(diff26, 362) - sum26
+    even = sum04 + sum26, diff04 + rotated26, diff04 - rotated26, sum04 - sum26
+
+    sum17 = rows[1] + rows[7]
+    sum53 = rows[5] + rows[3]
+    diff17 = rows[1] - rows[7]
+    diff53 = rows[5] - rows[3]
+    shared = _multiply_fixed(diff17 + diff53, 473)
+    odd0 = sum17 + sum53
+    odd1 = _multiply_fixed(diff53, -413) - diff53 + shared - odd0
+    odd2 = _multiply_fixed(sum17 - sum53, 362) - odd1
+    odd3 = shared - _multiply_fixed(diff17, 277) - odd2
+
+    range_bits = (
+        (diff26 + _RANGE_BIAS)
+        | (diff17 + _RANGE_BIAS)
+        | (diff53 + _RANGE_BIAS)
+        | (diff17 + diff53 + _RANGE_BIAS)
+        | (sum17 - sum53 + _RANGE_BIAS)
+    )
+    return _butterfly(even, (odd0, odd1, odd2, odd3)), range_bits
 
 
-@_inline
-def _narrow(values: Any, shift: int) -> Any:
-    """Drop low bits, and convert to int16, at whose ends larger values stop."""
-    return cast(least(most(values >> shift, -32768), 32767), np.int16)
+@helper(inline=True)
+def _accurate_pass(rows: Vectors, shift: int) -> Vectors:
+    """Return Loeffler, Ligtenberg and Moschytz's transform, rounded by `shift` bits.
+
+    It computes in 32 bits. The factors are those of libjpeg's jidctint.c, in 8192nds.
+    """
+    in0 = _widen(rows[0])
+    in1 = _widen(rows[1])
+    in2 = _widen(rows[2])
+    in3 = _widen(rows[3])
+    in4 = _widen(rows[4])
+    in5 = _widen(rows[5])
+    in6 = _widen(rows[6])
+    in7 = _widen(rows[7])
+
+    rounded0 = (in0 << 13) + (1 << (shift - 1))  # Every output has it, so this rounds them all.
+    shared26 = (in2 + in6) * 4433
+    sum04 = rounded0 + (in4 << 13)
+    diff04 = rounded0 - (in4 << 13)
+    rotated2 = shared26 + in2 * 6270
+    rotated6 = shared26 - in6 * 15137
+    even = sum04 + rotated2, diff04 + rotated6, diff04 - rotated6, sum04 - rotated2
+
+    shared_odd = (in1 + in3 + in5 + in7) * 9633
+    term17 = (in1 + in7) * -7373
+    term35 = (in3 + in5) * -20995
+    term37 = shared_odd - (in3 + in7) * 16069
+    term15 = shared_odd - (in1 + in5) * 3196
+    odd = (
+        in1 * 12299 + term17 + term15,
+        in3 * 25172 + term35 + term37,
+        in5 * 16819 + term35 + term15,
+        in7 * 2446 + term17 + term37,
+    )
+    outputs = _butterfly(even, odd)
+    return (
+        _narrow(outputs[0], shift),
+        _narrow(outputs[1], shift),
+        _narrow(outputs[2], shift),
+        _narrow(outputs[3], shift),
+        _narrow(outputs[4], shift),
+        _narrow(outputs[5], shift),
+        _narrow(outputs[6], shift),
+        _narrow(outputs[7], shift),
+    )
 
 
-@_inline
-def _sizes(rows: Any) -> Any:
-    """Lanes that are from 0 to 2 ** 14 if all the rows fit in 14 bits."""
-    a, b, c, d, e, f, g, h = rows
-    half = 1 << 13
-    return a + half | b + half | c + half | d + half | e + half | f + half | g + half | h + half
+@helper(inline=True)
+def _widen(values: Vector) -> Vector:
+    wide: Vector = cast(values, np.int32)
+    return wide
 
 
-@_inline
-def _row(memory: Shorts, strip: Strip, x: int, row: int) -> Any:
+@helper(inline=True)
+def _narrow(values: Vector, shift: int) -> Vector:
+    """Drop `shift` low bits, and convert to int16, clamping to its range."""
+    narrow: Vector = cast(least(most(values >> shift, -32768), 32767), np.int16)
+    return narrow
+
+
+@helper(inline=True)
+def _range_bits(rows: Vectors) -> Vector:
+    """Return lanes whose top two bits are clear if that lane of every row fits in 14 bits."""
+    return (
+        (rows[0] + _RANGE_BIAS)
+        | (rows[1] + _RANGE_BIAS)
+        | (rows[2] + _RANGE_BIAS)
+        | (rows[3] + _RANGE_BIAS)
+        | (rows[4] + _RANGE_BIAS)
+        | (rows[5] + _RANGE_BIAS)
+        | (rows[6] + _RANGE_BIAS)
+        | (rows[7] + _RANGE_BIAS)
+    )
+
+
+@helper(inline=True)
+def _load_row(memory: Shorts, strip: Strip, x: int, row: int) -> Vector:
     coefficients = load_wide(memory, strip.coefficients + row * strip.stride + x)
-    return coefficients * load_wide(memory, strip.multipliers + row * WIDE)
+    dequantised: Vector = coefficients * load_wide(memory, strip.multipliers + row * WIDE)
+    return dequantised
 
 
-@_inline
-def _rows(memory: Shorts, strip: Strip, x: int) -> Any:
+@helper(inline=True)
+def _load_blocks(memory: Shorts, strip: Strip, x: int) -> Vectors:
+    """Return the dequantised coefficients of the blocks from column `x` on."""
     zero: Any = np.int64(0)  # Numba would compile a helper again for each literal.
     return (
-        _row(memory, strip, x, zero),
-        _row(memory, strip, x, zero + 1),
-        _row(memory, strip, x, zero + 2),
-        _row(memory, strip, x, zero + 3),
-        _row(memory, strip, x, zero + 4),
-        _row(memory, strip, x, zero + 5),
-        _row(memory, strip, x, zero + 6),
-        _row(memory, strip, x, zero + 7),
+        _load_row(memory, strip, x, zero),
+        _load_row(memory, strip, x, zero + 1),
+        _load_row(memory, strip, x, zero + 2),
+        _load_row(memory, strip, x, zero + 3),
+        _load_row(memory, strip, x, zero + 4),
+        _load_row(memory, strip, x, zero + 5),
+        _load_row(memory, strip, x, zero + 6),
+        _load_row(memory, strip, x, zero + 7),
     )
 
 
-@_inline
-def _store(memory: Shorts, strip: Strip, x: int, columns: Any, shift: int) -> None:
-    rows = transposed(columns)
+@helper(inline=True)
+def _store_blocks(memory: Shorts, strip: Strip, x: int, columns: Vectors, shift: int) -> None:
+    """Transpose the second pass's output, drop `shift` low bits, and store it as samples."""
+    rows = transpose_blocks(columns)
     for row in range(8):
         samples = least(most(rows[row] >> shift, -128), 127)
         store(memory, strip.samples + row * strip.stride + x, samples)
 
 
 @helper()
-def fast(memory: Shorts, strip: Strip) -> bool:
-    """Transform a strip to samples around 0, and return whether all values were in range."""
-    is_large = 0
+def invert_fast(memory: Shorts, strip: Strip) -> bool:
+    """Turn a strip into samples from -128 to 127, and return whether all values were in range."""
+    lanes_out_of_range = 0
     for x in range(0, strip.width, WIDE):
-        rows, first = _fast_pass(_rows(memory, strip, x))
-        columns, second = _fast_pass(transposed(rows))
-        _store(memory, strip, x, columns, 5)
-        is_large |= bits_of((first | second) >> 14 & 3 > 0)
-    return not is_large
+        rows, first_bits = _fast_pass(_load_blocks(memory, strip, x))
+        columns, second_bits = _fast_pass(transpose_blocks(rows))
+        _store_blocks(memory, strip, x, columns, _FAST_SHIFT)
+        top_bits = ((first_bits | second_bits) >> 14) & 3
+        lanes_out_of_range |= bits_of(top_bits > 0)
+    return not lanes_out_of_range
 
 
 @helper()
-def accurate(memory: Shorts, strip: Strip) -> bool:
-    """As `fast`, with the accurate DCT."""
-    is_large = 0
+def invert_accurately(memory: Shorts, strip: Strip) -> bool:
+    """Do what `invert_fast` does, with the accurate DCT."""
+    lanes_out_of_range = 0
     for x in range(0, strip.width, WIDE):
-        given = _rows(memory, strip, x)
-        rows = _accurate_pass(given, 11)
-        _store(memory, strip, x, _accurate_pass(transposed(rows), 18), 0)
-        is_large |= bits_of((_sizes(given) | _sizes(rows)) >> 14 & 3 > 0)
-    return not is_large
+        coefficients = _load_blocks(memory, strip, x)
+        rows = _accurate_pass(coefficients, _ACCURATE_FIRST_SHIFT)
+        columns = _accurate_pass(transpose_blocks(rows), _ACCURATE_SECOND_SHIFT)
+        _store_blocks(memory, strip, x, columns, 0)
+        top_bits = ((_range_bits(coefficients) | _range_bits(rows)) >> 14) & 3
+        lanes_out_of_range |= bits_of(top_bits > 0)
+    return not lanes_out_of_range
