@@ -1,4 +1,4 @@
-"""Checking the labels and bounding boxes of a batch."""
+"""Checking the labels and bounding boxes in a batch of ImageNet records."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ def checked_labels(
 ) -> Ints:
     """Return the class numbers of stored labels, or raise `RowError` for one out of range.
 
-    TFDS marks an unlabelled example with the number before the first, which `allows_unlabelled`
-    lets through.
+    `offset` is the label of the first class. TFDS marks an unlabelled example with the number
+    before that, which `allows_unlabelled` lets through.
     """
-    outside = (stored < offset - allows_unlabelled) | (stored >= offset + num_classes)
-    if outside.any():
-        row = int(outside.argmax())
+    lowest = offset - 1 if allows_unlabelled else offset
+    is_outside = (stored < lowest) | (stored >= offset + num_classes)
+    if is_outside.any():
+        row = int(is_outside.argmax())
         problem = (
             f"feature {key!r}: expected a label from {offset} to {offset + num_classes - 1}, found "
             f"{stored[row]}. Set label_offset to the first label, and num_classes to their number."
@@ -39,19 +40,20 @@ def checked_boxes(sides: dict[str, Field], num_rows: int) -> tuple[Floats, Ints]
     if not any(len(field.values) for field in sides.values()):
         return np.empty((0, 4), np.float32), np.zeros(num_rows + 1, np.int64)
     first_key, first = next(iter(sides.items()))
-    cuts = run_bounds(first.lengths[0])
+    expected_counts = first.lengths[0]
+    box_bounds = run_bounds(expected_counts)
     for key, field in sides.items():
-        unequal = field.lengths[0] != first.lengths[0]
-        outside = ~((field.values >= 0) & (field.values <= 1))
-        if unequal.any():
-            row = int(unequal.argmax())
-            expected, found = first.lengths[0][row], field.lengths[0][row]
-            problem = f"{expected} values, as in {first_key!r}, found {found}"
-        elif outside.any():
-            row = int(np.searchsorted(cuts[1:], outside.argmax(), "right"))
-            problem = f"fractions of the image from 0 to 1, found {field.values[outside][0]}"
+        counts = field.lengths[0]
+        has_wrong_count = counts != expected_counts
+        is_outside = ~((field.values >= 0) & (field.values <= 1))  # NaN is outside too.
+        if has_wrong_count.any():
+            row = int(has_wrong_count.argmax())
+            problem = f"{expected_counts[row]} values, as in {first_key!r}, found {counts[row]}"
+        elif is_outside.any():
+            row = int(np.searchsorted(box_bounds[1:], is_outside.argmax(), "right"))
+            problem = f"fractions of the image from 0 to 1, found {field.values[is_outside][0]}"
         else:
             continue
         advice = "Correct the boxes, or ignore them with box_prefix=None."
         raise RowError(row, FeatureError(f"feature {key!r}: expected {problem}. {advice}"))
-    return np.stack([field.values for field in sides.values()], axis=1), cuts
+    return np.stack([field.values for field in sides.values()], axis=1), box_bounds

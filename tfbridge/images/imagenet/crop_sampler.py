@@ -9,37 +9,55 @@ from __future__ import annotations
 import numpy as np
 from numpy import float32 as f32
 from numpy import uint64 as u64
-from numpy.typing import NDArray
 
 from tfbridge.arrays import Floats, Ints, UInts
 from tfbridge.images.philox import HALF, LOW, words
 
 _MIN_COVERED = f32(0.1)
-_MIN_RATIO, _MAX_RATIO = f32(0.75), f32(1.33)  # Not 4/3.
+_MIN_RATIO = f32(0.75)
+_MAX_RATIO = f32(1.33)  # Not 4/3.
 _MIN_AREA = f32(0.05)
-_ATTEMPTS = 100
+_MAX_ATTEMPTS = 100
 _EPSILON = float(f32(1e-7))
+_FRACTION_BITS = 23  # Those of a float32.
+_FRACTION_MASK = (1 << _FRACTION_BITS) - 1
 
-# A stream is an array: the key, the counter's upper half, the words drawn, the current block.
-Philox = UInts
-_DRAWN, _BLOCK = 4, 5
+# The Philox key with which TensorFlow turns a pair of seeds into a generator's key and counter.
+_SEEDING_KEY_0 = u64(0x3EC8F720)
+_SEEDING_KEY_1 = u64(0x2461E29)
+# A generator is an array: the Philox key, the counter's upper half, the number of words drawn, and
+# the current block of four words.
+_KEY_0, _KEY_1, _COUNTER_2, _COUNTER_3, _NUM_DRAWN, _BLOCK = range(6)
+_GENERATOR_SIZE = _BLOCK + 4
+
+_YMIN, _XMIN, _YMAX, _XMAX = range(4)  # The columns of a box.
+_Crop = tuple[int, int, int, int]  # The top, left, height and width.
 
 
-def _word(stream: Philox) -> int:
-    drawn = int(stream[_DRAWN])
-    if drawn % 4 == 0:
-        block = words(u64(drawn // 4), u64(0), stream[2], stream[3], stream[0], stream[1])
+def _draw_word(generator: UInts) -> int:
+    """Return the generator's next 32 random bits."""
+    num_drawn = int(generator[_NUM_DRAWN])
+    if num_drawn % 4 == 0:
+        block = words(
+            u64(num_drawn // 4),
+            u64(0),
+            generator[_COUNTER_2],
+            generator[_COUNTER_3],
+            generator[_KEY_0],
+            generator[_KEY_1],
+        )
         for i in range(4):
-            stream[_BLOCK + i] = block[i]
-    stream[_DRAWN] = drawn + 1
-    return int(np.int64(stream[_BLOCK + drawn % 4]))
+            generator[_BLOCK + i] = block[i]
+    generator[_NUM_DRAWN] = num_drawn + 1
+    return int(np.int64(generator[_BLOCK + num_drawn % 4]))
 
 
-def _below(stream: Philox, limit: int) -> int:
-    word = _word(stream)
-    if limit & (limit - 1):
+def _draw_below(generator: UInts, limit: int) -> int:
+    """Return a uniform integer from 0 to `limit` - 1."""
+    word = _draw_word(generator)
+    if limit & (limit - 1):  # Unless it is a power of two, reject the words that would bias it.
         while word < 0xFFFFFFFF % limit + 1:
-            word = _word(stream)
+            word = _draw_word(generator)
     return word % limit
 
 
@@ -47,76 +65,98 @@ def _width_for(height: int, ratio: f32) -> int:
     return int(np.rint(f32(height) * ratio))
 
 
-def _attempt(stream: Philox, height: int, width: int) -> tuple[int, int, int, int]:
-    """Return a random crop's top, left, height and width, which are all 0 on failure."""
-    ratio = f32(_word(stream) & 0x7FFFFF) / f32(1 << 23) * (_MAX_RATIO - _MIN_RATIO) + _MIN_RATIO
-    min_area, max_area = _MIN_AREA * f32(width) * f32(height), f32(width) * f32(height)
-    h = int(np.rint(np.sqrt(min_area / ratio)))
-    max_h = int(np.rint(np.sqrt(max_area / ratio)))
-    if _width_for(max_h, ratio) > width:
-        max_h = int((width + 0.5 - _EPSILON) / np.float64(ratio))  # TensorFlow's one double.
-        if _width_for(max_h, ratio) > width:
-            max_h -= 1
-    max_h = min(max_h, height)
-    h = min(h, max_h)
-    if h < max_h:
-        h += _below(stream, max_h - h + 1)
-    if f32(_width_for(h, ratio) * h) < min_area:
-        h += 1
-    if f32(_width_for(h, ratio) * h) > max_area:
-        h -= 1
-    w = _width_for(h, ratio)
-    if not (min_area <= f32(w * h) <= max_area and 0 < w <= width and 0 < h <= height):
+def _draw_crop(generator: UInts, image_height: int, image_width: int) -> _Crop:
+    """Return a crop with a random aspect ratio, size and position, or zeros if none fits."""
+    fraction = f32(_draw_word(generator) & _FRACTION_MASK) / f32(1 << _FRACTION_BITS)
+    ratio = fraction * (_MAX_RATIO - _MIN_RATIO) + _MIN_RATIO
+    min_area = _MIN_AREA * f32(image_width) * f32(image_height)
+    max_area = f32(image_width) * f32(image_height)
+
+    # Draw the height from those that give an allowed area, and fit in the image.
+    height = int(np.rint(np.sqrt(min_area / ratio)))
+    max_height = int(np.rint(np.sqrt(max_area / ratio)))
+    if _width_for(max_height, ratio) > image_width:
+        # This is the one step that TensorFlow computes in float64.
+        max_height = int((image_width + 0.5 - _EPSILON) / np.float64(ratio))
+        if _width_for(max_height, ratio) > image_width:
+            max_height -= 1
+    max_height = min(max_height, image_height)
+    height = min(height, max_height)
+    if height < max_height:
+        height += _draw_below(generator, max_height - height + 1)
+
+    # Rounding may have taken the area just out of range.
+    if f32(_width_for(height, ratio) * height) < min_area:
+        height += 1
+    if f32(_width_for(height, ratio) * height) > max_area:
+        height -= 1
+    width = _width_for(height, ratio)
+    if not (
+        min_area <= f32(width * height) <= max_area
+        and 0 < width <= image_width
+        and 0 < height <= image_height
+    ):
         return 0, 0, 0, 0
     # One short of the full range, as in TensorFlow: a smaller crop never has the last row.
-    top = _below(stream, height - h) if h < height else 0
-    left = _below(stream, width - w) if w < width else 0
-    return top, left, h, w
+    top = _draw_below(generator, image_height - height) if height < image_height else 0
+    left = _draw_below(generator, image_width - width) if width < image_width else 0
+    return top, left, height, width
 
 
-def _covers(crop: tuple[int, int, int, int], y0: int, x0: int, y1: int, x1: int) -> bool:
-    top, left, h, w = crop
-    area = (y1 - y0) * (x1 - x0)
-    shared = max(min(top + h, y1) - max(top, y0), 0) * max(min(left + w, x1) - max(left, x0), 0)
-    return area >= 1 and bool(f32(shared) / f32(area) >= _MIN_COVERED)
+def _covers_box(crop: _Crop, ymin: int, xmin: int, ymax: int, xmax: int) -> bool:
+    """Return whether a crop covers enough of a box, which is given in pixels."""
+    top, left, height, width = crop
+    box_area = (ymax - ymin) * (xmax - xmin)
+    shared_height = max(min(top + height, ymax) - max(top, ymin), 0)
+    shared_width = max(min(left + width, xmax) - max(left, xmin), 0)
+    shared_area = shared_height * shared_width
+    return box_area >= 1 and bool(f32(shared_area) / f32(box_area) >= _MIN_COVERED)
 
 
-def _sample_crop(
-    height: int, width: int, boxes: Floats, seeds: NDArray[u64], stream: Philox
-) -> tuple[int, int, int, int]:
-    """Return the top, left, height and width of a crop that covers a tenth of some box.
+def _sample_crop(height: int, width: int, boxes: Floats, seeds: UInts, generator: UInts) -> _Crop:
+    """Return a crop that covers a tenth of some box, or the whole image if every attempt fails.
 
     `boxes` has rows of (ymin, xmin, ymax, xmax) in [0, 1]; with none, the image is the box.
-    `seeds` is TensorFlow's pair. If every attempt fails, the crop is the whole image.
+    `seeds` is TensorFlow's pair, with which `generator` is seeded here.
     """
-    stream[_DRAWN] = 0
-    s0, s1 = seeds[0], seeds[1]
-    scrambled = words(s0 & LOW, s0 >> HALF, s1 & LOW, s1 >> HALF, u64(0x3EC8F720), u64(0x2461E29))
+    generator[_NUM_DRAWN] = 0
+    seed0 = seeds[0]
+    seed1 = seeds[1]
+    key_and_counter = words(
+        seed0 & LOW, seed0 >> HALF, seed1 & LOW, seed1 >> HALF, _SEEDING_KEY_0, _SEEDING_KEY_1
+    )
     for i in range(4):
-        stream[i] = scrambled[i]
-    rows, columns = f32(height), f32(width)
-    for _ in range(_ATTEMPTS):
-        crop = _attempt(stream, height, width)
-        if crop[2] == 0:
+        generator[i] = key_and_counter[i]
+    y_scale = f32(height)
+    x_scale = f32(width)
+    for _ in range(_MAX_ATTEMPTS):
+        crop = _draw_crop(generator, height, width)
+        crop_height = crop[2]
+        if crop_height == 0:
             continue
-        if len(boxes) == 0 and _covers(crop, 0, 0, height, width):
+        if len(boxes) == 0 and _covers_box(crop, 0, 0, height, width):
             return crop
         for i in range(len(boxes)):
-            y0, y1 = int(boxes[i, 0] * rows), int(boxes[i, 2] * rows)
-            x0, x1 = int(boxes[i, 1] * columns), int(boxes[i, 3] * columns)
-            if _covers(crop, y0, x0, y1, x1):
+            ymin = int(boxes[i, _YMIN] * y_scale)
+            ymax = int(boxes[i, _YMAX] * y_scale)
+            xmin = int(boxes[i, _XMIN] * x_scale)
+            xmax = int(boxes[i, _XMAX] * x_scale)
+            if _covers_box(crop, ymin, xmin, ymax, xmax):
                 return crop
     return 0, 0, height, width
 
 
-def sample_crops(sizes: Ints, boxes: Floats, cuts: Ints, seeds: NDArray[u64]) -> Ints:
+def sample_crops(sizes: Ints, boxes: Floats, box_bounds: Ints, seeds: UInts) -> Ints:
     """Return a random crop (top, left, height, width) for each height and width in `sizes`.
 
-    Row i has the boxes from `cuts[i]` to `cuts[i + 1]`, and the pair of seeds `seeds[i]`.
+    Row i has the boxes from `box_bounds[i]` to `box_bounds[i + 1]`, and the pair `seeds[i]`.
     """
-    crops, stream = np.empty((len(sizes), 4), np.int64), np.empty(_BLOCK + 4, u64)
+    crops = np.empty((len(sizes), 4), np.int64)
+    generator = np.empty(_GENERATOR_SIZE, u64)
     for row in range(len(sizes)):
-        own = boxes[cuts[row] : cuts[row + 1]]
-        crop = _sample_crop(int(sizes[row, 0]), int(sizes[row, 1]), own, seeds[row], stream)
+        row_boxes = boxes[box_bounds[row] : box_bounds[row + 1]]
+        height = int(sizes[row, 0])
+        width = int(sizes[row, 1])
+        crop = _sample_crop(height, width, row_boxes, seeds[row], generator)
         crops[row, 0], crops[row, 1], crops[row, 2], crops[row, 3] = crop
     return crops

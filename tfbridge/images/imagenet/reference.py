@@ -1,4 +1,4 @@
-"""The reference for pixel work: TensorFlow's legacy bilinear resize, in NumPy."""
+"""The reference for ImageNet's pixel work: TensorFlow's legacy bilinear resize, in NumPy."""
 
 from __future__ import annotations
 
@@ -11,49 +11,60 @@ from tfbridge.images.imagenet.protocols import CropSpec, PixelFormat
 
 __all__ = ["decode", "jpegs", "render", "render_jpegs", "sample_crops"]
 
-decode = jpegs = render_jpegs = None
+# The optional parts of `ImageNetKernels`.
+decode = None
+jpegs = None
+render_jpegs = None
 
 
-def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: Array) -> None:
-    view = CropSpec(*fields.tolist())
-    above, below, down = _taps(view.height, view.resized_height, view.keep_top, form.side)
-    left, right, across = _taps(view.width, view.resized_width, view.keep_left, form.side)
-    if view.flip:  # Before resizing: the grid is not symmetric.
-        left, right = view.width - 1 - left, view.width - 1 - right
+def render(rgba: Bytes, spec: Ints, pixel_format: PixelFormat, out: Array) -> None:
+    """Crop, flip, resize and normalise an image into `out`. `spec` has `CropSpec`'s fields."""
+    crop = CropSpec._make(spec.tolist())
+    side = pixel_format.side
+    above, below, y_weights = _compute_taps(crop.height, crop.resized_height, crop.keep_top, side)
+    left, right, x_weights = _compute_taps(crop.width, crop.resized_width, crop.keep_left, side)
+    if crop.flip:  # Before resizing: the grid is not symmetric.
+        left = crop.width - 1 - left
+        right = crop.width - 1 - right
 
-    def along(rows: NDArray[np.intp]) -> Floats:
-        lines = rgba[view.top + rows]
-        first, second = (lines.take(view.left + side, axis=1)[..., :3] for side in (left, right))
-        return _blend(first, second, across[:, None])
+    def resize_rows(row_numbers: NDArray[np.intp]) -> Floats:
+        rows = rgba[crop.top + row_numbers]
+        left_pixels = rows.take(crop.left + left, axis=1)[..., :3]
+        right_pixels = rows.take(crop.left + right, axis=1)[..., :3]
+        return _blend(left_pixels, right_pixels, x_weights[:, None])
 
     # Horizontally first, or the low bits differ from TensorFlow's.
-    image = _blend(along(above), along(below), down[:, None, None])
-    image = (image - form.mean) / form.std
-    encoded = _encode(image, form.dtype)
-    out[...] = encoded.transpose(2, 0, 1) if form.planar else encoded
+    image = _blend(resize_rows(above), resize_rows(below), y_weights[:, None, None])
+    image = (image - pixel_format.mean) / pixel_format.std
+    encoded = _encode(image, pixel_format.dtype)
+    if pixel_format.planar:
+        encoded = encoded.transpose(2, 0, 1)
+    out[...] = encoded
 
 
-def _taps(
-    size: int, resized: int, first: int, count: int
+def _compute_taps(
+    size: int, resized_size: int, first: int, count: int
 ) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+    """Return the two sources, and the second one's weight, for `count` outputs from `first` on."""
     # No half-pixel offset and no antialiasing: that is the legacy rule.
-    position = np.arange(first, first + count, dtype=np.float32) * (
-        np.float32(size) / np.float32(resized)
-    )
-    low, high = np.floor(position), np.minimum(np.ceil(position), size - 1)
-    return np.minimum(low, high).astype(np.intp), high.astype(np.intp), position - low
+    scale = np.float32(size) / np.float32(resized_size)
+    positions = np.arange(first, first + count, dtype=np.float32) * scale
+    low = np.floor(positions)
+    high = np.minimum(np.ceil(positions), size - 1)
+    return np.minimum(low, high).astype(np.intp), high.astype(np.intp), positions - low
 
 
-def _blend(a: Array, b: Array, weight: Floats) -> Floats:
-    start = a.astype(np.float32, copy=False)
-    blended: Floats = start + (b - start) * weight
+def _blend(first: Array, second: Array, weights: Floats) -> Floats:
+    start = first.astype(np.float32, copy=False)
+    blended: Floats = start + (second - start) * weights
     return blended
 
 
 def _encode(image: Floats, dtype: str) -> Array:
+    """Return the values to assign to an array that stores `dtype`."""
     if dtype == "uint8":
         return np.rint(image)
     if dtype == "bfloat16":  # The upper half of the bits, rounded to even.
         bits = image.view(np.int32)
-        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return image

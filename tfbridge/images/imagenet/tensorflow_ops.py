@@ -1,4 +1,4 @@
-"""Image work by TensorFlow's own ops."""
+"""ImageNet's cropping and resizing with TensorFlow's ops, for `backend="tensorflow"`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,23 @@ from tfbridge.images.codecs import tensorflow_decoder
 from tfbridge.images.imagenet.protocols import CropSpec, PixelFormat
 
 tf = import_tensorflow()
-jpegs = render_jpegs = None
+
+# The optional parts of `ImageNetKernels`.
 decode = tensorflow_decoder.decode
+jpegs = None
+render_jpegs = None
 
 
-def sample_crops(sizes: Ints, boxes: Floats, cuts: Ints, seeds: UInts) -> Ints:
-    rows = zip(sizes.tolist(), cuts, cuts[1:], seeds)
-    return np.array([_sample_crop(h, w, boxes[a:b], own) for (h, w), a, b, own in rows], np.int64)
+def sample_crops(sizes: Ints, boxes: Floats, box_bounds: Ints, seeds: UInts) -> Ints:
+    """Return a random crop (top, left, height, width) for each height and width in `sizes`.
+
+    Row i has the boxes from `box_bounds[i]` to `box_bounds[i + 1]`, and the pair `seeds[i]`.
+    """
+    crops = []
+    for row, (height, width) in enumerate(sizes.tolist()):
+        row_boxes = boxes[box_bounds[row] : box_bounds[row + 1]]
+        crops.append(_sample_crop(height, width, row_boxes, seeds[row]))
+    return np.array(crops, np.int64)
 
 
 def _sample_crop(height: int, width: int, boxes: Floats, seeds: UInts) -> tuple[int, int, int, int]:
@@ -31,19 +41,25 @@ def _sample_crop(height: int, width: int, boxes: Floats, seeds: UInts) -> tuple[
             max_attempts=100,
             use_image_if_no_bounding_boxes=True,
         )
-    (top, left, _), (rows, columns, _) = begin.numpy().tolist(), size.numpy().tolist()
-    return top, left, rows, columns
+    top, left, _ = begin.numpy().tolist()
+    crop_height, crop_width, _ = size.numpy().tolist()
+    return top, left, crop_height, crop_width
 
 
-def render(rgba: Bytes, fields: Ints, form: PixelFormat, out: Array) -> None:
-    view = CropSpec(*fields.tolist())
+def render(rgba: Bytes, spec: Ints, pixel_format: PixelFormat, out: Array) -> None:
+    """Crop, flip, resize and normalise an image into `out`. `spec` has `CropSpec`'s fields."""
+    crop = CropSpec._make(spec.tolist())
+    side = pixel_format.side
     with on_cpu():
-        crop = rgba[view.top : view.top + view.height, view.left : view.left + view.width, :3]
-        crop = tf.reverse(crop, [1]) if view.flip else tf.constant(crop)
-        size = [view.resized_height, view.resized_width]
-        resized = tf.raw_ops.ResizeBilinear(images=crop[None], size=size)[0]
-        kept = tf.slice(resized, [view.keep_top, view.keep_left, 0], [form.side, form.side, 3])
-        image = (kept - form.mean) / form.std
-        image = tf.cast(tf.round(image) if form.dtype == "uint8" else image, form.dtype)
-        image = tf.transpose(image, [2, 0, 1]) if form.planar else image
+        rgb = rgba[crop.top : crop.top + crop.height, crop.left : crop.left + crop.width, :3]
+        image = tf.reverse(rgb, [1]) if crop.flip else tf.constant(rgb)
+        size = [crop.resized_height, crop.resized_width]
+        image = tf.raw_ops.ResizeBilinear(images=image[None], size=size)[0]
+        image = tf.slice(image, [crop.keep_top, crop.keep_left, 0], [side, side, 3])
+        image = (image - pixel_format.mean) / pixel_format.std
+        if pixel_format.dtype == "uint8":
+            image = tf.round(image)
+        image = tf.cast(image, pixel_format.dtype)
+        if pixel_format.planar:
+            image = tf.transpose(image, [2, 0, 1])
         out[...] = image.numpy().view(out.dtype)

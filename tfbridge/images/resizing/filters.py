@@ -1,4 +1,8 @@
-"""The weights of TensorFlow's antialiased resizing, and that resizing in NumPy."""
+"""The weights of TensorFlow's antialiased resizing, and that resizing in NumPy.
+
+Each axis is resized in turn. An output value is a weighted sum of consecutive source values, its
+taps. All arithmetic is in float32 and in TensorFlow's order, so that the results are equal.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from numpy import float32 as f32
 
 from tfbridge.arrays import Array, Floats, Ints
 
-_RADIUS = {"lanczos3": 3, "bilinear": 1}
+_RADIUS_OF_METHOD = {"lanczos3": 3, "bilinear": 1}
+_NEARLY_ZERO = f32(1e-3)
 
 
 class Taps(NamedTuple):
@@ -21,35 +26,46 @@ class Taps(NamedTuple):
 
 
 @functools.lru_cache(256)
-def taps(size: int, resized: int, method: str = "lanczos3") -> Taps:
-    """The taps that take an axis of `size` to `resized`, in TensorFlow's float32 arithmetic."""
-    step = f32(1) / (f32(resized) / f32(size))
-    stretch = max(step, f32(1))
-    reach = f32(_RADIUS[method]) * stretch
-    centres = (np.arange(resized, dtype=f32) + f32(0.5)) * step
-    firsts = np.ceil(centres - reach - f32(0.5)).clip(0, size - 1).astype(np.int64)
-    lasts = np.floor(centres + reach - f32(0.5)).clip(0, size - 1).astype(np.int64)
-    count = int((lasts - firsts).max()) + 1
+def compute_taps(size: int, new_size: int, method: str = "lanczos3") -> Taps:
+    """Return the taps that take an axis of `size` to `new_size`."""
+    step = f32(1) / (f32(new_size) / f32(size))
+    filter_scale = max(step, f32(1))  # Shrinking widens the filter, which is what antialiases.
+    radius = f32(_RADIUS_OF_METHOD[method]) * filter_scale
+    centres = (np.arange(new_size, dtype=f32) + f32(0.5)) * step
+    firsts = np.ceil(centres - radius - f32(0.5)).clip(0, size - 1).astype(np.int64)
+    lasts = np.floor(centres + radius - f32(0.5)).clip(0, size - 1).astype(np.int64)
+    num_taps = int((lasts - firsts).max()) + 1
     # Every output has as many taps, so those near the end start earlier, with weights of 0.
-    sources = np.minimum(firsts, size - count)[:, None] + np.arange(count)
-    x = np.abs((sources.astype(f32) + f32(0.5) - centres[:, None]) * (f32(1) / stretch))
-    weights = _lanczos3(x) if method == "lanczos3" else np.maximum(f32(1) - x, f32(0))
-    weights *= (firsts[:, None] <= sources) & (sources <= lasts[:, None])
-    return Taps(sources[:, 0].copy(), weights * (f32(1) / weights.cumsum(axis=1)[:, -1:]))
+    sources = np.minimum(firsts, size - num_taps)[:, None] + np.arange(num_taps)
+    offsets = sources.astype(f32) + f32(0.5) - centres[:, None]
+    distances = np.abs(offsets * (f32(1) / filter_scale))
+    weights = _lanczos3(distances) if method == "lanczos3" else _triangle(distances)
+    is_in_reach = (firsts[:, None] <= sources) & (sources <= lasts[:, None])
+    weights *= is_in_reach
+    totals = weights.cumsum(axis=1)[:, -1:]  # Unlike `sum`, it adds from left to right.
+    return Taps(sources[:, 0].copy(), weights * (f32(1) / totals))
 
 
-def _lanczos3(x: Floats) -> Floats:
-    pi, away = f32(np.pi), np.maximum(x, f32(1e-3))
-    wave = f32(3) * np.sin(pi * away) * np.sin(pi * away / f32(3)) / (pi * pi * away * away)
-    return np.where(x > 3, f32(0), np.where(x <= f32(1e-3), f32(1), wave))
+def _lanczos3(distances: Floats) -> Floats:
+    pi = f32(np.pi)
+    x = np.maximum(distances, _NEARLY_ZERO)  # It avoids dividing by 0.
+    weights = f32(3) * np.sin(pi * x) * np.sin(pi * x / f32(3)) / (pi * pi * x * x)
+    weights = np.where(distances <= _NEARLY_ZERO, f32(1), weights)
+    return np.where(distances > 3, f32(0), weights)
+
+
+def _triangle(distances: Floats) -> Floats:
+    weights: Floats = np.maximum(f32(1) - distances, f32(0))
+    return weights
 
 
 def resized(image: Array, size: tuple[int, int], method: str) -> Array:
-    """An image of any dtype, whose first two axes get this size. Integers are rounded once."""
+    """Resize the first two axes of an image of any dtype. Integers are rounded once, at the end."""
     values = image.astype(f32)
-    for length in size:
-        firsts, weights = taps(len(values), length, method)
-        weights = weights.reshape(*weights.shape, *[1] * (values.ndim - 1))
+    for new_length in size:  # Resize the first axis, and then swap it with the second.
+        firsts, weights = compute_taps(len(values), new_length, method)
+        other_axes = [1] * (values.ndim - 1)
+        weights = weights.reshape(*weights.shape, *other_axes)
         total = values[firsts] * weights[:, 0]
         for tap in range(1, weights.shape[1]):
             total += values[firsts + tap] * weights[:, tap]

@@ -1,12 +1,13 @@
-"""TensorFlow's antialiased resizing of a colour image, in float32, eight values at a time.
+"""The kernel for TensorFlow's antialiased resizing of a colour image, eight floats at a time.
 
-Eight rows of the result are made together. Going down, a vector is eight neighbours in a row.
-Those rows are then transposed, so that going across, a vector is one column of all eight.
+An output value is a weighted sum of source values, its taps. Eight rows of the result, a strip, are
+made together. In the vertical pass, a vector is eight neighbours in a row. The strip is then
+transposed, so that in the horizontal pass, a vector is one column of all eight rows.
+
+A pixel is an int32. A row of floats has a red, a green and a blue vector for each eight pixels.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tfbridge.arrays import Bytes, Floats, Ints
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.primitives.vectors import (
     LANES,
+    Vector,
     cast,
     load,
     load_columns,
@@ -22,98 +24,9 @@ from tfbridge.backends.numba.primitives.vectors import (
     store_colours,
 )
 from tfbridge.images.augment.kernels.channels import Image, clamped, split_floats
-from tfbridge.images.resizing.filters import taps
+from tfbridge.images.resizing.filters import compute_taps
 
 _ROUNDING = np.float32(1 << 23)  # Adding it leaves no bits for a fraction, and rounds half to even.
-
-
-def resize(rgba: Bytes, out: Bytes) -> None:
-    """As `python.lanczos.resize`, to the same values. Both images must be contiguous."""
-    (height, width), (new_height, new_width) = rgba.shape[:2], out.shape[:2]
-    image, rows = np.ndarray((height, width), np.int32, rgba), out.reshape(new_height, -1)
-    if (height, width) == (new_height, new_width):
-        _copy(image, rows)
-    else:
-        _resize(image, *taps(height, new_height), *taps(width, new_width), rows)
-
-
-@helper(inline=True)
-def _padded(size: int) -> int:
-    return (size + LANES - 1) // LANES * LANES
-
-
-@helper()
-def _to_floats(row: Image, spare: Image, out: Floats, at: int) -> None:
-    """Write each eight pixels of a row as three vectors, one for each channel."""
-    whole = len(row) // LANES * LANES
-    for x in range(whole, len(row)):
-        spare[x - whole] = row[x]
-    for x in range(0, len(row), LANES):
-        channels = split_floats(load(row, x) if x < whole else load(spare, x - whole))
-        for channel in range(3):
-            store(out, at + 3 * x + channel * LANES, channels[channel])
-
-
-@helper()
-def _down(rows: Floats, starts: Ints, weights: Floats, stride: int, out: Floats, at: int) -> None:
-    zero = repeated(np.float32(0))
-    for x in range(0, stride, 3 * LANES):
-        red = green = blue = zero
-        for tap in range(len(weights)):
-            place, weight = starts[tap] + x, weights[tap]
-            red += load(rows, place) * weight
-            green += load(rows, place + LANES) * weight
-            blue += load(rows, place + 2 * LANES) * weight
-        store(out, at + x, red)
-        store(out, at + x + LANES, green)
-        store(out, at + x + 2 * LANES, blue)
-
-
-@helper()
-def _transpose(strip: Floats, stride: int, last: int, out: Floats) -> None:
-    for x in range(0, stride, 3 * LANES):
-        for channel in range(3):
-            columns = load_columns(strip, x + channel * LANES, stride, last)
-            for column in range(LANES):
-                store(out, LANES * (x + 3 * column + channel), columns[column])
-
-
-@helper(inline=True)
-def _level(values: Any) -> Any:
-    return cast(clamped(values) + _ROUNDING - _ROUNDING, np.int32)
-
-
-@helper()
-def _across(columns: Floats, firsts: Ints, weights: Floats, out: Image) -> None:
-    zero = repeated(np.float32(0))
-    for x in range(len(firsts)):
-        red = green = blue = zero
-        place = 3 * LANES * firsts[x]
-        for tap in range(weights.shape[1]):
-            weight = weights[x, tap]
-            red += load(columns, place) * weight
-            green += load(columns, place + LANES) * weight
-            blue += load(columns, place + 2 * LANES) * weight
-            place += 3 * LANES
-        store(out, LANES * x, _level(red) | _level(green) << 8 | _level(blue) << 16)
-
-
-@helper()
-def _write(row: Image, out: Bytes) -> None:
-    """Write a row of pixels as three or four bytes each."""
-    whole = len(row) // LANES * LANES
-    if len(out) == 4 * len(row):
-        words = out.view(np.int32)
-        for x in range(len(row)):
-            words[x] = row[x]
-        return
-    for x in range(0, whole, LANES):
-        store_colours(out, 3 * x, load(row, x))
-    for x in range(whole, len(row)):
-        for channel in range(3):
-            out[3 * x + channel] = row[x] >> 8 * channel
-
-
 _USES = [
     "backends/numba/primitives/pointers",
     "backends/numba/primitives/vectors",
@@ -121,10 +34,114 @@ _USES = [
 ]
 
 
+def resize(rgba: Bytes, out: Bytes) -> None:
+    """Resize an RGBA image into `out`, which has three or four channels. Both must be contiguous.
+
+    The colours equal those of `lanczos_reference.resize`.
+    """
+    height, width, _ = rgba.shape
+    new_height, new_width, _ = out.shape
+    image = np.ndarray((height, width), np.int32, rgba)
+    out_rows = out.reshape(new_height, -1)
+    if (height, width) == (new_height, new_width):
+        _copy(image, out_rows)
+    else:
+        tops, row_weights = compute_taps(height, new_height)
+        lefts, column_weights = compute_taps(width, new_width)
+        _resize(image, tops, row_weights, lefts, column_weights, out_rows)
+
+
+@helper(inline=True)
+def _round_up_to_lanes(size: int) -> int:
+    return (size + LANES - 1) // LANES * LANES
+
+
+@helper()
+def _convert_to_floats(row: Image, tail: Image, out: Floats, start: int) -> None:
+    """Write a row of pixels as a row of floats. `tail` is room for its last, partial vector."""
+    tail_start = len(row) // LANES * LANES
+    for x in range(tail_start, len(row)):
+        tail[x - tail_start] = row[x]
+    for x in range(0, len(row), LANES):
+        pixels = load(row, x) if x < tail_start else load(tail, x - tail_start)
+        channels = split_floats(pixels)
+        for channel in range(3):
+            store(out, start + 3 * x + channel * LANES, channels[channel])
+
+
+@helper()
+def _resize_vertically(
+    rows: Floats, row_starts: Ints, weights: Floats, stride: int, out: Floats, start: int
+) -> None:
+    """Write the weighted sum of the rows of floats at `row_starts`."""
+    zero = repeated(np.float32(0))
+    for x in range(0, stride, 3 * LANES):
+        red = green = blue = zero
+        for tap in range(len(weights)):
+            index = row_starts[tap] + x
+            weight = weights[tap]
+            red += load(rows, index) * weight
+            green += load(rows, index + LANES) * weight
+            blue += load(rows, index + 2 * LANES) * weight
+        store(out, start + x, red)
+        store(out, start + x + LANES, green)
+        store(out, start + x + 2 * LANES, blue)
+
+
+@helper()
+def _transpose_strip(strip: Floats, stride: int, last_row: int, out: Floats) -> None:
+    """Write a red, a green and a blue vector for each column of a strip."""
+    for x in range(0, stride, 3 * LANES):
+        for channel in range(3):
+            columns = load_columns(strip, x + channel * LANES, stride, last_row)
+            for column in range(LANES):
+                store(out, LANES * (x + 3 * column + channel), columns[column])
+
+
+@helper(inline=True)
+def _round_to_level(values: Vector) -> Vector:
+    levels: Vector = cast(clamped(values) + _ROUNDING - _ROUNDING, np.int32)
+    return levels
+
+
+@helper()
+def _resize_horizontally(columns: Floats, lefts: Ints, weights: Floats, out: Image) -> None:
+    """Write a vector of pixels for each column of the result, from a transposed strip."""
+    zero = repeated(np.float32(0))
+    for x in range(len(lefts)):
+        red = green = blue = zero
+        index = 3 * LANES * lefts[x]
+        for tap in range(weights.shape[1]):
+            weight = weights[x, tap]
+            red += load(columns, index) * weight
+            green += load(columns, index + LANES) * weight
+            blue += load(columns, index + 2 * LANES) * weight
+            index += 3 * LANES
+        pixels = _round_to_level(red) | (_round_to_level(green) << 8)
+        pixels |= _round_to_level(blue) << 16
+        store(out, LANES * x, pixels)
+
+
+@helper()
+def _write_row(row: Image, out: Bytes) -> None:
+    """Write a row of pixels as three or four bytes each, whichever fills `out`."""
+    tail_start = len(row) // LANES * LANES
+    if len(out) == 4 * len(row):
+        out_pixels = out.view(np.int32)
+        for x in range(len(row)):
+            out_pixels[x] = row[x]
+        return
+    for x in range(0, tail_start, LANES):
+        store_colours(out, 3 * x, load(row, x))
+    for x in range(tail_start, len(row)):
+        for channel in range(3):
+            out[3 * x + channel] = row[x] >> (8 * channel)
+
+
 @kernel("(int32[:, ::1], uint8[:, ::1])", uses=_USES)
 def _copy(image: Image, out: Bytes) -> None:
     for y in range(len(out)):
-        _write(image[y], out[y])
+        _write_row(image[y], out[y])
 
 
 @kernel(
@@ -132,28 +149,41 @@ def _copy(image: Image, out: Bytes) -> None:
     uses=_USES,
 )
 def _resize(
-    image: Image, tops: Ints, down: Floats, lefts: Ints, across: Floats, out: Bytes
+    image: Image, tops: Ints, row_weights: Floats, lefts: Ints, column_weights: Floats, out: Bytes
 ) -> None:
-    stride, count, new_width = 3 * _padded(image.shape[1]), down.shape[1], _padded(len(lefts))
-    ring, starts = np.empty(count * stride, np.float32), np.empty(count, np.int64)  # Source rows.
-    strip, columns = np.empty(LANES * stride, np.float32), np.empty(LANES * stride, np.float32)
-    results, lines = np.zeros(LANES * new_width, np.int32), np.empty(LANES * new_width, np.int32)
-    spare, done = np.zeros(LANES, np.int32), 0
-    for top in range(0, len(tops), LANES):
-        rows = min(len(tops) - top, LANES)
-        for row in range(rows):
-            first = tops[top + row]
-            for source in range(max(done, first), first + count):
-                _to_floats(image[source], spare, ring, source % count * stride)
-            done, slot = first + count, first % count
-            for tap in range(count):
-                starts[tap] = (slot + tap - count * (slot + tap >= count)) * stride
-            _down(ring, starts, down[top + row], stride, strip, row * stride)
-        _transpose(strip, stride, rows - 1, columns)
-        _across(columns, lefts, across, results)
-        for x in range(0, new_width, LANES):
-            block = load_columns(results, LANES * x, np.int64(LANES), np.int64(LANES))
+    """Resize an image. `tops` and `lefts` are the first taps of each output row and column."""
+    stride = 3 * _round_up_to_lanes(image.shape[1])
+    num_taps = row_weights.shape[1]
+    padded_width = _round_up_to_lanes(len(lefts))
+    # The latest source rows as floats. Row y is number y % num_taps.
+    ring = np.empty(num_taps * stride, np.float32)
+    row_starts = np.empty(num_taps, np.int64)
+    strip = np.empty(LANES * stride, np.float32)
+    columns = np.empty(LANES * stride, np.float32)
+    out_columns = np.zeros(LANES * padded_width, np.int32)
+    out_rows = np.empty(LANES * padded_width, np.int32)
+    tail = np.zeros(LANES, np.int32)
+    next_source = 0
+    for strip_top in range(0, len(tops), LANES):
+        num_rows = min(len(tops) - strip_top, LANES)
+        for row in range(num_rows):
+            first_source = tops[strip_top + row]
+            for source in range(max(next_source, first_source), first_source + num_taps):
+                _convert_to_floats(image[source], tail, ring, source % num_taps * stride)
+            next_source = first_source + num_taps
+            first_in_ring = first_source % num_taps
+            for tap in range(num_taps):
+                in_ring = first_in_ring + tap
+                wrap = num_taps if in_ring >= num_taps else 0
+                row_starts[tap] = (in_ring - wrap) * stride
+            weights = row_weights[strip_top + row]
+            _resize_vertically(ring, row_starts, weights, stride, strip, row * stride)
+        _transpose_strip(strip, stride, num_rows - 1, columns)
+        _resize_horizontally(columns, lefts, column_weights, out_columns)
+        # Transpose the result back into rows.
+        for x in range(0, padded_width, LANES):
+            block = load_columns(out_columns, LANES * x, np.int64(LANES), np.int64(LANES))
             for row in range(LANES):
-                store(lines, row * new_width + x, block[row])
-        for row in range(rows):
-            _write(lines[row * new_width :][: len(lefts)], out[top + row])
+                store(out_rows, row * padded_width + x, block[row])
+        for row in range(num_rows):
+            _write_row(out_rows[row * padded_width :][: len(lefts)], out[strip_top + row])

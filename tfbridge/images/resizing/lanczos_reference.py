@@ -1,4 +1,4 @@
-"""The reference for resizing a colour image with Lanczos3."""
+"""The reference for resizing a colour image with Lanczos3, in NumPy."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from tfbridge.images.resizing.filters import resized
 
 
 def resize(rgba: Bytes, out: Bytes) -> None:
-    """Fill the first three channels of `out`, which has three or four, from an RGBA image."""
-    colours, size = rgba[..., :3], (out.shape[0], out.shape[1])
-    out[..., :3] = colours if rgba.shape[:2] == size else resized(colours, size, "lanczos3")
+    """Resize an RGBA image into the first three channels of `out`, which has three or four."""
+    rgb = rgba[..., :3]
+    height, width, _ = out.shape
+    if rgba.shape[:2] != (height, width):
+        rgb = resized(rgb, (height, width), "lanczos3")
+    out[..., :3] = rgb
