@@ -9,15 +9,22 @@ from tfbridge.backends.numba.jit import kernel
 
 
 @kernel("(int64[::1], int64[::1], int64, int64, int64[::1], int64[::1])")
-def number(ids: Ints, lengths: Ints, eos: int, ignored: int, positions: Ints, labels: Ints) -> None:
-    first = 0
+def number(
+    ids: Ints, lengths: Ints, eos: int, ignored_label: int, positions: Ints, labels: Ints
+) -> None:
+    """Write each token's position in its document, and `ignored_label` as each first label.
+
+    The arrays hold rows of these `lengths`, end to end. A document ends with its row or an `eos`.
+    """
+    row_start = 0
     for length in lengths:
-        if not 0 <= length <= min(len(ids), len(positions), len(labels)) - first:
+        if not 0 <= length <= min(len(ids), len(positions), len(labels)) - row_start:
             raise IndexError("a row is outside the tokens")
         position = 0
-        for token in range(u64(first), u64(first + length)):
+        # Unsigned indices spare Numba's handling of negative ones.
+        for token in range(u64(row_start), u64(row_start + length)):
             positions[token] = position
             if position == 0:
-                labels[token] = ignored
+                labels[token] = ignored_label
             position = 0 if ids[token] == eos else position + 1
-        first += length
+        row_start += length

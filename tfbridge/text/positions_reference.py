@@ -1,4 +1,4 @@
-"""Numbering the tokens of packed documents, in NumPy."""
+"""The reference for numbering the tokens of packed documents, in NumPy."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import numpy as np
 from tfbridge.arrays import Ints, run_bounds
 
 
-def number(ids: Ints, lengths: Ints, eos: int, ignored: int, positions: Ints, labels: Ints) -> None:
-    """Write each token's position in its document, and `ignored` as each one's first label.
+def number(
+    ids: Ints, lengths: Ints, eos: int, ignored_label: int, positions: Ints, labels: Ints
+) -> None:
+    """Write each token's position in its document, and `ignored_label` as each first label.
 
     The arrays hold rows of these `lengths`, end to end. A document ends with its row or an `eos`.
     """
-    cuts = np.union1d(run_bounds(lengths), np.flatnonzero(ids == eos) + 1)
-    positions[...] = np.arange(len(ids)) - np.repeat(cuts[:-1], np.diff(cuts))
-    labels[cuts[:-1]] = ignored
+    document_bounds = np.union1d(run_bounds(lengths), np.flatnonzero(ids == eos) + 1)
+    document_starts = document_bounds[:-1]
+    positions[...] = np.arange(len(ids)) - np.repeat(document_starts, np.diff(document_bounds))
+    labels[document_starts] = ignored_label
