@@ -14,17 +14,12 @@ from typing import Any, TypeVar
 RESTORE = "Copy or write the file again."
 CHANGED = "the input changed while it was read. Run the command again."
 
-Self = TypeVar("Self", bound="TFBridgeError")
+Error = TypeVar("Error", bound="TFBridgeError")
 Advised = TypeVar("Advised", bound="ErrorWithAdvice")
 
 
 class TFBridgeError(Exception):
     """The base of every error that tfbridge raises."""
-
-    def within(self: Self, location: str) -> Self:
-        """Put a location, such as a record or a feature, in front of the message. Return self."""
-        self.args = (f"{location}: {self}",)
-        return self
 
 
 class CorruptRecordError(TFBridgeError):
@@ -75,10 +70,6 @@ class ErrorWithAdvice(TFBridgeError):
     def set_advice(self, advice: str) -> None:
         """Replace the advice in the message."""
         self.args = (f"{self.problem} {advice}{self.hint}",)
-
-    def within(self: Advised, location: str) -> Advised:
-        self.problem = f"{location}: {self.problem}"
-        return super().within(location)
 
 
 class WrongDtype(ErrorWithAdvice, FeatureError):
@@ -134,7 +125,15 @@ class RowError(Exception):
 
     def at(self, where: str) -> TFBridgeError:
         """Return the error for users, with the record's location in front of its message."""
-        return self.error.within(where)
+        return prefix_message(self.error, where)
+
+
+def prefix_message(error: Error, location: str) -> Error:
+    """Put a location, such as a record or a feature, in front of an error's message. Return it."""
+    error.args = (f"{location}: {error}",)
+    if isinstance(error, ErrorWithAdvice):
+        error.problem = f"{location}: {error.problem}"
+    return error
 
 
 @contextlib.contextmanager
@@ -162,7 +161,7 @@ def add_location(error: Exception, location: str, doing: str) -> None:
     The error keeps its type, because the user may be catching it.
     """
     if isinstance(error, TFBridgeError):
-        error.within(location)
+        prefix_message(error, location)
     elif hasattr(error, "add_note"):  # Python 3.11 and later.
         error.add_note(f"while {doing} {location}")
 

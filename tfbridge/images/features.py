@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tfbridge.errors import prefix_message
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, RowError
 from tfbridge.example.specs import FixedLen
@@ -98,7 +99,7 @@ def name_feature_in_errors(key: str) -> Iterator[None]:
     try:
         yield
     except RowError as failure:
-        raise RowError(failure.row, failure.error.within(f"feature {key!r}")) from None
+        raise RowError(failure.row, prefix_message(failure.error, f"feature {key!r}")) from None
 
 
 def decode_each(decode: Callable[[memoryview], Any], stored: Field) -> Array:

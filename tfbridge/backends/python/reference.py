@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tfbridge.errors import prefix_message
 from tfbridge import limits
 from tfbridge.arrays import Array
 from tfbridge.backends.protocols import Column, StepColumn
@@ -224,7 +225,7 @@ def _read_values(data: memoryview, key: str, feature: Span, dtypes: dict[str, st
             raise _wrong_dtype_error(key, expected, dtype, is_null)
         return decode.list_values(data, dtype, lists)
     except CorruptRecordError as error:
-        raise error.within(f"feature {key!r}") from None
+        raise prefix_message(error, f"feature {key!r}") from None
 
 
 def _wrong_dtype_error(key: str, expected: str, found: str, is_null: bool) -> WrongDtype:

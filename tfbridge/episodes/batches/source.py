@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfbridge.errors import prefix_message
 from tfbridge.arrays import Ints, run_bounds, run_index
 from tfbridge.episodes.batches.windows import FramePositions, Windows, WindowSpec
 from tfbridge.episodes.cells import CellReader, is_in_shard, ranges_of
@@ -152,7 +153,7 @@ class _FrameReader:
         except RowError as failure:
             row = int(rows[failure.row])
             first_frame = int(np.argwhere(shown_rows == row)[0, 0])
-            error = failure.error.within(table.describe_value(spec.key, row))
+            error = prefix_message(failure.error, table.describe_value(spec.key, row))
             raise RowError(first_frame, error) from None
         return dict(zip(rows.tolist(), values))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tfbridge.errors import prefix_message
 from tfbridge.arrays import Array, Ints, Mask, UInts, object_array
 from tfbridge.backends.selection import Backend
 from tfbridge.episodes.batches.image_options import ImageOptions
@@ -130,7 +131,7 @@ class ValueDecoder:
                 self._decode_value(reader_numbers[position], stored[row], out, slots[position])
             except (CorruptRecordError, FeatureError) as error:
                 location = table.describe_value(self._key, row)
-                raise RowError(position, error.within(location)) from None
+                raise RowError(position, prefix_message(error, location)) from None
 
     def _decode_value(self, reader_number: int, data: memoryview, out: Array, slot: int) -> None:
         reader = self._spec.readers[reader_number]

@@ -6,12 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import Union
 
+from tfbridge.example.encoded import RawArray
 from tfbridge.example.encoded import EncodedImage, SerializedTensor
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.tools.inspect.summaries import FeatureSummary, SampleSummary
 from tfbridge.tools.specs import PLAIN, encoded_spec, feature_spec, key_source, spec_line
 
-_Spec = Union[FixedLen, VarLen, FeatureList, EncodedImage, SerializedTensor]
+_Spec = Union[FixedLen, VarLen, FeatureList, EncodedImage, RawArray, SerializedTensor]
 
 _DEFAULT_FOR_NULLS = {"int64": -1, "float32": math.nan}
 
