@@ -20,11 +20,8 @@ ALONE := tests/pipeline/test_leaving_early.py
 PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
-BENCHMARKS := benchmark $(addprefix benchmark-,against bounds cold-disk converting \
-	converting-against files footprint frames gpu loader scale tfds tools views)
-
 .PHONY: demo test test-slow test-integration test-frameworks test-horovod test-newest test-install \
-	test-gpu lint fuzz kernels $(BENCHMARKS)
+	test-gpu lint fuzz benchmark
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
@@ -67,70 +64,16 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Or the reference would stand in for them in the first rounds.
-$(BENCHMARKS): kernels
-
-kernels: .venv/.dev
-	$(BIN)/python -m tfbridge compile
-
-benchmark: .venv/.integration $(JPEGTRAN)
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark IMAGES=path))
-	$(BIN)/python benchmarks/compare.py "$(IMAGES)" $(ARGS)
-
-benchmark-footprint: .venv/.integration $(JPEGTRAN)
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-footprint IMAGES=path))
-	$(BIN)/python benchmarks/footprint.py "$(IMAGES)" $(ARGS)
-
-benchmark-loader: .venv/.dev
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-loader IMAGES=path))
-	$(BIN)/python benchmarks/loader.py "$(IMAGES)" $(ARGS)
-
-benchmark-against: .venv/.dev $(JPEGTRAN)
-	$(if $(and $(OTHER),$(IMAGES)),,$(error Run make benchmark-against OTHER=checkout IMAGES=path))
-	$(BIN)/python benchmarks/against.py "$(OTHER)" "$(IMAGES)" $(ARGS)
-
-benchmark-bounds: .venv/.dev
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-bounds IMAGES=path))
-	$(BIN)/python benchmarks/bounds.py "$(IMAGES)"
-
-benchmark-cold-disk: .venv/.dev
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-cold-disk IMAGES=path))
-	$(BIN)/python benchmarks/cold_disk.py "$(IMAGES)" $(ARGS)
-
-benchmark-gpu: .venv/.dev
-	$(BIN)/python benchmarks/gpu.py $(if $(IMAGES),"$(IMAGES)") $(ARGS)
-
-benchmark-frames: .venv/.dev
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-frames IMAGES=path))
-	$(BIN)/python benchmarks/frames.py "$(IMAGES)" $(ARGS)
-
-benchmark-tfds: .venv/.dev
-	$(BIN)/python benchmarks/small_images.py $(ARGS)
-
-benchmark-views: .venv/.dev
-	$(BIN)/python benchmarks/views.py $(ARGS)
-	$(BIN)/python benchmarks/raw_arrays.py $(ARGS)
-
-benchmark-scale: .venv/.integration
-	$(if $(IMAGES),,$(error Name a folder of JPEGs: make benchmark-scale IMAGES=path))
-	scripts/loopback-only $(BIN)/python benchmarks/scale.py "$(IMAGES)" $(ARGS)
-
-benchmark-files: .venv/.dev
-	$(BIN)/python benchmarks/many_files.py $(ARGS)
-
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python fuzz/run.py $(ARGS)
 
-benchmark-tools: .venv/.integration
-	$(BIN)/python benchmarks/tools.py $(ARGS)
+benchmark: benchmark-compare
 
-benchmark-converting: .venv/.dev
-	$(BIN)/python benchmarks/converting.py $(ARGS)
-
-benchmark-converting-against: .venv/.dev
-	$(if $(OTHER),,$(error Run make benchmark-converting-against OTHER=checkout))
-	$(BIN)/python benchmarks/converting_against.py "$(OTHER)" $(ARGS)
+# `python benchmarks/run.py` lists the names. Only the tokenizer of `converting` needs the network.
+benchmark-%: .venv/.integration $(JPEGTRAN)
+	$(if $(filter converting%,$*),,scripts/loopback-only) $(BIN)/python benchmarks/run.py $* \
+		$(if $(IMAGES),--images "$(IMAGES)") $(if $(OTHER),--other "$(OTHER)") $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

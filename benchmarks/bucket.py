@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
 
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "test-key-id",
@@ -20,16 +19,19 @@ CREDENTIALS = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+_POLL_SECONDS = 0.02  # How soon the proxy notices that it should stop.
 
 
 @contextlib.contextmanager
 def s3_server() -> Iterator[int]:
-    """Gives its port."""
+    """Run moto's S3 server, and yield its port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env={**os.environ, **CREDENTIALS}, **quiet) as server:
+    environment = {**os.environ, **CREDENTIALS}
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
         try:
             while server.poll() is None:
                 with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
@@ -43,31 +45,34 @@ def s3_server() -> Iterator[int]:
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault` gets a method and a path, and gives None, a status, "drop" or "cut"."""
+    """Forward requests to the server at port `upstream`, each after `delay` seconds.
+
+    `fault` is called with each request's method and path. It returns None to serve the request,
+    a status to answer with, "drop" to hang up, or "cut" to hang up halfway through the body.
+    """
 
     request_queue_size = 128
 
     def __init__(self, upstream: int, delay: float = 0.0) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.upstream, self.delay, self.url = (
-            upstream,
-            delay,
-            f"http://127.0.0.1:{self.server_port}",
-        )
-        self.fault: Callable[[str, str], Any] = lambda *_: None
+        self.upstream = upstream
+        self.delay = delay
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.fault: Callable[[str, str], int | str | None] = lambda *_: None
         self.served: list[tuple[str, str, int]] = []  # Method, path and bytes.
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(_POLL_SECONDS,), daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
         self.server_close()
 
-    def handle_error(self, *_: Any) -> None:
-        """Clients hang up on purpose."""
+    def handle_error(self, *_: object) -> None:
+        """Print nothing, because clients hang up on purpose."""
 
 
 class _Handler(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
     server: Proxy
 
     def forward(self) -> None:
@@ -75,20 +80,24 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(self.server.delay)
         fault = self.server.fault(self.command, self.path)
         if isinstance(fault, int):
-            return self.reply(fault, [("Content-Length", "0")], b"")
+            self.reply(fault, [("Content-Length", "0")], b"")
+            return
         self.close_connection = fault is not None
         if fault == "drop":
-            return None
-        with contextlib.closing(
-            http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-        ) as s3:
-            headers = {k: v for k, v in self.headers.items() if k.lower() != "expect"}
+            return
+        headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+        s3 = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+        with contextlib.closing(s3):
             s3.request(self.command, self.path, sent, headers)
             answer = s3.getresponse()
             body = answer.read()
         self.server.served.append((self.command, self.path, len(body)))
-        kept = [pair for pair in answer.getheaders() if pair[0].lower() != "connection"]
-        return self.reply(answer.status, kept, body[: len(body) // 2] if fault else body)
+        kept = [
+            (name, value) for name, value in answer.getheaders() if name.lower() != "connection"
+        ]
+        if fault:
+            body = body[: len(body) // 2]
+        self.reply(answer.status, kept, body)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
@@ -99,5 +108,5 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def log_message(self, *_: Any) -> None:
+    def log_message(self, *_: object) -> None:
         pass

@@ -3,7 +3,7 @@
     make test-gpu [PYTHON=python3] [IMAGES=folder/of/jpegs]
 
 It runs this checkout with the packages that this Python has, and installs and downloads nothing.
-Options that are not listed here go to benchmarks/gpu.py.
+Options that are not listed here go to `benchmarks/run.py gpu`.
 """
 
 # Only the standard library is imported here, so that whatever else is missing can be named.
@@ -51,7 +51,7 @@ print(f"{torch.cuda.get_device_name()}, {versions}")
 
 
 def holds_cuda_tests(path: Path) -> bool:
-    """Whether a file names the `cuda` mark, or a fixture that has it.
+    """Return whether a file names the `cuda` mark, or a fixture that has it.
 
     Other files are not even imported, as many need packages that a GPU machine may lack.
     """
@@ -63,19 +63,23 @@ def holds_cuda_tests(path: Path) -> bool:
 
 
 def _takes_cuda_fixture(function: ast.FunctionDef) -> bool:
-    is_run_by_pytest = function.name.startswith("test") or function.decorator_list
-    return bool(is_run_by_pytest and CUDA_FIXTURES & {own.arg for own in function.args.args})
+    is_run_by_pytest = function.name.startswith("test") or bool(function.decorator_list)
+    parameters = {parameter.arg for parameter in function.args.args}
+    return is_run_by_pytest and not CUDA_FIXTURES.isdisjoint(parameters)
 
 
 def require_packages() -> None:
     if sys.version_info < (3, 9):  # noqa: UP036
         sys.exit("error: this needs Python 3.9 or later. Name one: make test-gpu PYTHON=path")
-    if missing := [own for name, own in PACKAGES.items() if not importlib.util.find_spec(name)]:
+    missing = [
+        package for module, package in PACKAGES.items() if not importlib.util.find_spec(module)
+    ]
+    if missing:
         command = shlex.join([sys.executable, "-m", "pip", "install", *missing])
         sys.exit(f"error: this Python lacks {', '.join(missing)}. Run:\n    {command}")
 
 
-def outcome(arguments: list[str], seconds: float) -> str:
+def run_python(arguments: list[str], seconds: float) -> str:
     """Run Python on this checkout, and say how it ended. Nothing that it started outlives it."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     settings = {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -103,7 +107,7 @@ def main() -> None:
     args, for_benchmark = parser.parse_known_args()
     deadline = time.monotonic() + args.limit
 
-    def left() -> float:
+    def seconds_left() -> float:
         return max(deadline - time.monotonic(), 0)
 
     require_packages()
@@ -111,19 +115,28 @@ def main() -> None:
         sys.exit(f"error: {args.images} is not a folder. Name a folder of JPEGs, or drop IMAGES.")
     if args.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif (found := outcome(["-c", DESCRIBE_GPU], left())) != "ok":
-        sys.exit(f"Finding a GPU: {found}")
+    else:
+        outcome = run_python(["-c", DESCRIBE_GPU], seconds_left())
+        if outcome != "ok":
+            sys.exit(f"Finding a GPU: {outcome}")
 
-    files = [str(own) for own in sorted(ROOT.glob("tests/**/test_*.py")) if holds_cuda_tests(own)]
+    test_files = sorted(ROOT.glob("tests/**/test_*.py"))
+    files = [str(path) for path in test_files if holds_cuda_tests(path)]
     tests = ["-m", "pytest", "-q", "-m", "cuda", "-p", "no:cacheprovider", *files]
-    benchmark = ["benchmarks/gpu.py", *([str(args.images.resolve())] if args.images else [])]
-    benchmark += ["--rounds", "3", "--seconds", "1", "--device", "cpu" if args.rehearse else "cuda"]
-    results = {"CUDA tests": outcome(tests, TESTS_SHARE * left())}
-    results["Benchmark"] = outcome([*benchmark, *for_benchmark], left())
-    print("\nThis was a rehearsal: nothing ran on a GPU." if args.rehearse else "")
+    benchmark = ["benchmarks/run.py", "gpu", "--rounds", "3", "--seconds", "1"]
+    if args.images:
+        benchmark += ["--images", str(args.images.resolve())]
+    if args.rehearse:
+        benchmark += ["--device", "cpu"]
+    results = {"CUDA tests": run_python(tests, TESTS_SHARE * seconds_left())}
+    results["Benchmark"] = run_python([*benchmark, *for_benchmark], seconds_left())
+    print()
+    if args.rehearse:
+        print("This was a rehearsal: nothing ran on a GPU.")
     for name, result in results.items():
         print(f"{name}: {result}")
-    sys.exit(set(results.values()) != {"ok"})
+    if set(results.values()) != {"ok"}:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Writers of the data that the benchmarks read."""

@@ -1,0 +1,1 @@
+"""How the benchmarks measure: child processes, interleaved rounds and clocks."""

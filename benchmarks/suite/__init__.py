@@ -1,0 +1,1 @@
+"""The benchmarks, one in each module. Each has a function `run`, which run.py calls."""
