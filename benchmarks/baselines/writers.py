@@ -51,6 +51,7 @@ def write_windows_with_tensorflow(source: str, directory: str) -> float:
 
 def convert_with_tensorflow(source: str | Path, output: str) -> float:
     """Write an Example for each row of a Parquet file."""
+    import pyarrow.compute  # Or the first cast would import it, on the clock.
     import pyarrow.parquet
     import tensorflow as tf
 
