@@ -20,19 +20,22 @@ ALONE := tests/pipeline/test_leaving_early.py
 PARALLEL := --numprocesses 2 --dist loadfile --ignore $(ALONE)
 suite = $(if $(ARGS),$(1) $(ARGS),$(1) $(PARALLEL) && $(1) $(ALONE))
 
-.PHONY: demo test test-slow test-integration test-frameworks test-horovod test-newest test-install \
-	test-gpu lint fuzz benchmark
+.PHONY: demo test test-slow test-integration test-tensorflow test-frameworks test-horovod \
+	test-newest test-install test-gpu lint fuzz benchmark
 
 demo: .venv/.core
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
 
 test: .venv/.dev $(JPEGTRAN)
-	scripts/loopback-only $(BIN)/python -m pytest $(or $(ARGS),$(PARALLEL) -m 'not slow')
+	scripts/loopback-only $(BIN)/python -m pytest $(or $(ARGS),$(PARALLEL) --without-tensorflow -m 'not slow')
 
 test-slow: .venv/.dev $(JPEGTRAN)
-	$(call suite,scripts/loopback-only $(BIN)/python -m pytest -m slow)
+	$(call suite,scripts/loopback-only $(BIN)/python -m pytest --without-tensorflow -m slow)
 
-test-integration: test-frameworks test-horovod
+test-integration: test-tensorflow test-frameworks test-horovod
+
+test-tensorflow: .venv/.dev $(JPEGTRAN)
+	scripts/loopback-only $(BIN)/python -m pytest -m tensorflow $(or $(ARGS),$(PARALLEL))
 
 # The models are fetched first, because tests reach only loopback.
 test-frameworks: .venv/.integration $(JPEGTRAN)
@@ -45,12 +48,10 @@ test-frameworks: .venv/.integration $(JPEGTRAN)
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.
 test-horovod: .horovod/.ready $(JPEGTRAN)
 	PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest tests/with_horovod $(ARGS)
-	$(call suite,PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest \
-		--ignore tests/peers --without-tensorflow)
+	$(call suite,PATH="$(HOROVOD_BIN):$$PATH" scripts/loopback-only python -m pytest --without-tensorflow)
 
 test-newest: .newest/.ready $(JPEGTRAN)
-	$(call suite,scripts/loopback-only .newest/bin/python -m pytest \
-		--ignore tests/peers --without-tensorflow)
+	$(call suite,scripts/loopback-only .newest/bin/python -m pytest --without-tensorflow)
 
 test-install:
 	PYTHON="$(PYTHON)" scripts/check-installs

@@ -20,7 +20,6 @@ import simplejpeg
 from PIL import Image
 
 import tfbridge
-from tfbridge.images.codecs import png
 from tfbridge.backends.numba import framer as numba_framer
 from tfbridge.backends.numba import joining as numba_joining
 from tfbridge.backends.numba import parser as numba_parser
@@ -35,6 +34,7 @@ from tfbridge.features import encoded
 from tfbridge.features.fields import ImageCodecs, Leaf, Parsed, check_episodes, leaves_of
 from tfbridge.images.augment import augmenter
 from tfbridge.images.augment.drawing import code, operations
+from tfbridge.images.codecs import png
 from tfbridge.images.codecs import png_kernel as numba_png
 from tfbridge.images.codecs.decode import as_rgba, decode_as, decode_like_pillow, decode_with
 from tfbridge.images.codecs.jpeg_header import read_jpeg
@@ -46,7 +46,7 @@ from tfbridge.images.imagenet.rendering import render_encoded
 from tfbridge.records.format import framing, index, salvage
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.format.writer import framed
+from tfbridge.records.format.writer import frame_record
 from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
 from tfbridge.tools.windows.pickles import read_pickle
@@ -81,7 +81,7 @@ def outcome(action: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def frames_of(payload: bytes) -> Payloads:
-    buffer = np.frombuffer(bytearray(framed(payload)), np.uint8)
+    buffer = np.frombuffer(bytearray(frame_record(payload)), np.uint8)
     return Payloads(buffer, np.array([framing.HEADER.size]), np.array([len(buffer) - 4]))
 
 
@@ -156,14 +156,14 @@ def image_target(data: bytes, _: Path) -> None:
     ):
         outcome(decode_as, data, tfbridge.EncodedImage(channels, "uint16", like))
     out, spans = np.empty((1, 16, 24, 3), np.uint8), np.array([[0, len(data)]])
-    if numba_png.decode_alike(memoryview(bytearray(data)), spans, out)[0]:
+    if numba_png.decode_batch(memoryview(bytearray(data)), spans, out)[0]:
         assert (out[0] == whole[..., :3]).all()
     form = PixelFormat(4, True, "float32", np.zeros(3, "f4"), np.ones(3, "f4"))
     seeds = np.array([[len(data), 0]], np.uint64)
 
     def views_of(_: slice, sizes: Any) -> Any:
         crops = numba_pixels.sample_crops(sizes, np.empty((0, 4), "f4"), np.zeros(2, "i8"), seeds)
-        return views.cropped(crops, np.array([True]), form.side)
+        return views.training_specs(crops, np.array([True]), form.side)
 
     from_area, from_whole = np.empty((2, 1, 3, 4, 4), "f4")
     with contextlib.suppress(RowError):
@@ -209,7 +209,7 @@ def tfds_target(data: bytes, scratch: Path) -> None:
     with contextlib.suppress(TFBridgeError, RowError):
         found, sample = info.read_info(scratch), {"i": [np.ones(1, int)], "b": [[b""]]}
         outcome(splits.resolve, found, split.decode(errors="replace"))
-        outcome(old_layout.infer_features, found, sample, png.is_deep)
+        outcome(old_layout.infer_features, found, sample, png.is_16_bit)
         selection = Selection(
             features.read_features(found), None, len(split) % 7 == 6, lambda: sample
         )
@@ -218,7 +218,7 @@ def tfds_target(data: bytes, scratch: Path) -> None:
         fields = {}
         for leaf in leaves_of(tree):
             columns = numba_parser.parse(frames, leaf.specs, False)
-            codecs = ImageCodecs(decode_with, decode_as, numba_png.decode_alike)
+            codecs = ImageCodecs(decode_with, decode_as, numba_png.decode_batch)
             parsed = Parsed(frames, frames.buffer.data, columns, {}, codecs=codecs)
             fields[leaf] = leaf.read(parsed)
         check_episodes(tree, fields)
@@ -320,7 +320,7 @@ def pickle_seeds() -> list[bytes]:
 
 
 def framing_seeds() -> list[bytes]:
-    plain = b"".join(map(framed, [EXAMPLE, b"", framed(b"nested")]))
+    plain = b"".join(map(frame_record, [EXAMPLE, b"", frame_record(b"nested")]))
     return [plain, gzip.compress(plain) * 2, zlib.compress(plain), gzip.compress(plain, 0)]
 
 

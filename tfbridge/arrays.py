@@ -33,7 +33,7 @@ STORED_AS = {
 _CHUNK_ITEMS = 1 << 16  # Work on this many stays in the processor's cache.
 
 
-class Held(Protocol):
+class ImmutableArray(Protocol):
     """An immutable array, which may be in private or in shared memory."""
 
     @property
@@ -41,7 +41,7 @@ class Held(Protocol):
 
 
 # Builds an immutable array from a name, its number of items, and its chunks.
-Hold = Callable[[str, int, Iterable[Array]], Held]
+ArrayFactory = Callable[[str, int, Iterable[Array]], ImmutableArray]
 
 
 def storage_dtype(dtype: str) -> str:
@@ -65,7 +65,7 @@ def digest_of(parts: Iterable[Array]) -> str:
     return digest.hexdigest()[:32]
 
 
-def narrowest(largest: int) -> type[np.integer[Any]]:
+def index_dtype_for(largest: int) -> type[np.integer[Any]]:
     """Return uint32 if it can store the numbers from 0 to `largest`, and otherwise int64."""
     if largest < 2**32:
         return np.uint32

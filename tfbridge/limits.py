@@ -52,7 +52,7 @@ class Exceeded(CorruptRecordError):
     """The error for data over a limit. It names no file or record: a caller adds those."""
 
 
-def refusal(name: str, found: object) -> Exceeded:
+def exceeded_error(name: str, found: object) -> Exceeded:
     """Return the error that says the limit `name` was exceeded, and how to raise it."""
     return Exceeded(
         f"expected {name.replace('_', ' ')} of at most {current[name]}, found {found}. If the data "
@@ -63,4 +63,4 @@ def refusal(name: str, found: object) -> Exceeded:
 def require_pixels(height: int, width: int) -> None:
     """Raise `Exceeded` if an image of this size is over the `image_pixels` limit."""
     if height * width > current["image_pixels"]:
-        raise refusal("image_pixels", f"{height} x {width}")
+        raise exceeded_error("image_pixels", f"{height} x {width}")

@@ -19,8 +19,8 @@ from generating.robots import (
 )
 from tfbridge.backends.selection import Backend
 from tfbridge.episodes.index.codec import FrameIndexes
-from tfbridge.episodes.index.file_format import FrameIndex, Head
-from tfbridge.episodes.index.schema import CELL, IN_HEAP, NUMBERS, TEXT, columns_of
+from tfbridge.episodes.index.file_format import FrameIndex, IndexHeader
+from tfbridge.episodes.index.schema import CELL, IN_HEAP, NUMBERS, TEXT, index_columns
 from tfbridge.records.format.framing import OVERHEAD, header_for
 from tfbridge.records.format.shard import Shard
 from tfbridge.sidecars.store import sidecar_directories
@@ -41,7 +41,7 @@ def write_droid_index(directory: Path, index_dir: Path, num_shards: int) -> None
     """Write the metadata and sparse shards to `directory`, and their indexes to `index_dir`."""
     paths = write_metadata(directory, [EPISODES_PER_SHARD] * num_shards, _step_feature())
     features = read_features(read_info(locate(directory)))
-    columns = columns_of("robot", features)[0]
+    columns = index_columns("robot", features)[0]
     store = FrameIndexes(columns, Backend("python"), sidecar_directories(index_dir)).store
     index = _make_shard_index(columns)
     for path in paths:
@@ -76,9 +76,9 @@ def _make_shard_index(columns: Sequence[Any]) -> FrameIndex:
     entries = {}
     for column in columns:
         num_rows = EPISODES_PER_SHARD
-        if column.is_of_steps:
+        if column.is_per_step:
             num_rows *= STEPS
-        values = np.zeros(num_rows, column.held)
+        values = np.zeros(num_rows, column.entry_dtype)
         if column.kind == NUMBERS:
             values[...] = rng.normal(size=values.shape)
         elif column.kind == TEXT:
@@ -88,5 +88,5 @@ def _make_shard_index(columns: Sequence[Any]) -> FrameIndex:
         entries[column.key] = values
     bounds = np.arange(EPISODES_PER_SHARD + 1)
     lengths = np.full(EPISODES_PER_SHARD, STEPS)
-    head = Head(bounds * RECORD_BYTES, lengths, bounds * len(INSTRUCTION))
+    head = IndexHeader(bounds * RECORD_BYTES, lengths, bounds * len(INSTRUCTION))
     return FrameIndex(head, entries, np.frombuffer(INSTRUCTION * EPISODES_PER_SHARD, np.uint8))

@@ -125,7 +125,7 @@ def time_reader(path: str) -> float:
     from tfbridge.tools.windows.documents import Documents
 
     started = time.perf_counter()
-    for _ in Documents(None, None, True).in_json(path, JsonOptions()):
+    for _ in Documents(None, None, True).read_json_rows(path, JsonOptions()):
         pass
     return time.perf_counter() - started
 

@@ -14,7 +14,7 @@ from measuring.processes import in_new_process
 from measuring.rounds import interleaved, ratios, spread
 
 import tfbridge
-from tfbridge.records.format.writer import framed
+from tfbridge.records.format.writer import frame_record
 
 FILES = 100_000
 RECORD_BYTES = 10_000
@@ -34,7 +34,7 @@ def run(rounds: int = 5, only: Sequence[str] = ("plain", "gzip"), scale: float =
 def write_files(directory: Path, count: int, size: int, is_compressed: bool) -> None:
     directory.mkdir()
     for number in range(count):
-        data = framed({"id": number, "x": os.urandom(size)})
+        data = frame_record({"id": number, "x": os.urandom(size)})
         if is_compressed:
             data = gzip.compress(data, compresslevel=1)
         (directory / f"sample-{number}.tfrecord").write_bytes(data)

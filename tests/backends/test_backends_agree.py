@@ -22,7 +22,7 @@ SPECS = {key: VarLen(dtype) for key, dtype in DTYPES.items()}
 @pytest.fixture(params=BACKENDS)
 def parser(request, monkeypatch):
     monkeypatch.setattr(numpy_parser, "_MIN_BYTES", 0)
-    monkeypatch.setattr(numpy_parser, "_MIN_SPANS_A_STEP", 0)
+    monkeypatch.setattr(numpy_parser, "_MIN_SPANS_PER_STEP", 0)
     return Backend(request.param).parser()
 
 

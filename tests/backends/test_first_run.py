@@ -39,7 +39,7 @@ def cold(monkeypatch):
 
     monkeypatch.setattr(compiling, "load", load)
     monkeypatch.setattr(compiling, "_compilers", {})
-    monkeypatch.setattr(compiling, "_started", lambda _: False)
+    monkeypatch.setattr(compiling, "_start_compiler", lambda _: False)
     monkeypatch.setattr(compiling, "is_waiting", lambda: not Compiler.is_done)
     return Compiler
 
@@ -170,7 +170,7 @@ def test_a_host_has_one_compiler(tmp_path, monkeypatch):
     monkeypatch.setattr(compiling, "_compilers", {part: None})
     monkeypatch.setattr(compiling, "_awaited", set())
     monkeypatch.setattr(compiling, "_PROGRAM", "import time; time.sleep(600)")
-    other = compiling._started([part])  # As another worker's.
+    other = compiling._start_compiler([part])  # As another worker's.
     try:
         monkeypatch.setattr(compiling, "_spawn", lambda *arguments: spawned.append(arguments))
         assert compiling.is_waiting() and compiling.load_if_compiled(part) is None
@@ -182,7 +182,7 @@ def test_a_host_has_one_compiler(tmp_path, monkeypatch):
 
 
 def test_with_nowhere_to_keep_kernels_it_promises_nothing(monkeypatch, caplog):
-    monkeypatch.setattr(compiling, "_said", set())
+    monkeypatch.setattr(compiling, "_logged_notices", set())
     monkeypatch.setattr("numba.config.CACHE_LOCATOR_CLASSES", "", raising=False)
     monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
     assert jit.kernel("int64(int64)")(lambda number: number + 1)(1) == 2

@@ -160,7 +160,7 @@ def test_a_container_for_each_rank_is_not_divided(host):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has control groups")
 @pytest.mark.parametrize("controller", ["cpu", "cpuset", "memory"])
 def test_this_process_is_in_the_group_that_is_found_for_it(controller):
-    groups = cgroups.groups_of(controller)
+    groups = cgroups.group_directories(controller)
     if not groups:
         pytest.skip("no control groups are mounted")
-    assert str(os.getpid()) in cgroups.text_of(groups[0] / "cgroup.procs").split()
+    assert str(os.getpid()) in cgroups.read_kernel_file(groups[0] / "cgroup.procs").split()

@@ -142,7 +142,7 @@ def test_make_test_gpu_is_rehearsed_with_only_the_packages_that_it_names(tmp_pat
         text=True,
         check=True,
     ).stdout
-    assert int(re.search(r"(\d+) skipped, \d+ deselected", printed)[1]) > 50
+    assert int(re.search(r"(\d+) skipped, \d+ deselected", printed)[1]) > 80
     assert re.search(r"1 thread\(s\) +[\d,]+  1\.00", printed)
     waits = printed.partition("waits for data\n")[2].partition("\n\n")[0].splitlines()
     assert len(waits) == 6

@@ -12,12 +12,14 @@ shard_sizes = st.lists(st.integers(0, 30), min_size=1, max_size=12).filter(any)
 small = st.integers(1, 7)
 
 
-def plans(tapes, window, batch_size, world_size, remainder, start=0, divisions=()):
-    total = sum(tape.size for tape in tapes)
+def plans(record_sequences, window, batch_size, world_size, remainder, start=0, divisions=()):
+    total = sum(tape.size for tape in record_sequences)
     schedules = (
         Schedule(total, batch_size, remainder, r, world_size, start) for r in range(world_size)
     )
-    return [StreamPlan(schedule, tapes, window, 3, 1, divisions) for schedule in schedules]
+    return [
+        StreamPlan(schedule, record_sequences, window, 3, 1, divisions) for schedule in schedules
+    ]
 
 
 def drawn(plan, steps=None):
@@ -74,7 +76,11 @@ def test_a_mixture_has_its_counts_and_wears_its_sources_evenly(
     for epoch in range(3):
         order = MixedOrder(bounds, counts, 0, epoch)
         if is_stream:
-            records = [r for p in plans(order.tapes(), 9, 2, world_size, "mask") for r in drawn(p)]
+            records = [
+                r
+                for p in plans(order.record_sequences(), 9, 2, world_size, "mask")
+                for r in drawn(p)
+            ]
         else:
             records = order(np.arange(sum(counts)))
         assert np.histogram(records, ends - 0.5)[0].tolist() == counts

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from run import BENCHMARKS
 from support import PAGES, ROOT, fork
 
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -46,4 +47,6 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_the_make_targets_exist(page):
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"(?:^|`)make ([a-z-]+)", page.read_text(), re.MULTILINE)) <= set(targets)
+    targets += [f"benchmark-{name}" for name in BENCHMARKS]
+    named = re.findall(r"(?:^|`)make ([a-z-]*[a-z])\b(?!-)", page.read_text(), re.MULTILINE)
+    assert set(named) <= set(targets)

@@ -24,7 +24,7 @@ MANY = 20
 
 @pytest.fixture(autouse=True)
 def few_are_many(monkeypatch):
-    monkeypatch.setattr(index_cache, "MANY", MANY)
+    monkeypatch.setattr(index_cache, "MANY_SHARDS", MANY)
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_a_stored_bundle_of_version_1(tmp_path, scans):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_only_files_that_were_touched_are_opened_again(tmp_path, cache, monkeypatch, pack):
-    monkeypatch.setattr(stat_cache, "MANY", MANY)
+    monkeypatch.setattr(stat_cache, "MANY_SHARDS", MANY)
     data, opened, at = files(tmp_path / "data", [1, 2] * 10, pack), [], Shard.at
     state = Loader(shards(data, batch_size=2)).state_dict()
     monkeypatch.setattr(Shard, "at", lambda path, *a: opened.append(path.name) or at(path, *a))

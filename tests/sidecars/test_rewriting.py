@@ -30,7 +30,7 @@ def loader(path):
 )
 @pytest.mark.parametrize("has_roster", [False, True])
 def test_columns_and_states_follow_the_middle(tmp_path, monkeypatch, count, marked, has_roster):
-    monkeypatch.setattr(stat_cache, "MANY", 1 if has_roster else 1000)
+    monkeypatch.setattr(stat_cache, "MANY_SHARDS", 1 if has_roster else 1000)
     path = labels(tmp_path / "f", count)
     state = loader(path).state_dict()
     assert TFRecordShards(path).column("label").sum() == 0
@@ -53,7 +53,7 @@ def test_a_state_still_suits_a_copy_a_compressed_copy_and_the_other_way(tmp_path
 def test_sidecars_of_version_0_1_serve_until_their_file_changes(tmp_path, monkeypatch, cache):
     path = labels(tmp_path / "f", 6000)
     with monkeypatch.context() as old:  # It took no samples.
-        old.setattr(local, "_samples", lambda *_: b"")
+        old.setattr(local, "_read_middle_samples", lambda *_: b"")
         TFRecordShards(path).column("label")
     with monkeypatch.context() as unscanned:
         unscanned.delattr(index, "scan")

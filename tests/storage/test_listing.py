@@ -250,8 +250,8 @@ def test_output_may_not_go_where_a_glob_over_partitions_would_find_it(tree):
     tree.mark("out")
     inputs = Inputs([name := f"{tree.root}/out/*"])
     for output in "out/day=1/new", "out/day=4/new", "out/new":
-        assert inputs.covering(f"{tree.root}/{output}") == name
-    assert inputs.covering(f"{tree.root}/other/new") is None
+        assert inputs.find_matching_input(f"{tree.root}/{output}") == name
+    assert inputs.find_matching_input(f"{tree.root}/other/new") is None
 
 
 def test_a_local_subdirectory_is_judged_by_what_it_holds(tmp_path):
@@ -266,7 +266,7 @@ def test_a_local_subdirectory_is_judged_by_what_it_holds(tmp_path):
 def test_a_link_in_a_partition_guards_its_target(tmp_path):
     Tree(tmp_path).add("kept", "out/_SUCCESS", "out/day=1/a")
     Path(tmp_path, "out/day=1/b").symlink_to(tmp_path / "kept")
-    assert Inputs([f"{tmp_path}/out/*"]).covering(f"{tmp_path}/kept")
+    assert Inputs([f"{tmp_path}/out/*"]).find_matching_input(f"{tmp_path}/kept")
 
 
 @given(st.text("a/01", max_size=3), st.lists(st.text("0019a-/é\udcff\n", max_size=6), unique=True))

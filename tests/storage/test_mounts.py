@@ -120,5 +120,5 @@ def test_appending_is_avoided_where_it_uploads_again(tmp_path, monkeypatch, line
     table = f"/dev/sda / ext4 rw 0 0\nauto {tmp_path} autofs rw 0 0\n{line.format(tmp_path)}"
     monkeypatch.setattr(Path, "read_text", lambda _: table)
     assert mounts.network_mount(str(tmp_path / "x")) == kind
-    assert mounts.abilities(str(tmp_path)) == (can_append, True, True)
+    assert mounts.probe_abilities(str(tmp_path)) == (can_append, True, True)
     assert not os.listdir(tmp_path)

@@ -60,7 +60,7 @@ num_fallbacks = 0
 _compilers: dict[KernelModule, subprocess.Popen[bytes] | Literal[False] | None] = {}
 # The modules for which we have waited on a compiler that another process started.
 _awaited: set[KernelModule] = set()
-_said: set[str] = set()  # The notices that have been logged.
+_logged_notices: set[str] = set()  # The notices that have been logged.
 
 
 def load(kernels: KernelModule) -> ModuleType:
@@ -88,7 +88,7 @@ def start() -> None:
     """Start one process to compile the modules that were missing, unless the host has one."""
     missing = [kernels for kernels, process in list(_compilers.items()) if process is None]
     if missing:
-        _compilers.update(dict.fromkeys(missing, _started(missing)))
+        _compilers.update(dict.fromkeys(missing, _start_compiler(missing)))
 
 
 def is_waiting() -> bool:
@@ -105,9 +105,9 @@ def is_waiting() -> bool:
 
 def log_compiling_once(detail: str, is_cached: bool = True) -> None:
     """Log that compiling slows things down. Without a handler, that goes to standard error."""
-    if detail in _said:
+    if detail in _logged_notices:
         return
-    _said.add(detail)
+    _logged_notices.add(detail)
     advice = _CACHED_ADVICE if is_cached else _UNCACHED_ADVICE
     _log.warning("tfbridge is compiling its kernels%s. %s", detail, advice)
 
@@ -159,7 +159,7 @@ def _compiler_lock() -> Iterator[list[int]]:
         yield descriptors
 
 
-def _started(modules: list[KernelModule]) -> subprocess.Popen[bytes] | Literal[False] | None:
+def _start_compiler(modules: list[KernelModule]) -> subprocess.Popen[bytes] | Literal[False] | None:
     """Start a process that compiles the modules, and return it.
 
     Return None while the host has another such process. Return False if that one has compiled

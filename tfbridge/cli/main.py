@@ -35,7 +35,7 @@ class _Tool(NamedTuple):
 
 # Every command but `inspect`, which may call two tools.
 _TOOLS = {
-    "verify": _Tool("verify_records", reports.verified),
+    "verify": _Tool("verify_records", reports.format_verify),
     "index": _Tool("build_indexes", reports.format_index),
     "windows": _Tool("write_windows", reports.format_windows),
     "convert": _Tool("write_records", reports.format_convert),

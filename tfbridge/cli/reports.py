@@ -115,7 +115,7 @@ def format_optimize(report: Report) -> Iterator[str]:
         yield f"Kept a damaged JPEG in {damaged['path']}: record {damaged['record']}"
 
 
-def verified(report: Report) -> Iterator[str]:
+def format_verify(report: Report) -> Iterator[str]:
     """Yield the lines for a report of `verify_records`."""
     damage = report["damage"]
     unchecked = report.get("unchecked", [])

@@ -108,7 +108,7 @@ class PlannedDataset(ShardedDataset):
     def _with_pipeline(self: Self, pipeline: Pipeline) -> Self:
         """Return a copy that runs this pipeline. It counts its own epochs and skipped records."""
         other = copy.copy(self)
-        other._epochs = self._epochs.anew()
+        other._epochs = self._epochs.copy_for_new_dataset()
         other._state = other._epochs.state
         skip_log = SkipLog(pipeline.skip_log.max_skipped) if pipeline.skip_log else None
         other._pipeline = dataclasses.replace(pipeline, skip_log=skip_log)

@@ -32,7 +32,7 @@ from tfbridge.pipeline.protocols import PassContext
 from tfbridge.pipeline.recipe import Recipe
 from tfbridge.pipeline.runner import OpenPipeline
 from tfbridge.pipeline.wrappers.cache_budget import CacheBudget
-from tfbridge.plan.hashing import AUGMENTATION, derive_key, keyed
+from tfbridge.plan.hashing import AUGMENTATION, derive_key, hash_with_key
 from tfbridge.plan.orders import Shuffled
 from tfbridge.plan.sampling import Sampling
 from tfbridge.plan.schedule import BatchIndices
@@ -146,10 +146,10 @@ class IndexedShards(FixedArguments, Dataset[Any]):
         is_seeded = self._is_seeded or (revision and self._seed is not None)
         if is_seeded or not self._is_random:
             # Nothing is drawn needlessly: a loop that reads ahead would then resume differently.
-            return keyed(derive_key(AUGMENTATION, self._seed or 0, epoch), records)
+            return hash_with_key(derive_key(AUGMENTATION, self._seed or 0, epoch), records)
         # Ranks may share one torch seed, and a sampler may repeat a record within a batch.
         key = derive_key(int(torch.randint(2**62, (), device="cpu")))
-        return keyed(key, records) ^ keyed(~key, np.arange(len(records)))
+        return hash_with_key(key, records) ^ hash_with_key(~key, np.arange(len(records)))
 
     @functools.cached_property
     def _is_random(self) -> bool:

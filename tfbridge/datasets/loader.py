@@ -224,7 +224,7 @@ class Loader(FixedArguments):
         """Choose the next epoch, now that a pass has handed out a batch or has ended."""
         self._set_next(self._next.after(next_at_start, is_peek))
         # The dataset moves on too, for programs that make a new Loader in each epoch.
-        epochs_of(self.dataset).move_on(next_at_start, is_peek)
+        epochs_of(self.dataset).advance_epoch(next_at_start, is_peek)
 
     def _set_next(self, following: NextEpoch) -> None:
         self._next = following

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tfbridge.images.codecs import png
 from tfbridge.datasets.construction import RecordFiles, build_record_parts
 from tfbridge.datasets.options import ErrorOptions, OrderOptions, StorageOptions
 from tfbridge.datasets.sampling.dataset import with_sampling
@@ -18,6 +17,7 @@ from tfbridge.errors import ArgumentError
 from tfbridge.features.feature_trees import LeafTree
 from tfbridge.features.fields import Tree
 from tfbridge.features.schema import sample_values
+from tfbridge.images.codecs import png
 from tfbridge.pickling import pickled_publicly
 from tfbridge.pipeline.batching import Batching
 from tfbridge.pipeline.recipe import DeclaredFeatures, Recipe
@@ -26,7 +26,7 @@ from tfbridge.storage.discovery import Path
 from tfbridge.tfds import splits
 from tfbridge.tfds.features import Item, items_of, read_features
 from tfbridge.tfds.old_layout import infer_features
-from tfbridge.tfds.selection import Sampler, Selection
+from tfbridge.tfds.selection import SampleReader, Selection
 
 
 @pickled_publicly
@@ -79,7 +79,7 @@ class TFDSDataset(Described, TFRecordShards):
         catalog = storage.lazy_catalog(splits.resolve(info, split), skips_damage, is_streamed)
         self._features = read_features(info)
         if self._features is None:
-            self._features = infer_features(info, sample_values(catalog()), png.is_deep)
+            self._features = infer_features(info, sample_values(catalog()), png.is_16_bit)
         if shuffle and info.is_ordered:
             message = f"{info.name} says that its order matters. Pass shuffle=False to keep it."
             warnings.warn(message, stacklevel=2)
@@ -122,7 +122,7 @@ class TFDSDataset(Described, TFRecordShards):
         single._is_supervised = True
         return single
 
-    def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: Sampler) -> Tree:
+    def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: SampleReader) -> Tree:
         """Return the leaves of the `chosen` features, or of all, nested as an example is."""
         selection = Selection(self._features, chosen, self._skipped, sample)
         keys = supervised_names(self._info)

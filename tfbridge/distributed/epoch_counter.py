@@ -75,9 +75,9 @@ class EpochCounter:
         self._workers: list[_Workers] = []
         _live_counters.add(self)
 
-    def anew(self) -> EpochCounter:
+    def copy_for_new_dataset(self) -> EpochCounter:
         """Return a counter for another dataset, which starts at this one's next epoch."""
-        other = EpochCounter(self.state.anew())
+        other = EpochCounter(self.state.copy_for_new_dataset())
         other._start = self.start()._replace(resumed={})
         return other
 
@@ -109,7 +109,7 @@ class EpochCounter:
         with _lock:
             self._passes.append(progress)
 
-    def move_on(self, start: NextEpoch, is_peek: bool) -> None:
+    def advance_epoch(self, start: NextEpoch, is_peek: bool) -> None:
         """Note that a pass which began at `start` has handed out a batch, or has ended."""
         following = self._start.next.after(start, is_peek)
         if following.epoch == self._start.next.epoch:
@@ -158,9 +158,9 @@ class EpochCounter:
             if progress.num_batches != progress.num_counted_batches:
                 progress.num_counted_batches = progress.num_batches
                 if progress.num_batches == 1:
-                    self.move_on(progress.start.next, is_peek=True)
+                    self.advance_epoch(progress.start.next, is_peek=True)
                 else:
-                    self.move_on(NextEpoch(progress.last_epoch), is_peek=False)
+                    self.advance_epoch(NextEpoch(progress.last_epoch), is_peek=False)
             if not is_open:
                 self._passes.remove(progress)
 

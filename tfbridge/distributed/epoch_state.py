@@ -65,7 +65,7 @@ class EpochState:
         if not self._is_in_worker():
             self.publish()
 
-    def anew(self) -> EpochState:
+    def copy_for_new_dataset(self) -> EpochState:
         """Return an independent state for another dataset, which starts at this one's epoch."""
         other = EpochState(self._placement)
         snapshot = self.now()

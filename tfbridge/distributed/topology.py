@@ -111,10 +111,10 @@ class Placement:
         """Return this process's rank among those that divide the data, and its cores."""
         if self._given:
             job = self._given
-            cores = own_cores()
+            cores = cores_of_rank()
         else:
             job = _detect_rank()
-            cores = own_cores(job.world_size)
+            cores = cores_of_rank(job.world_size)
         rank, world_size, source = job
         if self._members is not None:
             if rank not in self._members:
@@ -146,7 +146,7 @@ def _members_of(group: object) -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
-def own_cores(world_size: int = 1) -> int:
+def cores_of_rank(world_size: int = 1) -> int:
     """Return this rank's share of the host's cores. `world_size` is a launcher's, if there is one.
 
     OMP_NUM_THREADS is ignored, as torchrun sets it to 1 on any host.

@@ -23,7 +23,7 @@ from tfbridge.episodes.mapped_table import MappedTable, MappedTableBuilder
 from tfbridge.episodes.table import Episodes
 from tfbridge.episodes.value_readers import ValueReader
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError, add_location
-from tfbridge.plan.hashing import EPISODE, derive_key, keyed
+from tfbridge.plan.hashing import EPISODE, derive_key, hash_with_key
 
 EpisodeFunction = Callable[[dict[str, Any]], "Mapping[str, Any] | None"]
 # For the path of each dict in an episode, the name and the column of each of its values.
@@ -42,7 +42,7 @@ def map_episodes(
     The global generators are seeded for each episode, so every rank gets the same table.
     """
     catalog = episodes.catalog
-    seeds = keyed(derive_key(EPISODE, seed), np.arange(catalog.num_records)).tolist()
+    seeds = hash_with_key(derive_key(EPISODE, seed), np.arange(catalog.num_records)).tolist()
     builder = MappedTableBuilder(repr((catalog.identity, seed)), catalog.num_records, optional_keys)
     seeded_function = SeededFunction(function)
     with contextlib.closing(CellReader(catalog, in_order=True)) as cells, generators_restored():

@@ -73,7 +73,7 @@ class FrameColumns:
         name = self._without_steps_prefix(key)
         if name not in table.keys:
             column = self._find_index_column(key, name)
-            if not column.is_of_steps:
+            if not column.is_per_step:
                 return self._read_episodes(column, summarize)[episodes]
             table = StoredTable(self._episodes, [column])
         table.load(np.unique(episodes))
@@ -100,7 +100,7 @@ class FrameColumns:
         usable = {
             frame_key(column): column
             for column in self._index_columns
-            if steps_are_rows or not column.is_of_steps
+            if steps_are_rows or not column.is_per_step
         }
         if name not in usable:
             known = dict.fromkeys([*self._table.keys, EPISODE_INDEX, FRAME_INDEX, *usable])

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from tfbridge.episodes.episode_function import EpisodeFunction, map_episodes
-from tfbridge.episodes.index.schema import STEPS, IndexColumn, columns_of
+from tfbridge.episodes.index.schema import STEPS, IndexColumn, index_columns
 from tfbridge.episodes.result_columns import KEEP
 from tfbridge.episodes.table import Episodes, StoredTable, Table
 from tfbridge.episodes.value_readers import without_decoding
@@ -23,7 +23,7 @@ def choose_columns(
 
     `chosen` is the argument `features` of `Frames`. None means all.
     """
-    all_columns, left_out = columns_of(dataset_name, feature_tree)
+    all_columns, left_out = index_columns(dataset_name, feature_tree)
     keys = [column.key for column in all_columns] + list(left_out)
     names = list(chosen or ())
     if not isinstance(skip_decoding, bool):
@@ -47,7 +47,7 @@ def choose_columns(
         if _selects(skip_decoding, column.key):
             column = without_decoding(column)
         columns.append(column)
-    if not any(column.is_of_steps for column in columns):
+    if not any(column.is_per_step for column in columns):
         raise ArgumentError(
             f"features={chosen} has nothing of the steps; {dataset_name} has {', '.join(keys)}"
         )

@@ -187,7 +187,7 @@ class StoredTable(Table):
 
     def __init__(self, episodes: Episodes, columns: Sequence[IndexColumn]) -> None:
         self._episodes = episodes
-        self._columns = {frame_key(column): column for column in columns if column.is_of_steps}
+        self._columns = {frame_key(column): column for column in columns if column.is_per_step}
         keys = {key: _step_spec(column) for key, column in self._columns.items()}
         super().__init__(keys, episodes.lengths, episodes.heap_sizes)
 

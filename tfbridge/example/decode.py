@@ -36,7 +36,7 @@ def decode_example(data: bytes) -> dict[str, Value]:
     """
     buffer = as_buffer(data)
     features = dict(entries(buffer, (0, len(buffer))))  # Of duplicate keys, the last counts.
-    require_countable(buffer, features.items(), FEATURES)
+    check_value_limit(buffer, features.items(), FEATURES)
     return {key_text(key): decode_feature(buffer, feature) for key, feature in features.items()}
 
 
@@ -48,7 +48,7 @@ def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, li
     """
     buffer = as_buffer(data)
     stored_lists = dict(entries(buffer, (0, len(buffer)), FEATURE_LISTS))
-    require_countable(buffer, stored_lists.items(), FEATURE_LISTS)
+    check_value_limit(buffer, stored_lists.items(), FEATURE_LISTS)
     decoded_lists = {}
     for stored_key, span in stored_lists.items():
         key = key_text(stored_key)
@@ -59,7 +59,7 @@ def decode_sequence_example(data: bytes) -> tuple[dict[str, Value], dict[str, li
 
 def decode_feature(data: Buffer, feature: Span) -> Value:
     """Return a Feature's values, as `decode_example` gives them."""
-    dtype, lists = feature_lists(data, feature)
+    dtype, lists = feature_value_lists(data, feature)
     if dtype is None:
         return None
     values = list_values(data, dtype, lists)
@@ -102,7 +102,7 @@ def key_text(key: bytes) -> str:
         raise wire.malformed(f"a key that is not UTF-8, {key[:40]!r}") from None
 
 
-def feature_lists(data: Buffer, feature: Span) -> tuple[str | None, list[Span]]:
+def feature_value_lists(data: Buffer, feature: Span) -> tuple[str | None, list[Span]]:
     """Return a Feature's dtype (None if unset) and the lists that hold its values.
 
     As in protobuf, lists of one kind are merged, and a list of another kind replaces them.
@@ -153,7 +153,7 @@ def _read_floats(data: Buffer, runs: list[Span]) -> Floats:
     return np.frombuffer(joined, "<f4").astype(np.float32)
 
 
-def require_countable(data: Buffer, stored: Iterable[tuple[bytes, Span]], section: int) -> None:
+def check_value_limit(data: Buffer, stored: Iterable[tuple[bytes, Span]], section: int) -> None:
     """Raise if one of a section's `entries` has more values than the limit, without decoding it."""
     limit = limits.current["feature_values"]
     if len(data) <= limit:  # A value takes at least a byte.
@@ -164,7 +164,9 @@ def require_countable(data: Buffer, stored: Iterable[tuple[bytes, Span]], sectio
             for count in _count_values(data, feature):
                 total += count
                 if total > limit:
-                    raise limits.refusal("feature_values", f"more in feature {key_text(key)!r}")
+                    raise limits.exceeded_error(
+                        "feature_values", f"more in feature {key_text(key)!r}"
+                    )
 
 
 def _features_in(data: Buffer, value: Span, section: int) -> Iterable[Span]:
@@ -176,7 +178,7 @@ def _features_in(data: Buffer, value: Span, section: int) -> Iterable[Span]:
 
 def _count_values(data: Buffer, feature: Span) -> Iterator[int]:
     """Yield the number of values in each field of a Feature's lists."""
-    dtype, lists = feature_lists(data, feature)
+    dtype, lists = feature_value_lists(data, feature)
     for span in lists:
         for _, _, (start, end) in wire.fields(data, span):
             if dtype == "int64":

@@ -89,7 +89,7 @@ class EncodedImage:
 
 
 Encoded = Union[RawArray, SerializedTensor, EncodedImage]
-ENCODED = RawArray, SerializedTensor, EncodedImage
+ENCODED_SPECS = RawArray, SerializedTensor, EncodedImage
 
 
 def shape_sizes(shape: Iterable[int] | int) -> Iterable[int]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.example.encode import flat_values
-from tfbridge.example.encoded import ENCODED, Encoded, shape_sizes
+from tfbridge.example.encoded import ENCODED_SPECS, Encoded, shape_sizes
 from tfbridge.pickling import pickled_publicly
 
 DTYPES = ("int64", "float32", "bytes")
@@ -103,7 +103,7 @@ class FeatureList:
         *,
         allow_missing: bool = False,
     ) -> None:
-        if not isinstance(dtype, ENCODED):
+        if not isinstance(dtype, ENCODED_SPECS):
             require_choice("dtype", dtype, DTYPES)
             if shape is not None:
                 shape = FixedLen(shape, dtype).shape

@@ -99,7 +99,7 @@ def read_values(data: Buffer, tensor: Tensor) -> Bytes:
         return content
 
     if num_items > limits.current["feature_values"]:
-        raise limits.refusal("feature_values", f"a tensor of the shape {tensor.shape}")
+        raise limits.exceeded_error("feature_values", f"a tensor of the shape {tensor.shape}")
     listed = _read_listed_values(data, tensor)
     if len(listed) % item_size:
         raise _wrong_size(tensor, num_items * item_size, len(listed))

@@ -70,11 +70,11 @@ class Cache:
         """Return whether all of `records` are cached."""
         return bool(self._pointers_of(records).all())
 
-    def lacking(self, records: Ints) -> Ints:
+    def uncached(self, records: Ints) -> Ints:
         """Return those of `records` that are not cached."""
         return records.compress(self._pointers_of(records) == 0)
 
-    def through(
+    def get_or_decode(
         self, records: Ints, decode: Callable[[Ints], list[Field]], may_share: bool = False
     ) -> list[Field]:
         """Return the fields of `records`, calling `decode` with the rows that are not cached.

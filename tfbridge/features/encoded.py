@@ -73,7 +73,7 @@ class _Encoded(Leaf):
             return self._decode_column(parsed, parsed.columns[self.key], ())
         steps, step_counts, present = parsed.lists[self.key]
         if not (self.may_lack or present.all()):
-            raise self.absence(parsed, int(present.argmin()), NO_LIST)
+            raise self.missing_key_error(parsed, int(present.argmin()), NO_LIST)
         return self._decode_column(parsed, steps, (step_counts,))
 
     def _decode_column(self, parsed: Parsed, column: Column, levels: Levels) -> Field:
@@ -99,7 +99,7 @@ class _Encoded(Leaf):
         problem = f"expected {expected}, found {found}."
         if is_present or self.in_steps:
             return self.mismatch(row, levels, problem)
-        return self.absence(parsed, row, problem)
+        return self.missing_key_error(parsed, row, problem)
 
     def _decode_rows(
         self, parsed: Parsed, spans: Ints, levels: Levels, decode: Callable[[memoryview], Array]

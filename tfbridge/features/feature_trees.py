@@ -14,7 +14,7 @@ import numpy as np
 
 from tfbridge import moved
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.example.encoded import ENCODED
+from tfbridge.example.encoded import ENCODED_SPECS
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.features.encoded import encoded_leaf
 from tfbridge.features.fields import Episode, Leaf, Tree, leaves_of
@@ -112,7 +112,7 @@ def _feature_leaf(key: str, spec: Any, argument: str) -> Leaf:
         return Variable(key, spec.dtype)
     if isinstance(spec, FeatureList):
         return _feature_list_leaf(key, spec)
-    if isinstance(spec, ENCODED):
+    if isinstance(spec, ENCODED_SPECS):
         return encoded_leaf(key, spec)
     class_name = type(spec).__name__
     if class_name == "FixedLenFeature":

@@ -126,7 +126,7 @@ class Leaf(ABC):
         """Whether a record without its key is no error, so that a misspelt key would go unseen."""
         return False
 
-    def absence(self, parsed: Parsed, row: int, problem: str) -> RowError:
+    def missing_key_error(self, parsed: Parsed, row: int, problem: str) -> RowError:
         """Return the error for a record that lacks the key, with a hint from those that it has."""
         start = parsed.payloads.starts[row]
         end = parsed.payloads.ends[row]

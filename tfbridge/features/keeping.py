@@ -24,7 +24,7 @@ class _Single(Dense):
     if_misshapen = "Give keep= a dict, with a FixedLen of that length or a VarLen for this key"
 
 
-def checked_keep(keep: object) -> Keep | None:
+def normalize_keep(keep: object) -> Keep | None:
     """Check a `keep=` argument, and return it as a list of keys, a dict of specs, or None."""
     if keep is None:
         return None

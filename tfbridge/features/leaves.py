@@ -74,7 +74,7 @@ class Dense(Leaf):
             found = f"found {column.lengths[row]}. {self.if_misshapen}."
             raise self.mismatch(row, (), f"{expected}, {found}")
         found = f"found none: the key is absent or unset. {self.if_absent}."
-        raise self.absence(parsed, row, f"{expected}, {found}")
+        raise self.missing_key_error(parsed, row, f"{expected}, {found}")
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Variable(Leaf):
         column = parsed.columns[self.key]
         if self.batching == "stacked" and not column.present.all():
             problem = "expected a value, found the key absent or unset. Use VarLen to allow that."
-            raise self.absence(parsed, int(column.present.argmin()), problem)
+            raise self.missing_key_error(parsed, int(column.present.argmin()), problem)
         levels = self.levels(parsed)
         return Field(parsed.values(column).reshape(-1, *self.shape), levels)
 
@@ -229,7 +229,7 @@ class FeatureListLeaf(Leaf):
     def read(self, parsed: Parsed) -> Field:
         steps, step_counts, present = parsed.lists[self.key]
         if not (self.may_be_absent or present.all()):
-            raise self.absence(parsed, int(present.argmin()), NO_LIST)
+            raise self.missing_key_error(parsed, int(present.argmin()), NO_LIST)
         shape = self.spec.shape
         if shape is None:
             return Field(parsed.values(steps), (step_counts, steps.lengths))

@@ -57,7 +57,7 @@ def sample_schema(catalog: Catalog) -> Schema:
             for stored_key, feature in decode.entries(payload, record):
                 key = decode.key_text(stored_key)
                 if dtypes.get(key) is None:
-                    dtypes[key], _ = decode.feature_lists(payload, feature)
+                    dtypes[key], _ = decode.feature_value_lists(payload, feature)
             if _has_unknown_fields(payload) and path_with_other_messages is None:
                 path_with_other_messages = path
             if not has_lists:
@@ -99,7 +99,7 @@ def sample_values(catalog: Catalog, in_lists: bool = False) -> dict[str, list[Va
     return {key: values for key, values in sorted(found.items()) if values}
 
 
-def first_records(catalog: Catalog, keys: Sequence[str]) -> list[dict[str, Values]]:
+def sample_records(catalog: Catalog, keys: Sequence[str]) -> list[dict[str, Values]]:
     """Return, for each record of a small sample, the values of those `keys` that it holds."""
     records = []
     for _, payload in _sample_payloads(catalog, _SMALL_SAMPLE):
@@ -109,7 +109,7 @@ def first_records(catalog: Catalog, keys: Sequence[str]) -> list[dict[str, Value
                 key = decode.key_text(stored_key)
                 if key not in keys:
                     continue
-                decode.require_countable(payload, [(stored_key, feature)], decode.FEATURES)
+                decode.check_value_limit(payload, [(stored_key, feature)], decode.FEATURES)
                 values = decode.decode_feature(payload, feature)
                 if values is not None:
                     record[key] = values

@@ -19,15 +19,17 @@ _MEMBERSHIP = r"^\d+:([^:]*):(.*)"
 _MOUNT = r"^(?:\S+ ){3}(\S+) (\S+) .* - cgroup(2?) \S* (\S+)$"
 
 
-def groups_of(controller: str) -> tuple[Path, ...]:
+def group_directories(controller: str) -> tuple[Path, ...]:
     """Return the directory of this process's group, and then of each visible group above it.
 
     They are of version 1 if that has the `controller`, and otherwise of version 2.
     """
-    return _find_directories(controller, text_of(_PROCESS / "cgroup"), _PROCESS / "mountinfo")
+    return _find_directories(
+        controller, read_kernel_file(_PROCESS / "cgroup"), _PROCESS / "mountinfo"
+    )
 
 
-def text_of(path: Path) -> str:
+def read_kernel_file(path: Path) -> str:
     """Read one of the kernel's files. Return an empty string if it cannot be read."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
@@ -57,7 +59,7 @@ def _find_directories(controller: str, memberships: str, mountinfo: Path) -> tup
 def _read_mounts(hierarchy: str, mountinfo: Path) -> dict[Path, str]:
     """Return each mount point of a hierarchy, with the group that is at the top of that mount."""
     top_groups = {}
-    mounts = re.findall(_MOUNT, text_of(mountinfo), re.MULTILINE)
+    mounts = re.findall(_MOUNT, read_kernel_file(mountinfo), re.MULTILINE)
     for top_group, mount_point, version, options in mounts:
         if hierarchy == _V2_HIERARCHY:
             is_wanted = version == "2"

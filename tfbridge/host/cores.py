@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from tfbridge.host.cgroups import groups_of, text_of
+from tfbridge.host.cgroups import group_directories, read_kernel_file
 
 
 def allowed_cores() -> int:
@@ -24,7 +24,7 @@ def share_of_cores(ranks: int) -> int:
     """
     affinity = _affinity()
     limits = [len(affinity), _count_shared_cores(affinity, ranks) / ranks]
-    groups = groups_of("cpu")
+    groups = group_directories("cpu")
     shared_groups = _shared_groups(groups, ranks)
     for group in groups:
         quota = _read_quota(group)
@@ -44,7 +44,7 @@ def _affinity() -> set[int]:
 def _count_shared_cores(affinity: set[int], ranks: int) -> int:
     """Return how many cores the container or the job has, or failing that the host."""
     if ranks > 1:
-        for group in _shared_groups(groups_of("cpuset"), ranks):
+        for group in _shared_groups(group_directories("cpuset"), ranks):
             cores = _read_cpuset(group)
             if cores >= affinity:
                 return len(cores)
@@ -53,7 +53,9 @@ def _count_shared_cores(affinity: set[int], ranks: int) -> int:
 
 def _read_cpuset(group: Path) -> set[int]:
     """Return the cores of a group, which it lists as in "0-3,8"."""
-    text = text_of(group / "cpuset.cpus.effective") or text_of(group / "cpuset.cpus")
+    text = read_kernel_file(group / "cpuset.cpus.effective") or read_kernel_file(
+        group / "cpuset.cpus"
+    )
     cores: set[int] = set()
     for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
         cores.update(range(int(first), int(last or first) + 1))
@@ -62,9 +64,12 @@ def _read_cpuset(group: Path) -> set[int]:
 
 def _read_quota(group: Path) -> float:
     """Return how many cores' worth of time a group may use. It is infinite if there is no limit."""
-    fields = text_of(group / "cpu.max").split()
+    fields = read_kernel_file(group / "cpu.max").split()
     if not fields:  # Version 1 has a file for each.
-        fields = [text_of(group / "cpu.cfs_quota_us"), text_of(group / "cpu.cfs_period_us")]
+        fields = [
+            read_kernel_file(group / "cpu.cfs_quota_us"),
+            read_kernel_file(group / "cpu.cfs_period_us"),
+        ]
     try:
         quota, period = map(int, fields)
     except ValueError:  # There is none, or it is "max".
@@ -82,7 +87,7 @@ def _shared_groups(groups: tuple[Path, ...], ranks: int) -> tuple[Path, ...]:
     """
     if not groups:
         return groups
-    num_processes = len(text_of(groups[0] / "cgroup.procs").split())
+    num_processes = len(read_kernel_file(groups[0] / "cgroup.procs").split())
     if 0 < num_processes < ranks:
         return groups[1:]
     return groups

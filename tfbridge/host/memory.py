@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from tfbridge.host.cgroups import groups_of, text_of
+from tfbridge.host.cgroups import group_directories, read_kernel_file
 
 _MEMINFO_UNIT_BYTES = 1024
 
@@ -37,8 +37,10 @@ def free_memory() -> int:
 def _limited_groups() -> list[_GroupMemory]:
     """Return the control groups above this process that have a limit, as Docker and Slurm set."""
     groups = []
-    for directory in groups_of("memory"):
-        text = text_of(directory / "memory.max") or text_of(directory / "memory.limit_in_bytes")
+    for directory in group_directories("memory"):
+        text = read_kernel_file(directory / "memory.max") or read_kernel_file(
+            directory / "memory.limit_in_bytes"
+        )
         if not text.isdigit():
             continue
         counters = _read_counters(directory / "memory.stat")
@@ -56,7 +58,7 @@ def _limited_groups() -> list[_GroupMemory]:
 def _read_counters(path: Path) -> dict[str, int]:
     """Read a file in which each line starts with a name and a number."""
     counters = {}
-    for line in text_of(path).splitlines():
+    for line in read_kernel_file(path).splitlines():
         name, value, *_ = line.split()
         counters[name] = int(value)
     return counters

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tfbridge.arrays import Array, Held
+from tfbridge.arrays import Array, ImmutableArray
 from tfbridge.host.shared_log import SharedLog
 
 _MAX_PRIVATE = 1 << 17  # Sharing takes file descriptors, which cost more than this many items.
 
 
-def hold(name: str, size: int, chunks: Iterable[Array]) -> Held:
+def make_shared_array(name: str, size: int, chunks: Iterable[Array]) -> ImmutableArray:
     """Join chunks into an array of `size` items. Large, equal arrays of one `name` share memory."""
     if size <= _MAX_PRIVATE:
         return _Private(chunks)

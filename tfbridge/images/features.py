@@ -9,12 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.errors import prefix_message
 from tfbridge.arrays import Array
-from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, RowError
+from tfbridge.errors import (
+    ArgumentError,
+    CorruptRecordError,
+    FeatureError,
+    RowError,
+    prefix_message,
+)
 from tfbridge.example.specs import FixedLen
 from tfbridge.features.fields import Field, Leaf, Parsed, TensorSpec
-from tfbridge.features.keeping import Keep, checked_keep
+from tfbridge.features.keeping import Keep, normalize_keep
 from tfbridge.features.leaves import Dense, InPlace
 from tfbridge.pipeline.recipe import DeclaredFeatures
 
@@ -38,7 +43,7 @@ class ItemKeys:
                 f"image_key and label_key must be two different str, not {self.image!r} and "
                 f"{self.label!r}. For no label, pass label_key=None."
             )
-        object.__setattr__(self, "keep", checked_keep(self.keep))
+        object.__setattr__(self, "keep", normalize_keep(self.keep))
 
     def resolved(self, declared: DeclaredFeatures, recipe_name: str) -> ItemKeys:
         """Return a copy in which a default key gives way to the one that the dataset declares."""

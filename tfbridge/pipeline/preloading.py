@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tfbridge.pipeline.protocols import Prefetcher, Reader
 from tfbridge.plan.schedule import BatchIndices, EpochPlan, Window
-from tfbridge.plan.stream import LANES
+from tfbridge.plan.stream import NUM_STREAMS
 
 # A pass holds two windows, and briefly three, and its batches need room too.
 _WINDOWS_IN_BUDGET = 4
@@ -77,8 +77,8 @@ class Preloader:
 
 def _warn_of_large_window(num_bytes: int, num_records: int, largest: int, max_bytes: int) -> None:
     # A window may have one record more than it is asked to, for each stream that it reads.
-    advice = f"read_ahead={_WINDOWS_IN_BUDGET * (num_records + LANES) * largest} to allow it"
-    num_fitting = max_bytes // largest - LANES
+    advice = f"read_ahead={_WINDOWS_IN_BUDGET * (num_records + NUM_STREAMS) * largest} to allow it"
+    num_fitting = max_bytes // largest - NUM_STREAMS
     if num_fitting > 0:
         advice = f"shuffle_window={num_fitting}, which changes the order, or {advice}"
     warnings.warn(

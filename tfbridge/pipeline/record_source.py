@@ -12,7 +12,7 @@ from tfbridge.records.format.payloads import DamagedFrames, Payloads
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.record_windows import WindowedFetcher
 from tfbridge.records.sources.shared_spool import hold_spool
-from tfbridge.records.sources.slow_storage import slowness
+from tfbridge.records.sources.slow_storage import explain_slowness
 
 
 class RecordSource:
@@ -27,7 +27,7 @@ class RecordSource:
             num_bytes=catalog.num_bytes,
             digest=catalog.digest,
             is_remote=catalog.is_remote,
-            slowness=slowness(catalog, catalog.num_records),
+            slowness=explain_slowness(catalog, catalog.num_records),
             samples=(catalog.samples,),
         )
 

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfbridge.arrays import Array, Ints, chunks
-from tfbridge.plan.hashing import BUCKET, derive_key, keyed
+from tfbridge.plan.hashing import BUCKET, derive_key, hash_with_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.plan.schedule import BatchIndices, EpochPlan, ReshardHistory, continued
+from tfbridge.plan.schedule import BatchIndices, EpochPlan, ReshardHistory, extend_history
 
 # A pool of more steps needs less padding, but every rank has to sort all of it.
 _POOL_SAMPLES = 1 << 20
@@ -52,7 +52,7 @@ class BucketPlan(EpochPlan):
         self._inner = inner
         self._lengths = lengths
         self._is_shuffled = is_shuffled
-        self.divisions = continued(divisions, schedule.start, schedule.global_batch)
+        self.divisions = extend_history(divisions, schedule.start, schedule.global_batch)
         start, step_size = self.divisions[0]
         self._segment = _Segment(start, step_size, np.empty(0, np.int64))
         for start, step_size in self.divisions[1:]:
@@ -108,7 +108,7 @@ class BucketPlan(EpochPlan):
         if not self._is_shuffled:
             return places[np.argsort(-lengths, kind="stable")]
         key = derive_key(BUCKET, self.seed, self.epoch, start)
-        noise = 1 + keyed(key, places) * (_LENGTH_NOISE / 2**64)
+        noise = 1 + hash_with_key(key, places) * (_LENGTH_NOISE / 2**64)
         by_length = places[np.argsort(lengths * noise, kind="stable")]
         return _shuffle_steps(by_length, segment.step_size, int(key))
 

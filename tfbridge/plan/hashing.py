@@ -50,6 +50,6 @@ def derive_key(*parts: int) -> np.uint64:
     return np.uint64(state[0])
 
 
-def keyed(key: np.uint64, numbers: Ints) -> UInts:
+def hash_with_key(key: np.uint64, numbers: Ints) -> UInts:
     """Hash each number with the key, which gives it an independent 64-bit value."""
     return mix(mix(numbers.astype(np.uint64)) ^ key)

@@ -86,7 +86,7 @@ class MixedOrder:
                 is_repeat[rows] = _has_earlier_visit(source, draw_order, draws[rows], places[rows])
         return is_repeat
 
-    def tapes(self) -> list[RangeSequence]:
+    def record_sequences(self) -> list[RangeSequence]:
         """Return each source's records for streaming, where the fixed order is one of shards."""
         sequences = []
         for number, (bounds, count) in enumerate(zip(self.shard_bounds, self.counts)):

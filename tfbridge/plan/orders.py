@@ -95,7 +95,13 @@ class StreamedMixture(Streamed):
     def plan(self, schedule: Schedule, epoch: int, divisions: ReshardHistory = ()) -> EpochPlan:
         order = MixedOrder(self.shard_bounds, self.counts, self.seed, epoch)
         return StreamPlan(
-            schedule, order.tapes(), self.window, self.seed, epoch, divisions, order.has_repeats
+            schedule,
+            order.record_sequences(),
+            self.window,
+            self.seed,
+            epoch,
+            divisions,
+            order.has_repeats,
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tfbridge.arrays import Ints, UInts
-from tfbridge.plan.hashing import keyed, mix
+from tfbridge.plan.hashing import hash_with_key, mix
 
 _ROUND_PAIRS = 6
 _HALF_WORD = np.uint64(32)
@@ -30,7 +30,7 @@ class Permutation:
         self._size = np.uint64(size)
         self._rows = np.uint64(rows)
         self._columns = np.uint64(columns)
-        self._round_keys = keyed(key, np.arange(2 * _ROUND_PAIRS)).reshape(-1, 2)
+        self._round_keys = hash_with_key(key, np.arange(2 * _ROUND_PAIRS)).reshape(-1, 2)
 
     def __call__(self, positions: Ints) -> Ints:
         return self._walk_cycles(self._scramble, positions)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Array, Held, Ints, Mask, run_bounds, run_index
+from tfbridge.arrays import Array, ImmutableArray, Ints, Mask, run_bounds, run_index
 from tfbridge.plan.buckets import BucketPlan
 from tfbridge.plan.hashing import derive_key
 from tfbridge.plan.orders import Mixture, Order, StreamedMixture
@@ -29,7 +29,7 @@ SAMPLING_KEYS = "selection", "weights", "lengths"
 class Lengths(NamedTuple):
     """The length of each of a sampling's samples, as float32, and a digest of them."""
 
-    held: Held
+    held: ImmutableArray
     digest: str
 
 

@@ -25,7 +25,7 @@ import numpy as np
 
 from tfbridge.arrays import Ints, Mask, UInts
 from tfbridge.errors import ArgumentError
-from tfbridge.plan.hashing import AUGMENTATION, ORDER, REPEAT, derive_key, keyed
+from tfbridge.plan.hashing import AUGMENTATION, ORDER, REPEAT, derive_key, hash_with_key
 from tfbridge.plan.permutation import Permutation
 
 REMAINDERS = ("repeat", "drop", "mask", "uneven")
@@ -37,7 +37,7 @@ RecordRun = tuple[int, Ints]
 ReshardHistory = tuple[tuple[int, int], ...]
 
 
-def continued(history: ReshardHistory, start: int, divisor: int) -> ReshardHistory:
+def extend_history(history: ReshardHistory, start: int, divisor: int) -> ReshardHistory:
     """Return the history of an epoch that goes on from the place `start` with this divisor."""
     earlier = tuple((place, earlier_divisor) for place, earlier_divisor in history if place < start)
     if earlier:
@@ -228,8 +228,10 @@ class EpochPlan:
 
     def _seeds_of(self, records: Ints) -> UInts:
         """Return the seed that each record has the first time that it comes in this epoch."""
-        return keyed(self._augmentation_key, records)
+        return hash_with_key(self._augmentation_key, records)
 
     def _reseed_repeats(self, seeds: UInts, places: Ints, is_repeat: Mask) -> None:
         """Give records that have come before in this epoch the seeds of their places instead."""
-        seeds[is_repeat] = keyed(derive_key(REPEAT, self.seed, self.epoch), places[is_repeat])
+        seeds[is_repeat] = hash_with_key(
+            derive_key(REPEAT, self.seed, self.epoch), places[is_repeat]
+        )

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfbridge.arrays import Held, Hold, Ints, Mask, chunks, digest_of, narrowest
+from tfbridge.arrays import (
+    ArrayFactory,
+    ImmutableArray,
+    Ints,
+    Mask,
+    chunks,
+    digest_of,
+    index_dtype_for,
+)
 
 
 class Selection:
@@ -13,13 +21,13 @@ class Selection:
     `hold` decides where the arrays are kept, such as in memory that processes share.
     """
 
-    def __init__(self, numbers: Ints, total: int, hold: Hold) -> None:
+    def __init__(self, numbers: Ints, total: int, hold: ArrayFactory) -> None:
         self.size = len(numbers)
         self.digest = digest_of(chunks(numbers))
         self.is_ascending = bool((numbers[1:] > numbers[:-1]).all())
-        narrowed = (chunk.astype(narrowest(total)) for chunk in chunks(numbers))
+        narrowed = (chunk.astype(index_dtype_for(total)) for chunk in chunks(numbers))
         self._numbers = hold(f"selection {self.digest}", self.size, narrowed)
-        self._repeats: Held | None = None
+        self._repeats: ImmutableArray | None = None
         if not self.is_ascending:
             is_repeat = np.ones(self.size, bool)
             first_positions = np.unique(numbers, return_index=True)[1]

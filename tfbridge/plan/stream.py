@@ -33,10 +33,10 @@ from tfbridge.plan.schedule import (
     ReshardHistory,
     Schedule,
     Window,
-    continued,
+    extend_history,
 )
 
-LANES = 8  # The number of streams in a share, over all sources.
+NUM_STREAMS = 8  # The number of streams in a share, over all sources.
 _MIN_STREAMS_PER_SOURCE = 2
 
 _WINDOW_BYTES = 128 << 20
@@ -69,7 +69,7 @@ class StreamPlan(EpochPlan):
         may_repeat: bool = False,
     ) -> None:
         super().__init__(schedule, False, seed, epoch)
-        self.divisions = continued(divisions, schedule.start, schedule.world_size)
+        self.divisions = extend_history(divisions, schedule.start, schedule.world_size)
         self._sequences = sequences
         self._window_size = window
         self._may_repeat = may_repeat
@@ -180,7 +180,7 @@ class StreamPlan(EpochPlan):
             yield sequence, int(sizes[:share].sum()), int(sizes[: share + 1].sum())
 
     def _cut_streams(self, share: int) -> list[RangeSequence]:
-        streams_per_source = max(LANES // len(self._sequences), _MIN_STREAMS_PER_SOURCE)
+        streams_per_source = max(NUM_STREAMS // len(self._sequences), _MIN_STREAMS_PER_SOURCE)
         streams: list[RangeSequence] = []
         for sequence, start, stop in self._share_spans(share):
             records = sequence.cut(start, stop)

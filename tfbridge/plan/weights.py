@@ -14,7 +14,16 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tfbridge.arrays import Array, Hold, Ints, Mask, chunks, digest_of, narrowest, run_index
+from tfbridge.arrays import (
+    Array,
+    ArrayFactory,
+    Ints,
+    Mask,
+    chunks,
+    digest_of,
+    index_dtype_for,
+    run_index,
+)
 from tfbridge.plan.hashing import LINE, PHASE, derive_key
 from tfbridge.plan.permutation import Permutation
 
@@ -29,9 +38,9 @@ class Weights:
     `hold` decides where the arrays are kept, such as in memory that processes share.
     """
 
-    def __init__(self, weights: Array, hold: Hold) -> None:
+    def __init__(self, weights: Array, hold: ArrayFactory) -> None:
         size = len(weights)
-        index_dtype = narrowest(size)
+        index_dtype = index_dtype_for(size)
         to_lengths = _length_function(weights)
         self.digest = digest_of(map(to_lengths, chunks(weights)))
 

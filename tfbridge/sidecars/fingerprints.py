@@ -22,7 +22,7 @@ def find_under_any_fingerprint(shard: Shard, find: Callable[[Shard], Found | Non
     found = find(shard)
     if found is not None or shard.ends_fingerprint in (b"", shard.fingerprint):
         return found
-    found = find(shard.known_by_ends())
+    found = find(shard.with_old_fingerprint())
     return found if found is not None and _has_same_middle(shard) else None
 
 

@@ -24,7 +24,7 @@ from tfbridge.storage.mounts import is_bucket
 DAMAGED = ".damaged"  # The suffix of an index that only datasets which skip damage use.
 
 # From so many shards on, a lock and a file for each index would cost more than the scans.
-MANY = 1000
+MANY_SHARDS = 1000
 _MAX_BUNDLED_SHARD_BYTES = 32 << 20
 _MAX_BUNDLED_INDEX_BYTES = 2048
 _MAX_STEM_BYTES = 150  # Of the shard's name, in that of its index.
@@ -53,7 +53,7 @@ class IndexCache:
 
     def expect(self, shards: Sequence[Shard]) -> None:
         """Say which shards a dataset has, which decides whether their indexes are bundled."""
-        if len(shards) >= MANY:
+        if len(shards) >= MANY_SHARDS:
             self.has_many = True
 
     def find(
@@ -99,7 +99,7 @@ class IndexCache:
         with contextlib.ExitStack() as stack:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locks.claim(str(path), locks.open_file, patience))
+                stack.enter_context(locks.acquire(str(path), locks.open_file, patience))
                 stack.callback(_remove_lock_file, path)
             except BlockingIOError:
                 is_busy = True
@@ -113,7 +113,7 @@ class IndexCache:
             yield is_busy
 
     @contextlib.contextmanager
-    def filling(self, group: list[Shard], must_store: bool = False) -> Iterator[Put]:
+    def storing(self, group: list[Shard], must_store: bool = False) -> Iterator[Put]:
         """Yield a function that stores an index of a group's shard. A bundle is written on exit.
 
         With `must_store`, only the first directory will do, and a failure there is raised.

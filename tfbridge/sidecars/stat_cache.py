@@ -14,11 +14,11 @@ from typing import cast
 
 from tfbridge.records.format.checksums import with_checksum, without_checksum
 from tfbridge.records.format.shard import Shard, shards_at
-from tfbridge.sidecars.index_cache import MANY
+from tfbridge.sidecars.index_cache import MANY_SHARDS
 from tfbridge.sidecars.user_cache import user_cache
 from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.local import LocalPath
-from tfbridge.storage.location import Location, any_remote, each_as_suits
+from tfbridge.storage.location import Location, any_remote, map_threaded_if_slow
 
 # A file's `_status`, the number of its compression, and then the later fields of its `Shard`.
 _ROW = struct.Struct("<qqqB16s32s?16s16s")
@@ -28,7 +28,7 @@ _NO_SAMPLES = bytes(16)  # What packing makes of b"".
 
 def identify_shards(paths: Sequence[Location], disk_cache: DiskCache | None) -> list[Shard]:
     """Return the `Shard` of each file. Of very many local ones, open only those that changed."""
-    if len(paths) < MANY or any_remote(paths):
+    if len(paths) < MANY_SHARDS or any_remote(paths):
         return shards_at(paths, disk_cache)
     name = hashlib.sha256("\0".join(paths).encode(errors="surrogatepass")).hexdigest()[:32]
     cache_file = user_cache() / "rosters" / "v2" / name
@@ -56,7 +56,7 @@ def _find_unchanged(paths: Sequence[Location], rows: bytes) -> dict[int, Shard]:
     """Return the `Shard` of each file whose status is that of its row, by the file's number."""
     if not rows:
         return {}
-    pinned = each_as_suits(lambda path: path.pinned(), paths)
+    pinned = map_threaded_if_slow(lambda path: path.pinned(), paths)
     unchanged = {}
     for number, (path, row) in enumerate(zip(pinned, _ROW.iter_unpack(rows))):
         size, version, touched, compression_number, *fields = row

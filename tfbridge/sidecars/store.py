@@ -17,7 +17,7 @@ from tfbridge.sidecars.fingerprints import find_under_any_fingerprint
 from tfbridge.sidecars.index_cache import DAMAGED, IndexCache
 from tfbridge.sidecars.user_cache import user_cache
 from tfbridge.storage.discovery import Path, locate
-from tfbridge.storage.location import Location, each
+from tfbridge.storage.location import Location, map_maybe_threaded
 
 Sidecar = TypeVar("Sidecar")
 Summary = TypeVar("Summary", covariant=True)
@@ -93,7 +93,7 @@ class SidecarStore(Generic[Sidecar, Summary]):
         shards = list(dict.fromkeys(shards))
         self.expect(shards)
         is_remote = self.directories[0].is_remote
-        stored = zip(shards, each(self._find_summary, shards, is_remote))
+        stored = zip(shards, map_maybe_threaded(self._find_summary, shards, is_remote))
         found = {shard: summary for shard, summary in stored if summary is not None}
         _warn_of_large_download([shard for shard in shards if shard not in found])
         # Ranks first take what nobody else is building, and only then wait for each other.
@@ -123,7 +123,7 @@ class SidecarStore(Generic[Sidecar, Summary]):
         """Store each shard's sidecar in the first directory, or raise if that fails."""
         self.expect(shards)
         for group in self._files.lock_groups(shards):
-            with self._files.filling(group, must_store=True) as put:
+            with self._files.storing(group, must_store=True) as put:
                 for shard in group:
                     put(shard, "", self._codec.serialize(shard, sidecar_of(shard)))
 
@@ -153,7 +153,7 @@ class SidecarStore(Generic[Sidecar, Summary]):
         With no patience, it returns nothing if another process has the lock.
         """
         results: dict[Shard, Result] = {}
-        with self._files.locked(group, patience) as is_busy, self._files.filling(group) as put:
+        with self._files.locked(group, patience) as is_busy, self._files.storing(group) as put:
             if is_busy and not patience:
                 return results
             for shard in group:

@@ -26,7 +26,7 @@ def checked_compression(name: str | None) -> str | None:
     return name
 
 
-def inflated(
+def open_decompressed(
     path: str,
     file: BinaryIO,
     compression: str | None,
@@ -70,7 +70,9 @@ class Inflater(io.RawIOBase):
         buffer[: len(data)] = data
         self._total_bytes += len(data)
         if self._total_bytes > limits.current["decompressed_bytes"]:
-            raise DamagedFile.at(self._path, str(limits.refusal("decompressed_bytes", "more")))
+            raise DamagedFile.at(
+                self._path, str(limits.exceeded_error("decompressed_bytes", "more"))
+            )
         return len(data)
 
     def close(self) -> None:

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO, Union
 
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.storage.local import LocalPath
-from tfbridge.storage.location import Location, any_remote, each
+from tfbridge.storage.location import Location, any_remote, map_maybe_threaded
 from tfbridge.storage.naming import sidecars
 from tfbridge.storage.naming.listing import Listing
-from tfbridge.storage.naming.shard_sets import AS_MEANT
+from tfbridge.storage.naming.shard_sets import PASS_A_LIST
 from tfbridge.storage.remote import URL, Url
 
 INDEX_SUFFIX = ".tfbindex"
@@ -54,16 +54,18 @@ def find_files(
 
     A file that is named outright is always among them. `listing` records what was ignored.
     """
-    locations = listed(paths, storage_options)
+    locations = locate_all(paths, storage_options)
     listing.is_from_list = not _is_single(paths)
-    expansions = each(lambda path: _expand(path, listing), locations, any_remote(locations))
+    expansions = map_maybe_threaded(
+        lambda path: _expand(path, listing), locations, any_remote(locations)
+    )
     files = list(itertools.chain.from_iterable(expansions))
     if len(locations) > 1:
         listing.unignore(files)
     return files
 
 
-def listed(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
+def locate_all(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
     """Return the `Location` of each path that the user gave, without expanding any."""
     if isinstance(paths, (set, frozenset)):
         raise ArgumentError("paths is a set, whose order differs between ranks; pass sorted(paths)")
@@ -85,16 +87,16 @@ def find_sources(paths: Paths, with_markers: bool = False) -> list[Location]:
     """
     listing = Listing("documents" if with_markers else "sources", for_joining=True)
     files = find_files(paths, listing)
-    _refuse_similar_files_below(listing.passed_directories, files)
+    _refuse_similar_files_below(listing.ignored_directories, files)
     if missed := _possible_data_ignored_by(listing):
         more = ""
         if len(missed) > 1:
             more = f", with {len(missed) - 1:,} more"
-        listing.remarks.append(
+        listing.warning_messages.append(
             f"{min(missed)} is passed over{more}. To read it, name it as well. To leave it out "
             "on purpose, choose the files with a glob that does not match it."
         )
-    for message in listing.remarks:
+    for message in listing.warning_messages:
         warnings.warn(message, stacklevel=2)
     return files
 
@@ -108,10 +110,15 @@ def _possible_data_ignored_by(listing: Listing) -> list[Location]:
     """Return the ignored files and directories whose names do not rule out that they are data."""
     files = [
         file
-        for file in listing.passed_files
-        if not sidecars.is_marker(file.name) and not sidecars.is_aside(file.parent.name)
+        for file in listing.ignored_files
+        if not sidecars.is_marker(file.name)
+        and not sidecars.is_auxiliary_directory(file.parent.name)
     ]
-    directories = [path for path in listing.passed_directories if not sidecars.is_aside(path.name)]
+    directories = [
+        path
+        for path in listing.ignored_directories
+        if not sidecars.is_auxiliary_directory(path.name)
+    ]
     return files + directories
 
 
@@ -120,7 +127,9 @@ def _refuse_similar_files_below(directories: list[Location], files: list[Locatio
     extensions = {os.path.splitext(file)[1] for file in files}
     queue = list(directories)  # It grows during the loop.
     for directory in itertools.islice(queue, _MAX_SEARCHED_DIRECTORIES):
-        if sidecars.is_aside(directory.name) or sidecars.is_work_directory(directory.name):
+        if sidecars.is_auxiliary_directory(directory.name) or sidecars.is_work_directory(
+            directory.name
+        ):
             continue
         for path, is_directory in directory.entries().items():
             if is_directory:
@@ -172,7 +181,7 @@ def _expand_shard_count(path: Location, prefix: str, count: int, suffix: str) ->
             return shard
         raise MissingDataError(
             f"{path.parent / name} is missing from {path}. Restore it. To read the shards that "
-            f'exist, {AS_MEANT}: ["{path.parent / glob.escape(prefix)}-*-of-{count:05d}{suffix}"]'
+            f'exist, {PASS_A_LIST}: ["{path.parent / glob.escape(prefix)}-*-of-{count:05d}{suffix}"]'
         )
 
-    return each(find_shard, shard_names(prefix, count, suffix), path.is_remote)
+    return map_maybe_threaded(find_shard, shard_names(prefix, count, suffix), path.is_remote)

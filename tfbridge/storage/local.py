@@ -104,14 +104,14 @@ class LocalPath(Location):
             read_exactly(self, file.fileno(), offset, into)
             self.check(file.fileno())
 
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> FileSamples:
+    def read_samples(self, head_bytes: int, tail_bytes: int) -> FileSamples:
         descriptor = self.descriptor()  # Unchecked: a change would fail every later read.
         try:
             head = os.pread(descriptor, head_bytes, 0)
             tail = head
             if self.size > head_bytes:
                 tail = os.pread(descriptor, tail_bytes, max(self.size - tail_bytes, 0))
-            middle = _samples(descriptor, self.size, tail_bytes)
+            middle = _read_middle_samples(descriptor, self.size, tail_bytes)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self)) from None
         finally:
@@ -135,7 +135,7 @@ class LocalPath(Location):
 
     def advise(self, offset: int, size: int) -> None:
         with _CheckedFile(self) as file:
-            will_need(file.fileno(), offset, size)
+            advise_readahead(file.fileno(), offset, size)
 
 
 class _CheckedFile(io.FileIO):
@@ -151,7 +151,7 @@ class _CheckedFile(io.FileIO):
         return count
 
 
-def _samples(descriptor: int, size: int, end_bytes: int) -> bytes:
+def _read_middle_samples(descriptor: int, size: int, end_bytes: int) -> bytes:
     """Read evenly spaced samples from the middle of a file, or all of the middle if it is small.
 
     The middle is what lies between the first and the last `end_bytes`.
@@ -169,7 +169,7 @@ def _samples(descriptor: int, size: int, end_bytes: int) -> bytes:
     return b"".join(samples)
 
 
-def will_need(descriptor: int, offset: int, size: int) -> None:
+def advise_readahead(descriptor: int, offset: int, size: int) -> None:
     """Ask the system to start reading these bytes into the page cache, if it takes such advice."""
     if not hasattr(os, "posix_fadvise"):
         return

@@ -95,7 +95,7 @@ class Location(str, abc.ABC):
         """Fill `into` from a pinned file. Any thread may call it."""
 
     @abc.abstractmethod
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> FileSamples:
+    def read_samples(self, head_bytes: int, tail_bytes: int) -> FileSamples:
         """Read a little of a pinned file, enough to tell it from other versions."""
 
     @abc.abstractmethod
@@ -156,7 +156,9 @@ class Location(str, abc.ABC):
         )
 
 
-def each(work: Callable[[Item], Result], items: Iterable[Item], at_once: bool) -> list[Result]:
+def map_maybe_threaded(
+    work: Callable[[Item], Result], items: Iterable[Item], at_once: bool
+) -> list[Result]:
     """Apply `work` to each item. With `at_once`, use many threads, as suits a remote store."""
     if not at_once:
         return list(map(work, items))
@@ -164,25 +166,27 @@ def each(work: Callable[[Item], Result], items: Iterable[Item], at_once: bool) -
         return list(pool.map(work, items))
 
 
-def each_as_suits(work: Callable[[Location], Result], paths: Sequence[Location]) -> list[Result]:
+def map_threaded_if_slow(
+    work: Callable[[Location], Result], paths: Sequence[Location]
+) -> list[Result]:
     """Apply `work` to each path, on many threads for as long as their storage is slow.
 
     Threads only slow the opening of cached files. So a few local paths are done in turn, and timed.
     If they were slow, many are done on threads before the next few are timed.
     """
     if any_remote(paths):
-        return each(work, paths, at_once=True)
+        return map_maybe_threaded(work, paths, at_once=True)
     results: list[Result] = []
     while len(results) < len(paths):
         start_time = time.monotonic()
         waits_before = _count_waits()
         timed_paths = paths[len(results) : len(results) + _NUM_TIMED_PATHS]
-        results += each(work, timed_paths, at_once=False)
+        results += map_maybe_threaded(work, timed_paths, at_once=False)
         is_slow = time.monotonic() - start_time > _SLOW_SECONDS_PER_PATH * _NUM_TIMED_PATHS
         # A busy processor is slow too, but threads would not help.
         if is_slow and _count_waits() - waits_before > _NUM_TIMED_PATHS / 2:
             threaded_paths = paths[len(results) : len(results) + _NUM_THREADED_PATHS]
-            results += each(work, threaded_paths, at_once=True)
+            results += map_maybe_threaded(work, threaded_paths, at_once=True)
     return results
 
 

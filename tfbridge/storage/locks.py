@@ -43,7 +43,7 @@ def locked(descriptor: int, blocking: bool = True) -> Iterator[int]:
         os.close(descriptor)
 
 
-def claim(path: str, open_path: Callable[[str], int], timeout: float = 0) -> contextlib.ExitStack:
+def acquire(path: str, open_path: Callable[[str], int], timeout: float = 0) -> contextlib.ExitStack:
     """Lock a path that the lock's holder may remove. The lock is held until the result is closed.
 
     `open_path` is a function such as `open_file`. Raises BlockingIOError if another holder keeps

@@ -51,7 +51,7 @@ class _Mount(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def abilities(directory: str) -> Abilities:
+def probe_abilities(directory: str) -> Abilities:
     """Find what a directory allows, by trying each operation on a hidden file."""
     trial = Path(temporary_name(os.path.join(directory, "trial")))
     renamed = Path(temporary_name(os.path.join(directory, "trial")))
@@ -127,7 +127,7 @@ class Replacement:
         directory, name = os.path.split(os.path.abspath(path))
         os.makedirs(directory, exist_ok=True)
         self._path = path
-        self._abilities = abilities(directory)
+        self._abilities = probe_abilities(directory)
         if not self._abilities.can_rename:
             if os.path.exists(path):
                 self._abilities.require_removal(path)

@@ -23,7 +23,7 @@ class Inputs:
             else:
                 self._add_local(name)
 
-    def covering(self, path: str) -> str | None:
+    def find_matching_input(self, path: str) -> str | None:
         """Return the input that matches `path`, or None. The path need not exist yet."""
         resolved = path
         if not locate(path).is_remote:
@@ -63,7 +63,7 @@ class Inputs:
 
 
 def _has_data(files: list[str]) -> bool:
-    data, _, _ = sidecars.sift(files, has_sidecars=True)
+    data, _, _ = sidecars.classify_files(files, has_sidecars=True)
     return bool(data)
 
 

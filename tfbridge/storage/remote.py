@@ -26,7 +26,7 @@ from tfbridge.errors import (
 from tfbridge.storage import retries
 from tfbridge.storage.chunks import open_chunked
 from tfbridge.storage.disk_cache import DiskCache
-from tfbridge.storage.location import CHUNK_BYTES, FileSamples, Location, each
+from tfbridge.storage.location import CHUNK_BYTES, FileSamples, Location, map_maybe_threaded
 from tfbridge.storage.stores.azure import Azure
 from tfbridge.storage.stores.gcs import Gcs, GcsOverGrpc, is_grpc_requested
 from tfbridge.storage.stores.hub import Hub
@@ -192,9 +192,9 @@ class Url(Location):
             part[:] = self._read(offset + start, offset + start + len(part))
 
         starts = range(0, len(into), _REQUEST_BYTES)
-        each(read_part, starts, at_once=len(starts) > 1)
+        map_maybe_threaded(read_part, starts, at_once=len(starts) > 1)
 
-    def glimpse(self, head_bytes: int, tail_bytes: int) -> FileSamples:
+    def read_samples(self, head_bytes: int, tail_bytes: int) -> FileSamples:
         return FileSamples(head=self._read(0, head_bytes), modified=0, tail=self.version.encode())
 
     def descriptor(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tfbridge.storage.compression import WINDOW_BITS
 from tfbridge.storage.descriptors import share_of_descriptors
-from tfbridge.storage.mounts import abilities, copy_into_place
+from tfbridge.storage.mounts import copy_into_place, probe_abilities
 
 _WRITERS_DIVISOR = 4  # All sinks together keep at most a quarter of the limit on open files.
 
@@ -107,7 +107,7 @@ class _ReopenedFile:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        if abilities(os.path.dirname(path)).can_append:
+        if probe_abilities(os.path.dirname(path)).can_append:
             self._write_path = path
             _OpenFile(path).release()
         else:

@@ -21,7 +21,7 @@ from tfbridge.storage import locks
 from tfbridge.storage.discovery import Path, locate, shard_names
 from tfbridge.storage.local import LocalPath
 from tfbridge.storage.location import Location
-from tfbridge.storage.mounts import Abilities, abilities, temporary_name
+from tfbridge.storage.mounts import Abilities, probe_abilities, temporary_name
 from tfbridge.storage.overlap import Inputs
 from tfbridge.storage.remote import Url
 from tfbridge.storage.sink import Sink
@@ -70,7 +70,7 @@ class OutputSet:
         """Raise if reading the inputs again would find an output of one of these names."""
         for name in names:
             path = self.directory / name
-            if source := self._inputs.covering(path):
+            if source := self._inputs.find_matching_input(path):
                 raise ArgumentError(
                     f"the output {path} is matched by the input {source}, so it would be replaced "
                     "or read as input next time. Write to another directory."
@@ -137,7 +137,7 @@ class OutputSet:
     def _take_hidden_directory(self) -> None:
         """Create and lock the hidden directory, and clear what a killed run left in it."""
         try:
-            self._held.enter_context(locks.claim(self._stage, locks.open_directory))
+            self._held.enter_context(locks.acquire(self._stage, locks.open_directory))
         except BlockingIOError:
             raise ArgumentError(
                 f"another process is writing the same files in {self.directory}; wait for it"
@@ -151,7 +151,7 @@ class OutputSet:
     def _probe_destination(self) -> Abilities:
         """Find out, before any work is done, what the destination allows."""
         os.makedirs(self.directory, exist_ok=True)
-        return abilities(self.directory)
+        return probe_abilities(self.directory)
 
     def _find_stale(self) -> list[str]:
         """Return the names of the stale files. Raise if there are any that may not be replaced."""

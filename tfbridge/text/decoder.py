@@ -22,10 +22,10 @@ from tfbridge.pipeline.protocols import JobLimits, MakeJob, PassContext, Reader
 from tfbridge.pipeline.recipe import advice_for_recipe
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import Payloads
-from tfbridge.text import token_marks
+from tfbridge.text import token_features
 from tfbridge.text.features import StoredMarks, TokensOptions
 from tfbridge.text.positions import WritePositions, load_write_positions
-from tfbridge.text.token_marks import IGNORED_LABEL, LABELS, POSITIONS, Tokenized
+from tfbridge.text.token_features import IGNORED_LABEL, LABELS, POSITIONS, Tokenized
 
 # Small batches share a job, up to so many rows and so many values in all their arrays.
 _MAX_BUNDLED_ROWS = 1024
@@ -145,7 +145,7 @@ class TokensDecoder(FieldDecoder):
         marks = fields[leaves["marks"]].data
         if "labels" in leaves:
             marks[self.options.labels_key] = fields[leaves["labels"]]
-        tokens = token_marks.read_tokens(fields[leaves["ids"]], marks, self.options.labels_key)
+        tokens = token_features.read_tokens(fields[leaves["ids"]], marks, self.options.labels_key)
         if self._is_packed and tokens.attention is not None:  # No mask will hide stored padding.
             tokens = tokens.where(tokens.is_text())
         return self._within_length(tokens)
@@ -158,7 +158,7 @@ class TokensDecoder(FieldDecoder):
         if not is_too_long.any():
             return tokens
         if self.options.truncate:
-            return tokens.where(tokens.places() < length)
+            return tokens.where(tokens.token_indices() < length)
         row = int(is_too_long.argmax())
         problem = (
             f"feature {self.options.key!r}: expected at most {length} tokens, found "
@@ -214,7 +214,7 @@ class TokensDecoder(FieldDecoder):
 
     def _stored_positions(self, tokens: Tokenized) -> Ints:
         """Return each token's position, or raise if the outputs cannot express it."""
-        places = tokens.places()
+        places = tokens.token_indices()
         if tokens.positions is None:
             return places
         positions = np.where(tokens.positions < 0, places, tokens.positions)
@@ -222,7 +222,7 @@ class TokensDecoder(FieldDecoder):
         is_lost = is_text & (positions != places) & (not self.marks.has_positions)
         if not self._is_packed:
             follows_text = is_text[1:] & is_text[:-1] & (places[1:] > 0)
-            is_lost[1:] |= follows_text & token_marks.restarts(positions)
+            is_lost[1:] |= follows_text & token_features.is_document_start(positions)
         tokens.refuse(
             is_lost,
             f"the {POSITIONS!r} of this record are unlike those of the first records, which decide "

@@ -18,10 +18,16 @@ from tfbridge.example.specs import Spec, VarLen
 from tfbridge.features.feature_trees import LeafTree
 from tfbridge.features.fields import Field, Leaf, Parsed, TensorSpec
 from tfbridge.features.leaves import Variable
-from tfbridge.features.schema import first_records
+from tfbridge.features.schema import sample_records
 from tfbridge.pipeline.field_parser import FieldParser
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.text.token_marks import ATTENTION_MASKS, LABELS, LOSS_MASKS, POSITIONS, restarts
+from tfbridge.text.token_features import (
+    ATTENTION_MASKS,
+    LABELS,
+    LOSS_MASKS,
+    POSITIONS,
+    is_document_start,
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class StoredMarks(NamedTuple):
 
 def sample_stored_marks(catalog: Catalog, options: TokensOptions) -> StoredMarks:
     """Look at the first records of some shards. Raise if a mark does not hold numbers."""
-    records = first_records(catalog, options.mark_keys)
+    records = sample_records(catalog, options.mark_keys)
     dtypes = {key: dtype_of(values) for record in records for key, values in record.items()}
     for key, dtype in dtypes.items():
         if dtype == "bytes" and key != options.labels_key:
@@ -83,8 +89,8 @@ def _has_documents(record: Mapping[str, Any]) -> bool:
     positions = record.get(POSITIONS, np.empty(0))
     for key in ATTENTION_MASKS:
         if len(record.get(key, ())) == len(positions) > 0:
-            return bool(restarts(positions[record[key] != 0]).any())
-    return bool(restarts(positions).any())
+            return bool(is_document_start(positions[record[key] != 0]).any())
+    return bool(is_document_start(positions).any())
 
 
 class _RequiredIds(Variable):
@@ -98,7 +104,7 @@ class _RequiredIds(Variable):
                 f"expected {self.expected}, found the key absent or unset. Name the right one "
                 f"with {self.argument}=."
             )
-            raise self.absence(parsed, int(is_present.argmin()), problem)
+            raise self.missing_key_error(parsed, int(is_present.argmin()), problem)
         return super().read(parsed)
 
 

@@ -9,7 +9,7 @@ from tfbridge.backends.numba.jit import kernel
 
 
 @kernel("(int64[::1], int64[::1], int64, int64, int64[::1], int64[::1])")
-def number(
+def write_positions(
     ids: Ints, lengths: Ints, eos: int, ignored_label: int, positions: Ints, labels: Ints
 ) -> None:
     """Write each token's position in its document, and `ignored_label` as each first label.

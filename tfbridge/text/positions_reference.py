@@ -7,7 +7,7 @@ import numpy as np
 from tfbridge.arrays import Ints, run_bounds
 
 
-def number(
+def write_positions(
     ids: Ints, lengths: Ints, eos: int, ignored_label: int, positions: Ints, labels: Ints
 ) -> None:
     """Write each token's position in its document, and `ignored_label` as each first label.

@@ -27,7 +27,7 @@ from tfbridge.tfds.info import Shape
 
 Level = tuple[str, "int | None"]  # The kind and length of a `Repeated`.
 
-DISAGREES = "The shard disagrees with features.json: prepare the dataset anew."
+METADATA_MISMATCH = "The shard disagrees with features.json: prepare the dataset anew."
 # Images are decoded into one array only up to this size, as the metadata may be wrong about it.
 _MAX_PREALLOCATED_PIXELS = 1 << 20
 _BFLOAT16_MIN_BITS = 0xFF7F
@@ -66,7 +66,7 @@ class _Stored(Leaf):
         if is_wrong.any():
             row = int(is_wrong.argmax())
             expected_count = np.broadcast_to(expected, counts.shape)[row]
-            problem = f"expected {expected_count} {unit}, found {counts[row]}. {DISAGREES}"
+            problem = f"expected {expected_count} {unit}, found {counts[row]}. {METADATA_MISMATCH}"
             raise self.mismatch(row, (), problem)
 
 
@@ -199,7 +199,9 @@ class Encoded(_Stored):
         shapes = self._item_shapes(parsed, len(spans))
         for index, (start, end) in zip(pending, spans[pending].tolist()):
             try:
-                arrays[index] = decoded(item, parsed.data[start:end], shapes[index], codecs.decode)
+                arrays[index] = decode_item(
+                    item, parsed.data[start:end], shapes[index], codecs.decode
+                )
             except FeatureError as error:
                 raise self.mismatch(index, lengths, str(error)) from None
             except CorruptRecordError as error:
@@ -291,7 +293,7 @@ class Encoded(_Stored):
         return np.empty((0, *sizes), storage_dtype(self.item.dtype))
 
 
-def decoded(
+def decode_item(
     item: Item, data: Any, shape: Sequence[int | None], decode_image: ImageDecoder
 ) -> Array:
     """Decode one item from its bytes. `shape` is the item's, or the one that is stored with it."""
@@ -312,7 +314,7 @@ def require_shape(declared: Shape, found: Shape) -> None:
         return
     for declared_size, size in zip(declared, found):
         if declared_size not in (None, size):
-            raise FeatureError(f"expected the shape {declared}, found {found}. {DISAGREES}")
+            raise FeatureError(f"expected the shape {declared}, found {found}. {METADATA_MISMATCH}")
 
 
 def _decode_tensor(data: Buffer, item: Item, shape: Sequence[int | None]) -> Array:
@@ -328,7 +330,9 @@ def _decode_tensor(data: Buffer, item: Item, shape: Sequence[int | None]) -> Arr
         array = array.reshape([-1 if size is None else size for size in shape])
     except ValueError:
         expected = f"{item.dtype} of the shape {tuple(shape)}"
-        raise FeatureError(f"expected {expected}, found {len(raw)} bytes. {DISAGREES}") from None
+        raise FeatureError(
+            f"expected {expected}, found {len(raw)} bytes. {METADATA_MISMATCH}"
+        ) from None
     if is_bool:
         return np.asarray(array != 0)
     return array
@@ -339,7 +343,7 @@ def _decompress(data: Buffer) -> bytes:
     limit = limits.current["record_bytes"]
     raw = stream.decompress(data, limit + 1)
     if len(raw) > limit:
-        raise limits.refusal("record_bytes", "more in a compressed tensor")
+        raise limits.exceeded_error("record_bytes", "more in a compressed tensor")
     if not stream.eof:
         raise zlib.error("it is truncated")
     return raw

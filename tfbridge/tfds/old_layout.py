@@ -15,16 +15,23 @@ from tfbridge.tfds.labels import find_feature_file
 from tfbridge.tfds.protojson import open_json
 
 
-def infer_features(info: Info, sample: Mapping[str, list[Any]], is_16_bit_png: Callable[[bytes], bool]) -> dict[str, Feature]:
+def infer_features(
+    info: Info, sample: Mapping[str, list[Any]], is_16_bit_png: Callable[[bytes], bool]
+) -> dict[str, Feature]:
     """Return the feature of each stored key, guessed from the metadata and from `sample`.
 
     `sample` has, for each key, its values in each of some records. `is_16_bit_png` is passed in,
     because the core does not import the image codecs.
     """
-    return {key: _infer_feature(info, key, per_record, is_16_bit_png) for key, per_record in sample.items()}
+    return {
+        key: _infer_feature(info, key, per_record, is_16_bit_png)
+        for key, per_record in sample.items()
+    }
 
 
-def _infer_feature(info: Info, key: str, per_record: list[Any], is_16_bit_png: Callable[[bytes], bool]) -> Feature:
+def _infer_feature(
+    info: Info, key: str, per_record: list[Any], is_16_bit_png: Callable[[bytes], bool]
+) -> Feature:
     dtype = dtype_of(per_record[0])
     declared_shape = info.declared_shapes.get(key)
     has_class_names = (

@@ -16,7 +16,7 @@ from tfbridge.tfds.features import Feature, Item, KeyPath, Opaque, Repeated, ite
 from tfbridge.tfds.leaves import Encoded, Level, Listed
 
 # Reads some records, and returns each stored key's values in each of them.
-Sampler = Callable[[], Mapping[str, list[Any]]]
+SampleReader = Callable[[], Mapping[str, list[Any]]]
 
 _Tree = Union[Leaf, Episode, dict[str, "_Tree"]]
 
@@ -38,7 +38,7 @@ class Selection:
         features: Feature,
         chosen: Sequence[str] | None,
         skipped: Sequence[str] | bool,
-        sample: Sampler,
+        sample: SampleReader,
     ) -> None:
         self._features = features
         self._chosen = chosen

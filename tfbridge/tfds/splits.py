@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.records.sources.catalog import ShardSlice, ShardSlices
 from tfbridge.storage.discovery import locate
-from tfbridge.storage.location import each
+from tfbridge.storage.location import map_maybe_threaded
 from tfbridge.tfds.info import INFO_FILE, Info
 
 _BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
@@ -49,7 +49,9 @@ def resolve(info: Info, expression: str) -> ShardSlices:
         raise ArgumentError(f"split={expression!r} selects no examples; {info_path} has {counts}")
 
     paths = list(dict.fromkeys(shard_slice.path for shard_slice in slices))
-    lookups = each(lambda path: locate(path).found(), paths, locate(info.directory).is_remote)
+    lookups = map_maybe_threaded(
+        lambda path: locate(path).found(), paths, locate(info.directory).is_remote
+    )
     files = {path: file for path, file in zip(paths, lookups) if file}
     if missing := [path for path in paths if path not in files]:
         raise MissingDataError(

@@ -122,7 +122,7 @@ def count(blocks: Iterable[Block]) -> int:
     return total
 
 
-def deal(
+def write_blocks(
     blocks: Iterator[Block],
     sizes: Sequence[int],
     output: OutputSet,

@@ -30,7 +30,7 @@ def progress(action: str, total: int | None, unit: str) -> tqdm:
     return tqdm(desc=action, total=total, unit=unit, unit_scale=True, leave=False, disable=None)
 
 
-def in_order(
+def map_in_order(
     work: Callable[[_Input], _Output],
     items: Iterable[_Input],
     max_threads: int = _DEFAULT_MAX_THREADS,
@@ -52,7 +52,7 @@ def check_figure_path(output: Path, inputs: Sequence[str], overwrite: bool) -> p
     existing file without `overwrite`.
     """
     path = pathlib.Path(output).expanduser().absolute()
-    if source := Inputs(inputs).covering(str(path)):
+    if source := Inputs(inputs).find_matching_input(str(path)):
         raise ArgumentError(f"{path} would be read as part of {source}. Write it elsewhere.")
     if path.exists() and not overwrite:
         raise ArgumentError(f"{path} exists. Replace it with --overwrite.")

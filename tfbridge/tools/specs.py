@@ -19,7 +19,13 @@ from PIL import Image
 
 from tfbridge.errors import FeatureError
 from tfbridge.example import tensor_proto
-from tfbridge.example.encoded import ARRAY_DTYPES, ENCODED, Encoded, EncodedImage, SerializedTensor
+from tfbridge.example.encoded import (
+    ARRAY_DTYPES,
+    ENCODED_SPECS,
+    Encoded,
+    EncodedImage,
+    SerializedTensor,
+)
 from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
 from tfbridge.example.wire import Buffer
 from tfbridge.tools.sampling import image_format
@@ -191,7 +197,7 @@ def _to_source(value: object) -> str:
         return f'"{value}"'
     if isinstance(value, float) and math.isnan(value):
         return 'float("nan")'
-    if not isinstance(value, (*ENCODED, FixedLen, VarLen, FeatureList)):
+    if not isinstance(value, (*ENCODED_SPECS, FixedLen, VarLen, FeatureList)):
         return repr(value)
     arguments = []
     is_positional = True  # Until an argument is left out.

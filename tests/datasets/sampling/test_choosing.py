@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from tfbridge import Frames, Loader, Mix, TFDSDataset
 from tfbridge.datasets.base import pipeline_of
 from tfbridge.host import shared_array
-from tfbridge.host.shared_array import hold
+from tfbridge.host.shared_array import make_shared_array
 from tfbridge.plan import buckets
 from tfbridge.plan.schedule import Schedule
 from tfbridge.plan.weights import Weights
@@ -109,7 +109,7 @@ def test_a_stream_holds_little_that_is_not_selected(
     cursor.close()
     _, starts, ends = catalog.spans(wanted)
     assert 1 <= len(run.data) / (ends - starts).sum() <= most_held
-    assert len(sequential.near_each_other(catalog, wanted)) > 3
+    assert len(sequential.group_nearby_records(catalog, wanted)) > 3
 
 
 def test_a_sampling_has_an_epoch_and_a_count_of_skips_of_its_own(ten):
@@ -146,7 +146,7 @@ def test_large_samplings_reach_workers_and_copies(ten, start, monkeypatch):
 def test_ranks_hold_one_copy_of_a_large_sampling():
     code = """
         import os, sys, numpy as np
-        from tfbridge.host.shared_array import hold
+        from tfbridge.host.shared_array import make_shared_array
         from tfbridge.plan.weights import Weights
 
         def files():
@@ -155,7 +155,7 @@ def test_ranks_hold_one_copy_of_a_large_sampling():
             shared = [link for link in links if os.path.realpath(link).startswith(kinds)]
             return sorted({os.stat(link).st_ino for link in shared})
 
-        weights = Weights(np.arange(200_000) % 7, hold)
+        weights = Weights(np.arange(200_000) % 7, make_shared_array)
         print(files(), flush=True)
         if sys.argv[1:]:
             os.system(f'{sys.executable} -c "$CODE"')
@@ -165,7 +165,7 @@ def test_ranks_hold_one_copy_of_a_large_sampling():
 
 
 def drawn(weights, count, epoch):
-    line = Weights(np.asarray(weights), hold)
+    line = Weights(np.asarray(weights), make_shared_array)
     return line.drawn(np.arange(count), count, np.uint64(1), epoch)
 
 

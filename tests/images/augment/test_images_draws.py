@@ -274,12 +274,12 @@ def pinned_draws(backend):
     transforms.update(trivial=v2.TrivialAugmentWide(), auto=v1.AutoAugment())
     for name, transform in transforms.items():
         program = compile_transform(transform).code
-        rows = np.zeros((len(sizes), code.most_operations(program), op.COLUMNS))
+        rows = np.zeros((len(sizes), code.max_operations(program), op.COLUMNS))
         draw, areas = (
             load_augment_kernels(Backend(backend), []).draw,
             np.zeros((len(sizes), 4), np.int64),
         )
-        assert draw(code.assembled(program), 1, sizes, seeds, 2**30, rows, areas) == -1
+        assert draw(code.assemble(program), 1, sizes, seeds, 2**30, rows, areas) == -1
         rows[..., op.IS_VERTICAL_FIRST] = 0  # It follows the installed Pillow.
         numbers = np.rint(rows[rows[..., op.KIND] != op.END] * 1e3 + 0.123).astype("<i8")
         digests[name] = zlib.crc32(numbers.tobytes())

@@ -157,9 +157,9 @@ def drawn_for(path, images, transform):
         compile_transform(transform).code,
         np.array([opened(i).size[::-1] for i in images]),
     )
-    rows = np.zeros((len(images), code.most_operations(program), op.COLUMNS))
+    rows = np.zeros((len(images), code.max_operations(program), op.COLUMNS))
     areas = np.zeros((len(images), 4), np.int64)
-    draw(code.assembled(program), 0, sizes, np.array(seeds), 2**30, rows, areas)
+    draw(code.assemble(program), 0, sizes, np.array(seeds), 2**30, rows, areas)
     return rows.astype(int)
 
 
@@ -175,7 +175,7 @@ def test_with_the_same_draws_crop_resize_and_flip_equal_pillows(any_images, how)
     for data, row in zip(images, rows):
         # A crop that already has the size is a window, with nothing resized.
         is_window = (row[op.BOX : op.BOX + 2] == row[op.RESIZED : op.RESIZED + 2]).all()
-        box = [*row[op.WINDOW_AT :][:2], 224, 224] if is_window else row[op.BOX_AT :][:4]
+        box = [*row[op.WINDOW_START :][:2], 224, 224] if is_window else row[op.BOX_START :][:4]
         image = functional.resized_crop(opened(data), *map(int, box), [224, 224], how)
         expected.append(functional.hflip(image) if row[op.FLIP + 1] else image)
     assert 0 < rows[:, op.FLIP + 1].sum() < len(rows)

@@ -13,7 +13,7 @@ from support import encoded, picture
 
 from tfbridge import CorruptRecordError, decode_image
 from tfbridge.images.codecs import png
-from tfbridge.images.codecs.png_kernel import decode_alike
+from tfbridge.images.codecs.png_kernel import decode_batch
 
 
 def chunk(kind, content):
@@ -28,7 +28,7 @@ def chunk(kind, content):
 def by_kernel(files, shape):
     ends = np.cumsum([0, *map(len, files)])
     out = np.empty((len(files), *shape), np.uint8)
-    done = decode_alike(bytearray(b"".join(files)), np.stack([ends[:-1], ends[1:]], 1), out)
+    done = decode_batch(bytearray(b"".join(files)), np.stack([ends[:-1], ends[1:]], 1), out)
     return [image if is_done else None for image, is_done in zip(out, done)]
 
 

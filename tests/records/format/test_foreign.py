@@ -108,7 +108,7 @@ def test_another_kind_is_named_and_is_neither_damage_nor_skipped(tmp_path, monke
             report = verify_records("d")
         assert (report["records"], report["damage"]) == (2, [])
         assert [entry["path"] for entry in report["unchecked"]] == [os.path.abspath("d/other")]
-    printed = "\n".join(reports.verified(report))
+    printed = "\n".join(reports.format_verify(report))
     assert "2 intact records, 1 file(s) not checked" in printed
     assert "damage" not in printed.replace(os.getcwd(), "")
 
@@ -139,7 +139,7 @@ def test_an_unknown_start_may_be_either(tmp_path, pack):
 def test_a_flipped_bit_in_the_first_header_is_no_other_kind(length):
     whole = int.from_bytes(frame_header(length) + b"\n\x80\x01\n" + bytes(40), "little")
     for bit in range(96):
-        assert foreign.refuse("f", (whole ^ 1 << bit).to_bytes(56, "little")) is None
+        assert foreign.refuse_foreign_file("f", (whole ^ 1 << bit).to_bytes(56, "little")) is None
 
 
 @pytest.fixture

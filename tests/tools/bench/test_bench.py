@@ -23,9 +23,9 @@ from tfbridge.pipeline.outputs import DecodedBatch
 from tfbridge.records.sources.fetch import Fetcher
 from tfbridge.tools.bench import sweep as bench_sweep
 from tfbridge.tools.bench import timing as bench_stages
-from tfbridge.tools.bench.advice import Situation, advice_for, sampled_jpegs
+from tfbridge.tools.bench.advice import Situation, advice_for, sample_jpegs
 from tfbridge.tools.bench.charts import Panel, write_chart
-from tfbridge.tools.bench.sweep import Outcome, Setting, best, settings_to_try
+from tfbridge.tools.bench.sweep import Outcome, Setting, choose_setting, settings_to_try
 
 JPEG = encoded(picture(40, 50))
 BRIEF = "--seconds", 0.01, "--rounds", 1, "--batch-size", 4
@@ -35,7 +35,7 @@ STAGES = ["read", "CRC", "parse", "decode", "transform", "hand-over"]
 
 def test_without_a_path_it_makes_its_own_data_and_leaves_nothing(cli, cache, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", os.getcwd())
-    monkeypatch.setattr("tfbridge.tools.bench.report.own_cores", lambda: 2)
+    monkeypatch.setattr("tfbridge.tools.bench.report.cores_of_rank", lambda: 2)
     report = json.loads(cli("bench", *BRIEF, "--json"))
     assert [row["stage"] for row in report["stages"]] == STAGES
     assert sum(row["share"] for row in report["stages"]) == pytest.approx(1)
@@ -148,7 +148,7 @@ def test_the_printed_code_loads_what_was_timed(cli, monkeypatch, record, flags, 
 
 def test_it_never_advises_what_is_so_already(tmp_path):
     def advice(stage, image=JPEG, backend="numba", shuffle="stream"):
-        jpegs = sampled_jpegs([write(tmp_path / "f", [{"photo": image}] * 3)], "photo")
+        jpegs = sample_jpegs([write(tmp_path / "f", [{"photo": image}] * 3)], "photo")
         return advice_for(stage, Situation(backend, shuffle, True, False, jpegs))
 
     for stage in STAGES:
@@ -193,7 +193,7 @@ def test_workers_are_advised_only_for_a_clear_gain():
     alone, with_workers, failed = (Setting("numba", workers, 1) for workers in (0, 2, 4))
     for rate, expected in (105, alone), (120, with_workers):
         outcomes = {alone: Outcome([100]), with_workers: Outcome([1, rate, 900])}
-        assert best({failed: Outcome([], "killed"), **outcomes}) == expected
+        assert choose_setting({failed: Outcome([], "killed"), **outcomes}) == expected
 
 
 def test_a_setting_whose_workers_fail_is_reported_and_the_rest_go_on(cli, monkeypatch):

@@ -100,10 +100,10 @@ def test_every_form_of_a_table_gives_its_values(tool_backend, rows):
 @given(st.lists(ROW, min_size=1, max_size=9))
 @settings(max_examples=30)
 def test_the_kernels_write_the_bytes_of_the_reference(monkeypatch, rows):
-    found, seal = [], crc.seal
+    found, seal = [], crc.write_framing
     for small_job, sealing in (2**62, seal), (0, None), (0, seal):
         monkeypatch.setattr(selection, "_SMALL_JOB", small_job)
-        monkeypatch.setattr(crc, "seal", sealing)
+        monkeypatch.setattr(crc, "write_framing", sealing)
         convert(pa.Table.from_pylist(rows, SCHEMA)[len(rows) // 3 :])
         found.append(contents(Path("out")))
     assert found[0] == found[1] == found[2]

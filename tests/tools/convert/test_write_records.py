@@ -66,8 +66,8 @@ def test_the_shards_depend_on_neither_source_nor_workers(monkeypatch, sources, s
 @pytest.mark.parametrize("held", [1, 2000])
 def test_a_shuffle_on_disk_is_the_one_in_memory(monkeypatch, held):
     convert(ROWS, "first/x", shuffle=True, seed=3)
-    monkeypatch.setattr(sharding, "_HELD_BYTES", held)
-    monkeypatch.setattr(sharding, "_PILE_BITS", 2)
+    monkeypatch.setattr(sharding, "_BUFFERED_BYTES", held)
+    monkeypatch.setattr(sharding, "_BUCKET_BITS", 2)
     monkeypatch.setattr(parquet, "_MAX_ROWS", 9)
     table = pa.Table.from_pylist(ROWS)
     found = stored_ids(convert(table, shuffle=True, seed=3)["files"])

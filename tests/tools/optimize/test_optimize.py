@@ -23,7 +23,7 @@ def stored(paths, key="image/encoded"):
 
 
 def tile_width(image):
-    layout = restart_markers._layout(image)
+    layout = restart_markers._read_mcu_grid(image)
     return layout.tile_width if layout and layout.interval else None
 
 

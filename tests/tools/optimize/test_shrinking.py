@@ -44,7 +44,7 @@ def test_every_kind_is_resized_with_markers_that_form_a_grid(cli):
         assert (after.size, after.mode) == ((102, 60), "L" if kind == "grey" else "RGB"), kind
         expected = Image.open(io.BytesIO(before)).convert("RGB").resize((102, 60))
         assert np.abs(np.array(after.convert("RGB"), int) - np.array(expected)).mean() < 6, kind
-        layout = restart_markers._layout(example["image/encoded"][0])
+        layout = restart_markers._read_mcu_grid(example["image/encoded"][0])
         assert layout.interval and layout.tile_width, kind
         assert after.getexif().get(0x0112) == (6 if "EXIF" in kind else None)
 

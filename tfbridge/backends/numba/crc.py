@@ -1,7 +1,7 @@
 """Checking and writing the CRCs of a batch of frames, with the processor's CRC-32C instruction.
 
 A frame is the payload's length in 8 bytes, the masked CRC of those, the payload, and its masked
-CRC. `all_intact` and `seal` are the kernels, and are None where the instruction is missing.
+CRC. `all_intact` and `write_framing` are the kernels, and are None without that instruction.
 """
 
 from __future__ import annotations
@@ -133,9 +133,9 @@ def _all_intact(buffer: Bytes, starts: Ints, ends: Ints) -> bool:
 
 
 all_intact: Callable[[Bytes, Ints, Ints], bool] | None = None
-seal: Callable[[Bytes, Ints, Ints], None] | None = None
+write_framing: Callable[[Bytes, Ints, Ints], None] | None = None
 if _has_crc_instruction():
     _SIGNATURE = "(uint8[::1], int64[::1], int64[::1])"
     _USES = ["backends/numba/primitives/pointers"]
     all_intact = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_all_intact)
-    seal = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_write_framing)
+    write_framing = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_write_framing)

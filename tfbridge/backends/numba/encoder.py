@@ -64,10 +64,10 @@ def encode(columns: Sequence[OutColumn], num_rows: int) -> Payloads:
         _write(buffer, positions, values_sizes, key_field, kind, rows, counts, numbers, data)
 
     ends = positions  # Writing has moved each to the end of its payload.
-    if crc.seal is None:
+    if crc.write_framing is None:
         _write_framing(buffer, starts, ends)
     else:
-        crc.seal(buffer, starts, ends)
+        crc.write_framing(buffer, starts, ends)
     return Payloads(buffer, starts, ends)
 
 

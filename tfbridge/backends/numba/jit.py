@@ -151,7 +151,7 @@ def _lock_cache() -> contextlib.ExitStack:
     """Take the lock under which one process compiles, so that the others find its work cached."""
     directory = numba.config.CACHE_DIR or os.path.dirname(__file__)
     with contextlib.suppress(OSError):  # Without the lock, work is only repeated.
-        return locks.claim(
+        return locks.acquire(
             directory, lambda path: os.open(path, os.O_RDONLY), _LOCK_TIMEOUT_SECONDS
         )
     return contextlib.ExitStack()

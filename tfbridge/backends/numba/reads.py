@@ -15,7 +15,7 @@ from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.primitives.calls import address_of, fstat, memcpy, posix_fadvise, pread
 from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
-from tfbridge.records.sources.fetch import BegunBatch
+from tfbridge.records.sources.fetch import PartlyReadBatch
 from tfbridge.storage.local import ADVICE_BYTES
 
 # The addresses of C functions, or 0 where the system lacks one.
@@ -41,7 +41,7 @@ _UNKNOWN_STATUS = bytes(_STATUS_BYTES)
 
 def read_frames(
     table: Array, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
-) -> BegunBatch | None:
+) -> PartlyReadBatch | None:
     """Lay out a buffer for the frames of `records`, and read the runs that are in open files.
 
     `table` and `first_records` are those of a `Catalog`. Return None if a shard's offsets are not
@@ -54,7 +54,7 @@ def read_frames(
     )
     if not succeeded:
         return None
-    return BegunBatch(buffer, starts, ends, unread_runs, shards_read)
+    return PartlyReadBatch(buffer, starts, ends, unread_runs, shards_read)
 
 
 def advise(descriptors: Ints, runs: Ints) -> Ints:
@@ -117,7 +117,7 @@ def _read_frames(
     records: Ints,
     max_bytes: int,
 ) -> tuple[bool, Bytes, Ints, Ints, Ints, Ints]:
-    """Return whether it succeeded, and then the fields of a `BegunBatch`."""
+    """Return whether it succeeded, and then the fields of a `PartlyReadBatch`."""
     starts = np.empty(len(records), np.int64)
     ends = np.empty(len(records), np.int64)
     runs = np.empty((len(records), _RUN_COLUMNS), np.int64)

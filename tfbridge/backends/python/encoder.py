@@ -9,7 +9,7 @@ import numpy as np
 from tfbridge.arrays import Array, object_array, run_bounds, split_runs
 from tfbridge.backends.protocols import OutColumn
 from tfbridge.records.format.payloads import Payloads
-from tfbridge.records.format.writer import framed
+from tfbridge.records.format.writer import frame_record
 
 
 def encode(columns: Sequence[OutColumn], num_rows: int) -> Payloads:
@@ -19,7 +19,7 @@ def encode(columns: Sequence[OutColumn], num_rows: int) -> Payloads:
         values_by_row = split_runs(_flat_values(column), column.counts)
         for row, values in zip(column.rows.tolist(), values_by_row):
             records[row][column.key] = values
-    frames = [framed(record) for record in records]
+    frames = [frame_record(record) for record in records]
     buffer = np.frombuffer(bytearray().join(frames), np.uint8)
     return Payloads.framed(buffer, run_bounds([len(frame) for frame in frames]))
 

@@ -24,7 +24,7 @@ from tfbridge.backends.python import joining, reference
 from tfbridge.backends.python.reference import parse_lists
 from tfbridge.example.specs import EMPTY_BYTES, Spec, takes_empty_bytes
 from tfbridge.example.wire import DELIMITED, DTYPE_OF_LIST
-from tfbridge.records.format.framing import FOOTER, HEADER, header_for, masked
+from tfbridge.records.format.framing import FOOTER, HEADER, header_for, mask_crc
 from tfbridge.records.format.payloads import Payloads
 
 __all__ = ["check", "parse", "parse_lists"]
@@ -42,7 +42,7 @@ _VARINT_BYTES_IN_32_BITS = 4
 
 # Below these, the fixed cost of NumPy's calls outweighs what they save.
 _MIN_BYTES = 512
-_MIN_SPANS_A_STEP = 8
+_MIN_SPANS_PER_STEP = 8
 _FREE_STEPS = 256  # So many steps through a message's fields may have fewer spans than that.
 
 
@@ -66,14 +66,14 @@ class _Fields(NamedTuple):
 def check(frames: Payloads) -> None:
     """Check each frame's length and CRCs. If any is wrong, the reference raises the error."""
     buffer, starts, ends = frames
-    if len(starts) < _MIN_SPANS_A_STEP:
+    if len(starts) < _MIN_SPANS_PER_STEP:
         reference.check(frames)
         return
     lengths, length_indices = np.unique(ends - starts, return_inverse=True)
     headers = np.frombuffer(b"".join(map(header_for, lengths.tolist())), f"V{HEADER.size}")
     data = buffer.tobytes()
     crcs = [google_crc32c.value(data[start:end]) for start, end in frames.spans()]
-    footers = masked(np.array(crcs, np.int64)).astype("<u4")
+    footers = mask_crc(np.array(crcs, np.int64)).astype("<u4")
     stored_headers = _take_slices(buffer, starts - HEADER.size, HEADER.size)
     if (
         stored_headers.tobytes() != headers[length_indices].tobytes()
@@ -186,7 +186,7 @@ def _split_fields(data: Bytes, starts: Ints, ends: Ints) -> _Fields:
     no_ints = messages[:0]
     steps = [_Fields(no_ints, data[:0], no_ints, no_ints)]
     while len(messages):
-        _require(len(steps) < _FREE_STEPS or len(messages) >= _MIN_SPANS_A_STEP)
+        _require(len(steps) < _FREE_STEPS or len(messages) >= _MIN_SPANS_PER_STEP)
         tags, field_starts, field_ends = _read_field(data, positions, limits)
         steps.append(_Fields(messages, tags, field_starts, field_ends))
         has_more = field_ends < limits

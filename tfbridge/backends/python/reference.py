@@ -11,7 +11,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tfbridge.errors import prefix_message
 from tfbridge import limits
 from tfbridge.arrays import Array
 from tfbridge.backends.protocols import Column, StepColumn
@@ -22,6 +21,7 @@ from tfbridge.errors import (
     RowError,
     TFBridgeError,
     WrongDtype,
+    prefix_message,
 )
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import EMPTY_BYTES, FixedLen, Spec, takes_empty_bytes
@@ -179,7 +179,7 @@ def refuse_long_lists(frames: Payloads) -> None:
         record = int(frames.starts[row]), int(frames.ends[row])
         try:
             for section in _SECTIONS:
-                decode.require_countable(data, decode.entries(data, record, section), section)
+                decode.check_value_limit(data, decode.entries(data, record, section), section)
         except limits.Exceeded as error:
             raise RowError(row, CorruptRecordError(str(error))) from None
         except CorruptRecordError:
@@ -216,7 +216,7 @@ def _read_values(data: memoryview, key: str, feature: Span, dtypes: dict[str, st
     They must have the key's dtype in `dtypes`. A key that is not there is added with its dtype.
     """
     try:
-        dtype, lists = decode.feature_lists(data, feature)
+        dtype, lists = decode.feature_value_lists(data, feature)
         if dtype is None:
             return None
         expected = dtypes.setdefault(key, dtype)

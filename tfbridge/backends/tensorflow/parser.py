@@ -131,7 +131,7 @@ def _read_dtype(payload: bytes, feature: wire.Span) -> str | None:
 
     It declines numbers in several packed runs, of which TensorFlow silently keeps only the first.
     """
-    dtype, lists = decode.feature_lists(payload, feature)
+    dtype, lists = decode.feature_value_lists(payload, feature)
     if len(list(wire.fields(payload, feature))) > 1:
         raise _Declined
     if dtype in ("int64", "float32"):

@@ -7,7 +7,7 @@ import torch
 
 from tfbridge.arrays import Array, Ints, chunks, digest_of
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.host.shared_array import hold
+from tfbridge.host.shared_array import make_shared_array
 from tfbridge.plan.sampling import Lengths, Sampling
 from tfbridge.plan.selection import Selection
 from tfbridge.plan.weights import Weights
@@ -16,7 +16,7 @@ from tfbridge.plan.weights import Weights
 def with_selection(sampling: Sampling, samples: object) -> Sampling:
     """Return a sampling of some of these samples. Each keeps its weight and its length."""
     chosen = _sample_numbers(samples, sampling.num_samples)
-    selection = Selection(sampling.stored(chosen), sampling.num_stored, hold)
+    selection = Selection(sampling.stored(chosen), sampling.num_stored, make_shared_array)
     sampling = sampling._replace(selection=selection)
     if sampling.weights:
         weights = sampling.weights.of(chosen)
@@ -25,7 +25,7 @@ def with_selection(sampling: Sampling, samples: object) -> Sampling:
                 f"expected a selected sample with a weight above 0, found none among {len(chosen)}."
                 " Select other samples, or call select() before weighted()."
             )
-        sampling = sampling._replace(weights=Weights(weights, hold))
+        sampling = sampling._replace(weights=Weights(weights, make_shared_array))
     if sampling.lengths:
         sampling = sampling._replace(lengths=_share_lengths(sampling.lengths.held.values[chosen]))
     return sampling
@@ -41,7 +41,7 @@ def with_weights(sampling: Sampling, weights: object, epoch_size: int | None) ->
             f"weights: expected one above 0, found that all {len(checked)} are 0. Give the samples "
             "that are wanted a weight."
         )
-    return sampling._replace(weights=Weights(checked, hold), epoch_size=epoch_size)
+    return sampling._replace(weights=Weights(checked, make_shared_array), epoch_size=epoch_size)
 
 
 def with_lengths(sampling: Sampling, lengths: object) -> Sampling:
@@ -54,7 +54,7 @@ def _share_lengths(lengths: Array) -> Lengths:
     """Put the lengths where all processes of the host find them."""
     floats = lengths.astype(np.float32)
     digest = digest_of(chunks(floats.view(np.int32)))
-    return Lengths(hold(f"lengths {digest}", len(floats), chunks(floats)), digest)
+    return Lengths(make_shared_array(f"lengths {digest}", len(floats), chunks(floats)), digest)
 
 
 def _sample_numbers(samples: object, total: int) -> Ints:

@@ -235,7 +235,7 @@ def _checked_size(given: object) -> Size:
         raise ArgumentError(f"resize must be a side, or a height and a width, not {given!r}")
     height, width = (require_int("a side in resize", side, 1) for side in sides)
     if height * width > limits.current["image_pixels"]:
-        refusal = limits.refusal("image_pixels", f"{height} x {width}")
+        refusal = limits.exceeded_error("image_pixels", f"{height} x {width}")
         raise ArgumentError(f"resize: {refusal}")
     return height, width
 

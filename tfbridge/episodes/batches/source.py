@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge.errors import prefix_message
 from tfbridge.arrays import Ints, run_bounds, run_index
 from tfbridge.episodes.batches.windows import FramePositions, Windows, WindowSpec
 from tfbridge.episodes.cells import CellReader, is_in_shard, ranges_of
 from tfbridge.episodes.index.schema import CELL
 from tfbridge.episodes.table import Episodes, Table
-from tfbridge.errors import RowError
+from tfbridge.errors import RowError, prefix_message
 from tfbridge.features.cache import Cache
 from tfbridge.pipeline.protocols import Prefetcher, Reader, SourceInfo
 from tfbridge.pipeline.record_source import warn_of_repeated_downloads
@@ -22,7 +21,7 @@ from tfbridge.plan.schedule import BatchIndices, RecordRun
 from tfbridge.records.sources.held_windows import Preloaded
 from tfbridge.records.sources.ranges import Ranges
 from tfbridge.records.sources.shared_spool import hold_spool
-from tfbridge.records.sources.slow_storage import slowness
+from tfbridge.records.sources.slow_storage import explain_slowness
 
 # A streaming shuffle takes at most this many frames of an episode together. States depend on it.
 _FRAMES_PER_RUN = 16
@@ -78,7 +77,7 @@ class FrameSource:
             num_bytes=self.frame_bytes * self.num_frames,
             digest=hashlib.sha256((catalog.digest + self.counts_digest).encode()).hexdigest()[:32],
             is_remote=catalog.is_remote,
-            slowness=slowness(catalog, self.num_frames, "frame"),
+            slowness=explain_slowness(catalog, self.num_frames, "frame"),
             stream_mark=stream_mark,
             samples=(catalog.samples,),
         )
@@ -160,7 +159,7 @@ class _FrameReader:
     def _uncached_rows(self, key: str, shown_rows: Ints) -> Ints:
         rows = np.unique(shown_rows)
         cache = self._source.caches.get(key)
-        return cache.lacking(rows) if cache else rows
+        return cache.uncached(rows) if cache else rows
 
     def _ranges_to_prefetch(self, frames: Ints) -> Ranges:
         table = self._table

@@ -10,23 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from tfbridge.errors import prefix_message
 from tfbridge.arrays import Array, Ints, Mask, UInts, object_array
 from tfbridge.backends.selection import Backend
 from tfbridge.episodes.batches.image_options import ImageOptions
 from tfbridge.episodes.table import Table
-from tfbridge.errors import CorruptRecordError, FeatureError, RowError, remap_error_rows
+from tfbridge.errors import (
+    CorruptRecordError,
+    FeatureError,
+    RowError,
+    prefix_message,
+    remap_error_rows,
+)
 from tfbridge.features.cache import Cache
 from tfbridge.features.fields import Field
 from tfbridge.images.augment.augmenter import Augmenter, Target
 from tfbridge.images.codecs.decode import decode_rgba
-from tfbridge.images.codecs.jpeg_header import AlikeJpegs
+from tfbridge.images.codecs.jpeg_header import CachingJpegReader
 from tfbridge.images.codecs.loading import load_codecs, load_jpeg_decoder
 from tfbridge.images.codecs.pillow_formats import with_channels
-from tfbridge.images.resizing.filters import resized
+from tfbridge.images.resizing.filters import resize_array
 from tfbridge.images.resizing.loading import load_lanczos
 from tfbridge.images.scratch import scratch
-from tfbridge.plan.hashing import CAMERA, derive_key, keyed
+from tfbridge.plan.hashing import CAMERA, derive_key, hash_with_key
 from tfbridge.tfds.leaves import require_shape
 
 StoredValues = Mapping[int, memoryview]  # The bytes of some values, by their rows in the table.
@@ -52,7 +57,7 @@ class ValueDecoder:
         self._is_stored_colour = [
             reader is not None and reader.is_stored_colour for reader in self._spec.readers
         ]
-        self._jpeg_headers = AlikeJpegs()
+        self._jpeg_headers = CachingJpegReader()
         self._jpeg_decoder = load_jpeg_decoder(backend) if any(self._is_stored_colour) else None
         self._resize_colour = load_lanczos(backend) if options.is_colour else None
         # Cameras differ in their draws. Saved states depend on this key.
@@ -81,14 +86,14 @@ class ValueDecoder:
                 self._decode_rows(stored, distinct_rows, out, first_slots.tolist())
             else:
                 decode = functools.partial(self._decode_for_cache, stored, distinct_rows)
-                (cached,) = self._cache.through(distinct_rows, decode, may_share=True)
+                (cached,) = self._cache.get_or_decode(distinct_rows, decode, may_share=True)
                 for slot, value in zip(first_slots.tolist(), cached.values):
                     self._put(value.copy() if out.dtype == object else value, out, slot)
         for slot, first_slot in enumerate(first_slots[inverse].tolist()):
             if slot != first_slot:
                 out[slot] = out[first_slot]
         if self._augmenter is not None:
-            camera_seeds = keyed(self._camera_key, seeds)  # type: ignore[arg-type]
+            camera_seeds = hash_with_key(self._camera_key, seeds)  # type: ignore[arg-type]
             targets = list(map(Target, views))
             self._augmenter.from_pixels(dict(enumerate(out)), camera_seeds, targets)
 
@@ -155,7 +160,7 @@ class ValueDecoder:
             raise FeatureError(f"expected pixels to resize, found the shape {value.shape}.")
         if self._resize_colour is None:
             # As in dlimp, depth is resized bilinearly, because Lanczos would add ringing.
-            return resized(value, size, "lanczos3" if value.dtype == np.uint8 else "bilinear")
+            return resize_array(value, size, "lanczos3" if value.dtype == np.uint8 else "bilinear")
         image = np.empty((*size, 3), np.uint8)
         self._resize_colour(with_channels(value, 4), image)
         return image

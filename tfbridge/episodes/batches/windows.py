@@ -14,7 +14,7 @@ import numpy as np
 from tfbridge.arrays import Ints, Mask, UInts
 from tfbridge.episodes.table import Table
 from tfbridge.errors import ArgumentError, require_int
-from tfbridge.plan.hashing import GOAL, derive_key, keyed
+from tfbridge.plan.hashing import GOAL, derive_key, hash_with_key
 
 _MAX_DISTANCE = 1 << 40  # Beyond any episode, and far from overflowing.
 
@@ -85,7 +85,7 @@ class Windows:
         if self.goal:
             nearest = np.minimum(rows + self._min_distance, lasts)
             farthest = np.minimum(rows + self._max_distance, lasts)
-            random_bits = keyed(derive_key(GOAL), seeds)  # type: ignore[arg-type]
+            random_bits = hash_with_key(derive_key(GOAL), seeds)  # type: ignore[arg-type]
             draws = (random_bits >> np.uint64(1)).astype(np.int64)  # Never negative.
             goals = nearest + draws % (farthest - nearest + 1)
         return FramePositions(episodes, rows, goals, firsts, lasts)

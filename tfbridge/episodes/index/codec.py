@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
 from tfbridge.episodes.index import scanning
-from tfbridge.episodes.index.file_format import FrameIndex, FrameIndexFormat, Head
+from tfbridge.episodes.index.file_format import FrameIndex, FrameIndexFormat, IndexHeader
 from tfbridge.episodes.index.schema import IndexColumn
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources.offset_index import Extent
@@ -37,13 +37,13 @@ class FrameIndexCodec:
     def deserialize(self, shard: Shard, data: bytes) -> FrameIndex | None:
         return self._format.deserialize(shard.fingerprint, data)
 
-    def summarize(self, shard: Shard, sidecar: FrameIndex) -> Head:
+    def summarize(self, shard: Shard, sidecar: FrameIndex) -> IndexHeader:
         return sidecar.header
 
-    def header_reader(self, shard: Shard) -> Callable[[Location], Head | None]:
+    def header_reader(self, shard: Shard) -> Callable[[Location], IndexHeader | None]:
         return functools.partial(self._read_header, shard)
 
-    def _read_header(self, shard: Shard, path: Location) -> Head | None:
+    def _read_header(self, shard: Shard, path: Location) -> IndexHeader | None:
         with path.open(_HEADER_CHUNK_BYTES) as file:
             return self._format.read_header(shard.fingerprint, file, path.size)
 
@@ -65,7 +65,7 @@ class FrameIndexes:
     ) -> None:
         self.directories = directories
         self.store = SidecarStore(FrameIndexCodec(columns, backend), directories, salvages)
-        self.heads: dict[Shard, Head] = {}
+        self.heads: dict[Shard, IndexHeader] = {}
 
     def extents(self, shards: Sequence[Shard]) -> list[Extent]:
         """Return the extent of each shard. Indexes that are missing are built and stored."""

@@ -1,7 +1,7 @@
 """One shard's frame index, and its stored form (see docs/robots.md).
 
 A file is a header and a body, each followed by its checksum. The header is a preamble and the
-arrays of a `Head`. The body is the entries of each column, and then the heaps of all episodes.
+arrays of an `IndexHeader`. The body is each column's entries, and then the heaps of all episodes.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _CHECKSUM = struct.Struct("<I")
 _HEADER_INT = np.dtype("<i8")
 
 
-class Head(NamedTuple):
+class IndexHeader(NamedTuple):
     """What an index says about a shard's episodes before their columns.
 
     Attributes:
@@ -50,7 +50,7 @@ class Head(NamedTuple):
 class FrameIndex(NamedTuple):
     """A shard's header, each column's entries by key, and the small values that cells point to."""
 
-    header: Head
+    header: IndexHeader
     entries: dict[str, Array]
     heap: Bytes
 
@@ -75,7 +75,9 @@ class FrameIndexFormat:
         body = b"".join(array.tobytes() for array in (*arrays, index.heap))
         return b"".join((header, _checksum(header), body, _checksum(body)))
 
-    def read_header(self, fingerprint: bytes, file: IO[bytes], file_size: int) -> Head | None:
+    def read_header(
+        self, fingerprint: bytes, file: IO[bytes], file_size: int
+    ) -> IndexHeader | None:
         """Read just the header of a stored index. Return None where `deserialize` would."""
         preamble = file.read(_PREAMBLE.size)
         header_size = self._header_size(fingerprint, preamble, file_size)
@@ -116,13 +118,13 @@ class FrameIndexFormat:
             return None
         return size
 
-    def _parse_header(self, data: bytes, file_size: int) -> Head | None:
+    def _parse_header(self, data: bytes, file_size: int) -> IndexHeader | None:
         """Parse a header. Return None if it is damaged, or implies another size of file."""
         if _checksum(data[: -_CHECKSUM.size]) != data[-_CHECKSUM.size :]:
             return None
         ints = np.frombuffer(data[_PREAMBLE.size : -_CHECKSUM.size], _HEADER_INT)
         num_bounds = len(ints) // 3 + 1  # One more than there are episodes.
-        header = Head(
+        header = IndexHeader(
             offsets=ints[:num_bounds],
             steps=ints[num_bounds:-num_bounds],
             heap_bounds=ints[-num_bounds:],
@@ -135,11 +137,11 @@ class FrameIndexFormat:
             return None
         return header
 
-    def _entry_counts(self, header: Head) -> list[int]:
+    def _entry_counts(self, header: IndexHeader) -> list[int]:
         """Return the number of entries in each column."""
         num_steps = int(header.lengths.sum())
         num_episodes = len(header.steps)
-        return [num_steps if column.is_of_steps else num_episodes for column in self.columns]
+        return [num_steps if column.is_per_step else num_episodes for column in self.columns]
 
 
 def _checksum(data: bytes | Bytes) -> bytes:

@@ -15,7 +15,7 @@ import numpy as np
 from tfbridge.arrays import Array, Bytes, Ints, run_bounds, split_runs
 from tfbridge.backends.protocols import Parser
 from tfbridge.backends.python.reference import refuse_long_lists
-from tfbridge.episodes.index.file_format import DAMAGED, FrameIndex, Head
+from tfbridge.episodes.index.file_format import DAMAGED, FrameIndex, IndexHeader
 from tfbridge.episodes.index.schema import (
     ARRAY,
     CELL,
@@ -37,7 +37,7 @@ from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.format.walking import checked_payload, walk
-from tfbridge.tfds.leaves import DISAGREES, stored_dtype
+from tfbridge.tfds.leaves import METADATA_MISMATCH, stored_dtype
 
 _VARINT_BYTES_AT_ONCE = 1 << 20
 _FLOAT_BYTES = 4
@@ -77,7 +77,7 @@ def scan(
 
 def _damaged_episode(columns: Sequence[IndexColumn]) -> _IndexedEpisode:
     """Return an episode with no steps, and with zeros for the features of a whole episode."""
-    entries = [np.zeros(0 if column.is_of_steps else 1, column.entry_dtype) for column in columns]
+    entries = [np.zeros(0 if column.is_per_step else 1, column.entry_dtype) for column in columns]
     return _IndexedEpisode(DAMAGED, entries, b"")
 
 
@@ -85,7 +85,7 @@ def _join_episodes(
     episodes: Sequence[_IndexedEpisode], offsets: Sequence[int], columns: Sequence[IndexColumn]
 ) -> FrameIndex:
     heaps = [episode.heap for episode in episodes]
-    header = Head(
+    header = IndexHeader(
         offsets=np.array(offsets),
         steps=np.array([episode.num_steps for episode in episodes], np.int64),
         heap_bounds=run_bounds([len(heap) for heap in heaps]),
@@ -118,13 +118,13 @@ def _index_episode(
         raise RowError(0, _too_large(f"{len(payload)} bytes"))
     indexer = _RecordIndexer(payload, _parse(payload, columns, parser))
     entries = [indexer.entries(column) for column in columns]
-    first = next(number for number, column in enumerate(columns) if column.is_of_steps)
+    first = next(number for number, column in enumerate(columns) if column.is_per_step)
     num_steps = len(entries[first])
     for column, count in zip(columns, map(len, entries)):
-        if column.is_of_steps and count != num_steps:
+        if column.is_per_step and count != num_steps:
             expected = f"{num_steps} steps, as {columns[first].key!r} has"
             raise _mismatch(column, f"expected {expected}, found {count}")
-        if not column.is_of_steps and count != 1:
+        if not column.is_per_step and count != 1:
             raise _mismatch(column, f"expected one value, found {count}")
     return _IndexedEpisode(num_steps, entries, indexer.heap.data())
 
@@ -185,7 +185,7 @@ class _RecordIndexer:
             return self._string_cells(column)
 
         values, lengths, _ = column.leaf.read(self._parsed)
-        if column.is_of_steps:
+        if column.is_per_step:
             lengths = lengths[1:]  # What remains is that of a list within each value, if any.
         if column.kind == ARRAY:
             items = split_runs(values, lengths[0]) if lengths else list(values)
@@ -202,7 +202,7 @@ class _RecordIndexer:
     def _string_cells(self, column: IndexColumn) -> Array:
         """Return a cell for each stored string. Small texts go into the heap."""
         spans = self._parsed.columns[column.key].values
-        if column.item.is_text and not column.is_of_steps and not len(spans):
+        if column.item.is_text and not column.is_per_step and not len(spans):
             return self.heap.add_all([b""])  # As TFDS gives for an optional one that is absent.
         is_small = spans[:, 1] - spans[:, 0] <= SMALL_BYTES
         goes_in_heap = is_small & (column.kind == TEXT)
@@ -225,7 +225,9 @@ class _RecordIndexer:
         data = self._payload
         try:
             features = dict(decode.entries(data, (0, len(data))))
-            dtype, lists = decode.feature_lists(data, features.get(column.key.encode(), (0, 0)))
+            dtype, lists = decode.feature_value_lists(
+                data, features.get(column.key.encode(), (0, 0))
+            )
             fields = [field for span in lists for field in wire.fields(data, span)]
         except CorruptRecordError as error:
             raise RowError(0, error) from None
@@ -268,4 +270,4 @@ def _too_large(found: str) -> FeatureError:
 
 
 def _mismatch(column: IndexColumn, problem: str) -> RowError:
-    return column.leaf.mismatch(0, (), f"{problem}. {DISAGREES}")
+    return column.leaf.mismatch(0, (), f"{problem}. {METADATA_MISMATCH}")

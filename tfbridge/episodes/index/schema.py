@@ -51,7 +51,7 @@ class IndexColumn(NamedTuple):
     leaf: Leaf
 
     @property
-    def is_of_steps(self) -> bool:
+    def is_per_step(self) -> bool:
         """Whether it has a value for each step, and not one for the whole episode."""
         return self.key.startswith(f"{STEPS}/")
 
@@ -66,7 +66,7 @@ class IndexColumn(NamedTuple):
         return np.dtype((np.dtype(dtype).newbyteorder("<"), self.item.shape))
 
 
-def columns_of(name: str, features: Any) -> tuple[list[IndexColumn], dict[str, str]]:
+def index_columns(name: str, features: Any) -> tuple[list[IndexColumn], dict[str, str]]:
     """Return the columns of the dataset `name`, sorted by key, and the features that are left out.
 
     The second result says, by key, what each such feature is that no column can hold.
@@ -84,7 +84,7 @@ def columns_of(name: str, features: Any) -> tuple[list[IndexColumn], dict[str, s
     columns = [column for column in by_key.values() if isinstance(column, IndexColumn)]
     columns.sort(key=lambda column: column.key)
     left_out = {key: what for key, what in by_key.items() if isinstance(what, str)}
-    if not any(column.is_of_steps for column in columns):
+    if not any(column.is_per_step for column in columns):
         raise ArgumentError(f"{name} has no steps that can be read: {left_out or 'they are empty'}")
     return columns, left_out
 

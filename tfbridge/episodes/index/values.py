@@ -28,7 +28,7 @@ def decode_value(
     if column.kind == TEXT:
         return bytes(data)
     if column.kind == ENCODED:
-        return leaves.decoded(item, data, item.shape, decode_image)
+        return leaves.decode_item(item, data, item.shape, decode_image)
     if column.kind == ARRAY:
         return _unpack_array(data, item.dtype, len(item.shape))
     values: Array
@@ -66,7 +66,9 @@ def _decode_varints(data: Bytes) -> Ints:
     sizes = np.diff(last_bytes, prepend=-1)
     values = data[last_bytes].astype(np.uint64)
     if sizes.max() > _MAX_VARINT_BYTES:
-        raise FeatureError(f"expected integers, found a varint too long. {leaves.DISAGREES}")
+        raise FeatureError(
+            f"expected integers, found a varint too long. {leaves.METADATA_MISMATCH}"
+        )
     for distance in range(1, int(sizes.max())):
         extended = (values << np.uint64(7)) | (data[last_bytes - distance] & 0x7F)
         values = np.where(sizes > distance, extended, values)

@@ -61,8 +61,8 @@ class Augmenter:
         programs = [program for program, _ in views]
         self._kernels = load_augment_kernels(backend, programs)
         self._encodings = [encoding for _, encoding in views]
-        self._programs = [code.assembled(program) for program in programs]
-        self._max_operations = [code.most_operations(program) for program in programs]
+        self._programs = [code.assemble(program) for program in programs]
+        self._max_operations = [code.max_operations(program) for program in programs]
         kinds = {kind for program in programs for kind in code.kinds_in(program)}
         self._prepared = self._kernels.prepare(kinds)
 
@@ -257,10 +257,10 @@ def _size_error(operations: Rows, stored_size: Ints) -> TFBridgeError:
     """Return the error for an image whose operations end in `TOO_SMALL` or `TOO_LARGE`."""
     failure = operations[operations[:, op.KIND].argmax()].astype(np.int64)  # The highest kinds.
     found = f"{failure[op.HEIGHT]} x {failure[op.WIDTH]}"
-    wanted = f"{failure[op.INSET]} x {failure[op.INSET + 1]}"
+    wanted = f"{failure[op.RECT_SIZE]} x {failure[op.INSET + 1]}"
     if failure[op.KIND] == op.TOO_LARGE:
-        return limits.refusal("image_pixels", f"more while resizing {found} to {wanted}")
-    if not failure[op.INSET]:
+        return limits.exceeded_error("image_pixels", f"more while resizing {found} to {wanted}")
+    if not failure[op.RECT_SIZE]:
         problem = "which a resize would leave with none. Give it a fixed height and width"
     else:
         problem = f"where it needs {wanted}. Resize or pad before it, as pad_if_needed=True does"

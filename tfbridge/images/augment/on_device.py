@@ -72,11 +72,11 @@ def _erase(images: Tensor, operations: Array, values: Tensor, channels: Tensor) 
     x = torch.arange(width, device=images.device)
     # Indexed by a column, this has a value for each image that broadcasts over its pixels.
     patch = torch.from_numpy(operations).to(images.device).T[..., None, None, None]
-    down = y - patch[op.INSET_AT]
-    across = x - patch[op.INSET_AT + 1]
-    is_inside = (down >= 0) & (down < patch[op.INSET])
-    is_inside = is_inside & (across >= 0) & (across < patch[op.INSET + 1])
+    down = y - patch[op.RECT_START]
+    across = x - patch[op.RECT_START + 1]
+    is_inside = (down >= 0) & (down < patch[op.RECT_SIZE])
+    is_inside = is_inside & (across >= 0) & (across < patch[op.RECT_SIZE + 1])
     positions = 3 * (y * width + x) * patch[op.IS_PER_PIXEL] + channels
     table_starts = (patch[op.TABLE] * len(channels) + channels) * op.TABLE_SIZE
-    noise = values[table_starts + op.noise_place(patch[op.KEY], positions)]
+    noise = values[table_starts + op.noise_index(patch[op.KEY], positions)]
     return torch.where(is_inside, noise, images)

@@ -110,7 +110,7 @@ def _erase(values: Array, row: Rows, tables: NDArray[np.uint32]) -> None:
     channels = np.arange(num_channels)
     pixels = np.arange(height * width).reshape(height, width, 1)[_rectangle(row)]
     noise_step = int(row[op.IS_PER_PIXEL])  # With 0, all pixels get the noise of the first.
-    entries = op.noise_place(int(row[op.KEY]), 3 * pixels * noise_step + channels)
+    entries = op.noise_index(int(row[op.KEY]), 3 * pixels * noise_step + channels)
     values[_rectangle(row)] = tables[int(row[op.TABLE]), channels, entries]
 
 
@@ -127,7 +127,7 @@ def _slices(row: Rows, start_column: int, size_column: int) -> tuple[slice, slic
 
 
 def _rectangle(row: Rows) -> tuple[slice, slice]:
-    return _slices(row, op.INSET_AT, op.INSET)
+    return _slices(row, op.RECT_START, op.RECT_SIZE)
 
 
 def _colour(row: Rows) -> tuple[int, ...]:
@@ -150,7 +150,7 @@ def _call_torchvision(image: Bytes, function: str, *arguments: object, **options
 
 
 def _resample(image: Bytes, row: Rows) -> Array:
-    box = image[_slices(row, op.BOX_AT, op.BOX)]
+    box = image[_slices(row, op.BOX_START, op.BOX)]
     height, width = _pair(row, op.RESIZED)
     filter_kind = int(row[op.FILTER])
     if filter_kind < op.TENSOR_NEAREST:
@@ -161,7 +161,7 @@ def _resample(image: Bytes, row: Rows) -> Array:
 
         mode = InterpolationMode(op.TENSOR_FILTERS[filter_kind - op.TENSOR_NEAREST])
         resized = _call_torchvision(box, "resize", [height, width], mode, antialias=True)
-    window = resized[_slices(row, op.WINDOW_AT, op.HEIGHT)]
+    window = resized[_slices(row, op.WINDOW_START, op.HEIGHT)]
     flipped_axes = tuple(axis for axis in range(2) if row[op.FLIP + axis])
     return np.flip(window, flipped_axes)
 

@@ -13,7 +13,7 @@ from tfbridge.example.encoded import EncodedImage
 from tfbridge.example.wire import Buffer
 from tfbridge.images.codecs import pillow_formats, pillow_values, png
 from tfbridge.images.codecs.jpeg import decode_accurately, decode_jpeg
-from tfbridge.images.codecs.jpeg_header import MAGIC, AlikeJpegs, read_jpeg
+from tfbridge.images.codecs.jpeg_header import MAGIC, CachingJpegReader, read_jpeg
 from tfbridge.images.codecs.ordinary_jpegs import JpegDecoder
 
 IMAGE_INFLATION = 16  # About how much larger a photograph's RGBA pixels are than its JPEG.
@@ -77,7 +77,7 @@ def decode_with(
 
 
 def decode_rgba(
-    data: Buffer, scratch: Bytes, headers: AlikeJpegs, decoder: JpegDecoder | None
+    data: Buffer, scratch: Bytes, headers: CachingJpegReader, decoder: JpegDecoder | None
 ) -> Bytes:
     """Decode to a contiguous [H, W, 4] with TensorFlow's colours.
 
@@ -115,7 +115,7 @@ def decode_like_pillow(data: Buffer, scratch: Bytes | None = None) -> Bytes:
 def _decode(data: Buffer, channels: int, dtype: str) -> Array:
     """Decode an image to TensorFlow's values, without TensorFlow."""
     if dtype == "uint16":
-        return png.decode_deep(data, channels)
+        return png.decode_uint16(data, channels)
     if data[:3] == MAGIC:
         jpeg = read_jpeg(data)
         if channels == 0:

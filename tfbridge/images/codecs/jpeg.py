@@ -58,7 +58,7 @@ def salvage_rows(jpeg: Jpeg, num_rows: int, is_fast: bool) -> Bytes:
     # Skipping the rest of one of several scans raises a warning, which would hide truncation.
     if jpeg.is_single_scan and height < jpeg.height:
         data = bytearray(jpeg.data)
-        struct.pack_into(">H", data, jpeg.height_at, height)  # The decoder then stops there.
+        struct.pack_into(">H", data, jpeg.height_offset, height)  # The decoder then stops there.
         top = jpeg._replace(data=memoryview(data), height=height)
     else:
         top = jpeg

@@ -49,15 +49,15 @@ _Repair = tuple[int, int, bytes]  # A start, an end, and what replaces the bytes
 class Jpeg(NamedTuple):
     """A JPEG's bytes, and what its header says.
 
-    `height_at` and `scan_at` are the offsets in `data` of the height and of the first scan's data.
+    `height_offset` and `scan_offset` say where in `data` the height and the first scan's data are.
     """
 
     data: Buffer
     height: int
     width: int
     components: int
-    height_at: int
-    scan_at: int
+    height_offset: int
+    scan_offset: int
     has_adobe_marker: bool
     is_single_scan: bool
     restart_interval: int
@@ -126,8 +126,8 @@ def read_jpeg(data: Buffer) -> Jpeg:
     # Checked here, as a decode that stops early would notice only for some crops.
     if data[-2:] != END and not _END_PATTERN.search(data, position):
         raise undecodable_error("a truncated JPEG")
-    height_at = frame_start + 1
-    height, width, components = struct.unpack_from(">HHB", data, height_at)
+    height_offset = frame_start + 1
+    height, width, components = struct.unpack_from(">HHB", data, height_offset)
     limits.require_pixels(height, width)
     if not 0 < height * width * components < MAX_SAMPLES:
         raise undecodable_error(f"a JPEG that claims {height} x {width} x {components} samples")
@@ -137,7 +137,7 @@ def read_jpeg(data: Buffer) -> Jpeg:
         height,
         width,
         components,
-        height_at,
+        height_offset,
         position,
         has_adobe_marker,
         is_single_scan,
@@ -151,9 +151,9 @@ def with_noise_at_end(jpeg: Jpeg) -> bytes | None:
     Return None under arithmetic coding, whose whole scans read past their end too.
     """
     data = bytes(jpeg.data)
-    if data[jpeg.height_at - _MARKER_TO_HEIGHT] in _ARITHMETIC_FRAMES:
+    if data[jpeg.height_offset - _MARKER_TO_HEIGHT] in _ARITHMETIC_FRAMES:
         return None
-    scan_start = jpeg.scan_at
+    scan_start = jpeg.scan_offset
     while True:  # The last scan's data is between the last segment and the end marker.
         marker = _MARKER_PATTERN.search(data, scan_start)
         if marker is None:
@@ -169,7 +169,7 @@ def with_noise_at_end(jpeg: Jpeg) -> bytes | None:
     return b"".join((data[:scan_start], scan, _NOISE, next_restart, _NOISE, END))
 
 
-class AlikeJpegs:
+class CachingJpegReader:
     """Does what `read_jpeg` does, but remembers the latest header. Any thread may call it.
 
     A camera's images mostly have one header. Comparing it is much quicker than parsing it, and
@@ -188,7 +188,7 @@ class AlikeJpegs:
                 return Jpeg(data, *fields)
         jpeg = read_jpeg(data)
         if jpeg.data is data:  # Nothing was repaired.
-            self._latest = bytes(data[: jpeg.scan_at]), jpeg[1:]
+            self._latest = bytes(data[: jpeg.scan_offset]), jpeg[1:]
         return jpeg
 
 

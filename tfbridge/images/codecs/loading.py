@@ -25,7 +25,7 @@ def load_codecs(backend: Backend, with_png_kernel: bool = False) -> ImageCodecs:
     return ImageCodecs(
         decode=functools.partial(decode_with, preferred=preferred),
         decode_as=functools.partial(decode_as, preferred=preferred),
-        decode_pngs=png_kernel.decode_alike if png_kernel else None,
+        decode_pngs=png_kernel.decode_batch if png_kernel else None,
     )
 
 

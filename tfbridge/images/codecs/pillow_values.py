@@ -30,8 +30,8 @@ def _decode_values(data: Buffer, spec: EncodedImage) -> Array:
             mode = _MODE_OF_CHANNELS[channels or jpeg.components]
             return np.atleast_3d(np.array(Image.fromarray(rgba[..., :3]).convert(mode)))
     keeps_all_bits = channels == 0 or (channels == 1 and spec.dtype != "uint8")
-    if png.is_deep(data) and keeps_all_bits:  # Of 16-bit colour, Pillow keeps only the high byte.
-        samples = png.decode_deep(data, 0)
+    if png.is_16_bit(data) and keeps_all_bits:  # Of 16-bit colour, Pillow keeps only the high byte.
+        samples = png.decode_uint16(data, 0)
         if channels in (0, samples.shape[2]):
             return samples
 

@@ -63,16 +63,16 @@ def decode_plain(data: Buffer) -> Bytes | None:
         return None
 
 
-def is_deep(data: Buffer) -> bool:
+def is_16_bit(data: Buffer) -> bool:
     """Return whether `data` is a PNG with 16 bits a sample."""
     return data[: len(_PREFIX)] == _PREFIX and data[_DEPTH_OFFSET : _DEPTH_OFFSET + 1] == b"\x10"
 
 
-def decode_deep(data: Buffer, channels: int) -> NDArray[np.uint16]:
+def decode_uint16(data: Buffer, channels: int) -> NDArray[np.uint16]:
     """Decode a PNG to uint16. As in TensorFlow, 8-bit samples are scaled to the full range."""
     if data[: len(MAGIC)] != MAGIC:
         raise _uint16_error(f"{len(data)} bytes starting {bytes(data[:12])!r}")
-    if not is_deep(data):
+    if not is_16_bit(data):
         eight_bit = pillow_formats.with_channels(pillow_formats.decode(data), channels)
         return eight_bit.astype(np.uint16) * np.uint16(0x0101)
     png = _parse(data)

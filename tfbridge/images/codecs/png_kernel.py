@@ -29,7 +29,7 @@ _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)  # The filter types.
 _UNCOMPRESS = address_of("uncompress", getattr(zlib, "__file__", None), "libz.so.1")
 
 
-def decode_alike(data: memoryview, spans: Ints, out: Bytes) -> Mask:
+def decode_batch(data: memoryview, spans: Ints, out: Bytes) -> Mask:
     """Decode the PNG in each span into `out`, [n, height, width, channels].
 
     Return a mask of the images that it filled.

@@ -11,7 +11,7 @@ from tfbridge.features.fields import Field
 BOX_SIDES = "ymin", "xmin", "ymax", "xmax"
 
 
-def checked_labels(
+def validate_labels(
     key: str, stored: Ints, offset: int, num_classes: int, allows_unlabelled: bool
 ) -> Ints:
     """Return the class numbers of stored labels, or raise `RowError` for one out of range.
@@ -31,7 +31,7 @@ def checked_labels(
     return stored - offset
 
 
-def checked_boxes(sides: dict[str, Field], num_rows: int) -> tuple[Floats, Ints]:
+def validate_boxes(sides: dict[str, Field], num_rows: int) -> tuple[Floats, Ints]:
     """Return a batch's boxes as [n, 4], and the bounds of each record's boxes among them.
 
     `sides` has the fields of `BOX_SIDES`, or none. Sides of unequal length, or outside 0 to 1,

@@ -11,7 +11,7 @@ from numpy import float32 as f32
 from numpy import uint64 as u64
 
 from tfbridge.arrays import Floats, Ints, UInts
-from tfbridge.images.philox import HALF, LOW, words
+from tfbridge.images.philox import LOW_MASK, WORD_BITS, random_words
 
 _MIN_COVERED = f32(0.1)
 _MIN_RATIO = f32(0.75)
@@ -38,7 +38,7 @@ def _draw_word(generator: UInts) -> int:
     """Return the generator's next 32 random bits."""
     num_drawn = int(generator[_NUM_DRAWN])
     if num_drawn % 4 == 0:
-        block = words(
+        block = random_words(
             u64(num_drawn // 4),
             u64(0),
             generator[_COUNTER_2],
@@ -122,8 +122,13 @@ def _sample_crop(height: int, width: int, boxes: Floats, seeds: UInts, generator
     generator[_NUM_DRAWN] = 0
     seed0 = seeds[0]
     seed1 = seeds[1]
-    key_and_counter = words(
-        seed0 & LOW, seed0 >> HALF, seed1 & LOW, seed1 >> HALF, _SEEDING_KEY_0, _SEEDING_KEY_1
+    key_and_counter = random_words(
+        seed0 & LOW_MASK,
+        seed0 >> WORD_BITS,
+        seed1 & LOW_MASK,
+        seed1 >> WORD_BITS,
+        _SEEDING_KEY_0,
+        _SEEDING_KEY_1,
     )
     for i in range(4):
         generator[i] = key_and_counter[i]

@@ -24,7 +24,7 @@ def empty_specs(count: int) -> Ints:
     return np.zeros((count, len(CropSpec._fields)), np.int64)
 
 
-def cropped(crops: Ints, flips: Mask, side: int) -> Ints:
+def training_specs(crops: Ints, flips: Mask, side: int) -> Ints:
     """Return specs for training: take each crop, flip it if `flips` says so, and resize it.
 
     A crop is a top, left, height and width, and is resized to a square of `side`.
@@ -36,7 +36,7 @@ def cropped(crops: Ints, flips: Mask, side: int) -> Ints:
     return specs
 
 
-def centred(sizes: Ints, short_side: int, side: int) -> Ints:
+def evaluation_specs(sizes: Ints, short_side: int, side: int) -> Ints:
     """Return specs for evaluation: resize to `short_side`, and keep the middle square of `side`."""
     # float32 and truncation, as in TensorFlow: the short side sometimes comes out one less.
     lengths = sizes.astype(np.float32)

@@ -15,7 +15,7 @@ from tfbridge.features.leaves import Variable
 from tfbridge.images.decoder import FillImages, ImageAssembler, ImageDecoder, image_parser
 from tfbridge.images.features import ONE_IMAGE, DecodedImage, name_feature_in_errors
 from tfbridge.images.imagenet import crops
-from tfbridge.images.imagenet.annotations import checked_boxes, checked_labels
+from tfbridge.images.imagenet.annotations import validate_boxes, validate_labels
 from tfbridge.images.imagenet.on_device import NormalizeOnDevice
 from tfbridge.images.imagenet.options import (
     DEFAULT_LABEL_OFFSET,
@@ -134,7 +134,7 @@ class ImageNetDecoder(ImageDecoder):
     def _labels(self, key: str, stored: Ints) -> Array:
         rules = self.options.labels
         offset = DEFAULT_LABEL_OFFSET if rules.offset is None else rules.offset
-        classes = checked_labels(key, stored, offset, self._num_classes, rules.allows_unlabelled)
+        classes = validate_labels(key, stored, offset, self._num_classes, rules.allows_unlabelled)
         if rules.one_hot:
             return np.equal(classes[:, None], np.arange(self._num_classes))
         return classes
@@ -144,9 +144,9 @@ class ImageNetDecoder(ImageDecoder):
     ) -> ChooseCrops:
         side = self.options.image.side
         if not self.options.train:
-            return lambda rows, sizes: crops.centred(sizes, self.options.short_side, side)
+            return lambda rows, sizes: crops.evaluation_specs(sizes, self.options.short_side, side)
         box_sides = {key: fields[key] for key in self.options.box_keys}
-        boxes, box_bounds = checked_boxes(box_sides, len(seeds))
+        boxes, box_bounds = validate_boxes(box_sides, len(seeds))
         # One bit of a record's seed decides the flip, and the others seed the crop.
         flips = (seeds & np.uint64(1)).astype(bool)
         crop_seeds = np.zeros((len(seeds), 2), np.uint64)
@@ -154,6 +154,6 @@ class ImageNetDecoder(ImageDecoder):
 
         def choose_crops(rows: slice, sizes: Ints) -> Ints:
             areas = kernels.sample_crops(sizes, boxes, box_bounds[rows.start :], crop_seeds[rows])
-            return crops.cropped(areas, flips[rows], side)
+            return crops.training_specs(areas, flips[rows], side)
 
         return choose_crops

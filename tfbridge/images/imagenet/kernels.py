@@ -216,7 +216,7 @@ def _render(
         and len(mean) == len(std) == 3
         and len(out) == 3 * side * side * item_size
     ):
-        raise IndexError("the view does not fit the image or the output")
+        raise IndexError("the crop does not fit the image or the output")
     pixels = image.reshape(image.size).view(np.int32)
     stride = image.shape[1]
 
@@ -232,7 +232,7 @@ def _render(
             low = width - 1 - low
             high = width - 1 - high
         if left + min(low, high) < 0 or left + max(low, high) >= stride:
-            raise IndexError("the view does not fit the image")
+            raise IndexError("the crop does not fit the image")
         pair_column = min(left + min(low, high), stride - 2)
         pair_columns[x] = pair_column
         tap_choices[x] = left + low - pair_column + 2 * (left + high - pair_column)

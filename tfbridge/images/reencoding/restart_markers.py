@@ -75,21 +75,21 @@ class Rewriter:
             jpeg = read_jpeg(image)
         except CorruptRecordError:
             return Candidates(image, [], DAMAGED)
-        header = bytes(jpeg.data[: jpeg.scan_at])
+        header = bytes(jpeg.data[: jpeg.scan_offset])
         # A multi-picture file points at its other images by offsets, which would move.
         if jpeg.components not in (1, 3) or b"MPF\0" in header:
             return Candidates(image, [], UNSUPPORTED)
 
-        grid = _layout(image)
+        grid = _read_mcu_grid(image)
         if grid is None:  # It is progressive, for one. A baseline copy shows its MCUs.
-            grid = _layout(self._transcode(image, 0))
+            grid = _read_mcu_grid(self._transcode(image, 0))
         if grid is None:
             return Candidates(image, [], UNSUPPORTED)
         intervals = restart_intervals(jpeg.width, grid.mcu_width)
         if 0 < grid.tile_width <= max(intervals[0] * grid.mcu_width, 2 * _BEST_TILE_WIDTH):
             return Candidates(image, [], ALREADY_SUITABLE)
 
-        _, _, trailer = bytes(jpeg.data[jpeg.scan_at :]).partition(END)
+        _, _, trailer = bytes(jpeg.data[jpeg.scan_offset :]).partition(END)
         rewritten = []
         while intervals:
             interval, *wider_intervals = intervals
@@ -187,7 +187,7 @@ class _McuGrid(NamedTuple):
         return smaller * self.mcu_width
 
 
-def _layout(image: bytes) -> _McuGrid | None:
+def _read_mcu_grid(image: bytes) -> _McuGrid | None:
     """Return the MCUs of a JPEG that has a single scan, or else None."""
     try:
         jpeg = read_jpeg(image)
@@ -205,7 +205,7 @@ def _mcu_size(jpeg: Jpeg) -> tuple[int, int]:
     """Return the width and height of an MCU, in pixels."""
     if jpeg.components <= 1:
         return _BLOCK_SIDE, _BLOCK_SIDE
-    start = jpeg.height_at + _HEIGHT_TO_SAMPLING_BYTES
+    start = jpeg.height_offset + _HEIGHT_TO_SAMPLING_BYTES
     stop = start + _MAX_COMPONENTS * _COMPONENT_BYTES
     # Each byte has a component's blocks across in its high half, and down in its low half.
     factors = jpeg.data[start:stop:_COMPONENT_BYTES]
@@ -232,7 +232,7 @@ def restart_intervals(width: int, mcu_width: int) -> list[int]:
 
 def _is_exact_copy(copy: bytes, interval: int, pixels: Bytes) -> bool:
     """Return whether a JPEG has this restart interval, and decodes to exactly these pixels."""
-    grid = _layout(copy)
+    grid = _read_mcu_grid(copy)
     if grid is None or grid.interval != interval:
         return False
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL import ExifTags, Image
 
 from tfbridge.errors import ArgumentError, CorruptRecordError, require_int
-from tfbridge.images.augment.drawing.sampling import by_short_side
+from tfbridge.images.augment.drawing.sampling import size_for_short_side
 from tfbridge.images.codecs.decode import decode_like_pillow
 from tfbridge.images.codecs.jpeg_header import read_jpeg
 from tfbridge.images.reencoding.restart_markers import DAMAGED, restart_intervals
@@ -58,7 +58,7 @@ class Shrinker(NamedTuple):
     def shrink_image(self, image: Image.Image, exif: bytes = b"") -> ShrinkResult:
         """Return a grey or RGB image whose short side is too long as a smaller JPEG."""
         # The size that `Resize(short_side)` gives, so that such a step has nothing left to do.
-        height, width = by_short_side(image.height, image.width, self.short_side, 0)
+        height, width = size_for_short_side(image.height, image.width, self.short_side, 0)
         if image.mode == "L":
             mcu_width = _GREY_MCU_WIDTH
             subsampling = _NO_SUBSAMPLING

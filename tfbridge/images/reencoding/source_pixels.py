@@ -36,8 +36,8 @@ def read_pixels(data: bytes, bit_depth: int | None) -> Bytes:
 
     Pillow reads TIFF, AVIF and PPM, and `decode_image` the rest.
     """
-    if png.is_deep(data):
-        return _reduce_to_8_bits(png.decode_deep(data, 3), bit_depth)
+    if png.is_16_bit(data):
+        return _reduce_to_8_bits(png.decode_uint16(data, 3), bit_depth)
     try:
         image = Image.open(io.BytesIO(data), formats=_available_formats("TIFF", "AVIF", "PPM"))
     except (OSError, ValueError, Image.DecompressionBombError):
@@ -78,7 +78,7 @@ def read_orientation(data: bytes) -> int | None:
     """Return a file's EXIF orientation, or None if it decodes upright, as a TIFF always does."""
     metadata = data
     if data.startswith(MAGIC):
-        metadata = data[: read_jpeg(data).scan_at]
+        metadata = data[: read_jpeg(data).scan_offset]
     if not any(tag in metadata for tag in _ORIENTATION_TAGS):  # Far quicker than opening it.
         return None
     try:

@@ -59,7 +59,7 @@ def _triangle(distances: Floats) -> Floats:
     return weights
 
 
-def resized(image: Array, size: tuple[int, int], method: str) -> Array:
+def resize_array(image: Array, size: tuple[int, int], method: str) -> Array:
     """Resize the first two axes of an image of any dtype. Integers are rounded once, at the end."""
     values = image.astype(f32)
     for new_length in size:  # Resize the first axis, and then swap it with the second.

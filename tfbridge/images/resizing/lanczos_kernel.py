@@ -16,14 +16,14 @@ from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.primitives.vectors import (
     LANES,
     Vector,
+    broadcast,
     cast,
     load,
     load_columns,
-    repeated,
     store,
     store_colours,
 )
-from tfbridge.images.augment.kernels.channels import Image, clamped, split_floats
+from tfbridge.images.augment.kernels.channels import Image, clamp, split_floats
 from tfbridge.images.resizing.filters import compute_taps
 
 _ROUNDING = np.float32(1 << 23)  # Adding it leaves no bits for a fraction, and rounds half to even.
@@ -74,7 +74,7 @@ def _resize_vertically(
     rows: Floats, row_starts: Ints, weights: Floats, stride: int, out: Floats, start: int
 ) -> None:
     """Write the weighted sum of the rows of floats at `row_starts`."""
-    zero = repeated(np.float32(0))
+    zero = broadcast(np.float32(0))
     for x in range(0, stride, 3 * LANES):
         red = green = blue = zero
         for tap in range(len(weights)):
@@ -100,14 +100,14 @@ def _transpose_strip(strip: Floats, stride: int, last_row: int, out: Floats) -> 
 
 @helper(inline=True)
 def _round_to_level(values: Vector) -> Vector:
-    levels: Vector = cast(clamped(values) + _ROUNDING - _ROUNDING, np.int32)
+    levels: Vector = cast(clamp(values) + _ROUNDING - _ROUNDING, np.int32)
     return levels
 
 
 @helper()
 def _resize_horizontally(columns: Floats, lefts: Ints, weights: Floats, out: Image) -> None:
     """Write a vector of pixels for each column of the result, from a transposed strip."""
-    zero = repeated(np.float32(0))
+    zero = broadcast(np.float32(0))
     for x in range(len(lefts)):
         red = green = blue = zero
         index = 3 * LANES * lefts[x]

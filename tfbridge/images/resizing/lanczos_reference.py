@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tfbridge.arrays import Bytes
-from tfbridge.images.resizing.filters import resized
+from tfbridge.images.resizing.filters import resize_array
 
 
 def resize(rgba: Bytes, out: Bytes) -> None:
@@ -11,5 +11,5 @@ def resize(rgba: Bytes, out: Bytes) -> None:
     rgb = rgba[..., :3]
     height, width, _ = out.shape
     if rgba.shape[:2] != (height, width):
-        rgb = resized(rgb, (height, width), "lanczos3")
+        rgb = resize_array(rgb, (height, width), "lanczos3")
     out[..., :3] = rgb

@@ -131,7 +131,7 @@ class _CachedParser(FieldParser):
                 return list(read_uncached(reader, indices.rows(rows)).values())
 
             try:
-                fields = self._cache.through(indices.records, read_misses, may_share)
+                fields = self._cache.get_or_decode(indices.records, read_misses, may_share)
             except RowError as failure:
                 if read_fallback is None or not isinstance(failure.error, CorruptRecordError):
                     raise
@@ -211,7 +211,7 @@ class _UncachedPrefetcher:
     cache: Cache
 
     def advise(self, samples: Ints) -> None:
-        self.prefetcher.advise(self.cache.lacking(samples))
+        self.prefetcher.advise(self.cache.uncached(samples))
 
     def preload(self, runs: Sequence[RecordRun], wants_memory: bool) -> Preloaded:
         if all(self.cache.holds(records) for _, records in runs):

@@ -76,7 +76,7 @@ _FORMATS = [
 ]
 
 
-def refuse(path: str, head: bytes) -> None:
+def refuse_foreign_file(path: str, head: bytes) -> None:
     """Raise if a file's first bytes, which are no valid header, are recognisably something else."""
     if _is_damaged_header(head):
         return
@@ -86,7 +86,7 @@ def refuse(path: str, head: bytes) -> None:
         raise ForeignFile(_refusal_message(path, description))
 
 
-def binary_kind(head: bytes) -> str:
+def describe_binary_file(head: bytes) -> str:
     """Return what a file is and what to do, for tools that read text; or "" if it is unknown.
 
     Text can start with the same few letters, so ask only once the file has failed as text.

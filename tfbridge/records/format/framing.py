@@ -29,10 +29,10 @@ def masked_crc(data: bytes | Bytes) -> int:
 
     It takes bytes or a NumPy array: older releases of google-crc32c accept no other buffer.
     """
-    return int(masked(google_crc32c.value(data)))
+    return int(mask_crc(google_crc32c.value(data)))
 
 
-def masked(crc: Crc) -> Crc:
+def mask_crc(crc: Crc) -> Crc:
     """Apply TFRecord's mask, a rotation and an addition, to one CRC or to an array of them."""
     return ((crc >> 15 | crc << 17) + CRC_MASK_DELTA) & 0xFFFFFFFF
 

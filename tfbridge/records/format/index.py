@@ -51,7 +51,7 @@ def serialize(shard: Shard, offsets: Ints) -> bytes:
     return with_checksum(preamble + offsets.astype("<i8").tobytes())
 
 
-def count_in(shard: Shard, preamble: bytes, stored_bytes: int) -> int | None:
+def read_record_count(shard: Shard, preamble: bytes, stored_bytes: int) -> int | None:
     """Return the number of records, from an index file's first bytes and its size.
 
     Return None if those disagree, or are of another shard or version. The offsets are not checked.
@@ -67,7 +67,7 @@ def count_in(shard: Shard, preamble: bytes, stored_bytes: int) -> int | None:
 
 def deserialize(shard: Shard, data: bytes) -> Ints | None:
     """Read an index file. Return None if it is damaged, or of another shard or version."""
-    num_records = count_in(shard, data, len(data))
+    num_records = read_record_count(shard, data, len(data))
     if num_records is None or not without_checksum(data):
         return None
     return np.frombuffer(data, "<i8", count=num_records + 1, offset=_PREAMBLE.size)

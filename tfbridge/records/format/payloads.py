@@ -64,7 +64,7 @@ def frame_bounds(sizes: Ints) -> Ints:
     """Return the bounds of frames of these sizes, or raise `RowError` for one not to be read."""
     if len(sizes) and sizes.max() - OVERHEAD > limits.current["record_bytes"]:
         row = int(sizes.argmax())
-        raise RowError(row, limits.refusal("record_bytes", sizes[row] - OVERHEAD))
+        raise RowError(row, limits.exceeded_error("record_bytes", sizes[row] - OVERHEAD))
     if len(sizes) and sizes.min() < OVERHEAD:  # Only the index of a damaged file has these.
         problem = f"expected a record, found {sizes.min()} bytes of a damaged file. {RESTORE}"
         raise RowError(int(sizes.argmin()), CorruptRecordError(problem))

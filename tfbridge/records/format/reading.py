@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from tfbridge.records.format.sniffing import SNIFF_SIZE, detect_compression, find_shards
 from tfbridge.records.format.walking import checked_payload, walk
-from tfbridge.storage.compression import inflated
+from tfbridge.storage.compression import open_decompressed
 from tfbridge.storage.discovery import Paths
 from tfbridge.storage.location import CHUNK_BYTES, Location
 
@@ -38,5 +38,5 @@ def read_file(path: Location, chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]
 def payloads(path: str, file: BinaryIO, head: bytes) -> Iterator[bytes]:
     """Yield the checked payloads of an open file, whose first bytes are also given as `head`."""
     compression = detect_compression(path, head)
-    uncompressed = inflated(path, file, compression)
+    uncompressed = open_decompressed(path, file, compression)
     return walk(path, uncompressed, checked_payload, is_compressed=bool(compression))

@@ -18,11 +18,11 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 from tfbridge.errors import CorruptRecordError, StorageError
 from tfbridge.records.format import framing
 from tfbridge.records.format.sniffing import SNIFF_SIZE, detect_compression
-from tfbridge.storage.compression import WINDOW_BITS, inflated
+from tfbridge.storage.compression import WINDOW_BITS, open_decompressed
 from tfbridge.storage.discovery import locate
 from tfbridge.storage.disk_cache import DiskCache
 from tfbridge.storage.local import LocalPath
-from tfbridge.storage.location import CHUNK_BYTES, Location, each_as_suits
+from tfbridge.storage.location import CHUNK_BYTES, Location, map_threaded_if_slow
 
 # Every rank opens every shard, so it reads as little of each as it can.
 _END_BYTES = 4096  # So much of each end is hashed.
@@ -55,7 +55,7 @@ class Shard(NamedTuple):
         """Pin the file of this name, and identify it."""
         location = name if type(name) is LocalPath else locate(name)
         path = location.pinned()
-        start, modified, tail, middle = path.glimpse(_END_BYTES + _READ_STEP, _END_BYTES)
+        start, modified, tail, middle = path.read_samples(_END_BYTES + _READ_STEP, _END_BYTES)
         head = start[:_END_BYTES]
         uncompressed_head = head
         compression = None
@@ -93,13 +93,15 @@ class Shard(NamedTuple):
         """The stored size, in bytes."""
         return self.path.size
 
-    def known_by_ends(self) -> Shard:
+    def with_old_fingerprint(self) -> Shard:
         """Return the same shard, under the fingerprint by which version 0.1 named its sidecars."""
         return self._replace(fingerprint=self.ends_fingerprint)
 
     def open(self, chunk_bytes: int = CHUNK_BYTES, is_lenient: bool = False) -> BinaryIO:
         """Open the uncompressed bytes. With `is_lenient`, a damaged stream just ends."""
-        return inflated(self.path, self.path.open(chunk_bytes), self.compression, is_lenient)
+        return open_decompressed(
+            self.path, self.path.open(chunk_bytes), self.compression, is_lenient
+        )
 
     def inflate_into(self, spool: Writable, is_lenient: bool) -> str | None:
         """Decompress into a temporary file. Return the damage that ended that early, or None."""
@@ -128,7 +130,7 @@ def explain_spool_errors(path: str) -> Iterator[None]:
 
 def shards_at(paths: Sequence[Location], disk_cache: DiskCache | None = None) -> list[Shard]:
     """Return the `Shard` of each file, using threads where the storage is slow."""
-    return each_as_suits(lambda path: Shard.at(path, disk_cache), paths)
+    return map_threaded_if_slow(lambda path: Shard.at(path, disk_cache), paths)
 
 
 def _decompress_head(path: Location, start: bytes, compression: str) -> bytes:
@@ -143,6 +145,8 @@ def _decompress_head(path: Location, start: bytes, compression: str) -> bytes:
         return head
     # Scanning reports any damage, with its location.
     with contextlib.suppress(CorruptRecordError), path.open(len(start)) as file:
-        stream = inflated(path, file, compression, read_size=_READ_STEP, buffer_size=_END_BYTES)
+        stream = open_decompressed(
+            path, file, compression, read_size=_READ_STEP, buffer_size=_END_BYTES
+        )
         return stream.read(_END_BYTES)
     return b""

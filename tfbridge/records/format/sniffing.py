@@ -20,10 +20,10 @@ from tfbridge.errors import ArgumentError, TFBridgeError
 from tfbridge.records.format import foreign, framing
 from tfbridge.storage.discovery import Paths, find_files
 from tfbridge.storage.local import LocalPath
-from tfbridge.storage.location import Location, any_remote, each
+from tfbridge.storage.location import Location, any_remote, map_maybe_threaded
 from tfbridge.storage.naming import sidecars
 from tfbridge.storage.naming.listing import Listing
-from tfbridge.storage.naming.shard_sets import AS_MEANT
+from tfbridge.storage.naming.shard_sets import PASS_A_LIST
 
 SNIFF_SIZE = 512
 
@@ -41,8 +41,12 @@ def find_shards(
     if listing is None:
         listing = Listing()
     files = find_files(paths, listing, storage_options)
-    remarks = [*listing.remarks, _check_passed_files(listing), _check_passed_directories(listing)]
-    for remark in remarks:
+    warning_messages = [
+        *listing.warning_messages,
+        _check_passed_files(listing),
+        _check_passed_directories(listing),
+    ]
+    for remark in warning_messages:
         if remark is not None:
             warnings.warn(remark, stacklevel=2)
     return files
@@ -57,9 +61,9 @@ def detect_compression(path: str, head: bytes) -> str | None:
         return "gzip"
     if _starts_like_zlib(head):
         if head[:2].isascii():  # Some text starts like zlib.
-            foreign.refuse(path, head)
+            foreign.refuse_foreign_file(path, head)
         return "zlib"
-    foreign.refuse(path, head)
+    foreign.refuse_foreign_file(path, head)
     return None
 
 
@@ -100,11 +104,11 @@ def holds_records(path: Location) -> bool:
 def _check_passed_files(listing: Listing) -> str | None:
     """Return a warning if files that are passed over hold records."""
     groups = defaultdict(list)
-    for path in listing.passed_files:
+    for path in listing.ignored_files:
         groups[_name_pattern(path)].append(path)
     sample = [path for group in groups.values() for path in group[:_MAX_OPENED_ALIKE]]
     sample = sample[:_MAX_OPENED]
-    has_records = each(holds_records, sample, any_remote(sample))
+    has_records = map_maybe_threaded(holds_records, sample, any_remote(sample))
     found = list(itertools.compress(sample, has_records))
     if not found:
         return None
@@ -130,7 +134,7 @@ def _check_passed_directories(listing: Listing) -> str | None:
 
     Where it certainly holds finished ones, a strict listing raises instead.
     """
-    directory = next(filter(_may_hold_records, sorted(listing.passed_directories)), None)
+    directory = next(filter(_may_hold_records, sorted(listing.ignored_directories)), None)
     if directory is None:
         return None
     is_unfinished = sidecars.is_work_directory(directory.name)
@@ -145,7 +149,7 @@ def _check_passed_directories(listing: Listing) -> str | None:
     )
     is_certain = not (directory.is_remote or is_unfinished)
     if listing.is_strict and is_certain:
-        raise ArgumentError(f"{problem} Or {AS_MEANT}.")
+        raise ArgumentError(f"{problem} Or {PASS_A_LIST}.")
     if listing.for_joining and is_certain:
         raise ArgumentError(problem)
     return problem
@@ -153,7 +157,7 @@ def _check_passed_directories(listing: Listing) -> str | None:
 
 def _may_hold_records(directory: Location) -> bool:
     if directory.is_remote:  # To look into it would be to list all of it.
-        return not sidecars.is_aside(directory.name)
+        return not sidecars.is_auxiliary_directory(directory.name)
     return any(map(holds_records, _sample_files(directory)))
 
 
@@ -167,5 +171,5 @@ def _sample_files(root: str) -> Iterator[Location]:
             is_directory = {entry.path: entry.is_dir() for entry in first_entries}
             directories += [path for path in is_directory if is_directory[path]]
             files = [path for path in is_directory if not is_directory[path]]
-            possible_shards = sidecars.sift(files, True)[0]
+            possible_shards = sidecars.classify_files(files, True)[0]
             yield from map(LocalPath, possible_shards[: 2 * _MAX_OPENED_ALIKE])

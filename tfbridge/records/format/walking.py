@@ -49,7 +49,7 @@ def walk(
         while header := file.read(HEADER.size):
             if problem := framing.header_problem(header):
                 if offset == 0:
-                    foreign.refuse(path, header + file.read(SNIFF_SIZE))
+                    foreign.refuse_foreign_file(path, header + file.read(SNIFF_SIZE))
                     problem = foreign.describe_bad_start(header) or problem
                 raise _BadFrame(problem)
             length, _ = HEADER.unpack(header)
@@ -87,7 +87,9 @@ def checked_payload(file: IO[bytes], _header: bytes, length: int) -> bytes:
 
 def _read_payload_and_footer(file: IO[bytes], length: int) -> tuple[bytes, bytes]:
     if length > limits.current["record_bytes"]:
-        raise _BadFrame(str(limits.refusal("record_bytes", f"a header that claims {length}")))
+        raise _BadFrame(
+            str(limits.exceeded_error("record_bytes", f"a header that claims {length}"))
+        )
     payload = file.read(length)
     footer = file.read(FOOTER.size)
     if len(footer) < FOOTER.size:

@@ -30,7 +30,7 @@ _TOTAL_SHARD_BUFFER_BYTES = 32 << 20
 _MAX_SHARD_BUFFER_BYTES = 1 << 20
 
 
-def framed(record: bytes | Mapping[str, object], key_types: KeyTypes | None = None) -> bytes:
+def frame_record(record: bytes | Mapping[str, object], key_types: KeyTypes | None = None) -> bytes:
     """Return a record as a file holds it, between its header and its footer.
 
     A mapping is encoded as an Example, whose dtypes must agree with those in `key_types`.
@@ -74,7 +74,7 @@ class _Writer:
         if not self._finalizer.alive:
             raise ArgumentError(f"cannot write to {self._name}: the writer is closed")
         try:
-            frame = framed(record, self._key_types)
+            frame = frame_record(record, self._key_types)
         except ArgumentError as error:
             raise ArgumentError(f"{self._name}: record {self._next_record}: {error}") from None
         self._next_record += 1

@@ -39,7 +39,7 @@ class ShardSlice(NamedTuple):
     num_records: int
     listed_in: str
 
-    def miscounted(self, found: object) -> CorruptRecordError:
+    def wrong_count_error(self, found: object) -> CorruptRecordError:
         """Return the error for a file in which another number of records was found."""
         return CorruptRecordError(
             f"{self.path}: expected {self.num_records} records, as {self.listed_in} says, "
@@ -112,7 +112,7 @@ class Catalog:
         self.stretches: Sequence[ShardSlice] = listed or _whole_slices(self.shards, extents)
         for part, extent in zip(self.stretches, extents):
             if extent.num_records != part.num_records:
-                raise part.miscounted(extent.num_records)
+                raise part.wrong_count_error(extent.num_records)
 
         self._file_bytes = [extent.num_bytes for extent in extents]  # Uncompressed.
         self._mean_sizes: Ints = np.array(
@@ -277,7 +277,7 @@ class Catalog:
         if offsets is None:
             offsets = self.index.offsets(self.shards[number])
         if len(offsets) - 1 != part.num_records:
-            raise part.miscounted(len(offsets) - 1)
+            raise part.wrong_count_error(len(offsets) - 1)
         offsets = offsets[part.records.start : part.records.stop + 1]
         first_entry = int(len(self.shards) + number + self.first_records[number])
         largest_frame = np.diff(offsets).max(initial=1)

@@ -24,7 +24,7 @@ from tfbridge.storage.descriptors import (
     reserve_descriptor,
     share_of_descriptors,
 )
-from tfbridge.storage.local import read_exactly, will_need
+from tfbridge.storage.local import advise_readahead, read_exactly
 from tfbridge.storage.location import CONNECTIONS
 
 _SHARD_COLUMN = 0  # Of an array of runs.
@@ -33,7 +33,7 @@ _DESCRIPTOR_SHARES = 8  # A fetcher may use one of so many parts of the limit on
 _MAX_KERNEL_LIMIT = 2**62  # A user may set any limit, and a kernel takes an int64.
 
 
-class BegunBatch(NamedTuple):
+class PartlyReadBatch(NamedTuple):
     """The fields of a `Payloads` whose buffer is filled, except for the runs that are `left`."""
 
     buffer: Bytes
@@ -51,14 +51,14 @@ class BulkReads(Protocol):
 
     def read_frames(
         self, table: Array, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int, /
-    ) -> BegunBatch | None:
+    ) -> PartlyReadBatch | None:
         """Read those records that are in open files, given a `Catalog`'s table.
 
         Return None if a shard's offsets are not loaded yet, or a record's size must be refused.
         """
 
     def advise(self, descriptors: Ints, runs: Ints, /) -> Ints:
-        """Do `will_need` for the runs that are in open files, and return the others."""
+        """Do `advise_readahead` for the runs that are in open files, and return the others."""
 
     def statuses(self, descriptors: Ints, /) -> list[bytes | None]:
         """Return, for each of these files, bytes that change with its status, or None."""
@@ -139,7 +139,7 @@ class Fetcher:
             if descriptor < 0:
                 self._catalog.shards[number].path.advise(offset, end - start)
             else:
-                will_need(descriptor, offset, end - start)
+                advise_readahead(descriptor, offset, end - start)
 
     def close(self) -> None:
         self._downloads.shutdown(wait=False, cancel_futures=True)
@@ -163,10 +163,10 @@ class Fetcher:
         runs = np.stack([shards[first_rows], starts[first_rows], cuts[:-1], cuts[1:]], axis=1)
         return runs, bounds
 
-    def _unread_batch(self, records: Ints) -> BegunBatch:
+    def _unread_batch(self, records: Ints) -> PartlyReadBatch:
         runs, bounds = self._find_runs(records)
         buffer, starts, ends = Payloads.framed(np.empty(bounds[-1], np.uint8), bounds)
-        return BegunBatch(buffer, starts, ends, left=runs, used=np.empty(0, np.int64))
+        return PartlyReadBatch(buffer, starts, ends, left=runs, used=np.empty(0, np.int64))
 
     def _check_unchanged(self, numbers: list[int]) -> None:
         """Raise if an open file has changed: rewritten records would pass their CRCs."""

@@ -52,7 +52,7 @@ class OffsetCodec:
 def _read_header(shard: Shard, path: Location) -> Extent | None:
     """Read the record count from the header of an index. Return None if that is invalid."""
     with path.open(index.PREAMBLE_BYTES) as file:
-        count = index.count_in(shard, file.read(index.PREAMBLE_BYTES), path.size)
+        count = index.read_record_count(shard, file.read(index.PREAMBLE_BYTES), path.size)
     return None if count is None else Extent(count, shard.size)
 
 

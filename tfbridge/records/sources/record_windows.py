@@ -18,7 +18,7 @@ from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.fetch import BulkReads, Fetcher
 from tfbridge.records.sources.held_windows import NOT_PRELOADED, HeldWindows, Preloaded
-from tfbridge.records.sources.sequential import Cursor, HeldRun, gathered, near_each_other
+from tfbridge.records.sources.sequential import Cursor, HeldRun, gather_spans, group_nearby_records
 
 
 class _WindowData(NamedTuple):
@@ -87,7 +87,7 @@ class WindowedFetcher:
             spans[missing_rows] = _spans(len(buffers), starts - HEADER.size, ends + FOOTER.size)
             buffers.append(buffer.data)
         bounds = frame_bounds(spans[:, 2] - spans[:, 1])
-        return Payloads.framed(gathered(buffers, spans, self._bulk), bounds)
+        return Payloads.framed(gather_spans(buffers, spans, self._bulk), bounds)
 
     def fetch_from_files(self, records: Ints) -> Payloads:
         """Return the records as `fetch` does, whatever the windows hold."""
@@ -111,7 +111,7 @@ class WindowedFetcher:
     def _advise_runs(self, runs: Sequence[RecordRun]) -> None:
         catalog = self._catalog
         for _, records in runs:
-            for neighbours in near_each_other(catalog, records):
+            for neighbours in group_nearby_records(catalog, records):
                 shards, starts, ends = catalog.spans(neighbours[[0, -1]])
                 catalog.shards[shards[0]].path.advise(starts[0], ends[1] - starts[0])
 

@@ -39,7 +39,7 @@ class HeldRun(NamedTuple):
     sizes: Ints
 
 
-def gathered(buffers: list[memoryview], spans: Ints, bulk: BulkReads | None) -> Bytes:
+def gather_spans(buffers: list[memoryview], spans: Ints, bulk: BulkReads | None) -> Bytes:
     """Join spans of buffers into one. Each row of `spans` is a buffer's number, start and end."""
     if bulk is not None:
         joined = bulk.gather(buffers, spans)
@@ -49,7 +49,7 @@ def gathered(buffers: list[memoryview], spans: Ints, bulk: BulkReads | None) -> 
     return Payloads.joined(pieces).buffer
 
 
-def near_each_other(catalog: Catalog, records: Ints) -> list[Ints]:
+def group_nearby_records(catalog: Catalog, records: Ints) -> list[Ints]:
     """Split ascending records of one shard into groups that are each worth reading end to end."""
     distance = int(records[-1] - records[0])
     if distance < len(records):  # They are consecutive.
@@ -79,7 +79,7 @@ class Cursor:
 
     def read(self, records: Ints) -> HeldRun:
         """Read ascending records of one shard. Few of those between them are kept."""
-        parts = [self._read_group(group) for group in near_each_other(self._catalog, records)]
+        parts = [self._read_group(group) for group in group_nearby_records(self._catalog, records)]
         if len(parts) == 1:
             return parts[0]
         offsets = run_bounds([len(part.data) for part in parts])
@@ -105,7 +105,7 @@ class Cursor:
             return HeldRun(run.data, starts, sizes)
         held_sizes = np.diff(run.starts, append=len(run.data))[rows]
         spans = np.stack([np.zeros_like(rows), starts, starts + held_sizes], axis=1)
-        data = gathered([run.data], spans, self._bulk).data
+        data = gather_spans([run.data], spans, self._bulk).data
         return HeldRun(data, run_bounds(held_sizes)[:-1], sizes)
 
     def _read_consecutive(self, first: int, count: int) -> HeldRun:
@@ -165,9 +165,9 @@ class Cursor:
         self._position = first + count
         frames = list(itertools.islice(self._frames, num_skipped, num_skipped + count))
         if len(frames) < count:
-            raise part.miscounted("fewer")
+            raise part.wrong_count_error("fewer")
         if first + count == part.num_records and next(self._frames, None) is not None:
-            raise part.miscounted("more")
+            raise part.wrong_count_error("more")
         sizes = np.array(list(map(len, frames)))
         return HeldRun(memoryview(b"".join(frames)), run_bounds(sizes)[:-1], sizes)
 

@@ -12,7 +12,7 @@ _MANY_DECOMPRESSED_BYTES = 1 << 30
 _MANY_REQUESTS = 1000
 
 
-def slowness(catalog: Catalog, num_samples: int, sample: str = "record") -> str | None:
+def explain_slowness(catalog: Catalog, num_samples: int, sample: str = "record") -> str | None:
     """Return why a global shuffle of so many samples in these files would be slow, or None.
 
     `sample` is the word for one sample in that text.

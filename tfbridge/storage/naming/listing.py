@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable
 
 from tfbridge.errors import ArgumentError, MissingDataError
-from tfbridge.storage.location import Location, each
+from tfbridge.storage.location import Location, map_maybe_threaded
 from tfbridge.storage.naming import shard_sets, sidecars
 from tfbridge.storage.naming.paths import (
     ancestors,
@@ -41,14 +41,14 @@ class Listing:
         self.for_joining = for_joining
         self._for_dataset = for_dataset
         self.is_from_list = False  # Whether the user gave a list, which is trusted.
-        self.passed_files: list[Location] = []
-        self.passed_directories: list[Location] = []
-        self.remarks: list[str] = []  # For the caller to issue as warnings.
+        self.ignored_files: list[Location] = []
+        self.ignored_directories: list[Location] = []
+        self.warning_messages: list[str] = []  # For the caller to issue as warnings.
 
     @property
     def passed_over(self) -> list[str]:
         """All the files and directories that were ignored, as reports name them."""
-        ignored = dict.fromkeys(self.passed_files + self.passed_directories)
+        ignored = dict.fromkeys(self.ignored_files + self.ignored_directories)
         return [path.reported for path in _sorted_naturally(ignored)]
 
     @property
@@ -62,7 +62,7 @@ class Listing:
         if not files:
             recursive_glob = os.path.join(glob.escape(directory), "**")
             raise self._no_data_error(directory, subdirectories, recursive_glob)
-        self.passed_directories += make_absolute(subdirectories)
+        self.ignored_directories += make_absolute(subdirectories)
         # Source code has its train.py and test.py.
         if self._kind != "documents" and self._checks_directories:
             problem = shard_sets.describe_mixed_splits(
@@ -85,10 +85,10 @@ class Listing:
 
     def unignore(self, files: list[Location]) -> None:
         """Stop counting as ignored these files, which are read after all, and their directories."""
-        if not (self.passed_files or self.passed_directories):
+        if not (self.ignored_files or self.ignored_directories):
             return
         read = {*map(str, files), *ancestors(files)}
-        for ignored in (self.passed_files, self.passed_directories):
+        for ignored in (self.ignored_files, self.ignored_directories):
             ignored[:] = [path for path in ignored if path.rstrip("/") not in read]
 
     @property
@@ -102,13 +102,13 @@ class Listing:
             return
         if self.is_strict or self.for_joining:
             raise ArgumentError(problem)
-        self.remarks.append(problem)
+        self.warning_messages.append(problem)
 
     def _classify(
         self, files: list[Location], has_sidecars: bool
     ) -> tuple[list[Location], list[Location], list[Location]]:
         """Divide files into data, doubtful ones and others. Parquet beside shards is no data."""
-        data, doubtful, others = sidecars.sift(files, has_sidecars)
+        data, doubtful, others = sidecars.classify_files(files, has_sidecars)
         if self._kind != "shards" or not has_sidecars:
             return data, doubtful, others
         tables = [path for path in data if path.endswith(sidecars.TABLE_SUFFIX)]
@@ -127,16 +127,18 @@ class Listing:
         if not (data or doubtful or directories):
             # With nothing to describe, what is named like a sidecar is the data.
             specs = [file for file in files if file.endswith(sidecars.SPEC_SUFFIX)]
-            data, doubtful, others = sidecars.sift(set(files).difference(specs), has_sidecars=False)
+            data, doubtful, others = sidecars.classify_files(
+                set(files).difference(specs), has_sidecars=False
+            )
             others += specs
         # `**` matches directories as well as their files, which must not be read twice.
         directories = containing_none(directories, files)
         if data or not directories:
             data = data + doubtful
             doubtful = []
-        self.passed_files += make_absolute(doubtful + others)
+        self.ignored_files += make_absolute(doubtful + others)
         if data:
-            self.passed_directories += make_absolute(containing_none(directories, directories))
+            self.ignored_directories += make_absolute(containing_none(directories, directories))
             if self._kind == "shards" and not self.is_from_list:
                 _check_shard_sets(pattern, data)
             return _sorted_naturally(data)
@@ -153,7 +155,7 @@ class Listing:
     ) -> list[Location]:
         """Return the data files of the directories that a glob matched, such as partitions."""
         matched = {path.rstrip("/") for path in matches}
-        listings = each(
+        listings = map_maybe_threaded(
             lambda directory: self._list_directory(directory, has_sidecars=True),
             directories,
             at_once=pattern.is_remote,
@@ -163,7 +165,7 @@ class Listing:
             unmatched = [path for path in subdirectories if str(path) not in matched]
             if not files and _without_work_directories(unmatched):
                 raise self._no_data_error(directory, unmatched, f"{pattern.rstrip('/')}/**")
-            self.passed_directories += make_absolute(unmatched)
+            self.ignored_directories += make_absolute(unmatched)
             data += files
         return data
 
@@ -175,11 +177,11 @@ class Listing:
         data, doubtful, others = self._classify(files, has_sidecars)
         if not data and self._kind != "shards":  # Spark writes JSON Lines as part-00000.json.
             has_sidecars = False
-            data, doubtful, others = sidecars.sift(files, has_sidecars)
+            data, doubtful, others = sidecars.classify_files(files, has_sidecars)
         if self._kind == "documents":  # Such as __init__.py.
             data = data + doubtful
             doubtful = []
-        self.passed_files += make_absolute(doubtful + others)
+        self.ignored_files += make_absolute(doubtful + others)
         if has_sidecars and self._checks_directories:
             shard_sets.check_one_complete_set(directory, base_names(data))
         return _sorted_naturally(data), subdirectories
@@ -203,8 +205,8 @@ class Listing:
             else:
                 kept[path] = is_dir
         files, directories = _files_and_directories(ignored)
-        self.passed_files += make_absolute(files)
-        self.passed_directories += make_absolute(containing_none(directories, list(ignored)))
+        self.ignored_files += make_absolute(files)
+        self.ignored_directories += make_absolute(containing_none(directories, list(ignored)))
         return kept
 
     def _no_data_error(
@@ -217,7 +219,7 @@ class Listing:
                 f'read them all with the glob "{recursive_glob}"'
             )
         else:
-            ignored = [file for file in self.passed_files if file.parent == directory.absolute()]
+            ignored = [file for file in self.ignored_files if file.parent == directory.absolute()]
             if ignored:
                 advice = f" To read a file that is passed over, such as {min(ignored)}, name it."
         wanted = "TFRecord files" if self._kind == "shards" else "files to read"

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.storage.location import Location
 
-AS_MEANT = "pass a list, which is always taken as meant"
+PASS_A_LIST = "pass a list, which is always taken as meant"
 _MAX_SHARDS = 1 << 20  # A larger count in a name is not searched for gaps.
 _MAX_SUGGESTED_GLOBS = 4
 _DIGITS = "0123456789"
@@ -50,7 +50,7 @@ def check_one_complete_set(
         choices = " or ".join(f'"{choice}"' for choice in globs[:_MAX_SUGGESTED_GLOBS])
         raise ArgumentError(
             f"{subject} {len(sets)} sets of shards. Choose one with a glob: {choices}. To join "
-            f"them on purpose, {AS_MEANT}."
+            f"them on purpose, {PASS_A_LIST}."
         )
     name_pattern = "*" if pattern is None else pattern.name
     for (prefix, tail), numbers in sets.items():
@@ -59,7 +59,7 @@ def check_one_complete_set(
             number, name = missing
             raise MissingDataError(
                 f"{subject} {len(numbers)} of {_shard_count(tail)} shards: number {number} is "
-                f"missing. Restore {name}. To read the rest on purpose, {AS_MEANT}: "
+                f"missing. Restore {name}. To read the rest on purpose, {PASS_A_LIST}: "
                 f'["{pattern or globs[0]}"]'
             )
 
@@ -135,7 +135,7 @@ def describe_mixed_splits(
     if split_glob := _find_glob_for(first_split, names, word):
         choice = f'the glob "{_glob_below(directory, split_glob)}"'
     everything = pattern or _glob_below(directory, "*")
-    remedy = f'{AS_MEANT}: ["{everything}"]'
+    remedy = f'{PASS_A_LIST}: ["{everything}"]'
     if takes_globs:
         remedy = f'give the glob "{everything}"'
     subject = _describe_source(directory, pattern)

@@ -54,7 +54,7 @@ def is_work_directory(name: str) -> bool:
     return bool(_WORK_DIRECTORY.fullmatch(name))
 
 
-def is_aside(name: str) -> bool:
+def is_auxiliary_directory(name: str) -> bool:
     """Return whether a directory of this name holds no data, so ignoring it needs no warning."""
     return bool(_AUXILIARY_DIRECTORY.fullmatch(name))
 
@@ -67,7 +67,9 @@ def is_sidecar(name: str) -> bool:
     return name.endswith(_NOTE_SUFFIXES) and bool(_NOTE.fullmatch(name))
 
 
-def sift(paths: Iterable[Name], has_sidecars: bool) -> tuple[list[Name], list[Name], list[Name]]:
+def classify_files(
+    paths: Iterable[Name], has_sidecars: bool
+) -> tuple[list[Name], list[Name], list[Name]]:
     """Divide files into three lists: the data, the doubtful ones, and the markers and sidecars.
 
     Without `has_sidecars`, files that are named like sidecars count as data.

@@ -74,7 +74,7 @@ def _jpeg_sentences(jpegs: Sequence[Jpeg]) -> Iterator[str]:
         yield "The lossy `tfbridge optimize --short-side 256` gains much."
 
 
-def sampled_jpegs(files: Sequence[str], key: str | None) -> list[Jpeg]:
+def sample_jpegs(files: Sequence[str], key: str | None) -> list[Jpeg]:
     """Return the JPEGs that the first records hold under a key."""
     if not key:
         return []

@@ -17,16 +17,23 @@ from typing import Any
 from tfbridge.backends.selection import resolve_backend
 from tfbridge.datasets.base import pipeline_of
 from tfbridge.datasets.shards import TFRecordShards
-from tfbridge.distributed.topology import own_cores
+from tfbridge.distributed.topology import cores_of_rank
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
 from tfbridge.records.format.sniffing import find_shards
-from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.storage.location import Location, any_remote
 from tfbridge.tools.bench import timing
-from tfbridge.tools.bench.advice import Situation, advice_for, sampled_jpegs
+from tfbridge.tools.bench.advice import Situation, advice_for, sample_jpegs
 from tfbridge.tools.bench.charts import Panel, check_chart_path, write_chart
 from tfbridge.tools.bench.stages import time_stages
-from tfbridge.tools.bench.sweep import Outcome, Progress, Setting, best, run_sweep, settings_to_try
+from tfbridge.tools.bench.sweep import (
+    Outcome,
+    Progress,
+    Setting,
+    choose_setting,
+    run_sweep,
+    settings_to_try,
+)
 from tfbridge.tools.bench.workload import Workload, choose_workload, write_synthetic_shard
 from tfbridge.tools.common import Report, check_figure_path
 from tfbridge.tools.inspect.inspection import inspect_records
@@ -110,11 +117,11 @@ def bench_records(
         raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
     if chart is not None:
         chart_path = check_chart_path(chart)
-        inputs = [] if paths is None else listed(paths)
+        inputs = [] if paths is None else locate_all(paths)
         check_figure_path(chart_path, inputs, overwrite)
     user_transform = None if transform is None else resolve_transform(transform)
     rounds = require_int("rounds", rounds, 1)
-    cores = own_cores()
+    cores = cores_of_rank()
     settings = settings_to_try(
         cores,
         backends=list(dict.fromkeys(map(resolve_backend, backends or ("auto", "python")))),
@@ -140,7 +147,7 @@ def bench_records(
             workload = workload._replace(batch_size=batch_size)
         shuffle = shuffle or _default_shuffle(files, inspection, evaluation)
         make_dataset = functools.partial(_make_dataset, files, workload, shuffle, index_dir)
-        jpegs = sampled_jpegs(files, workload.image_key)
+        jpegs = sample_jpegs(files, workload.image_key)
 
         steps.begin("Timing the stages")
         backend = timing.TimedBackend(settings[0].backend, timing.Clock())
@@ -148,7 +155,7 @@ def bench_records(
         stage_seconds = time_stages(pipeline, backend.clock, 2 * seconds)
         outcomes = run_sweep(settings, make_dataset, seconds, rounds, steps)
 
-    chosen = best(outcomes)
+    chosen = choose_setting(outcomes)
     if error := outcomes[chosen].error:
         raise InputError(f"no setting worked: {error} Try --workers 0.")
     record_bytes = pipeline.source.info.num_bytes / pipeline.order.size
@@ -253,7 +260,7 @@ def _program_lines(
 ) -> list[str]:
     """Return the lines of a program that loads a workload with this setting."""
     arguments = [
-        "..." if paths is None else repr([str(path) for path in listed(paths)]),
+        "..." if paths is None else repr([str(path) for path in locate_all(paths)]),
         workload.options_source,
         f"batch_size={workload.batch_size!r}",
         f"shuffle={_SHUFFLE_ARGUMENTS[shuffle]!r}",

@@ -143,7 +143,7 @@ def run_sweep(
     return outcomes
 
 
-def best(outcomes: dict[Setting, Outcome]) -> Setting:
+def choose_setting(outcomes: dict[Setting, Outcome]) -> Setting:
     """Return the setting to use: of those near the fastest, the one with the fewest workers.
 
     Speed breaks a tie.

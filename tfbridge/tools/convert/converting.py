@@ -12,7 +12,7 @@ from tfbridge.errors import ArgumentError, require_choice, require_int
 from tfbridge.host.cores import allowed_cores
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.storage.compression import checked_compression
-from tfbridge.storage.discovery import Path, listed
+from tfbridge.storage.discovery import Path, locate_all
 from tfbridge.storage.location import Location
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import Report
@@ -185,7 +185,7 @@ def _list_input_paths(source: Any) -> list[Location]:
     if isinstance(source, (list, tuple)) and source:
         items = source
     if all(isinstance(item, (str, os.PathLike)) for item in items):
-        return listed(source)
+        return locate_all(source)
     return []
 
 

@@ -17,7 +17,7 @@ from tfbridge.errors import InputError, RowError
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.storage.staging import OutputSet
-from tfbridge.tools.common import in_order, progress
+from tfbridge.tools.common import map_in_order, progress
 from tfbridge.tools.convert.choices import Choices
 from tfbridge.tools.convert.columns import Batch
 from tfbridge.tools.convert.sharding import Sharding
@@ -54,7 +54,7 @@ def _run_pass(source: Source, survey: Survey, num_threads: int) -> Generator[Pay
     bytes_written = 0
     with contextlib.ExitStack() as cleanup:
         tasks = cleanup.enter_context(contextlib.closing(source.make_tasks(choices)))
-        results = in_order(_BatchEncoder(), tasks, num_threads)
+        results = map_in_order(_BatchEncoder(), tasks, num_threads)
         cleanup.enter_context(contextlib.closing(results))
         progress_bar = cleanup.enter_context(progress("Converting", source.num_rows, " rows"))
         for batch, frames in results:

@@ -13,15 +13,15 @@ import numpy as np
 
 from tfbridge.arrays import Bytes, Ints, UInts, part_sizes, run_bounds, run_index
 from tfbridge.backends.selection import Backend, backend_for
-from tfbridge.plan.hashing import keyed
+from tfbridge.plan.hashing import hash_with_key
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import OutputSet
-from tfbridge.tools.blocks import deal, frames_block
+from tfbridge.tools.blocks import frames_block, write_blocks
 
-_HELD_BYTES = 32 << 20  # What a sort keeps in memory.
-_PILE_BITS = 8  # How many bits of a key choose its bucket.
+_BUFFERED_BYTES = 32 << 20  # What a sort keeps in memory.
+_BUCKET_BITS = 8  # How many bits of a key choose its bucket.
 _KEY_BITS = 64
 
 
@@ -41,7 +41,7 @@ class Sharding(NamedTuple):
         if self.num_shards is None or num_records is None:
             return self._write_by_size(batches, output)
         shard_sizes = part_sizes(num_records, self.num_shards)
-        deal(map(frames_block, batches), shard_sizes, output, self.compression)
+        write_blocks(map(frames_block, batches), shard_sizes, output, self.compression)
         return self.num_shards
 
     def _buffer_all(
@@ -94,7 +94,7 @@ def _assign_keys(batches: Iterable[Payloads], shuffle_key: np.uint64) -> Iterato
     """Give each record a key by its number, so that the order does not depend on the batches."""
     first_record = 0
     for buffer, starts, ends in batches:
-        keys = keyed(shuffle_key, np.arange(first_record, first_record + len(starts)))
+        keys = hash_with_key(shuffle_key, np.arange(first_record, first_record + len(starts)))
         yield _Chunk(keys, ends - starts + OVERHEAD, buffer)
         first_record += len(starts)
 
@@ -133,14 +133,14 @@ class _ExternalSorter:
 
     def __init__(self, path: str, key_bits: int) -> None:
         self._path = path
-        self._bits_left = key_bits - _PILE_BITS  # Those below the bucket's number.
+        self._bits_left = key_bits - _BUCKET_BITS  # Those below the bucket's number.
         self._buffered: list[_Chunk] = []
         self._buffered_bytes = 0
         self._buckets: dict[int, _SpillFile] = {}
 
     def add(self, chunk: _Chunk) -> int:
         """Add a chunk, and return its number of records."""
-        if self._buffered_bytes + len(chunk.data) > _HELD_BYTES and self._buffered:
+        if self._buffered_bytes + len(chunk.data) > _BUFFERED_BYTES and self._buffered:
             self._spill()
         self._buffered.append(chunk)
         self._buffered_bytes += sum(array.nbytes for array in chunk)
@@ -162,7 +162,7 @@ class _ExternalSorter:
         """Move the records that are in memory to their buckets."""
         keys, sizes, data = self._pop_sorted()
         bounds = run_bounds(sizes)
-        bucket_of_record = (keys >> np.uint64(self._bits_left)) & np.uint64(2**_PILE_BITS - 1)
+        bucket_of_record = (keys >> np.uint64(self._bits_left)) & np.uint64(2**_BUCKET_BITS - 1)
         numbers, first_records = np.unique(bucket_of_record, return_index=True)
         starts = first_records.tolist()
         stops = [*starts[1:], len(keys)]

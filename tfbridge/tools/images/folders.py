@@ -22,7 +22,7 @@ from tfbridge.plan.permutation import Permutation
 from tfbridge.records.format.writer import ShardedWriter
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import ShardNames
-from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
+from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, map_in_order, progress
 from tfbridge.tools.images.annotations import (
     Box,
     is_hidden,
@@ -201,7 +201,7 @@ def _load_images(
     def working_bytes(image: str) -> int:
         return IMAGE_INFLATION * _file_size(reader.root, image)
 
-    return in_order(load, images, MAX_IMAGE_THREADS, working_bytes)
+    return map_in_order(load, images, MAX_IMAGE_THREADS, working_bytes)
 
 
 def _write_loaded(

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.episodes.index.codec import FrameIndexes
-from tfbridge.episodes.index.schema import columns_of
+from tfbridge.episodes.index.schema import index_columns
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.records.format.sniffing import find_shards
@@ -141,7 +141,7 @@ def _index_dataset(
         )
     info = read_info(directory)
     backend = Backend(backend_for(sum(shard.size for shard in shards)))
-    columns, _ = columns_of(info.name, read_features(info))
+    columns, _ = index_columns(info.name, read_features(info))
     indexes = FrameIndexes(columns, backend, sidecar_directories(index_dir))
     indexes.extents(shards)  # It builds those that are missing.
     indexes.store.save(shards, indexes.store.load)

@@ -157,7 +157,7 @@ def refuse_binary(path: str, head: bytes) -> None:
     if starts_with_record(head):
         kind = "a TFRecord file. `tfbridge windows` and `tfbridge rebalance` read those"
     else:
-        kind = foreign.binary_kind(head)
+        kind = foreign.describe_binary_file(head)
     if kind:
         raise InputError(
             f"{path}: found what seems to be {kind}, or choose other files with a glob."

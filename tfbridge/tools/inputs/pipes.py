@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, TYPE_CHECKING
 
 from tfbridge.errors import ArgumentError, InputError
-from tfbridge.storage.discovery import Paths, find_sources, listed, locate, open_file
+from tfbridge.storage.discovery import Paths, find_sources, locate, locate_all, open_file
 from tfbridge.storage.location import Location
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ def find_inputs(inputs: Paths, with_markers: bool = False) -> list[str]:
 
     `with_markers` is passed to `find_sources`, which expands directories and globs.
     """
-    names = listed(inputs)
+    names = locate_all(inputs)
     require_one_standard_input(names)
     found: list[str] = []
     for name in names:

@@ -13,7 +13,7 @@ from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, req
 from tfbridge.example.decode import Value
 from tfbridge.images.codecs.decode import decode_image
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.tools.common import Report, check_figure_path
 from tfbridge.tools.named_transform import resolve_transform
 from tfbridge.tools.sampling import choose_records, image_format, parse_record, read_payloads
@@ -78,7 +78,7 @@ def write_contact_sheet(
     if transform is not None and recipe is not None:
         raise ArgumentError("--transform takes the place of --recipe")
     user_transform = None if transform is None else resolve_transform(transform)
-    inputs = listed(paths)
+    inputs = locate_all(paths)
     path = check_figure_path(output, inputs, overwrite)
 
     catalog = Catalog(inputs, index_dir)
@@ -147,7 +147,7 @@ def _apply_recipe(
     """Return the image, or the views, that a recipe gives for each record."""
     from tfbridge.datasets.indexed import IndexedShards  # It loads torch.
 
-    dataset = IndexedShards(listed(paths), transform=recipe, seed=0, index_dir=index_dir)
+    dataset = IndexedShards(locate_all(paths), transform=recipe, seed=0, index_dir=index_dir)
     return [image for (image,) in dataset.__getitems__(records)]
 
 

@@ -13,7 +13,7 @@ from tfbridge.example.decode import Value
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.storage.naming.listing import Listing
 from tfbridge.tools.common import Report, progress
 from tfbridge.tools.inspect.spec_source import format_specs
@@ -72,7 +72,7 @@ def inspect_records(
     records = require_int("records", records, 0)
     sample_bytes = require_bytes("sample_bytes", sample_bytes)
     listing = Listing()
-    catalog = Catalog(find_shards(listed(paths), listing=listing), index_dir)
+    catalog = Catalog(find_shards(locate_all(paths), listing=listing), index_dir)
     passed_over = listing.passed_over
 
     summary = _summarize_sample(catalog, sample, sample_bytes)

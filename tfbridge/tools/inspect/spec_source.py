@@ -6,8 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Union
 
-from tfbridge.example.encoded import RawArray
-from tfbridge.example.encoded import EncodedImage, SerializedTensor
+from tfbridge.example.encoded import EncodedImage, RawArray, SerializedTensor
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.tools.inspect.summaries import FeatureSummary, SampleSummary
 from tfbridge.tools.specs import PLAIN, encoded_spec, feature_spec, key_source, spec_line

@@ -137,7 +137,7 @@ class SampleSummary:
         data = record.buffer.data
         specs = {}
         for key, span in _find_entries(record, decode.FEATURES):
-            dtype, _ = decode.feature_lists(data, span)
+            dtype, _ = decode.feature_value_lists(data, span)
             specs[key] = VarLen(dtype or "bytes")
         return self._parser.parse(record, specs, False)
 
@@ -163,7 +163,7 @@ def _find_entries(record: Payloads, section: int) -> list[tuple[str, wire.Span]]
 def _step_dtypes(data: memoryview, feature_list: wire.Span) -> Iterator[str]:
     """Yield the dtype of each step that is set."""
     for _, step in wire.submessages(data, feature_list, _STEP_FIELD):
-        dtype, _ = decode.feature_lists(data, step)
+        dtype, _ = decode.feature_value_lists(data, step)
         if dtype is not None:
             yield dtype
 

@@ -143,7 +143,7 @@ def _scale_image(key: str, data: bytes, new_sizes: Mapping[Size, Size]) -> Shrin
                 raise _cannot_scale_error(key, "seems to be a mask, of another size than its image")
             return ShrinkResult(data, "kept", before)
         # Pillow keeps 16 bits only of grey, in the modes that start with "I".
-        if image.format != "PNG" or (png.is_deep(data) and not image.mode.startswith("I")):
+        if image.format != "PNG" or (png.is_16_bit(data) and not image.mode.startswith("I")):
             raise _cannot_scale_error(
                 key, f"holds another image of that size, as a {image.format} that is not resized"
             )

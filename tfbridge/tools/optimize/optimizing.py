@@ -14,13 +14,13 @@ from tfbridge.images.codecs.decode import IMAGE_INFLATION
 from tfbridge.images.reencoding.shrinking import make_shrinker
 from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.records.format.sniffing import find_shards
-from tfbridge.records.format.writer import framed
-from tfbridge.storage.discovery import Path, Paths, listed, locate
+from tfbridge.records.format.writer import frame_record
+from tfbridge.storage.discovery import Path, Paths, locate, locate_all
 from tfbridge.storage.location import Location
 from tfbridge.storage.staging import OutputSet, output_set
 from tfbridge.tfds.copying import expand_tfds_directories, find_metadata_files, read_with_new_sizes
 from tfbridge.tools.blocks import frame_blocks
-from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, in_order, progress
+from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, map_in_order, progress
 from tfbridge.tools.optimize.record_changes import RecordEditor, ResizeEditor, RestartMarkerEditor
 
 _MAX_DAMAGED_LISTED = 100
@@ -75,7 +75,7 @@ def optimize_images(
     kept_keys = _as_list(keep_feature)
     if kept_keys and shrinker is None:
         raise ArgumentError("--keep-feature needs --short-side, without which nothing is scaled")
-    inputs = listed(paths)
+    inputs = locate_all(paths)
     if shrinker is None:
         files = find_shards(inputs)
     else:
@@ -150,7 +150,7 @@ def _copy_shards(shards: Sequence[Shard], editor: RecordEditor[Any], output: Out
         for number, shard in enumerate(shards):
             sink = output.sink(number, shard.compression)
             editor.begin_file()
-            prepared_records = in_order(
+            prepared_records = map_in_order(
                 editor.prepare, _read_payloads(shard), MAX_IMAGE_THREADS, _working_bytes
             )
             for record, prepared in enumerate(prepared_records):
@@ -158,7 +158,7 @@ def _copy_shards(shards: Sequence[Shard], editor: RecordEditor[Any], output: Out
                     payload, has_damage = editor.finish(prepared)
                 except InputError as error:
                     raise InputError(f"{shard.path}: record {record}: {error}") from None
-                sink.write(framed(payload))
+                sink.write(frame_record(payload))
                 if has_damage and len(damaged_images) < _MAX_DAMAGED_LISTED:
                     damaged_images.append({"path": shard.path.reported, "record": record})
                 num_records += 1

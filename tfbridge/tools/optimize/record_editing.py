@@ -27,7 +27,7 @@ def find_features(payload: bytes, dtypes: Collection[str]) -> dict[str, StoredFe
     features = {}
     try:
         for stored_key, span in decode.entries(payload, (0, len(payload))):
-            dtype, lists = decode.feature_lists(payload, span)
+            dtype, lists = decode.feature_value_lists(payload, span)
             if dtype is not None and dtype in dtypes:
                 key = stored_key.decode(errors="surrogateescape")
                 values = decode.list_values(payload, dtype, lists).tolist()

@@ -21,7 +21,7 @@ from tfbridge.arrays import part_sizes
 from tfbridge.errors import CHANGED, InputError
 from tfbridge.records.format.reading import payloads
 from tfbridge.records.format.sniffing import SNIFF_SIZE
-from tfbridge.records.format.writer import framed
+from tfbridge.records.format.writer import frame_record
 from tfbridge.tools.inputs.csv_rows import CsvTable, header_line, require_one_quoting
 
 Chunk = tuple[int, bytes]  # A number of items, and their bytes.
@@ -142,7 +142,7 @@ class RebalanceSteps:
         with open_stored(path) as file:
             head = file.read(SNIFF_SIZE)
             file.seek(0)
-            yield from map(framed, payloads(path, file, head))
+            yield from map(frame_record, payloads(path, file, head))
 
 
 def _total_items(counts: Counts) -> int:

@@ -203,7 +203,7 @@ def _expand_input(name: str, is_csv: bool) -> list[str]:
         return [str(path) for path in find_shards(name, listing=Listing(for_joining=True))]
     paths = _match(name)
     if paths != [name]:  # A file that is named outright is read, whatever it is called.
-        data_files, doubtful_files, _ = sidecars.sift(paths, not is_csv)
+        data_files, doubtful_files, _ = sidecars.classify_files(paths, not is_csv)
         paths = sorted(data_files + doubtful_files)
     if not paths:
         raise MissingDataError(f"{name} matches no file. For a directory, end it with /*.")

@@ -10,10 +10,10 @@ from tfbridge.errors import ArgumentError, InputError, require_choice, require_i
 from tfbridge.records.format.shard import shards_at
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.compression import checked_compression
-from tfbridge.storage.discovery import Path, Paths, find_sources, listed
+from tfbridge.storage.discovery import Path, Paths, find_sources, locate_all
 from tfbridge.storage.naming.listing import Listing
 from tfbridge.storage.staging import ShardNames
-from tfbridge.tools.blocks import Block, count, deal, record_blocks, rows_block
+from tfbridge.tools.blocks import Block, count, record_blocks, rows_block, write_blocks
 from tfbridge.tools.common import Report
 from tfbridge.tools.inputs.csv_layout import open_table
 from tfbridge.tools.inputs.csv_rows import CsvOptions, CsvTable, header_line
@@ -79,7 +79,7 @@ def rebalance(
     if suffix is None:
         suffix = "" if filetype == "csv" else "tfrecord"
     compression = checked_compression(compression) or _compression_from_suffix(suffix)
-    inputs = listed(input_path)
+    inputs = locate_all(input_path)
     names = ShardNames(output_path, suffix)
 
     if runner is not None:
@@ -115,7 +115,7 @@ def _rebalance_records(
 
     total = _count_or_refuse(record_blocks(shards), inputs)
     with output:
-        deal(record_blocks(shards), part_sizes(total, num_shards), output, compression)
+        write_blocks(record_blocks(shards), part_sizes(total, num_shards), output, compression)
         files = output.publish(names.of(num_shards))
     return {"files": files, "records": total}
 
@@ -137,7 +137,7 @@ def _rebalance_rows(
     total = _count_or_refuse(_row_blocks(table, paths, repeated_headers.append), inputs)
     with output:
         blocks = _row_blocks(table, paths, on_repeats=lambda _: None)
-        deal(blocks, part_sizes(total, num_shards), output, compression, header_line(table))
+        write_blocks(blocks, part_sizes(total, num_shards), output, compression, header_line(table))
         files = output.publish(names.of(num_shards), holds_records=False)
     return {"files": files, "records": total, "repeated_headers": sum(repeated_headers)}
 

@@ -7,7 +7,7 @@ from tfbridge.errors import ArgumentError, MissingDataError, require_choice, req
 from tfbridge.records.format.shard import Shard
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import output_set
-from tfbridge.tools.blocks import count, deal, record_blocks
+from tfbridge.tools.blocks import count, record_blocks, write_blocks
 from tfbridge.tools.common import Report
 
 _PART_PATTERN = r"\d+/train_\d+\.tfrecords"
@@ -54,7 +54,7 @@ def split_records(
         total = count(record_blocks([shard]))
         num_dropped = _num_to_drop(source, total, num_parts, remainder)
         sizes = part_sizes(total - num_dropped, num_parts)
-        deal(record_blocks([shard]), sizes, output, shard.compression, left_out=num_dropped)
+        write_blocks(record_blocks([shard]), sizes, output, shard.compression, left_out=num_dropped)
         # One directory for each local GPU, which holds one file for each host.
         names = [f"{part // num_hosts}/train_{part}.tfrecords" for part in range(num_parts)]
         files = output.publish(names)

@@ -16,7 +16,7 @@ import numpy as np
 
 from tfbridge.arrays import Array
 from tfbridge.errors import InputError
-from tfbridge.text.token_marks import ATTENTION_MASKS
+from tfbridge.text.token_features import ATTENTION_MASKS
 from tfbridge.tools.inputs import parquet
 from tfbridge.tools.inputs.decoding import decoded_chunks
 from tfbridge.tools.inputs.json_rows import JsonOptions, parse_row, read_json
@@ -76,7 +76,7 @@ class Documents:
         if is_begun or pending.strip():
             yield from _cut_into_pieces(pending, is_begun)
 
-    def in_json(self, path: str, options: JsonOptions) -> Iterator[TextOrIds]:
+    def read_json_rows(self, path: str, options: JsonOptions) -> Iterator[TextOrIds]:
         """Yield the document in each row. An array's items may also be the documents themselves."""
         unit, rows = read_json(path, options)
         key = None

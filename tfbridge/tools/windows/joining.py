@@ -86,7 +86,7 @@ class CorpusReader:
         elif file.format == "text":
             yield from self._documents.read_lines(path)
         elif file.format in ("json", "jsonl"):
-            yield from self._documents.in_json(path, self._json_options)
+            yield from self._documents.read_json_rows(path, self._json_options)
         elif file.format == "parquet":
             with as_file(path) as seekable:  # Parquet is read from its end.
                 yield from self._documents.read_parquet(seekable)

@@ -17,7 +17,7 @@ from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.reading import payloads
 from tfbridge.records.format.sniffing import SNIFF_SIZE
 from tfbridge.records.sources.catalog import ShardSlice
-from tfbridge.text.token_marks import ATTENTION_MASKS
+from tfbridge.text.token_features import ATTENTION_MASKS
 from tfbridge.tools.inputs.pipes import Pipe, open_input
 from tfbridge.tools.windows import token_files
 from tfbridge.tools.windows.documents import Documents, TextOrIds, mask_length_error
@@ -111,7 +111,7 @@ def _find_dtypes(block: Payloads) -> dict[str, str]:
     for row, record in enumerate(block.spans()):
         try:
             for stored_key, feature in decode.entries(block.buffer.data, record):
-                dtype, _ = decode.feature_lists(block.buffer.data, feature)
+                dtype, _ = decode.feature_value_lists(block.buffer.data, feature)
                 if dtype:
                     dtypes.setdefault(decode.key_text(stored_key), dtype)
         except CorruptRecordError as error:
@@ -130,7 +130,7 @@ def _read_payloads(path: str, shard_slice: ShardSlice | None) -> Iterator[bytes]
                 yield payload
             num_records += 1
     if shard_slice and num_records != shard_slice.num_records:
-        raise shard_slice.miscounted(num_records)
+        raise shard_slice.wrong_count_error(num_records)
 
 
 def _group_into_blocks(records: Iterator[bytes]) -> Iterator[Payloads]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tfbridge.arrays import Array
 from tfbridge.text.tokenizer import find_end_ids, find_start_ids, load_tokenizer
-from tfbridge.tools.common import in_order
+from tfbridge.tools.common import map_in_order
 from tfbridge.tools.inputs.decoding import numbered_lines
 from tfbridge.tools.windows.documents import Piece
 
@@ -73,7 +73,7 @@ class DocumentTokenizer:
         """
         batch_bytes = _BATCH_CHARACTERS * _BYTES_PER_CHARACTER
         batches = _group_into_batches(pieces)
-        results = in_order(self._encode_batch, batches, _MAX_THREADS, lambda _: batch_bytes)
+        results = map_in_order(self._encode_batch, batches, _MAX_THREADS, lambda _: batch_bytes)
         for ids, num_documents in results:
             self.num_documents += num_documents
             yield ids

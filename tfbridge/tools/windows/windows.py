@@ -17,10 +17,10 @@ from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import InputError, require_int
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.storage.discovery import Path, Paths, listed
+from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.storage.staging import output_set
-from tfbridge.tools.blocks import Block, deal, frames_block
-from tfbridge.tools.common import Report, in_order, progress
+from tfbridge.tools.blocks import Block, frames_block, write_blocks
+from tfbridge.tools.common import Report, map_in_order, progress
 from tfbridge.tools.inputs.json_rows import JsonOptions
 from tfbridge.tools.windows.documents import Documents
 from tfbridge.tools.windows.formats import InputFinder
@@ -101,7 +101,7 @@ def write_windows(
     stride = require_int("stride", stride, 1)
     num_output = require_int("num_output", num_output, 1)
     shuffle_key = derive_key(ORDER, require_int("seed", seed))
-    input_paths = listed(inputs)
+    input_paths = locate_all(inputs)
     has_tokenizer = tokenizer is not None
     finder = InputFinder(input_format, dtype, encoding, has_tokenizer, split)
 
@@ -129,7 +129,7 @@ def write_windows(
                 f"{seq_length} needs at least {seq_length // 2 + 1}. Lower --seq-length."
             )
         blocks = _encode_windows(tokens, seq_length, stride, num_windows, shuffle_key)
-        deal(blocks, part_sizes(num_windows, num_output), output, None)
+        write_blocks(blocks, part_sizes(num_windows, num_output), output, None)
         report = {
             "records": num_windows,
             "tokens": len(tokens),
@@ -214,4 +214,4 @@ def _encode_windows(
         column = OutColumn("input_ids", "int64", rows, lengths, ids, np.empty(0, np.uint8))
         return frames_block(encode([column], len(rows)))
 
-    return in_order(encode_block, range(0, num_windows, windows_per_block))
+    return map_in_order(encode_block, range(0, num_windows, windows_per_block))

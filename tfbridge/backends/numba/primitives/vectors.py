@@ -153,11 +153,11 @@ def _selection(symbol: str) -> _BuildOperator:
     return build
 
 
-def least(first: Vector | float, second: Vector | float) -> Any:
+def minimum(first: Vector | float, second: Vector | float) -> Any:
     """Return the lesser of each pair of lanes. It works only in a kernel."""
 
 
-def most(first: Vector | float, second: Vector | float) -> Any:
+def maximum(first: Vector | float, second: Vector | float) -> Any:
     """Return the greater of each pair of lanes. It works only in a kernel."""
 
 
@@ -172,8 +172,8 @@ _define_operator([operator.rshift], _instruction("ashr"))
 _define_operator([operator.eq], _comparison("=="), gives_mask=True)
 _define_operator([operator.lt], _comparison("<"), gives_mask=True)
 _define_operator([operator.gt], _comparison(">"), gives_mask=True)
-_define_operator([least], _selection("<"))
-_define_operator([most], _selection(">"))
+_define_operator([minimum], _selection("<"))
+_define_operator([maximum], _selection(">"))
 
 
 @_intrinsic
@@ -190,7 +190,7 @@ def where(mask: Vector, if_true: types.Type, if_false: types.Type) -> _Definitio
 
 
 @_intrinsic
-def repeated(number: types.Number) -> _Definition:
+def broadcast(number: types.Number) -> _Definition:
     """Return a vector with this number, in its type, in every lane."""
     vector = Vector(number)
 

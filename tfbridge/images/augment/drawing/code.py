@@ -120,7 +120,7 @@ def map_amount(
     return [(MAP, divisor, factor, truncate, offset, minimum, maximum)]
 
 
-def assembled(code: Code) -> Rows:
+def assemble(code: Code) -> Rows:
     """Return code as the interpreter takes it: an array with a row for each instruction."""
     rows = np.zeros((len(code), _MAX_INSTRUCTION_LENGTH))
     for row, instruction in zip(rows, code):
@@ -128,7 +128,7 @@ def assembled(code: Code) -> Rows:
     return rows
 
 
-def most_operations(code: Code) -> int:
+def max_operations(code: Code) -> int:
     """Return an upper bound on the number of operations that the code gives one image."""
     # The bound from each instruction on. The first RESAMPLE and the END are always there.
     bounds = [2] * (len(code) + 1)

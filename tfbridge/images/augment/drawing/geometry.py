@@ -27,8 +27,8 @@ def append(rows: Rows, last: int, kind: int) -> int:
 def append_failure(rows: Rows, last: int, kind: int, height: int, width: int) -> int:
     """End the list with `TOO_SMALL` or `TOO_LARGE`, and the size that was asked for."""
     last = append(rows, last, kind)
-    rows[last, op.INSET] = height
-    rows[last, op.INSET + 1] = width
+    rows[last, op.RECT_SIZE] = height
+    rows[last, op.RECT_SIZE + 1] = width
     return last
 
 
@@ -60,9 +60,9 @@ def crop(rows: Rows, last: int, corner: tuple[int, int], size: tuple[int, int]) 
     row = rows[last]
     for axis in range(2):
         if row[op.FLIP + axis]:  # The window is cut before the flip.
-            row[op.WINDOW_AT + axis] += row[op.HEIGHT + axis] - corner[axis] - size[axis]
+            row[op.WINDOW_START + axis] += row[op.HEIGHT + axis] - corner[axis] - size[axis]
         else:
-            row[op.WINDOW_AT + axis] += corner[axis]
+            row[op.WINDOW_START + axis] += corner[axis]
         row[op.HEIGHT + axis] = size[axis]
     return last
 
@@ -86,9 +86,9 @@ def resize(rows: Rows, last: int, size: tuple[int, int], filter_kind: int, pass_
     last = _ensure_resample(rows, last, only_crops)
     row = rows[last]
     for axis in range(2):  # What was the window becomes the box.
-        row[op.BOX_AT + axis] += row[op.WINDOW_AT + axis]
+        row[op.BOX_START + axis] += row[op.WINDOW_START + axis]
         row[op.BOX + axis] = row[op.HEIGHT + axis]
-        row[op.WINDOW_AT + axis] = 0
+        row[op.WINDOW_START + axis] = 0
         row[op.RESIZED + axis] = size[axis]
         row[op.HEIGHT + axis] = size[axis]
     rows_lost = height - size[0]
@@ -102,9 +102,9 @@ def resize(rows: Rows, last: int, size: tuple[int, int], filter_kind: int, pass_
 
 def span_needed(row: Rows, axis: int) -> tuple[int, int]:
     """Return the start and stop, in its source, of the pixels that a `RESAMPLE` may read."""
-    box_start = int(row[op.BOX_AT + axis])
+    box_start = int(row[op.BOX_START + axis])
     box_size = int(row[op.BOX + axis])
-    window_start = int(row[op.WINDOW_AT + axis])
+    window_start = int(row[op.WINDOW_START + axis])
     window_size = int(row[op.HEIGHT + axis])
     if not is_resized(row, axis):
         return box_start + window_start, box_start + window_start + window_size

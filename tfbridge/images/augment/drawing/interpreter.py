@@ -65,8 +65,8 @@ def _add_padding(state: RandomState, arguments: Rows, rows: Rows, last: int) -> 
                 extra_before = sampling.integer_up_to(state, shortfall)
             before += extra_before
             after += shortfall - extra_before
-        row[op.INSET_AT + axis] = before
-        row[op.INSET + axis] = size
+        row[op.RECT_START + axis] = before
+        row[op.RECT_SIZE + axis] = size
         row[op.HEIGHT + axis] = before + size + after
         total_padding += before + after
     row[op.PAD_MODE] = mode
@@ -92,7 +92,7 @@ def _add_erasures(state: RandomState, arguments: Rows, rows: Rows, last: int) ->
         width = int(row[op.WIDTH])
         box = sampling.erase_box(state, height, width, arguments, num_boxes)
         for column in range(4):  # The columns of its size follow those of its start.
-            row[op.INSET_AT + column] = box[column]
+            row[op.RECT_START + column] = box[column]
         if kind == op.COVER:
             row[op.COLOUR] = table_or_colour
         else:
@@ -207,7 +207,7 @@ def _run_program(program: Rows, state: RandomState, max_pixels: int, rows: Rows)
         elif opcode == code.SIZE:
             size = (int(arguments[0]), int(arguments[1]))
         elif opcode == code.SHORT_SIDE:
-            size = sampling.by_short_side(height, width, int(arguments[0]), int(arguments[1]))
+            size = sampling.size_for_short_side(height, width, int(arguments[0]), int(arguments[1]))
         elif opcode == code.FIT:
             size = sampling.size_keeping_ratio(state, height, width, arguments)
         elif opcode == code.RESIZE:

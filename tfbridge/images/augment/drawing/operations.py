@@ -48,10 +48,10 @@ COLUMNS = 15
 KIND, HEIGHT, WIDTH = range(3)
 
 # The other columns of RESAMPLE.
-BOX_AT = 3  # A pair: where the box starts in the source.
+BOX_START = 3  # A pair: where the box starts in the source.
 BOX = 5  # A pair: the size of the box.
 RESIZED = 7  # A pair: the size that the box is resized to.
-WINDOW_AT = 9  # A pair: where the window starts in the resized box.
+WINDOW_START = 9  # A pair: where the window starts in the resized box.
 FLIP = 11  # A pair: whether the axis is flipped.
 FILTER = 13
 IS_VERTICAL_FIRST = 14
@@ -62,8 +62,8 @@ ON_TENSOR = 4  # Whether to follow the arithmetic for tensors, and not Pillow's.
 KERNEL = 5  # A pair: the size of a blur's kernel.
 
 # Of PAD, COVER and ERASE. Their rectangle is where PAD's source goes, or what the others fill.
-INSET_AT = 3  # A pair: where the rectangle starts.
-INSET = 5  # A pair: the size of the rectangle. In a failure, it is the size that was asked for.
+RECT_START = 3  # A pair: where the rectangle starts.
+RECT_SIZE = 5  # A pair: the size of the rectangle. In a failure, it is the size that was asked for.
 PAD_MODE = 7
 COLOUR = 9  # As 0xBBGGRR.
 
@@ -104,7 +104,7 @@ class Encoding(NamedTuple):
     planar: bool
 
 
-def noise_place(key: Any, position: Any) -> Any:
+def noise_index(key: Any, position: Any) -> Any:
     """Hash the position of an erased value in its image to an index into a table of noise.
 
     Both arguments are below 2**32, and may be integers, or int64 arrays or tensors.

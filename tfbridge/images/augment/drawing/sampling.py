@@ -14,7 +14,7 @@ from numpy import uint64 as u64
 from tfbridge.arrays import UInts
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing.operations import Rows
-from tfbridge.images.philox import HALF, LOW, words
+from tfbridge.images.philox import LOW_MASK, WORD_BITS, random_words
 
 # The state of a generator: a record's seed, the number of its view, and the count of draws so far.
 RandomState = UInts
@@ -26,7 +26,9 @@ _ATTEMPTS = 10  # To find a box that fits, as both libraries make.
 def random(state: RandomState) -> float:
     """Draw a number that is at least 0 and below 1."""
     seed = state[SEED]
-    high, low, _, _ = words(state[NUM_DRAWS], state[VIEW], u64(0), u64(0), seed & LOW, seed >> HALF)
+    high, low, _, _ = random_words(
+        state[NUM_DRAWS], state[VIEW], u64(0), u64(0), seed & LOW_MASK, seed >> WORD_BITS
+    )
     state[NUM_DRAWS] += u64(1)
     top_53_bits = (high << u64(21)) | (low >> u64(11))
     return float(top_53_bits) / 2.0**53
@@ -127,7 +129,7 @@ def erase_box(
     return 0, 0, 0, 0
 
 
-def by_short_side(height: int, width: int, short_side: int, max_size: int) -> tuple[int, int]:
+def size_for_short_side(height: int, width: int, short_side: int, max_size: int) -> tuple[int, int]:
     """Return the size that torchvision's `Resize` gives for one side. 0 stands for None."""
     short = min(height, width)
     long = max(height, width)

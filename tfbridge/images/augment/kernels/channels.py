@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.primitives.vectors import Vector, cast, least, most
+from tfbridge.backends.numba.primitives.vectors import Vector, cast, maximum, minimum
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
 
@@ -40,23 +40,23 @@ def split_floats(pixels: Vector) -> Channels:
 
 
 @helper(inline=True)
-def clamped(levels: Vector) -> Vector:
+def clamp(levels: Vector) -> Vector:
     """Limit each lane to the range from 0 to 255."""
-    return least(most(levels, 0), 255)
+    return minimum(maximum(levels, 0), 255)
 
 
 @helper(inline=True)
 def join(red: Vector, green: Vector, blue: Vector) -> Vector:
     """Clamp levels that are integers, and pack them into pixels."""
-    return clamped(red) | (clamped(green) << 8) | (clamped(blue) << 16)
+    return clamp(red) | (clamp(green) << 8) | (clamp(blue) << 16)
 
 
 @helper(inline=True)
 def join_floats(red: Vector, green: Vector, blue: Vector) -> Vector:
     """Clamp and truncate levels that are floats, and pack them into pixels."""
-    low_byte = cast(clamped(red), np.int32)
-    middle_byte = cast(clamped(green), np.int32)
-    return low_byte | (middle_byte << 8) | (cast(clamped(blue), np.int32) << 16)
+    low_byte = cast(clamp(red), np.int32)
+    middle_byte = cast(clamp(green), np.int32)
+    return low_byte | (middle_byte << 8) | (cast(clamp(blue), np.int32) << 16)
 
 
 @helper(inline=True)

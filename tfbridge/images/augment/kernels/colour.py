@@ -18,9 +18,9 @@ from tfbridge.backends.numba.primitives.vectors import (
     LANES,
     Vector,
     cast,
-    least,
     load,
-    most,
+    maximum,
+    minimum,
     store,
     where,
 )
@@ -152,13 +152,13 @@ def hue(image: Image, row: Rows, out: Image) -> bool:
     for i in range(0, height * width, LANES):
         # Convert to HSV, and shift the hue.
         red, green, blue = split_floats(load(image, i))
-        high = most(red, most(green, blue))
-        chroma = high - least(red, least(green, blue))
-        turns = cast(_hue_in_sectors(red, green, blue, high, most(chroma, 1)), f64) / 6 + 1
+        high = maximum(red, maximum(green, blue))
+        chroma = high - minimum(red, minimum(green, blue))
+        turns = cast(_hue_in_sectors(red, green, blue, high, maximum(chroma, 1)), f64) / 6 + 1
         turns = cast(cast(where(turns < 1, turns, turns - 1), f32), f64)
         hue_level = (cast(turns * 255, i32) + shift) & 0xFF
         six_hues = hue_level * 6
-        saturation_level = cast(cast(chroma / most(high, 1), f64) * 255, i32)
+        saturation_level = cast(cast(chroma / maximum(high, 1), f64) * 255, i32)
 
         # Convert back.
         saturation = cast(saturation_level, f32) / 255
@@ -183,10 +183,10 @@ def tensor_hue(image: Image, row: Rows, out: Image) -> bool:
     shift = f32(row[op.AMOUNT])
     for i in range(0, height * width, LANES):
         red, green, blue = split_floats(load(image, i))
-        high = most(red, most(green, blue))
-        chroma = high - least(red, least(green, blue))
+        high = maximum(red, maximum(green, blue))
+        chroma = high - minimum(red, minimum(green, blue))
         # A whole turn is added, so that truncating rounds down.
-        new_hue = _hue_in_sectors(red, green, blue, high, most(chroma, 1)) + 6 * shift + 6
+        new_hue = _hue_in_sectors(red, green, blue, high, maximum(chroma, 1)) + 6 * shift + 6
         sector = cast(new_hue, i32)
         change = (new_hue - cast(sector, f32)) * chroma
         scale = f32(255.999 / 255)  # As torchvision converts floats to uint8.

@@ -15,7 +15,7 @@ from numpy import float32 as f32
 
 from tfbridge.arrays import Floats, Ints
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.primitives.vectors import LANES, Vector, cast, load, repeated, store
+from tfbridge.backends.numba.primitives.vectors import LANES, Vector, broadcast, cast, load, store
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.kernels.channels import (
@@ -165,7 +165,7 @@ def _average_lines(
     inner_weight = int(f32(1 << _BOX_BITS) / (radius * f32(2) + f32(1)))
     outer_weight = ((1 << _BOX_BITS) - (len(starts) - 2) * inner_weight) // 2
     for x in range(0, width, LANES):
-        red_sum = green_sum = blue_sum = repeated(np.int32(1 << (_BOX_BITS - 1)))  # A half.
+        red_sum = green_sum = blue_sum = broadcast(np.int32(1 << (_BOX_BITS - 1)))  # A half.
         for tap in range(len(starts)):
             red, green, blue = split(load(image, starts[tap] + x))
             weight = inner_weight if 0 < tap < len(starts) - 1 else outer_weight

@@ -19,7 +19,7 @@ from tfbridge.backends.numba.jit import helper
 from tfbridge.backends.numba.primitives.vectors import Vector, bytes_of, cast, word_of
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
-from tfbridge.images.augment.kernels.channels import Image, clamped, padding_source, result_size
+from tfbridge.images.augment.kernels.channels import Image, clamp, padding_source, result_size
 
 # Pillow finds nearest pixels in 16.16 fixed point while that is enough.
 _FIXED_ONE = 65536.0
@@ -32,10 +32,10 @@ def pad(image: Image, row: Rows, out: Image) -> bool:
     height, width = result_size(row)
     mode = int(row[op.PAD_MODE])
     colour = int(row[op.COLOUR])
-    top = int(row[op.INSET_AT])
-    left = int(row[op.INSET_AT + 1])
-    source_height = int(row[op.INSET])
-    source_width = int(row[op.INSET + 1])
+    top = int(row[op.RECT_START])
+    left = int(row[op.RECT_START + 1])
+    source_height = int(row[op.RECT_SIZE])
+    source_width = int(row[op.RECT_SIZE + 1])
     source_columns = np.empty(width, np.int64)  # Negative where the colour goes.
     for x in range(width):
         if mode == op.CONSTANT and not 0 <= x - left < source_width:
@@ -57,12 +57,12 @@ def pad(image: Image, row: Rows, out: Image) -> bool:
 def cover(image: Image, row: Rows, out: Image) -> bool:
     """Fill a rectangle with one colour."""
     height, width = result_size(row)
-    top = int(row[op.INSET_AT])
-    left = int(row[op.INSET_AT + 1])
+    top = int(row[op.RECT_START])
+    left = int(row[op.RECT_START + 1])
     for i in range(height * width):
         out[i] = image[i]
-    for y in range(top, top + int(row[op.INSET])):
-        for x in range(left, left + int(row[op.INSET + 1])):
+    for y in range(top, top + int(row[op.RECT_SIZE])):
+        for x in range(left, left + int(row[op.RECT_SIZE + 1])):
             out[y * width + x] = int(row[op.COLOUR])
     return True
 
@@ -176,7 +176,7 @@ def warp(image: Image, row: Rows, out: Image) -> bool:
                     value = _cubic(before, value, below, after, y_fraction)
                 else:
                     value = value + (below - value) * y_fraction
-            out[np.uint64(y * width + x)] = word_of(clamped(cast(value, np.int32)))
+            out[np.uint64(y * width + x)] = word_of(clamp(cast(value, np.int32)))
     return True
 
 
@@ -224,5 +224,5 @@ def tensor_warp(image: Image, row: Rows, out: Image) -> bool:
                     coverage += weight
             if has_colour:
                 value = (value - colour) * coverage + colour
-            out[y * width + x] = word_of(clamped(cast(value + 0.5, np.int32)))
+            out[y * width + x] = word_of(clamp(cast(value + 0.5, np.int32)))
     return True

@@ -18,7 +18,7 @@ from numpy import float32 as f32
 from numpy.typing import NDArray
 
 from tfbridge.backends.numba.jit import helper, helpers_in
-from tfbridge.backends.numba.primitives.vectors import LANES, load, load_columns, repeated, store
+from tfbridge.backends.numba.primitives.vectors import LANES, broadcast, load, load_columns, store
 from tfbridge.images.augment.drawing import geometry
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
@@ -97,7 +97,7 @@ def _fill_taps(row: Rows, axis: int, weights: Rows, taps: Taps) -> int:
     size = int(row[op.BOX + axis])
     new_size = int(row[op.RESIZED + axis])
     kind = int(row[op.FILTER])
-    span_start = geometry.span_needed(row, axis)[0] - int(row[op.BOX_AT + axis])
+    span_start = geometry.span_needed(row, axis)[0] - int(row[op.BOX_START + axis])
     scale = size / new_size
     is_cubic = kind == op.BICUBIC or kind == op.TENSOR_BICUBIC
     is_linear = kind == op.BILINEAR or kind == op.TENSOR_BILINEAR
@@ -105,7 +105,7 @@ def _fill_taps(row: Rows, axis: int, weights: Rows, taps: Taps) -> int:
     precision = _PILLOW_PRECISION
     if interpolates and kind >= op.TENSOR_BILINEAR:
         precision = _tensor_precision(size, new_size, is_cubic, weights)
-    window_start = int(row[op.WINDOW_AT + axis])
+    window_start = int(row[op.WINDOW_START + axis])
     position = 0.5 * scale
     if kind == op.NEAREST:
         for _ in range(window_start):
@@ -139,7 +139,7 @@ def _resize_vertically(
     image: Image, start: int, stride: int, width: int, taps: Taps, precision: int, out: Image
 ) -> None:
     """Resize the `width` columns whose first pixel is `image[start]`."""
-    half = repeated(np.int32(1 << (precision - 1)))
+    half = broadcast(np.int32(1 << (precision - 1)))
     for y in range(len(taps)):
         first_row = start + taps[y, _FIRST] * stride
         count = taps[y, _COUNT]
@@ -175,7 +175,7 @@ def _resize_horizontally(
     """Resize the area of this size whose first pixel is `image[start]`. `strip` is scratch."""
     height, width = size
     new_width = len(taps)
-    half = repeated(np.int32(1 << (precision - 1)))
+    half = broadcast(np.int32(1 << (precision - 1)))
     results_start = 3 * LANES * (width + LANES)
     for y in range(0, height, LANES):
         num_rows = min(height - y, LANES)

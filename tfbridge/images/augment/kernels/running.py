@@ -80,7 +80,7 @@ jpegs = decoder
 
 for _module in philox, geometry, sampling, interpreter:
     helpers_in(_module, but=[interpreter.draw])
-helper(inline=True)(op.noise_place)
+helper(inline=True)(op.noise_index)
 
 draw = kernel(
     "(float64[:, ::1], int64, int64[:, ::1], uint64[::1], int64, float64[:, :, ::1], "
@@ -167,8 +167,8 @@ def _erase(row: Rows, tables: Tables, planar: bool, out: Array) -> None:
     height, width = result_size(row)
     channels = tables.shape[1]
     key = int(row[op.KEY])
-    top = int(row[op.INSET_AT])
-    left = int(row[op.INSET_AT + 1])
+    top = int(row[op.RECT_START])
+    left = int(row[op.RECT_START + 1])
     noise_step = int(row[op.IS_PER_PIXEL])  # With 0, all pixels get the noise of the first.
     for channel in range(channels):
         table = tables[int(row[op.TABLE]), channel]
@@ -178,10 +178,10 @@ def _erase(row: Rows, tables: Tables, planar: bool, out: Array) -> None:
         else:
             channel_start = channel
             pixel_stride = channels
-        for y in range(top, top + int(row[op.INSET])):
+        for y in range(top, top + int(row[op.RECT_SIZE])):
             first_pixel = y * width + left
-            for i in range(first_pixel, first_pixel + int(row[op.INSET + 1])):
-                entry = op.noise_place(key, 3 * i * noise_step + channel)
+            for i in range(first_pixel, first_pixel + int(row[op.RECT_SIZE + 1])):
+                entry = op.noise_index(key, 3 * i * noise_step + channel)
                 out[u64(channel_start + i * pixel_stride)] = table[entry]
 
 

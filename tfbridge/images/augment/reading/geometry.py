@@ -13,7 +13,7 @@ import torch
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.code import Code
-from tfbridge.images.augment.drawing.sampling import by_short_side
+from tfbridge.images.augment.drawing.sampling import size_for_short_side
 from tfbridge.images.augment.reading.image_state import (
     POSITIVE,
     TIMM,
@@ -96,7 +96,7 @@ def _read_resize(
     if max_size is not None or size is None:
         max_long_side = checked_int(max_size, short_side + 1)
     if state.size:
-        state.size = by_short_side(*state.size, short_side, max_long_side)
+        state.size = size_for_short_side(*state.size, short_side, max_long_side)
         require(min(state.size) != 0, "it leaves no pixels")
     return [(code.SHORT_SIDE, short_side, max_long_side), *resize]
 

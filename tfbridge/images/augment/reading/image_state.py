@@ -2,8 +2,8 @@
 
 A step is one transform object, such as a `Resize`. Its reader takes an `ImageState`, and then the
 step's attributes as keywords, so the reader's parameters must have those names. It changes the
-state as the step would change an image, and returns the step's code, or raises `Unknown`. Users can
-put anything in an attribute, so a reader checks each value whatever its annotation.
+state as the step would change an image, and returns the step's code, or raises `UnsupportedStep`.
+Users can put anything in an attribute, so a reader checks each value whatever its annotation.
 """
 
 from __future__ import annotations
@@ -38,14 +38,14 @@ _PILLOW_FILTERS = {"nearest": op.NEAREST, "bilinear": op.BILINEAR, "bicubic": op
 _FILTER_NAMES_BY_NUMBER: dict[object, str] = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
-class Unknown(Exception):
+class UnsupportedStep(Exception):
     """No kernel is known to equal a step. The message is a reason that can follow "because"."""
 
 
 def require(condition: object, reason: str) -> None:
     """Leave the step to Python, for this reason, unless the condition holds."""
     if not condition:
-        raise Unknown(reason)
+        raise UnsupportedStep(reason)
 
 
 def reads(name: str, *modules: str) -> Callable[[Reader], Reader]:

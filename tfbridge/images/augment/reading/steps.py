@@ -25,7 +25,7 @@ from tfbridge.images.augment.reading.image_state import (
     ImageState,
     Reader,
     Sides,
-    Unknown,
+    UnsupportedStep,
     checked_number,
     reads,
     require,
@@ -59,14 +59,14 @@ def _find_class(step: object, candidates: Iterable[ClassName]) -> ClassName | No
     return None
 
 
-def flattened(step: Any) -> Iterator[Any]:
+def flatten_steps(step: Any) -> Iterator[Any]:
     """Yield the steps of a transform, with every `Compose` in it replaced by its own steps."""
     if not _find_class(step, _SEQUENCES) or upstream.is_altered(step):
         yield step
         return
     inner_steps = step if isinstance(step, torch.nn.Sequential) else step.transforms
     for inner_step in inner_steps:
-        yield from flattened(inner_step)
+        yield from flatten_steps(inner_step)
 
 
 def read_step(step: object, state: ImageState) -> Code:
@@ -77,8 +77,8 @@ def read_step(step: object, state: ImageState) -> Code:
     class_name = _find_class(step, [*_CONVERSIONS, *READERS])
     if class_name is None:
         if _is_users_subclass(type(step)):
-            raise Unknown("it is a subclass")
-        raise Unknown("there is no kernel for it")
+            raise UnsupportedStep("it is a subclass")
+        raise UnsupportedStep("there is no kernel for it")
     require(not upstream.is_altered(step), "it has hooks, or methods of its own")
     module, _ = class_name
     try:
@@ -90,7 +90,7 @@ def read_step(step: object, state: ImageState) -> Code:
             return []
         return _call_reader(READERS[class_name], step, state)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise Unknown(f"reading it failed with {error!r}") from None
+        raise UnsupportedStep(f"reading it failed with {error!r}") from None
 
 
 def _is_users_subclass(step_class: type) -> bool:
@@ -113,7 +113,7 @@ def _call_reader(reader: Reader, step: object, state: ImageState) -> Code:
     public_attributes = {name for name in vars(step) if not name.startswith("_")}
     unread = public_attributes - {"training", *names}
     if unread:
-        raise Unknown(f"it has the option {min(unread)}")
+        raise UnsupportedStep(f"it has the option {min(unread)}")
     return reader(state, **{name: getattr(step, name) for name in names})
 
 
@@ -139,7 +139,7 @@ def _read_branches(state: ImageState, branches: list[list[object]]) -> list[Code
         state.size = size_before
         body: Code = []
         for transform in transforms:
-            for step in flattened(transform):
+            for step in flatten_steps(transform):
                 body += _read_inner_step(step, state)
         require(state.ramp is ramp_before, "it converts the image only sometimes")
         bodies.append(body)
@@ -153,8 +153,8 @@ def _read_inner_step(step: object, state: ImageState) -> Code:
         return []
     try:
         return read_step(step, state)
-    except Unknown as reason:
-        raise Unknown(f"of the {type(step).__name__} in it: {reason}") from None
+    except UnsupportedStep as reason:
+        raise UnsupportedStep(f"of the {type(step).__name__} in it: {reason}") from None
 
 
 @reads("RandomApply")

@@ -21,8 +21,8 @@ from tfbridge.images.augment.reading import (  # noqa: F401
     policies,
     timm_policies,
 )
-from tfbridge.images.augment.reading.image_state import ImageState, Size, Unknown
-from tfbridge.images.augment.reading.steps import flattened, read_step
+from tfbridge.images.augment.reading.image_state import ImageState, Size, UnsupportedStep
+from tfbridge.images.augment.reading.steps import flatten_steps, read_step
 
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -73,12 +73,12 @@ def compile_transform(transform: Any, size: Size | None = None) -> CompiledTrans
     """Read a transform, for images of this size or of any."""
     code: Code = []
     state = ImageState(size)
-    steps = list(flattened(transform))
+    steps = list(flatten_steps(transform))
     for number, step in enumerate(steps):
         state_after = copy.copy(state)  # Reading a step changes it, even if that then fails.
         try:
             code += read_step(step, state_after)
-        except Unknown as unknown:
+        except UnsupportedStep as unknown:
             return CompiledTransform(code, state, steps[number:], str(unknown))
         state = state_after
     return CompiledTransform(code, state, [])

@@ -15,9 +15,9 @@ from tfbridge.backends.numba.primitives.vectors import (
     Vector,
     cast,
     interleave,
-    least,
     load_wide,
-    most,
+    maximum,
+    minimum,
     store,
 )
 from tfbridge.images.codecs.jpeg_kernels.dct import multiply_high
@@ -66,7 +66,7 @@ def upsample_horizontally(
 
 @helper(inline=True)
 def _clamp(values: Vector) -> Vector:
-    clamped: Vector = least(most(values, 0), 255)
+    clamped: Vector = minimum(maximum(values, 0), 255)
     return clamped
 
 

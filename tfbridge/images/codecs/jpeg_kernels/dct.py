@@ -21,9 +21,9 @@ from tfbridge.backends.numba.primitives.vectors import (
     Vector,
     bits_of,
     cast,
-    least,
     load_wide,
-    most,
+    maximum,
+    minimum,
     store,
     transpose_blocks,
 )
@@ -195,7 +195,7 @@ def _widen(values: Vector) -> Vector:
 @helper(inline=True)
 def _narrow(values: Vector, shift: int) -> Vector:
     """Drop `shift` low bits, and convert to int16, clamping to its range."""
-    narrow: Vector = cast(least(most(values >> shift, -32768), 32767), np.int16)
+    narrow: Vector = cast(minimum(maximum(values >> shift, -32768), 32767), np.int16)
     return narrow
 
 
@@ -242,7 +242,7 @@ def _store_blocks(memory: Shorts, strip: Strip, x: int, columns: Vectors, shift:
     """Transpose the second pass's output, drop `shift` low bits, and store it as samples."""
     rows = transpose_blocks(columns)
     for row in range(8):
-        samples = least(most(rows[row] >> shift, -128), 127)
+        samples = minimum(maximum(rows[row] >> shift, -128), 127)
         store(memory, strip.samples + row * strip.stride + x, samples)
 
 

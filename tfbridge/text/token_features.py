@@ -43,7 +43,7 @@ class Tokenized(NamedTuple):
             positions=None if self.positions is None else self.positions[is_kept],
         )
 
-    def places(self) -> Ints:
+    def token_indices(self) -> Ints:
         """Return each token's index in its row."""
         row_starts = run_bounds(self.lengths)[:-1]
         return np.arange(len(self.ids)) - np.repeat(row_starts, self.lengths)
@@ -98,7 +98,7 @@ def read_tokens(ids: Field, stored: Mapping[str, Field], labels_key: str | None)
     return tokens
 
 
-def restarts(positions: Array) -> Mask:
+def is_document_start(positions: Array) -> Mask:
     """Return whether each position but the first starts another document."""
     return np.less_equal(positions[1:], positions[:-1])
 
@@ -180,7 +180,7 @@ def _combine_labels(tokens: Tokenized, sources: list[_TokenFeature]) -> Ints:
 def _refuse_shifted_labels(tokens: Tokenized) -> None:
     """Raise for a row whose labels are the next ids, which a model would shift a second time."""
     lengths = tokens.lengths
-    has_next_token = tokens.places() < np.repeat(lengths - 1, lengths)
+    has_next_token = tokens.token_indices() < np.repeat(lengths - 1, lengths)
     is_compared = (tokens.labels != IGNORED_LABEL) & has_next_token
 
     def count_by_row(is_counted: Mask) -> Ints:
