@@ -1,4 +1,4 @@
-"""What a pass holds, counted in records and descriptors: benchmarks/suite/bounds.py measures memory."""
+"""What a pass holds, in records and descriptors. benchmarks/suite/bounds.py measures memory."""
 
 import gc
 import re

@@ -181,7 +181,8 @@ def _expand_shard_count(path: Location, prefix: str, count: int, suffix: str) ->
             return shard
         raise MissingDataError(
             f"{path.parent / name} is missing from {path}. Restore it. To read the shards that "
-            f'exist, {PASS_A_LIST}: ["{path.parent / glob.escape(prefix)}-*-of-{count:05d}{suffix}"]'
+            f"exist, {PASS_A_LIST}: "
+            f'["{path.parent / glob.escape(prefix)}-*-of-{count:05d}{suffix}"]'
         )
 
     return map_maybe_threaded(find_shard, shard_names(prefix, count, suffix), path.is_remote)

@@ -257,7 +257,7 @@ def _size_error(operations: Rows, stored_size: Ints) -> TFBridgeError:
     """Return the error for an image whose operations end in `TOO_SMALL` or `TOO_LARGE`."""
     failure = operations[operations[:, op.KIND].argmax()].astype(np.int64)  # The highest kinds.
     found = f"{failure[op.HEIGHT]} x {failure[op.WIDTH]}"
-    wanted = f"{failure[op.RECT_SIZE]} x {failure[op.INSET + 1]}"
+    wanted = f"{failure[op.RECT_SIZE]} x {failure[op.RECT_SIZE + 1]}"
     if failure[op.KIND] == op.TOO_LARGE:
         return limits.exceeded_error("image_pixels", f"more while resizing {found} to {wanted}")
     if not failure[op.RECT_SIZE]:

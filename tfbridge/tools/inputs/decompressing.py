@@ -9,12 +9,9 @@ import lzma
 import re
 import sys
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from xopen import xopen
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
@@ -72,7 +69,7 @@ class _MultiStreamReader(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: WriteableBuffer) -> int:
+    def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer)
         while True:
             data = b""

@@ -13,14 +13,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import IO, TYPE_CHECKING
+from typing import IO, Any
 
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.storage.discovery import Paths, find_sources, locate, locate_all, open_file
 from tfbridge.storage.location import Location
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 _STANDARD_INPUT = "standard input"
 _KEPT_BYTES = 16 << 20  # Detecting a file's format reads less than half of this.
@@ -85,7 +82,7 @@ class _PipeReader(io.RawIOBase):
         self._position = origins[whence] + offset
         return self._position
 
-    def readinto(self, buffer: WriteableBuffer) -> int:
+    def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer)
         data = self._pipe.read_at(self._position, len(target))
         target[: len(data)] = data
