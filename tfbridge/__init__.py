@@ -5,11 +5,10 @@ The names in `__all__` are the public interface. Every submodule is private.
 
 from __future__ import annotations
 
-import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from tfbridge import moved, version
+from tfbridge import importing, moved, version
 from tfbridge.errors import CorruptRecordError, FeatureError, TFBridgeError
 from tfbridge.example.decode import decode_example, decode_sequence_example
 from tfbridge.example.encode import encode_example, encode_sequence_example
@@ -153,7 +152,7 @@ _DEFERRED.update(
 def __getattr__(name: str) -> Any:
     if name not in _DEFERRED:
         raise AttributeError(f"module 'tfbridge' has no attribute {name!r}")
-    return getattr(importlib.import_module(_DEFERRED[name]), name)
+    return getattr(importing.import_without_gc(_DEFERRED[name]), name)
 
 
 def __dir__() -> list[str]:

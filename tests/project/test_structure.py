@@ -8,7 +8,7 @@ from support import ROOT, numbered, run, run_code
 import tfbridge
 
 LAYERS = [
-    ["arrays", "errors", "moved", "version"],
+    ["arrays", "errors", "importing", "moved", "version"],
     ["fixed_arguments", "limits", "pickling"],
     ["example", "plan"],
     ["host"],

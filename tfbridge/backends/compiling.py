@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import fcntl
-import gc
-import importlib
 import json
 import logging
 import multiprocessing.connection
@@ -23,6 +21,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
+from tfbridge.importing import import_without_gc
 from tfbridge.storage import locks
 
 _CACHED_ADVICE = "Later runs reuse them, and `tfbridge compile` does it ahead."
@@ -110,20 +109,6 @@ def log_compiling_once(detail: str, is_cached: bool = True) -> None:
     _logged_notices.add(detail)
     advice = _CACHED_ADVICE if is_cached else _UNCACHED_ADVICE
     _log.warning("tfbridge is compiling its kernels%s. %s", detail, advice)
-
-
-def import_without_gc(name: str) -> ModuleType:
-    """Import a module with the garbage collector paused.
-
-    Numba makes many objects, and each collection that they set off walks all of torch's.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _load_from_cache(kernels: KernelModule) -> ModuleType | None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from tfbridge.backends import compiling
-from tfbridge.backends.compiling import KernelModule, import_without_gc
+from tfbridge.backends.compiling import KernelModule
 from tfbridge.backends.protocols import Framer, Join, OutColumn, Parser
 from tfbridge.errors import ArgumentError, require_choice
 from tfbridge.host.tensorflow_runtime import import_tensorflow
+from tfbridge.importing import import_without_gc
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.sources.fetch import BulkReads
 
