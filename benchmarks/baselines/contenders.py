@@ -49,7 +49,7 @@ TFRECORD_SHUFFLE_BUFFER = 128
 def with_tfbridge(
     work: Workload, files: list[str], is_familiar: bool = False, **options: object
 ) -> Batches:
-    """Load in the fast form or, if `is_familiar`, in a DataLoader that batches in workers."""
+    """Load batches that the dataset makes or, if `is_familiar`, that DataLoader workers make."""
     from torch.utils.data import DataLoader
 
     if work.data == "long tokens":

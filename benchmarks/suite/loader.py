@@ -1,4 +1,4 @@
-"""Compare `Loader` with the fast form, and resuming late in an epoch with starting it."""
+"""Compare `Loader` with a DataLoader, and resuming late in an epoch with starting it."""
 
 from __future__ import annotations
 
@@ -74,11 +74,11 @@ def compare(title: str, trials: dict[str, Callable[[], float]], rounds: int) -> 
 def measure(
     title: str, dataset: TFRecordShards, loaders: dict[str, Loader], count: int, rounds: int
 ) -> None:
-    def time_fast_form() -> float:
+    def time_dataloader() -> float:
         dataset.set_epoch(0)
         return seconds_per_batch(DataLoader(dataset, batch_size=None), count)
 
-    trials = {"DataLoader, fast form": time_fast_form}
+    trials = {"DataLoader": time_dataloader}
     for name, loader in loaders.items():
         trials[name] = functools.partial(seconds_per_batch, loader, count)
     compare(f"{title}, a batch", trials, rounds)

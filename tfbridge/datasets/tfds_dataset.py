@@ -123,7 +123,7 @@ class TFDSDataset(Described, TFRecordShards):
         return single
 
     def _tree(self, chosen: list[str] | None, as_supervised: bool, sample: SampleReader) -> Tree:
-        """Return the leaves of the `chosen` features, or of all, nested as an example is."""
+        """Return a reader for each `chosen` feature, or for all, nested as an example is."""
         selection = Selection(self._features, chosen, self._skipped, sample)
         keys = supervised_names(self._info)
         if not as_supervised:

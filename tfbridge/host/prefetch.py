@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
-READ_AHEAD = 1 << 30
+READ_AHEAD = 1 << 30  # By default, the most bytes that jobs may hold ahead of the consumer.
 _MIN_JOBS_AHEAD = 2
 _TASKS_PER_THREAD = 2  # So that a thread that finishes a task finds another in the queue.
 _THREAD_PREFIX = "tfbridge-load"

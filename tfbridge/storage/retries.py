@@ -89,6 +89,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def root_cause(error: BaseException) -> BaseException:
+    """Return the error that led to all the others in the chain of `error`."""
     return _cause_chain(error)[-1]
 
 

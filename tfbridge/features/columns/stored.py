@@ -1,4 +1,4 @@
-"""One key's values in every record of a shard, and their file format (see docs/views.md)."""
+"""One key's values in every record of a shard, and their file format (see docs/sampling.md)."""
 
 from __future__ import annotations
 

@@ -50,10 +50,13 @@ class ImageNetKernels(Protocol):
     render_jpegs: Callable[..., Mask] | None  # Decodes and renders many images in one call.
     decode: PreferredDecoder | None  # Only TensorFlow has one.
 
-    def sample_crops(self, sizes: Ints, boxes: Floats, cuts: Ints, seeds: UInts) -> Ints:
-        """Return a random crop for each image, as `crop_sampler.sample_crops` does."""
+    def sample_crops(self, sizes: Ints, boxes: Floats, box_bounds: Ints, seeds: UInts) -> Ints:
+        """Return a random crop (top, left, height, width) for each height and width in `sizes`.
 
-    def render(self, rgba: Bytes, crop: Ints, form: PixelFormat, out: Array) -> None:
+        Image i has the object boxes from `box_bounds[i]` to `box_bounds[i + 1]`.
+        """
+
+    def render(self, rgba: Bytes, crop: Ints, pixel_format: PixelFormat, out: Array) -> None:
         """Write the normalised crop of an [H, W, 4] image into one image of a batch.
 
         `crop` has the fields of `CropSpec`. It may reach outside the image, as long as the pixels

@@ -35,7 +35,8 @@ class WindowedFetcher:
     """Fetches records from the windows that it has preloaded, and all others from a `Fetcher`.
 
     A window consists of runs of records. Each run belongs to a stream, which reads its runs in
-    turn from one open file. One thread preloads, and any thread may fetch.
+    turn from one open file. One thread preloads, and any thread may fetch. `bulk`, if given, has
+    kernels that do the reads and copies of a whole batch in one call.
     """
 
     def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
@@ -63,7 +64,7 @@ class WindowedFetcher:
         return self._held.hold(_Window(records[order], data))
 
     def fetch(self, records: Ints) -> Payloads:
-        """Return the records with their frames, unchecked."""
+        """Return the records as stored, each with its length and CRCs. Nothing is checked."""
         windows = self._held.windows
         if not windows:
             return self._fetcher.fetch(records)

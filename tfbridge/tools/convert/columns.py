@@ -2,7 +2,10 @@
 
 An Example has only flat lists. So nested lists are flattened, and extra columns keep what that
 loses: KEY/lengths has the lengths of the inner lists, and KEY/nulls the positions of null items.
-A *kind* is a way to store a key's values; see `key_stats.py`.
+
+A *key* is a feature's name in the output, and its *kind* is how its values are stored, such as
+"int64" or "text". *Choices* are the columns and kinds that are already decided. *Hints* are what a
+reader knows about a key beyond its values, such as the unit of a time.
 """
 
 from __future__ import annotations

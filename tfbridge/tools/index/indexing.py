@@ -101,10 +101,9 @@ def _import_text_indexes(directory: Path, shards: Sequence[Shard], index: Offset
         return offsets
 
     index.save(shards, read_offsets)
+    # `save` passes over a shard that needs no stored index. It is still checked and counted.
     for shard in shards:
-        if (
-            shard not in record_counts
-        ):  # Even one that needs no stored index is checked and counted.
+        if shard not in record_counts:
             read_offsets(shard)
     return sum(record_counts[shard] for shard in shards)
 
