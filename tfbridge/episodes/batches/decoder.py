@@ -33,6 +33,7 @@ from tfbridge.plan.schedule import BatchIndices
 
 # Threads share a batch, in tasks that are large enough to make their fixed costs small.
 _LARGE_VALUES_PER_TASK = 64
+_CACHED_VALUES_PER_TASK = 128  # These are only copied, so the fixed costs weigh more.
 _MAX_GROUP_FRAMES = 32
 
 
@@ -62,12 +63,13 @@ class FrameDecoder:
         builder = BatchBuilder(self.output)
         filler = _Filler(self)
         num_large = self._large_values_per_frame
+        values_per_task = self._large_values_per_task
 
         def make_job(reader: Reader[FramePayloads], indices: BatchIndices) -> Job:
             chunks = [range(indices.num_rows)]
             tasks = [FillTask(filler.fill_numbers, chunks)]
             if num_large:
-                chunks = split_rows(indices.num_rows, max(_LARGE_VALUES_PER_TASK // num_large, 1))
+                chunks = split_rows(indices.num_rows, max(values_per_task // num_large, 1))
             if filler.has_values_to_decode:
                 fill_values = functools.partial(filler.fill_values, reader)
                 tasks += [FillTask(fill_values, [chunk]) for chunk in chunks]
@@ -81,6 +83,10 @@ class FrameDecoder:
         return sum(
             spec.offsets.size for spec in self.specs if self.image_options[spec.key].is_large
         )
+
+    @property
+    def _large_values_per_task(self) -> int:
+        return _CACHED_VALUES_PER_TASK if self.caches else _LARGE_VALUES_PER_TASK
 
 
 class _Filler:
