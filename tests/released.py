@@ -141,6 +141,8 @@ def pin():
     for name, value in made.items():
         if not (path := FIXTURES / f"{name}.pickle").exists():
             path.write_bytes(pickle.dumps(value, 4))
+    if not (path := FIXTURES / "public-names.pickle").exists():  # Older ones name private modules.
+        path.write_bytes(pickle.dumps(made, 4))
     if not (path := FIXTURES / "batch.pt").exists():
         torch.save(made["batch"], path)
 

@@ -83,6 +83,23 @@ def test_recipes_give_what_new_ones_do(tmp_path, name):
         assert old == new and len(old) == 1
 
 
+def test_pickles_with_public_names(tmp_path):
+    stored = unpickled("public-names")
+    path = released.records(tmp_path)
+    fresh = released.objects(path)
+    assert plain(stored["batch"]) == BATCH
+    for name in "examples", "open-examples":
+        batch = default_collate(stored[name])
+        assert {key: plain(batch[key]) for key in BATCH} == BATCH
+    for name in "specs", "encoded-specs":
+        assert stored[name] == fresh[name]
+    for name in "imagenet", "images", "tokens":
+        for pair in zip(stored[name], fresh[name]):
+            old, new = (Loader(TFRecordShards(path, transform=r, batch_size=2)) for r in pair)
+            assert plain(old) == plain(new)
+    assert stored["normalizer"]([3.0, 9.0]).tolist() == pytest.approx([2, 9])
+
+
 def test_the_info_of_a_dataset_opens_under_its_first_name():
     stored = b"ctfbridge.loading.tfds_dataset\nDatasetInfo\n(Vtoy\nNV1.0.0\nV.\n}]NtR."
     assert pickle.loads(stored).version == "1.0.0"
