@@ -146,5 +146,5 @@ def test_without_beam_the_error_names_the_install(cli, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "apache_beam", None)
     monkeypatch.delitem(sys.modules, "tfbridge.tools.rebalance.on_beam")
-    monkeypatch.delattr(tfbridge.tools.reshard, "on_beam")
+    monkeypatch.delattr(tfbridge.tools.rebalance, "on_beam")
     assert "pip install" in cli(*DIRECT, "--input_path", "a", "--output_path", "b", code=2)
