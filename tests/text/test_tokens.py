@@ -7,6 +7,7 @@ from support import plain, write
 from torch.utils.data import DataLoader, default_collate
 
 from tfbridge import FeatureError, Mix, TFRecordShards, Tokens
+from tfbridge.text.decoder import TokensDecoder
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -110,10 +111,14 @@ def test_batches_that_share_a_job_are_as_they_would_be_alone(
         "rank": 1,
         "world_size": 2,
     }
-    sizes, real = [], Tokens._fill
-    monkeypatch.setattr(
-        Tokens, "_fill", lambda *arguments: sizes.append(len(arguments[3])) or real(*arguments)
-    )
+    sizes = []
+    real_fill = TokensDecoder._fill
+
+    def fill(decoder, arrays, *arguments):
+        sizes.append(len(arrays[0]))
+        real_fill(decoder, arrays, *arguments)
+
+    monkeypatch.setattr(TokensDecoder, "_fill", fill)
     together = plain(list(TFRecordShards(path, transform=Tokens(seq_length), **options)))
     assert len(sizes) == 2
     monkeypatch.setattr("tfbridge.text.decoder._MAX_BUNDLED_ROWS", 0)

@@ -1,5 +1,7 @@
 """`Images` gives the pixels that the transform itself gives on Pillow."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import timm.data
@@ -16,6 +18,7 @@ from transforming import MEAN, STD, as_tensor, assert_close, opened, ours, store
 
 from tfbridge import Images, TFRecordShards
 from tfbridge.images import scratch
+from tfbridge.images.augment.augmenter import Augmenter
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.interpreter import draw
@@ -146,17 +149,16 @@ def test_timms_ways_of_keeping_the_ratio_are_exact(tmp_path, options):
 def drawn_for(path, images, transform):
     """Each image's operations in a dataset's first epoch."""
     seeds = []
+    real_from_encoded = Augmenter.from_encoded
 
-    class Recording(Images):
-        def _fill(self, outputs, fields, own_seeds, pixels):
-            seeds.extend(own_seeds)
-            super()._fill(outputs, fields, own_seeds, pixels)
+    def from_encoded(augmenter, data, spans, chunk_seeds, targets):
+        seeds.extend(chunk_seeds)
+        real_from_encoded(augmenter, data, spans, chunk_seeds, targets)
 
-    list(TFRecordShards(path, transform=Recording(transform, label_key=None), num_threads=1))
-    program, sizes = (
-        compile_transform(transform).code,
-        np.array([opened(i).size[::-1] for i in images]),
-    )
+    with mock.patch.object(Augmenter, "from_encoded", from_encoded):
+        list(TFRecordShards(path, transform=Images(transform, label_key=None), num_threads=1))
+    program = compile_transform(transform).code
+    sizes = np.array([opened(image).size[::-1] for image in images])
     rows = np.zeros((len(images), code.max_operations(program), op.COLUMNS))
     areas = np.zeros((len(images), 4), np.int64)
     draw(code.assemble(program), 0, sizes, np.array(seeds), 2**30, rows, areas)
