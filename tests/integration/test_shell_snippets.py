@@ -43,7 +43,7 @@ def make_inputs(with_shards):
     for name in shards + ["shards/train-0"] * with_shards:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         write(name, image_records([image] * 256))
-    rlds(Path("tensorflow_datasets/robot/1.0.0"))
+    rlds(Path("tensorflow_datasets/bridge_dataset/1.0.0"))
     Path("tables").mkdir()
     Path("tables/a.csv").write_text("name,size\n" + "thing,1\n" * 300)
     Path("tables/a.parquet").write_bytes(as_parquet({"size": range(300)}))
