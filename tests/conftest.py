@@ -145,6 +145,32 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
+def slow_down(monkeypatch):
+    """Makes each call of a function seem, to the counters of its own thread, to take longer."""
+    import threading
+    import time
+
+    from tfbridge.host import counters
+    from tfbridge.pipeline import waiting
+
+    this_thread = threading.local()
+
+    def pass_time(seconds):
+        this_thread.delay = getattr(this_thread, "delay", 0) + seconds
+
+    def patch(owner, name, seconds):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: (pass_time(seconds), real(*given))[1])
+
+    for module in counters, waiting:
+        monkeypatch.setattr(
+            module, "perf_counter", lambda: time.perf_counter() + getattr(this_thread, "delay", 0)
+        )
+    patch.pass_time = pass_time
+    return patch
+
+
+@pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs a command in `tmp_path`, checks its exit code, and returns what it printed."""
     from tfbridge.cli.main import main

@@ -20,6 +20,17 @@ class Copy(NamedTuple):
     bytes_spanned: int
 
 
+class _Event:
+    def __init__(self, gpu):
+        self._gpu = gpu
+
+    def record(self, _):
+        self._num_copies = len(self._gpu.copies)
+
+    def synchronize(self):
+        self._gpu.num_ended_copies = self._num_copies
+
+
 class SimulatedGpu:
     """The device and its one stream. `queued` has the thread of each task that may be unfinished.
 
@@ -28,6 +39,7 @@ class SimulatedGpu:
 
     def __init__(self, monkeypatch):
         self.copies, self.pinning_threads, self.queued, self._pinned = [], set(), [], {}
+        self.num_ended_copies = 0
         to = torch.Tensor.to
 
         def moved(tensor, *args, **options):
@@ -41,7 +53,16 @@ class SimulatedGpu:
             "record_stream": lambda *_: None,
         }.items():
             monkeypatch.setattr(torch.Tensor, name, stand_in)
+        for name in "empty", "empty_strided":
+            monkeypatch.setattr(
+                torch, name, functools.partial(self._allocate, getattr(torch, name))
+            )
+        self.generator = torch.Generator()
         for name, stand_in in {
+            "init": lambda: None,
+            "default_generators": (self.generator,),
+            "device": lambda _: contextlib.nullcontext(),
+            "Event": lambda **_: _Event(self),
             "device_count": lambda: 1,
             "current_device": lambda: 0,
             "set_device": lambda _: None,
@@ -65,16 +86,21 @@ class SimulatedGpu:
     def wait_event(self, _):
         pass
 
+    def _allocate(self, allocate, *args, pin_memory=False, **options):
+        tensor = allocate(*args, **options)
+        if pin_memory:
+            self.pinning_threads.add(threading.get_ident())
+            self._pinned[tensor.data_ptr()] = tensor  # Held, so that its address is not reused.
+        return tensor
+
     def _pin(self, tensor):
         """As ATen's `_pin_memory`: new memory with the same strides, then `copy_`.
 
         It drops a subclass, as it does for ours and for those of older torchvision.
         """
-        self.pinning_threads.add(threading.get_ident())
-        pinned = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        pinned.copy_(tensor.as_subclass(torch.Tensor))
-        self._pinned[pinned.data_ptr()] = pinned  # Held, so that its address is not used again.
-        return pinned
+        shape, stride = tensor.shape, tensor.stride()
+        pinned = torch.empty_strided(shape, stride, dtype=tensor.dtype, pin_memory=True)
+        return pinned.copy_(tensor.as_subclass(torch.Tensor))
 
     def _is_pinned(self, tensor):
         return tensor.data_ptr() in self._pinned

@@ -98,7 +98,7 @@ def run_sums(values: Array, counts: Ints) -> Ints:
     return np.diff(cumulative_sums[run_bounds(counts)])
 
 
-def split_runs(items: Any, counts: Ints) -> list[Any]:
+def split_runs(items: Any, counts: Ints | Sequence[int]) -> list[Any]:
     """Split `items` into consecutive slices of these lengths."""
     bounds = run_bounds(counts).tolist()
     return [items[start:end] for start, end in zip(bounds, bounds[1:])]

@@ -10,22 +10,40 @@ import functools
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from generating.images import IMAGE, LABEL, NUM_CLASSES
-from generating.records import FLOAT_KEYS, INTEGER_KEYS, LONG_TOKENS, TOKENS, corpus_path
+from generating.records import (
+    FLOAT_KEYS,
+    INTEGER_KEYS,
+    LONG_TOKENS,
+    MOTION_FEATURES,
+    SPARSE_KEYS,
+    TOKENS,
+    corpus_path,
+)
 from measuring.batches import Batch, Batches, endless
 from measuring.machine import count_cores
 
 import tfbridge
 from baselines import transform_loaders
-from baselines.workloads import DECODING_ALONE, OPTIMIZED, SHRUNK, Workload, text_indexes
+from baselines.workloads import (
+    DECODING_ALONE,
+    IN_WORKERS,
+    OPTIMIZED,
+    PARALLEL_READS,
+    SHRUNK,
+    TORCH_CAT,
+    Workload,
+    text_indexes,
+)
 
 if TYPE_CHECKING:
+    import tensorflow as tf
     import torch
     from nvidia.dali.data_node import DataNode
 
@@ -41,6 +59,7 @@ FEATURES = {
         **dict.fromkeys(INTEGER_KEYS, ((), "int64")),
         **dict.fromkeys(FLOAT_KEYS, ((), "float32")),
     },
+    "motion": MOTION_FEATURES,
 }
 SHUFFLE_BUFFER = {"images": 1000, "tokens": 10_000}
 TFRECORD_SHUFFLE_BUFFER = 128
@@ -52,6 +71,8 @@ def with_tfbridge(
     """Load batches that the dataset makes or, if `is_familiar`, that DataLoader workers make."""
     from torch.utils.data import DataLoader
 
+    if work.data == "sparse ids":
+        return with_sparse_ids(work, files)
     if work.data == "long tokens":
         options["transform"] = tfbridge.Tokens(LONG_TOKENS)
     elif not work.has_images:
@@ -75,7 +96,45 @@ def with_tfbridge(
     return endless(DataLoader(dataset, batch_size=None))
 
 
-def with_tf_data(work: Workload, files: list[str]) -> Batches:
+def with_sparse_ids(
+    work: Workload, files: list[str], uses_workers: bool = False, joins_tensors: bool = False
+) -> Batches:
+    """Load lists of ids, and join them in the loop, as for TorchRec's `KeyedJaggedTensor`."""
+    from torch.utils.data import DataLoader
+
+    features = dict.fromkeys(SPARSE_KEYS, tfbridge.VarLen("int64"))
+    dataset = tfbridge.TFRecordShards(files, features, batch_size=work.batch_size)
+    # A checkout from before `Ragged.cat` has only the other way.
+    join = _join_tensors if joins_tensors else getattr(tfbridge.Ragged, "cat", _join_tensors)
+    num_workers = count_cores() if uses_workers else 0
+    loader = DataLoader(
+        dataset, batch_size=None, num_workers=num_workers, persistent_workers=uses_workers
+    )
+    for batch in endless(loader):
+        joined = join(batch.values())
+        yield {"lengths": joined.lengths.view(len(batch), -1).T, "values": joined.values}
+
+
+def _join_tensors(features: Collection[tfbridge.Ragged]) -> tfbridge.Ragged:
+    """Do what `Ragged.cat` does, from the tensors of each feature."""
+    import torch
+
+    values = torch.cat([rows.values for rows in features])
+    return tfbridge.Ragged(values, torch.cat([rows.lengths for rows in features]))
+
+
+def _parse_sparse_ids(records: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Give what `with_sparse_ids` does. Ragged features parse faster than sparse ones."""
+    import tensorflow as tf
+
+    spec = tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int32)
+    parsed = tf.io.parse_example(records, dict.fromkeys(SPARSE_KEYS, spec))
+    splits = tf.stack([parsed[key].row_splits for key in SPARSE_KEYS])
+    values = tf.concat([parsed[key].values for key in SPARSE_KEYS], axis=0)
+    return {"lengths": tf.transpose(splits[:, 1:] - splits[:, :-1]), "values": values}
+
+
+def with_tf_data(work: Workload, files: list[str], reads_in_parallel: bool = False) -> Batches:
     import tensorflow as tf
     import tf_pipeline
 
@@ -84,17 +143,22 @@ def with_tf_data(work: Workload, files: list[str]) -> Batches:
             files, work.batch_size, validation=not work.shuffle, epochs=None
         )
         return endless(dataset)
-    features = {
-        key: tf.io.FixedLenFeature(shape, dtype)
-        for key, (shape, dtype) in FEATURES[work.data].items()
-    }
-    # No parallel reads: handing small records between threads doubles their cost.
-    records = tf.data.TFRecordDataset(files, buffer_size=8 << 20)
+    if work.data == "sparse ids":
+        parse = _parse_sparse_ids
+    else:
+        features = {
+            key: tf.io.FixedLenFeature(shape, dtype)
+            for key, (shape, dtype) in FEATURES[work.data].items()
+        }
+        parse = functools.partial(tf.io.parse_example, features=features)
+    if reads_in_parallel:  # Only for large records: handing small ones over doubles their cost.
+        records = tf.data.TFRecordDataset(files, num_parallel_reads=count_cores())
+    else:
+        records = tf.data.TFRecordDataset(files, buffer_size=8 << 20)
     if work.shuffle:
         records = records.shuffle(SHUFFLE_BUFFER[work.data])
     batches = records.repeat().batch(work.batch_size)
-    parsed = batches.map(lambda batch: tf.io.parse_example(batch, features), tf.data.AUTOTUNE)
-    return iter(parsed.prefetch(tf.data.AUTOTUNE))
+    return iter(batches.map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE))
 
 
 def with_dali(work: Workload, files: list[str], use_fast_idct: bool = False) -> Batches:
@@ -250,6 +314,8 @@ CONTENDERS: dict[str, Callable[[Workload, list[str]], Batches]] = {
     OPTIMIZED: with_tfbridge,
     SHRUNK: with_tfbridge,
     "tfbridge, familiar": functools.partial(with_tfbridge, is_familiar=True),
+    TORCH_CAT: functools.partial(with_sparse_ids, joins_tensors=True),
+    IN_WORKERS: functools.partial(with_sparse_ids, uses_workers=True),
     "tfbridge, python": functools.partial(with_tfbridge, backend="python"),
     "Images": transform_loaders.with_images,
     "Pillow": transform_loaders.with_pillow,
@@ -257,6 +323,7 @@ CONTENDERS: dict[str, Callable[[Workload, list[str]], Batches]] = {
     "DALI, antialiased": transform_loaders.with_antialiasing_dali,
     "FFCV": transform_loaders.with_ffcv,
     "tf.data": with_tf_data,
+    PARALLEL_READS: functools.partial(with_tf_data, reads_in_parallel=True),
     "DALI": with_dali,
     "DALI, fast IDCT": functools.partial(with_dali, use_fast_idct=True),
     "tfrecord": with_tfrecord,

@@ -37,9 +37,19 @@ def _summarise_batch(batch: Batch) -> np.ndarray:
         if labels.ndim == 2:
             labels = labels.argmax(1)
         columns = [labels, _make_thumbnails(_to_floats(batch["image"]))]
+    elif "lengths" in batch:
+        columns = _unjoin(_to_floats(batch["values"]), _to_floats(batch["lengths"]))
     else:
         columns = [_to_floats(batch[key]) for key in sorted(batch)]
     return np.hstack([column.reshape(len(column), -1) for column in columns])
+
+
+def _unjoin(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """Return each record's padded lists. `values` are in order of key, and then of record."""
+    has_value = np.arange(lengths.max()) < lengths.T[..., None]
+    padded = np.zeros(has_value.shape)
+    padded[has_value] = values
+    return [lengths, padded.swapaxes(0, 1)]
 
 
 def _to_floats(tensor: object) -> np.ndarray:
@@ -89,8 +99,8 @@ def _has_same_records(
     if work.has_images:  # Only the labels must be equal.
         rows = rows[:, :1]
         expected = expected[:, :1]
-    given = sorted(map(tuple, rows))
-    wanted = sorted(map(tuple, expected))
+    given = sorted(row.tobytes() for row in rows)
+    wanted = sorted(row.tobytes() for row in expected)
     if contender.startswith("DALI") and work.shuffle:  # Its buffer mixes one epoch with the next.
         return set(given) <= set(wanted) and len(set(given)) >= len(set(wanted)) / 2
     return given == wanted

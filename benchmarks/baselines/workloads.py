@@ -17,6 +17,9 @@ import tfbridge
 
 OPTIMIZED = "tfbridge, optimized"
 SHRUNK = "tfbridge, short side 256"
+TORCH_CAT = "tfbridge, torch.cat"
+IN_WORKERS = "tfbridge, in workers"
+PARALLEL_READS = "tf.data, parallel reads"
 DECODING_ALONE = "decoding alone"
 SHORT_SIDE = 256
 TIMED_RECORDS = {
@@ -25,6 +28,8 @@ TIMED_RECORDS = {
     "tokens": 1 << 20,
     "long tokens": 1 << 16,
     "scalars": 1 << 18,
+    "sparse ids": 1 << 16,
+    "motion": 512,
 }
 
 
@@ -45,6 +50,8 @@ _NATIVE = ("tf.data", "DALI", "DALI, fast IDCT")
 _IMAGENET = dict.fromkeys(["tfbridge", OPTIMIZED, *_NATIVE, "tfrecord", DECODING_ALONE], _NATIVE)
 _SMALL_RECORDS = dict.fromkeys(["tfbridge", "tf.data", "DALI"], ("tf.data",))
 _SMALL_IN_ORDER = {**_SMALL_RECORDS, "tfrecord": ("tf.data",)}
+_WIDE = dict.fromkeys(["tfbridge", TORCH_CAT, IN_WORKERS, "tf.data"], ("tf.data",))
+_LARGE = dict.fromkeys(["tfbridge", "tf.data", PARALLEL_READS], ("tf.data", PARALLEL_READS))
 _MEMMAPS = dict.fromkeys(["tfbridge", "memmap loop", "memmap, batched"], ("memmap loop",))
 if importlib.util.find_spec("ffcv"):  # It has to be built by hand.
     _SMALL_STORE = dict.fromkeys(["Images", "Pillow", "FFCV"], ("FFCV",))
@@ -75,6 +82,8 @@ WORKLOADS = {
     "shuffled-tokens": Workload("tokens", 1024, True, _SMALL_RECORDS),
     "long-tokens": Workload("long tokens", 32, True, _MEMMAPS, reference="memmap loop"),
     "scalars": Workload("scalars", 1024, False, _SMALL_IN_ORDER),
+    "wide-records": Workload("sparse ids", 128, False, _WIDE),
+    "large-arrays": Workload("motion", 16, False, _LARGE),
 }
 
 
@@ -121,6 +130,10 @@ class DataStore:
             return records.write_tokens(directory, count, records.LONG_TOKENS)
         if data == "scalars":
             return records.write_scalars(directory, count)
+        if data == "sparse ids":
+            return records.write_sparse_ids(directory, count)
+        if data == "motion":
+            return records.write_motion(directory, count)
         examples = images.read_examples(self._jpegs, distinct)
         workspace = Path(f"{directory}-optimizing")
         if data == "optimized images":

@@ -6,7 +6,7 @@ an end in a buffer. A Feature's kind is the list that it has set: of bytes, floa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tfbridge.arrays import Array, Bytes, Ints, Mask
@@ -34,6 +34,12 @@ class Column(NamedTuple):
     lengths: Ints
     present: Mask
     common_length: int = -1
+
+
+# Keys that are parsed into one column, which has a row for each record of each key in turn. They
+# have one dtype. The column goes by the first key.
+KeyGroup = Mapping[str, Spec]
+ParseGroups = Callable[[Payloads], dict[str, Column]]
 
 
 class StepColumn(NamedTuple):
@@ -80,6 +86,9 @@ class Parser(Protocol):
         self, frames: Payloads, specs: Mapping[str, Spec], all_keys: bool
     ) -> dict[str, Column]:
         """Read the keys of `specs` and, with `all_keys`, any other key that has a kind set."""
+
+    def prepare(self, groups: Sequence[KeyGroup], all_keys: bool) -> ParseGroups:
+        """Return a function that does what `parse` does, with one column for each group."""
 
     def parse_lists(self, frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
         """Read the feature lists that `dtypes` names from SequenceExamples."""

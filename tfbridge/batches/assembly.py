@@ -7,7 +7,7 @@ leaf has a field, which holds its values for all the records, and the lengths of
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from tfbridge.arrays import STORED_AS, Array, run_sums, split_runs
 from tfbridge.batches.markers import ListRow, Row, VariableSizeTensor
 from tfbridge.batches.nesting import AtomicList
 from tfbridge.batches.ragged import Ragged
+from tfbridge.batches.ragged_parts import Block
 from tfbridge.errors import ArgumentError, FeatureError
+from tfbridge.features import groups
 from tfbridge.features.fields import Episode, Field, Leaf, TensorSpec, Tree, leaves_of
 
 Fields = Mapping[Leaf, Field]
 
+_NONE_READY: Mapping[int, Any] = {}
 # Before 2.3, torch has no unsigned type but uint8. These hold the values of those that it lacks.
 _WIDER_DTYPES = {
     name: wider
@@ -29,19 +32,42 @@ _WIDER_DTYPES = {
 }
 
 
-def make_batch(tree: Tree, fields: Fields, size: int) -> Any:
-    """Return `size` records as one batch, nested as `tree` is."""
+def batch_groups(fields: groups.Fields) -> dict[int, Any]:
+    """Return the batch of each leaf of a group, by its `id`, in as few steps as can be."""
+    batches: dict[int, Any] = {}
+    for group, field in fields.groups:
+        if group.form.batching != "ragged":
+            continue
+        parts: Iterable[object]
+        if field.lengths:
+            values = torch.from_numpy(field.values)
+            block = Block(values, torch.from_numpy(field.lengths[0]), group.item_bounds(field))
+            parts = map(block.part, range(len(group.leaves)))
+        else:
+            arrays = field.values.reshape(len(group.leaves), -1, *field.values.shape[1:])
+            parts = map(torch.from_numpy, arrays)
+        batches.update(zip(map(id, group.leaves), parts))
+    return batches
+
+
+def make_batch(
+    tree: Tree, fields: Fields, size: int, ready: Mapping[int, Any] = _NONE_READY
+) -> Any:
+    """Return `size` records as one batch, nested as `tree` is. `ready` is from `batch_groups`."""
     if isinstance(tree, dict):
-        return {name: make_batch(branch, fields, size) for name, branch in tree.items()}
+        batch = dict(zip(tree, map(ready.get, map(id, tree.values()))))
+        for name in [name for name, value in batch.items() if value is None]:
+            batch[name] = make_batch(tree[name], fields, size, ready)
+        return batch
     if isinstance(tree, tuple):
-        return tuple(make_batch(branch, fields, size) for branch in tree)
+        return tuple(make_batch(branch, fields, size, ready) for branch in tree)
     if isinstance(tree, Episode):
         return AtomicList(make_examples(tree, fields, size))
     spec = tree.form
     if spec.batching == "stacked":
         return _stack_rows(tree, fields[tree])
-    batch = _as_ragged(spec, fields[tree])
-    return batch.padded(value=spec.padding) if spec.batching == "padded" else batch
+    rows = _as_ragged(spec, fields[tree])
+    return rows.padded(value=spec.padding) if spec.batching == "padded" else rows
 
 
 def make_examples(tree: Tree, fields: Fields, size: int, level: int = 0) -> list[Any]:

@@ -23,7 +23,7 @@ from tfbridge.batches.markers import (
     restore_tensor,
 )
 from tfbridge.batches.nesting import AtomicList
-from tfbridge.batches.ragged import Ragged
+from tfbridge.batches.ragged import Ragged, concatenate
 from tfbridge.errors import FeatureError
 from tfbridge.host import upstream
 
@@ -33,23 +33,9 @@ def _collate_rows(rows: Sequence[Any], **_: object) -> Any:
         # The user padded the others.
         return default_collate([row.as_subclass(torch.Tensor) for row in rows])
     filled = [row for row in rows if len(row)] or rows  # An empty list does not know its dtype.
-    ragged = Ragged(
-        _concatenate(filled),
-        torch.tensor([len(row) for row in rows]),
-    )
+    ragged = Ragged(concatenate(filled), torch.tensor([len(row) for row in rows]))
     padding = getattr(rows[0], "padding", None)
     return ragged if padding is None else ragged.padded(value=padding)
-
-
-def _concatenate(parts: Sequence[Any]) -> Any:
-    if isinstance(parts[0], Ragged):
-        return Ragged(
-            _concatenate([part.values for part in parts]),
-            torch.cat([part.lengths for part in parts]),
-        )
-    if isinstance(parts[0], list):
-        return [value for part in parts for value in part]
-    return torch.cat(list(parts))
 
 
 def _collate_variable_size(items: Sequence[Any], **_: object) -> Any:

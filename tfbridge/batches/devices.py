@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from tfbridge.batches.nesting import map_leaves
+from tfbridge.batches.packing import pack, unpack
 from tfbridge.batches.pinning import pinned
 from tfbridge.errors import ArgumentError
+from tfbridge.host.counters import COPY, Counters, timed
 from tfbridge.host.prefetch import thread_pool
 
 Finish = Callable[[Any], Any]
@@ -33,8 +35,15 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return checked
 
 
+def with_index(device: torch.device) -> torch.device:
+    """Settle a bare "cuda" in this thread, because each thread has its own current GPU."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
 def copy_ahead(
-    batches: Iterator[object], device: torch.device, finish: Finish
+    batches: Iterator[object], device: torch.device, finish: Finish, counters: Counters
 ) -> Generator[object, None, None]:
     """Yield `finish` of each batch once it is on the device, with errors in their turn.
 
@@ -42,14 +51,19 @@ def copy_ahead(
     and finishing happen on another, while the caller works on the batch before.
     """
     transfer = _CudaTransfer(device) if device.type == "cuda" else _Transfer(device)
+
+    def send(batch: object) -> tuple[object, object]:
+        with timed(COPY, counters):
+            return transfer.send(batch, finish)
+
     if device.type not in ("cuda", "cpu", "meta"):  # Others, such as MPS, are not thread-safe.
-        yield from (transfer.receive(*transfer.send(batch, finish)) for batch in batches)
+        yield from (transfer.receive(*send(batch)) for batch in batches)
         return
     with thread_pool(1) as pool:
 
         def start_next() -> Future[Any]:
             try:
-                return pool.submit(transfer.send, next(batches), finish)
+                return pool.submit(send, next(batches))
             except Exception as error:  # StopIteration too.
                 failed: Future[Any] = Future()
                 failed.set_exception(error)
@@ -76,12 +90,14 @@ class _Transfer:
 
     def send(self, batch: object, finish: Finish) -> tuple[object, object]:
         """Return the batch, and whatever `receive` needs to know that it has arrived."""
-        sent = map_leaves(lambda leaf: self._copy(leaf) if _is_dense(leaf) else leaf, batch)
-        return finish(sent), None
+        return finish(self._copy_all(batch)), None
 
     def receive(self, batch: object, arrival: object) -> object:
         """Return a batch that was sent, ready for use in the caller's thread."""
         return map_leaves(self._receive_leaf, batch)
+
+    def _copy_all(self, batch: object) -> object:
+        return map_leaves(lambda leaf: self._copy(leaf) if _is_dense(leaf) else leaf, batch)
 
     def _receive_leaf(self, leaf: Any) -> Any:
         return self._hand_to_caller(leaf) if _is_dense(leaf) else leaf.to(self.device)
@@ -95,21 +111,25 @@ class _Transfer:
 
 class _CudaTransfer(_Transfer):
     def __init__(self, device: torch.device) -> None:
-        # Each thread has its own current GPU, so a bare "cuda" is settled in the caller's.
-        index = torch.cuda.current_device() if device.index is None else device.index
-        super().__init__(torch.device("cuda", index))
-        self._stream = _side_stream(index)
+        super().__init__(with_index(device))
+        self._stream = _side_stream(self.device.index)
 
     def send(self, batch: object, finish: Finish) -> tuple[object, object]:
         torch.cuda.set_device(self.device)  # Or pinning would open a context on GPU 0.
-        batch = map_leaves(_pin_if_on_host, batch)
+        batch = map_leaves(_pin_if_on_host, pack(batch))
         with torch.cuda.stream(self._stream):
-            sent, _ = super().send(batch, finish)
-            return sent, self._stream.record_event()
+            copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            try:
+                sent = self._copy_all(batch)
+            finally:
+                # A decoder reuses the batch's memory once it is dropped, so the copies must end.
+                copied.record(self._stream)
+                copied.synchronize()
+            return finish(sent), self._stream.record_event()
 
     def receive(self, batch: Any, arrival: Any) -> Any:
         torch.cuda.current_stream(self.device).wait_event(arrival)
-        return super().receive(batch, arrival)
+        return unpack(super().receive(batch, arrival))
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu:  # A transform made it there, with kernels that may still be running.

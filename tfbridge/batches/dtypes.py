@@ -1,7 +1,10 @@
-"""The dtypes of torch that NumPy lacks."""
+"""Which tensors NumPy can work on, and the dtypes of torch that it lacks."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 
 from tfbridge.arrays import STORED_AS
@@ -17,3 +20,25 @@ LACKED_BY_NUMPY = {
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """Return a view of a tensor in a dtype that NumPy has."""
     return tensor.view(LACKED_BY_NUMPY[tensor.dtype]) if tensor.dtype in LACKED_BY_NUMPY else tensor
+
+
+def is_numpy_like(tensor: object) -> bool:
+    """Return whether something is a plain tensor of which `numpy()` gives a view."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.dtype not in LACKED_BY_NUMPY
+        and tensor.layout == torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def cat_on_this_thread(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Do what `torch.cat` does to tensors of one dtype, by NumPy if it can.
+
+    torch would start its own threads, which then spin on the cores that load the next batch.
+    """
+    if not all(map(is_numpy_like, tensors)):
+        return torch.cat(list(tensors))
+    return torch.from_numpy(np.concatenate([tensor.numpy() for tensor in tensors]))

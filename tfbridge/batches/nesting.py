@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any, SupportsIndex
 
@@ -12,6 +11,7 @@ import torch
 
 from tfbridge.batches.markers import PickledByValue
 from tfbridge.batches.ragged import Ragged
+from tfbridge.batches.ragged_parts import Block, RaggedPart
 from tfbridge.pickling import pickled_publicly
 
 
@@ -36,25 +36,45 @@ class AtomicList(list[Any]):
 
 
 def map_leaves(change: Callable[[Any], Any], item: Any) -> Any:
-    """Rebuild nested containers, with `change` applied to whatever has a `to` method."""
-    if isinstance(item, (bytes, str)):  # First, as a batch can hold thousands.
+    """Rebuild nested containers, with `change` applied to whatever has a `to` method.
+
+    It must keep a tensor's shape, because the parts of a block are changed as one.
+    """
+    return _LeafMap(change).apply(item)
+
+
+class _LeafMap:
+    def __init__(self, change: Callable[[Any], Any]) -> None:
+        self._change = change
+        self._changed_blocks: dict[Block, Block] = {}
+
+    def apply(self, item: Any) -> Any:
+        if isinstance(item, (bytes, str)):  # First, as a batch can hold thousands.
+            return item
+        if type(item) is RaggedPart:
+            return self._changed_block(item.block).part(item.index)
+        if isinstance(item, Ragged):
+            return Ragged(self.apply(item.values), self.apply(item.lengths))
+        if isinstance(item, MutableMapping):
+            changed = copy.copy(item)
+            changed.update({key: self.apply(value) for key, value in item.items()})
+            return changed
+        if callable(getattr(item, "to", None)):
+            return self._change(item)
+        if isinstance(item, (list, tuple)):
+            values = list(map(self.apply, item))
+            is_named_tuple = hasattr(item, "_fields")
+            return type(item)(*values) if is_named_tuple else type(item)(values)
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            record = copy.copy(item)
+            for field in dataclasses.fields(item):
+                object.__setattr__(record, field.name, self.apply(getattr(item, field.name)))
+            return record
         return item
-    inside = functools.partial(map_leaves, change)
-    if isinstance(item, Ragged):
-        return Ragged(inside(item.values), inside(item.lengths))
-    if isinstance(item, MutableMapping):
-        changed = copy.copy(item)
-        changed.update({key: inside(value) for key, value in item.items()})
-        return changed
-    if callable(getattr(item, "to", None)):
-        return change(item)
-    if isinstance(item, (list, tuple)):
-        values = [inside(value) for value in item]
-        is_named_tuple = hasattr(item, "_fields")
-        return type(item)(*values) if is_named_tuple else type(item)(values)
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        record = copy.copy(item)
-        for field in dataclasses.fields(item):
-            object.__setattr__(record, field.name, inside(getattr(item, field.name)))
-        return record
-    return item
+
+    def _changed_block(self, block: Block) -> Block:
+        if block not in self._changed_blocks:
+            values = self._change(block.values)
+            lengths = self._change(block.lengths)
+            self._changed_blocks[block] = block.with_tensors(values, lengths)
+        return self._changed_blocks[block]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,12 @@ class SeededFunction:
     """A user's function, which is called with a seed for every generator that it draws from.
 
     Those are the global ones, which the caller restores with `generators_restored`, and those that
-    the function holds when this is created, which are restored after each call.
+    the function holds when this is created and any `others`, which are restored after each call.
     """
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], others: Sequence[Generator] = ()) -> None:
         self._function = function
-        self._generators = find_generators(function)
+        self._generators = [*find_generators(function), *others]
 
     def __call__(self, seed: int, argument: object) -> object:
         _seed_global_generators(seed)

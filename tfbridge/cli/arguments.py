@@ -280,6 +280,10 @@ def _add_bench_flags(command: _Parser) -> None:
     recipes = ["resnet", "imagenet", "darknet", "none"]
     command.add_flag("recipe", "by default resnet, if the records hold images", choices=recipes)
     command.add_flag("transform", f"time {_TRANSFORM_HELP}", metavar="MODULE:NAME")
+    dataset_help = (
+        "time your own dataset or loader, or a function that returns it, in place of paths"
+    )
+    command.add_flag("dataset", dataset_help, metavar="MODULE:NAME")
     command.add_switch("evaluation", "no augmentation, and no shuffle")
     command.add_flag("image-key", "the feature that holds the images, if not the first found")
     command.add_flag("seq-length", "apply Tokens of this length", type=int)

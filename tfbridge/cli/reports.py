@@ -199,7 +199,11 @@ def _format_features(title: str, summaries: Mapping[str, Report]) -> Iterator[st
 
 def format_bench(report: Report) -> Iterator[str]:
     """Yield the lines for a report of `bench_records`."""
-    source = "drawn for this run" if report["generated"] else f"in {report['files']:,} file(s)"
+    source = "in an epoch"
+    if report["generated"]:
+        source = "drawn for this run"
+    elif report["files"] is not None:
+        source = f"in {report['files']:,} file(s)"
     yield f"Data:     {report['records']:,} records of {report['record_bytes']:,} bytes, {source}"
     yield (
         f"Workload: {report['workload']}, batches of {report['batch_size']:,}, shuffle "

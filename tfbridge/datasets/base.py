@@ -86,15 +86,13 @@ class PlannedDataset(ShardedDataset):
                 gets the batch without `valid`.
             on_threads: run it ahead of the loop, on threads. It must then draw nothing from those
                 generators.
+
+        In a `Loader` on a GPU, `fn` gets the batches of `Images` on that GPU. If it fails there, it
+        is called again on the CPU.
         """
         pipeline = self._pipeline
         if not callable(fn):
             raise ArgumentError(f"map_batches needs a function of one batch, not {fn!r}")
-        if pipeline.device_stages:
-            raise ArgumentError(
-                "map_batches would get images that on_device has not finished yet. Drop on_device, "
-                "or apply the function to each batch in the training loop."
-            )
         stage = Stage("map_batches", fn, RunsOn.POOL if on_threads else RunsOn.CONSUMER)
         return self._with_pipeline(dataclasses.replace(pipeline, stages=(*pipeline.stages, stage)))
 
@@ -123,3 +121,8 @@ def pipeline_of(dataset: PlannedDataset) -> Pipeline:
 def epochs_of(dataset: PlannedDataset) -> EpochCounter:
     """Return what keeps a dataset's epoch and rank."""
     return dataset._epochs
+
+
+def with_pipeline(dataset: Self, pipeline: Pipeline) -> Self:
+    """Return a copy of a dataset that runs these parts."""
+    return dataset._with_pipeline(pipeline)

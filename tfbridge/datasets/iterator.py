@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import ChainDataset, get_worker_info
+from torch.utils.data import ChainDataset, default_convert, get_worker_info
 
+from tfbridge.batches.packing import pack
 from tfbridge.distributed.counted_pass import CountedPass
 from tfbridge.distributed.epoch_counter import EpochCounter, Resumed
 from tfbridge.errors import ArgumentError
@@ -15,6 +17,7 @@ from tfbridge.pipeline.checkpoint import claim_of, make_state, read_state, requi
 from tfbridge.pipeline.definition import Pipeline
 from tfbridge.pipeline.runner import run_pass, steps_of_process
 from tfbridge.pipeline.stages import SkippedStep
+from tfbridge.pipeline.waiting import LoopTimes, time_loop
 
 _UNDER_TRAINER = (
     "Hugging Face's Trainer batches and shards its data itself, and this dataset already does. "
@@ -32,6 +35,7 @@ class ShardsIterator(Iterator[Any]):
     def __init__(self, dataset: object, pipeline: Pipeline, epochs: EpochCounter) -> None:
         self._dataset = dataset
         self._pipeline = pipeline
+        self._epochs = epochs
         self._pass = CountedPass(epochs)
         self._epoch: int | None = None  # `_find_start` sets it, and `_num_yielded`.
         self._num_yielded = 0
@@ -112,7 +116,20 @@ class ShardsIterator(Iterator[Any]):
             self._pass.check_in_parent(watch.check_for_parent())
         plan = pipeline.order.plan(pipeline.schedule(topology), epoch)
         self._pass.prepare(claim_of(pipeline, epoch) if topology.world_size > 1 else None)
-        return run_pass(pipeline, plan, topology.cores, self._num_yielded)
+        times = LoopTimes()
+        items = run_pass(pipeline, plan, topology.cores, self._num_yielded, times.counters)
+        if pipeline.batching.size is None:
+            return items
+        if get_worker_info() is None:
+            return time_loop(items, times, owner=self._epochs)
+        return _packed(items) if upstream.hands_items_straight_on(self._dataset) else items
+
+
+def _packed(batches: Generator[object, None, None]) -> Generator[object, None, None]:
+    """Yield a worker's batches as they travel best. They unpickle as the DataLoader's would."""
+    with contextlib.closing(batches):
+        for batch in batches:
+            yield pack(default_convert(batch))  # type: ignore[no-untyped-call]
 
 
 def _refuse_batching_again(dataset: object) -> None:

@@ -20,6 +20,7 @@ from tfbridge.fixed_arguments import FixedArguments
 from tfbridge.pickling import pickled_publicly
 from tfbridge.pipeline.checkpoint import claim_of, make_state, read_divisions, read_state
 from tfbridge.pipeline.stages import SkippedStep
+from tfbridge.pipeline.waiting import LoopTimes, time_loop
 from tfbridge.plan.sampling import is_bucketed
 from tfbridge.plan.schedule import ReshardHistory, Schedule
 
@@ -46,6 +47,9 @@ class Loader(FixedArguments):
         num_workers: processes to read in. Recipes are fastest with 0, as they use threads.
         device: where to move the tensors of each batch, however they are nested, a batch ahead.
     """
+
+    _times = LoopTimes()  # Of the latest pass. This one, before the first, stays empty.
+    _maps_on_host = False  # Whether `map_batches` has turned out not to suit the GPU.
 
     def __init__(
         self,
@@ -131,6 +135,21 @@ class Loader(FixedArguments):
         self._loaded = place
         self._is_place_loaded = True
 
+    def stats(self) -> dict[str, Any]:
+        """Return where the time of the current or the last pass has gone.
+
+        Returns:
+            A dict.
+
+            `batches`: how many the loop has been handed.
+            `seconds`: the loop's time, from when it asked for the first of them.
+            `wait_share`: the part of that time, from 0 to 1, in which it waited for a batch.
+            `stages`: the busy seconds of all threads and workers, in "read", "decode",
+                "transform", "map_batches" and "copy".
+            `bottleneck`: the stage that limits the loader's speed, or None before any has run.
+        """
+        return self._times.stats()
+
     def __iter__(self) -> Iterator[Any]:
         self._follow_dataset()
         if not (self._is_place_loaded or self._num_open_passes):
@@ -138,7 +157,9 @@ class Loader(FixedArguments):
         return self._batches()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_num_open_passes": 0}
+        state = {**vars(self), "_num_open_passes": 0}
+        state.pop("_times", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade_loader_state(state))
@@ -169,16 +190,28 @@ class Loader(FixedArguments):
         start = self._start()
         topology = epochs_of(self.dataset).state.topology()
         pipeline = pipeline_of(self.dataset)
-        this_pass = Pass(pipeline, start.epoch, topology, start.position, start.divisions)
+        times = self._times = LoopTimes()
+        this_pass = Pass(
+            pipeline,
+            start.epoch,
+            topology,
+            start.position,
+            start.divisions,
+            times.counters,
+            self._maps_on_host,
+        )
         rank_check = self._rank_check(start) if topology.world_size > 1 else PeriodicCheck()
         rank_check.at(0)
         if this_pass.schedule.num_steps == 0:
             self._go_to(_Place(start.epoch + 1))
             self._move_on(next_at_start, is_peek=False)
             return
-        with contextlib.closing(this_pass.batches(self._num_workers, self._device)) as batches:
+        batches = this_pass.batches(self._num_workers, self._device)
+        batches = time_loop(batches, times, owner=epochs_of(self.dataset))
+        with contextlib.closing(batches):
             num_handed = 0
             for num_steps, batch in enumerate(batches, 1):
+                self._maps_on_host = this_pass.maps_on_host
                 rank_check.at(num_steps)
                 is_skipped = type(batch) is SkippedStep
                 if not is_skipped:

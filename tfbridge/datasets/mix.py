@@ -105,7 +105,7 @@ class Mix(PlannedDataset):
             order=_order(members, samplings, self._counts, seed, window),
             source=source,
             decoder=MixedDecoder(decoders, source.bases),
-            stages=(*_common_device_stages(members), *_common_host_stages(members)),
+            stages=(*_common_device_stages(members), *_common_batch_stages(members)),
             batching=batching,
             resources=resources,
             skip_log=errors.create_skip_log(),
@@ -196,14 +196,14 @@ def _order(
     return SampledOrder(draws, samplings)
 
 
-def _common_host_stages(members: list[Pipeline]) -> tuple[Stage, ...]:
+def _common_batch_stages(members: list[Pipeline]) -> tuple[Stage, ...]:
     for number, member in enumerate(members):
-        if member.host_stages != members[0].host_stages:
+        if member.batch_stages != members[0].batch_stages:
             raise ArgumentError(
                 f"datasets 0 and {number} differ in map_batches, and a batch holds samples of both."
                 " Call map_batches on the Mix, or give a dataset's own work to its transform."
             )
-    return members[0].host_stages
+    return members[0].batch_stages
 
 
 def _checked_members(datasets: Sequence[TFRecordShards]) -> list[Pipeline]:

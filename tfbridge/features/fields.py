@@ -128,8 +128,9 @@ class Leaf(ABC):
 
     def missing_key_error(self, parsed: Parsed, row: int, problem: str) -> RowError:
         """Return the error for a record that lacks the key, with a hint from those that it has."""
-        start = parsed.payloads.starts[row]
-        end = parsed.payloads.ends[row]
+        record = row % len(parsed.payloads.starts)  # A `LeafGroup` has rows for each of its keys.
+        start = parsed.payloads.starts[record]
+        end = parsed.payloads.ends[record]
         stored_keys = StoredKeys.of(parsed.data[start:end])
         hint = stored_keys.hint(self.key, is_list=self.key in self.lists)
         return self.mismatch(row, (), f"{problem} {hint}")
@@ -153,6 +154,13 @@ def leaves_of(tree: Tree) -> Iterator[Leaf]:
     else:
         for branch in _branches(tree):
             yield from leaves_of(branch)
+
+
+def has_episodes(tree: Tree) -> bool:
+    """Return whether a tree has an `Episode` node."""
+    if isinstance(tree, Leaf):
+        return False
+    return isinstance(tree, Episode) or any(map(has_episodes, _branches(tree)))
 
 
 def check_episodes(tree: Tree, fields: Mapping[Leaf, Field], level: int = 0) -> None:

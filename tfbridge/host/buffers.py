@@ -4,37 +4,64 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 
 import numpy as np
 
 from tfbridge.arrays import Array, Bytes
 
-_MIN_POOLED_BYTES = 1 << 20
+MIN_POOLED_BYTES = 1 << 18
 _MAX_IDLE_BUFFERS = 3
+_NO_BUFFER: Bytes = np.empty(0, np.uint8)
+
+
+class HostMemory:
+    """A kind of memory for batches. This is the ordinary kind."""
+
+    def allocate(self, size: int) -> Bytes:
+        return np.empty(size, np.uint8)
+
+    def footprint(self, size: int) -> int:
+        """Return how many bytes an allocation of this size uses up."""
+        return size
+
+
+PAGEABLE = HostMemory()
 
 
 class BufferPool:
-    """Allocates arrays, and reuses their memory once no array, tensor or view refers to it."""
+    """Allocates arrays of like sizes, and reuses the memory once nothing refers to it.
 
-    def __init__(self) -> None:
-        self._idle: dict[int, deque[Bytes]] = defaultdict(lambda: deque(maxlen=_MAX_IDLE_BUFFERS))
+    Any thread may use it.
+    """
 
-    def empty(self, shape: tuple[int, ...], dtype: str, number: int = 0) -> Array:
-        """Return an uninitialized array.
+    def __init__(self, memory: HostMemory = PAGEABLE) -> None:
+        self._memory = memory
+        self._idle: deque[Bytes] = deque(maxlen=_MAX_IDLE_BUFFERS)
 
-        `number` says which of a batch's arrays it is. They are pooled separately, because they may
-        differ much in size.
-        """
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """Return an uninitialized array."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _MIN_POOLED_BYTES or dtype == "object":
+        if size < MIN_POOLED_BYTES or dtype == "object":
             return np.empty(shape, dtype)
-        idle = self._idle[number]
-        buffer = idle.pop() if idle else None
+        buffer = self.take_spare()
         # A larger buffer will do: sizes vary in a mixture, and where records are skipped.
-        if buffer is None or len(buffer) < size:
-            buffer = np.empty(size, np.uint8)
+        if len(buffer) < size:
+            buffer = self._memory.allocate(size)
+        return self.lend(buffer, size).view(dtype).reshape(shape)
+
+    def take_spare(self) -> Bytes:
+        """Remove an idle buffer from the pool and return it, or return an empty one."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _NO_BUFFER
+
+    def lend(self, buffer: Bytes, size: int) -> Bytes:
+        """Return a buffer's first bytes. It joins the pool once no view of them is left."""
+        if len(buffer) < MIN_POOLED_BYTES:
+            return buffer[:size]
         # Through a memoryview, so that NumPy makes `array` the base of every view, not `buffer`.
-        array = np.frombuffer(buffer.data[:size], dtype)
-        weakref.finalize(array, idle.append, buffer)
-        return array.reshape(shape)
+        array = np.frombuffer(buffer.data[:size], np.uint8)
+        weakref.finalize(array, self._idle.append, buffer)
+        return array

@@ -45,6 +45,15 @@ def datasets_being_batched() -> Iterator[tuple[Any, Any]]:
             yield getattr(fetcher, "dataset", None), getattr(fetcher, "collate_fn", None)
 
 
+def hands_items_straight_on(dataset: object) -> bool:
+    """Return whether a DataLoader is iterating this very dataset, with its default `collate_fn`."""
+    from torch.utils.data import default_convert
+
+    fetcher = current_fetcher()
+    is_its_dataset = getattr(fetcher, "dataset", None) is dataset
+    return is_its_dataset and getattr(fetcher, "collate_fn", None) is default_convert
+
+
 def current_fetcher() -> object | None:
     """Return the innermost fetcher on the call stack, or None. Each pass has a new one."""
     for frame in _callers():
@@ -104,6 +113,17 @@ def is_called_by_accelerate() -> bool:
 def is_called_by_trainer() -> bool:
     """Return whether Hugging Face's Trainer is on the call stack."""
     return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in _callers())
+
+
+def is_profiling() -> bool:
+    """Return whether `torch.profiler` is recording. A range costs 10 microseconds even if not."""
+    profiler = sys.modules.get("torch.autograd.profiler")
+    return getattr(profiler, "_is_profiler_enabled", False)
+
+
+def profiler_range(name: str) -> Any:
+    """Return the context manager of a named range, once `is_profiling` has said so."""
+    return sys.modules["torch.autograd.profiler"].record_function(name)
 
 
 def plain_torch_function() -> Any:

@@ -159,7 +159,7 @@ class ImageDecoder(FieldDecoder, ABC):
         fill_images = self.load_fill()
         leaves, kept = self.parser.tree.tree
         output = self.output
-        builder = BatchBuilder(output)
+        builder = BatchBuilder(output, context.memory)
         num_recipe_arrays = len(output.arrays) - len(kept)
         has_variable_size = any(None in spec.shape for spec in output.arrays)
 

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tfbridge.arrays import Array
 from tfbridge.errors import remap_error_rows
-from tfbridge.host.buffers import BufferPool
+from tfbridge.host.buffers import BufferPool, HostMemory
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.outputs import DecodedBatch, OutputSpec
 from tfbridge.plan.schedule import BatchIndices
@@ -30,19 +27,17 @@ class FillTask(NamedTuple):
 class BatchBuilder:
     """Builds the batches of one pass, in reused memory. `Images`, `Tokens` and `Frames` use it."""
 
-    def __init__(self, output: OutputSpec) -> None:
+    def __init__(self, output: OutputSpec, memory: HostMemory) -> None:
+        self._memory = memory
         self._output = output
-        self._buffers = BufferPool()
+        self._pools = [BufferPool(memory) for _ in output.arrays]
         self._row_formats = [(spec.row_shape, spec.numpy_dtype) for spec in output.arrays]
-        self._row_bytes = sum(
-            math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._row_formats
-        )
 
     def allocate(self, indices: BatchIndices) -> DecodedBatch:
         """Return a batch whose arrays have not been filled."""
         arrays = [
-            self._buffers.empty((indices.num_rows, *shape), dtype, number)
-            for number, (shape, dtype) in enumerate(self._row_formats)
+            pool.empty((indices.num_rows, *shape), dtype)
+            for pool, (shape, dtype) in zip(self._pools, self._row_formats)
         ]
         return DecodedBatch(indices, self._output, arrays)
 
@@ -53,7 +48,7 @@ class BatchBuilder:
         """
         batch = self.allocate(indices)
         calls = [functools.partial(_run_task, task, batch) for task in tasks]
-        batch_bytes = indices.num_rows * self._row_bytes
+        batch_bytes = sum(self._memory.footprint(array.nbytes) for array in batch.values)
         return Job(calls, lambda _: batch, working_bytes + batch_bytes)
 
 

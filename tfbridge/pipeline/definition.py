@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -13,7 +13,7 @@ from tfbridge.features.cache import Cache
 from tfbridge.host.prefetch import READ_AHEAD
 from tfbridge.limits import LimitsSnapshot
 from tfbridge.pipeline.batching import Batching
-from tfbridge.pipeline.protocols import Decoder, Source
+from tfbridge.pipeline.protocols import Decoder, Source, split_for_device
 from tfbridge.pipeline.stages import RunsOn, Stage
 from tfbridge.pipeline.watch import ChangeWatch
 from tfbridge.pipeline.wrappers.sample_stages import SampleStageDecoder
@@ -77,8 +77,8 @@ class Pipeline:
         return tuple(stage for stage in self.stages if stage.per_sample)
 
     @property
-    def host_stages(self) -> tuple[Stage, ...]:
-        """The stages that take a batch on the host."""
+    def batch_stages(self) -> tuple[Stage, ...]:
+        """The user's functions of a batch. They follow any `device_stages`."""
         return tuple(
             stage
             for stage in self.stages
@@ -86,8 +86,13 @@ class Pipeline:
         )
 
     @property
+    def host_stages(self) -> tuple[Stage, ...]:
+        """The stages that take a batch on the host."""
+        return () if self.device_stages else self.batch_stages
+
+    @property
     def device_stages(self) -> tuple[Stage, ...]:
-        """The stages that take a batch on the device of a `Loader`."""
+        """The stages that finish a batch on the device of a `Loader`."""
         return tuple(stage for stage in self.stages if stage.runs_on is RunsOn.DEVICE)
 
     def decoder_with_sample_stages(self) -> Decoder[Any]:
@@ -100,6 +105,16 @@ class Pipeline:
         for stage in self.sample_stages:
             decoder = SampleStageDecoder(decoder, stage)
         return decoder
+
+    def finishing_on_device(self) -> Pipeline | None:
+        """Return a pipeline that gives the same batches, and leaves work to a device, or None."""
+        if self.device_stages or self.sample_stages or self.batching.collate_fn is not None:
+            return None
+        split = split_for_device(self.decoder)
+        if split is None:
+            return None
+        decoder, stage = split
+        return replace(self, decoder=decoder, stages=(stage, *self.stages))
 
     def refuse_device_stages(self) -> None:
         """Raise if there are any. Only a `Loader` runs them."""

@@ -13,13 +13,15 @@ import numpy as np
 from tfbridge.backends.protocols import Column
 from tfbridge.backends.python.reference import refuse_long_lists, refuse_other_messages
 from tfbridge.backends.selection import Backend
-from tfbridge.batches.assembly import make_batch, make_examples
+from tfbridge.batches.assembly import batch_groups, make_batch, make_examples
 from tfbridge.batches.markers import OpenExample
-from tfbridge.features.fields import Field, Parsed, Tree
+from tfbridge.features.fields import Parsed, Tree
+from tfbridge.features.groups import Fields, GroupedLeaves
 from tfbridge.features.leaves import Variable
 from tfbridge.features.schema import Schema
+from tfbridge.host.counters import PARSE, timed
 from tfbridge.host.prefetch import Job
-from tfbridge.pipeline.field_parser import NUMBER_INFLATION, FieldDecoder, Fields
+from tfbridge.pipeline.field_parser import NUMBER_INFLATION, FieldDecoder
 from tfbridge.pipeline.outputs import Assembler, DecodedBatch, OutputSpec
 from tfbridge.pipeline.protocols import JobLimits, MakeJob, PassContext, Reader
 from tfbridge.plan.schedule import BatchIndices
@@ -45,7 +47,7 @@ class TreeAssembler(Assembler):
 
     def make_batch(self, decoded: DecodedBatch) -> object:
         tree, fields, _ = decoded.values
-        return make_batch(tree, fields, decoded.indices.num_rows)
+        return make_batch(tree, fields, decoded.indices.num_rows, batch_groups(fields))
 
     def make_samples(self, decoded: DecodedBatch) -> Iterable[object]:
         tree, fields, rows_lacking = decoded.values
@@ -106,23 +108,31 @@ class AllKeysDecoder:
 
     def open(self, context: PassContext) -> MakeJob[Payloads]:
         schema = self.schema
-        parser = self.backend.parser()
+        known_tree = {key: Variable(key, spec.dtype) for key, spec in schema.specs.items()}
+        known_leaves = GroupedLeaves(list(known_tree.values()))
+        parse = self.backend.parser().prepare(known_leaves.key_groups, True)
 
         def decode(reader: Reader[Payloads], indices: BatchIndices) -> DecodedBatch:
             payloads = reader.read(indices)
+            with timed(PARSE):
+                return DecodedBatch(indices, self.output, read_values(payloads))
+
+        def read_values(payloads: Payloads) -> _TreeValues:
             refuse_long_lists(payloads)
-            columns = parser.parse(payloads, schema.specs, True)
+            columns = parse(payloads)
             refuse_other_messages(payloads, columns, {})
             for key in schema.unset_keys:
-                columns.setdefault(key, _empty_column(indices.num_rows))
+                columns.setdefault(key, _empty_column(len(payloads.starts)))
             parsed = Parsed(payloads, payloads.buffer.data, columns, {})
-            tree = {key: Variable(key, column.dtype) for key, column in columns.items()}
-            fields: Fields = {leaf: leaf.read(parsed) for leaf in tree.values()}
+            fields = known_leaves.read(parsed)
+            other_keys = [key for key in columns if key not in known_tree]
+            other_tree = {key: Variable(key, columns[key].dtype) for key in other_keys}
+            fields.singles.update({leaf: leaf.read(parsed) for leaf in other_tree.values()})
             # A key that the schema lacks stays with the records that have it, so that an example
             # does not depend on which others were read with it.
-            rare_keys = columns.keys() - schema.specs.keys() - set(schema.unset_keys)
+            rare_keys = other_tree.keys() - set(schema.unset_keys)
             lacking = {key: np.flatnonzero(~columns[key].present).tolist() for key in rare_keys}
-            return DecodedBatch(indices, self.output, _TreeValues(tree, fields, lacking))
+            return _TreeValues({**known_tree, **other_tree}, fields, lacking)
 
         return _SizedJobs(decode, NUMBER_INFLATION).make_job
 
@@ -140,21 +150,13 @@ class _SizedJobs:
 
         def finish(results: list[DecodedBatch]) -> DecodedBatch:
             (decoded,) = results
-            decoded_bytes = sum(map(_num_bytes, decoded.values.fields.values()))
+            decoded_bytes = decoded.values.fields.num_bytes
             self._measured_growth = max(self._measured_growth, decoded_bytes / stored_bytes, 1.0)
             return decoded
 
         growth = self._measured_growth or self._guessed_growth
         task = functools.partial(self._decode, reader, indices)
         return Job([task], finish, stored_bytes * (1 + growth))
-
-
-def _num_bytes(field: Field) -> int:
-    """Return the memory of a field. Bytes values are left out: they are no more than was stored."""
-    values = field.values
-    if values.dtype.hasobject and len(values) and type(values[0]) is np.ndarray:
-        return sum(array.nbytes for array in values)
-    return values.nbytes
 
 
 def _empty_column(num_rows: int) -> Column:

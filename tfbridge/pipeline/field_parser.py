@@ -10,14 +10,15 @@ from tfbridge.backends.python import joining
 from tfbridge.backends.python.reference import refuse_long_lists, refuse_other_messages
 from tfbridge.backends.selection import Backend
 from tfbridge.features.feature_trees import LeafTree
-from tfbridge.features.fields import Field, ImageCodecs, Leaf, Parsed, check_episodes
+from tfbridge.features.fields import ImageCodecs, Parsed, check_episodes, has_episodes
+from tfbridge.features.groups import Fields, GroupedLeaves
+from tfbridge.host.counters import DECODE, PARSE, timed
 from tfbridge.pipeline.protocols import Reader
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import Payloads
 
 NUMBER_INFLATION = 8  # Parsing can make this many bytes of one, as an int64 is a varint.
 
-Fields = dict[Leaf, Field]
 ReadFields = Callable[[Reader[Payloads], BatchIndices], Fields]
 LoadCodecs = Callable[[Backend, bool], ImageCodecs]  # The flag asks for the PNG kernel too.
 
@@ -38,25 +39,33 @@ class FieldParser:
         """Load the kernels, and return the function that reads the fields of some records."""
         tree = self.tree
         parser = self.backend.parser(with_lists=bool(tree.lists))
+        leaves = GroupedLeaves(tree.leaves)
+        parse = parser.prepare(leaves.key_groups, False)
         codecs = self.load_codecs(self.backend, tree.decodes_images) if self.load_codecs else None
         joins_bytes = any(leaf.joins_bytes for leaf in tree.leaves)
         join = self.backend.joiner() if joins_bytes else joining.join
-        steps_may_differ = sum(leaf.form.depth > 0 for leaf in tree.leaves) > 1
+        steps_may_differ = has_episodes(tree.tree)
+
+        is_raw = not (tree.specs or tree.lists)  # Then the records need not be Examples.
+        stage_of_leaves = DECODE if tree.decodes_images else PARSE
+
+        def parse_columns(payloads: Payloads) -> Parsed:
+            refuse_long_lists(payloads)
+            columns = parse(payloads)
+            lists = parser.parse_lists(payloads, tree.lists) if tree.lists else {}
+            refuse_other_messages(payloads, columns, lists)
+            return Parsed(payloads, payloads.buffer.data, columns, lists, join, codecs)
 
         def read_fields(reader: Reader[Payloads], indices: BatchIndices) -> Fields:
             payloads = reader.read(indices)
-            columns = {}
-            lists = {}
-            if tree.specs or tree.lists:  # Otherwise the records need not be Examples.
-                refuse_long_lists(payloads)
-                columns = parser.parse(payloads, tree.specs, False)
-                if tree.lists:
-                    lists = parser.parse_lists(payloads, tree.lists)
-                refuse_other_messages(payloads, columns, lists)
-            parsed = Parsed(payloads, payloads.buffer.data, columns, lists, join, codecs)
-            fields = {leaf: leaf.read(parsed) for leaf in tree.leaves}
-            if steps_may_differ:
-                check_episodes(tree.tree, fields)
+            if is_raw:
+                return leaves.read(Parsed(payloads, payloads.buffer.data, {}, {}))
+            with timed(PARSE):
+                parsed = parse_columns(payloads)
+            with timed(stage_of_leaves):
+                fields = leaves.read(parsed)
+                if steps_may_differ:
+                    check_episodes(tree.tree, fields)
             return fields
 
         return read_fields

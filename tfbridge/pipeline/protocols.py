@@ -7,12 +7,14 @@ such as files and buffers, comes from its `open` method.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from tfbridge.arrays import Ints
 from tfbridge.errors import RowError, TFBridgeError
+from tfbridge.host.buffers import PAGEABLE, HostMemory
 from tfbridge.host.prefetch import READ_AHEAD, Job
 from tfbridge.pipeline.outputs import OutputSpec
+from tfbridge.pipeline.stages import Stage
 from tfbridge.plan.schedule import BatchIndices, EpochPlan, RecordRun
 from tfbridge.records.sources.held_windows import Preloaded
 
@@ -135,6 +137,7 @@ class PassContext(NamedTuple):
     num_threads: int = 1
     tasks_per_job: int = 1  # More than 1 where no other job keeps the threads busy.
     read_ahead: int = READ_AHEAD
+    memory: HostMemory = PAGEABLE  # For the arrays of the batches that it hands on.
 
 
 # Makes the job that reads and decodes some samples. It gives a `DecodedBatch` or a `RowError`.
@@ -154,6 +157,19 @@ class Decoder(Protocol[DecoderInput]):
 
     def open(self, context: PassContext) -> MakeJob[DecoderInput]:
         """Load any kernels, and return the function that makes the jobs of one pass."""
+
+
+@runtime_checkable
+class SplitsForDevice(Protocol):
+    """A decoder that may be able to leave its last steps to a device, with the same results."""
+
+    def split_for_device(self) -> tuple[Decoder[Any], Stage] | None:
+        """Return a decoder of smaller, unfinished batches and the stage that finishes them."""
+
+
+def split_for_device(decoder: Decoder[Any]) -> tuple[Decoder[Any], Stage] | None:
+    """Do `SplitsForDevice.split_for_device`, or return None for any other decoder."""
+    return decoder.split_for_device() if isinstance(decoder, SplitsForDevice) else None
 
 
 def add_sample_location(

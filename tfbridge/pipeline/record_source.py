@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
+from tfbridge.host.counters import CRC, READ, timed
 from tfbridge.pipeline.protocols import Prefetcher, Reader, SourceInfo
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
@@ -49,15 +51,12 @@ class _RecordReader:
     def read(self, indices: BatchIndices) -> Payloads:
         records = indices.records
         try:
-            payloads = self._fetcher.fetch(records)
-            self._check_crcs(payloads)
+            return self._checked(self._fetcher.fetch, records)
         except DamagedFrames as damage:
             # The damage may be in the disk cache alone, so download those records once more.
             if not self._catalog.evict(records[list(damage.errors)]):
                 raise
-            payloads = self._fetcher.fetch_from_files(records)
-            self._check_crcs(payloads)
-        return payloads
+            return self._checked(self._fetcher.fetch_from_files, records)
 
     def sizes(self, samples: Ints) -> Ints:
         return self._catalog.sizes(samples)
@@ -67,6 +66,13 @@ class _RecordReader:
 
     def close(self) -> None:
         self._fetcher.close()
+
+    def _checked(self, fetch: Callable[[Ints], Payloads], records: Ints) -> Payloads:
+        with timed(READ):
+            payloads = fetch(records)
+        with timed(CRC):
+            self._check_crcs(payloads)
+        return payloads
 
 
 def warn_of_repeated_downloads(catalog: Catalog, shuffle: bool | str, num_workers: int) -> None:

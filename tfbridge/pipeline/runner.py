@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -11,6 +12,8 @@ from torch.utils.data import get_worker_info
 
 from tfbridge.backends import compiling
 from tfbridge.errors import ArgumentError, RowError
+from tfbridge.host.buffers import PAGEABLE, HostMemory
+from tfbridge.host.counters import Counters
 from tfbridge.host.prefetch import run_ahead, run_now
 from tfbridge.pipeline.advising import advise_readahead
 from tfbridge.pipeline.definition import Pipeline
@@ -19,18 +22,28 @@ from tfbridge.pipeline.outputs import DecodedBatch
 from tfbridge.pipeline.preloading import Preloader
 from tfbridge.pipeline.protocols import PassContext, add_sample_location
 from tfbridge.pipeline.stages import SkippedStep, reserved_bytes, run_on_host
+from tfbridge.pipeline.timing import PassTimer
 from tfbridge.pipeline.wrappers.skipping import SkippingDecoder
 from tfbridge.plan.sampling import is_bucketed
 from tfbridge.plan.schedule import BatchIndices, EpochPlan, Schedule
 
 Items = Generator[Any, None, None]
+_Collate = Callable[[DecodedBatch], Any]
 
 
-def run_pass(pipeline: Pipeline, plan: EpochPlan, cores: int, num_done: int = 0) -> Items:
+def run_pass(
+    pipeline: Pipeline,
+    plan: EpochPlan,
+    cores: int,
+    num_done: int = 0,
+    counters: Counters | None = None,
+    memory: HostMemory = PAGEABLE,
+) -> Items:
     """Yield this process's items after its first `num_done`, which are not read.
 
     An item is a batch, or a sample if the dataset has no batch size. However the generator ends,
-    its threads end and then its files close.
+    its threads end and then its files close. `counters` get the time of each stage, and `memory`
+    is what decoders fill.
     """
     _require_batches_if_needed(pipeline)
     for watch in pipeline.watches:
@@ -39,14 +52,16 @@ def run_pass(pipeline: Pipeline, plan: EpochPlan, cores: int, num_done: int = 0)
     num_threads = pipeline.num_threads(cores)
     read_ahead = pipeline.resources.read_ahead
     reserved = reserved_bytes(pipeline.host_stages, read_ahead)
-    context = PassContext(plan, num_threads, read_ahead=read_ahead - reserved)
+    context = PassContext(plan, num_threads, read_ahead=read_ahead - reserved, memory=memory)
+    counters = counters or Counters()
+    timer = PassTimer(pipeline, counters, num_threads)
 
     def collated_items(steps: range) -> Items:
         with contextlib.closing(OpenPipeline(pipeline, context, steps.step)) as opened:
-            yield from opened.items(plan, steps, reserved)
+            yield from opened.items(plan, steps, reserved, timer)
 
     items = _switch_to_kernels(collated_items, steps)
-    staged = run_on_host(pipeline.host_stages, items, plan, steps, num_threads, reserved)
+    staged = run_on_host(pipeline.host_stages, items, plan, steps, num_threads, reserved, counters)
     with contextlib.closing(items), staged as results:
         yield from results
 
@@ -86,11 +101,11 @@ class OpenPipeline:
         indices = indices._replace(sizes=self._reader.sizes(indices.records))
         try:
             decoded = run_now(self._make_job(self._reader, indices), self._num_threads)
-            return list(self._collated(decoded, indices))
+            return list(self._collated(decoded, indices, self._collate))
         except RowError as failure:
             raise add_sample_location(failure, self._reader, indices) from None
 
-    def items(self, plan: EpochPlan, steps: range, reserved: int) -> Items:
+    def items(self, plan: EpochPlan, steps: range, reserved: int, timer: PassTimer) -> Items:
         """Yield an item for each step. Threads decode ahead, and leave `reserved` bytes free."""
         reader = self._reader
         read_ahead = self._pipeline.resources.read_ahead
@@ -102,35 +117,40 @@ class OpenPipeline:
             else:
                 groups = advise_readahead(groups, prefetcher)
         to_decode, to_yield = itertools.tee(groups)
-        jobs = (self._make_job(reader, group) for group in to_decode)
+        jobs = (
+            timer.timed_job(self._make_job(reader, group), group.num_rows) for group in to_decode
+        )
         results = run_ahead(jobs, self._num_threads, lambda: preloader.bytes_left() - reserved)
+        collate = functools.partial(timer.in_consumer, self._collate)
         with contextlib.closing(results):
             for group in to_yield:
                 preloader.release_before(group)
                 try:
-                    yield from self._items_of_group(group, results)
+                    yield from self._items_of_group(group, results, collate)
                 except RowError as failure:
                     raise add_sample_location(failure, reader, group) from None
 
     def _items_of_group(
-        self, group: BatchIndices, results: Iterator[DecodedBatch]
+        self, group: BatchIndices, results: Iterator[DecodedBatch], collate: _Collate
     ) -> Iterable[object]:
         """Take the next result, which is that of `group`, and return its items."""
         if self._batch_size is None or group.num_rows <= self._batch_size:
-            return self._collated(next(results), group)
+            return self._collated(next(results), group, collate)
         batches = split_bundle(results.__next__, group, self._batch_size, self._decode_now)
-        return map(self._collate, batches)
+        return map(collate, batches)
 
     def _decode_now(self, indices: BatchIndices) -> DecodedBatch:
         decoded: DecodedBatch = run_now(self._make_job(self._reader, indices), 1)
         return decoded
 
-    def _collated(self, decoded: DecodedBatch, planned: BatchIndices) -> Iterable[object]:
+    def _collated(
+        self, decoded: DecodedBatch, planned: BatchIndices, collate: _Collate
+    ) -> Iterable[object]:
         """Return an item for each planned step, or `SkippedStep` where skipping has left none."""
         num_decoded = decoded.indices.num_rows
         if self._batch_size:
-            return [self._collate(decoded) if num_decoded else SkippedStep()]
-        samples: Iterable[Any] = self._collate(decoded)
+            return [collate(decoded) if num_decoded else SkippedStep()]
+        samples: Iterable[Any] = collate(decoded)
         if num_decoded == planned.num_rows:
             return samples
         return _with_skipped_steps(iter(samples), decoded.indices, planned)

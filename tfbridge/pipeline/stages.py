@@ -15,6 +15,7 @@ from tfbridge.batches.devices import copy_ahead
 from tfbridge.batches.nesting import map_leaves
 from tfbridge.batches.seeding import SeededFunction, generators_restored
 from tfbridge.errors import add_location
+from tfbridge.host.counters import MAP_BATCHES, Counters, timed
 from tfbridge.host.prefetch import Job, run_ahead
 from tfbridge.plan.hashing import BATCH, derive_key
 from tfbridge.plan.schedule import EpochPlan
@@ -61,24 +62,29 @@ def run_on_host(
     steps: range,
     num_threads: int,
     max_bytes: int,
+    counters: Counters,
 ) -> Iterator[Iterator[object]]:
     """Give the `batches` of these `steps` after each stage in turn. Threads end with the block."""
     num_pooled = sum(stage.runs_on is RunsOn.POOL for stage in stages)
     bytes_per_stage = max_bytes // max(num_pooled, 1)
     with contextlib.ExitStack() as running:
         for number, stage in enumerate(stages):
-            apply = _StageCall(stage, number, plan)
             if stage.runs_on is RunsOn.POOL:
+                apply = StageCall(stage, number, plan, counters, num_threads)
                 jobs = _pool_jobs(apply, steps, batches)
                 results = run_ahead(jobs, num_threads, lambda: bytes_per_stage)
             else:
-                results = _apply_in_turn(apply, steps, batches)
+                results = _apply_in_turn(StageCall(stage, number, plan, counters), steps, batches)
             batches = running.enter_context(contextlib.closing(results))
         yield batches
 
 
 def run_on_device(
-    stages: Sequence[Stage], batches: Iterator[object], device: torch.device, is_masked: bool
+    stages: Sequence[Stage],
+    batches: Iterator[object],
+    device: torch.device,
+    is_masked: bool,
+    counters: Counters,
 ) -> Generator[object, None, None]:
     """Copy each batch to the device, one batch ahead of the loop, and apply the stages there."""
 
@@ -87,19 +93,33 @@ def run_on_device(
             item = _apply_to_batch(stage.function, item, is_masked)
         return item
 
-    return copy_ahead(batches, device, finish)
+    return copy_ahead(batches, device, finish, counters)
 
 
-class _StageCall:
-    """Calls a stage on the batch of one step, and names that step in any error."""
+class StageCall:
+    """Calls a stage on the batch of one step, and names that step in any error.
 
-    def __init__(self, stage: Stage, number: int, plan: EpochPlan) -> None:
+    `number` is the stage's among those that take a batch. `num_threads` share the calls. The
+    `generators` are seeded as the global ones are.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        number: int,
+        plan: EpochPlan,
+        counters: Counters,
+        num_threads: int = 1,
+        generators: Sequence[torch.Generator] = (),
+    ) -> None:
+        self._counters = counters
+        self._num_threads = num_threads
         self._stage = stage
         self._number = number
         self._plan = plan
         # Threads share the global generators, so a stage on the pool cannot be seeded.
         is_seeded = stage.runs_on is RunsOn.CONSUMER
-        self._seeded = SeededFunction(stage.function) if is_seeded else None
+        self._seeded = SeededFunction(stage.function, generators) if is_seeded else None
 
     def __call__(self, step: int, item: object) -> object:
         schedule = self._plan.schedule
@@ -107,7 +127,8 @@ class _StageCall:
         position = schedule.position_after(step)
         function = functools.partial(self._call_at, position)
         try:
-            return _apply_to_batch(function, item, schedule.remainder == "mask")
+            with timed(MAP_BATCHES, self._counters, self._num_threads):
+                return _apply_to_batch(function, item, schedule.remainder == "mask")
         except Exception as error:
             location = f"step {position // schedule.global_batch} of epoch {self._plan.epoch}"
             add_location(error, location, "mapping the batch of")
@@ -133,12 +154,12 @@ def _apply_to_batch(function: Callable[[Any], Any], item: Any, is_masked: bool) 
 
 
 def _apply_in_turn(
-    apply: _StageCall, steps: range, batches: Iterable[object]
+    apply: StageCall, steps: range, batches: Iterable[object]
 ) -> Generator[object, None, None]:
     yield from map(apply, steps, batches)
 
 
-def _pool_jobs(apply: _StageCall, steps: range, batches: Iterable[object]) -> Iterator[Job]:
+def _pool_jobs(apply: StageCall, steps: range, batches: Iterable[object]) -> Iterator[Job]:
     try:
         for step, batch in zip(steps, batches):
             task = functools.partial(apply, step, batch)

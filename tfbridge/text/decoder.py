@@ -14,9 +14,10 @@ from tfbridge.arrays import Array, Ints, object_array, split_runs
 from tfbridge.batches.markers import padded_row
 from tfbridge.batches.ragged import Ragged
 from tfbridge.errors import ArgumentError, FeatureError, RowError
+from tfbridge.features.groups import Fields
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.batch_builder import BatchBuilder, FillTask
-from tfbridge.pipeline.field_parser import NUMBER_INFLATION, FieldDecoder, Fields
+from tfbridge.pipeline.field_parser import NUMBER_INFLATION, FieldDecoder
 from tfbridge.pipeline.outputs import ArraySpec, Assembler, DecodedBatch, OutputSpec
 from tfbridge.pipeline.protocols import JobLimits, MakeJob, PassContext, Reader
 from tfbridge.pipeline.recipe import advice_for_recipe
@@ -105,7 +106,7 @@ class TokensDecoder(FieldDecoder):
 
     def open(self, context: PassContext) -> MakeJob[Payloads]:
         read_fields = self.parser.open()
-        builder = BatchBuilder(self.output)
+        builder = BatchBuilder(self.output, context.memory)
         write_positions = None
         if self.options.eos_id is not None:
             write_positions = load_write_positions(self.parser.backend)

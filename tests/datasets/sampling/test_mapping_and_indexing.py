@@ -91,12 +91,19 @@ def test_batches_that_wait_for_threads_count_against_the_budget(tmp_path):
     batches.close()
 
 
-def test_what_cannot_be_mapped(ten, photos):
+def test_what_cannot_be_mapped(ten):
     with pytest.raises(ValueError, match=r"0 and 1 differ in map_batches.*on the Mix"):
         Mix([shards(ten).map_batches(str), shards(ten)], [1, 1], batch_size=2)
-    unfinished = TFRecordShards(photos, transform=ImageNet(on_device="normalize"), batch_size=2)
-    with pytest.raises(ValueError, match="on_device has not finished"):
-        unfinished.map_batches(str)
+
+
+@pytest.mark.parametrize("on_threads", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_it_follows_the_work_of_a_device(photos, device, workers, on_threads):
+    dataset = TFRecordShards(photos, transform=ImageNet(on_device="normalize"), batch_size=2)
+    expected = [images.flip(0).cpu() for images, _ in Loader(dataset, device=device)]
+    mapped = dataset.map_batches(lambda batch: batch[0].flip(0), on_threads)
+    found = list(Loader(mapped, workers, device))
+    assert torch.cat(found).cpu().equal(torch.cat(expected)) and found[0].device.type == device
 
 
 def test_indexed_is_unbatched_and_unsharded(ten):

@@ -5,8 +5,6 @@ import json
 import os
 import sys
 import textwrap
-import threading
-import time
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -22,7 +20,6 @@ from tfbridge.images.imagenet import kernels as numba_pixels
 from tfbridge.pipeline.outputs import DecodedBatch
 from tfbridge.records.sources.fetch import Fetcher
 from tfbridge.tools.bench import sweep as bench_sweep
-from tfbridge.tools.bench import timing as bench_stages
 from tfbridge.tools.bench.advice import Situation, advice_for, sample_jpegs
 from tfbridge.tools.bench.charts import Panel, write_chart
 from tfbridge.tools.bench.sweep import Outcome, Setting, choose_setting, settings_to_try
@@ -52,28 +49,74 @@ def test_without_a_path_it_makes_its_own_data_and_leaves_nothing(cli, cache, mon
     [
         ("read", Fetcher, "fetch"),
         ("CRC", numba_parser, "check"),
-        ("parse", numba_parser, "parse"),
-        ("decode", decoder, "decode_area"),
+        ("parse", numba_parser, "parse_batch"),
+        ("decode", decoder, "read_sizes"),
         ("transform", numba_pixels, "render"),
         ("hand-over", DecodedBatch, "as_batch"),
     ],
     ids=STAGES,
 )
-def test_the_slow_stage_is_named(cli, monkeypatch, stage, owner, name):
-    this_thread = threading.local()
-    real = getattr(owner, name)
-
-    def slow(*arguments):
-        this_thread.delay = getattr(this_thread, "delay", 0) + 1e6
-        return real(*arguments)
-
-    clock = SimpleNamespace(
-        perf_counter=lambda: time.perf_counter() + getattr(this_thread, "delay", 0)
-    )
-    monkeypatch.setattr(bench_stages, "time", clock)
-    monkeypatch.setattr(owner, name, slow)
-    write("f", [{"photo": JPEG}] * 9)
+def test_the_slow_stage_is_named(cli, slow_down, stage, owner, name):
+    slow_down(owner, name, 1e6)
+    write("f", [{"photo": encoded(picture(40, 50), "PNG")}] * 9)
     assert f"The bottleneck is {stage}. " in cli("bench", "f", *ONE)
+
+
+OWN_DATASETS = """
+import tfbridge, torch
+plain = tfbridge.TFRecordShards("f", {"id": tfbridge.FixedLen((), "int64")}, backend="python")
+loader = torch.utils.data.DataLoader(plain, 4)
+def images(**options):
+    recipe = tfbridge.ImageNet(image_key="photo", label_key=None, size=8, **options)
+    return tfbridge.TFRecordShards("f", transform=recipe, batch_size=3, shuffle=True)
+mapped = lambda: images().map_batches(len)
+on_device = lambda: images(on_device="normalize")
+mix = tfbridge.Mix([plain, plain], [1, 1], epoch_size=5, batch_size=2)
+number = 7
+"""
+
+
+@pytest.fixture
+def own_datasets(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.delitem(sys.modules, "own_data", raising=False)
+    Path("own_data.py").write_text(OWN_DATASETS)
+    write("f", [{"photo": JPEG, "id": 1}] * 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "stages"),
+    [
+        ("plain", (9, 64, "none", "python"), ["read", "CRC", "parse", "hand-over"]),
+        ("loader", (9, 64, "none", "python"), ["read", "CRC", "parse", "hand-over"]),
+        ("mix", (5, 2, "global", "python"), ["read", "CRC", "parse", "hand-over"]),
+        ("mapped", (9, 3, "global", "numba"), [*STAGES, "map_batches"]),
+        ("on_device", (9, 3, "global", "numba"), STAGES),
+    ],
+)
+def test_it_times_the_users_own_dataset(cli, own_datasets, name, facts, stages):
+    flags = "--seconds", 0.01, "--rounds", 1, "--workers", 0, "--threads", 1, 2, "--json"
+    report = json.loads(cli("bench", "--dataset", f"own_data:{name}", *flags))
+    assert tuple(report[key] for key in ("records", "batch_size", "shuffle", "backend")) == facts
+    assert [row["stage"] for row in report["stages"]] == stages
+    assert [row["num_threads"] for row in report["sweep"]] == [1, 2]
+    assert report["record_bytes"] == pytest.approx(os.path.getsize("f") / 9, abs=1)
+
+
+def test_the_code_printed_for_a_dataset_runs(cli, own_datasets):
+    printed = cli("bench", "--dataset", "own_data:mapped", *BRIEF[:4], "--workers", 0)
+    assert list(advised(printed)) == [1, 1, 1]
+
+
+def test_a_dataset_is_timed_as_it_is(cli, own_datasets):
+    for flags, message in [
+        (["own_data:number"], "has the type int. Name a TFRecordShards"),
+        (["own_data:absent"], "a dataset in it"),
+        (["own_data"], "MODULE:NAME"),
+        (["own_data:plain", "f"], "leave out paths"),
+        (["own_data:plain", "--seq-length", 8], "leave out --seq-length"),
+    ]:
+        assert message in cli("bench", "--dataset", *flags, code=2)
 
 
 def test_the_rate_counts_records_and_not_batches(tmp_path, monkeypatch):

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import google_crc32c
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core.base import BaseContext
@@ -24,6 +26,8 @@ _LENGTH_BYTES = 8
 _CRC_BYTES = 4
 _HEADER_BYTES = _LENGTH_BYTES + _CRC_BYTES
 _WORD_BYTES = 8
+# The instruction takes three cycles, and one can start in each. So three blocks are done at once.
+_BLOCK_BYTES = 256
 
 
 def _has_crc_instruction() -> bool:
@@ -65,6 +69,39 @@ _fold_word = _make_crc_step("llvm.x86.sse42.crc32.64.64", ir.IntType(64), ir.Int
 _fold_byte = _make_crc_step("llvm.x86.sse42.crc32.32.8", ir.IntType(32), ir.IntType(8))
 
 
+def _make_skip_table() -> Ints:
+    """Return what a block of zeros makes of a CRC, for each value of each of its four bytes."""
+    zeros = bytes(_BLOCK_BYTES)
+    table = np.zeros((_CRC_BYTES, 256), np.int64)
+    for byte, bit in np.ndindex(_CRC_BYTES, 8):  # A CRC is linear in its bits.
+        # The library inverts a CRC before and after.
+        skipped = google_crc32c.extend(0xFFFFFFFF ^ (1 << (8 * byte + bit)), zeros) ^ 0xFFFFFFFF
+        table[byte, 1 << bit : 2 << bit] = table[byte, : 1 << bit] ^ skipped
+    return table
+
+
+_SKIP_TABLE = _make_skip_table()
+
+
+@helper(inline=True)
+def _skip_block(crc: int) -> int:
+    """Return the CRC after a block of zeros."""
+    skipped = 0
+    for byte in range(_CRC_BYTES):
+        skipped ^= _SKIP_TABLE[byte, (crc >> (8 * byte)) & 0xFF]
+    return skipped
+
+
+@helper(inline=True)
+def _fold_three_blocks(crc: int, buffer: Bytes, start: int) -> int:
+    second = third = 0
+    for position in range(start, start + _BLOCK_BYTES, _WORD_BYTES):
+        crc = _fold_word(crc, buffer, position)
+        second = _fold_word(second, buffer, position + _BLOCK_BYTES)
+        third = _fold_word(third, buffer, position + 2 * _BLOCK_BYTES)
+    return _skip_block(_skip_block(crc) ^ second) ^ third
+
+
 @helper(boundscheck=True)
 def _read_little_endian(buffer: Bytes, start: int, size: int) -> int:
     value = 0
@@ -88,6 +125,9 @@ def _masked_crc(buffer: Bytes, start: int, end: int) -> int:
     if not 0 <= start <= end <= len(buffer) - _CRC_BYTES:
         return -1
     crc = 0xFFFFFFFF
+    while start + 3 * _BLOCK_BYTES <= end:
+        crc = _fold_three_blocks(crc, buffer, start)
+        start += 3 * _BLOCK_BYTES
     words_end = end - (end - start) % _WORD_BYTES
     for position in range(start, words_end, _WORD_BYTES):
         crc = _fold_word(crc, buffer, position)

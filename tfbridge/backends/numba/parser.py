@@ -6,21 +6,34 @@ A batch that a kernel declines goes to the reference, so the two cannot disagree
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tfbridge.arrays import Array, Bytes, Ints, Mask
+from tfbridge.arrays import Array, Bytes, run_bounds
 from tfbridge.backends.numba import crc
-from tfbridge.backends.numba.protobuf.wire import parse_batch
-from tfbridge.backends.protocols import Column, StepColumn
+from tfbridge.backends.numba.protobuf import key_table
+from tfbridge.backends.numba.protobuf.examples import (
+    COMMON_LENGTH,
+    LOCATION_COLUMNS,
+    RANGE_END,
+    RANGE_START,
+    parse_batch,
+)
+from tfbridge.backends.protocols import Column, KeyGroup, ParseGroups, StepColumn
 from tfbridge.backends.python import reference
+from tfbridge.backends.python.groups import prepare_with
 from tfbridge.example.specs import Spec, takes_empty_bytes
 from tfbridge.example.wire import DTYPE_OF_LIST
+from tfbridge.host.buffers import BufferPool
 from tfbridge.records.format.payloads import Payloads
 
 _KIND_OF_DTYPE = {dtype: kind for kind, dtype in DTYPE_OF_LIST.items()}
 _KEY_PADDING = bytes(8)  # It lets the kernel load the last key a word at a time.
+# A column is copied out of a buffer that is this many times as large. Otherwise a loop that keeps
+# every batch's labels would keep all its data.
+_SMALL_COLUMN_RATIO = 16
+_MAX_SMALL_COLUMN_BYTES = 1 << 16
 
 
 def check(frames: Payloads) -> None:
@@ -31,20 +44,12 @@ def check(frames: Payloads) -> None:
 
 def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:
     """Read the keys of `specs` and, with `all_keys`, any other key that has a kind set."""
-    buffer, starts, ends = frames
-    wanted = tuple((key, spec.dtype, takes_empty_bytes(spec)) for key, spec in specs.items())
-    keys, key_bounds, kinds, nullable = _pack_keys(wanted)
-    succeeded, lengths, present, ints, floats, ranges = parse_batch(
-        buffer, starts, ends, keys, key_bounds, kinds, nullable, all_keys
-    )
-    if not succeeded:
-        return reference.parse(frames, specs, all_keys)
-    columns = {}
-    for index, (start, end, common_length) in enumerate(ranges.tolist()):
-        key, dtype, _ = wanted[index]
-        values = _column_values(dtype, ints[start:end], floats[start:end])
-        columns[key] = Column(dtype, values, lengths[index], present[index], common_length)
-    return columns
+    return _parser_of_single_keys(tuple(specs.items()), all_keys)(frames)
+
+
+def prepare(groups: Sequence[KeyGroup], all_keys: bool) -> ParseGroups:
+    """Return a function that does what `parse` does, with one column for each group."""
+    return _GroupParser(groups, all_keys, reuses_memory=True)
 
 
 def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:
@@ -54,36 +59,103 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
     buffer, starts, ends = frames
     columns = {}
     for key, dtype in dtypes.items():
-        padded_key, key_bounds, kinds, _ = _pack_keys(((key, dtype, False),))
         succeeded, counts, lengths, ints, floats = parse_list(
-            buffer, starts, ends, padded_key[: key_bounds[1]], kinds[0]
+            buffer, starts, ends, _as_array(key.encode()), _KIND_OF_DTYPE[dtype]
         )
         if not succeeded:
             return reference.parse_lists(frames, dtypes)
-        values = _column_values(dtype, ints, floats)
+        values = _column_values(dtype, floats if dtype == "float32" else ints)
         steps = Column(dtype, values, np.maximum(lengths, 0), lengths >= 0)
         columns[key] = StepColumn(steps, np.maximum(counts, 0), counts >= 0)
     return columns
 
 
-def _column_values(dtype: str, ints: Ints, floats: Bytes) -> Array:
-    """Return the one of a kernel's two outputs that holds this dtype, as a `Column` has it."""
-    if dtype == "float32":
-        return floats.view("<f4")
-    if dtype == "bytes":
-        return ints.reshape(-1, 2)
-    return ints
+class _Pools:
+    def __init__(self) -> None:
+        self.locations = BufferPool()
+        self.lengths = BufferPool()
+        self.values = BufferPool()
+
+
+class _GroupParser:
+    """Parses batches for the same keys. Nothing that it does for a batch is done for each key."""
+
+    def __init__(self, groups: Sequence[KeyGroup], all_keys: bool, reuses_memory: bool) -> None:
+        keys = [key.encode() for group in groups for key in group]
+        specs = [spec for group in groups for spec in group.values()]
+        self._keys = _as_array(b"".join(keys) + _KEY_PADDING)
+        self._table = key_table.build(self._keys, run_bounds(list(map(len, keys))))
+        self._kinds = np.array([_KIND_OF_DTYPE[spec.dtype] for spec in specs], np.int64)
+        self._nullable = np.array(list(map(takes_empty_bytes, specs)), np.bool_)
+        self._all_keys = all_keys
+        self._pools = _Pools() if reuses_memory else None
+        self._parse_declined = prepare_with(_parse_by_reference, groups, all_keys)
+        bounds = run_bounds(list(map(len, groups))).tolist()
+        # The name and the dtype of each group, and which keys it has.
+        self._groups = [
+            (next(iter(group)), specs[first].dtype, slice(first, stop))
+            for group, first, stop in zip(groups, bounds, bounds[1:])
+        ]
+
+    def __call__(self, frames: Payloads) -> dict[str, Column]:
+        pools = self._pools or _Pools()
+        num_rows = len(frames.starts)
+        num_keys = len(self._kinds)
+        lengths = pools.lengths.empty((num_keys, num_rows), "int64")
+        size, buffer, ranges, present = parse_batch(
+            *frames,
+            self._keys,
+            self._table,
+            self._kinds,
+            self._nullable,
+            self._all_keys,
+            pools.locations.empty((num_rows, num_keys, LOCATION_COLUMNS), "int32"),
+            lengths,
+            pools.values.take_spare(),
+        )
+        if size < 0:
+            return self._parse_declined(frames)
+        output = pools.values.lend(buffer, size)
+        small_size = min(size // _SMALL_COLUMN_RATIO, _MAX_SMALL_COLUMN_BYTES)
+        starts = ranges[:, RANGE_START].tolist()
+        ends = ranges[:, RANGE_END].tolist()
+        common_lengths = ranges[:, COMMON_LENGTH].tolist()
+        columns = {}
+        for name, dtype, keys in self._groups:
+            values = output[starts[keys.start] : ends[keys.stop - 1]]
+            if len(values) <= small_size:
+                values = values.copy()
+            common_length, *other_lengths = set(common_lengths[keys])
+            columns[name] = Column(
+                dtype,
+                _column_values(dtype, values),
+                lengths[keys].ravel(),
+                present[keys].ravel(),
+                -1 if other_lengths else common_length,
+            )
+        return columns
 
 
 @functools.lru_cache(maxsize=64)
-def _pack_keys(wanted: tuple[tuple[str, str, bool], ...]) -> tuple[Bytes, Ints, Ints, Mask]:
-    """Return the keys end to end, their bounds, their kinds, and which take empty bytes as null.
+def _parser_of_single_keys(specs: tuple[tuple[str, Spec], ...], all_keys: bool) -> ParseGroups:
+    # It outlives its caller, so it must keep no buffers.
+    return _GroupParser([{key: spec} for key, spec in specs], all_keys, reuses_memory=False)
 
-    `wanted` has each key with its dtype, and with whether it takes empty bytes as null.
-    """
-    keys = [key.encode() for key, _, _ in wanted]
-    joined = np.array(list(b"".join(keys) + _KEY_PADDING), np.uint8)
-    bounds = np.cumsum([0, *map(len, keys)], dtype=np.int64)
-    kinds = np.array([_KIND_OF_DTYPE[dtype] for _, dtype, _ in wanted], np.int64)
-    nullable = np.array([is_nullable for _, _, is_nullable in wanted], np.bool_)
-    return joined, bounds, kinds, nullable
+
+def _parse_by_reference(
+    frames: Payloads, specs: Mapping[str, Spec], all_keys: bool
+) -> dict[str, Column]:
+    return reference.parse(frames, specs, all_keys)
+
+
+def _column_values(dtype: str, output: Array) -> Array:
+    """Return a kernel's output for one column, as a `Column` has it."""
+    if dtype == "float32":
+        return output.view("<f4")
+    if dtype == "bytes":
+        return output.view(np.int64).reshape(-1, 2)
+    return output.view(np.int64)
+
+
+def _as_array(text: bytes) -> Bytes:
+    return np.frombuffer(bytearray(text), np.uint8)  # A kernel takes only writable arrays.

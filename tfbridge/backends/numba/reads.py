@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.backends.numba.primitives.buffers import spare_or_new
 from tfbridge.backends.numba.primitives.calls import address_of, fstat, memcpy, posix_fadvise, pread
+from tfbridge.host.buffers import BufferPool
 from tfbridge.records.format.framing import FOOTER, HEADER, OVERHEAD
 from tfbridge.records.sources.fetch import PartlyReadBatch
 from tfbridge.storage.local import ADVICE_BYTES
@@ -40,7 +42,12 @@ _UNKNOWN_STATUS = bytes(_STATUS_BYTES)
 
 
 def read_frames(
-    table: Array, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int
+    table: Array,
+    first_records: Ints,
+    descriptors: Ints,
+    records: Ints,
+    max_bytes: int,
+    pool: BufferPool,
 ) -> PartlyReadBatch | None:
     """Lay out a buffer for the frames of `records`, and read the runs that are in open files.
 
@@ -49,12 +56,12 @@ def read_frames(
     """
     table_words = table.view(np.uint32).reshape(len(table), -1)
     records = np.ascontiguousarray(records, np.int64)
-    succeeded, buffer, starts, ends, unread_runs, shards_read = _read_frames(
-        _PREAD, table_words, first_records, descriptors, records, max_bytes
+    size, buffer, starts, ends, unread_runs, shards_read = _read_frames(
+        _PREAD, table_words, first_records, descriptors, records, max_bytes, pool.take_spare()
     )
-    if not succeeded:
+    if size < 0:
         return None
-    return PartlyReadBatch(buffer, starts, ends, unread_runs, shards_read)
+    return PartlyReadBatch(pool.lend(buffer, size), starts, ends, unread_runs, shards_read)
 
 
 def advise(descriptors: Ints, runs: Ints) -> Ints:
@@ -105,9 +112,9 @@ def _find_shard(first_records: Ints, record: int) -> int:
 
 
 @kernel(
-    "(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64)",
+    "(uint64, uint32[:, ::1], int64[::1], int64[::1], int64[::1], int64, uint8[::1])",
     boundscheck=True,
-    uses=_USES,
+    uses=[*_USES, "backends/numba/primitives/buffers"],
 )
 def _read_frames(
     pread_address: int,
@@ -116,8 +123,12 @@ def _read_frames(
     descriptors: Ints,
     records: Ints,
     max_bytes: int,
-) -> tuple[bool, Bytes, Ints, Ints, Ints, Ints]:
-    """Return whether it succeeded, and then the fields of a `PartlyReadBatch`."""
+    spare: Bytes,
+) -> tuple[int, Bytes, Ints, Ints, Ints, Ints]:
+    """Return the size of the frames, or -1, and then the fields of a `PartlyReadBatch`.
+
+    Its buffer is `spare` if that suits, and may be longer than the frames.
+    """
     starts = np.empty(len(records), np.int64)
     ends = np.empty(len(records), np.int64)
     runs = np.empty((len(records), _RUN_COLUMNS), np.int64)
@@ -134,7 +145,7 @@ def _read_frames(
         offset = _table_entry(table_words, index)
         size = _table_entry(table_words, index + 1) - offset
         if not (_table_entry(table_words, shard) and 0 <= size - OVERHEAD <= max_bytes):
-            return False, np.empty(0, np.uint8), starts, ends, runs, shards_read
+            return -1, spare, starts, ends, runs, shards_read
         if shard != previous_shard or offset != previous_end:
             runs[num_runs, _SHARD] = shard
             runs[num_runs, _OFFSET] = offset
@@ -148,7 +159,7 @@ def _read_frames(
         previous_end = offset + size
 
     # Read the runs, and move those that could not be read to the front of `runs`.
-    buffer = np.empty(total, np.uint8)
+    buffer = spare_or_new(spare, total)
     was_read = np.zeros(len(descriptors), np.bool_)
     num_unread = num_shards_read = 0
     for run in range(num_runs):
@@ -169,7 +180,7 @@ def _read_frames(
             for column in range(_RUN_COLUMNS):
                 runs[num_unread, column] = runs[run, column]
             num_unread += 1
-    return True, buffer, starts, ends, runs[:num_unread], shards_read[:num_shards_read]
+    return total, buffer, starts, ends, runs[:num_unread], shards_read[:num_shards_read]
 
 
 @kernel("(uint64, int64, int64, int64[::1], int64[:, ::1])", boundscheck=True, uses=_USES)

@@ -11,6 +11,7 @@ two cannot disagree.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -21,13 +22,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tfbridge.arrays import Array, Bytes, Ints, Mask, run_bounds
 from tfbridge.backends.protocols import Column
 from tfbridge.backends.python import joining, reference
+from tfbridge.backends.python.groups import prepare_with
 from tfbridge.backends.python.reference import parse_lists
 from tfbridge.example.specs import EMPTY_BYTES, Spec, takes_empty_bytes
 from tfbridge.example.wire import DELIMITED, DTYPE_OF_LIST
 from tfbridge.records.format.framing import FOOTER, HEADER, header_for, mask_crc
 from tfbridge.records.format.payloads import Payloads
 
-__all__ = ["check", "parse", "parse_lists"]
+__all__ = ["check", "parse", "parse_lists", "prepare"]
 
 # The tags of length-delimited fields: the field's number, above three bits of wire type.
 _FIELD_1 = (1 << 3) | DELIMITED
@@ -89,6 +91,9 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
         return _parse(frames, specs, all_keys)
     except _Declined:
         return reference.parse(frames, specs, all_keys)
+
+
+prepare = functools.partial(prepare_with, parse)
 
 
 def _parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[str, Column]:

@@ -140,11 +140,13 @@ def refuse_other_messages(
     Parsers skip unknown fields, as TensorFlow does, so such a record's keys would only seem absent.
     Only the records that gave nothing to `columns` and `lists` are examined.
     """
-    if any(column.common_length > 0 for column in columns.values()):
+    if not len(frames.starts) or any(column.common_length > 0 for column in columns.values()):
         return
     is_suspect = frames.starts + 1 < frames.ends
     for column in columns.values():
-        is_suspect &= ~column.present
+        is_suspect &= ~column.present.reshape(-1, len(is_suspect)).any(
+            axis=0
+        )  # It may be a group's.
     for step_column in lists.values():
         is_suspect &= ~step_column.present
     rows = np.flatnonzero(is_suspect)

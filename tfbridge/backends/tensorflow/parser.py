@@ -6,6 +6,7 @@ not say whether a key is absent or empty, so each record's structure is read her
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from tfbridge.arrays import Array, Ints, run_sums, split_runs
 from tfbridge.backends.protocols import Column, StepColumn
 from tfbridge.backends.python import reference
+from tfbridge.backends.python.groups import prepare_with
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import Spec
@@ -65,6 +67,9 @@ def parse(frames: Payloads, specs: Mapping[str, Spec], all_keys: bool) -> dict[s
         values = _column_values(frames, payloads, parsed[key].flat_values.numpy(), lengths)
         columns[key] = Column(dtype, values, lengths, present[key])
     return columns
+
+
+prepare = functools.partial(prepare_with, parse)
 
 
 def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepColumn]:

@@ -83,7 +83,7 @@ class SelectableDataset(PlannedDataset):
         effects = {
             "weighted()": self._sampling.weights,
             "bucketed()": self._sampling.lengths,
-            "map_batches()": self._pipeline.host_stages,
+            "map_batches()": self._pipeline.batch_stages,
         }
         if dropped := [method for method, effect in effects.items() if effect]:
             raise ArgumentError(

@@ -25,6 +25,7 @@ from tfbridge.episodes.normalizing import Normalizer
 from tfbridge.episodes.table import Table
 from tfbridge.errors import remap_error_rows
 from tfbridge.features.cache import Cache
+from tfbridge.host.counters import READ, timed
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.batch_builder import BatchBuilder, FillTask, split_rows
 from tfbridge.pipeline.outputs import OutputSpec
@@ -60,7 +61,7 @@ class FrameDecoder:
         return JobLimits()
 
     def open(self, context: PassContext) -> MakeJob[FramePayloads]:
-        builder = BatchBuilder(self.output)
+        builder = BatchBuilder(self.output, context.memory)
         filler = _Filler(self)
         num_large = self._large_values_per_frame
         values_per_task = self._large_values_per_task
@@ -129,7 +130,8 @@ class _Filler:
         self, reader: Reader[FramePayloads], indices: BatchIndices, arrays: list[Array]
     ) -> None:
         """Read some frames, and fill the keys whose values must be decoded, such as images."""
-        payloads = reader.read(indices)
+        with timed(READ):
+            payloads = reader.read(indices)
         for spec in self._decoder.specs:
             value_decoder = self._value_decoders.get(spec.key)
             if value_decoder is None:

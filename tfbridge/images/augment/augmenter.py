@@ -21,6 +21,7 @@ from tfbridge.errors import (
     TFBridgeError,
     remap_error_rows,
 )
+from tfbridge.host.counters import TRANSFORM, count_as, timed
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Encoding, Rows
@@ -75,7 +76,8 @@ class Augmenter:
         their operations are drawn together. Other images are decoded whole.
         """
         jpegs = OrdinaryJpegs(data, spans, self._kernels.jpegs)
-        drawn = self._draw(jpegs.sizes, seeds)
+        with timed(TRANSFORM):
+            drawn = self._draw(jpegs.sizes, seeds)
         areas = drawn.areas
         corners = areas[:, :2]
         regions = np.hstack([corners, areas[:, 2:] - corners])
@@ -87,7 +89,8 @@ class Augmenter:
             if pixels is None:
                 other_rows.append(row)
             else:
-                write(pixels, row)
+                with timed(TRANSFORM):
+                    write(pixels, row)
         self._from_whole_images(other_rows, data, spans, seeds, targets)
 
     def from_pixels(
@@ -97,9 +100,10 @@ class Augmenter:
         regions = np.zeros((len(seeds), 4), np.int64)
         regions[list(images), 2:] = [image.shape[:2] for image in images.values()]
         sizes = regions[:, 2:].copy()
-        write = self._make_writer(self._draw(sizes, seeds), regions, targets)
-        for row, image in images.items():
-            write(_as_packed_pixels(image), row)
+        with timed(TRANSFORM):
+            write = self._make_writer(self._draw(sizes, seeds), regions, targets)
+            for row, image in images.items():
+                write(_as_packed_pixels(image), row)
 
     def _from_whole_images(
         self,
@@ -165,7 +169,7 @@ class Augmenter:
         if decoder is None or run_jpegs is None or len(targets) > 1 or images.dtype.hasobject:
             return np.zeros(len(regions), bool)
         encoding = self._encodings[0]
-        return run_jpegs(
+        is_done, run_seconds = run_jpegs(
             jpegs.data,
             jpegs.spans,
             drawn.areas,
@@ -179,6 +183,8 @@ class Augmenter:
             encoding.planar,
             images.reshape(-1).view(np.uint8),
         )
+        count_as(TRANSFORM, run_seconds)
+        return is_done
 
     def _make_writer(
         self, drawn: _Drawn, regions: Ints, targets: Sequence[Target]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,10 +68,13 @@ def images_decoding(
         python_steps = _PythonSteps(views, options.has_view_list, has_metadata)
         stages.append(Stage("transform", python_steps, per_sample=True))
     if options.on_device:
-        finish = FinishOnDevice(views, options.has_view_list)
-        stages.append(Stage("normalize", finish, RunsOn.DEVICE))
+        stages.append(_finishing_stage(views, options))
     watch = ChangeWatch(functools.partial(snapshot_transforms, watched_transforms))
     return Decoding(decoder, tuple(stages), (watch,), decoder.kept_leaves)
+
+
+def _finishing_stage(views: Sequence[ImageOutput], options: ImagesOptions) -> Stage:
+    return Stage("normalize", FinishOnDevice(views, options.has_view_list), RunsOn.DEVICE)
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,18 @@ class ImagesDecoder(ImageDecoder):
             has_fixed_shapes=self.has_fixed_kept_shapes and not is_one_by_one,
             randomness=Randomness.SEEDS if is_random else Randomness.NONE,
         )
+
+    def split_for_device(self) -> tuple[ImagesDecoder, Stage] | None:
+        """Return the decoder and the stage of `on_device="normalize"`, if the images are floats."""
+        gives_floats = all(view.tables.is_floating_point() for view in self.views)
+        if self.options.on_device or self.output.collate or not gives_floats:
+            return None
+        options = replace(self.options, on_device=True)
+        views = [
+            ImageOutput(view.transform, options.channels_last, options.dtype, on_device=True)
+            for view in self.views
+        ]
+        return replace(self, options=options, views=views), _finishing_stage(views, options)
 
     def decoded_image_leaf(self) -> Leaf:
         return _PillowImage(self.keys.image, ONE_IMAGE)

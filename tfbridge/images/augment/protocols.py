@@ -22,7 +22,8 @@ class AugmentKernels(Protocol):
     """A backend's module that draws and runs the operations of `Images`."""
 
     jpegs: JpegDecoder | None
-    run_jpegs: Callable[..., Mask] | None  # Decodes many images and runs one view, in one call.
+    # Decodes many images and runs one view, in one call.
+    run_jpegs: Callable[..., tuple[Mask, float]] | None
     draw: Callable[..., int]  # As `drawing.interpreter.draw`.
 
     def prepare(self, kinds: Collection[int]) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from tfbridge.arrays import Array, Ints, UInts
 from tfbridge.features.fields import Field, Leaf
 from tfbridge.features.leaves import Variable
+from tfbridge.host.counters import TRANSFORM, timed
 from tfbridge.images.decoder import FillImages, ImageAssembler, ImageDecoder, image_parser
 from tfbridge.images.features import ONE_IMAGE, DecodedImage, name_feature_in_errors
 from tfbridge.images.imagenet import crops
@@ -128,8 +129,9 @@ class ImageNetDecoder(ImageDecoder):
                 return
             # A cache has decoded the whole images.
             sizes = np.array([rgba.shape[:2] for rgba in stored.values])
-            for rgba, crop, out in zip(stored.values, choose_crops(slice(None), sizes), images):
-                kernels.render(rgba, crop, pixel_format, out)
+            with timed(TRANSFORM):
+                for rgba, crop, out in zip(stored.values, choose_crops(slice(None), sizes), images):
+                    kernels.render(rgba, crop, pixel_format, out)
 
     def _labels(self, key: str, stored: Ints) -> Array:
         rules = self.options.labels

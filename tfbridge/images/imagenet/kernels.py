@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask
 from tfbridge.backends.numba.jit import helper, helpers_in, kernel
+from tfbridge.backends.numba.primitives.calls import seconds
 from tfbridge.backends.numba.primitives.vectors import LANES, load, load_pairs, store, where
+from tfbridge.host.counters import TRANSFORM, count_as
 from tfbridge.images import philox
 from tfbridge.images.augment.kernels.channels import Image, split_floats
 from tfbridge.images.codecs.jpeg_kernels import decoder
@@ -70,7 +72,11 @@ def render_jpegs(
     out = images.view(np.uint8)
     memory = decoder.memory()
     encoding = _ENCODINGS[dtype]
-    return _render_jpegs(data, spans, areas, memory, specs, side, planar, encoding, mean, std, out)
+    is_done, render_seconds = _render_jpegs(
+        data, spans, areas, memory, specs, side, planar, encoding, mean, std, out
+    )
+    count_as(TRANSFORM, render_seconds)
+    return is_done
 
 
 @helper()
@@ -269,7 +275,7 @@ def _render(
 @kernel(
     f"({decoder.DATA}, int64[:, ::1], int64[:, ::1], {decoder.MEMORY}, int64[:, ::1], int64, "
     "boolean, int64, float32[::1], float32[::1], uint8[:, :, :, ::1])",
-    uses=[*_USES, *decoder.SOURCES],
+    uses=[*_USES, *decoder.SOURCES, "backends/numba/primitives/calls"],
 )
 def _render_jpegs(
     data: Bytes,
@@ -283,8 +289,9 @@ def _render_jpegs(
     mean: Floats,
     std: Floats,
     images: Bytes,
-) -> Mask:
+) -> tuple[Mask, float]:
     is_done = np.zeros(len(spans), np.bool_)
+    render_seconds = 0.0
     for row in range(len(spans)):
         height = areas[row, _BOTTOM] - areas[row, _TOP]
         width = areas[row, _RIGHT] - areas[row, _LEFT]
@@ -294,7 +301,9 @@ def _render_jpegs(
             if len(pixels) > 0:
                 is_done[row] = True
                 image = pixels[: height * width].view(np.uint8).reshape(height, width, 4)
+                started = seconds()
                 _render(image, specs[row], side, planar, encoding, mean, std, images[row])
+                render_seconds += seconds() - started
             else:
                 areas[row, _BOTTOM] = 0
-    return is_done
+    return is_done, render_seconds

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.errors import CorruptRecordError, RowError
+from tfbridge.host.counters import TRANSFORM, timed
 from tfbridge.images.codecs.decode import as_rgba, decode_with
 from tfbridge.images.codecs.jpeg import decode_jpeg, salvage_rows
 from tfbridge.images.codecs.jpeg_header import MAGIC, read_jpeg
@@ -63,7 +64,8 @@ def render_encoded(
                 rgba, spec = _decode_whole(data[start:end], row, choose_crops, side, kernels)
             except CorruptRecordError as error:
                 raise RowError(row, error) from None
-        kernels.render(rgba, spec, pixel_format, images[row])
+        with timed(TRANSFORM):
+            kernels.render(rgba, spec, pixel_format, images[row])
 
 
 def _decode_whole(

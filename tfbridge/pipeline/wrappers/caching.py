@@ -15,7 +15,9 @@ from tfbridge.features import packing
 from tfbridge.features.cache import Cache
 from tfbridge.features.feature_trees import RAW
 from tfbridge.features.fields import Field
-from tfbridge.pipeline.field_parser import FieldDecoder, FieldParser, Fields, ReadFields
+from tfbridge.features.groups import Fields
+from tfbridge.host.counters import READ, timed
+from tfbridge.pipeline.field_parser import FieldDecoder, FieldParser, ReadFields
 from tfbridge.pipeline.outputs import OutputSpec
 from tfbridge.pipeline.protocols import (
     Decoder,
@@ -124,19 +126,23 @@ class _CachedParser(FieldParser):
     def open(self) -> ReadFields:
         read_uncached = super().open()
         read_fallback = self._fallback.open() if self._fallback else None
+        fallback_leaves = self._fallback.tree.leaves if self._fallback else ()
         may_share = self._fallback is not None
 
         def read_fields(reader: Reader[Payloads], indices: BatchIndices) -> Fields:
             def read_misses(rows: Ints) -> list[Field]:
-                return list(read_uncached(reader, indices.rows(rows)).values())
+                fields = read_uncached(reader, indices.rows(rows))
+                return [fields[leaf] for leaf in self.tree.leaves]
 
             try:
-                fields = self._cache.get_or_decode(indices.records, read_misses, may_share)
+                with timed(READ):
+                    fields = self._cache.get_or_decode(indices.records, read_misses, may_share)
             except RowError as failure:
                 if read_fallback is None or not isinstance(failure.error, CorruptRecordError):
                     raise
-                fields = list(read_fallback(reader, indices).values())
-            return dict(zip(self.tree.leaves, fields))
+                undecoded = read_fallback(reader, indices)
+                fields = [undecoded[leaf] for leaf in fallback_leaves]
+            return Fields(dict(zip(self.tree.leaves, fields)))
 
         return read_fields
 

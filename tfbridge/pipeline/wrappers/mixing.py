@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 
 from tfbridge.arrays import Ints, run_bounds, run_index
 from tfbridge.errors import remap_error_rows
+from tfbridge.host.buffers import PAGEABLE
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.batch_builder import BatchBuilder
 from tfbridge.pipeline.outputs import DecodedBatch, OutputSpec, ReadySamples, batch_of_samples
@@ -29,7 +30,9 @@ from tfbridge.pipeline.protocols import (
     ReaderWrapper,
     Source,
     SourceInfo,
+    split_for_device,
 )
+from tfbridge.pipeline.stages import Stage
 from tfbridge.plan.schedule import BatchIndices, RecordRun
 from tfbridge.records.sources.held_windows import Preloaded
 
@@ -173,14 +176,26 @@ class MixedDecoder:
             max_bytes=min(limits.max_bytes for limits in all_limits),
         )
 
+    def split_for_device(self) -> tuple[Decoder[Any], Stage] | None:
+        """Split the members' decoders, if one stage can finish a batch of them all."""
+        splits = [split for decoder in self.decoders if (split := split_for_device(decoder))]
+        if len(splits) < len(self.decoders) or not self.output.arrays:
+            return None
+        decoders, stages = zip(*splits)
+        mixed = MixedDecoder(decoders, self.bases)
+        if not mixed.output.arrays or any(stage != stages[0] for stage in stages):
+            return None
+        return mixed, stages[0]
+
     def open(self, context: PassContext) -> MakeJob[Any]:
-        # The members share one budget.
-        context = context._replace(read_ahead=context.read_ahead // len(self.decoders))
-        job_makers = [decoder.open(context) for decoder in self.decoders]
+        # The members share one budget, and their batches are copied.
+        read_ahead = context.read_ahead // len(self.decoders)
+        member_context = context._replace(read_ahead=read_ahead, memory=PAGEABLE)
+        job_makers = [decoder.open(member_context) for decoder in self.decoders]
         output = self.output
         combine: Callable[[BatchIndices, list[_MemberBatch]], DecodedBatch] = _interleave_samples
         if output.arrays:
-            combine = functools.partial(_merge_arrays, BatchBuilder(output))
+            combine = functools.partial(_merge_arrays, BatchBuilder(output, context.memory))
 
         def make_job(reader: Reader[object], indices: BatchIndices) -> Job:
             parts = []

@@ -15,6 +15,7 @@ import numpy as np
 
 from tfbridge import limits
 from tfbridge.arrays import Array, Bytes, Ints
+from tfbridge.host.buffers import BufferPool
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.shared_spool import SharedSpool
@@ -50,7 +51,14 @@ class BulkReads(Protocol):
     """
 
     def read_frames(
-        self, table: Array, first_records: Ints, descriptors: Ints, records: Ints, max_bytes: int, /
+        self,
+        table: Array,
+        first_records: Ints,
+        descriptors: Ints,
+        records: Ints,
+        max_bytes: int,
+        pool: BufferPool,
+        /,
     ) -> PartlyReadBatch | None:
         """Read those records that are in open files, given a `Catalog`'s table.
 
@@ -80,6 +88,7 @@ class Fetcher:
     def __init__(self, catalog: Catalog, in_order: bool, bulk: BulkReads | None = None) -> None:
         self._catalog = catalog
         self._bulk = bulk
+        self._buffers = BufferPool()
         self.inflated = InflatedShards(catalog) if in_order else SharedSpool(catalog)
         if catalog.is_remote:
             for shard in catalog.shards:
@@ -99,7 +108,12 @@ class Fetcher:
         if self._bulk is not None:
             max_bytes = min(limits.current["record_bytes"], _MAX_KERNEL_LIMIT)
             batch = self._bulk.read_frames(
-                catalog.table(), catalog.first_records, self._descriptors, records, max_bytes
+                catalog.table(),
+                catalog.first_records,
+                self._descriptors,
+                records,
+                max_bytes,
+                self._buffers,
             )
         if batch is None:
             batch = self._unread_batch(records)

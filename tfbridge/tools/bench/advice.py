@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from tfbridge.errors import CorruptRecordError
 from tfbridge.example.decode import decode_example
+from tfbridge.host import counters
 from tfbridge.images.codecs.jpeg_header import MAGIC, Jpeg, read_jpeg
 from tfbridge.records.format.reading import read_records
-from tfbridge.tools.bench import timing
 
 _RECORDS_SAMPLED = 16
 _MAX_SMALL_SIDE = 320  # Resizing gains little for an image whose short side is no longer.
-_STAGES_WITH_KERNELS = (timing.CRC, timing.PARSE, timing.DECODE, timing.TRANSFORM)
+_STAGES_WITH_KERNELS = (counters.CRC, counters.PARSE, counters.DECODE, counters.TRANSFORM)
 
 
 class Situation(NamedTuple):
@@ -37,31 +37,32 @@ def _sentences(stage: str, situation: Situation) -> Iterator[str]:
     if stage in _STAGES_WITH_KERNELS and situation.backend != "numba":
         yield "Use the numba backend."
 
-    if stage == timing.READ:
+    if stage == counters.READ:
         if situation.shuffle == "global":
             yield 'On slow storage, use shuffle="stream".'
         yield "If the data fits in memory, use cache=. Otherwise use faster storage."
-    elif stage == timing.CRC:
+    elif stage == counters.CRC:
         yield "More cores help."
-    elif stage == timing.PARSE:
+    elif stage == counters.PARSE:
         if not situation.has_recipe:
             yield "Name only the features that you need."
         yield "More cores help."
-    elif stage == timing.DECODE:
+    elif stage == counters.DECODE:
         yield from _jpeg_sentences(situation.jpegs)
         yield "Give each rank more cores."
-    elif stage == timing.TRANSFORM:
+    elif stage == counters.TRANSFORM:
         yield "Ask for smaller output, or give each rank more cores."
-    elif stage == timing.HAND_OVER:
+    elif stage == counters.HAND_OVER:
         if not situation.runs_user_code:
             yield "Use larger batches."
         if not situation.has_recipe:
             yield "Read fewer features."
         if situation.runs_user_code:
-            yield (
-                "It includes the transform's Python steps. Replace the first of them with one "
-                "that Images knows, move it later, or add workers."
-            )
+            yield "It includes your own Python code, which workers can share."
+        if situation.runs_user_code and situation.has_recipe:
+            yield "Replace the first Python step with one that Images knows, or move it later."
+    elif stage == counters.MAP_BATCHES:
+        yield "Add workers, or pass on_threads=True if the function draws no random numbers."
 
 
 def _jpeg_sentences(jpegs: Sequence[Jpeg]) -> Iterator[str]:

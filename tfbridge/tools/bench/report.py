@@ -7,7 +7,6 @@ A stage is one step of loading, such as reading or decoding. A setting is a back
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 import tempfile
@@ -16,16 +15,22 @@ from typing import Any
 
 from tfbridge.backends.selection import resolve_backend
 from tfbridge.datasets.base import pipeline_of
-from tfbridge.datasets.shards import TFRecordShards
 from tfbridge.distributed.topology import cores_of_rank
 from tfbridge.errors import ArgumentError, InputError, require_choice, require_int
+from tfbridge.pipeline.timing import runs_user_code
 from tfbridge.records.format.sniffing import find_shards
 from tfbridge.storage.discovery import Path, Paths, locate_all
-from tfbridge.storage.location import Location, any_remote
-from tfbridge.tools.bench import timing
-from tfbridge.tools.bench.advice import Situation, advice_for, sample_jpegs
+from tfbridge.tools.bench.advice import Situation, advice_for
 from tfbridge.tools.bench.charts import Panel, check_chart_path, write_chart
 from tfbridge.tools.bench.stages import time_stages
+from tfbridge.tools.bench.subjects import (
+    SHUFFLE_ARGUMENTS,
+    backend_of,
+    dataset_in,
+    default_shuffle,
+    subject_of_dataset,
+    subject_of_records,
+)
 from tfbridge.tools.bench.sweep import (
     Outcome,
     Progress,
@@ -34,15 +39,14 @@ from tfbridge.tools.bench.sweep import (
     run_sweep,
     settings_to_try,
 )
-from tfbridge.tools.bench.workload import Workload, choose_workload, write_synthetic_shard
+from tfbridge.tools.bench.workload import choose_workload, write_synthetic_shard
 from tfbridge.tools.common import Report, check_figure_path
 from tfbridge.tools.inspect.inspection import inspect_records
+from tfbridge.tools.named_objects import resolve_named
 from tfbridge.tools.named_transform import resolve_transform
 
 _RECORDS_INSPECTED = 200
 _STEPS_BEFORE_SWEEP = 2
-# The dataset's `shuffle` argument, by the name that this tool gives it.
-_SHUFFLE_ARGUMENTS: dict[str, bool | str] = {"global": True, "stream": "stream", "none": False}
 
 
 def bench_records(
@@ -63,6 +67,7 @@ def bench_records(
     index_dir: Path | None = None,
     overwrite: bool = False,
     transform: Any = None,
+    dataset: Any = None,
 ) -> Report:
     """Time each stage of loading on one thread, and then a `DataLoader` under several settings.
 
@@ -87,12 +92,14 @@ def bench_records(
         index_dir: where indexes are kept; by default the user's cache. Unused without `paths`.
         overwrite: replace an existing `chart`.
         transform: time `Images` of this, in place of a `recipe`. As a str it is "module:name".
+        dataset: time this dataset or loader as it is, in place of `paths` and what describes them.
+            As a str it is "module:name", which may name a function that returns one.
 
     Returns:
         A dict. MB are those of the stored records, uncompressed.
 
         `generated`: whether the records were drawn for this run.
-        `files`, `records`: how many there are of each.
+        `files`, `records`: how many there are of each. `files` is None for a `dataset`.
         `record_bytes`: the mean size of a record, with its framing.
         `workload`: what was done with the records, in words.
         `batch_size`, `shuffle`: the values that were used.
@@ -112,13 +119,28 @@ def bench_records(
         `chart`: the chart's path, or None.
     """
     require_choice("recipe", recipe, (None, "resnet", "imagenet", "darknet", "none"))
-    require_choice("shuffle", shuffle, (None, *_SHUFFLE_ARGUMENTS))
+    require_choice("shuffle", shuffle, (None, *SHUFFLE_ARGUMENTS))
     if not (isinstance(seconds, (int, float)) and 0 < seconds < math.inf):
         raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
     if chart is not None:
         chart_path = check_chart_path(chart)
         inputs = [] if paths is None else locate_all(paths)
         check_figure_path(chart_path, inputs, overwrite)
+    user_dataset = None
+    if dataset is not None:
+        _refuse_beside_dataset(
+            paths=paths,
+            recipe=recipe,
+            transform=transform,
+            evaluation=evaluation or None,
+            image_key=image_key,
+            seq_length=seq_length,
+            shuffle=shuffle,
+            backends=backends or None,
+            index_dir=index_dir,
+        )
+        user_dataset = resolve_named(dataset, "dataset", example="train:make_dataset")
+        backends = [backend_of(dataset_in(user_dataset))]
     user_transform = None if transform is None else resolve_transform(transform)
     rounds = require_int("rounds", rounds, 1)
     cores = cores_of_rank()
@@ -133,56 +155,63 @@ def bench_records(
         steps = Progress(_STEPS_BEFORE_SWEEP + rounds * len(settings))
         stack.callback(steps.close)
         steps.begin("Looking at the records")
-        if paths is None:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
-            index_dir = scratch
-            files = find_shards(write_synthetic_shard(scratch))
+        is_generated = paths is None and user_dataset is None
+        num_files = None
+        if user_dataset:
+            subject = subject_of_dataset(user_dataset, batch_size)
         else:
-            files = find_shards(paths)
-        inspection = inspect_records(files, sample=_RECORDS_INSPECTED, index_dir=index_dir)
-        workload = choose_workload(
-            inspection, recipe, not evaluation, image_key, seq_length, user_transform
-        )
-        if batch_size is not None:
-            workload = workload._replace(batch_size=batch_size)
-        shuffle = shuffle or _default_shuffle(files, inspection, evaluation)
-        make_dataset = functools.partial(_make_dataset, files, workload, shuffle, index_dir)
-        jpegs = sample_jpegs(files, workload.image_key)
+            if paths is None:
+                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfbridge-bench-"))
+                index_dir = scratch
+                files = find_shards(write_synthetic_shard(scratch))
+            else:
+                files = find_shards(paths)
+            num_files = len(files)
+            inspection = inspect_records(files, sample=_RECORDS_INSPECTED, index_dir=index_dir)
+            workload = choose_workload(
+                inspection, recipe, not evaluation, image_key, seq_length, user_transform
+            )
+            if batch_size is not None:
+                workload = workload._replace(batch_size=batch_size)
+            shuffle = shuffle or default_shuffle(files, inspection, evaluation)
+            subject = subject_of_records(paths, files, workload, shuffle, index_dir)
 
         steps.begin("Timing the stages")
-        backend = timing.TimedBackend(settings[0].backend, timing.Clock())
-        pipeline = pipeline_of(make_dataset(backend, 1))
-        stage_seconds = time_stages(pipeline, backend.clock, 2 * seconds)
-        outcomes = run_sweep(settings, make_dataset, seconds, rounds, steps)
+        backend = settings[0].backend
+        pipeline = pipeline_of(subject.make_dataset(backend, 1))
+        stage_seconds = time_stages(pipeline, 2 * seconds)
+        outcomes = run_sweep(settings, subject.make_dataset, seconds, rounds, steps)
 
     chosen = choose_setting(outcomes)
     if error := outcomes[chosen].error:
         raise InputError(f"no setting worked: {error} Try --workers 0.")
-    record_bytes = pipeline.source.info.num_bytes / pipeline.order.size
+    info = pipeline.source.info
+    record_bytes = info.num_bytes / (sum(info.mix_counts) or int(info.shard_bounds[-1]))
     bottleneck = max(stage_seconds, key=lambda stage: stage_seconds[stage])
+    shuffle = {value: name for name, value in SHUFFLE_ARGUMENTS.items()}[pipeline.order.shuffle]
     situation = Situation(
-        backend.name,
+        backend,
         shuffle,
-        has_recipe="transform" in workload.options,
-        runs_user_code=bool(pipeline.sample_stages),
-        jpegs=jpegs,
+        has_recipe=bool(pipeline.decoder.output.arrays),
+        runs_user_code=runs_user_code(pipeline),
+        jpegs=subject.jpegs,
     )
     report: Report = {
-        "generated": paths is None,
-        "files": len(files),
-        "records": inspection["records"],
+        "generated": is_generated,
+        "files": num_files,
+        "records": pipeline.order.size,
         "record_bytes": round(record_bytes),
-        "workload": workload.description,
-        "batch_size": workload.batch_size,
+        "workload": subject.description,
+        "batch_size": pipeline.batching.size,
         "shuffle": shuffle,
         "cores": cores,
-        "backend": backend.name,
+        "backend": backend,
         "stages": _report_stages(stage_seconds, record_bytes),
         "bottleneck": bottleneck,
         "advice": advice_for(bottleneck, situation),
         "sweep": _report_sweep(outcomes, record_bytes),
         "best": {**chosen._asdict(), **_speeds(outcomes[chosen].rate, record_bytes)},
-        "code": _program_lines(paths, workload, shuffle, index_dir, chosen),
+        "code": subject.program(chosen),
         "chart": None if chart is None else os.fspath(chart),
     }
     if chart is not None:
@@ -191,33 +220,11 @@ def bench_records(
     return report
 
 
-def _default_shuffle(files: Sequence[Location], inspection: Report, evaluation: bool) -> str:
-    if evaluation:
-        return "none"
-    if any_remote(files) or any(file["compression"] for file in inspection["files"]):
-        return "stream"
-    return "global"
-
-
-def _make_dataset(
-    files: Sequence[Location],
-    workload: Workload,
-    shuffle: str,
-    index_dir: Path | None,
-    backend: Any,  # A name, or a `Backend`, which datasets accept but do not advertise.
-    num_threads: int,
-) -> TFRecordShards:
-    return TFRecordShards(
-        files,
-        batch_size=workload.batch_size,
-        shuffle=_SHUFFLE_ARGUMENTS[shuffle],
-        rank=0,
-        world_size=1,
-        index_dir=index_dir,
-        backend=backend,
-        num_threads=num_threads,
-        **workload.options,
-    )
+def _refuse_beside_dataset(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            given = "paths" if name == "paths" else "--" + name.replace("_", "-")
+            raise ArgumentError(f"--dataset is timed as it is, so leave out {given}.")
 
 
 def _speeds(records_per_second: float, record_bytes: float) -> Report:
@@ -253,31 +260,3 @@ def _stages_panel(stage_seconds: Mapping[str, float], bottleneck: str) -> Panel:
 def _sweep_panel(outcomes: Mapping[Setting, Outcome], chosen: Setting, cores: int) -> Panel:
     rates = {setting.label: outcome.rate for setting, outcome in outcomes.items()}
     return Panel(f"Records a second, on {cores} core(s)", rates, [chosen.label])
-
-
-def _program_lines(
-    paths: Paths | None, workload: Workload, shuffle: str, index_dir: Path | None, setting: Setting
-) -> list[str]:
-    """Return the lines of a program that loads a workload with this setting."""
-    arguments = [
-        "..." if paths is None else repr([str(path) for path in locate_all(paths)]),
-        workload.options_source,
-        f"batch_size={workload.batch_size!r}",
-        f"shuffle={_SHUFFLE_ARGUMENTS[shuffle]!r}",
-        f"num_threads={setting.num_threads}",
-    ]
-    if paths is not None and index_dir is not None:
-        arguments.append(f"index_dir={os.fspath(index_dir)!r}")
-    if setting.backend != resolve_backend("auto"):
-        arguments.append(f"backend={setting.backend!r}")
-
-    imports = ["import tfbridge", "from torch.utils.data import DataLoader"]
-    if workload.import_line:
-        imports.append(workload.import_line)
-    return [
-        *imports,
-        "dataset = tfbridge.TFRecordShards(",
-        *(f"    {argument}," for argument in arguments),
-        ")",
-        f"loader = DataLoader(dataset, batch_size=None, num_workers={setting.num_workers})",
-    ]

@@ -6,39 +6,42 @@ import contextlib
 import itertools
 import time
 
+from tfbridge.backends import compiling
 from tfbridge.distributed.topology import Topology
+from tfbridge.host import counters as stage
+from tfbridge.host.counters import Counters
 from tfbridge.pipeline.definition import Pipeline
 from tfbridge.pipeline.runner import run_pass
-from tfbridge.tools.bench import timing
-from tfbridge.tools.bench.timing import CRC, DECODE, HAND_OVER, PARSE, READ, TRANSFORM, Clock
 
 _MIN_BATCHES = 3
+_POLL_SECONDS = 0.2
+# Those of the thread that decodes, and those of the thread that iterates.
+_AHEAD_STAGES = stage.READ, stage.CRC, stage.PARSE, stage.DECODE, stage.TRANSFORM
+_CONSUMER_STAGES = stage.HAND_OVER, stage.MAP_BATCHES
 
 
-def time_stages(pipeline: Pipeline, clock: Clock, min_seconds: float) -> dict[str, float]:
+def time_stages(pipeline: Pipeline, min_seconds: float) -> dict[str, float]:
     """Return the seconds that a record spends in each stage that the pipeline has.
 
-    It runs the pipeline on one thread, for at least `min_seconds` and three batches. The pipeline's
-    backend must be a `TimedBackend` on `clock`.
+    It runs the pipeline on one thread, for at least `min_seconds` and three batches.
     """
-    num_delivered = _run_for(clock.around(pipeline), min_seconds)
-
-    seconds = clock.seconds
-    hand_over_seconds = seconds.pop(HAND_OVER)
-    task_seconds = seconds.pop(timing.TASKS)
-    seconds[READ] -= seconds[CRC]  # The clock counts it in both.
-    untimed_stage = _untimed_stage(pipeline, has_parse=PARSE in seconds)
-    seconds[untimed_stage] += task_seconds - sum(seconds.values())
-
-    # More records may have been read than delivered, as the pipeline works ahead.
-    per_record = {
-        stage: seconds[stage] / clock.samples for stage in timing.STAGES if stage in seconds
+    while (
+        compiling.is_waiting()
+    ):  # Or a dataset that the user has made would be timed without kernels.
+        time.sleep(_POLL_SECONDS)
+    counters = Counters()
+    num_delivered = _run_for(pipeline, counters, min_seconds)
+    seconds = counters.busy_seconds()
+    seconds[stage.HAND_OVER] = seconds.get(stage.HAND_OVER, 0) + seconds.get(stage.PYTHON, 0)
+    # More records may have been decoded than delivered, as the pipeline works ahead.
+    num_records = {
+        **dict.fromkeys(_AHEAD_STAGES, counters.num_samples),
+        **dict.fromkeys(_CONSUMER_STAGES, num_delivered),
     }
-    per_record[HAND_OVER] = hand_over_seconds / num_delivered
-    return per_record
+    return {name: seconds[name] / count for name, count in num_records.items() if name in seconds}
 
 
-def _run_for(pipeline: Pipeline, min_seconds: float) -> int:
+def _run_for(pipeline: Pipeline, counters: Counters, min_seconds: float) -> int:
     """Take batches, over as many epochs as that needs, and return the number of their records."""
     deadline = time.perf_counter() + min_seconds
     batch_size = pipeline.batching.size or 1
@@ -52,21 +55,9 @@ def _run_for(pipeline: Pipeline, min_seconds: float) -> int:
         if is_done():
             break
         plan = pipeline.order.plan(pipeline.schedule(Topology(0, 1, 1)), epoch)
-        with contextlib.closing(run_pass(pipeline, plan, cores=1)) as batches:
+        with contextlib.closing(run_pass(pipeline, plan, cores=1, counters=counters)) as batches:
             for step, _ in enumerate(batches):
                 batch_sizes.append(min(batch_size, epoch_size - step * batch_size))
                 if is_done():
                     break
     return sum(batch_sizes)
-
-
-def _untimed_stage(pipeline: Pipeline, has_parse: bool) -> str:
-    """Return the stage that is charged with the part of the tasks' time that no timer covers."""
-    decoder = pipeline.decoder
-    if decoder.output.arrays:  # It does more than parse.
-        if decoder.job_limits.decodes_images:
-            return DECODE
-        return TRANSFORM
-    if has_parse:
-        return PARSE
-    return READ  # Raw payloads are only copied out.

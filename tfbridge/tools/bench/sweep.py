@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from torch.utils.data import DataLoader
 
-from tfbridge.datasets.base import pipeline_of
-from tfbridge.datasets.shards import TFRecordShards
+from tfbridge.datasets.base import PlannedDataset, pipeline_of
 from tfbridge.errors import TFBridgeError
 from tfbridge.tools.common import progress
 
@@ -108,7 +107,7 @@ def _doubling_counts(limit: int) -> list[int]:
 
 def run_sweep(
     settings: Sequence[Setting],
-    make_dataset: Callable[[str, int], TFRecordShards],
+    make_dataset: Callable[[str, int], PlannedDataset],
     seconds: float,
     rounds: int,
     steps: Progress,
@@ -154,7 +153,7 @@ def choose_setting(outcomes: dict[Setting, Outcome]) -> Setting:
     return min(near_top, key=lambda setting: (setting.num_workers, -rates[setting]))
 
 
-def _rate(dataset: TFRecordShards, workers: int, epochs: Iterator[int], seconds: float) -> float:
+def _rate(dataset: PlannedDataset, workers: int, epochs: Iterator[int], seconds: float) -> float:
     """Return the records a second that a `DataLoader` delivers in one trial, once warmed up."""
     batch_sizes = _load_batches(dataset, workers, epochs)
     # Workers deliver in waves of one batch each, so only whole waves are counted.
@@ -171,7 +170,7 @@ def _rate(dataset: TFRecordShards, workers: int, epochs: Iterator[int], seconds:
     return num_records / (time.perf_counter() - started)
 
 
-def _load_batches(dataset: TFRecordShards, workers: int, epochs: Iterator[int]) -> Iterator[int]:
+def _load_batches(dataset: PlannedDataset, workers: int, epochs: Iterator[int]) -> Iterator[int]:
     """Load epoch after epoch through a `DataLoader`, and yield the size of each batch."""
     loader = DataLoader(
         dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0

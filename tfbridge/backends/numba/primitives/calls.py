@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
+from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
-from numba.types import Tuple, Type, int64, intc, intp, uintp, ulong, voidptr
+from numba.types import Tuple, Type, float64, int64, intc, intp, uintp, ulong, voidptr
 
 # Takes the function's address and a tuple of its arguments.
 CFunction = Callable[[int, tuple[object, ...]], int]
@@ -51,6 +53,28 @@ def _declare(result: Type, parameters: Sequence[Type]) -> CFunction:
     return function
 
 
+def _make_clock() -> Callable[[], float]:
+    """Make `seconds()`, which reads the clock of `time.monotonic`."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, *_: object) -> ir.Value:
+        long_type = context.get_value_type(intp)
+        int_type = context.get_value_type(intc)
+        timespec = cgutils.alloca_once(builder, ir.LiteralStructType([long_type, long_type]))
+        function_type = ir.FunctionType(int_type, [int_type, timespec.type])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "clock_gettime")
+        builder.call(function, [int_type(time.CLOCK_MONOTONIC), timespec])
+        double = ir.DoubleType()
+        whole, nanoseconds = (
+            builder.sitofp(builder.extract_value(builder.load(timespec), field), double)
+            for field in range(2)
+        )
+        return builder.fadd(whole, builder.fmul(nanoseconds, double(1e-9)))
+
+    clock: Callable[[], float] = intrinsic(lambda _: (float64(), generate))
+    return clock
+
+
+seconds = _make_clock()
 pread = _declare(intp, (intc, voidptr, uintp, int64))
 posix_fadvise = _declare(intc, (intc, int64, int64, intc))
 fstat = _declare(intc, (intc, voidptr))

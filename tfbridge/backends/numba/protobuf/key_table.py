@@ -10,13 +10,14 @@ import numpy as np
 from numpy import uint64 as u64
 
 from tfbridge.arrays import Bytes, Ints
-from tfbridge.backends.numba.jit import helper
+from tfbridge.backends.numba.jit import helper, kernel
 from tfbridge.backends.numba.primitives.bits import load_little_endian
 
 # The columns of a row. `INDEX` is the key's among the wanted keys, or -1 in a free row. `START` is
 # where its bytes are in the array that has those keys end to end.
 INDEX, SIZE, START, FIRST_WORD, LAST_WORD = range(5)
-NUM_COLUMNS = 5
+_NUM_COLUMNS = 5
+_MIN_ROWS_PER_KEY = 8
 
 _WORD_BYTES = 8
 _MIXER = u64(0x9E3779B97F4A7C15)
@@ -47,9 +48,10 @@ def read_outer_words(data: Bytes, start: int, end: int) -> tuple[np.int64, np.in
     return first, last
 
 
-@helper(boundscheck=True, inline=True)
+@helper(inline=True)
 def find_row(data: Bytes, start: int, end: int, keys: Bytes, table: Ints) -> u64:
     """Return the row of the key `data[start:end]`, or the free row where it would go."""
+    # Indexes are unchecked: rows are masked by the table's size, and `read_word` checks its own.
     size = end - start
     first, last = read_outer_words(data, start, end)
     hashed = ((u64(first) + u64(size)) * _MIXER) ^ u64(last)
@@ -72,3 +74,27 @@ def find_row(data: Bytes, start: int, end: int, keys: Bytes, table: Ints) -> u64
             differences |= np.int64(stored_word ^ wanted_word)
         if differences == 0 or table[row, INDEX] < 0:
             return row
+
+
+@kernel(
+    "(uint8[::1], int64[::1])",
+    boundscheck=True,
+    uses=["backends/numba/primitives/bits", "backends/numba/primitives/pointers"],
+)
+def build(keys: Bytes, bounds: Ints) -> Ints:
+    """Return the table of some distinct keys, where key k is `keys[bounds[k]:bounds[k + 1]]`."""
+    num_keys = len(bounds) - 1
+    num_rows = 4
+    while num_rows < _MIN_ROWS_PER_KEY * num_keys:
+        num_rows *= 2
+    table = np.empty((num_rows, _NUM_COLUMNS), np.int64)
+    table[:] = -1
+    for key in range(num_keys):
+        start = bounds[key]
+        end = bounds[key + 1]
+        row = table[find_row(keys, start, end, keys, table)]
+        row[INDEX] = key
+        row[SIZE] = end - start
+        row[START] = start
+        row[FIRST_WORD], row[LAST_WORD] = read_outer_words(keys, start, end)
+    return table

@@ -92,7 +92,7 @@ def _count_steps_and_values(data: Bytes, position: int, end: int, kind: int) -> 
 @kernel(
     "(uint8[::1], int64[::1], int64[::1], uint8[::1], int64)",
     boundscheck=True,
-    uses=["backends/numba/protobuf/wire", *SOURCES],
+    uses=SOURCES,
 )
 def parse_list(
     data: Bytes, starts: Ints, ends: Ints, key: Bytes, kind: int

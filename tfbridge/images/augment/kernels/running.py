@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from tfbridge.arrays import Array, Bytes, Ints, Mask
 from tfbridge.backends.numba.jit import callback, helper, helpers_in, kernel
+from tfbridge.backends.numba.primitives.calls import seconds
 from tfbridge.backends.numba.primitives.vectors import LANES
 from tfbridge.images import philox
 from tfbridge.images.augment.drawing import geometry, interpreter, sampling
@@ -264,7 +265,7 @@ def run(
 @kernel(
     f"({decoder.DATA}, int64[:, ::1], int64[:, ::1], {decoder.MEMORY}, int64[:, ::1], "
     "float64[:, :, ::1], int32[::1], int64[::1], uint32[:, :, ::1], int64, boolean, uint8[::1])",
-    uses=[*_RUN_SOURCES, *decoder.SOURCES],
+    uses=[*_RUN_SOURCES, *decoder.SOURCES, "backends/numba/primitives/calls"],
 )
 def run_jpegs(
     data: Bytes,
@@ -279,13 +280,14 @@ def run_jpegs(
     item_size: int,
     planar: bool,
     batch: Bytes,
-) -> Mask:
+) -> tuple[Mask, float]:
     """Decode an area of the JPEG in each span of `data`, and `run` it into its row of `batch`.
 
-    Return which rows were done. An empty area is skipped, and one that the decoder declines is
-    made empty.
+    Return which rows were done, and the seconds spent in `run`. An empty area is skipped, and one
+    that the decoder declines is made empty.
     """
     is_done = np.zeros(len(spans), np.bool_)
+    run_seconds = 0.0
     for row in range(len(spans)):
         if not areas[row, _AREA_BOTTOM]:
             continue
@@ -294,6 +296,8 @@ def run_jpegs(
         if len(image) == 0:
             areas[row, _AREA_BOTTOM] = 0
             continue
+        started = seconds()
         run(image, regions, drawn, row, work, addresses, tables, item_size, planar, batch, row)
+        run_seconds += seconds() - started
         is_done[row] = True
-    return is_done
+    return is_done, run_seconds

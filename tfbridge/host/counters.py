@@ -1,0 +1,122 @@
+"""Counting the time that a pass spends in each stage, on every thread. It is always on.
+
+A stage is timed by a `with timed(...)` block, which costs about a microsecond. So time a batch or
+an image, and never a small record. A block's time leaves out that of the blocks inside it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from time import perf_counter
+from typing import Any
+
+from tfbridge.host import upstream
+
+READ = "read"
+CRC = "CRC"
+PARSE = "parse"
+DECODE = "decode"
+TRANSFORM = "transform"
+HAND_OVER = "hand-over"  # Making tensors and collating them.
+PYTHON = "python"  # The same, where it runs the user's transform or collate_fn.
+MAP_BATCHES = "map_batches"
+COPY = "copy"
+WAIT = "wait"  # The loop's time in `next` that is in no other stage.
+
+
+class Counters:
+    """The seconds that one pass has spent in each stage, and the samples that it has decoded."""
+
+    def __init__(self) -> None:
+        # By stage, by how many threads share that work, and by thread, so that none needs a lock.
+        self._seconds: dict[tuple[str, int, int], float] = defaultdict(float)
+        self._samples: dict[int, float] = defaultdict(float)
+
+    def add(self, stage: str, num_threads: int, seconds: float) -> None:
+        """Count time in a stage whose work `num_threads` share."""
+        self._seconds[stage, num_threads, threading.get_ident()] += seconds
+
+    def add_samples(self, count: float) -> None:
+        self._samples[threading.get_ident()] += count
+
+    @property
+    def num_samples(self) -> float:
+        return sum(self._samples.copy().values())
+
+    def totals(self) -> dict[tuple[str, int], float]:
+        """Return the seconds by stage and by number of threads, as `add` takes them."""
+        totals: dict[tuple[str, int], float] = defaultdict(float)
+        for (stage, num_threads, _), seconds in self._seconds.copy().items():
+            totals[stage, num_threads] += seconds
+        return totals
+
+    def busy_seconds(self) -> dict[str, float]:
+        """Return the seconds of all threads in each stage that has any."""
+        busy: dict[str, float] = defaultdict(float)
+        for (stage, _), seconds in self.totals().items():
+            busy[stage] += seconds
+        return dict(busy)
+
+
+class _ThreadState(threading.local):
+    block: timed | None = None  # The innermost one that is open.
+
+
+_thread = _ThreadState()
+
+
+class timed:
+    """A `with` block whose time counts for a stage. It is also a range in `torch.profiler`.
+
+    The outermost block of a thread names the `counters`, and how many threads share its work. A
+    block inside it has the same. Outside a pass, nothing is counted. Never yield inside a block.
+    """
+
+    __slots__ = (
+        "_counters",
+        "_inner",
+        "_outer",
+        "_range",
+        "_stage",
+        "_started",
+        "_threads",
+        "seconds",
+    )
+
+    def __init__(self, stage: str, counters: Counters | None = None, num_threads: int = 1) -> None:
+        self._stage = stage
+        self._counters = counters
+        self._threads = num_threads
+
+    def __enter__(self) -> timed:
+        outer = self._outer = _thread.block
+        if self._counters is None and outer is not None:
+            self._counters = outer._counters
+            self._threads = outer._threads
+        _thread.block = self
+        self._range: Any = None
+        if upstream.is_profiling():
+            self._range = upstream.profiler_range(f"tfbridge.{self._stage}")
+            self._range.__enter__()
+        self._inner = 0.0
+        self._started = perf_counter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        seconds = self.seconds = perf_counter() - self._started
+        if self._range is not None:
+            self._range.__exit__(None, None, None)
+        outer = _thread.block = self._outer
+        if outer is not None:
+            outer._inner += seconds
+        if self._counters is not None:
+            self._counters.add(self._stage, self._threads, seconds - self._inner)
+
+
+def count_as(stage: str, seconds: float) -> None:
+    """Move some of the open block's time to another stage, for a kernel that does both."""
+    block = _thread.block
+    if block is not None and block._counters is not None:
+        block._inner += seconds
+        block._counters.add(stage, block._threads, seconds)
