@@ -18,7 +18,7 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from tfbridge.arrays import Bytes, Ints
-from tfbridge.backends.numba.jit import helper, kernel
+from tfbridge.backends.numba.jit import has_instructions, helper, kernel
 from tfbridge.backends.numba.primitives.pointers import pointer_to
 from tfbridge.records.format.framing import CRC_MASK_DELTA
 
@@ -28,14 +28,6 @@ _HEADER_BYTES = _LENGTH_BYTES + _CRC_BYTES
 _WORD_BYTES = 8
 # The instruction takes three cycles, and one can start in each. So three blocks are done at once.
 _BLOCK_BYTES = 256
-
-
-def _has_crc_instruction() -> bool:
-    """Return whether the processor that Numba compiles for has SSE 4.2."""
-    if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None:  # It is not this one.
-        return "+sse4.2" in (numba.config.CPU_FEATURES or "")
-    is_x86_64 = binding.get_process_triple().startswith("x86_64")
-    return is_x86_64 and bool(binding.get_host_cpu_features().get("sse4.2"))
 
 
 def _make_crc_step(
@@ -174,7 +166,7 @@ def _all_intact(buffer: Bytes, starts: Ints, ends: Ints) -> bool:
 
 all_intact: Callable[[Bytes, Ints, Ints], bool] | None = None
 write_framing: Callable[[Bytes, Ints, Ints], None] | None = None
-if _has_crc_instruction():
+if has_instructions("sse4.2"):
     _SIGNATURE = "(uint8[::1], int64[::1], int64[::1])"
     _USES = ["backends/numba/primitives/pointers"]
     all_intact = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_all_intact)

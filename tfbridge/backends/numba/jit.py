@@ -103,6 +103,15 @@ def processor() -> str:
     return str(numba.config.CPU_NAME or binding.get_host_cpu_name())
 
 
+def has_instructions(name: str) -> bool:
+    """Return whether the kernels are compiled for an x86-64 with this extension, such as "avx2"."""
+    if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None:  # It is not this one.
+        return f"+{name}" in (numba.config.CPU_FEATURES or "").split(",")
+    is_x86_64 = binding.get_process_triple().startswith("x86_64")
+    is_allowed = numba.config.ENABLE_AVX or not name.startswith("avx")
+    return is_x86_64 and is_allowed and bool(binding.get_host_cpu_features().get(name))
+
+
 def _load_or_compile(
     compiler: Callable[..., Any], function: Callable[..., object], uses: Sequence[str]
 ) -> Any:

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask
 from tfbridge.backends.numba.jit import helper, helpers_in, kernel
 from tfbridge.backends.numba.primitives.calls import seconds
-from tfbridge.backends.numba.primitives.vectors import LANES, load, load_pairs, store, where
+from tfbridge.backends.numba.primitives.shuffles import load_pairs, store_interleaved
+from tfbridge.backends.numba.primitives.vectors import LANES, Vector, load, store
 from tfbridge.host.counters import TRANSFORM, count_as
 from tfbridge.images import philox
 from tfbridge.images.augment.kernels.channels import Image, split_floats
@@ -36,6 +37,7 @@ _ONE_HALF = 0x3F000000
 
 _USES = [
     "backends/numba/primitives/pointers",
+    "backends/numba/primitives/shuffles",
     "backends/numba/primitives/vectors",
     "images/augment/kernels/channels",
 ]
@@ -93,44 +95,64 @@ def _resize_row(
     pixels: Image,
     row_start: int,
     pair_columns: NDArray[np.uint32],
-    tap_choices: Image,
+    is_flipped: bool,
     weights: Floats,
     out: Floats,
     out_start: int,
 ) -> None:
-    """Resize a row of pixels horizontally, into three planes of floats from `out_start` on.
+    """Resize a row of pixels horizontally, into a vector for each channel in turn.
 
-    Both taps of an output are in one pair of neighbours, which starts at its `pair_columns`. Its
-    `tap_choices` has 1 if the left tap is the second of the pair, plus 2 if the right tap is.
+    An output's taps are the pair of neighbours that starts at its `pair_columns`. The weight is
+    that of the right one, or of the left one if the image is flipped.
     """
     for x in range(0, len(pair_columns), LANES):
         first, second = load_pairs(pixels, row_start, pair_columns, x)
-        choices = load(tap_choices, x)
-        lefts = split_floats(where((choices & 1) == 1, second, first))
-        rights = split_floats(where(choices > 1, second, first))
+        if is_flipped:
+            first, second = second, first
+        firsts = split_floats(first)
+        others = split_floats(second)
         weight = load(weights, x)
         for channel in range(3):
-            value = lefts[channel] + (rights[channel] - lefts[channel]) * weight
-            store(out, out_start + channel * len(pair_columns) + x, value)
+            value = firsts[channel] + (others[channel] - firsts[channel]) * weight
+            store(out, out_start + 3 * x + channel * LANES, value)
 
 
 @helper(inline=True)
-def _blend_and_normalise(
-    rows: Floats, above: int, below: int, weight: f32, mean: f32, std: f32, count: int, out: Floats
-) -> None:
-    """Blend and normalise `count` values of two rows, and as many more as fill a vector."""
-    for x in range(0, count, LANES):
-        upper = load(rows, above + x)
-        blended = upper + (load(rows, below + x) - upper) * weight
-        store(out, x, (blended - mean) / std)
+def _blend(rows: Floats, above: int, below: int, weight: f32) -> Vector:
+    upper = load(rows, above)
+    blended: Vector = upper + (load(rows, below) - upper) * weight
+    return blended
 
 
 @helper()
-def _interleave_planes(planes: Floats, out: Floats) -> None:
-    for x in range(len(out) // 3):
-        out[3 * x] = planes[0, x]
-        out[3 * x + 1] = planes[1, x]
-        out[3 * x + 2] = planes[2, x]
+def _blend_and_normalise(
+    rows: Floats,
+    above: int,
+    below: int,
+    weight: f32,
+    mean: Floats,
+    std: Floats,
+    plane_stride: int,
+    out: Floats,
+) -> None:
+    """Blend and normalise two rows from `_resize_row`, which each fill half of `rows`.
+
+    The channels are written `plane_stride` apart, or interleaved if that is 0.
+    """
+    red_mean, green_mean, blue_mean = mean[0], mean[1], mean[2]
+    red_std, green_std, blue_std = std[0], std[1], std[2]
+    for x in range(0, len(rows) // 6, LANES):
+        upper = above + 3 * x
+        lower = below + 3 * x
+        red = (_blend(rows, upper, lower, weight) - red_mean) / red_std
+        green = (_blend(rows, upper + LANES, lower + LANES, weight) - green_mean) / green_std
+        blue = (_blend(rows, upper + 2 * LANES, lower + 2 * LANES, weight) - blue_mean) / blue_std
+        if plane_stride:
+            store(out, x, red)
+            store(out, plane_stride + x, green)
+            store(out, 2 * plane_stride + x, blue)
+        else:
+            store_interleaved(out, 3 * x, (red, green, blue))
 
 
 @helper()
@@ -170,20 +192,14 @@ def _encode_line(line: Floats, encoding: int, out: Bytes, number: int) -> None:
 
 
 @helper()
-def _store_row(
-    planes: Floats, planar: bool, interleaved: Floats, encoding: int, out: Bytes, y: int
-) -> None:
-    """Write row `y` of the output from its three planes. `interleaved` is scratch memory."""
-    row_size = len(interleaved)
-    side = row_size // 3
-    if planar:
-        for channel in range(3):
-            _encode_line(planes[channel][:side], encoding, out, channel * side + y)
-    elif encoding == _FLOAT32:
-        _interleave_planes(planes, out.view(f32)[y * row_size : (y + 1) * row_size])
-    else:
-        _interleave_planes(planes, interleaved)
-        _encode_line(interleaved, encoding, out, y)
+def _encode_row(row: Floats, side: int, planar: bool, encoding: int, out: Bytes, y: int) -> None:
+    """Write row `y` of the output from floats that are padded to whole vectors."""
+    if not planar:
+        _encode_line(row[: 3 * side], encoding, out, y)
+        return
+    for channel in range(3):
+        start = channel * len(row) // 3
+        _encode_line(row[start : start + side], encoding, out, channel * side + y)
 
 
 @kernel(
@@ -229,47 +245,54 @@ def _render(
     # Find each output column's taps, in the form that `_resize_row` takes.
     padded_side = -(-side // LANES) * LANES
     pair_columns = np.zeros(padded_side, np.uint32)
-    tap_choices = np.zeros(padded_side, np.int32)
     x_weights = np.zeros(padded_side, f32)
+    is_flipped = flip != 0
     for x in range(side):
         low, high, x_weight = _compute_taps(keep_left + x, width, resized_width)
-        x_weights[x] = x_weight
-        if flip:
-            low = width - 1 - low
-            high = width - 1 - high
-        if left + min(low, high) < 0 or left + max(low, high) >= stride:
+        first_tap = left + (width - 1 - low if is_flipped else low)
+        second_tap = left + (width - 1 - high if is_flipped else high)
+        if min(first_tap, second_tap) < 0 or max(first_tap, second_tap) >= stride:
             raise IndexError("the crop does not fit the image")
-        pair_column = min(left + min(low, high), stride - 2)
+        wanted_column = first_tap - is_flipped
+        pair_column = min(max(wanted_column, 0), stride - 2)
         pair_columns[x] = pair_column
-        tap_choices[x] = left + low - pair_column + 2 * (left + high - pair_column)
+        if pair_column != wanted_column:  # At the image's edge, the only tap is the pair's other.
+            x_weights[x] = 1
+        elif first_tap != second_tap:
+            x_weights[x] = x_weight
 
     # Source row r, once resized, stays in half r % 2 of this, for the next output row to use again.
-    resized_rows = np.empty(2 * 3 * padded_side, f32)
+    row_size = 3 * padded_side
+    resized_rows = np.empty(2 * row_size, f32)
     row_in_half = np.full(2, -1)
-    planes = np.empty((3, padded_side), f32)
-    interleaved = np.empty(3 * side, f32)
+    line = np.empty(row_size, f32)
     out_floats = out[: len(out) // 4 * 4].view(f32)
-    writes_directly = planar and encoding == _FLOAT32 and side == padded_side
+    writes_directly = encoding == _FLOAT32 and side == padded_side
+    plane_stride = 0
+    if planar:
+        plane_stride = side * side if writes_directly else padded_side
     for y in range(side):
         low, high, y_weight = _compute_taps(keep_top + y, height, resized_height)
         for row in range(low, high + 1):
             half = row & 1
             if row_in_half[half] != row:
                 row_in_half[half] = row
-                out_start = half * 3 * padded_side
-                row_start = (top + row) * stride
+                start = (top + row) * stride
                 _resize_row(
-                    pixels, row_start, pair_columns, tap_choices, x_weights, resized_rows, out_start
+                    pixels,
+                    start,
+                    pair_columns,
+                    is_flipped,
+                    x_weights,
+                    resized_rows,
+                    half * row_size,
                 )
-        for channel in range(3):
-            above = (3 * (low & 1) + channel) * padded_side
-            below = (3 * (high & 1) + channel) * padded_side
-            line = out_floats[(channel * side + y) * side :] if writes_directly else planes[channel]
-            _blend_and_normalise(
-                resized_rows, above, below, y_weight, mean[channel], std[channel], side, line
-            )
+        above = (low & 1) * row_size
+        below = (high & 1) * row_size
+        target = out_floats[y * (side if planar else row_size) :] if writes_directly else line
+        _blend_and_normalise(resized_rows, above, below, y_weight, mean, std, plane_stride, target)
         if not writes_directly:
-            _store_row(planes, planar, interleaved, encoding, out, y)
+            _encode_row(line, side, planar, encoding, out, y)
 
 
 @kernel(

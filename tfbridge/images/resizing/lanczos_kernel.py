@@ -13,22 +13,15 @@ import numpy as np
 
 from tfbridge.arrays import Bytes, Floats, Ints
 from tfbridge.backends.numba.jit import helper, kernel
-from tfbridge.backends.numba.primitives.vectors import (
-    LANES,
-    Vector,
-    broadcast,
-    cast,
-    load,
-    load_columns,
-    store,
-    store_colours,
-)
+from tfbridge.backends.numba.primitives.shuffles import load_columns, store_colours
+from tfbridge.backends.numba.primitives.vectors import LANES, Vector, broadcast, cast, load, store
 from tfbridge.images.augment.kernels.channels import Image, clamp, split_floats
 from tfbridge.images.resizing.filters import compute_taps
 
 _ROUNDING = np.float32(1 << 23)  # Adding it leaves no bits for a fraction, and rounds half to even.
 _USES = [
     "backends/numba/primitives/pointers",
+    "backends/numba/primitives/shuffles",
     "backends/numba/primitives/vectors",
     "images/augment/kernels/channels",
 ]

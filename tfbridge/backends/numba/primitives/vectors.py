@@ -5,7 +5,7 @@ A `Vector` keeps its element type. Operators work lane by lane, and a number bes
 converted to that type. Integers compare and shift as signed. Loads and stores take a flat array and
 an int64 index, and are checked under NUMBA_BOUNDSCHECK only.
 
-A function under `@_intrinsic` runs when a kernel is compiled. It gets the Numba types of the
+A function under `@vector_intrinsic` runs when a kernel is compiled. It gets the Numba types of the
 arguments, and returns the result's type and a `build` function, which gets their LLVM values.
 """
 
@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba import types
-from numba.core import cgutils
 from numba.core.base import BaseContext as Context
 from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -30,7 +29,7 @@ WIDE = 16  # The lanes of a vector of int16.
 _INT8 = ir.IntType(8)
 _INT32 = ir.IntType(32)
 
-_Definition = tuple[types.Type, Callable[..., Value]]  # The result's type, and `build`.
+Definition = tuple[types.Type, Callable[..., Value]]  # The result's type, and `build`.
 _BuildOperator = Callable[[IRBuilder, bool, Value, Value], Value]  # The flag is true for floats.
 
 
@@ -62,7 +61,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, ir.VectorType(element, vector.count))
 
 
-def _intrinsic(define: Callable[..., _Definition]) -> Any:
+def vector_intrinsic(define: Callable[..., Definition]) -> Any:
     """Make a Numba intrinsic of a function that is written as the module's docstring says."""
 
     def type_call(*argument_types: types.Type) -> tuple[Signature, Callable[..., Value]]:
@@ -83,7 +82,7 @@ def _intrinsic(define: Callable[..., _Definition]) -> Any:
     return intrinsic(by_arity[define.__code__.co_argcount])
 
 
-def _shuffle(builder: IRBuilder, first: Value, second: Value, lanes: list[int]) -> Value:
+def shuffle(builder: IRBuilder, first: Value, second: Value, lanes: list[int]) -> Value:
     """Pick `lanes` from two vectors. Those of `second` are numbered after those of `first`."""
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
@@ -97,7 +96,7 @@ def _broadcast(
     zeros = context.get_value_type(vector)(None)
     element = context.cast(builder, value, value_type, vector.element)
     in_first_lane = builder.insert_element(zeros, element, _INT32(0))
-    return _shuffle(builder, in_first_lane, zeros, [0] * vector.count)
+    return shuffle(builder, in_first_lane, zeros, [0] * vector.count)
 
 
 def _define_operator(
@@ -172,12 +171,13 @@ _define_operator([operator.rshift], _instruction("ashr"))
 _define_operator([operator.eq], _comparison("=="), gives_mask=True)
 _define_operator([operator.lt], _comparison("<"), gives_mask=True)
 _define_operator([operator.gt], _comparison(">"), gives_mask=True)
+_define_operator([operator.ge], _comparison(">="), gives_mask=True)
 _define_operator([minimum], _selection("<"))
 _define_operator([maximum], _selection(">"))
 
 
-@_intrinsic
-def where(mask: Vector, if_true: types.Type, if_false: types.Type) -> _Definition:
+@vector_intrinsic
+def where(mask: Vector, if_true: types.Type, if_false: types.Type) -> Definition:
     """Take each lane from `if_true` or `if_false`, as `mask` says. One may be a number."""
     vector = if_true if isinstance(if_true, Vector) else if_false
 
@@ -189,8 +189,8 @@ def where(mask: Vector, if_true: types.Type, if_false: types.Type) -> _Definitio
     return vector, build
 
 
-@_intrinsic
-def broadcast(number: types.Number) -> _Definition:
+@vector_intrinsic
+def broadcast(number: types.Number) -> Definition:
     """Return a vector with this number, in its type, in every lane."""
     vector = Vector(number)
 
@@ -200,8 +200,8 @@ def broadcast(number: types.Number) -> _Definition:
     return vector, build
 
 
-@_intrinsic
-def cast(vector: Vector, dtype: types.NumberClass) -> _Definition:
+@vector_intrinsic
+def cast(vector: Vector, dtype: types.NumberClass) -> Definition:
     """Convert between signed integers and floats. Floats are truncated, and must fit."""
     result = Vector(dtype.instance_type, vector.count)
     is_wider = result.element.bitwidth > vector.element.bitwidth
@@ -213,12 +213,31 @@ def cast(vector: Vector, dtype: types.NumberClass) -> _Definition:
         instruction = "sext" if is_wider else "trunc"
 
     def build(context: Context, builder: IRBuilder, value: Value, _dtype: Value) -> Value:
+        if result == vector:
+            return value
         return getattr(builder, instruction)(value, context.get_value_type(result))
 
     return result, build
 
 
-def _vector_pointer(
+def call_llvm(builder: IRBuilder, name: str, result: ir.Type, *operands: Value) -> Value:
+    """Generate a call of the LLVM intrinsic with this full name."""
+    function_type = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(builder.module.declare_intrinsic(name, fnty=function_type), operands)
+
+
+@vector_intrinsic
+def floor(vector: Vector) -> Definition:
+    """Round floats down."""
+    name = f"llvm.floor.v{vector.count}f{vector.element.bitwidth}"
+
+    def build(_: Context, builder: IRBuilder, value: Value) -> Value:
+        return call_llvm(builder, name, value.type, value)
+
+    return vector, build
+
+
+def vector_pointer(
     context: Context,
     builder: IRBuilder,
     array_type: types.Array,
@@ -235,63 +254,34 @@ def _vector_pointer(
 def _make_loader(count: int) -> Any:
     """Make `load(array, index)`, which gives the `count` elements from `index` on."""
 
-    def define(array: types.Array, index: types.Integer) -> _Definition:
+    def define(array: types.Array, index: types.Integer) -> Definition:
         def build(context: Context, builder: IRBuilder, source: Value, start: Value) -> Value:
-            pointer = _vector_pointer(context, builder, array, source, start, count)
+            pointer = vector_pointer(context, builder, array, source, start, count)
             return builder.load(pointer, align=1)
 
         return Vector(array.dtype, count), build
 
-    return _intrinsic(define)
+    return vector_intrinsic(define)
 
 
 load = _make_loader(LANES)
 load_wide = _make_loader(WIDE)
 
 
-@_intrinsic
-def store(array: types.Array, index: types.Integer, vector: Vector) -> _Definition:
+@vector_intrinsic
+def store(array: types.Array, index: types.Integer, vector: Vector) -> Definition:
     """Write a vector's lanes into `array` from `index` on."""
 
     def build(context: Context, builder: IRBuilder, out: Value, start: Value, data: Value) -> Value:
-        pointer = _vector_pointer(context, builder, array, out, start, vector.count)
+        pointer = vector_pointer(context, builder, array, out, start, vector.count)
         builder.store(data, pointer, align=1)
         return context.get_dummy_value()
 
     return types.void, build
 
 
-@_intrinsic
-def load_pairs(
-    array: types.Array, base: types.Integer, offsets: types.Array, first: types.Integer
-) -> _Definition:
-    """Gather `LANES` pairs of neighbours, and return the left ones and the right ones.
-
-    The pair for lane i starts at `array[base + offsets[first + i]]`. The offsets are uint32.
-    """
-    result = types.UniTuple(Vector(array.dtype), 2)
-
-    def build(context: Context, builder: IRBuilder, *values: Value) -> Value:
-        source, base_index, offset_array, first_offset = values
-        pair_type = ir.IntType(2 * array.dtype.bitwidth)  # One load gets both elements.
-        pairs = ir.VectorType(pair_type, LANES)(None)
-        for lane in range(LANES):
-            number = builder.add(first_offset, first_offset.type(lane))
-            offset = builder.load(pointer_to(context, builder, offsets, offset_array, number, 1))
-            index = builder.add(base_index, builder.zext(offset, base_index.type))
-            pointer = pointer_to(context, builder, array, source, index, 2)
-            pair = builder.load(builder.bitcast(pointer, pair_type.as_pointer()), align=1)
-            pairs = builder.insert_element(pairs, pair, _INT32(lane))
-        elements = builder.bitcast(pairs, context.get_value_type(Vector(array.dtype, 2 * LANES)))
-        lefts = _shuffle(builder, elements, elements, list(range(0, 2 * LANES, 2)))
-        rights = _shuffle(builder, elements, elements, list(range(1, 2 * LANES, 2)))
-        return context.make_tuple(builder, result, [lefts, rights])
-
-    return result, build
-
-
-@_intrinsic
-def bits_of(mask: Vector) -> _Definition:
+@vector_intrinsic
+def bits_of(mask: Vector) -> Definition:
     """Return the number whose bit i says whether lane i of a mask is true."""
 
     def build(_: Context, builder: IRBuilder, value: Value) -> Value:
@@ -300,112 +290,8 @@ def bits_of(mask: Vector) -> _Definition:
     return types.int64, build
 
 
-@_intrinsic
-def interleave(first: Vector, second: Vector) -> _Definition:
-    """Return a vector twice as long, with a lane of each in turn."""
-    lanes = []
-    for lane in range(first.count):
-        lanes += [lane, first.count + lane]
-
-    def build(_: Context, builder: IRBuilder, even: Value, odd: Value) -> Value:
-        return _shuffle(builder, even, odd, lanes)
-
-    return Vector(first.element, len(lanes)), build
-
-
-def _unpacking_lanes(count: int, width: int, half: int) -> list[int]:
-    """Return the shuffle that takes `width` lanes from each of two vectors of `count` in turn.
-
-    It draws on the first or the second `half` of each block of 8 lanes.
-    """
-    lanes: list[int] = []
-    for block in range(0, count, 8):
-        for group in range(0, 4, width):
-            start = block + 4 * half + group
-            lanes += range(start, start + width)
-            lanes += range(count + start, count + start + width)
-    return lanes
-
-
-@_intrinsic
-def transpose_blocks(rows: types.UniTuple) -> _Definition:
-    """Transpose each of the blocks of 8 x 8 that lie side by side in a tuple of 8 vectors."""
-
-    def build(context: Context, builder: IRBuilder, row_tuple: Value) -> Value:
-        vectors = cgutils.unpack_tuple(builder, row_tuple)
-        for width in 1, 2, 4:  # Each round interleaves the rows that are `width` apart.
-            pairs = [(vectors[i], vectors[i + width]) for i in range(8) if not i & width]
-            vectors = []
-            for upper, lower in pairs:
-                for half in 0, 1:
-                    lanes = _unpacking_lanes(rows.dtype.count, width, half)
-                    vectors.append(_shuffle(builder, upper, lower, lanes))
-        return context.make_tuple(builder, rows, vectors)
-
-    return rows, build
-
-
-@_intrinsic
-def store_colours(array: types.Array, index: types.Integer, pixels: Vector) -> _Definition:
-    """Write the three low bytes of each int32 lane into an array of bytes, from `index` on."""
-    kept_bytes = [byte for byte in range(4 * LANES) if byte % 4 != 3]
-
-    def build(context: Context, builder: IRBuilder, out: Value, start: Value, data: Value) -> Value:
-        all_bytes = builder.bitcast(data, ir.VectorType(_INT8, 4 * LANES))
-        for offset in range(0, len(kept_bytes), LANES):
-            position = builder.add(start, start.type(offset))
-            pointer = _vector_pointer(context, builder, array, out, position)
-            part = _shuffle(builder, all_bytes, all_bytes, kept_bytes[offset : offset + LANES])
-            builder.store(part, pointer, align=1)
-        return context.get_dummy_value()
-
-    return types.void, build
-
-
-# Three rounds transpose 8 rows by swapping blocks of 1, 2 and 4 lanes, in the patterns that
-# processors have. Each has the distance between the two rows of a pair, the shuffle that makes the
-# upper one, and what is added to that for the lower one.
-_TRANSPOSE_ROUNDS = (
-    (1, [0, 8, 1, 9, 4, 12, 5, 13], 2),
-    (2, [0, 1, 8, 9, 4, 5, 12, 13], 2),
-    (4, [0, 1, 2, 3, 8, 9, 10, 11], 4),
-)
-_COLUMN_ORDER = 0, 2, 1, 3, 4, 6, 5, 7  # The row in which the rounds leave each column.
-
-
-@_intrinsic
-def load_columns(
-    array: types.Array, index: types.Integer, stride: types.Integer, last_row: types.Integer
-) -> _Definition:
-    """Return the 8 columns of the 8 rows that start at `index` and are `stride` apart.
-
-    Row number `last_row` is loaded again in place of any after it.
-    """
-    result = types.UniTuple(Vector(array.dtype), LANES)
-
-    def build(context: Context, builder: IRBuilder, *values: Value) -> Value:
-        source, start, step, last = values
-        rows = []
-        for number in map(start.type, range(LANES)):
-            row = builder.select(builder.icmp_signed("<", number, last), number, last)
-            row_start = builder.add(start, builder.mul(row, step))
-            pointer = _vector_pointer(context, builder, array, source, row_start)
-            rows.append(builder.load(pointer, align=1))
-        for distance, upper_lanes, shift in _TRANSPOSE_ROUNDS:
-            lower_lanes = [lane + shift for lane in upper_lanes]
-            for i in range(LANES):
-                if not i & distance:
-                    upper = rows[i]
-                    lower = rows[i + distance]
-                    rows[i] = _shuffle(builder, upper, lower, upper_lanes)
-                    rows[i + distance] = _shuffle(builder, upper, lower, lower_lanes)
-        return context.make_tuple(builder, result, [rows[i] for i in _COLUMN_ORDER])
-
-    return result, build
-
-
-@_intrinsic
-def bytes_of(word: types.Integer) -> _Definition:
+@vector_intrinsic
+def bytes_of(word: types.Integer) -> Definition:
     """Return the four bytes of an int32, as int32 lanes."""
 
     def build(_: Context, builder: IRBuilder, value: Value) -> Value:
@@ -415,8 +301,8 @@ def bytes_of(word: types.Integer) -> _Definition:
     return Vector(types.int32, 4), build
 
 
-@_intrinsic
-def word_of(vector: Vector) -> _Definition:
+@vector_intrinsic
+def word_of(vector: Vector) -> Definition:
     """Return the int32 whose bytes are the low bytes of four lanes. It undoes `bytes_of`."""
 
     def build(_: Context, builder: IRBuilder, value: Value) -> Value:

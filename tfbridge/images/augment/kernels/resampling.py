@@ -18,7 +18,8 @@ from numpy import float32 as f32
 from numpy.typing import NDArray
 
 from tfbridge.backends.numba.jit import helper, helpers_in
-from tfbridge.backends.numba.primitives.vectors import LANES, broadcast, load, load_columns, store
+from tfbridge.backends.numba.primitives.shuffles import load_columns
+from tfbridge.backends.numba.primitives.vectors import LANES, broadcast, load, store
 from tfbridge.images.augment.drawing import geometry
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows

@@ -26,7 +26,7 @@ from tfbridge.images import philox
 from tfbridge.images.augment.drawing import geometry, interpreter, sampling
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
-from tfbridge.images.augment.kernels import colour, filters, levels, moving
+from tfbridge.images.augment.kernels import colour, filling, filters, levels, warps
 from tfbridge.images.augment.kernels.channels import Image, result_size
 from tfbridge.images.augment.kernels.resampling import resample
 from tfbridge.images.codecs.jpeg_kernels import decoder
@@ -36,10 +36,10 @@ Tables = NDArray[np.uint32]  # Those of an `Encoding`.
 OperationFunction = Callable[[Image, Rows, Image], bool]
 
 _FUNCTIONS: dict[int, OperationFunction] = {
-    op.PAD: moving.pad,
-    op.COVER: moving.cover,
-    op.WARP: moving.warp,
-    op.TENSOR_WARP: moving.tensor_warp,
+    op.PAD: filling.pad,
+    op.COVER: filling.cover,
+    op.WARP: warps.warp,
+    op.TENSOR_WARP: warps.tensor_warp,
     op.BRIGHTNESS: colour.enhance,
     op.CONTRAST: colour.enhance,
     op.SATURATION: colour.enhance,
@@ -65,7 +65,9 @@ _DRAW_SOURCES = [
 ]
 _PIXEL_SOURCES = [
     "images/augment/drawing/operations",
+    "backends/numba/primitives/bits",
     "backends/numba/primitives/pointers",
+    "backends/numba/primitives/shuffles",
     "backends/numba/primitives/vectors",
     "images/augment/kernels/channels",
 ]

@@ -10,11 +10,11 @@ from __future__ import annotations
 import numpy as np
 
 from tfbridge.backends.numba.jit import helper
+from tfbridge.backends.numba.primitives.shuffles import interleave
 from tfbridge.backends.numba.primitives.vectors import (
     WIDE,
     Vector,
     cast,
-    interleave,
     load_wide,
     maximum,
     minimum,

@@ -16,6 +16,12 @@ import numpy as np
 
 from tfbridge.arrays import Bytes
 from tfbridge.backends.numba.jit import helper
+from tfbridge.backends.numba.primitives.shuffles import (
+    join_halves,
+    pair_up,
+    transpose_blocks,
+    weigh_pairs,
+)
 from tfbridge.backends.numba.primitives.vectors import (
     WIDE,
     Vector,
@@ -25,7 +31,6 @@ from tfbridge.backends.numba.primitives.vectors import (
     maximum,
     minimum,
     store,
-    transpose_blocks,
 )
 from tfbridge.images.codecs.jpeg_kernels.scan import Shorts
 
@@ -140,62 +145,51 @@ def _fast_pass(rows: Vectors) -> tuple[Vectors, Vector]:
 
 
 @helper(inline=True)
-def _accurate_pass(rows: Vectors, shift: int) -> Vectors:
-    """Return Loeffler, Ligtenberg and Moschytz's transform, rounded by `shift` bits.
+def _accurate_half(in04: Vector, in26: Vector, in13: Vector, in57: Vector, shift: int) -> Vectors:
+    """Return Loeffler, Ligtenberg and Moschytz's transform in 32 bits, from pairs of its inputs.
 
-    It computes in 32 bits. The factors are those of libjpeg's jidctint.c, in 8192nds.
+    The weights are in 8192nds. They are the factors of libjpeg's jidctint.c, multiplied out.
     """
-    in0 = _widen(rows[0])
-    in1 = _widen(rows[1])
-    in2 = _widen(rows[2])
-    in3 = _widen(rows[3])
-    in4 = _widen(rows[4])
-    in5 = _widen(rows[5])
-    in6 = _widen(rows[6])
-    in7 = _widen(rows[7])
-
-    rounded0 = (in0 << 13) + (1 << (shift - 1))  # Every output has it, so this rounds them all.
-    shared26 = (in2 + in6) * 4433
-    sum04 = rounded0 + (in4 << 13)
-    diff04 = rounded0 - (in4 << 13)
-    rotated2 = shared26 + in2 * 6270
-    rotated6 = shared26 - in6 * 15137
+    half = 1 << (shift - 1)  # Every output has it, so this rounds them all.
+    sum04 = weigh_pairs(in04, 8192, 8192) + half
+    diff04 = weigh_pairs(in04, 8192, -8192) + half
+    rotated2 = weigh_pairs(in26, 10703, 4433)
+    rotated6 = weigh_pairs(in26, 4433, -10704)
     even = sum04 + rotated2, diff04 + rotated6, diff04 - rotated6, sum04 - rotated2
-
-    shared_odd = (in1 + in3 + in5 + in7) * 9633
-    term17 = (in1 + in7) * -7373
-    term35 = (in3 + in5) * -20995
-    term37 = shared_odd - (in3 + in7) * 16069
-    term15 = shared_odd - (in1 + in5) * 3196
     odd = (
-        in1 * 12299 + term17 + term15,
-        in3 * 25172 + term35 + term37,
-        in5 * 16819 + term35 + term15,
-        in7 * 2446 + term17 + term37,
+        weigh_pairs(in13, 11363, 9633) + weigh_pairs(in57, 6437, 2260),
+        weigh_pairs(in13, 9633, -2259) + weigh_pairs(in57, -11362, -6436),
+        weigh_pairs(in13, 6437, -11362) + weigh_pairs(in57, 2261, 9633),
+        weigh_pairs(in13, 2260, -6436) + weigh_pairs(in57, 9633, -11363),
     )
-    outputs = _butterfly(even, odd)
+    return _butterfly(even, odd)
+
+
+@helper(inline=True)
+def _accurate_pass(rows: Vectors, shift: int) -> Vectors:
+    """Return the accurate transform, rounded by `shift` bits."""
+    low04, high04 = pair_up(rows[0], rows[4])
+    low26, high26 = pair_up(rows[2], rows[6])
+    low13, high13 = pair_up(rows[1], rows[3])
+    low57, high57 = pair_up(rows[5], rows[7])
+    lows = _accurate_half(low04, low26, low13, low57, shift)
+    highs = _accurate_half(high04, high26, high13, high57, shift)
     return (
-        _narrow(outputs[0], shift),
-        _narrow(outputs[1], shift),
-        _narrow(outputs[2], shift),
-        _narrow(outputs[3], shift),
-        _narrow(outputs[4], shift),
-        _narrow(outputs[5], shift),
-        _narrow(outputs[6], shift),
-        _narrow(outputs[7], shift),
+        _narrow(lows[0], highs[0], shift),
+        _narrow(lows[1], highs[1], shift),
+        _narrow(lows[2], highs[2], shift),
+        _narrow(lows[3], highs[3], shift),
+        _narrow(lows[4], highs[4], shift),
+        _narrow(lows[5], highs[5], shift),
+        _narrow(lows[6], highs[6], shift),
+        _narrow(lows[7], highs[7], shift),
     )
 
 
 @helper(inline=True)
-def _widen(values: Vector) -> Vector:
-    wide: Vector = cast(values, np.int32)
-    return wide
-
-
-@helper(inline=True)
-def _narrow(values: Vector, shift: int) -> Vector:
-    """Drop `shift` low bits, and convert to int16, clamping to its range."""
-    narrow: Vector = cast(minimum(maximum(values >> shift, -32768), 32767), np.int16)
+def _narrow(low: Vector, high: Vector, shift: int) -> Vector:
+    """Join two halves, drop `shift` low bits, and convert to int16, clamping to its range."""
+    narrow: Vector = join_halves(low >> shift, high >> shift)
     return narrow
 
 

@@ -52,6 +52,7 @@ SOURCES = [
     "images/codecs/jpeg_kernels/scan",
     "backends/numba/primitives/bits",
     "backends/numba/primitives/pointers",
+    "backends/numba/primitives/shuffles",
     "backends/numba/primitives/vectors",
 ]
 
@@ -145,7 +146,7 @@ def _prepare_blocks(data: Bytes, header: Ints, stride: int, tables: Ints) -> Int
             while header[fields + owner] != header[fields + component]:
                 owner += 1
             table = _MAX_COMPONENTS * table_class + owner
-            blocks[block, scan.DC_TABLE + table_class] = table
+            blocks[block, scan.DC_TABLE + table_class] = table * huffman.TABLE_SIZE
             is_dc = table_class == 0
             if not huffman.build_table(data, header[fields + owner], is_dc, tables[table]):
                 return blocks[:0]
@@ -280,7 +281,9 @@ def decode_area(data: Bytes, area: Ints, is_fast: bool, memory: Memory) -> Pixel
         offsets[index] = dct.ZIGZAG_ROWS[index] * stride + dct.ZIGZAG_COLUMNS[index]
 
     dc_values = np.zeros(_MAX_COMPONENTS, np.int64)
-    state = scan.Scan(scan_data, tables, blocks, dc_values, offsets)
+    state = scan.Scan(
+        scan_data, tables.reshape(tables.size), blocks.reshape(blocks.size), dc_values, offsets
+    )
     cursor = np.zeros(2, np.int64)
     strips = shorts[strips_start:strips_end]
     out = pixels.view(np.int16)

@@ -7,6 +7,10 @@ number, plus a constant.
 
 So a lookup of the next `WINDOW` bits can decode a coefficient that is longer than the window. It
 gives a *step*: a 64-bit number that says how to decode the next one or, mostly, two coefficients.
+
+Blocks that are only skipped need no values, so they have a smaller table of *skips*: each says how
+to pass all the coefficients whose codes lie in the next `SKIP_WINDOW` bits.
+
 A `word` always has the next bits of the scan at its top.
 """
 
@@ -15,25 +19,32 @@ from __future__ import annotations
 import numpy as np
 from numpy import int64 as i64
 from numpy import uint64 as u64
+from numpy.typing import NDArray
 
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba.jit import helper
+from tfbridge.backends.numba.primitives.bits import count_ones
+from tfbridge.backends.numba.primitives.vectors import bits_of, load_wide
 from tfbridge.images.codecs.jpeg_kernels.header import MAX_CODE_BITS, MAX_CODES, count_codes
 
-WINDOW = 11
-_SHORT_CODE_BITS = 8
+WINDOW = 10
+DC_WINDOW = 8
+SKIP_WINDOW = 12
 
 # A table is one array. It starts with a step for each window, and these are its other parts:
-# - for each 8 bits, the length and, above it, the symbol of the code that starts them, or 0;
-_SHORT_CODES = 1 << WINDOW
+# - for each length from 1, the first 16 bits that start no code so short;
+_BOUNDS = 1 << WINDOW
 # - by length, the first code that is too high to be one;
-_LIMITS = _SHORT_CODES + (1 << _SHORT_CODE_BITS)
+_LIMITS = _BOUNDS + MAX_CODE_BITS
 # - by length, what to subtract from a code to get its symbol's index;
 _OFFSETS = _LIMITS + MAX_CODE_BITS + 1
 # - the table as the file has it: the number of codes of each length, and then the symbols.
 _STORED = _OFFSETS + MAX_CODE_BITS + 1
 _SYMBOLS = _STORED + MAX_CODE_BITS
-TABLE_SIZE = _SYMBOLS + MAX_CODES
+# - a skip for each window, as uint16. `SKIPS` is the index of the first in a view of that type.
+_SKIPS = _SYMBOLS + MAX_CODES
+SKIPS = 4 * _SKIPS
+TABLE_SIZE = _SKIPS + (1 << SKIP_WINDOW) // 4
 
 # The fields of a step, by their lowest bits. Its lowest byte is the number of bits that it takes.
 # In a step with one coefficient, that one is both the first and the last.
@@ -50,18 +61,22 @@ _UNKNOWN_STEP = 64 << FIRST_ADVANCE
 _SIXTEEN_ZEROS = 16  # The advance of the one symbol without value bits that ends no block.
 _MAX_DC_BITS = 15
 
+# A skip has the number of bits that it takes and, from this bit on, how far it goes in zigzag order.
+SKIP_ADVANCE = 6
+SKIP_END_OF_BLOCK = 512  # Added to that if the block ends. No window's coefficients go so far.
+_UNKNOWN_SKIP = 64 << SKIP_ADVANCE  # It takes no bits, and seems to leave the block.
+
 
 @helper(inline=True)
 def read_code(table: Ints, word: u64) -> tuple[int, int]:
     """Return the length and the symbol of the code at the top of `word`, or a length of 0."""
-    entry = table[u64(_SHORT_CODES) + (word >> u64(64 - _SHORT_CODE_BITS))]
-    if entry:
-        return entry & 0xFF, entry >> 8
-    for length in range(_SHORT_CODE_BITS + 1, MAX_CODE_BITS + 1):
-        code = i64(word >> u64(64 - length))
-        if code < table[_LIMITS + length]:
-            return length, table[u64(_SYMBOLS + code - table[_OFFSETS + length])]
-    return 0, 0
+    # One comparison with all the bounds, because a search would branch unpredictably.
+    longer_bounds = bits_of(load_wide(table, i64(_BOUNDS)) > i64(word >> u64(64 - MAX_CODE_BITS)))
+    if not longer_bounds:
+        return 0, 0
+    length = MAX_CODE_BITS + 1 - count_ones(longer_bounds)
+    code = i64(word >> u64(64 - length))
+    return length, table[u64(_SYMBOLS + code - table[u64(_OFFSETS + length)])]
 
 
 @helper(inline=True)
@@ -93,7 +108,6 @@ def _build_code_lookups(table: Ints) -> bool:
 
     The codes are canonical: those of one length are consecutive, and follow the shorter ones.
     """
-    _fill(table, _SHORT_CODES, 1 << _SHORT_CODE_BITS, 0)
     first_code = first_symbol = 0
     for length in range(1, MAX_CODE_BITS + 1):
         count = table[_STORED + length - 1]
@@ -101,10 +115,7 @@ def _build_code_lookups(table: Ints) -> bool:
             return False
         table[_OFFSETS + length] = first_code - first_symbol
         table[_LIMITS + length] = first_code + count
-        for i in range(count if length <= _SHORT_CODE_BITS else 0):
-            entry = length | (table[_SYMBOLS + first_symbol + i] << 8)
-            spare_bits = _SHORT_CODE_BITS - length
-            _fill(table, _SHORT_CODES + ((first_code + i) << spare_bits), 1 << spare_bits, entry)
+        table[_BOUNDS + length - 1] = (first_code + count) << (MAX_CODE_BITS - length)
         first_code = (first_code + count) << 1
         first_symbol += count
     return True
@@ -162,6 +173,56 @@ def _build_steps(table: Ints, single_steps: Ints) -> None:
         window += 1 << spare_bits
 
 
+@helper()
+def _build_dc_steps(table: Ints) -> None:
+    """Fill the steps of a DC table: of one difference each, or 0 if the window lacks its sign."""
+    for window in range(1 << DC_WINDOW):
+        word = u64(window) << u64(64 - DC_WINDOW)
+        length, symbol = read_code(table, word)
+        step = make_single_step(length, symbol, word)
+        table[window] = step if 0 < length < DC_WINDOW else 0
+
+
+@helper()
+def _build_skips(table: Ints, by_width: NDArray[np.uint16]) -> None:
+    """Fill the skips of a table whose code lookups are built.
+
+    `by_width` is scratch memory of zeros. It gets the skips for windows of every width, with those
+    of w bits from index 2 ** w on. A skip is that of its first code plus that of the bits after it.
+    """
+    for width in range(1, SKIP_WINDOW + 1):
+        for length in range(1, width + 1):
+            first_code = 2 * table[_LIMITS + length - 1] if length > 1 else 0
+            for code in range(first_code, table[_LIMITS + length]):
+                symbol = table[_SYMBOLS + code - table[_OFFSETS + length]]
+                advance = (symbol >> 4) + 1
+                spare_bits = max(width - length - (symbol & 15), 0)
+                if not symbol & 15 and advance != _SIXTEEN_ZEROS:
+                    advance = SKIP_END_OF_BLOCK
+                    spare_bits = 0
+                first = np.uint16(length + (symbol & 15) + (advance << SKIP_ADVANCE))
+                start = ((1 << length) + code) << (width - length)
+                skips = by_width[start : start + (1 << (width - length))]
+                _add_repeated(first, by_width[1 << spare_bits : 2 << spare_bits], skips)
+    skips = table.view(np.uint16)[SKIPS:]
+    widest = by_width[1 << SKIP_WINDOW :]
+    for window in range(len(skips)):
+        skips[window] = widest[window] if widest[window] else _UNKNOWN_SKIP
+
+
+@helper(inline=True)
+def _add_repeated(first: np.uint16, rests: NDArray[np.uint16], out: NDArray[np.uint16]) -> None:
+    """Fill `out` with `first` plus each of `rests` in turn, over and over."""
+    if len(rests) == 1:
+        for index in range(len(out)):
+            out[index] = first
+        return
+    for start in range(0, len(out), len(rests)):
+        part = out[start:]
+        for index in range(len(rests)):
+            part[index] = first + rests[index]
+
+
 @helper(allocates=True)
 def build_table(data: Bytes, position: int, is_dc: bool, table: Ints) -> bool:
     """Build `table` for the Huffman table at `position`, and return whether that is valid.
@@ -180,6 +241,9 @@ def build_table(data: Bytes, position: int, is_dc: bool, table: Ints) -> bool:
     if (is_dc and largest_symbol > _MAX_DC_BITS) or not _build_code_lookups(table):
         table[_STORED] = -1  # No file's table equals that, so this one is not reused.
         return False
-    if not is_dc:
+    if is_dc:
+        _build_dc_steps(table)
+    else:
         _build_steps(table, np.empty(2 << WINDOW, np.int64))
+        _build_skips(table, np.zeros(2 << SKIP_WINDOW, np.uint16))
     return True

@@ -26,10 +26,15 @@ from tfbridge.backends.numba.primitives.vectors import WIDE, bits_of, load_wide,
 from tfbridge.images.codecs.jpeg_kernels.huffman import (
     ADVANCE,
     CONSTANT,
+    DC_WINDOW,
     END_OF_BLOCK,
     FIRST_ADVANCE,
     FIRST_CONSTANT,
     FIRST_LENGTH,
+    SKIP_ADVANCE,
+    SKIP_END_OF_BLOCK,
+    SKIP_WINDOW,
+    SKIPS,
     WINDOW,
     make_single_step,
     read_code,
@@ -37,14 +42,15 @@ from tfbridge.images.codecs.jpeg_kernels.huffman import (
 
 Shorts = NDArray[np.int16]
 
-# The columns for each block of an MCU. In the output, the coefficients of that block of MCU number
-# n start at `OUT_START` + n * `OUT_STRIDE`.
+# The columns for each block of an MCU. A table is given by its start. In the output, the coefficients
+# of that block of MCU number n start at `OUT_START` + n * `OUT_STRIDE`.
 COMPONENT, DC_TABLE, AC_TABLE, OUT_START, OUT_STRIDE = range(5)
 BLOCK_COLUMNS = 5
 # The fields of a cursor: the number of the next MCU, and its position.
 NEXT_MCU, NEXT_POSITION = range(2)
 
 OVERRUN = 64 * 4 + 64  # More than the bytes that one block can read.
+_LOOKAHEAD_BYTES = 8  # The bit reader loads up to so many bytes beyond its position.
 _DAMAGED = -1
 _LAST_COEFFICIENT = 63
 _RST0 = 0xD0  # The first of the eight restart markers, which are used in turn.
@@ -55,8 +61,8 @@ class Scan(NamedTuple):
     """What is needed to decode a scan."""
 
     data: Bytes  # From `unstuff`, with `OVERRUN` bytes of room after it.
-    tables: Ints  # A row for each of `huffman`'s tables.
-    blocks: Ints  # A row for each block of an MCU.
+    tables: Ints  # Those of `huffman`, end to end.
+    blocks: Ints  # A row for each block of an MCU, end to end.
     dc_values: Ints  # Each component's latest DC coefficient.
     offsets: NDArray[np.uint32]  # From a zigzag index to its offset in a block's output, or 0.
 
@@ -119,52 +125,67 @@ def _seek(data: Bytes, position: int) -> tuple[u64, int, int]:
 
 
 @helper(inline=True)
-def _read_dc_difference(table: Ints, word: u64) -> tuple[int, int]:
-    """Return the length and the value of the DC difference atop `word`, or a length of 0."""
-    code_length, value_length = read_code(table, word)
-    # Two shifts to the right, because one of 64 bits would be undefined.
-    value = int(i64(((word << u64(code_length)) >> u64(1)) >> u64(63 - value_length)))
-    is_negative = int(value < ((1 << value_length) >> 1))  # Its first bit is clear.
-    return code_length + value_length, value - ((1 << value_length) - 1) * is_negative
-
-
-@helper(inline=True)
 def _top_bits(word: u64, length: int) -> int:
     """Return the top `length` bits of a word. Only the low six bits of `length` count."""
     return int(i64(word >> u64(-length & 63)))
+
+
+@helper(inline=True)
+def _read_step_slowly(tables: Ints, table: u64, word: u64) -> int:
+    """Return the step for just the coefficient atop `word`, or 0 if no code is there."""
+    length, symbol = read_code(tables[table:], word)
+    return make_single_step(length, symbol, word) if length else 0
+
+
+@helper(inline=True)
+def _read_dc_step(tables: Ints, table: u64, word: u64) -> int:
+    """Return the step for the DC difference atop `word`, or 0 if no code is there."""
+    step = int(tables[table + (word >> u64(64 - DC_WINDOW))])
+    return step if step else _read_step_slowly(tables, table, word)
+
+
+@helper(inline=True)
+def _last_value(word: u64, step: int) -> int:
+    """Return the last coefficient of a step, in the low 16 bits."""
+    return _top_bits(word, step) + (step >> CONSTANT)
 
 
 @helper()
 def _skip_mcus(scan: Scan, position: int, end: int, count: int) -> int:
     """Skip `count` MCUs, and return the position after them, or `_DAMAGED`.
 
-    It must still decode every code, and add up the DC differences.
+    It must still find every code, and add up the DC differences.
     """
     data, tables, blocks, dc_values, _ = scan
+    skips = tables.view(np.uint16)
+    last_byte = (end >> 3) + _LOOKAHEAD_BYTES
     word, num_bits, next_byte = _seek(data, position)
     for _ in range(count):
-        for block in range(len(blocks)):
+        for block in range(0, len(blocks), BLOCK_COLUMNS):
+            step = _read_dc_step(tables, u64(blocks[u64(block + DC_TABLE)]), word)
             word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
-            length, difference = _read_dc_difference(tables[u64(blocks[block, DC_TABLE])], word)
-            if length == 0 or 8 * next_byte - num_bits > end:
+            if step == 0 or next_byte > last_byte:
                 return _DAMAGED
-            dc_values[u64(blocks[block, COMPONENT])] += difference
-            word <<= u64(length)
-            num_bits -= length
+            dc_values[u64(blocks[u64(block + COMPONENT)])] += _last_value(word, step)
+            word <<= u64(step & 63)
+            num_bits -= step & 0xFF
 
-            table = tables[u64(blocks[block, AC_TABLE])]
+            table = u64(blocks[u64(block + AC_TABLE)])
+            first_skip = u64(4) * table + u64(SKIPS)
             index = 0
             while index < _LAST_COEFFICIENT:
-                step = table[word >> u64(64 - WINDOW)]
+                skip = int(i64(skips[first_skip + (word >> u64(64 - SKIP_WINDOW))]))
                 word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
-                if index + ((step >> FIRST_ADVANCE) & 0xFF) >= _LAST_COEFFICIENT:
-                    length, symbol = read_code(table, word)
-                    if length == 0:
+                next_index = index + (skip >> SKIP_ADVANCE)
+                # The skip is unknown, or some of its codes would be the next block's.
+                if next_index & ~SKIP_END_OF_BLOCK >= _LAST_COEFFICIENT:
+                    skip = _read_step_slowly(tables, table, word)
+                    if skip == 0:
                         return _DAMAGED
-                    step = make_single_step(length, symbol, word)
-                index += (step >> ADVANCE) & 0xFF
-                word <<= u64(step & 63)
-                num_bits -= step & 0xFF
+                    next_index = index + ((skip >> ADVANCE) & 0xFF)
+                index = next_index
+                word <<= u64(skip & 63)
+                num_bits -= skip & 63
     new_position = 8 * next_byte - num_bits
     return new_position if new_position <= end else _DAMAGED
 
@@ -176,44 +197,45 @@ def _decode_mcus(scan: Scan, position: int, end: int, first: int, count: int, ou
     Return the position after them, or `_DAMAGED`.
     """
     data, tables, blocks, dc_values, offsets = scan
+    last_byte = (end >> 3) + _LOOKAHEAD_BYTES
     word, num_bits, next_byte = _seek(data, position)
     for mcu in range(first, first + count):
-        for block in range(len(blocks)):
+        for block in range(0, len(blocks), BLOCK_COLUMNS):
+            # Enough bits are always left to look up a step while more are loaded.
+            step = _read_dc_step(tables, u64(blocks[u64(block + DC_TABLE)]), word)
             word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
-            length, difference = _read_dc_difference(tables[u64(blocks[block, DC_TABLE])], word)
-            if length == 0 or 8 * next_byte - num_bits > end:
+            if step == 0 or next_byte > last_byte:
                 return _DAMAGED
-            dc_values[u64(blocks[block, COMPONENT])] += difference
-            word <<= u64(length)
-            num_bits -= length
+            component = u64(blocks[u64(block + COMPONENT)])
+            dc_values[component] += _last_value(word, step)
+            word <<= u64(step & 63)
+            num_bits -= step & 0xFF
 
-            table = tables[u64(blocks[block, AC_TABLE])]
+            table = u64(blocks[u64(block + AC_TABLE)])
+            start = u64(blocks[u64(block + OUT_START)] + mcu * blocks[u64(block + OUT_STRIDE)])
             index = 0  # That of the latest coefficient, in zigzag order.
-            coefficients = out[u64(blocks[block, OUT_START] + mcu * blocks[block, OUT_STRIDE]) :]
             while index < _LAST_COEFFICIENT:
-                # Enough bits are left to look up the step while more are loaded.
-                step = table[word >> u64(64 - WINDOW)]
+                step = tables[table + (word >> u64(64 - WINDOW))]
                 word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
                 first_index = index + ((step >> FIRST_ADVANCE) & 0xFF)
                 # The step is unknown, or its second code would be the next block's.
                 if first_index >= _LAST_COEFFICIENT:
-                    length, symbol = read_code(table, word)
-                    if length == 0:
+                    step = _read_step_slowly(tables, table, word)
+                    if step == 0:
                         return _DAMAGED
-                    step = make_single_step(length, symbol, word)
-                    first_index = index + (symbol >> 4) + 1
+                    first_index = index + ((step >> FIRST_ADVANCE) & 0xFF)
                 index += (step >> ADVANCE) & 0xFF
                 # Storing as int16 drops the fields above each constant.
                 first_value = _top_bits(word, step >> FIRST_LENGTH) + (step >> FIRST_CONSTANT)
-                coefficients[offsets[u64(first_index)]] = first_value
-                coefficients[offsets[u64(index)]] = _top_bits(word, step) + (step >> CONSTANT)
+                out[start + offsets[u64(first_index)]] = first_value
+                out[start + offsets[u64(index)]] = _last_value(word, step)
                 word <<= u64(step & 63)
                 num_bits -= step & 0xFF
             # One comparison for 64 <= index < END_OF_BLOCK: a coefficient was outside the block.
             if u64(index - 64) < u64(END_OF_BLOCK - 64):
                 return _DAMAGED
             # Last, because whatever has an index past 63 is written here too.
-            coefficients[0] = dc_values[u64(blocks[block, COMPONENT])]
+            out[start] = dc_values[component]
     new_position = 8 * next_byte - num_bits
     return new_position if new_position <= end else _DAMAGED
 
