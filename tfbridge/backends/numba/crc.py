@@ -11,7 +11,7 @@ from collections.abc import Callable
 import google_crc32c
 import numba
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
 from numba.core.typing import Signature

@@ -4,11 +4,14 @@ It computes only the pixels that it keeps, and equals `reference` bit for bit. R
 an output blends two source columns, its taps, and then two such rows. A crop spec is a row of
 `CropSpec` fields. The inner loops are unchecked so that they vectorise, and the kernel validates
 the spec and the output before entering them.
+
+A group of 8 output pixels has 24 slots, which fill three vectors. Their order depends on the
+output's layout, so that the vectors can be stored with no further shuffling.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32 as f32
@@ -17,11 +20,11 @@ from numpy.typing import NDArray
 from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask
 from tfbridge.backends.numba.jit import helper, helpers_in, kernel
 from tfbridge.backends.numba.primitives.calls import seconds
-from tfbridge.backends.numba.primitives.shuffles import load_pairs, store_interleaved
-from tfbridge.backends.numba.primitives.vectors import LANES, Vector, load, store
+from tfbridge.backends.numba.primitives.shuffles import load_pairs, spread_colours, store_halves
+from tfbridge.backends.numba.primitives.vectors import LANES, cast, load, store
 from tfbridge.host.counters import TRANSFORM, count_as
 from tfbridge.images import philox
-from tfbridge.images.augment.kernels.channels import Image, split_floats
+from tfbridge.images.augment.kernels.channels import Image, split
 from tfbridge.images.codecs.jpeg_kernels import decoder
 from tfbridge.images.imagenet import crop_sampler
 from tfbridge.images.imagenet.protocols import PixelFormat
@@ -34,6 +37,14 @@ _TOP, _LEFT, _BOTTOM, _RIGHT = range(4)  # The columns of an area.
 _EXPONENT_BIAS_DIFFERENCE = 0x38000000
 _SMALLEST_NORMAL_FLOAT16 = 0x38800000
 _ONE_HALF = 0x3F000000
+
+# For each slot of a group, 3 times its pixel plus its channel: if interleaved, and if planar.
+_SLOT_VALUES = np.array(
+    [
+        np.arange(3 * LANES).reshape(2, 3, LANES // 2).transpose(1, 0, 2).ravel(),
+        np.arange(3 * LANES).reshape(LANES, 3).T.ravel(),
+    ]
+)
 
 _USES = [
     "backends/numba/primitives/pointers",
@@ -90,69 +101,54 @@ def _compute_taps(index: int, size: int, resized_size: int) -> tuple[int, int, f
     return min(int(low), high), high, position - low
 
 
+class _Columns(NamedTuple):
+    """How each value of a row is made. The taps of an output column are a pair of neighbours."""
+
+    pair_starts: NDArray[np.uint32]  # For each column.
+    is_flipped: bool
+    planar: bool
+    weights: Floats  # For each slot: that of the right tap, or of the left one if flipped.
+    means: Floats  # For each slot of a group.
+    stds: Floats
+
+
 @helper()
-def _resize_row(
-    pixels: Image,
-    row_start: int,
-    pair_columns: NDArray[np.uint32],
-    is_flipped: bool,
-    weights: Floats,
-    out: Floats,
-    out_start: int,
-) -> None:
-    """Resize a row of pixels horizontally, into a vector for each channel in turn.
-
-    An output's taps are the pair of neighbours that starts at its `pair_columns`. The weight is
-    that of the right one, or of the left one if the image is flipped.
-    """
-    for x in range(0, len(pair_columns), LANES):
-        first, second = load_pairs(pixels, row_start, pair_columns, x)
-        if is_flipped:
+def _resize_row(pixels: Image, row_start: int, columns: _Columns, out: Floats) -> None:
+    """Resize a row of pixels horizontally, into slots."""
+    for x in range(0, len(columns.pair_starts), LANES):
+        first, second = load_pairs(pixels, row_start, columns.pair_starts, x)
+        if columns.is_flipped:
             first, second = second, first
-        firsts = split_floats(first)
-        others = split_floats(second)
-        weight = load(weights, x)
-        for channel in range(3):
-            value = firsts[channel] + (others[channel] - firsts[channel]) * weight
-            store(out, out_start + 3 * x + channel * LANES, value)
-
-
-@helper(inline=True)
-def _blend(rows: Floats, above: int, below: int, weight: f32) -> Vector:
-    upper = load(rows, above)
-    blended: Vector = upper + (load(rows, below) - upper) * weight
-    return blended
+        if columns.planar:
+            near = split(first)
+            far = split(second)
+        else:
+            near = spread_colours(first)
+            far = spread_colours(second)
+        for part in range(3):
+            slot = 3 * x + part * LANES
+            difference = cast(far[part] - near[part], f32)
+            store(out, slot, cast(near[part], f32) + difference * load(columns.weights, slot))
 
 
 @helper()
 def _blend_and_normalise(
-    rows: Floats,
-    above: int,
-    below: int,
-    weight: f32,
-    mean: Floats,
-    std: Floats,
-    plane_stride: int,
-    out: Floats,
+    above: Floats, below: Floats, weight: f32, columns: _Columns, plane_size: int, out: Floats
 ) -> None:
-    """Blend and normalise two rows from `_resize_row`, which each fill half of `rows`.
-
-    The channels are written `plane_stride` apart, or interleaved if that is 0.
-    """
-    red_mean, green_mean, blue_mean = mean[0], mean[1], mean[2]
-    red_std, green_std, blue_std = std[0], std[1], std[2]
-    for x in range(0, len(rows) // 6, LANES):
-        upper = above + 3 * x
-        lower = below + 3 * x
-        red = (_blend(rows, upper, lower, weight) - red_mean) / red_std
-        green = (_blend(rows, upper + LANES, lower + LANES, weight) - green_mean) / green_std
-        blue = (_blend(rows, upper + 2 * LANES, lower + 2 * LANES, weight) - blue_mean) / blue_std
-        if plane_stride:
-            store(out, x, red)
-            store(out, plane_stride + x, green)
-            store(out, 2 * plane_stride + x, blue)
-        else:
-            store_interleaved(out, 3 * x, (red, green, blue))
+    """Blend and normalise two rows of slots. If planar, the channels go `plane_size` apart."""
+    if columns.planar:
+        pixel_stride, part_stride, half_stride = 1, plane_size, LANES // 2
+    else:
+        pixel_stride, part_stride, half_stride = 3, LANES // 2, 3 * LANES // 2
+    for x in range(0, len(columns.pair_starts), LANES):
+        for part in range(3):
+            slot = 3 * x + part * LANES
+            upper = load(above, slot)
+            blended = upper + (load(below, slot) - upper) * weight
+            values = (blended - load(columns.means, part * LANES)) / load(
+                columns.stds, part * LANES
+            )
+            store_halves(out, x * pixel_stride + part * part_stride, half_stride, values)
 
 
 @helper()
@@ -202,6 +198,74 @@ def _encode_row(row: Floats, side: int, planar: bool, encoding: int, out: Bytes,
         _encode_line(row[start : start + side], encoding, out, channel * side + y)
 
 
+@helper(allocates=True)
+def _plan_columns(
+    spec: Ints, stride: int, side: int, planar: bool, mean: Floats, std: Floats
+) -> _Columns:
+    """Find the taps of each output column, in an image that is `stride` pixels wide."""
+    _, left, _, width, flip, _, resized_width, _, keep_left = spec
+    is_flipped = flip != 0
+    padded_side = -(-side // LANES) * LANES
+    pair_starts = np.zeros(padded_side, np.uint32)
+    column_weights = np.zeros(padded_side, f32)
+    for x in range(side):
+        low, high, weight = _compute_taps(keep_left + x, width, resized_width)
+        near = left + (width - 1 - low if is_flipped else low)
+        far = left + (width - 1 - high if is_flipped else high)
+        if min(near, far) < 0 or max(near, far) >= stride:
+            raise IndexError("the crop does not fit the image")
+        pair_start = min(max(near - is_flipped, 0), stride - 2)
+        pair_starts[x] = pair_start
+        if pair_start != near - is_flipped:  # At the image's edge, the only tap is the other one.
+            column_weights[x] = 1
+        elif near != far:
+            column_weights[x] = weight
+
+    weights = np.empty(3 * padded_side, f32)
+    means = np.empty(3 * LANES, f32)
+    stds = np.empty(3 * LANES, f32)
+    for slot in range(3 * LANES):
+        column, channel = divmod(_SLOT_VALUES[int(planar), slot], 3)
+        means[slot] = mean[channel]
+        stds[slot] = std[channel]
+        for x in range(0, padded_side, LANES):
+            weights[3 * x + slot] = column_weights[x + column]
+    return _Columns(pair_starts, is_flipped, planar, weights, means, stds)
+
+
+@helper()
+def _render_rows(
+    pixels: Image,
+    stride: int,
+    spec: Ints,
+    columns: _Columns,
+    side: int,
+    encoding: int,
+    scratch: Floats,
+    out: Bytes,
+) -> None:
+    """Write every row of the output. `scratch` has three rows of slots."""
+    top, _, height, _, _, resized_height, _, keep_top, _ = spec
+    padded_side = len(columns.pair_starts)
+    out_floats = out[: len(out) // 4 * 4].view(f32)
+    row_stride = side if columns.planar else 3 * side
+    # Source row r, once resized, stays in row r % 2 of `scratch`, for the next output row to use.
+    next_row = 0
+    for y in range(side):
+        low, high, weight = _compute_taps(keep_top + y, height, resized_height)
+        for row in range(max(low, next_row), high + 1):
+            _resize_row(pixels, (top + row) * stride, columns, scratch[row & 1])
+        next_row = high + 1
+        above = scratch[low & 1]
+        below = scratch[high & 1]
+        if encoding == _FLOAT32 and side == padded_side:
+            line = out_floats[y * row_stride :]
+            _blend_and_normalise(above, below, weight, columns, side * side, line)
+        else:
+            _blend_and_normalise(above, below, weight, columns, padded_side, scratch[2])
+            _encode_row(scratch[2], side, columns.planar, encoding, out, y)
+
+
 @kernel(
     "(uint8[:, :, ::1], int64[::1], int64, boolean, int64, float32[::1], float32[::1], "
     "uint8[:, :, ::1])",
@@ -218,7 +282,7 @@ def _render(
     output: Bytes,
 ) -> None:
     out = output.reshape(output.size)
-    top, left, height, width, flip, resized_height, resized_width, keep_top, keep_left = spec
+    top, _, height, width, _, resized_height, resized_width, keep_top, keep_left = spec
     if encoding == _FLOAT32:
         item_size = 4
     elif encoding == _UINT8:
@@ -241,58 +305,9 @@ def _render(
         raise IndexError("the crop does not fit the image or the output")
     pixels = image.reshape(image.size).view(np.int32)
     stride = image.shape[1]
-
-    # Find each output column's taps, in the form that `_resize_row` takes.
-    padded_side = -(-side // LANES) * LANES
-    pair_columns = np.zeros(padded_side, np.uint32)
-    x_weights = np.zeros(padded_side, f32)
-    is_flipped = flip != 0
-    for x in range(side):
-        low, high, x_weight = _compute_taps(keep_left + x, width, resized_width)
-        first_tap = left + (width - 1 - low if is_flipped else low)
-        second_tap = left + (width - 1 - high if is_flipped else high)
-        if min(first_tap, second_tap) < 0 or max(first_tap, second_tap) >= stride:
-            raise IndexError("the crop does not fit the image")
-        wanted_column = first_tap - is_flipped
-        pair_column = min(max(wanted_column, 0), stride - 2)
-        pair_columns[x] = pair_column
-        if pair_column != wanted_column:  # At the image's edge, the only tap is the pair's other.
-            x_weights[x] = 1
-        elif first_tap != second_tap:
-            x_weights[x] = x_weight
-
-    # Source row r, once resized, stays in half r % 2 of this, for the next output row to use again.
-    row_size = 3 * padded_side
-    resized_rows = np.empty(2 * row_size, f32)
-    row_in_half = np.full(2, -1)
-    line = np.empty(row_size, f32)
-    out_floats = out[: len(out) // 4 * 4].view(f32)
-    writes_directly = encoding == _FLOAT32 and side == padded_side
-    plane_stride = 0
-    if planar:
-        plane_stride = side * side if writes_directly else padded_side
-    for y in range(side):
-        low, high, y_weight = _compute_taps(keep_top + y, height, resized_height)
-        for row in range(low, high + 1):
-            half = row & 1
-            if row_in_half[half] != row:
-                row_in_half[half] = row
-                start = (top + row) * stride
-                _resize_row(
-                    pixels,
-                    start,
-                    pair_columns,
-                    is_flipped,
-                    x_weights,
-                    resized_rows,
-                    half * row_size,
-                )
-        above = (low & 1) * row_size
-        below = (high & 1) * row_size
-        target = out_floats[y * (side if planar else row_size) :] if writes_directly else line
-        _blend_and_normalise(resized_rows, above, below, y_weight, mean, std, plane_stride, target)
-        if not writes_directly:
-            _encode_row(line, side, planar, encoding, out, y)
+    columns = _plan_columns(spec, stride, side, planar, mean, std)
+    scratch = np.empty((3, len(columns.weights)), f32)
+    _render_rows(pixels, stride, spec, columns, side, encoding, scratch, out)
 
 
 @kernel(

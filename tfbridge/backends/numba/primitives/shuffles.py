@@ -27,6 +27,8 @@ from tfbridge.backends.numba.primitives.vectors import (
 _INT8 = ir.IntType(8)
 _INT32 = ir.IntType(32)
 _INT32_LANES = ir.VectorType(_INT32, LANES)
+# Where each lane's pair is loaded to, so that no number has to cross the middle of a register.
+_PAIR_PLACES = 0, 1, 4, 5, 2, 3, 6, 7
 
 
 @vector_intrinsic
@@ -43,16 +45,16 @@ def load_pairs(
         source, base_index, offset_array, first_offset = values
         pair_type = ir.IntType(2 * array.dtype.bitwidth)  # One load gets both elements.
         pairs = ir.VectorType(pair_type, LANES)(None)
-        for lane in range(LANES):
+        for lane, place in enumerate(_PAIR_PLACES):
             number = builder.add(first_offset, first_offset.type(lane))
             offset = builder.load(pointer_to(context, builder, offsets, offset_array, number, 1))
             index = builder.add(base_index, builder.zext(offset, base_index.type))
             pointer = pointer_to(context, builder, array, source, index, 2)
             pair = builder.load(builder.bitcast(pointer, pair_type.as_pointer()), align=1)
-            pairs = builder.insert_element(pairs, pair, _INT32(lane))
+            pairs = builder.insert_element(pairs, pair, _INT32(place))
         elements = builder.bitcast(pairs, context.get_value_type(Vector(array.dtype, 2 * LANES)))
-        lefts = shuffle(builder, elements, elements, list(range(0, 2 * LANES, 2)))
-        rights = shuffle(builder, elements, elements, list(range(1, 2 * LANES, 2)))
+        lefts = shuffle(builder, elements, elements, [2 * place for place in _PAIR_PLACES])
+        rights = shuffle(builder, elements, elements, [2 * place + 1 for place in _PAIR_PLACES])
         return context.make_tuple(builder, result, [lefts, rights])
 
     return result, build
@@ -163,18 +165,42 @@ def load_columns(
 
 
 @vector_intrinsic
-def store_interleaved(
-    array: types.Array, index: types.Integer, channels: types.UniTuple
-) -> Definition:
-    """Write a lane of each of three vectors in turn into `array`, from `index` on."""
-    lanes = [channel * LANES + lane for lane in range(LANES) for channel in range(3)]
+def spread_colours(pixels: Vector) -> Definition:
+    """Return three vectors of int32 with the three low bytes of each int32 lane, in their order.
 
-    def build(context: Context, builder: IRBuilder, out: Value, start: Value, data: Value) -> Value:
-        first, second, third = cgutils.unpack_tuple(builder, data)
-        first_two = shuffle(builder, first, second, list(range(2 * LANES)))
-        third_twice = shuffle(builder, third, third, list(range(2 * LANES)))
-        pointer = vector_pointer(context, builder, array, out, start, len(lanes))
-        builder.store(shuffle(builder, first_two, third_twice, lanes), pointer, align=1)
+    No number crosses the middle of a register: the first halves of the three have the bytes of the
+    first four lanes, and their second halves those of the others.
+    """
+    result = types.UniTuple(pixels, 3)
+    colour_bytes = [byte for byte in range(4 * LANES) if byte % 4 != 3]
+    zero = 4 * LANES
+
+    def build(context: Context, builder: IRBuilder, value: Value) -> Value:
+        all_bytes = builder.bitcast(value, ir.VectorType(_INT8, 4 * LANES))
+        vectors = []
+        for start in 0, 4, 8:
+            kept = colour_bytes[start : start + 4] + colour_bytes[start + 12 : start + 16]
+            lanes = [lane for byte in kept for lane in (byte, zero, zero, zero)]
+            spread = shuffle(builder, all_bytes, all_bytes.type(None), lanes)
+            vectors.append(builder.bitcast(spread, value.type))
+        return context.make_tuple(builder, result, vectors)
+
+    return result, build
+
+
+@vector_intrinsic
+def store_halves(
+    array: types.Array, index: types.Integer, distance: types.Integer, vector: Vector
+) -> Definition:
+    """Write a vector's first half from `index` on, and its second half `distance` further."""
+    half = vector.count // 2
+
+    def build(context: Context, builder: IRBuilder, *values: Value) -> Value:
+        out, start, gap, data = values
+        for first_lane, position in (0, start), (half, builder.add(start, gap)):
+            part = shuffle(builder, data, data, list(range(first_lane, first_lane + half)))
+            pointer = vector_pointer(context, builder, array, out, position, half)
+            builder.store(part, pointer, align=1)
         return context.get_dummy_value()
 
     return types.void, build

@@ -7,14 +7,16 @@ function may read and write up to `WIDE` samples past a row's end.
 
 from __future__ import annotations
 
-import numpy as np
-
 from tfbridge.backends.numba.jit import helper
-from tfbridge.backends.numba.primitives.shuffles import interleave
+from tfbridge.backends.numba.primitives.shuffles import (
+    interleave,
+    join_halves,
+    pair_up,
+    weigh_pairs,
+)
 from tfbridge.backends.numba.primitives.vectors import (
     WIDE,
     Vector,
-    cast,
     load_wide,
     maximum,
     minimum,
@@ -70,6 +72,12 @@ def _clamp(values: Vector) -> Vector:
     return clamped
 
 
+@helper(inline=True)
+def _green_part(chroma_pairs: Vector) -> Vector:
+    rounded: Vector = weigh_pairs(chroma_pairs, _GREEN_FROM_CB, _GREEN_FROM_CR) + (1 << 15)
+    return rounded >> 16
+
+
 @helper()
 def write_colour(
     memory: Shorts, rows: tuple[int, int, int], width: int, out: Shorts, start: int
@@ -83,9 +91,8 @@ def write_colour(
         # Doubling the chroma keeps one more bit of the product, with which to round it.
         red = luma + cr + ((multiply_high(cr + cr, _RED_FROM_CR) + 1) >> 1)
         blue = luma + cb + cb + ((multiply_high(cb + cb, _BLUE_FROM_CB) + 1) >> 1)
-        fraction = cast(cb, np.int32) * _GREEN_FROM_CB + cast(cr, np.int32) * _GREEN_FROM_CR
-        rounded = fraction + (1 << 15)
-        green = luma - cr + cast(rounded >> 16, np.int16)
+        low_pairs, high_pairs = pair_up(cb, cr)
+        green = luma - cr + join_halves(_green_part(low_pairs), _green_part(high_pairs))
         red_and_green = _clamp(red) | (_clamp(green) << 8)
         store(out, start + 2 * x, interleave(red_and_green, _clamp(blue) | _OPAQUE))
 

@@ -210,7 +210,10 @@ def _range_bits(rows: Vectors) -> Vector:
 
 @helper(inline=True)
 def _load_row(memory: Shorts, strip: Strip, x: int, row: int) -> Vector:
-    coefficients = load_wide(memory, strip.coefficients + row * strip.stride + x)
+    """Return a dequantised row, and leave zeros for the next strip's coefficients to be put in."""
+    position = strip.coefficients + row * strip.stride + x
+    coefficients = load_wide(memory, position)
+    store(memory, position, coefficients & 0)
     dequantised: Vector = coefficients * load_wide(memory, strip.multipliers + row * WIDE)
     return dequantised
 

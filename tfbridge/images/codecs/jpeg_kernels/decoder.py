@@ -288,8 +288,8 @@ def decode_area(data: Bytes, area: Ints, is_fast: bool, memory: Memory) -> Pixel
     strips = shorts[strips_start:strips_end]
     out = pixels.view(np.int16)
     next_y = top
+    _clear(strips)  # From here on, the inverse DCT clears what it has read.
     for mcu_row in range(grid.first_row, grid.stop_row):
-        _clear(strips)
         first_mcu = mcu_row * mcus_per_row + grid.first_column
         is_intact = scan.read_mcus(
             state, interval_starts, mcus_per_interval, cursor, first_mcu, grid.num_columns, strips

@@ -214,9 +214,9 @@ def _decode_mcus(scan: Scan, position: int, end: int, first: int, count: int, ou
             table = u64(blocks[u64(block + AC_TABLE)])
             start = u64(blocks[u64(block + OUT_START)] + mcu * blocks[u64(block + OUT_STRIDE)])
             index = 0  # That of the latest coefficient, in zigzag order.
+            step = tables[table + (word >> u64(64 - WINDOW))]
+            word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
             while index < _LAST_COEFFICIENT:
-                step = tables[table + (word >> u64(64 - WINDOW))]
-                word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
                 first_index = index + ((step >> FIRST_ADVANCE) & 0xFF)
                 # The step is unknown, or its second code would be the next block's.
                 if first_index >= _LAST_COEFFICIENT:
@@ -227,10 +227,16 @@ def _decode_mcus(scan: Scan, position: int, end: int, first: int, count: int, ou
                 index += (step >> ADVANCE) & 0xFF
                 # Storing as int16 drops the fields above each constant.
                 first_value = _top_bits(word, step >> FIRST_LENGTH) + (step >> FIRST_CONSTANT)
-                out[start + offsets[u64(first_index)]] = first_value
-                out[start + offsets[u64(index)]] = _last_value(word, step)
+                last_value = _last_value(word, step)
                 word <<= u64(step & 63)
                 num_bits -= step & 0xFF
+                # The next step is looked up before the stores, as all else waits for it.
+                step = tables[table + (word >> u64(64 - WINDOW))]
+                word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
+                first_offset = offsets[u64(first_index)]
+                last_offset = offsets[u64(index)]
+                out[start + first_offset] = first_value
+                out[start + last_offset] = last_value
             # One comparison for 64 <= index < END_OF_BLOCK: a coefficient was outside the block.
             if u64(index - 64) < u64(END_OF_BLOCK - 64):
                 return _DAMAGED
