@@ -91,8 +91,8 @@ def dataset_in(named: NamedObject) -> PlannedDataset:
     dataset = getattr(named.value, "dataset", named.value)
     if not isinstance(dataset, PlannedDataset):
         raise ArgumentError(
-            f"{named.name} has the type {type(dataset).__name__}. Name a TFRecordShards, TFDSDataset, "
-            "Frames or Mix, a loader of one, or a function that returns one."
+            f"{named.name} has the type {type(dataset).__name__}. Name a TFRecordShards, "
+            "TFDSDataset, Frames or Mix, a loader of one, or a function that returns one."
         )
     if not dataset.num_records:
         raise InputError(f"{named.name} holds no records")

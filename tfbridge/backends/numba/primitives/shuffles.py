@@ -61,6 +61,25 @@ def load_pairs(
 
 
 @vector_intrinsic
+def look_up_channel(table: types.Array, pixels: types.Array, first: types.Integer) -> Definition:
+    """Return the table's entry for every fourth byte of `pixels`, from `first` on."""
+    result = Vector(table.dtype)
+
+    def build(context: Context, builder: IRBuilder, *values: Value) -> Value:
+        entries, source, start = values
+        found = context.get_value_type(result)(None)
+        for lane in range(LANES):
+            position = builder.add(start, start.type(4 * lane))
+            byte = builder.load(pointer_to(context, builder, pixels, source, position, 1))
+            index = builder.zext(byte, start.type)
+            entry = builder.load(pointer_to(context, builder, table, entries, index, 1))
+            found = builder.insert_element(found, entry, _INT32(lane))
+        return found
+
+    return result, build
+
+
+@vector_intrinsic
 def interleave(first: Vector, second: Vector) -> Definition:
     """Return a vector twice as long, with a lane of each in turn."""
     lanes = []

@@ -26,6 +26,7 @@ from tfbridge.backends.numba.primitives.pointers import pointer_to
 
 LANES = 8
 WIDE = 16  # The lanes of a vector of int16.
+BYTE_LANES = 32  # And of a vector of bytes.
 _INT8 = ir.IntType(8)
 _INT32 = ir.IntType(32)
 
@@ -266,6 +267,7 @@ def _make_loader(count: int) -> Any:
 
 load = _make_loader(LANES)
 load_wide = _make_loader(WIDE)
+load_bytes = _make_loader(BYTE_LANES)
 
 
 @vector_intrinsic

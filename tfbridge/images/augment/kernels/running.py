@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 from tfbridge.arrays import Array, Bytes, Ints, Mask
 from tfbridge.backends.numba.jit import callback, helper, helpers_in, kernel
 from tfbridge.backends.numba.primitives.calls import seconds
-from tfbridge.backends.numba.primitives.vectors import LANES
+from tfbridge.backends.numba.primitives.shuffles import look_up_channel
+from tfbridge.backends.numba.primitives.vectors import LANES, cast, store
 from tfbridge.images import philox
 from tfbridge.images.augment.drawing import geometry, interpreter, sampling
 from tfbridge.images.augment.drawing import operations as op
@@ -127,26 +128,20 @@ def _look_up_levels(
 ) -> None:
     """Write the output value of each level of the image."""
     image_bytes = image.view(np.uint8)
-    red_table = tables[0, 0]
-    if tables.shape[1] == 1:
-        for i in range(num_pixels):
-            out[i] = red_table[image_bytes[4 * i]]
+    if planar or tables.shape[1] == 1:
+        num_in_vectors = num_pixels // LANES * LANES
+        for channel in range(tables.shape[1]):
+            table = tables[0, channel]
+            plane = out[channel * num_pixels :]
+            for i in range(0, num_in_vectors, LANES):
+                values = look_up_channel(table, image_bytes, 4 * i + channel)
+                store(plane, i, cast(values, out.dtype.type))
+            for i in range(num_in_vectors, num_pixels):
+                plane[i] = table[image_bytes[4 * i + channel]]
         return
-    green_table = tables[0, 1]
-    blue_table = tables[0, 2]
-    # Indexes are unsigned, so that Numba does not test them for being negative.
-    if planar:
-        pixel_stride = u64(1)
-        channel_stride = u64(num_pixels)
-    else:
-        pixel_stride = u64(3)
-        channel_stride = u64(1)
     for i in range(num_pixels):
-        source = u64(4 * i)
-        target = u64(i) * pixel_stride
-        out[target] = red_table[image_bytes[source]]
-        out[target + channel_stride] = green_table[image_bytes[source + u64(1)]]
-        out[target + channel_stride + channel_stride] = blue_table[image_bytes[source + u64(2)]]
+        for channel in range(3):  # Unsigned indexes are not tested for being negative.
+            out[u64(3 * i + channel)] = tables[0, channel, image_bytes[u64(4 * i + channel)]]
 
 
 @helper()
@@ -172,6 +167,7 @@ def _erase(row: Rows, tables: Tables, planar: bool, out: Array) -> None:
     key = int(row[op.KEY])
     top = int(row[op.RECT_START])
     left = int(row[op.RECT_START + 1])
+    num_columns = int(row[op.RECT_SIZE + 1])
     noise_step = int(row[op.IS_PER_PIXEL])  # With 0, all pixels get the noise of the first.
     for channel in range(channels):
         table = tables[int(row[op.TABLE]), channel]
@@ -183,9 +179,13 @@ def _erase(row: Rows, tables: Tables, planar: bool, out: Array) -> None:
             pixel_stride = channels
         for y in range(top, top + int(row[op.RECT_SIZE])):
             first_pixel = y * width + left
-            for i in range(first_pixel, first_pixel + int(row[op.RECT_SIZE + 1])):
-                entry = op.noise_index(key, 3 * i * noise_step + channel)
-                out[u64(channel_start + i * pixel_stride)] = table[entry]
+            line = out[channel_start + first_pixel * pixel_stride :]
+            # Two loops, so that the first is vectorised. It leaves each entry's number in the line.
+            for x in range(num_columns):
+                position = 3 * (first_pixel + x) * noise_step + channel
+                line[u64(x * pixel_stride)] = op.noise_index(key, position)
+            for x in range(num_columns):
+                line[u64(x * pixel_stride)] = table[line[u64(x * pixel_stride)]]
 
 
 @helper()

@@ -24,12 +24,14 @@ from tfbridge.backends.numba.primitives.vectors import (
     LANES,
     Vector,
     bits_of,
+    broadcast,
     bytes_of,
     cast,
     floor,
     load,
+    maximum,
+    minimum,
     store,
-    where,
     word_of,
 )
 from tfbridge.images.augment.drawing import operations as op
@@ -43,6 +45,7 @@ from tfbridge.images.augment.kernels.channels import (
     split,
 )
 
+Matrix = tuple[float, float, float, float, float, float]
 Four = tuple[Vector, Vector, Vector, Vector]  # The neighbours that a cubic needs along an axis.
 
 # Pillow finds nearest pixels in 16.16 fixed point while that is enough.
@@ -50,7 +53,7 @@ _FIXED_ONE = 65536.0
 _MAX_FIXED = 32768.0
 _NEGLIGIBLE_SHIFT = 1e-9
 _BORDER = 2  # How far outside the image a cubic reaches.
-_MAX_OFFSET = (1 << 32) - 1
+_MAX_OFFSET = (1 << 31) - 1
 _CENTRES = np.arange(LANES) + 0.5
 
 
@@ -64,7 +67,7 @@ class _Line(NamedTuple):
 
 
 @helper(inline=True)
-def _matrix(row: Rows) -> tuple[float, float, float, float, float, float]:
+def _matrix(row: Rows) -> Matrix:
     """Return a warp's xx, xy, x0, yx, yy and y0."""
     terms = row[op.MATRIX :]
     return terms[0], terms[1], terms[2], terms[3], terms[4], terms[5]
@@ -125,14 +128,6 @@ def _add_border(image: Image, height: int, width: int, out: Image) -> None:
 
 
 @helper(inline=True)
-def _split_coordinate(source: Vector, is_inside: Vector) -> tuple[Vector, Vector]:
-    """Return the number of the pixel whose centre is before each coordinate, and how far before."""
-    position = where(is_inside, source - 0.5, 0.0)
-    whole = floor(position)
-    return cast(whole, np.int32), position - whole
-
-
-@helper(inline=True)
 def _interpolate(levels: Four, fraction: Vector, is_cubic: bool) -> Vector:
     """Interpolate from the second level to the third. Pillow's cubic for resizing is another.
 
@@ -159,37 +154,69 @@ def _interpolate_channels(
     )
 
 
-@helper()
-def _find_sources(row: Rows, y: int, line: _Line) -> tuple[int, int, bool, bool]:
-    """Fill the corners and fractions of a line.
+@helper(inline=True)
+def _sources(matrix: Matrix, y: int, x: int) -> tuple[Vector, Vector]:
+    """Return the source coordinates of the centres of the pixels from `x` on."""
+    xx, xy, x0, yx, yy, y0 = matrix
+    centres = load(_CENTRES, np.int64(0)) + x
+    return centres * xx + xy * (y + 0.5) + x0, centres * yx + yy * (y + 0.5) + y0
 
-    Return the first and the end of its pixels that come from inside the image, and whether any of
-    them fall between source pixels across and down. Shears and shifts do on one axis only.
+
+@helper(inline=True)
+def _lanes_inside(matrix: Matrix, size: tuple[int, int], y: int, x: int) -> int:
+    """Return a bit for each pixel from `x` on that the line has, and whose source is inside."""
+    height, width = size
+    source_x, source_y = _sources(matrix, y, x)
+    is_inside = (source_x >= 0) & (source_x < width) & (source_y >= 0) & (source_y < height)
+    return bits_of(is_inside) & ((1 << min(width - x, LANES)) - 1)
+
+
+@helper()
+def _span_inside(matrix: Matrix, size: tuple[int, int], y: int) -> tuple[int, int]:
+    """Return the start and the end of the pixels of a line whose sources are inside the image."""
+    _, width = size
+    left = 0
+    while not _lanes_inside(matrix, size, y, left):
+        left += LANES
+        if left >= width:
+            return 0, 0
+    right = (width - 1) // LANES * LANES
+    while not _lanes_inside(matrix, size, y, right):
+        right -= LANES
+    start = left + trailing_zeros(_lanes_inside(matrix, size, y, left))
+    last_lanes = _lanes_inside(matrix, size, y, right)  # Those that are inside are neighbours.
+    return start, right + trailing_zeros(last_lanes) + count_ones(last_lanes)
+
+
+@helper()
+def _find_neighbours(
+    matrix: Matrix, size: tuple[int, int], y: int, span: tuple[int, int], line: _Line
+) -> tuple[bool, bool]:
+    """Fill the corners and fractions for a span of a line.
+
+    Return whether any pixel falls between source pixels across, and down. Shears and shifts do on
+    one axis only.
     """
-    height, width = result_size(row)
-    xx, xy, x0, yx, yy, y0 = _matrix(row)
-    start = width
-    count = 0
-    lanes_across = 0
-    lanes_down = 0
-    for x in range(0, width, LANES):
-        centres = load(_CENTRES, np.int64(0)) + x
-        source_x = centres * xx + xy * (y + 0.5) + x0
-        source_y = centres * yx + yy * (y + 0.5) + y0
-        is_inside = (source_x >= 0) & (source_x < width) & (source_y >= 0) & (source_y < height)
-        inside_lanes = bits_of(is_inside & (centres < width))
-        if inside_lanes and not count:
-            start = x + trailing_zeros(inside_lanes)
-        count += count_ones(inside_lanes)
-        left, across = _split_coordinate(source_x, is_inside)
-        top, down = _split_coordinate(source_y, is_inside)
+    height, width = size
+    stride = width + 2 * _BORDER
+    start, end = span
+    any_across = any_down = broadcast(0.0)
+    for x in range(start, end, LANES):
+        source_x, source_y = _sources(matrix, y, x)
+        source_x = source_x - 0.5
+        source_y = source_y - 0.5
+        left = floor(source_x)
+        top = floor(source_y)
         # The neighbours start one pixel up and left, which the border turns into one further.
-        store(line.corners, x, (top + 1) * (width + 2 * _BORDER) + left + 1)
-        store(line.across, x, across)
-        store(line.down, x, down)
-        lanes_across |= bits_of(across > 0)
-        lanes_down |= bits_of(down > 0)
-    return start, start + count, lanes_across != 0, lanes_down != 0
+        corners = top * stride + left + (stride + 1)
+        # Lanes past the span's end may be anywhere.
+        corners = minimum(maximum(corners, 0), height * stride + width)
+        store(line.corners, x, cast(corners, np.int32))
+        store(line.across, x, source_x - left)
+        store(line.down, x, source_y - top)
+        any_across = maximum(source_x - left, any_across)
+        any_down = maximum(source_y - top, any_down)
+    return bits_of(any_across > 0) != 0, bits_of(any_down > 0) != 0
 
 
 @helper(inline=True)
@@ -251,10 +278,13 @@ def _sample_both_ways(
 @helper(inline=True)
 def _warp_lines(bordered: Image, row: Rows, is_cubic: bool, line: _Line, out: Image) -> None:
     """Warp an image from `_add_border`."""
-    height, width = result_size(row)
+    size = result_size(row)
+    height, width = size
+    matrix = _matrix(row)
     stride = width + 2 * _BORDER
     for y in range(height):
-        start, end, is_across, is_down = _find_sources(row, y, line)
+        start, end = _span_inside(matrix, size, y)
+        is_across, is_down = _find_neighbours(matrix, size, y, (start, end), line)
         pixels = out[y * width :]
         if is_across and is_down:
             _sample_both_ways(bordered, stride, line, (start, end), is_cubic, pixels)
@@ -279,7 +309,7 @@ def warp(image: Image, row: Rows, out: Image) -> bool:
         return False
     bordered = np.empty(bordered_size, np.int32)
     _add_border(image, height, width, bordered)
-    size = width + LANES  # Vectors overrun a line's end, and then find zeros.
+    size = width + LANES  # Vectors overrun a line's end.
     line = _Line(np.zeros(size, np.uint32), np.zeros(size), np.zeros(size), np.zeros(12 * size))
     if row[op.FILTER] == op.BICUBIC:  # Two calls, so that each is compiled for its filter.
         _warp_lines(bordered, row, True, line, out)

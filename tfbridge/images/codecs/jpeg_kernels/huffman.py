@@ -41,10 +41,16 @@ _OFFSETS = _LIMITS + MAX_CODE_BITS + 1
 # - the table as the file has it: the number of codes of each length, and then the symbols.
 _STORED = _OFFSETS + MAX_CODE_BITS + 1
 _SYMBOLS = _STORED + MAX_CODE_BITS
-# - a skip for each window, as uint16. `SKIPS` is the index of the first in a view of that type.
-_SKIPS = _SYMBOLS + MAX_CODES
-SKIPS = 4 * _SKIPS
-TABLE_SIZE = _SKIPS + (1 << SKIP_WINDOW) // 4
+_BYTES = _SYMBOLS + MAX_CODES
+# The rest is bytes, because the next lookup waits for a length, and a byte loads a cycle sooner.
+# These are their indexes in a view of that type:
+# - the number of bits that each step takes;
+STEP_LENGTHS = 8 * _BYTES
+# - the same for each skip;
+SKIP_LENGTHS = STEP_LENGTHS + (1 << WINDOW)
+# - how far each skip goes in zigzag order, or `END_OF_BLOCK` more if the block ends.
+SKIP_ADVANCES = SKIP_LENGTHS + (1 << SKIP_WINDOW)
+TABLE_SIZE = (SKIP_ADVANCES + (1 << SKIP_WINDOW)) // 8
 
 # The fields of a step, by their lowest bits. Its lowest byte is the number of bits that it takes.
 # In a step with one coefficient, that one is both the first and the last.
@@ -61,10 +67,10 @@ _UNKNOWN_STEP = 64 << FIRST_ADVANCE
 _SIXTEEN_ZEROS = 16  # The advance of the one symbol without value bits that ends no block.
 _MAX_DC_BITS = 15
 
-# A skip has the number of bits that it takes and, from this bit on, how far it goes in zigzag order.
-SKIP_ADVANCE = 6
-SKIP_END_OF_BLOCK = 512  # Added to that if the block ends. No window's coefficients go so far.
-_UNKNOWN_SKIP = 64 << SKIP_ADVANCE  # It takes no bits, and seems to leave the block.
+# While it is built, a skip is a uint16: its length and, from this bit on, its advance.
+_SKIP_ADVANCE = 6
+_SKIP_END_OF_BLOCK = 512  # Added to that if the block ends. No window's coefficients go so far.
+_OUTSIDE_BLOCK = 64  # The advance of an unknown skip, which sends the reader to its slow path.
 
 
 @helper(inline=True)
@@ -171,6 +177,9 @@ def _build_steps(table: Ints, single_steps: Ints) -> None:
         if spare_bits and ((step >> ADVANCE) & 0xFF) != END_OF_BLOCK:
             _add_second_coefficients(single_steps, window, spare_bits, table)
         window += 1 << spare_bits
+    lengths = table.view(np.uint8)[STEP_LENGTHS:]
+    for window in range(1 << WINDOW):
+        lengths[window] = table[window] & 0xFF
 
 
 @helper()
@@ -191,6 +200,8 @@ def _build_skips(table: Ints, by_width: NDArray[np.uint16]) -> None:
     of w bits from index 2 ** w on. A skip is that of its first code plus that of the bits after it.
     """
     for width in range(1, SKIP_WINDOW + 1):
+        if width == SKIP_WINDOW - 1:  # It could follow only a run of zeros with a code of one bit.
+            continue
         for length in range(1, width + 1):
             first_code = 2 * table[_LIMITS + length - 1] if length > 1 else 0
             for code in range(first_code, table[_LIMITS + length]):
@@ -198,16 +209,26 @@ def _build_skips(table: Ints, by_width: NDArray[np.uint16]) -> None:
                 advance = (symbol >> 4) + 1
                 spare_bits = max(width - length - (symbol & 15), 0)
                 if not symbol & 15 and advance != _SIXTEEN_ZEROS:
-                    advance = SKIP_END_OF_BLOCK
+                    advance = _SKIP_END_OF_BLOCK
                     spare_bits = 0
-                first = np.uint16(length + (symbol & 15) + (advance << SKIP_ADVANCE))
+                first = np.uint16(length + (symbol & 15) + (advance << _SKIP_ADVANCE))
                 start = ((1 << length) + code) << (width - length)
                 skips = by_width[start : start + (1 << (width - length))]
                 _add_repeated(first, by_width[1 << spare_bits : 2 << spare_bits], skips)
-    skips = table.view(np.uint16)[SKIPS:]
-    widest = by_width[1 << SKIP_WINDOW :]
+    _store_skips(by_width[1 << SKIP_WINDOW :], table.view(np.uint8))
+
+
+@helper()
+def _store_skips(skips: NDArray[np.uint16], table_bytes: Bytes) -> None:
+    """Split skips into their lengths and advances. One of 0 is unknown."""
+    lengths = table_bytes[SKIP_LENGTHS:]
+    advances = table_bytes[SKIP_ADVANCES:]
     for window in range(len(skips)):
-        skips[window] = widest[window] if widest[window] else _UNKNOWN_SKIP
+        skip = skips[window]
+        advance = min((skip >> _SKIP_ADVANCE) & (_SKIP_END_OF_BLOCK - 1), _OUTSIDE_BLOCK)
+        ends_block = skip >= _SKIP_END_OF_BLOCK << _SKIP_ADVANCE
+        lengths[window] = skip & 63
+        advances[window] = advance + END_OF_BLOCK * ends_block if skip else _OUTSIDE_BLOCK
 
 
 @helper(inline=True)

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba.jit import helper
 from tfbridge.backends.numba.primitives.bits import load_big_endian, trailing_zeros
-from tfbridge.backends.numba.primitives.vectors import WIDE, bits_of, load_wide, store
+from tfbridge.backends.numba.primitives.vectors import BYTE_LANES, bits_of, load_bytes, store
 from tfbridge.images.codecs.jpeg_kernels.huffman import (
     ADVANCE,
     CONSTANT,
@@ -31,10 +31,10 @@ from tfbridge.images.codecs.jpeg_kernels.huffman import (
     FIRST_ADVANCE,
     FIRST_CONSTANT,
     FIRST_LENGTH,
-    SKIP_ADVANCE,
-    SKIP_END_OF_BLOCK,
+    SKIP_ADVANCES,
+    SKIP_LENGTHS,
     SKIP_WINDOW,
-    SKIPS,
+    STEP_LENGTHS,
     WINDOW,
     make_single_step,
     read_code,
@@ -42,8 +42,8 @@ from tfbridge.images.codecs.jpeg_kernels.huffman import (
 
 Shorts = NDArray[np.int16]
 
-# The columns for each block of an MCU. A table is given by its start. In the output, the coefficients
-# of that block of MCU number n start at `OUT_START` + n * `OUT_STRIDE`.
+# The columns for each block of an MCU. A table is given by its start. In the output, the
+# coefficients of that block of MCU number n start at `OUT_START` + n * `OUT_STRIDE`.
 COMPONENT, DC_TABLE, AC_TABLE, OUT_START, OUT_STRIDE = range(5)
 BLOCK_COLUMNS = 5
 # The fields of a cursor: the number of the next MCU, and its position.
@@ -78,13 +78,13 @@ def unstuff(stored: Bytes, out: Bytes, interval_starts: Ints) -> bool:
     interval_starts[0] = 0
     while position + 1 < len(stored):
         # Copy up to the next FF.
-        if position + WIDE < len(stored):
-            chunk = load_wide(stored, position)
+        if position + BYTE_LANES < len(stored):
+            chunk = load_bytes(stored, position)
             store(out, size, chunk)
             ff_bytes = bits_of(chunk == 0xFF)
             if not ff_bytes:
-                position += WIDE
-                size += WIDE
+                position += BYTE_LANES
+                size += BYTE_LANES
                 continue
             position += trailing_zeros(ff_bytes)
             size += trailing_zeros(ff_bytes)
@@ -157,7 +157,7 @@ def _skip_mcus(scan: Scan, position: int, end: int, count: int) -> int:
     It must still find every code, and add up the DC differences.
     """
     data, tables, blocks, dc_values, _ = scan
-    skips = tables.view(np.uint16)
+    table_bytes = tables.view(np.uint8)
     last_byte = (end >> 3) + _LOOKAHEAD_BYTES
     word, num_bits, next_byte = _seek(data, position)
     for _ in range(count):
@@ -171,21 +171,23 @@ def _skip_mcus(scan: Scan, position: int, end: int, count: int) -> int:
             num_bits -= step & 0xFF
 
             table = u64(blocks[u64(block + AC_TABLE)])
-            first_skip = u64(4) * table + u64(SKIPS)
+            fields = table_bytes[u64(8) * table :]
             index = 0
             while index < _LAST_COEFFICIENT:
-                skip = int(i64(skips[first_skip + (word >> u64(64 - SKIP_WINDOW))]))
+                window = word >> u64(64 - SKIP_WINDOW)
+                length = int(i64(fields[window + u64(SKIP_LENGTHS)]))
+                next_index = index + int(i64(fields[window + u64(SKIP_ADVANCES)]))
                 word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
-                next_index = index + (skip >> SKIP_ADVANCE)
                 # The skip is unknown, or some of its codes would be the next block's.
-                if next_index & ~SKIP_END_OF_BLOCK >= _LAST_COEFFICIENT:
-                    skip = _read_step_slowly(tables, table, word)
-                    if skip == 0:
+                if next_index & ~END_OF_BLOCK >= _LAST_COEFFICIENT:
+                    step = _read_step_slowly(tables, table, word)
+                    if step == 0:
                         return _DAMAGED
-                    next_index = index + ((skip >> ADVANCE) & 0xFF)
+                    length = step & 0xFF
+                    next_index = index + ((step >> ADVANCE) & 0xFF)
                 index = next_index
-                word <<= u64(skip & 63)
-                num_bits -= skip & 63
+                word <<= u64(length & 63)
+                num_bits -= length
     new_position = 8 * next_byte - num_bits
     return new_position if new_position <= end else _DAMAGED
 
@@ -197,6 +199,7 @@ def _decode_mcus(scan: Scan, position: int, end: int, first: int, count: int, ou
     Return the position after them, or `_DAMAGED`.
     """
     data, tables, blocks, dc_values, offsets = scan
+    table_bytes = tables.view(np.uint8)
     last_byte = (end >> 3) + _LOOKAHEAD_BYTES
     word, num_bits, next_byte = _seek(data, position)
     for mcu in range(first, first + count):
@@ -214,7 +217,9 @@ def _decode_mcus(scan: Scan, position: int, end: int, first: int, count: int, ou
             table = u64(blocks[u64(block + AC_TABLE)])
             start = u64(blocks[u64(block + OUT_START)] + mcu * blocks[u64(block + OUT_STRIDE)])
             index = 0  # That of the latest coefficient, in zigzag order.
+            lengths = table_bytes[u64(8) * table + u64(STEP_LENGTHS) :]
             step = tables[table + (word >> u64(64 - WINDOW))]
+            length = int(i64(lengths[word >> u64(64 - WINDOW)]))
             word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
             while index < _LAST_COEFFICIENT:
                 first_index = index + ((step >> FIRST_ADVANCE) & 0xFF)
@@ -224,13 +229,15 @@ def _decode_mcus(scan: Scan, position: int, end: int, first: int, count: int, ou
                     if step == 0:
                         return _DAMAGED
                     first_index = index + ((step >> FIRST_ADVANCE) & 0xFF)
+                    length = step & 0xFF
                 index += (step >> ADVANCE) & 0xFF
                 # Storing as int16 drops the fields above each constant.
                 first_value = _top_bits(word, step >> FIRST_LENGTH) + (step >> FIRST_CONSTANT)
                 last_value = _last_value(word, step)
-                word <<= u64(step & 63)
-                num_bits -= step & 0xFF
+                word <<= u64(length & 63)
+                num_bits -= length
                 # The next step is looked up before the stores, as all else waits for it.
+                length = int(i64(lengths[word >> u64(64 - WINDOW)]))
                 step = tables[table + (word >> u64(64 - WINDOW))]
                 word, num_bits, next_byte = _refill(data, word, num_bits, next_byte)
                 first_offset = offsets[u64(first_index)]
