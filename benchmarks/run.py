@@ -29,7 +29,7 @@ BENCHMARKS = {
     "files": "opening very many files of one record each",
     "footprint": "start-up time, memory and the share of time that holds the GIL",
     "frames": "`Frames` beside tf.data, and its memory, reads and opening time",
-    "gpu": "scaling over threads, and how long a ResNet-50 waits for its data",
+    "gpu": "scaling over threads, and how much time a ResNet loses to its data",
     "loader": "`Loader` beside a DataLoader, and resuming late in an epoch",
     "raw-arrays": "`RawArray` and `SerializedTensor` beside tf.data",
     "scale": "streaming from S3, the bytes that a rank reads, planning, and larger datasets",

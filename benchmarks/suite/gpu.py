@@ -1,4 +1,4 @@
-"""Measure how loading scales over cores, and how long a ResNet-50 on a GPU waits for its data.
+"""Measure how loading scales over cores, and how much time a model on a GPU loses to it.
 
 Without --images, it makes JPEGs that take about as long to decode as ImageNet's. `make test-gpu`
 runs it, so it may import only the packages that tests/check_gpu.py names.
@@ -31,6 +31,7 @@ RECORDS = 8192
 REPEATS = 40  # The files are listed many times, so that no trial ends an epoch.
 PHOTOGRAPHS = 200
 WARM_UP_SECONDS = 1.0
+MODELS = {"resnet-50": torchvision.models.resnet50, "resnet-18": torchvision.models.resnet18}
 
 Batch = Sequence[torch.Tensor]  # Images and labels.
 Step = Callable[[Batch], object]
@@ -67,7 +68,7 @@ def run(
     images: Path | None = None,
     rounds: int = 5,
     seconds: float = 2,
-    only: Sequence[str] = ("threads", "waiting"),
+    only: Sequence[str] = ("threads", "idle", *MODELS),
     scale: float = 1,
     device: str = "cuda",
     batch_size: int = 256,
@@ -82,14 +83,14 @@ def run(
         setup = Setup(files * REPEATS, rounds, seconds, device, batch_size, size)
         if "threads" in only:
             measure_threads(setup)
-        if "waiting" not in only:
+        if set(only) == {"threads"}:
             return
         if device == "cpu":
             print("\nOn the CPU")
-            measure_waiting(setup, "CPU")
+            measure_waiting(setup, "CPU", only)
         elif torch.cuda.is_available():
             print(f"\n{torch.cuda.get_device_name()}")
-            measure_waiting(setup, "GPU")
+            measure_waiting(setup, "GPU", only)
         else:
             print("\nThere is no GPU, so no model was trained.")
 
@@ -139,9 +140,9 @@ def measure_threads(setup: Setup) -> None:
     show("images/s, and times one thread", setup.measure(loaders, lambda batch: None))
 
 
-def make_resnet_step(device: str) -> Step:
+def make_resnet_step(name: str, device: str) -> Step:
     torch.backends.cudnn.benchmark = True
-    model = torchvision.models.resnet50().to(device, memory_format=torch.channels_last)
+    model = MODELS[name]().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
     def step(batch: Batch) -> None:
@@ -153,6 +154,17 @@ def make_resnet_step(device: str) -> Step:
         optimizer.step()
 
     return step
+
+
+def make_crop_and_flip(size: int) -> transforms.Compose:
+    return transforms.Compose(
+        [
+            transforms.RandomResizedCrop(size),
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+            transforms.Normalize(MEAN, STD),
+        ]
+    )
 
 
 def make_rand_augment(size: int) -> transforms.Compose:
@@ -169,23 +181,32 @@ def make_rand_augment(size: int) -> transforms.Compose:
 
 
 def open_loaders(setup: Setup) -> dict[str, Iterable[Batch]]:
-    plain = functools.partial(ImageNet, train=True, size=setup.size, channels_last=True)
-    augmented = functools.partial(Images, make_rand_augment(setup.size), channels_last=True)
-    pinning = DataLoader(setup.open(plain()), batch_size=None, pin_memory=setup.device == "cuda")
-    loaders: dict[str, Iterable[Batch]] = {"DataLoader, pin_memory": pinning}
-    for title, make_recipe in {"Loader": plain, "RandAugment": augmented}.items():
-        for on_device in None, "normalize":
-            dataset = setup.open(make_recipe(on_device=on_device))
-            loaders[f"{title}, on_device={on_device}"] = Loader(dataset, device=setup.device)
+    """Return the loaders. All give the memory format that the models have."""
+    images = functools.partial(Images, channels_last=True)
+    imagenet = functools.partial(ImageNet, train=True, size=setup.size, channels_last=True)
+    recipes = {
+        "Images": images(make_crop_and_flip(setup.size)),
+        "Images, RandAugment": images(make_rand_augment(setup.size)),
+        "ImageNet": imagenet(),
+        "ImageNet, on_device": imagenet(on_device="normalize"),
+    }
+    loaders: dict[str, Iterable[Batch]] = {
+        name: Loader(setup.open(recipe), device=setup.device) for name, recipe in recipes.items()
+    }
+    loaders["Images, pinning DataLoader"] = DataLoader(
+        setup.open(recipes["Images"]), batch_size=None, pin_memory=setup.device == "cuda"
+    )
     return loaders
 
 
-def measure_waiting(setup: Setup, processor: str) -> None:
+def measure_waiting(setup: Setup, processor: str, parts: Sequence[str]) -> None:
     loaders = open_loaders(setup)
-    with contextlib.closing(iter(loaders["Loader, on_device=None"])) as batches:
+    with contextlib.closing(iter(loaders["Images"])) as batches:
         resident = {f"one batch kept on the {processor}": itertools.repeat(next(batches))}
-    training = setup.measure({**resident, **loaders}, make_resnet_step(setup.device))
-    title = "ResNet-50 images/s, and the share of time that it waits for data"
-    show(title, training, as_time_lost=True)
-    idle = setup.measure(loaders, lambda batch: batch[0].to(setup.device, non_blocking=True))
-    show(f"images/s onto an idle {processor}, and times the first", idle)
+    for model in filter(MODELS.__contains__, parts):
+        training = setup.measure({**resident, **loaders}, make_resnet_step(model, setup.device))
+        title = f"{model} images/s, and the share of its speed that it loses"
+        show(title, training, as_time_lost=True)
+    if "idle" in parts:
+        idle = setup.measure(loaders, lambda batch: batch[0].to(setup.device, non_blocking=True))
+        show(f"images/s onto an idle {processor}, and times the first", idle)

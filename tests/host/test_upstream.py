@@ -150,3 +150,20 @@ def test_an_unbatched_map_style_loader_fetches_one_item_at_a_time():
             return upstream.items_being_fetched()
 
     assert list(DataLoader(Sizes(), batch_size=None)) == [1, 1, 1]
+
+
+def test_we_can_tell_that_the_profiler_is_recording():
+    assert not upstream.is_profiling()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert upstream.is_profiling()
+    assert not upstream.is_profiling()
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 1}, {"collate_fn": bool}])
+def test_a_dataset_can_tell_that_nothing_will_touch_its_items(options):
+    class Asking(IterableDataset):
+        def __iter__(self):
+            yield upstream.hands_items_straight_on(self)
+
+    loader = DataLoader(Asking(), **{"batch_size": None, **options})
+    assert bool(next(iter(loader))) == (not options)
