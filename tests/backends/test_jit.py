@@ -42,3 +42,21 @@ def test_each_processor_has_cache_files_of_its_own(tmp_path):
         )
     names = [path.name for path in (tmp_path / "kernels").rglob("*double*.nbi")]
     assert sorted("generic" in name for name in names) == [False, True]
+
+
+@pytest.mark.slow
+def test_the_kernels_give_the_same_pixels_on_a_processor_without_avx2(tmp_path):
+    code = """if True:
+        import io, numpy as np
+        from PIL import Image
+        from tfbridge.images.codecs.jpeg_kernels import decoder
+        file = io.BytesIO()
+        noise = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
+        Image.fromarray(noise).save(file, "JPEG")
+        jpeg = np.frombuffer(file.getvalue(), np.uint8)
+        pixels = decoder.decode_area(jpeg, np.array([0, 0, 40, 56]), False, decoder.memory())
+        rgba = pixels[: 40 * 56].view(np.uint8).reshape(40, 56, 4)
+        print(np.array_equal(rgba[..., :3], Image.open(file)))
+    """
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
+    assert run_code(code, env=settings).stdout == "True\n"

@@ -18,6 +18,7 @@ from tfbridge import (
     Ragged,
     TFRecordShards,
     VarLen,
+    encode_example,
 )
 
 NUM_RECORDS = 24
@@ -111,7 +112,7 @@ def test_an_error_names_the_feature_and_the_record(tmp_path, backend, key, value
     records[13][key] = value
     if value is None:
         del records[13][key]
-    path = write(tmp_path / "f", records)
+    path = write(tmp_path / "f", map(encode_example, records))
     with pytest.raises(FeatureError, match=f"(?s)record 13 .*'{key}'"):
         list(opened(path, backend=backend))
 
@@ -166,7 +167,8 @@ def test_two_conversions_of_one_feature_share_nothing(batch):
 
 
 def test_a_feature_is_saved_as_a_plain_ragged_without_the_others(batch):
-    alone = Ragged(torch.tensor(sum(EXPECTED[0]["ids_2"], [])), batch["ids_3"].lengths.clone())
+    values = [value for row in EXPECTED[0]["ids_2"] for value in row]
+    alone = Ragged(torch.tensor(values), torch.zeros(BATCH, dtype=torch.int64))
     assert len(pickle.dumps(batch["ids_2"])) < len(pickle.dumps(alone)) + 50
     stored = io.BytesIO()
     torch.save(batch, stored)

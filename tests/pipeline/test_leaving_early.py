@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, numbered, shards
+from support import ROOT, numbered, run_code, shards
 
 from tfbridge import Loader
 
@@ -118,3 +118,15 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@pytest.mark.parametrize("loader", ["dataset", "Loader(dataset)", "Loader(dataset, 1, 'cpu')"])
+def test_a_pass_that_is_open_at_exit_ends_quietly(tmp_path, loader):
+    code = f"""if True:
+        import sys, tfbridge
+        from tfbridge import Loader
+        dataset = tfbridge.TFRecordShards(sys.argv[1], batch_size=2, shuffle="stream")
+        tfbridge.kept = iter({loader})  # A module keeps it to the very end.
+        next(tfbridge.kept)
+    """
+    assert "Exception ignored" not in run_code(code, numbered(tmp_path, 400)).stderr

@@ -42,7 +42,7 @@ def batch_groups(fields: groups.Fields) -> dict[int, Any]:
         if field.lengths:
             values = torch.from_numpy(field.values)
             block = Block(values, torch.from_numpy(field.lengths[0]), group.item_bounds(field))
-            parts = map(block.part, range(len(group.leaves)))
+            parts = block.parts()
         else:
             arrays = field.values.reshape(len(group.leaves), -1, *field.values.shape[1:])
             parts = map(torch.from_numpy, arrays)

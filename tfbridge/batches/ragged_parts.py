@@ -44,6 +44,14 @@ class Block:
         part.index = index
         return part
 
+    def parts(self) -> list[RaggedPart]:
+        """Return every `part`, without the cost of a call for each."""
+        parts = list(map(object.__new__, [RaggedPart] * (len(self._bounds) - 1)))
+        for index, part in enumerate(parts):
+            part.block = self
+            part.index = index
+        return parts
+
     def tensors(self, first: int, stop: int) -> tuple[Tensor, Tensor]:
         """Return views of the values and the lengths of some consecutive parts."""
         self._may_be_edited = True

@@ -13,6 +13,7 @@ from tfbridge.distributed.counted_pass import CountedPass
 from tfbridge.distributed.epoch_counter import EpochCounter, Resumed
 from tfbridge.errors import ArgumentError
 from tfbridge.host import upstream
+from tfbridge.host.exiting import closed_at_exit
 from tfbridge.pipeline.checkpoint import claim_of, make_state, read_state, require_same
 from tfbridge.pipeline.definition import Pipeline
 from tfbridge.pipeline.runner import run_pass, steps_of_process
@@ -44,7 +45,7 @@ class ShardsIterator(Iterator[Any]):
 
     def __next__(self) -> Any:
         if self._items is None:
-            self._items = self._start()
+            self._items = closed_at_exit(self._start())
         for item in self._items:
             self._num_yielded += 1
             if type(item) is not SkippedStep:

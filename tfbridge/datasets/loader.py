@@ -17,6 +17,7 @@ from tfbridge.distributed.agreement import PeriodicCheck
 from tfbridge.distributed.next_epoch import NextEpoch
 from tfbridge.errors import ArgumentError, require_int
 from tfbridge.fixed_arguments import FixedArguments
+from tfbridge.host.exiting import closed_at_exit
 from tfbridge.pickling import pickled_publicly
 from tfbridge.pipeline.checkpoint import claim_of, make_state, read_divisions, read_state
 from tfbridge.pipeline.stages import SkippedStep
@@ -154,7 +155,7 @@ class Loader(FixedArguments):
         self._follow_dataset()
         if not (self._is_place_loaded or self._num_open_passes):
             self._go_to(self._start())
-        return self._batches()
+        return closed_at_exit(self._batches())
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_num_open_passes": 0}

@@ -269,10 +269,8 @@ def parse_batch(
     num_keys = len(kinds)
     ranges = np.empty((num_keys, 3), np.int64)
     ranges[:] = -1
-    if locations.shape != (num_rows, num_keys, LOCATION_COLUMNS) or lengths.shape != (
-        num_keys,
-        num_rows,
-    ):
+    has_room = locations.shape == (num_rows, num_keys, LOCATION_COLUMNS)
+    if not (has_room and lengths.shape == (num_keys, num_rows)):
         raise IndexError("the memory does not fit the batch")
     present = np.empty((num_keys, num_rows), np.bool_)
 
@@ -287,9 +285,8 @@ def parse_batch(
 
     size = _lay_out(kinds, totals, ranges)
     buffer = spare_or_new(spare, size)
-    runs = np.zeros(
-        2 * _ROWS_PER_TILE * short_lists.MAX_RUN_BYTES, np.uint8
-    )  # With room to overrun.
+    # Twice what a tile needs, for room to overrun.
+    runs = np.zeros(2 * _ROWS_PER_TILE * short_lists.MAX_RUN_BYTES, np.uint8)
     out = buffer[:size]
     if not _copy_batch(data, starts, locations, kinds, ranges, lengths, present, out, runs):
         size = DECLINED

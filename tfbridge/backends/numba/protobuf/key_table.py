@@ -43,9 +43,24 @@ def read_word(data: Bytes, start: int, end: int) -> u64:
 @helper(boundscheck=True, inline=True)
 def read_outer_words(data: Bytes, start: int, end: int) -> tuple[np.int64, np.int64]:
     """Return the first and the last word of a key, which overlap in a short one."""
-    first = np.int64(read_word(data, start, end))
-    last = np.int64(read_word(data, max(end - _WORD_BYTES, start), end))
-    return first, last
+    last_start = max(end - _WORD_BYTES, start)
+    if (
+        0 <= start < end <= len(data) - _WORD_BYTES
+    ):  # What `read_word` does, with one test for both.
+        shift = u64(8 * (last_start + _WORD_BYTES - end))
+        first = load_little_endian(data, start) << shift
+        return np.int64(first), np.int64(load_little_endian(data, last_start) << shift)
+    return np.int64(read_word(data, start, end)), np.int64(read_word(data, last_start, end))
+
+
+@helper(inline=True)
+def _has_same_middle(data: Bytes, start: int, size: int, keys: Bytes, key_start: int) -> bool:
+    """Return whether two keys of this size agree between their first and last words."""
+    differences = u64(0)
+    for offset in range(_WORD_BYTES, size - _WORD_BYTES, _WORD_BYTES):
+        stored_word = read_word(data, start + offset, start + size)
+        differences |= stored_word ^ read_word(keys, key_start + offset, key_start + size)
+    return not differences
 
 
 @helper(inline=True)
@@ -54,26 +69,25 @@ def find_row(data: Bytes, start: int, end: int, keys: Bytes, table: Ints) -> u64
     # Indexes are unchecked: rows are masked by the table's size, and `read_word` checks its own.
     size = end - start
     first, last = read_outer_words(data, start, end)
+    has_middle = size > 2 * _WORD_BYTES
     hashed = ((u64(first) + u64(size)) * _MIXER) ^ u64(last)
-    for position in range(start + _WORD_BYTES, end - _WORD_BYTES, _WORD_BYTES):
-        hashed = (hashed * _MIXER) ^ read_word(data, position, end)
+    if has_middle:
+        for position in range(start + _WORD_BYTES, end - _WORD_BYTES, _WORD_BYTES):
+            hashed = (hashed * _MIXER) ^ read_word(data, position, end)
     row = ((hashed ^ (hashed >> u64(32))) * _FINAL_MIXER) >> u64(40)
     while True:
-        row = (row + u64(1)) & u64(len(table) - 1)
+        row &= u64(len(table) - 1)
         differences = (
             (table[row, SIZE] ^ size)
             | (table[row, FIRST_WORD] ^ first)
             | (table[row, LAST_WORD] ^ last)
         )
-        key_start = table[row, START]
-        # The words in between are compared only if all else is equal.
-        middle_end = size - _WORD_BYTES if differences == 0 else 0
-        for offset in range(_WORD_BYTES, middle_end, _WORD_BYTES):
-            stored_word = read_word(data, start + offset, end)
-            wanted_word = read_word(keys, key_start + offset, key_start + size)
-            differences |= np.int64(stored_word ^ wanted_word)
-        if differences == 0 or table[row, INDEX] < 0:
+        if differences == 0:
+            if not has_middle or _has_same_middle(data, start, size, keys, table[row, START]):
+                return row
+        elif table[row, INDEX] < 0:
             return row
+        row += u64(1)
 
 
 @kernel(
