@@ -31,6 +31,7 @@ BENCHMARKS = {
     "frames": "`Frames` beside tf.data, and its memory, reads and opening time",
     "gpu": "scaling over threads, and how much time a ResNet loses to its data",
     "loader": "`Loader` beside a DataLoader, and resuming late in an epoch",
+    "overheads": "what loading takes from the training thread, and the counters from loading",
     "raw-arrays": "`RawArray` and `SerializedTensor` beside tf.data",
     "scale": "streaming from S3, the bytes that a rank reads, planning, and larger datasets",
     "tfds": "`TFDSDataset` beside `tfds.load`, and its cached epochs",

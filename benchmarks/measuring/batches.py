@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Batch = dict[str, Any]  # The values are tensors of whichever library made them.
@@ -30,21 +30,26 @@ def endless(loader: Iterable[Any]) -> Batches:
             yield {"image": images, "label": labels}
 
 
-def records_per_second(batches: Batches, seconds: float, warm_up_seconds: float) -> float:
-    """Draw a first batch, warm up, and then return the rate over `seconds`."""
+def records_per_second(
+    batches: Batches,
+    seconds: float,
+    warm_up_seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
+    """Draw a first batch, warm up, draw for `seconds`, and return the rate by the `clock`."""
     next(batches)
     _draw_for(batches, warm_up_seconds)
-    return _draw_for(batches, seconds)
+    started = clock()
+    count = _draw_for(batches, seconds)
+    return count / (clock() - started)
 
 
-def _draw_for(batches: Batches, seconds: float) -> float:
+def _draw_for(batches: Batches, seconds: float) -> int:
     count = 0
-    elapsed = 0.0
-    started = time.perf_counter()
-    while elapsed < seconds:
+    deadline = time.perf_counter() + seconds
+    while not count or time.perf_counter() < deadline:
         count += _count_records(next(batches))
-        elapsed = time.perf_counter() - started
-    return count / elapsed
+    return count
 
 
 def _count_records(batch: Batch) -> int:

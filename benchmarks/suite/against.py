@@ -2,7 +2,8 @@
 
 Each round starts one process for each side: this checkout, the other, and the other again, for the
 noise. The three take turns on each workload, and then go on to the next. They use only tfbridge's
-public interface. All figures are speeds, so more than 1 means that this checkout is faster.
+public interface. All ratios are of speeds, so more than 1 means that this checkout is faster.
+Images are also counted for each second of processor time.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import gc
 import os
 import statistics
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -116,10 +118,14 @@ def plan_trials(part: str, inputs: Inputs, seconds: float) -> list[Trial]:
         openers["Mix"] = functools.partial(open_mix, inputs.shards("long-tokens"))
     else:
         openers["tfbridge"] = functools.partial(open_cached_records, inputs.shards("tokens")[:2])
-    return [
+    trials = [
         Trial(part, name, functools.partial(time_batches, opener, seconds))
         for name, opener in openers.items()
     ]
+    if "Images" in openers:
+        call = functools.partial(time_batches, openers["Images"], seconds, time.process_time)
+        trials.append(Trial(part, "Images, processor time", call))
+    return trials
 
 
 def plan_first_batch(part: str, inputs: Inputs) -> Trial:
@@ -175,10 +181,14 @@ def fill_cache(dataset: tfbridge.TFRecordShards | tfbridge.Frames) -> Batches:
     return endless(dataset)
 
 
-def time_batches(open_batches: Callable[[], Batches], seconds: float) -> float:
+def time_batches(
+    open_batches: Callable[[], Batches],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     """Return records a second, and leave nothing running that would slow the next trial."""
     with contextlib.closing(open_batches()) as batches:
-        rate = records_per_second(batches, seconds, min(WARM_UP_SECONDS, seconds))
+        rate = records_per_second(batches, seconds, min(WARM_UP_SECONDS, seconds), clock)
     gc.collect()
     return rate
 

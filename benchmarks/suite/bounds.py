@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from generating.images import IMAGE, LABEL, find_jpegs
+from generating.images import IMAGE, LABEL, NUM_SHARDS, find_jpegs
+from generating.records import MOTION_FEATURES, SPARSE_KEYS, write_motion, write_sparse_ids
 from measuring.machine import peak_resident_mb, read_counter, resident_mb, scaled, scratch_folder
 from measuring.processes import in_new_process
 from PIL import Image
@@ -93,6 +94,17 @@ def measure_memory(images: Path, scratch: Path, stalled_seconds: float, scale: f
     report("the same, skipping", large, on_error="skip", **blobs)
     huge = [write_blobs(200_000_000, 4)] * 10
     report("200 MB records, 8 threads", huge, features=BLOB, batch_size=1, num_threads=8)
+
+    motion = write_motion(scratch / "motion", scaled(256, scale, NUM_SHARDS)) * 8
+    arrays = {key: tfbridge.FixedLen(*spec) for key, spec in MOTION_FEATURES.items()}
+    options = {"features": arrays, "batch_size": 16, "num_threads": 32}
+    report("large arrays, batches of 16, 32 threads", motion, **options)
+    report("the same, read_ahead of 500 MB", motion, read_ahead=500_000_000, **options)
+    sparse = write_sparse_ids(scratch / "sparse", scaled(16384, scale, NUM_SHARDS)) * 16
+    lists = dict.fromkeys(SPARSE_KEYS, tfbridge.VarLen("int64"))
+    options = {"features": lists, "batch_size": 1024, "num_threads": 32}
+    report("wide records, batches of 1,024, 32 threads", sparse, **options)
+    report("the same, read_ahead of 500 MB", sparse, read_ahead=500_000_000, **options)
 
     photo = make_large_photo(images)
     photos = write_file(scratch / "photos", [{IMAGE: photo, LABEL: 1}] * scaled(256, scale))

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-from tfbridge.host import upstream
+from tfbridge.host.upstream import is_profiling, profiler_range
 
 READ = "read"
 CRC = "CRC"
@@ -24,18 +25,24 @@ MAP_BATCHES = "map_batches"
 COPY = "copy"
 WAIT = "wait"  # The loop's time in `next` that is in no other stage.
 
+Seconds = dict[str, float]  # By stage.
+
 
 class Counters:
     """The seconds that one pass has spent in each stage, and the samples that it has decoded."""
 
     def __init__(self) -> None:
-        # By stage, by how many threads share that work, and by thread, so that none needs a lock.
-        self._seconds: dict[tuple[str, int, int], float] = defaultdict(float)
+        # By how many threads share the work, and by thread, so that none needs a lock.
+        self._seconds: dict[tuple[int, int], Seconds] = defaultdict(partial(defaultdict, float))
         self._samples: dict[int, float] = defaultdict(float)
+
+    def of_this_thread(self, num_threads: int) -> Seconds:
+        """Return where this thread counts the time of work that `num_threads` share."""
+        return self._seconds[num_threads, threading.get_ident()]
 
     def add(self, stage: str, num_threads: int, seconds: float) -> None:
         """Count time in a stage whose work `num_threads` share."""
-        self._seconds[stage, num_threads, threading.get_ident()] += seconds
+        self.of_this_thread(num_threads)[stage] += seconds
 
     def add_samples(self, count: float) -> None:
         self._samples[threading.get_ident()] += count
@@ -47,8 +54,9 @@ class Counters:
     def totals(self) -> dict[tuple[str, int], float]:
         """Return the seconds by stage and by number of threads, as `add` takes them."""
         totals: dict[tuple[str, int], float] = defaultdict(float)
-        for (stage, num_threads, _), seconds in self._seconds.copy().items():
-            totals[stage, num_threads] += seconds
+        for (num_threads, _), by_stage in self._seconds.copy().items():
+            for stage, seconds in by_stage.copy().items():
+                totals[stage, num_threads] += seconds
         return totals
 
     def busy_seconds(self) -> dict[str, float]:
@@ -73,50 +81,39 @@ class timed:
     block inside it has the same. Outside a pass, nothing is counted. Never yield inside a block.
     """
 
-    __slots__ = (
-        "_counters",
-        "_inner",
-        "_outer",
-        "_range",
-        "_stage",
-        "_started",
-        "_threads",
-        "seconds",
-    )
+    __slots__ = ("_inner", "_outer", "_range", "_stage", "_started", "_totals", "seconds")
 
     def __init__(self, stage: str, counters: Counters | None = None, num_threads: int = 1) -> None:
         self._stage = stage
-        self._counters = counters
-        self._threads = num_threads
+        outer = self._outer = _thread.block
+        if counters is not None:
+            self._totals: Seconds = counters.of_this_thread(num_threads)
+        else:
+            self._totals = outer._totals if outer else defaultdict(float)
 
     def __enter__(self) -> timed:
-        outer = self._outer = _thread.block
-        if self._counters is None and outer is not None:
-            self._counters = outer._counters
-            self._threads = outer._threads
         _thread.block = self
         self._range: Any = None
-        if upstream.is_profiling():
-            self._range = upstream.profiler_range(f"tfbridge.{self._stage}")
+        if is_profiling():
+            self._range = profiler_range(f"tfbridge.{self._stage}")
             self._range.__enter__()
         self._inner = 0.0
         self._started = perf_counter()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
         seconds = self.seconds = perf_counter() - self._started
         if self._range is not None:
             self._range.__exit__(None, None, None)
         outer = _thread.block = self._outer
         if outer is not None:
             outer._inner += seconds
-        if self._counters is not None:
-            self._counters.add(self._stage, self._threads, seconds - self._inner)
+        self._totals[self._stage] += seconds - self._inner
 
 
 def count_as(stage: str, seconds: float) -> None:
-    """Move some of the open block's time to another stage, for a kernel that does both."""
+    """Move some of the open block's time to another stage. It is cheaper than an inner block."""
     block = _thread.block
-    if block is not None and block._counters is not None:
+    if block is not None:
         block._inner += seconds
-        block._counters.add(stage, block._threads, seconds)
+        block._totals[stage] += seconds

@@ -117,8 +117,7 @@ def is_called_by_trainer() -> bool:
 
 def is_profiling() -> bool:
     """Return whether `torch.profiler` is recording. A range costs 10 microseconds even if not."""
-    profiler = sys.modules.get("torch.autograd.profiler")
-    return getattr(profiler, "_is_profiler_enabled", False)
+    return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
 
 
 def profiler_range(name: str) -> Any:

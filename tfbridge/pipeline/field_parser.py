@@ -47,7 +47,7 @@ class FieldParser:
         steps_may_differ = has_episodes(tree.tree)
 
         is_raw = not (tree.specs or tree.lists)  # Then the records need not be Examples.
-        stage_of_leaves = DECODE if tree.decodes_images else PARSE
+        decodes_images = tree.decodes_images
 
         def parse_columns(payloads: Payloads) -> Parsed:
             refuse_long_lists(payloads)
@@ -56,14 +56,17 @@ class FieldParser:
             refuse_other_messages(payloads, columns, lists)
             return Parsed(payloads, payloads.buffer.data, columns, lists, join, codecs)
 
+        def decode_leaves(parsed: Parsed) -> Fields:
+            with timed(DECODE):
+                return leaves.read(parsed)
+
         def read_fields(reader: Reader[Payloads], indices: BatchIndices) -> Fields:
             payloads = reader.read(indices)
             if is_raw:
                 return leaves.read(Parsed(payloads, payloads.buffer.data, {}, {}))
             with timed(PARSE):
                 parsed = parse_columns(payloads)
-            with timed(stage_of_leaves):
-                fields = leaves.read(parsed)
+                fields = decode_leaves(parsed) if decodes_images else leaves.read(parsed)
                 if steps_may_differ:
                     check_episodes(tree.tree, fields)
             return fields

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from time import perf_counter
 
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
-from tfbridge.host.counters import CRC, READ, timed
+from tfbridge.host.counters import CRC, READ, count_as, timed
 from tfbridge.pipeline.protocols import Prefetcher, Reader, SourceInfo
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
@@ -70,8 +71,9 @@ class _RecordReader:
     def _checked(self, fetch: Callable[[Ints], Payloads], records: Ints) -> Payloads:
         with timed(READ):
             payloads = fetch(records)
-        with timed(CRC):
+            started = perf_counter()
             self._check_crcs(payloads)
+            count_as(CRC, perf_counter() - started)
         return payloads
 
 

@@ -142,18 +142,16 @@ def refuse_other_messages(
     """
     if not len(frames.starts) or any(column.common_length > 0 for column in columns.values()):
         return
-    is_suspect = frames.starts + 1 < frames.ends
-    for column in columns.values():
-        is_suspect &= ~column.present.reshape(-1, len(is_suspect)).any(
-            axis=0
-        )  # It may be a group's.
-    for step_column in lists.values():
-        is_suspect &= ~step_column.present
-    rows = np.flatnonzero(is_suspect)
+    rows = np.flatnonzero(frames.starts + 1 < frames.ends)
     buffer = frames.buffer
     if columns:  # The features have been parsed, so a record that starts with some is an Example.
         starts = frames.starts[rows]
         rows = rows[(buffer[starts] != _FEATURES_TAG) | (buffer[starts + 1] == 0)]
+    for column in columns.values() if len(rows) else ():
+        present_by_key = column.present.reshape(-1, len(frames.starts))  # It may be a group's.
+        rows = rows[~present_by_key[:, rows].any(axis=0)]
+    for step_column in lists.values():
+        rows = rows[~step_column.present[rows]]
     for row in rows.tolist():
         record = int(frames.starts[row]), int(frames.ends[row])
         try:
