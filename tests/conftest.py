@@ -151,7 +151,7 @@ def slow_down(monkeypatch):
     import time
 
     from tfbridge.host import counters
-    from tfbridge.pipeline import waiting
+    from tfbridge.pipeline import record_source, waiting
 
     this_thread = threading.local()
 
@@ -162,7 +162,7 @@ def slow_down(monkeypatch):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given: (pass_time(seconds), real(*given))[1])
 
-    for module in counters, waiting:
+    for module in counters, record_source, waiting:
         monkeypatch.setattr(
             module, "perf_counter", lambda: time.perf_counter() + getattr(this_thread, "delay", 0)
         )

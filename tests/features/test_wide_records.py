@@ -187,6 +187,14 @@ def test_cat_joins_the_rows_of_any_features_in_a_new_ragged(batch, keys):
     assert plain(batch) == EXPECTED[0]
 
 
+def test_large_results_of_cat_that_are_kept_stay_as_they_are():
+    def joined(number):
+        return Ragged.cat([Ragged(torch.full((20_000,), number), torch.tensor([20_000]))] * 2)
+
+    kept = [joined(number).values[:5] for number in range(8)]
+    assert [values.tolist() for values in kept] == [[number] * 5 for number in range(8)]
+
+
 def test_cat_sees_values_that_were_replaced(batch):
     batch["ids_5"].values = batch["ids_5"].values % 10
     joined = Ragged.cat(batch[key] for key in LISTS)

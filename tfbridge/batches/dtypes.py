@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tfbridge.arrays import STORED_AS
+from tfbridge.host.buffers import empty_reused
 
 # Each with the dtype that holds its bits.
 LACKED_BY_NUMPY = {
@@ -41,4 +42,7 @@ def cat_on_this_thread(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """
     if not all(map(is_numpy_like, tensors)):
         return torch.cat(list(tensors))
-    return torch.from_numpy(np.concatenate([tensor.numpy() for tensor in tensors]))
+    arrays = [tensor.numpy() for tensor in tensors]
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    out = empty_reused(shape, np.result_type(*{array.dtype for array in arrays}))
+    return torch.from_numpy(np.concatenate(arrays, out=out))

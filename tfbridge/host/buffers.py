@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -65,3 +66,19 @@ class BufferPool:
         array = np.frombuffer(buffer.data[:size], np.uint8)
         weakref.finalize(array, self._idle.append, buffer)
         return array
+
+
+# For sizes up to each power of two. Larger arrays get huge pages, which are cheap.
+_POOLS_BY_BITS = {bits: BufferPool() for bits in range(MIN_POOLED_BYTES.bit_length(), 23)}
+
+
+def empty_reused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return an uninitialized array, for code that belongs to no pass and so has no pool."""
+    size = math.prod(shape) * dtype.itemsize
+    pool = _POOLS_BY_BITS.get(size.bit_length())
+    if pool is None:
+        return np.empty(shape, dtype)
+    buffer = pool.take_spare()
+    if not len(buffer):
+        buffer = np.empty(1 << size.bit_length(), np.uint8)
+    return pool.lend(buffer, size).view(dtype).reshape(shape)
