@@ -1,4 +1,4 @@
-"""Run the CUDA tests, then measure images a second by thread count and a ResNet-50's wait for data.
+"""Run the CUDA tests, then measure images a second by thread count, and what two ResNets lose.
 
     make test-gpu [PYTHON=python3] [IMAGES=folder/of/jpegs]
 

@@ -144,9 +144,12 @@ def test_make_test_gpu_is_rehearsed_with_only_the_packages_that_it_names(tmp_pat
     ).stdout
     assert int(re.search(r"(\d+) skipped, \d+ deselected", printed)[1]) > 80
     assert re.search(r"1 thread\(s\) +[\d,]+  1\.00", printed)
-    waits = printed.partition("waits for data\n")[2].partition("\n\n")[0].splitlines()
-    assert len(waits) == 6
-    assert all(re.search(r"\d  -?[\d.]+% \(", line) for line in waits)
+    _, *models = printed.split("that it loses\n")
+    assert len(models) == 2
+    for model in models:
+        losses = model.partition("\n\n")[0].splitlines()
+        assert len(losses) == 6
+        assert all(re.search(r"\d  -?[\d.]+% \(", line) for line in losses)
     assert "nothing ran on a GPU.\nCUDA tests: ok\nBenchmark: ok\n" in printed
 
 

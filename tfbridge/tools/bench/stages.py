@@ -25,9 +25,8 @@ def time_stages(pipeline: Pipeline, min_seconds: float) -> dict[str, float]:
 
     It runs the pipeline on one thread, for at least `min_seconds` and three batches.
     """
-    while (
-        compiling.is_waiting()
-    ):  # Or a dataset that the user has made would be timed without kernels.
+    # Or a dataset that the user has made would be timed without kernels.
+    while compiling.is_waiting():
         time.sleep(_POLL_SECONDS)
     counters = Counters()
     num_delivered = _run_for(pipeline, counters, min_seconds)
