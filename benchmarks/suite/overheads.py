@@ -28,7 +28,7 @@ from tfbridge import Images, Loader, TFRecordShards
 from tfbridge.host.counters import Counters, timed
 
 BATCH_SIZE = 64
-WARM_UP_STEPS = 4
+WARM_UP_STEPS = 10
 LOADER_SHARE = 0.8  # Of the cores that the training thread leaves.
 COUNTED_WORKLOADS = ("training", "rand-augment", "tokens", "scalars", "wide-records")
 

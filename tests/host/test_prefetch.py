@@ -1,5 +1,10 @@
+import threading
+import time
+from unittest import mock
+
 import pytest
 
+from tfbridge.host import prefetch
 from tfbridge.host.buffers import BufferPool
 from tfbridge.host.prefetch import Job, run_ahead
 
@@ -37,3 +42,24 @@ def test_a_buffer_is_reused_for_a_smaller_batch_but_never_while_it_is_seen():
     assert (other := pool.empty((3 << 20,), "uint8")).ctypes.data != address
     del view
     assert pool.empty((1 << 19,), "float32").ctypes.data == address != other.ctypes.data
+
+
+def test_a_thread_rests_while_the_loop_is_served_and_works_when_it_is_not():
+    resting = []
+
+    class Spy(prefetch._SpareThread):
+        def rest(self):
+            super().rest()
+            resting.append(self._resting)
+
+    both_working = threading.Barrier(2, timeout=20)
+    quick = [Job([int], list)] * 200
+    needs_both = [Job([both_working.wait] * 2, sorted)] * 4
+    with mock.patch.multiple(prefetch, _SpareThread=Spy, _MAX_REST_SECONDS=60):
+        results = run_ahead(iter(quick + needs_both), num_threads=2)
+        while not resting:
+            next(results)
+            time.sleep(0.05)
+        assert not resting[-1].done()
+        assert list(results)[-4:] == [[0, 1]] * 4
+    assert all(rest.done() for rest in resting)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 READ_AHEAD = 1 << 30  # By default, the most bytes that jobs may hold ahead of the consumer.
 _MIN_JOBS_AHEAD = 2
 _TASKS_PER_THREAD = 2  # So that a thread that finishes a task finds another in the queue.
+_MAX_REST_SECONDS = 0.5  # Python waits for its threads at exit, even if a pass was left open.
 _THREAD_PREFIX = "tfbridge-load"
 
 
@@ -66,11 +68,40 @@ def run_ahead(
     It starts enough jobs to keep the threads busy, as far as their sizes fit in `room()` bytes.
     Two are always started, whatever their size.
     """
-    with thread_pool(num_threads) as pool:
+    with thread_pool(num_threads) as pool, contextlib.closing(_SpareThread(pool)) as spare:
         queue = _JobQueue(jobs, pool, num_threads, room)
         queue.start_jobs(num_awaited=0)
         while queue.started:
+            if num_threads > 1 and queue.is_ahead():
+                spare.rest()
+            else:
+                spare.wake()
             yield queue.take_result()
+
+
+class _SpareThread:
+    """Keeps one thread of a pool idle while it is not needed, which leaves a core to the consumer.
+
+    A batch's tasks start together. On every core, they would preempt the thread that trains.
+    """
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
+        self._woken = threading.Event()
+        self._resting: Future[bool] | None = None
+
+    def rest(self) -> None:
+        if self._resting is None or self._resting.done():
+            self._woken = threading.Event()
+            self._resting = self._pool.submit(self._woken.wait, _MAX_REST_SECONDS)
+
+    def wake(self) -> None:
+        if self._resting is not None:
+            self._woken.set()
+            self._resting = None
+
+    def close(self) -> None:
+        self.wake()
 
 
 class _JobQueue:
@@ -110,6 +141,11 @@ class _JobQueue:
             self.started.append((job, list(map(self._pool.submit, job.tasks))))
             self._sizes.append(job.size)
             self._num_tasks += len(job.tasks) or 1
+
+    def is_ahead(self) -> bool:
+        """Return whether the results of the next jobs are ready before they are asked for."""
+        next_jobs = itertools.islice(self.started, _MIN_JOBS_AHEAD)
+        return all(future.done() for _, futures in next_jobs for future in futures)
 
     def take_result(self) -> object:
         """Wait for the oldest job, and return its result."""
