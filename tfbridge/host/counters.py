@@ -94,7 +94,8 @@ class timed:
     def __enter__(self) -> timed:
         _thread.block = self
         self._range: Any = None
-        if is_profiling():
+        outer = self._outer
+        if (outer is None or outer._range is not None) and is_profiling():
             self._range = profiler_range(f"tfbridge.{self._stage}")
             self._range.__enter__()
         self._inner = 0.0
@@ -109,6 +110,12 @@ class timed:
         if outer is not None:
             outer._inner += seconds
         self._totals[self._stage] += seconds - self._inner
+
+
+def is_timing(stage: str) -> bool:
+    """Return whether the open block counts for this stage already."""
+    block = _thread.block
+    return block is not None and block._stage == stage
 
 
 def count_as(stage: str, seconds: float) -> None:

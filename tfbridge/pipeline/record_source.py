@@ -8,7 +8,7 @@ from time import perf_counter
 
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
-from tfbridge.host.counters import CRC, READ, count_as, timed
+from tfbridge.host.counters import CRC, READ, count_as, is_timing, timed
 from tfbridge.pipeline.protocols import Prefetcher, Reader, SourceInfo
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
@@ -69,11 +69,13 @@ class _RecordReader:
         self._fetcher.close()
 
     def _checked(self, fetch: Callable[[Ints], Payloads], records: Ints) -> Payloads:
-        with timed(READ):
-            payloads = fetch(records)
-            started = perf_counter()
-            self._check_crcs(payloads)
-            count_as(CRC, perf_counter() - started)
+        if not is_timing(READ):
+            with timed(READ):
+                return self._checked(fetch, records)
+        payloads = fetch(records)
+        started = perf_counter()
+        self._check_crcs(payloads)
+        count_as(CRC, perf_counter() - started)
         return payloads
 
 
