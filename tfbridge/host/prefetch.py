@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 READ_AHEAD = 1 << 30  # By default, the most bytes that jobs may hold ahead of the consumer.
 _MIN_JOBS_AHEAD = 2
 _TASKS_PER_THREAD = 2  # So that a thread that finishes a task finds another in the queue.
+_MIN_BUSY_SECONDS = 0.005  # A consumer that is back sooner needs batches more than it needs a core.
 _MAX_REST_SECONDS = 0.5  # Python waits for its threads at exit, even if a pass was left open.
 _THREAD_PREFIX = "tfbridge-load"
 
@@ -72,11 +74,14 @@ def run_ahead(
         queue = _JobQueue(jobs, pool, num_threads, room)
         queue.start_jobs(num_awaited=0)
         while queue.started:
-            if num_threads > 1 and queue.is_ahead():
+            result = [queue.take_result()]
+            handed_over = time.perf_counter()
+            yield result.pop()  # No name holds it, so its memory is free when the consumer is done.
+            is_consumer_busy = time.perf_counter() - handed_over > _MIN_BUSY_SECONDS
+            if is_consumer_busy and num_threads > 1 and queue.is_ahead():
                 spare.rest()
             else:
                 spare.wake()
-            yield queue.take_result()
 
 
 class _SpareThread:
