@@ -51,10 +51,8 @@ def _finish_view(levels: Tensor, erasures: Sequence[bytes], tables: Tensor, plan
     has the bytes of each image's `ERASE` operations.
     """
     values = tables.to(levels.device).flatten()
-    end = tables.shape[1] * op.TABLE_SIZE
-    table_starts = torch.arange(0, end, op.TABLE_SIZE, dtype=torch.int32, device=levels.device)
-    if planar:
-        table_starts = table_starts.view(-1, 1, 1)
+    channels = torch.arange(tables.shape[1], device=levels.device).view(-1, 1, 1)
+    table_starts = (channels if planar else channels.flatten()).int() * op.TABLE_SIZE
     images = values.index_select(0, (levels + table_starts).flatten()).view(levels.shape)
     if not planar:
         images = images.movedim(3, 1)
@@ -63,36 +61,22 @@ def _finish_view(levels: Tensor, erasures: Sequence[bytes], tables: Tensor, plan
     for turn in range(max(map(len, patches), default=0)):
         rows = [row for row, image_patches in enumerate(patches) if len(image_patches) > turn]
         operations = np.array([patches[row][turn] for row in rows], np.int64)
-        _erase(images, rows, operations, values)
+        images[rows] = _erase(images[rows], operations, values, channels)
     return images
 
 
-def _erase(images: Tensor, rows: list[int], operations: Array, values: Tensor) -> None:
-    """Put a patch of noise in each of these rows of `images`, as its row of `operations` says."""
-    _, num_channels, _, width = images.shape
-    heights = operations[:, op.RECT_SIZE]
-    widths = operations[:, op.RECT_SIZE + 1]
-    areas = heights * widths
-    num_pixels = int(areas.sum())
-    columns = [
-        rows,
-        areas,
-        areas.cumsum() - areas,
-        widths,
-        operations[:, op.RECT_START],
-        operations[:, op.RECT_START + 1],
-        operations[:, op.TABLE],
-        operations[:, op.KEY],
-        operations[:, op.IS_PER_PIXEL],
-    ]
-    by_patch = torch.from_numpy(np.array(columns, np.int64)).to(images.device)
-    # From here on, there is a value for each erased pixel. No other pixel is touched.
-    by_pixel = by_patch.repeat_interleave(by_patch[1], dim=1, output_size=num_pixels)
-    row, _, first_pixel, patch_width, top, left, table, key, is_per_pixel = by_pixel
-    number = torch.arange(num_pixels, device=images.device) - first_pixel
-    y = top + number // patch_width
-    x = left + number % patch_width
-    channel = torch.arange(num_channels, device=images.device)[:, None]
-    position = 3 * (y * width + x) * is_per_pixel + channel
-    table_start = (table * num_channels + channel) * op.TABLE_SIZE
-    images[row, channel, y, x] = values[table_start + op.noise_index(key, position)]
+def _erase(images: Tensor, operations: Array, values: Tensor, channels: Tensor) -> Tensor:
+    """Return the images with one patch of noise in each, as its row of `operations` says."""
+    height, width = images.shape[2:]
+    y = torch.arange(height, device=images.device)[:, None]
+    x = torch.arange(width, device=images.device)
+    # Indexed by a column, this has a value for each image that broadcasts over its pixels.
+    patch = torch.from_numpy(operations).to(images.device).T[..., None, None, None]
+    down = y - patch[op.RECT_START]
+    across = x - patch[op.RECT_START + 1]
+    is_inside = (down >= 0) & (down < patch[op.RECT_SIZE])
+    is_inside = is_inside & (across >= 0) & (across < patch[op.RECT_SIZE + 1])
+    positions = 3 * (y * width + x) * patch[op.IS_PER_PIXEL] + channels
+    table_starts = (patch[op.TABLE] * len(channels) + channels) * op.TABLE_SIZE
+    noise = values[table_starts + op.noise_index(patch[op.KEY], positions)]
+    return torch.where(is_inside, noise, images)
