@@ -29,6 +29,7 @@ from tfbridge.host.counters import Counters, timed
 
 BATCH_SIZE = 64
 WARM_UP_STEPS = 10
+TIMED_CALLS = 20_000
 LOADER_SHARE = 0.8  # Of the cores that the training thread leaves.
 COUNTED_WORKLOADS = ("training", "rand-augment", "tokens", "scalars", "wide-records")
 
@@ -59,7 +60,8 @@ def run(
 def make_tiny_step(seconds: float) -> Callable[[], None]:
     """Return a step of tiny torch calls that takes about so long when nothing else runs."""
     number = torch.zeros(1)
-    num_calls = round(seconds / timeit.timeit(number.neg, number=20_000) * 20_000)
+    seconds_per_call = timeit.timeit(number.neg, number=TIMED_CALLS) / TIMED_CALLS
+    num_calls = round(seconds / seconds_per_call)
 
     def step() -> None:
         for _ in range(num_calls):
@@ -101,12 +103,10 @@ def measure_tiny_calls(files: list[str], rounds: int, seconds: float) -> None:
 def seconds_per_block(names_counters: bool) -> float:
     """Return the cost of a `timed` block, which either names its counters or inherits them."""
     counters = Counters()
-    named = counters if names_counters else None
-    names = {"timed": timed, "named": named}
+    variables = {"timed": timed, "counters": counters if names_counters else None}
+    block = "with timed('inner', counters): pass"
     with timed("outer", counters):
-        return (
-            timeit.timeit("with timed('inner', named): pass", number=20_000, globals=names) / 20_000
-        )
+        return timeit.timeit(block, number=TIMED_CALLS, globals=variables) / TIMED_CALLS
 
 
 def counters_share(batches: Batches, seconds: float) -> float:

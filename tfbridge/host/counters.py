@@ -94,8 +94,9 @@ class timed:
     def __enter__(self) -> timed:
         _thread.block = self
         self._range: Any = None
-        outer = self._outer
-        if (outer is None or outer._range is not None) and is_profiling():
+        # Asking costs time, and an outer block without a range has had the answer.
+        may_be_profiling = self._outer is None or self._outer._range is not None
+        if may_be_profiling and is_profiling():
             self._range = profiler_range(f"tfbridge.{self._stage}")
             self._range.__enter__()
         self._inner = 0.0

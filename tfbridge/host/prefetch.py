@@ -74,10 +74,8 @@ def run_ahead(
         queue = _JobQueue(jobs, pool, num_threads, room)
         queue.start_jobs(num_awaited=0)
         while queue.started:
-            result = [queue.take_result()]
-            handed_over = time.perf_counter()
-            yield result.pop()  # No name holds it, so its memory is free when the consumer is done.
-            is_consumer_busy = time.perf_counter() - handed_over > _MIN_BUSY_SECONDS
+            yield queue.take_result()
+            is_consumer_busy = time.perf_counter() - queue.last_taken > _MIN_BUSY_SECONDS
             if is_consumer_busy and num_threads > 1 and queue.is_ahead():
                 spare.rest()
             else:
@@ -127,6 +125,7 @@ class _JobQueue:
         self._num_tasks = 0  # In `started`. A job without tasks counts as one.
         self._sizes: deque[float] = deque()  # Of those jobs, and of the one that is awaited.
         self._next_job: Job | None = None  # It has been made, and waits for room.
+        self.last_taken = 0.0  # When `take_result` last returned, by `time.perf_counter`.
 
     def start_jobs(self, num_awaited: int) -> None:
         """Start jobs until there are enough, or the next does not fit.
@@ -163,4 +162,5 @@ class _JobQueue:
         self._sizes.popleft()
         if self._next_job is not None:
             self.start_jobs(num_awaited=0)
+        self.last_taken = time.perf_counter()
         return result

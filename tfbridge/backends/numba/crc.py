@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 from tfbridge.arrays import Bytes, Ints
 from tfbridge.backends.numba.jit import has_instructions, helper, kernel
 from tfbridge.backends.numba.primitives.pointers import pointer_to
+from tfbridge.backends.numba.primitives.vectors import call_llvm
 from tfbridge.records.format.framing import CRC_MASK_DELTA
 
 _LENGTH_BYTES = 8
@@ -43,10 +44,8 @@ def _make_crc_step(
         num_bytes = operand_type.width // 8
         first_byte = pointer_to(context, builder, buffer_type, buffer, position, num_bytes)
         address = builder.bitcast(first_byte, operand_type.as_pointer())
-        function_type = ir.FunctionType(crc_type, [crc_type, operand_type])
-        function = builder.module.declare_intrinsic(llvm_name, fnty=function_type)
         operands = [builder.trunc(crc, crc_type), builder.load(address, align=1)]
-        return builder.zext(builder.call(function, operands), ir.IntType(64))
+        return builder.zext(call_llvm(builder, llvm_name, crc_type, *operands), ir.IntType(64))
 
     def step(
         _: object, crc: types.Type, buffer: types.Array, position: types.Type
@@ -168,6 +167,6 @@ all_intact: Callable[[Bytes, Ints, Ints], bool] | None = None
 write_framing: Callable[[Bytes, Ints, Ints], None] | None = None
 if has_instructions("sse4.2"):
     _SIGNATURE = "(uint8[::1], int64[::1], int64[::1])"
-    _USES = ["backends/numba/primitives/pointers"]
+    _USES = ["backends/numba/primitives/pointers", "backends/numba/primitives/vectors"]
     all_intact = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_all_intact)
     write_framing = kernel(_SIGNATURE, boundscheck=True, uses=_USES)(_write_framing)

@@ -147,7 +147,9 @@ def refuse_other_messages(
     if columns:  # The features have been parsed, so a record that starts with some is an Example.
         starts = frames.starts[rows]
         rows = rows[(buffer[starts] != _FEATURES_TAG) | (buffer[starts + 1] == 0)]
-    for column in columns.values() if len(rows) else ():
+    if not len(rows):
+        return
+    for column in columns.values():
         present_by_key = column.present.reshape(-1, len(frames.starts))  # It may be a group's.
         rows = rows[~present_by_key[:, rows].any(axis=0)]
     for step_column in lists.values():

@@ -137,17 +137,21 @@ def _blend_and_normalise(
 ) -> None:
     """Blend and normalise two rows of slots. If planar, the channels go `plane_size` apart."""
     if columns.planar:
-        pixel_stride, part_stride, half_stride = 1, plane_size, LANES // 2
+        pixel_stride = 1
+        part_stride = plane_size
+        half_stride = LANES // 2
     else:
-        pixel_stride, part_stride, half_stride = 3, LANES // 2, 3 * LANES // 2
+        pixel_stride = 3
+        part_stride = LANES // 2
+        half_stride = 3 * LANES // 2
     for x in range(0, len(columns.pair_starts), LANES):
         for part in range(3):
             slot = 3 * x + part * LANES
             upper = load(above, slot)
             blended = upper + (load(below, slot) - upper) * weight
-            values = (blended - load(columns.means, part * LANES)) / load(
-                columns.stds, part * LANES
-            )
+            mean = load(columns.means, part * LANES)
+            std = load(columns.stds, part * LANES)
+            values = (blended - mean) / std
             store_halves(out, x * pixel_stride + part * part_stride, half_stride, values)
 
 

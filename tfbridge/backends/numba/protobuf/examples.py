@@ -269,8 +269,9 @@ def parse_batch(
     num_keys = len(kinds)
     ranges = np.empty((num_keys, 3), np.int64)
     ranges[:] = -1
-    has_room = locations.shape == (num_rows, num_keys, LOCATION_COLUMNS)
-    if not (has_room and lengths.shape == (num_keys, num_rows)):
+    locations_fit = locations.shape == (num_rows, num_keys, LOCATION_COLUMNS)
+    lengths_fit = lengths.shape == (num_keys, num_rows)
+    if not (locations_fit and lengths_fit):
         raise IndexError("the memory does not fit the batch")
     present = np.empty((num_keys, num_rows), np.bool_)
 

@@ -44,9 +44,8 @@ def read_word(data: Bytes, start: int, end: int) -> u64:
 def read_outer_words(data: Bytes, start: int, end: int) -> tuple[np.int64, np.int64]:
     """Return the first and the last word of a key, which overlap in a short one."""
     last_start = max(end - _WORD_BYTES, start)
-    if (
-        0 <= start < end <= len(data) - _WORD_BYTES
-    ):  # What `read_word` does, with one test for both.
+    # This does what `read_word` does, with one test for both words.
+    if 0 <= start < end <= len(data) - _WORD_BYTES:
         shift = u64(8 * (last_start + _WORD_BYTES - end))
         first = load_little_endian(data, start) << shift
         return np.int64(first), np.int64(load_little_endian(data, last_start) << shift)
