@@ -175,10 +175,11 @@ def image_target(data: bytes, _: Path) -> None:
 
     whole = outcome(decode_like_pillow, data)
     with contextlib.suppress(RowError):
-        targets = [augmenter.Target(from_area)], [augmenter.Target(from_whole)]
-        AUGMENTER.from_encoded(memoryview(bytearray(data)), spans, seeds[:, 0], targets[0])
+        draws = AUGMENTER.new_draws(seeds[:, 0])
+        encoded = memoryview(bytearray(data))
+        AUGMENTER.from_encoded(encoded, spans, draws, [augmenter.Destination(from_area)])
         if isinstance(whole, np.ndarray):
-            AUGMENTER.from_pixels({0: whole}, seeds[:, 0], targets[1])
+            AUGMENTER.from_pixels({0: whole}, draws, [augmenter.Destination(from_whole)])
             assert (from_area == from_whole).all()
 
 

@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     from tfbridge.episodes.normalizing import Normalizer
     from tfbridge.episodes.statistics_files import read_statistics, write_statistics
     from tfbridge.images.augment.recipe import Images
+    from tfbridge.images.clips.recipe import Clips
     from tfbridge.images.codecs.decode import decode_image
     from tfbridge.images.imagenet.recipe import ImageNet
+    from tfbridge.images.targets.specs import Boxes, Masks
     from tfbridge.text.recipe import Tokens
     from tfbridge.tools.bench.report import bench_records
     from tfbridge.tools.compile.compiling import compile_kernels
@@ -53,6 +55,8 @@ __version__ = version.VERSION
 moved.install()
 
 __all__ = [
+    "Boxes",
+    "Clips",
     "CorruptRecordError",
     "EncodedImage",
     "FeatureError",
@@ -64,6 +68,7 @@ __all__ = [
     "Images",
     "IndexedShards",
     "Loader",
+    "Masks",
     "Mix",
     "Normalizer",
     "Ragged",
@@ -113,6 +118,9 @@ _DEFERRED = {
     "as_tf_dataset": "tfbridge.datasets.exports",
     "ImageNet": "tfbridge.images.imagenet.recipe",
     "Images": "tfbridge.images.augment.recipe",
+    "Boxes": "tfbridge.images.targets.specs",
+    "Masks": "tfbridge.images.targets.specs",
+    "Clips": "tfbridge.images.clips.recipe",
     "IndexedShards": "tfbridge.datasets.indexed",
     "Loader": "tfbridge.datasets.loader",
     "Mix": "tfbridge.datasets.mix",

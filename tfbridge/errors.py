@@ -49,6 +49,10 @@ class FeatureError(TFBridgeError):
     """A well-formed record does not fit the features asked of it."""
 
 
+class InvalidSample(FeatureError, CorruptRecordError):
+    """The features of one record contradict each other, so it can be skipped as a damaged one."""
+
+
 class ErrorWithAdvice(TFBridgeError):
     """An error that keeps its problem apart from its advice, for callers that know better advice.
 

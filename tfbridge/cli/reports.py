@@ -175,6 +175,10 @@ def format_inspect(report: Report) -> Iterator[str]:
     yield from _format_features("Feature", report["features"])
     yield from _format_features("Feature list", report["feature_lists"])
     yield ""
+    if "recipe" in report:
+        yield f"# These records are for {report['job']}. With a transform from torchvision's v2:"
+        yield from f"recipe = {report['recipe']}".split("\n")
+        yield ""
     if report["sampled"] < report["records"]:
         yield "# From a sample. --sample 0 reads every record."
     yield from f"features = {report['spec']}".split("\n")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from tfbridge.pipeline.recipe import DeclaredFeatures, Recipe
 from tfbridge.pipeline.wrappers.cache_budget import CacheBudget
 from tfbridge.storage.discovery import Path
 from tfbridge.tfds import splits
-from tfbridge.tfds.features import Item, items_of, read_features
+from tfbridge.tfds.features import Item, enclosing_lists, items_of, read_features
 from tfbridge.tfds.old_layout import infer_features
 from tfbridge.tfds.selection import SampleReader, Selection
 
@@ -141,18 +141,28 @@ class TFDSDataset(Described, TFRecordShards):
         return selection.supervised(self._info.supervised_keys)
 
     def _declared_features(self) -> DeclaredFeatures:
-        """Return the images and labels that a recipe may take. Supervised keys come first."""
+        """Return what a recipe may take. Supervised keys come first, and then single values."""
         items = {
             "/".join(path): item
             for path, item in items_of(self._features)
             if isinstance(item, Item)
         }
+        lists = {"/".join(path): kinds for path, kinds in enclosing_lists(self._features).items()}
+
+        def prefer_single(keys: Collection[str]) -> list[str]:
+            preferred = prefer_supervised(self._info, keys)
+            return [key for key in preferred if not lists[key]] or preferred
+
         image_keys = [key for key, item in items.items() if item.encoding == "image"]
+        image_lists = [key for key in image_keys if len(lists[key]) == 1]
+        videos = [key for key in image_lists if lists[key] == ("Video",)]
         num_classes = {key: item.num_classes for key, item in items.items() if item.is_label}
         return DeclaredFeatures(
-            prefer_supervised(self._info, image_keys),
-            prefer_supervised(self._info, num_classes),
-            num_classes,
+            image_keys=prefer_single(image_keys),
+            label_keys=prefer_single(num_classes),
+            num_classes=num_classes,
+            video_keys=prefer_supervised(self._info, videos or image_lists),
+            box_formats={key: item.box_format for key, item in items.items() if item.box_format},
         )
 
 

@@ -128,12 +128,15 @@ class Leaf(ABC):
 
     def missing_key_error(self, parsed: Parsed, row: int, problem: str) -> RowError:
         """Return the error for a record that lacks the key, with a hint from those that it has."""
+        return self.mismatch(row, (), f"{problem} {self.missing_key_hint(parsed, row)}")
+
+    def missing_key_hint(self, parsed: Parsed, row: int) -> str:
+        """Return a sentence about the keys that a record has, in place of this leaf's."""
         record = row % len(parsed.payloads.starts)  # A `LeafGroup` has rows for each of its keys.
         start = parsed.payloads.starts[record]
         end = parsed.payloads.ends[record]
         stored_keys = StoredKeys.of(parsed.data[start:end])
-        hint = stored_keys.hint(self.key, is_list=self.key in self.lists)
-        return self.mismatch(row, (), f"{problem} {hint}")
+        return stored_keys.hint(self.key, is_list=self.key in self.lists)
 
     def mismatch(self, place: int, levels: Sequence[Ints], problem: str) -> RowError:
         """Return the error for the item at the index `place`, below lists of these lengths."""

@@ -176,12 +176,14 @@ def edited_v2_option(step: Any) -> str | None:
     such an attribute, does not change the other.
     """
     torch = sys.modules["torch"]
-    if hasattr(step, "_fill") and not isinstance(step.fill, dict):
+    if hasattr(step, "_fill"):
         fill = step.fill
         if isinstance(fill, (list, tuple)):
             fill = list(fill)
-        if step._fill != {"others": fill}:
+        if step._fill != (fill if isinstance(fill, dict) else {"others": fill}):
             return "fill"
+    if callable(getattr(step, "labels_getter", None)) and step.labels_getter != step._labels_getter:
+        return "labels_getter"
     if hasattr(step, "_log_ratio"):
         expected = torch.log(torch.tensor(step.ratio))
         if not torch.equal(torch.as_tensor(step._log_ratio), expected):

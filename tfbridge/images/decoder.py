@@ -34,10 +34,8 @@ from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import Payloads
 
 # Threads share a batch, in chunks that are large enough to make their fixed costs small.
-_MIN_CHUNK_IMAGES = 16
 _MAX_CHUNK_IMAGES = 32
 _MAX_CHUNK_BYTES = 8 << 20
-_FLOAT_INFLATION = 3 * IMAGE_INFLATION
 
 # Fills the recipe's arrays for some rows, given the fields of its leaves by name, and the seeds.
 FillImages = Callable[[list[Array], Mapping[str, Field], UInts], None]
@@ -111,6 +109,7 @@ class ImageDecoder(FieldDecoder, ABC):
     keys: ItemKeys
 
     copies_fields = True
+    min_chunk_samples = 16
     job_limits = JobLimits(decodes_images=True, max_samples=_MAX_CHUNK_IMAGES)
     advice_for_wrong_dtype = (
         "name another key in the recipe. A target that is no integer goes in keep=, with "
@@ -127,7 +126,7 @@ class ImageDecoder(FieldDecoder, ABC):
         """Return the leaf that gives a whole decoded image, for a cache to keep."""
 
     @abstractmethod
-    def load_fill(self) -> FillImages:
+    def load_fill(self, context: PassContext) -> FillImages:
         """Load the kernels, and return the function that fills the recipe's arrays."""
 
     @property
@@ -150,18 +149,17 @@ class ImageDecoder(FieldDecoder, ABC):
         # A padded or stacked batch is as wide as its longest record.
         return all(leaf.form.batching == "ragged" for leaf in self.kept_leaves)
 
-    def tree_to_cache(self) -> LeafTree:
+    def tree_to_cache(self) -> LeafTree | None:
         leaves, kept = self.parser.tree.tree
         return LeafTree(({**leaves, "image": self.decoded_image_leaf()}, kept))
 
     def open(self, context: PassContext) -> MakeJob[Payloads]:
         read_fields = self.parser.open()
-        fill_images = self.load_fill()
+        fill_images = self.load_fill(context)
         leaves, kept = self.parser.tree.tree
         output = self.output
         builder = BatchBuilder(output, context.memory)
         num_recipe_arrays = len(output.arrays) - len(kept)
-        has_variable_size = any(None in spec.shape for spec in output.arrays)
 
         def fill(reader: Reader[Payloads], indices: BatchIndices, arrays: list[Array]) -> None:
             with advice_for_recipe(self.advice_for_wrong_dtype):
@@ -172,21 +170,24 @@ class ImageDecoder(FieldDecoder, ABC):
             fill_images(arrays[:num_recipe_arrays], fields_by_name, indices.seeds)
 
         def make_job(reader: Reader[Payloads], indices: BatchIndices) -> Job:
-            chunks = _split_into_chunks(indices, context.tasks_per_job)
-            bytes_for_all = self._working_bytes(indices, chunks)
+            chunks = _split_into_chunks(indices, context.tasks_per_job, self.min_chunk_samples)
+            bytes_for_all = self.working_bytes(indices, chunks)
             # Two jobs always run, so each may work in half of the budget.
             num_tasks = len(chunks) * context.read_ahead // (2 * bytes_for_all)
             num_tasks = min(max(num_tasks, 1), len(chunks))
             working_bytes = bytes_for_all * num_tasks // len(chunks)
-            if has_variable_size:  # Such images may be as large as the stored ones.
-                working_bytes += _FLOAT_INFLATION * indices.num_bytes
+            working_bytes += self.variable_size_bytes(indices)
             fill_rows = functools.partial(fill, reader)
             tasks = [FillTask(fill_rows, share) for share in _deal(chunks, num_tasks)]
             return builder.job(indices, tasks, working_bytes)
 
         return make_job
 
-    def _working_bytes(self, indices: BatchIndices, chunks: list[range]) -> int:
+    def variable_size_bytes(self, indices: BatchIndices) -> int:
+        """Return about how large those images are that have no place in the batch's arrays."""
+        return 0
+
+    def working_bytes(self, indices: BatchIndices, chunks: list[range]) -> int:
         """Return about how much memory it takes to decode all of these chunks at once."""
         if self.parser.is_cached(indices.records):
             return 1
@@ -200,10 +201,10 @@ class ImageDecoder(FieldDecoder, ABC):
         return 2 * stored_bytes + IMAGE_INFLATION * bytes_being_decoded
 
 
-def _split_into_chunks(indices: BatchIndices, min_num_chunks: int) -> list[range]:
+def _split_into_chunks(indices: BatchIndices, min_num_chunks: int, min_size: int) -> list[range]:
     num_rows = indices.num_rows
     chunk_size = -(-num_rows // min_num_chunks)
-    chunk_size = min(max(chunk_size, _MIN_CHUNK_IMAGES), _MAX_CHUNK_IMAGES)
+    chunk_size = min(max(chunk_size, min_size), _MAX_CHUNK_IMAGES)
     num_fitting = _MAX_CHUNK_BYTES * num_rows // max(indices.num_bytes, 1)
     return split_rows(num_rows, max(min(chunk_size, num_fitting), 1))
 

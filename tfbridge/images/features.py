@@ -49,21 +49,22 @@ class ItemKeys:
         """Return a copy in which a default key gives way to the one that the dataset declares."""
         image = self.image
         if image == IMAGE_KEY:
-            image = _declared_key(recipe_name, "image_key", image, declared.image_keys)
+            image = declared_key(recipe_name, "image_key", image, declared.image_keys)
         label = self.label
         if label == LABEL_KEY:
-            label = _declared_key(recipe_name, "label_key", label, declared.label_keys)
+            label = declared_key(recipe_name, "label_key", label, declared.label_keys)
         return replace(self, image=image, label=label)
 
     def leaves(self) -> dict[str, Leaf]:
         """Return the leaves "image", which is still encoded, and "label"."""
         leaves: dict[str, Leaf] = {"image": _EncodedImage(self.image, ONE_IMAGE)}
         if self.label is not None:
-            leaves["label"] = _Label(self.label, FixedLen((), "int64"))
+            leaves["label"] = Label(self.label, FixedLen((), "int64"))
         return leaves
 
 
-def _declared_key(recipe_name: str, argument: str, default: str, candidates: Sequence[str]) -> str:
+def declared_key(recipe_name: str, argument: str, default: str, candidates: Sequence[str]) -> str:
+    """Return the key that a dataset declares for an argument that was left at its default."""
     if default in candidates:
         return default
     if len(candidates) == 1:
@@ -79,7 +80,9 @@ class _EncodedImage(InPlace):
     if_absent = if_misshapen = "Name the feature that holds one image with image_key="
 
 
-class _Label(Dense):
+class Label(Dense):
+    """The leaf of a class label."""
+
     if_absent = "Name the right one with label_key=, or pass label_key=None for no label"
     if_misshapen = "For several labels, pass label_key=None, and give keep= a spec for this key"
 

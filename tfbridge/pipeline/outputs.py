@@ -50,6 +50,18 @@ class ArraySpec(NamedTuple):
         return "object" if self.holds_objects else storage_dtype(self.dtype)
 
 
+class MixableCollate(ABC):
+    """A collate function that can also batch the samples of a dataset with other settings."""
+
+    @abstractmethod
+    def __call__(self, samples: list[Any]) -> Any:
+        """Return the samples as one batch."""
+
+    @abstractmethod
+    def mixed_with(self, other: Collate) -> Collate:
+        """Return the function for a mixture of these samples and those that `other` takes."""
+
+
 class Assembler(ABC):
     """Turns decoded values into what users see, such as a dict of tensors.
 
@@ -63,6 +75,11 @@ class Assembler(ABC):
     @abstractmethod
     def make_samples(self, decoded: DecodedBatch) -> Iterable[object]:
         """Return each row as a sample."""
+
+    @property
+    def sample_collate(self) -> Collate:
+        """The function that batches its samples, where they cannot be taken as one batch."""
+        return default_collate
 
     @property
     def gives_pairs(self) -> bool:
@@ -101,6 +118,11 @@ class OutputSpec:
     collate: Collate | None = None
     has_fixed_shapes: bool = True
     randomness: Randomness = Randomness.NONE
+
+    @property
+    def sample_collate(self) -> Collate:
+        """The function that batches its samples, for a wrapper that takes them one by one."""
+        return self.collate or self.assembler.sample_collate
 
     @property
     def runs_user_code(self) -> bool:

@@ -34,6 +34,10 @@ class DeclaredFeatures(NamedTuple):
     image_keys: Sequence[str]
     label_keys: Sequence[str]
     num_classes: Mapping[str, int | None]  # By label key.
+    video_keys: Sequence[str]
+    box_formats: Mapping[
+        str, tuple[str, bool]
+    ]  # By key: their order, and whether they are fractions.
 
 
 class RecipeContext(NamedTuple):

@@ -29,6 +29,13 @@ _NUMERIC_DTYPES = {
     "float32",
     "float64",
 }
+_BOX_FORMATS = {
+    "XYXY": ("xyxy", False),
+    "YXYX": ("yxyx", False),
+    "XYWH": ("xywh", False),
+    "REL_XYXY": ("xyxy", True),
+    "REL_YXYX": ("yxyx", True),
+}
 _STRING_DTYPES = ("string", "object", "str", "str_", "object_")
 # In the protobuf layout, one of these fields describes the feature.
 _CONTENT_FIELDS = (
@@ -59,6 +66,7 @@ class Item(NamedTuple):
     is_label: bool = False
     num_classes: int | None = None
     is_text: bool = False
+    box_format: tuple[str, bool] | None = None  # A box's order, and whether it has fractions.
 
 
 class Repeated(NamedTuple):
@@ -102,6 +110,20 @@ def items_of(feature: Feature, path: KeyPath = ()) -> Iterator[tuple[KeyPath, It
         yield from items_of(feature.feature, path)
     else:
         yield path, feature
+
+
+def enclosing_lists(feature: Feature) -> dict[KeyPath, tuple[str, ...]]:
+    """Return the kinds of the `Repeated` around each `Item` and `Opaque`, by its path."""
+    if isinstance(feature, Repeated):
+        inner = enclosing_lists(feature.feature)
+        return {path: (feature.kind, *kinds) for path, kinds in inner.items()}
+    if not isinstance(feature, dict):
+        return {(): ()}
+    return {
+        (name, *path): kinds
+        for name, child in feature.items()
+        for path, kinds in enclosing_lists(child).items()
+    }
 
 
 def _parse_feature(node: JsonObject) -> Feature:
@@ -154,7 +176,8 @@ def _parse_content(class_name: str, content: JsonObject, is_proto: bool) -> Feat
     if class_name == "ClassLabel":
         return Item("int64", is_label=True, num_classes=_parse_num_classes(content))
     if class_name == "BBoxFeature":
-        return Item("float32", (4,))
+        format_name = as_str(get_field(content, "bbox_format") or "REL_YXYX")
+        return Item("float32", (4,), box_format=_BOX_FORMATS.get(format_name))
     if class_name == "Audio" and get_field(content, "lazy_decode"):
         return Opaque("an audio file")
     if class_name in ("Tensor", "Scalar", "Audio"):

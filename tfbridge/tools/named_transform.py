@@ -8,10 +8,11 @@ from tfbridge.tools.named_objects import resolve_named
 
 if TYPE_CHECKING:
     from tfbridge.images.augment.recipe import Images
+    from tfbridge.images.clips.recipe import Clips
 
 
 class NamedTransform(NamedTuple):
-    """A user's transform, list of transforms or `Images`, and the `name` that reports give it.
+    """A user's transform, list of transforms or recipe, and the `name` that reports give it.
 
     In a program that has run `import_line`, it is the value of `expression`.
     """
@@ -21,20 +22,29 @@ class NamedTransform(NamedTuple):
     expression: str = "transform"
     import_line: str = ""
 
-    def make_recipe(self, image_key: str) -> Images:
-        """Return a recipe that transforms the images under this key, with items `(image,)`."""
-        from tfbridge.images.augment.recipe import Images, transform_of  # It loads torch.
+    def make_recipe(self, image_key: str) -> Images | Clips:
+        """Return a recipe that transforms the images under this key, without their labels.
+
+        One for targets or for clips is returned as it is, since its steps may need those.
+        """
+        from tfbridge.images.augment.recipe import Images, targets_of  # It loads torch.
+        from tfbridge.images.augment.transform_recipe import transform_of
+        from tfbridge.images.clips.recipe import Clips
 
         transform = self.transform
+        if isinstance(transform, Clips) or (
+            isinstance(transform, Images) and targets_of(transform)
+        ):
+            return transform
         if isinstance(transform, Images):
             transform = transform_of(transform)
         return Images(transform, image_key=image_key, label_key=None)
 
     def recipe_source(self, image_key: str) -> str:
-        """Return source code for what `make_recipe` gives, or for the user's own `Images`."""
-        from tfbridge.images.augment.recipe import Images
+        """Return source code for what `make_recipe` gives, or for the user's own recipe."""
+        from tfbridge.images.augment.transform_recipe import TransformRecipe
 
-        if isinstance(self.transform, Images):
+        if isinstance(self.transform, TransformRecipe):
             return self.expression
         return f"tfbridge.Images({self.expression}, image_key={image_key!r}, label_key=None)"
 

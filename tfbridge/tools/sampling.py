@@ -19,7 +19,6 @@ from tfbridge.records.sources.fetch import Fetcher
 
 _RECORDS_AT_ONCE = 32
 _BYTES_AT_ONCE = 8 << 20
-_IMAGE_MAGICS = {b"\xff\xd8\xff": "JPEG", b"\x89PNG": "PNG", b"GIF8": "GIF"}
 
 
 class ParsedRecord(NamedTuple):
@@ -87,15 +86,3 @@ def parse_record(payload: bytes) -> ParsedRecord:
         return ParsedRecord("other", {}, {})
     kind = "SequenceExample" if feature_lists else "Example"
     return ParsedRecord(kind, features, feature_lists)
-
-
-def image_format(value: bytes) -> str | None:
-    """Return "JPEG", "PNG", "GIF", "WebP" or "BMP" by the first bytes of a value, or else None."""
-    if value[:4] == b"RIFF" and value[8:12] == b"WEBP":
-        return "WebP"
-    if value[:2] == b"BM" and value[6:10] == bytes(4):  # A BMP's reserved bytes are zero.
-        return "BMP"
-    for magic, name in _IMAGE_MAGICS.items():
-        if value.startswith(magic):
-            return name
-    return None

@@ -28,7 +28,7 @@ from tfbridge.example.encoded import (
 )
 from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
 from tfbridge.example.wire import Buffer
-from tfbridge.tools.sampling import image_format
+from tfbridge.images.codecs.formats import image_format
 
 
 class Tensor(NamedTuple):

@@ -18,14 +18,10 @@ from timm.data import auto_augment
 from timm.data import transforms as timms
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms import v2
-from transforming import MEAN, STD, as_tensor, coordinates, ours, stored
+from transforming import MEAN, STD, as_tensor, coordinates, operations_for, ours, stored
 
 from tfbridge import Images, TFRecordShards
-from tfbridge.backends.selection import Backend
-from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
-from tfbridge.images.augment.protocols import load_augment_kernels
-from tfbridge.images.augment.reading.transform import compile_transform
 
 COUNT = 1500
 LIMIT = 2.3 * (2 / COUNT) ** 0.5  # Equal distributions pass it once in 20,000 comparisons.
@@ -266,6 +262,17 @@ def test_noise_is_normal_and_independent(tmp_path):
         assert abs((noise * noise.roll(1, axis)).mean()) < 0.004
 
 
+def as_first_pinned(rows):
+    """Operations without the kinds, filters and columns that came after the fixture."""
+    rows = rows[..., : op.FOR_MASKS].copy()
+    kinds = rows[..., op.KIND]
+    rows[..., op.IS_VERTICAL_FIRST] = 0  # It follows the installed Pillow.
+    rows[..., op.FILTER] -= rows[..., op.FILTER] > op.LANCZOS
+    rows[np.isin(kinds, (op.WARP, op.TENSOR_WARP)), op.SOURCE : op.SOURCE + 2] = 0
+    kinds -= np.searchsorted([op.TRANSPOSE, op.PERMUTE], kinds)
+    return rows
+
+
 def pinned_draws(backend):
     """A digest of the operations that each transform gives for some sizes and seeds."""
     sizes = np.array([[375, 500], [500, 333], [40, 90], [224, 224]] * 25)
@@ -273,14 +280,7 @@ def pinned_draws(backend):
     transforms = {name: transform for name, (_, transform, _) in CASES.items()}
     transforms.update(trivial=v2.TrivialAugmentWide(), auto=v1.AutoAugment())
     for name, transform in transforms.items():
-        program = compile_transform(transform).code
-        rows = np.zeros((len(sizes), code.max_operations(program), op.COLUMNS))
-        draw, areas = (
-            load_augment_kernels(Backend(backend), []).draw,
-            np.zeros((len(sizes), 4), np.int64),
-        )
-        assert draw(code.assemble(program), 1, sizes, seeds, 2**30, rows, areas) == -1
-        rows[..., op.IS_VERTICAL_FIRST] = 0  # It follows the installed Pillow.
+        rows = as_first_pinned(operations_for(transform, sizes, seeds, backend, view=1))
         numbers = np.rint(rows[rows[..., op.KIND] != op.END] * 1e3 + 0.123).astype("<i8")
         digests[name] = zlib.crc32(numbers.tobytes())
     return digests

@@ -1,7 +1,5 @@
 """`Images` gives the pixels that the transform itself gives on Pillow."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import timm.data
@@ -14,14 +12,21 @@ from timm.data import auto_augment
 from timm.data import transforms as timms
 from torchvision.models import ResNet50_Weights, ViT_B_16_Weights
 from torchvision.transforms import InterpolationMode, functional, v2
-from transforming import MEAN, STD, as_tensor, assert_close, opened, ours, stored, theirs
+from transforming import (
+    MEAN,
+    STD,
+    as_tensor,
+    assert_close,
+    opened,
+    operations_for,
+    ours,
+    seeds_of,
+    stored,
+    theirs,
+)
 
-from tfbridge import Images, TFRecordShards
 from tfbridge.images import scratch
-from tfbridge.images.augment.augmenter import Augmenter
-from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
-from tfbridge.images.augment.drawing.interpreter import draw
 from tfbridge.images.augment.reading.geometry import pass_order
 from tfbridge.images.augment.reading.transform import compile_transform
 
@@ -148,21 +153,8 @@ def test_timms_ways_of_keeping_the_ratio_are_exact(tmp_path, options):
 
 def drawn_for(path, images, transform):
     """Each image's operations in a dataset's first epoch."""
-    seeds = []
-    real_from_encoded = Augmenter.from_encoded
-
-    def from_encoded(augmenter, data, spans, chunk_seeds, targets):
-        seeds.extend(chunk_seeds)
-        real_from_encoded(augmenter, data, spans, chunk_seeds, targets)
-
-    with mock.patch.object(Augmenter, "from_encoded", from_encoded):
-        list(TFRecordShards(path, transform=Images(transform, label_key=None), num_threads=1))
-    program = compile_transform(transform).code
-    sizes = np.array([opened(image).size[::-1] for image in images])
-    rows = np.zeros((len(images), code.max_operations(program), op.COLUMNS))
-    areas = np.zeros((len(images), 4), np.int64)
-    draw(code.assemble(program), 0, sizes, np.array(seeds), 2**30, rows, areas)
-    return rows.astype(int)
+    sizes = [opened(image).size[::-1] for image in images]
+    return operations_for(transform, sizes, seeds_of(path)).astype(int)
 
 
 @pytest.mark.slow

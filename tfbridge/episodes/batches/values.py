@@ -23,7 +23,7 @@ from tfbridge.errors import (
 )
 from tfbridge.features.cache import Cache
 from tfbridge.features.fields import Field
-from tfbridge.images.augment.augmenter import Augmenter, Target
+from tfbridge.images.augment.augmenter import Augmenter, Destination
 from tfbridge.images.codecs.decode import decode_rgba
 from tfbridge.images.codecs.jpeg_header import CachingJpegReader
 from tfbridge.images.codecs.loading import load_codecs, load_jpeg_decoder
@@ -94,8 +94,8 @@ class ValueDecoder:
                 out[slot] = out[first_slot]
         if self._augmenter is not None:
             camera_seeds = hash_with_key(self._camera_key, seeds)  # type: ignore[arg-type]
-            targets = list(map(Target, views))
-            self._augmenter.from_pixels(dict(enumerate(out)), camera_seeds, targets)
+            draws = self._augmenter.new_draws(camera_seeds)
+            self._augmenter.from_pixels(dict(enumerate(out)), draws, list(map(Destination, views)))
 
     def _rgba_buffer(self, num_images: int) -> Array:
         """Return room for images as RGBA, which is how they are augmented."""

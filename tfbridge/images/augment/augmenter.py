@@ -11,20 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge import limits
 from tfbridge.arrays import Array, Bytes, Ints, Mask, UInts
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import (
     CorruptRecordError,
     FeatureError,
     RowError,
-    TFBridgeError,
-    remap_error_rows,
 )
 from tfbridge.host.counters import TRANSFORM, count_as, timed
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Encoding, Rows
+from tfbridge.images.augment.draws import Annotations, Draws, Program, result_size
 from tfbridge.images.augment.protocols import load_augment_kernels
 from tfbridge.images.codecs.decode import decode_like_pillow
 from tfbridge.images.codecs.jpeg import salvage_rows
@@ -32,12 +30,10 @@ from tfbridge.images.codecs.jpeg_header import MAGIC, read_jpeg
 from tfbridge.images.codecs.ordinary_jpegs import OrdinaryJpegs
 from tfbridge.images.scratch import scratch
 
-# A lowered limit is meant for stored images, and should not refuse an ordinary transform.
-_ALWAYS_ALLOWED_PIXELS = 1 << 26
 _SMALL_IMAGE_BYTES = 1 << 17
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """Where one view of some images goes.
 
     Attributes:
@@ -50,11 +46,6 @@ class Target(NamedTuple):
     erasures: Array | None = None
 
 
-class _Drawn(NamedTuple):
-    operations: list[Rows]  # For each view, those of each image.
-    areas: Ints  # What all views together need of each image.
-
-
 class Augmenter:
     """Runs a backend's kernels for some views, each given by its code and its encoding."""
 
@@ -62,27 +53,29 @@ class Augmenter:
         programs = [program for program, _ in views]
         self._kernels = load_augment_kernels(backend, programs)
         self._encodings = [encoding for _, encoding in views]
-        self._programs = [code.assemble(program) for program in programs]
-        self._max_operations = [code.max_operations(program) for program in programs]
+        self._programs = list(map(Program.of, programs))
         kinds = {kind for program in programs for kind in code.kinds_in(program)}
         self._prepared = self._kernels.prepare(kinds)
 
+    def new_draws(self, seeds: UInts, annotations: Annotations | None = None) -> Draws:
+        """Return the draws for images with these seeds, which the other methods will make."""
+        return Draws(self._kernels, self._programs, seeds, annotations)
+
     def from_encoded(
-        self, data: memoryview, spans: Ints, seeds: UInts, targets: Sequence[Target]
+        self, data: memoryview, spans: Ints, draws: Draws, destinations: Sequence[Destination]
     ) -> None:
-        """Fill the targets from the image in each span of `data`, or raise `RowError`.
+        """Fill the destinations from the image in each span of `data`, or raise `RowError`.
 
         Of the JPEGs that the backend's own decoder takes, only the needed area is decoded, and
         their operations are drawn together. Other images are decoded whole.
         """
         jpegs = OrdinaryJpegs(data, spans, self._kernels.jpegs)
         with timed(TRANSFORM):
-            drawn = self._draw(jpegs.sizes, seeds)
-        areas = drawn.areas
+            areas = draws.draw(jpegs.sizes)
         corners = areas[:, :2]
         regions = np.hstack([corners, areas[:, 2:] - corners])
-        write = self._make_writer(drawn, regions, targets)
-        is_done = self._run_in_one_call(jpegs, drawn, regions, targets)
+        write = self._make_writer(draws, regions, destinations)
+        is_done = self._run_in_one_call(jpegs, draws, areas, regions, destinations)
         other_rows = []
         for row in np.flatnonzero(~is_done).tolist():
             pixels = jpegs.decode(row, areas[row], False)
@@ -91,17 +84,17 @@ class Augmenter:
             else:
                 with timed(TRANSFORM):
                     write(pixels, row)
-        self._from_whole_images(other_rows, data, spans, seeds, targets)
+        self._from_whole_images(other_rows, data, spans, draws, destinations)
 
     def from_pixels(
-        self, images: Mapping[int, Bytes], seeds: UInts, targets: Sequence[Target]
+        self, images: Mapping[int, Bytes], draws: Draws, destinations: Sequence[Destination]
     ) -> None:
-        """Fill some rows of the targets from whole RGBA images, by row, or raise `RowError`."""
-        regions = np.zeros((len(seeds), 4), np.int64)
+        """Fill some rows of the destinations from whole RGBA images, or raise `RowError`."""
+        regions = np.zeros((len(draws.sizes), 4), np.int64)
         regions[list(images), 2:] = [image.shape[:2] for image in images.values()]
-        sizes = regions[:, 2:].copy()
         with timed(TRANSFORM):
-            write = self._make_writer(self._draw(sizes, seeds), regions, targets)
+            draws.draw(regions[:, 2:].copy())
+            write = self._make_writer(draws, regions, destinations)
             for row, image in images.items():
                 write(_as_packed_pixels(image), row)
 
@@ -110,54 +103,32 @@ class Augmenter:
         rows: list[int],
         data: memoryview,
         spans: Ints,
-        seeds: UInts,
-        targets: Sequence[Target],
+        draws: Draws,
+        destinations: Sequence[Destination],
     ) -> None:
-        """Decode the images of these rows whole, and fill the targets from them."""
+        """Decode the images of these rows whole, and fill the destinations from them."""
         memory = scratch().pixels
         # Small images wait to be drawn together, as drawing for one costs more than its pixels.
         waiting: dict[int, Bytes] = {}
         for row in rows:
             start, stop = spans[row]
             try:
-                with remap_error_rows([row]):
-                    rgba = self._decode(data[start:stop], seeds[row : row + 1], memory)
+                rgba = _decode_whole(data[start:stop], draws, row, memory)
             except (CorruptRecordError, FeatureError) as error:
                 raise RowError(row, error) from None
             is_small = rgba.nbytes <= _SMALL_IMAGE_BYTES
             waiting[row] = rgba.copy() if is_small else rgba  # The next image reuses the memory.
             if not is_small or row == rows[-1]:
-                self.from_pixels(waiting, seeds, targets)
+                self.from_pixels(waiting, draws, destinations)
                 waiting = {}
 
-    def _decode(self, encoded: memoryview, seed: UInts, memory: Bytes) -> Bytes:
-        """Decode an image as RGBA. A truncated JPEG is accepted if it has the needed rows."""
-        try:
-            return decode_like_pillow(encoded, memory)
-        except CorruptRecordError:
-            if encoded[:3] != MAGIC:
-                raise
-        jpeg = read_jpeg(encoded)
-        drawn = self._draw(np.array([[jpeg.height, jpeg.width]]), seed)
-        _, _, bottom, _ = drawn.areas[0]
-        return salvage_rows(jpeg, int(bottom), is_fast=False)
-
-    def _draw(self, sizes: Ints, seeds: UInts) -> _Drawn:
-        """Draw every view of each image whose size is not 0, or raise `RowError`."""
-        areas = np.zeros((len(sizes), 4), np.int64)
-        seeds = np.array(seeds)  # The kernel takes only an array that is contiguous and writable.
-        max_pixels = max(limits.current["image_pixels"], _ALWAYS_ALLOWED_PIXELS)
-        all_operations = []
-        for view, program in enumerate(self._programs):
-            operations = np.zeros((len(sizes), self._max_operations[view], op.COLUMNS))
-            failed = self._kernels.draw(program, view, sizes, seeds, max_pixels, operations, areas)
-            if failed >= 0:
-                raise RowError(failed, _size_error(operations[failed], sizes[failed]))
-            all_operations.append(operations)
-        return _Drawn(all_operations, areas)
-
     def _run_in_one_call(
-        self, jpegs: OrdinaryJpegs, drawn: _Drawn, regions: Ints, targets: Sequence[Target]
+        self,
+        jpegs: OrdinaryJpegs,
+        draws: Draws,
+        areas: Ints,
+        regions: Ints,
+        destinations: Sequence[Destination],
     ) -> Mask:
         """Decode and run all the JPEGs in one call without the GIL. Return which rows were done.
 
@@ -165,17 +136,17 @@ class Augmenter:
         """
         decoder = self._kernels.jpegs
         run_jpegs = self._kernels.run_jpegs
-        images = targets[0].images
-        if decoder is None or run_jpegs is None or len(targets) > 1 or images.dtype.hasobject:
+        images = destinations[0].images
+        if not (decoder and run_jpegs) or len(destinations) > 1 or images.dtype.hasobject:
             return np.zeros(len(regions), bool)
         encoding = self._encodings[0]
         is_done, run_seconds = run_jpegs(
             jpegs.data,
             jpegs.spans,
-            drawn.areas,
+            areas,
             decoder.memory(),
             regions,
-            drawn.operations[0],
+            draws.views[0].operations,
             scratch().work.view(np.int32),
             self._prepared,
             encoding.tables,
@@ -187,7 +158,7 @@ class Augmenter:
         return is_done
 
     def _make_writer(
-        self, drawn: _Drawn, regions: Ints, targets: Sequence[Target]
+        self, draws: Draws, regions: Ints, destinations: Sequence[Destination]
     ) -> Callable[[Array, int], None]:
         """Fill the erasures. Return a function of an image's pixels and row that writes its views.
 
@@ -197,13 +168,13 @@ class Augmenter:
         prepared = self._prepared
         work = scratch().work.view(np.int32)
         views = []
-        for operations, encoding, target in zip(drawn.operations, self._encodings, targets):
+        for view, encoding, (images, erasures) in zip(draws.views, self._encodings, destinations):
             batch = None
-            if not target.images.dtype.hasobject:
-                batch = target.images.reshape(-1).view(np.uint8)
-            views.append((operations, encoding, batch, target.images))
-            if target.erasures is not None:
-                _fill_erasures(operations, target.erasures)
+            if not images.dtype.hasobject:
+                batch = images.reshape(-1).view(np.uint8)
+            views.append((view.operations, encoding, batch, images))
+            if erasures is not None:
+                _fill_erasures(view.operations, erasures)
 
         def write(pixels: Array, row: int) -> None:
             for operations, encoding, batch, images in views:
@@ -232,6 +203,18 @@ class Augmenter:
         return write
 
 
+def _decode_whole(encoded: memoryview, draws: Draws, row: int, memory: Bytes) -> Bytes:
+    """Decode a row's image as RGBA. A truncated JPEG is accepted if it has the needed rows."""
+    try:
+        return decode_like_pillow(encoded, memory)
+    except CorruptRecordError:
+        if encoded[:3] != MAGIC:
+            raise
+    jpeg = read_jpeg(encoded)
+    _, _, bottom, _ = draws.draw_one(row, (jpeg.height, jpeg.width))
+    return salvage_rows(jpeg, int(bottom), is_fast=False)
+
+
 def _fill_erasures(operations: Rows, erasures: Array) -> None:
     """Store the bytes of the `ERASE` operations of each image that has been drawn."""
     kinds = operations[..., op.KIND]
@@ -249,29 +232,9 @@ def _as_packed_pixels(rgba: Bytes) -> Array:
 
 def _new_image(operations: Rows, encoding: Encoding) -> Array:
     """Allocate the result of one image's operations, as integers that hold its values' bits."""
-    end = operations[operations[:, op.KIND].argmin()]  # END is the lowest kind.
-    height = int(end[op.HEIGHT])
-    width = int(end[op.WIDTH])
+    height, width = result_size(operations)
     channels = encoding.tables.shape[1]
     dtype = "u1" if encoding.item_size == 1 else f"i{encoding.item_size}"
     if encoding.planar:
         return np.empty((channels, height, width), dtype)
     return np.empty((height, width, channels), dtype)
-
-
-def _size_error(operations: Rows, stored_size: Ints) -> TFBridgeError:
-    """Return the error for an image whose operations end in `TOO_SMALL` or `TOO_LARGE`."""
-    failure = operations[operations[:, op.KIND].argmax()].astype(np.int64)  # The highest kinds.
-    found = f"{failure[op.HEIGHT]} x {failure[op.WIDTH]}"
-    wanted = f"{failure[op.RECT_SIZE]} x {failure[op.RECT_SIZE + 1]}"
-    if failure[op.KIND] == op.TOO_LARGE:
-        return limits.exceeded_error("image_pixels", f"more while resizing {found} to {wanted}")
-    if not failure[op.RECT_SIZE]:
-        problem = "which a resize would leave with none. Give it a fixed height and width"
-    else:
-        problem = f"where it needs {wanted}. Resize or pad before it, as pad_if_needed=True does"
-    height, width = stored_size
-    return FeatureError(
-        f"the image of {height} x {width} is too small for the transform: a step gets "
-        f"{found} pixels, {problem}."
-    )

@@ -48,8 +48,13 @@ def _finish_view(levels: Tensor, erasures: Sequence[bytes], tables: Tensor, plan
     """Return one view of a batch as [N, C, H, W].
 
     `levels` is [N, H, W, C] unless `planar`, and the result keeps that order in memory. `erasures`
-    has the bytes of each image's `ERASE` operations.
+    has the bytes of each image's `ERASE` operations. Clips have an axis of frames after the first.
     """
+    if levels.ndim == 5:
+        num_clips, num_frames = levels.shape[:2]
+        frame_erasures = [erasure for erasure in erasures for _ in range(num_frames)]
+        frames = _finish_view(levels.flatten(0, 1), frame_erasures, tables, planar)
+        return frames.view(num_clips, num_frames, *frames.shape[1:])
     values = tables.to(levels.device).flatten()
     channels = torch.arange(tables.shape[1], device=levels.device).view(-1, 1, 1)
     table_starts = (channels if planar else channels.flatten()).int() * op.TABLE_SIZE

@@ -12,8 +12,9 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from tfbridge.errors import FeatureError
+from tfbridge.images.augment.drawing.code import typical_pixels
 from tfbridge.images.augment.reading.transform import CompiledTransform, encoding_of
-from tfbridge.images.codecs.metadata import unpack_metadata
+from tfbridge.images.codecs.metadata import unpack_metadata, without_orientation
 from tfbridge.images.features import dtype_name
 
 
@@ -50,6 +51,12 @@ class ImageOutput:
         return None in self.shape
 
     @property
+    def typical_bytes(self) -> int:
+        """About the size of an image that a resize has made, or 0 if there is no resize."""
+        pixel_bytes = self.transform.state.channels * self.encoding.item_size
+        return typical_pixels(self.transform.code) * pixel_bytes
+
+    @property
     def gives_pillow_image(self) -> bool:
         """Whether there are Python steps, and the first of them gets a Pillow image."""
         return bool(self.transform.python_steps) and not self.transform.state.is_tensor
@@ -58,16 +65,26 @@ class ImageOutput:
         """Return the result of the Python steps for one [C, H, W] image that the kernels made."""
         if not self.transform.python_steps:
             return image
-        state = self.transform.state
-        result: Any
-        if state.is_tensor:
-            result = image.as_subclass(type(state.ramp))  # torchvision's v2 marks its images.
-        else:
-            result = Image.fromarray(image.movedim(0, -1).squeeze(-1).numpy())
-            result.info.update(unpack_metadata(metadata))
+        result = self.python_input(image, metadata)
         for step in self.transform.python_steps:
             result = step(result)
-        return _map_images(self._to_final_tensor, result)
+        return self.python_output(result)
+
+    def python_input(self, image: torch.Tensor, metadata: bytes) -> Any:
+        """Return an image that the kernels made in the type that the first Python step gets."""
+        state = self.transform.state
+        if state.is_tensor:
+            return image.as_subclass(type(state.ramp))  # torchvision's v2 marks its images.
+        pillow_image = Image.fromarray(image.movedim(0, -1).squeeze(-1).numpy())
+        info = unpack_metadata(metadata)
+        if self.transform.turns_upright:
+            info = without_orientation(info)
+        pillow_image.info.update(info)
+        return pillow_image
+
+    def python_output(self, result: Any) -> Any:
+        """Return what the last Python step gave, with each image in it as a plain tensor."""
+        return map_images(self._to_final_tensor, result)
 
     def _to_final_tensor(self, image: Any) -> torch.Tensor:
         if isinstance(image, Image.Image):
@@ -78,11 +95,14 @@ class ImageOutput:
         return plain.to(self._final_dtype) if self._final_dtype and is_image else plain
 
 
-def channels_first(images: Any, dtype: str, planar: bool) -> torch.Tensor:
+def channels_first(images: Any, dtype: str, planar: bool) -> Any:
     """Return an image or a batch from the kernels as a tensor with channels before height.
 
-    An image of variable size arrives as an array that holds the bits of its values.
+    An image of variable size arrives as an array that holds the bits of its values. A batch of
+    those is a list, and stays one.
     """
+    if isinstance(images, list):
+        return [channels_first(image, dtype, planar) for image in images]
     if isinstance(images, np.ndarray):
         images = torch.from_numpy(images).view(getattr(torch, dtype))
     tensor: torch.Tensor = images
@@ -105,21 +125,27 @@ class StackImages:
                     f"expected images of one shape to stack, found {min(shapes)} and {max(shapes)}."
                     " End the transform with a crop or a fixed size, or give a collate_fn."
                 )
-        stacked = _map_images(self._in_memory_order, default_collate(images))
-        return stacked, *map(default_collate, other_parts)
+        return stack_images(images, self.channels_last), *map(default_collate, other_parts)
 
-    def _in_memory_order(self, batch: torch.Tensor) -> torch.Tensor:
-        if self.channels_last and batch.ndim == 4:
-            return batch.contiguous(memory_format=torch.channels_last)
+
+def stack_images(images: list[Any], channels_last: bool) -> Any:
+    """Stack images or clips of one shape, which a user's step may have nested."""
+    stacked = default_collate(images)
+    return map_images(_with_channels_last, stacked) if channels_last else stacked
+
+
+def _with_channels_last(batch: torch.Tensor) -> torch.Tensor:
+    if batch.ndim < 4:
         return batch
+    return batch.movedim(-3, -1).contiguous().movedim(-1, -3)
 
 
-def _map_images(change: Callable[[Any], torch.Tensor], result: Any) -> Any:
+def map_images(change: Callable[[Any], torch.Tensor], result: Any) -> Any:
     """Apply `change` to each image or tensor in what a user's step gave, which may nest them."""
     if isinstance(result, (Image.Image, torch.Tensor)):
         return change(result)
     if type(result) in (list, tuple):
-        return type(result)(_map_images(change, value) for value in result)
+        return type(result)(map_images(change, value) for value in result)
     if type(result) is dict:
-        return {key: _map_images(change, value) for key, value in result.items()}
+        return {key: map_images(change, value) for key, value in result.items()}
     return result

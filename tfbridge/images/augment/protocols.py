@@ -24,7 +24,8 @@ class AugmentKernels(Protocol):
     jpegs: JpegDecoder | None
     # Decodes many images and runs one view, in one call.
     run_jpegs: Callable[..., tuple[Mask, float]] | None
-    draw: Callable[..., int]  # As `drawing.interpreter.draw`.
+    draw: Callable[..., int]  # As in `drawing.interpreter`.
+    hoist_crops: Callable[[Array, Ints, Ints], None]  # As in `drawing.hoisting`.
 
     def prepare(self, kinds: Collection[int]) -> Any:
         """Compile these kinds of operation, and return what `run` needs to find them."""

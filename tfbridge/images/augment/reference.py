@@ -16,16 +16,17 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from tfbridge.arrays import Array, Bytes, Ints
 from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.augment.drawing.hoisting import hoist_crops
 from tfbridge.images.augment.drawing.interpreter import draw
 from tfbridge.images.augment.drawing.operations import Rows
 
-__all__ = ["draw", "jpegs", "prepare", "run", "run_jpegs"]
+__all__ = ["draw", "hoist_crops", "jpegs", "prepare", "run", "run_jpegs"]
 
 # Pillow resizes whole images, so this backend does not decode parts of JPEGs.
 jpegs = None
 run_jpegs = None
 
-_PILLOW_FILTERS = Image.Resampling.NEAREST, Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
+_PILLOW_FILTERS = [Image.Resampling[name] for name in ("NEAREST", "BILINEAR", "BICUBIC", "LANCZOS")]
 _LEVELS = np.arange(256)
 
 # These take an image and the operation's amount.
@@ -194,28 +195,24 @@ def _warp(image: Bytes, row: Rows) -> Array:
 
 
 def _tensor_warp(image: Bytes, row: Rows) -> Array:
-    """Recover the rotation, or the shear and the shift, from the matrix, and apply that."""
-    from torchvision.transforms import InterpolationMode
+    import torch
 
-    _, xy, x0, yx, yy, y0 = _matrix(row)
-    mode = InterpolationMode("nearest" if row[op.FILTER] == op.NEAREST else "bilinear")
-    fill = None
+    from tfbridge.images.augment.tensor_warps import sample_warped
+
+    # The fourth channel tells how much of each pixel comes from inside the image.
+    planes = torch.tensor(np.dstack([image, np.ones_like(image[..., 0])])).permute(2, 0, 1).float()
+    mode = "nearest" if row[op.FILTER] == op.NEAREST else "bilinear"
+    warped = sample_warped(planes, row, mode).permute(1, 2, 0).numpy()
+    levels = warped[..., :3]
     if row[op.COLOUR] != op.NO_COLOUR:
-        fill = list(_colour(row))
-    if yy != 1:
-        angle = float(np.degrees(np.arctan2(yx, yy)))
-        return _call_torchvision(image, "rotate", angle, interpolation=mode, fill=fill)
-    return _call_torchvision(
-        image,
-        "affine",
-        angle=0.0,
-        translate=[-x0, -y0],
-        scale=1.0,
-        shear=np.degrees(np.arctan([xy, yx])).tolist(),
-        center=[0, 0],
-        interpolation=mode,
-        fill=fill,
-    )
+        colour = np.array(_colour(row), np.float32)
+        levels = (levels - colour) * warped[..., 3:] + colour
+    rounded: Array = levels.round().astype(np.uint8)
+    return rounded
+
+
+def _permute(image: Bytes, row: Rows) -> Array:
+    return image[..., list(int(row[op.AMOUNT]).to_bytes(3, "little"))]
 
 
 def _hue(image: Bytes, row: Rows) -> Array:
@@ -238,6 +235,8 @@ _ROW_FUNCTIONS: dict[int, Callable[[Bytes, Rows], Array]] = {
     op.COVER: _cover,
     op.WARP: _warp,
     op.TENSOR_WARP: _tensor_warp,
+    op.TRANSPOSE: lambda image, _: image.swapaxes(0, 1),
+    op.PERMUTE: _permute,
     op.HUE: _hue,
     op.GAUSSIAN_BLUR: _gaussian_blur,
 }

@@ -20,6 +20,11 @@ def decode(data: Buffer, spec: EncodedImage) -> Array:
     return _cast_exactly(_decode_values(data, spec), spec.dtype)
 
 
+def decode_stored(data: Buffer) -> Array:
+    """Decode to [H, W, C] with the file's own channels and samples, such as a palette's indexes."""
+    return _decode_values(data, EncodedImage(0, like="pillow"))
+
+
 def _decode_values(data: Buffer, spec: EncodedImage) -> Array:
     channels = spec.channels
     if data[:3] == jpeg_header.MAGIC:

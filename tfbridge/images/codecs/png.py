@@ -28,12 +28,15 @@ _HEADER_TYPE_OFFSET = 12  # The CRC covers the type too.
 _DEPTH_OFFSET = 24
 _CHUNK_PREFIX = struct.Struct(">I4s")
 _CRC_BYTES = 4
-_CHANNELS_OF_COLOUR_TYPE = {0: 1, 4: 2, 2: 3, 6: 4}
+_SIZE = struct.Struct(">II")
+_GREY = 0
+_PALETTE = 3
+_CHANNELS_OF_COLOUR_TYPE = {_GREY: 1, _PALETTE: 1, 4: 2, 2: 3, 6: 4}
 _MODE_OF_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
-class _Png(NamedTuple):
-    """The header and the compressed data of a PNG without a palette."""
+class Png(NamedTuple):
+    """The header and the compressed data of a PNG."""
 
     width: int
     height: int
@@ -42,6 +45,7 @@ class _Png(NamedTuple):
     interlace: int
     transparent_colour: bytes | None  # Its samples, if the file has a tRNS chunk.
     stream: bytes
+    has_palette: bool
 
     def decompress(self, mode: str, raw_mode: str) -> Bytes:
         """Return [H, W, C] in Pillow's `mode`, reading the stored pixels as `raw_mode`."""
@@ -53,7 +57,7 @@ class _Png(NamedTuple):
 
 def decode_plain(data: Buffer) -> Bytes | None:
     """Decode an 8-bit PNG with no palette or transparent colour. Return None for anything else."""
-    png = _parse(data)
+    png = parse(data)
     if png is None or png.depth != 8 or png.transparent_colour is not None:
         return None
     mode = _MODE_OF_CHANNELS[png.channels]
@@ -68,6 +72,19 @@ def is_16_bit(data: Buffer) -> bool:
     return data[: len(_PREFIX)] == _PREFIX and data[_DEPTH_OFFSET : _DEPTH_OFFSET + 1] == b"\x10"
 
 
+def read_size(data: Buffer) -> tuple[int, int] | None:
+    """Return the height and width that a PNG's header claims, or None for any other file."""
+    if data[: len(_PREFIX)] != _PREFIX or len(data) < len(_PREFIX) + _HEADER.size:
+        return None
+    width, height = _SIZE.unpack_from(data, len(_PREFIX))
+    return height, width
+
+
+def has_one_channel(data: Buffer) -> bool:
+    """Return whether `data` is a PNG of grey levels or with a palette."""
+    return read_size(data) is not None and data[_DEPTH_OFFSET + 1] in (_GREY, _PALETTE)
+
+
 def decode_uint16(data: Buffer, channels: int) -> NDArray[np.uint16]:
     """Decode a PNG to uint16. As in TensorFlow, 8-bit samples are scaled to the full range."""
     if data[: len(MAGIC)] != MAGIC:
@@ -75,7 +92,7 @@ def decode_uint16(data: Buffer, channels: int) -> NDArray[np.uint16]:
     if not is_16_bit(data):
         eight_bit = pillow_formats.with_channels(pillow_formats.decode(data), channels)
         return eight_bit.astype(np.uint16) * np.uint16(0x0101)
-    png = _parse(data)
+    png = parse(data)
     if png is None:
         raise _uint16_error("a truncated or damaged one")
     try:
@@ -91,7 +108,7 @@ def decode_uint16(data: Buffer, channels: int) -> NDArray[np.uint16]:
     return converted
 
 
-def _decompress_16_bit(png: _Png) -> Array:
+def _decompress_16_bit(png: Png) -> Array:
     """Return the bytes of a 16-bit PNG's samples, big-endian, as [H, W, 2 * C]."""
     if png.channels <= 2:  # Filters work on bytes, so any mode with pixels of this size will do.
         mode = _MODE_OF_CHANNELS[2 * png.channels]
@@ -103,8 +120,8 @@ def _decompress_16_bit(png: _Png) -> Array:
     return np.stack([high_bytes, low_bytes], axis=-1).reshape(png.height, png.width, -1)
 
 
-def _parse(data: Buffer) -> _Png | None:
-    """Read a PNG's chunks. Return None if it has a palette, is damaged, or is no PNG."""
+def parse(data: Buffer, allows_palette: bool = False) -> Png | None:
+    """Read a PNG's chunks. Return None if it is damaged, is no PNG, or has an unwanted palette."""
     position = len(_PREFIX) + _HEADER.size
     if data[: len(_PREFIX)] != _PREFIX or len(data) < position:
         return None
@@ -115,7 +132,10 @@ def _parse(data: Buffer) -> _Png | None:
     if compression != 0 or filter_method != 0 or interlace > 1:
         return None
     channels = _CHANNELS_OF_COLOUR_TYPE.get(colour_type)
+    has_palette = colour_type == _PALETTE
     if channels is None or width == 0 or height == 0:
+        return None
+    if has_palette and not (allows_palette and depth <= 8):
         return None
     limits.require_pixels(height, width)
 
@@ -126,7 +146,9 @@ def _parse(data: Buffer) -> _Png | None:
         start = position + _CHUNK_PREFIX.size
         if chunk_type == b"IEND":
             stream = b"".join(data_chunks)
-            return _Png(width, height, depth, channels, interlace, transparent_colour, stream)
+            return Png(
+                width, height, depth, channels, interlace, transparent_colour, stream, has_palette
+            )
         if chunk_type == b"IDAT":
             data_chunks.append(data[start : start + length])
         if chunk_type == b"tRNS":

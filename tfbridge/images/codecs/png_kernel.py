@@ -1,4 +1,4 @@
-"""The kernel that decodes a batch of same-size PNGs in one call.
+"""The kernels that undo a PNG's filters, and that decode a batch of same-size PNGs in one call.
 
 For small images, Python's overhead is the main cost. The system's zlib inflates the data, and the
 kernel undoes the filters. What is not a plain 8-bit PNG of that size is left to Pillow.
@@ -119,6 +119,19 @@ def _unfilter(filter_type: int, row: Bytes, above: Bytes, out: Bytes, channels: 
             from_corner = abs(left + up - 2 * corner)
             up_or_corner = up if from_up <= from_corner else corner
             out[i] = row[i] + (left if from_left <= min(from_up, from_corner) else up_or_corner)
+
+
+@kernel("(Array(uint8, 2, 'C', readonly=True), int64)")
+def unfilter(filtered: Bytes, pixel_bytes: int) -> Bytes:
+    """Return the rows of an inflated PNG with their filters undone, or none if one is unknown."""
+    out = np.empty((len(filtered), filtered.shape[1] - 1), np.uint8)
+    zero_row = np.zeros(out.shape[1], np.uint8)
+    for y in range(len(filtered)):
+        if filtered[y, 0] > _PAETH:
+            return out[:0]
+        above = out[y - 1] if y else zero_row
+        _unfilter(filtered[y, 0], filtered[y, 1:], above, out[y], pixel_bytes)
+    return out
 
 
 @kernel(

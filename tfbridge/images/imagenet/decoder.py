@@ -28,6 +28,7 @@ from tfbridge.images.imagenet.options import (
 from tfbridge.images.imagenet.protocols import ImageNetKernels, load_imagenet_kernels
 from tfbridge.images.imagenet.rendering import ChooseCrops, render_encoded
 from tfbridge.pipeline.outputs import ArraySpec, OutputSpec, Randomness
+from tfbridge.pipeline.protocols import PassContext
 from tfbridge.pipeline.recipe import Decoding, RecipeContext
 from tfbridge.pipeline.stages import RunsOn, Stage
 from tfbridge.pipeline.watch import ChangeWatch
@@ -94,7 +95,7 @@ class ImageNetDecoder(ImageDecoder):
     def decoded_image_leaf(self) -> Leaf:
         return DecodedImage(self.keys.image, ONE_IMAGE)
 
-    def load_fill(self) -> FillImages:
+    def load_fill(self, context: PassContext) -> FillImages:
         return functools.partial(self._fill, load_imagenet_kernels(self.parser.backend))
 
     @functools.cached_property

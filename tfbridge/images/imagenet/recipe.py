@@ -19,6 +19,7 @@ from tfbridge.images.imagenet.options import (
     ImageNetOptions,
     LabelFormat,
 )
+from tfbridge.images.targets import unmoved
 from tfbridge.pickling import pickled_publicly, require_known_version
 from tfbridge.pipeline.recipe import Decoding, Recipe, RecipeContext, build_decoding
 
@@ -118,6 +119,8 @@ class ImageNet(Recipe):
             box_keys=tuple(f"{box_prefix}{side}" for side in BOX_SIDES) if uses_boxes else (),
             on_device=on_device is not None,
         )
+        if train:
+            unmoved.require_none_kept(self._options.keys, None)
         self._mean = _MEAN if mean is None else _per_channel("mean", mean)
         self._std = preset.std if std is None else _per_channel("std", std)
 
@@ -165,6 +168,8 @@ def _build_imagenet(recipe: ImageNet, context: RecipeContext) -> Decoding:
     options = recipe._options
     if context.declared:
         options = options.resolved(context.declared, type(recipe).__name__)
+    if options.train:
+        unmoved.require_none_kept(options.keys, context)
     return imagenet_decoding(options, normalization=recipe, context=context)
 
 

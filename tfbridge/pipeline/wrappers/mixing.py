@@ -19,7 +19,14 @@ from tfbridge.errors import remap_error_rows
 from tfbridge.host.buffers import PAGEABLE
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.batch_builder import BatchBuilder
-from tfbridge.pipeline.outputs import DecodedBatch, OutputSpec, ReadySamples, batch_of_samples
+from tfbridge.pipeline.outputs import (
+    Collate,
+    DecodedBatch,
+    MixableCollate,
+    OutputSpec,
+    ReadySamples,
+    batch_of_samples,
+)
 from tfbridge.pipeline.protocols import (
     Decoder,
     JobLimits,
@@ -161,8 +168,7 @@ class MixedDecoder:
         randomness = max(output.randomness for output in outputs)
         if all(first.can_merge_with(output) for output in outputs):
             return replace(first, randomness=randomness)
-        has_one_collate = all(output.collate == first.collate for output in outputs)
-        collate = first.collate if has_one_collate and first.collate else default_collate
+        collate = functools.reduce(_mixed_collate, [output.sample_collate for output in outputs])
         return OutputSpec(
             ReadySamples(), collate=collate, has_fixed_shapes=False, randomness=randomness
         )
@@ -207,6 +213,12 @@ class MixedDecoder:
             return _join_jobs(parts).then(functools.partial(combine, indices))
 
         return make_job
+
+
+def _mixed_collate(first: Collate, second: Collate) -> Collate:
+    if isinstance(first, MixableCollate):
+        return first.mixed_with(second)
+    return first if first == second else default_collate
 
 
 def _shifted(indices: BatchIndices, offset: int) -> BatchIndices:

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from tfbridge.batches.markers import OpenExample
 from tfbridge.batches.seeding import SeededFunction
 from tfbridge.errors import CorruptRecordError, RowError, add_location
@@ -35,7 +33,7 @@ class SampleStageDecoder:
     def output(self) -> OutputSpec:
         return OutputSpec(
             ReadySamples(),
-            collate=self.decoder.output.collate or default_collate,
+            collate=self.decoder.output.sample_collate,
             has_fixed_shapes=False,
             randomness=Randomness.GLOBAL_GENERATORS,
         )

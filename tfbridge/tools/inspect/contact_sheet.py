@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tfbridge.errors import ArgumentError, CorruptRecordError, FeatureError, require_int
+from tfbridge.backends.selection import Backend
+from tfbridge.errors import (
+    ArgumentError,
+    CorruptRecordError,
+    FeatureError,
+    InvalidSample,
+    require_int,
+)
 from tfbridge.example.decode import Value
 from tfbridge.images.codecs.decode import decode_image
+from tfbridge.images.codecs.formats import image_format
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.tools.common import Report, check_figure_path
+from tfbridge.tools.inspect.overlays import Picture
+from tfbridge.tools.inspect.recognition import USUAL_IMAGE_KEYS, Job, recognise
+from tfbridge.tools.inspect.summaries import SampleSummary
 from tfbridge.tools.named_transform import resolve_transform
-from tfbridge.tools.sampling import choose_records, image_format, parse_record, read_payloads
+from tfbridge.tools.sampling import ParsedRecord, choose_records, parse_record, read_payloads
 
 if TYPE_CHECKING:
-    from tfbridge.images.augment.recipe import Images
     from tfbridge.images.imagenet.recipe import ImageNet
+    from tfbridge.pipeline.recipe import Recipe
 
 _Example = dict[str, Value]
+_ReadItems = Callable[["Recipe"], Iterator[Any]]
 
 # In pixels.
 _THUMBNAIL_SIDE = 224
@@ -33,8 +47,7 @@ _GAP = 4
 
 _COLUMNS_PER_ROW = 1.5  # The grid's aspect ratio.
 _MAX_CAPTION_LENGTH = 200
-_USUAL_IMAGE_KEYS = ("image/encoded", "image")
-_USUAL_LABEL_KEYS = ("image/class/label", "label")
+_USUAL_LABEL_KEYS = ("image/class/label", "label", "clip/label/index")
 
 
 def write_contact_sheet(
@@ -52,6 +65,8 @@ def write_contact_sheet(
 ) -> Report:
     """Write a PNG with a grid of images from all over the files, with record numbers and labels.
 
+    Boxes and masks are drawn over their images. A video is shown as three of its frames.
+
     Args:
         paths: a file, directory, glob, "name@N" or fsspec URL, or a list of those.
         output: the local file to write. It may not be one that `paths` would match.
@@ -63,7 +78,7 @@ def write_contact_sheet(
         index_dir: where indexes are kept; by default the user's cache.
         overwrite: replace an existing `output`.
         transform: show each view that `Images` of this gives, with any normalisation that it knows
-            undone. As a str it is "module:name".
+            undone. It may also be an `Images` or a `Clips`. As a str it is "module:name".
         caption_key: the feature to write under each image; by default the label.
 
     Returns:
@@ -83,9 +98,12 @@ def write_contact_sheet(
 
     catalog = Catalog(inputs, index_dir)
     chosen = choose_records(catalog, require_int("count", count, 1))
-    examples = [parse_record(payload).features for payload in read_payloads(catalog, chosen)]
+    payloads = list(read_payloads(catalog, chosen))
+    parsed = list(map(parse_record, payloads))
+    examples = [record.features for record in parsed]
     records = chosen.tolist()
-    key = image_key or _find_image_key(examples)
+    job = _recognise_job(catalog, payloads, image_key)
+    key = image_key or (job.key if job else _find_image_key(examples))
     if key is None or not examples:
         raise FeatureError(f"{', '.join(inputs)}: found no feature that holds encoded images")
     if caption_key is not None and not any(caption_key in example for example in examples):
@@ -94,39 +112,74 @@ def write_contact_sheet(
             f"--caption-key one of {sorted(examples[0])}."
         )
 
-    if user_transform is not None:
-        from tfbridge.tools.inspect.rendering import render_views  # It loads torch.
+    read_items = functools.partial(_read_items, inputs, records, index_dir)
 
-        images_recipe = user_transform.make_recipe(key)
-        outputs = _apply_recipe(images_recipe, inputs, records, index_dir)
-        images_by_record = render_views(images_recipe, outputs)
-    elif recipe:
-        outputs = _apply_recipe(
-            _make_imagenet_recipe(recipe, train, key), inputs, records, index_dir
+    def pictures_for(job: Job | None) -> Iterable[list[Picture]]:
+        if user_transform is not None:
+            return _transformed_pictures(read_items, user_transform.transform, key, job)
+        if recipe:
+            items = read_items(_make_imagenet_recipe(recipe, train, key))
+            return ([Picture(Image.fromarray(pixels.numpy()))] for (pixels,) in items)
+        if job is not None and job.targets:
+            return _transformed_pictures(read_items, None, key, job)
+        return (
+            _stored_pictures(catalog.describe(number), record, key, is_video=job is not None)
+            for number, record in zip(records, parsed)
         )
-        images_by_record = [[Image.fromarray(pixels.numpy())] for pixels in outputs]
-    else:
-        images_by_record = [
-            [_read_thumbnail(catalog, record, example, key)]
-            for record, example in zip(records, examples)
-        ]
 
-    cells = []
-    for images, caption in zip(images_by_record, _make_captions(records, examples, caption_key)):
-        for image in images:
-            if max(image.size) > _MAX_VIEW_SIDE:
-                image = _make_thumbnail(image)
-            cells.append((image, caption))
+    captions = _make_captions(records, examples, caption_key)
+    is_as_stored = user_transform is None and recipe is None
+    try:
+        cells = _draw_cells(pictures_for(job), captions, is_as_stored)
+    except InvalidSample as error:  # The targets were only a guess.
+        cells = _draw_cells(pictures_for(None), captions, is_as_stored)
+        warnings.warn(f"the sheet shows no boxes or masks, because of {error}", stacklevel=2)
     path.parent.mkdir(parents=True, exist_ok=True)
     _draw_grid(cells).save(path, "PNG")
     return {"path": str(path), "image_key": key, "records": records}
+
+
+def _recognise_job(catalog: Catalog, payloads: list[bytes], image_key: str | None) -> Job | None:
+    """Return what the records are for, unless the user has chosen other images than its own."""
+    summary = SampleSummary(Backend("python"))
+    for payload in payloads:
+        summary.add(payload)
+    job = recognise(summary, catalog)
+    return job if job and image_key in (None, job.key) else None
+
+
+def _transformed_pictures(
+    read_items: _ReadItems, transform: Any, key: str, job: Job | None
+) -> Iterator[list[Picture]]:
+    """Yield each record's pictures after a transform, or with None as they are stored."""
+    import torch
+
+    from tfbridge.tools.inspect import rendering
+
+    if transform is None:
+        transform = torch.nn.Identity()
+    recipe = rendering.recipe_for_sheet(transform, key, job)
+    for item in read_items(recipe):
+        yield rendering.render_item(recipe, item)
+
+
+def _draw_cells(
+    pictures: Iterable[list[Picture]], captions: Sequence[str], is_as_stored: bool
+) -> list[tuple[Image.Image, str]]:
+    """Return each picture of each record as an image that fits a cell, with its caption."""
+    cells = []
+    for of_record, caption in zip(pictures, captions):
+        for picture in of_record:
+            is_scaled = is_as_stored or max(picture.image.size) > _MAX_VIEW_SIDE
+            cells.append((picture.draw(_THUMBNAIL_SIDE if is_scaled else None), caption))
+    return cells
 
 
 def _find_image_key(examples: Sequence[_Example]) -> str | None:
     """Return a feature that holds encoded images, from the first example that has any."""
     for example in examples:
         # Masks and depth maps are images too, so the usual names come first.
-        for key in sorted(example, key=lambda name: (name not in _USUAL_IMAGE_KEYS, name)):
+        for key in sorted(example, key=lambda name: (name not in USUAL_IMAGE_KEYS, name)):
             values = example[key]
             if isinstance(values, list) and values and image_format(values[0]):
                 return key
@@ -141,37 +194,30 @@ def _make_imagenet_recipe(preprocessing: str, train: bool, image_key: str) -> Im
     )
 
 
-def _apply_recipe(
-    recipe: Images | ImageNet, paths: Paths, records: list[int], index_dir: Path | None
-) -> list[Any]:
-    """Return the image, or the views, that a recipe gives for each record."""
+def _read_items(
+    paths: Paths, records: list[int], index_dir: Path | None, recipe: Recipe
+) -> Iterator[Any]:
+    """Yield a recipe's item for each record. Masks and clips are large, so they come one by one."""
     from tfbridge.datasets.indexed import IndexedShards  # It loads torch.
 
     dataset = IndexedShards(locate_all(paths), transform=recipe, seed=0, index_dir=index_dir)
-    return [image for (image,) in dataset.__getitems__(records)]
+    return map(dataset.__getitem__, records)
 
 
-def _read_thumbnail(catalog: Catalog, record: int, example: _Example, key: str) -> Image.Image:
-    """Return a record's image as stored, scaled to fit a cell of the sheet."""
-    values = example.get(key)
-    if not (isinstance(values, list) and values):
+def _stored_pictures(where: str, record: ParsedRecord, key: str, is_video: bool) -> list[Picture]:
+    """Return a record's image as stored, or the first, the middle and the last frame of a video."""
+    steps = record.feature_lists.get(key) or [record.features.get(key)]
+    files = [file for step in steps if isinstance(step, list) for file in step]
+    if not files:
         raise FeatureError(
-            f"{catalog.describe(record)}: feature {key!r}: expected an encoded image, found none. "
-            "Name the right key with --image-key."
+            f"{where}: feature {key!r}: expected an encoded image, found none. Name the right key "
+            "with --image-key."
         )
+    numbers = sorted({0, len(files) // 2, len(files) - 1}) if is_video else [0]
     try:
-        image = Image.fromarray(decode_image(values[0]))
+        return [Picture(Image.fromarray(decode_image(files[number]))) for number in numbers]
     except CorruptRecordError as error:
-        raise CorruptRecordError(f"{catalog.describe(record)}: feature {key!r}: {error}") from None
-    return _make_thumbnail(image)
-
-
-def _make_thumbnail(image: Image.Image) -> Image.Image:
-    scale = _THUMBNAIL_SIDE / max(image.size)
-    width = max(round(image.width * scale), 1)
-    height = max(round(image.height * scale), 1)
-    resampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
-    return image.resize((width, height), resampling)
+        raise CorruptRecordError(f"{where}: feature {key!r}: {error}") from None
 
 
 def _make_captions(

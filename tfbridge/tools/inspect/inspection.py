@@ -16,6 +16,7 @@ from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.storage.naming.listing import Listing
 from tfbridge.tools.common import Report, progress
+from tfbridge.tools.inspect.recognition import recognise
 from tfbridge.tools.inspect.spec_source import format_specs
 from tfbridge.tools.inspect.summaries import FeatureSummary, SampleSummary
 from tfbridge.tools.sampling import choose_records, parse_record, read_payloads
@@ -61,6 +62,8 @@ def inspect_records(
         `feature_lists`: the same for each feature list, where the lengths are those of one step.
         `spec`: source code for `features=`. It is '"raw"' if the sample has `other` records, or
             no feature of a single type.
+        `job`, `recipe`: only for records that are recognised as being for "detection",
+            "segmentation" or "video": that word, and source code for the recipe that reads them.
         `examples`: the first records. An Example is a dict of each feature's values. A
             SequenceExample has such a dict as `context`, and its steps as `feature_lists`. Bytes
             are text if they are UTF-8. Other bytes, and `other` records, are a dict with the one
@@ -89,6 +92,9 @@ def inspect_records(
         "spec": format_specs(summary),
         "examples": [_record_to_json(payload) for payload in first_payloads],
     }
+    if job := recognise(summary, catalog):
+        report["job"] = job.kind
+        report["recipe"] = job.recipe_source()
     if passed_over:
         report["passed_over"] = passed_over
     return report

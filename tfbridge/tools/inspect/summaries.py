@@ -14,9 +14,10 @@ from tfbridge.backends.selection import Backend
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import VarLen
+from tfbridge.images.codecs.formats import image_format
+from tfbridge.images.targets.names import is_box_key
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.tools.common import Report
-from tfbridge.tools.sampling import image_format
 from tfbridge.tools.specs import Encoding, encoding_of
 
 _MAX_VALUES_EXAMINED = 64  # Of one feature in one record.
@@ -42,6 +43,7 @@ class FeatureSummary:
         self.num_with_key = 0  # Records that have it, even if it is unset.
         self.num_present = 0  # Records in which it is set.
         self.has_unset = False
+        self.largest = 0.0  # Of its numbers, if it is named as boxes are.
 
     def add(self, column: Column, data: memoryview) -> None:
         """Take in one record's column, whose bytes values are spans of `data`."""
@@ -124,7 +126,10 @@ class SampleSummary:
         self.kinds["SequenceExample" if feature_lists else "Example"] += 1
         data = record.buffer.data
         for key, column in features.items():
-            self.features[key].add(column, data)
+            summary = self.features[key]
+            summary.add(column, data)
+            if column.dtype != "bytes" and is_box_key(key):
+                summary.largest = max(summary.largest, float(column.values.max(initial=0)))
         for key, steps_or_dtypes in feature_lists.items():
             summary = self.feature_lists[key]
             if isinstance(steps_or_dtypes, Column):

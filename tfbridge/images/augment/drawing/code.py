@@ -33,16 +33,41 @@ MAP = 8  # divisor, factor, whether to truncate, offset, minimum, maximum
 SIZE = 9  # height, width
 SHORT_SIDE = 10  # its length or 0, the maximum of the long side or 0
 FIT = 11  # the arguments of timm's ResizeKeepRatio; see `sampling.size_keeping_ratio`
-# Each of these adds at most one operation, except that ERASE adds one for each box.
-RESIZE = 12  # filter, pass order
-RANDOM_BOX = 13  # min and max share of the area, min and max ratio of width to height
-CENTRE_CROP = 14  # height, width
-RANDOM_CROP = 15  # height, width
-FLIP = 16  # axis
-PAD = 17  # top, left, bottom, right, min height, min width, placement, mode, colour
-APPLY = 18  # kind of operation, whether on a tensor, a blur kernel's height and width
-WARP = 19  # kind of operation, motion, unit, filter, colour
-ERASE = 20  # as RANDOM_BOX; min and max boxes, kind, table or colour, whether noise is per pixel
+RANDOM_SHORT_SIDE = 12  # its minimum, and one more than its maximum
+SCALE_SHORT_SIDE = 13  # as SHORT_SIDE, but both sides are rounded down
+JITTER = 14  # the height and width to fit into, min and max scale from there
+# These change only the boxes.
+CLAMP_BOXES = 15  # none
+CONVERT_BOXES = 16  # box format
+SANITIZE_BOXES = 17  # min side, min area
+# Each of the rest adds one operation at most, except that ERASE adds one for each patch.
+# These move pixels. "For masks" is the value for an operation's column of that name.
+RESIZE = 18  # filter, pass order, for masks
+RANDOM_BOX = 19  # min and max share of the area, min and max ratio of width to height
+IOU_CROP = 20  # min and max share of a side, min and max ratio, trials, the number of OPTIONs next
+CENTRE_CROP = 21  # height, width
+RANDOM_CROP = 22  # height, width
+FLIP = 23  # axis
+UPRIGHT = 24  # none; undoes the image's EXIF orientation
+PAD = 25  # top, left, bottom, right, min height, min width, placement, mode, colour, for masks
+ZOOM_OUT = 26  # min and max factor of the sides, colour, for masks
+WARP = 27  # kind of operation, motion, unit, filter, colour
+AFFINE = 28  # see the positions below
+# These change pixels where they are.
+APPLY = 29  # kind of operation, whether on a tensor, a blur kernel's height and width
+ERASE = 30  # as RANDOM_BOX; min and max patches, kind, table or colour, whether noise is per pixel
+
+# The positions of AFFINE's arguments. Those from ANGLE to CENTRE are pairs.
+AFFINE_KIND, AFFINE_FILTER, AFFINE_COLOUR, AFFINE_FOR_MASKS = range(4)
+IS_ROTATION = 4  # A rotation goes the other way round, and Pillow makes its matrix.
+EXPANDS = 5
+HAS_CENTRE = 6
+ANGLE = 7  # Min and max, in degrees. So are the shears.
+MAX_SHIFT = 9  # Across and down, as shares of the sides.
+SCALE = 11
+SHEAR_ACROSS = 13
+SHEAR_DOWN = 15
+CENTRE = 17  # Across and down.
 
 # Choice modes: alone, or as part of a series of choices that must all differ.
 INDEPENDENT, FIRST_OF_SERIES, REST_OF_SERIES = range(3)
@@ -53,6 +78,9 @@ ON_BOTH_SIDES, CENTRED, AT_RANDOM = range(3)
 # The motions of a warp, and the units of its amount. SIDES is a share of the image's side.
 SHEAR_X, SHEAR_Y, SHIFT_X, SHIFT_Y, ROTATE = range(5)
 PIXELS, SIDES, SIDES_IN_WHOLE_PIXELS = range(3)
+# Box formats, by torchvision's names.
+BOX_FORMATS = "XYXY", "XYWH", "CXCYWH"
+XYXY, XYWH, CXCYWH = range(3)
 
 MAX_OPTIONS_IN_SERIES = 62  # Those already chosen are bits of an int64.
 
@@ -61,9 +89,17 @@ OPTION_WEIGHT = 1
 OPTION_DISTANCE = 2
 _APPLY_ON_TENSOR = 2
 _PAD_PLACEMENT = 7
-_ERASE_MAX_BOXES = 6
-_KIND_POSITIONS = {APPLY: 1, WARP: 1, ERASE: 7}
-_MAX_INSTRUCTION_LENGTH = 11
+_FIT_PROBABILITIES = 4, 8
+_ERASE_MAX_PATCHES = 6
+_KIND_POSITIONS = {APPLY: 1, WARP: 1, AFFINE: 1, ERASE: 7}
+_MAX_INSTRUCTION_LENGTH = 20
+
+_FIXED_KINDS = {PAD: operations.PAD, ZOOM_OUT: operations.PAD, UPRIGHT: operations.TRANSPOSE}
+_FIXED_GEOMETRY = {SIZE, SHORT_SIDE, SCALE_SHORT_SIDE, CENTRE_CROP, FLIP, UPRIGHT, PAD, FIT}
+_RANDOM_SIZES = {RANDOM_SHORT_SIDE, JITTER}
+_RANDOM_GEOMETRY = {*_RANDOM_SIZES, RANDOM_BOX, IOU_CROP, RANDOM_CROP, ZOOM_OUT, WARP, AFFINE}
+_BOX_OPCODES = {CLAMP_BOXES, CONVERT_BOXES, SANITIZE_BOXES}
+_TYPICAL_ASPECT_RATIO = 1.5
 
 _INEXACT_KINDS = {operations.GAUSSIAN_BLUR, operations.TENSOR_HUE, operations.TENSOR_WARP}
 
@@ -130,8 +166,9 @@ def assemble(code: Code) -> Rows:
 
 def max_operations(code: Code) -> int:
     """Return an upper bound on the number of operations that the code gives one image."""
-    # The bound from each instruction on. The first RESAMPLE and the END are always there.
-    bounds = [2] * (len(code) + 1)
+    # The bound from each instruction on. There is always the first RESAMPLE and the END, and
+    # `hoisting` needs a spare row.
+    bounds = [3] * (len(code) + 1)
     for position, instruction in reversed(list(enumerate(code))):
         opcode = instruction[0]
         following = position + 1
@@ -144,7 +181,7 @@ def max_operations(code: Code) -> int:
             starts = [position + int(option[OPTION_DISTANCE]) for option in options]
             bounds[position] = max(bounds[start] for start in starts)
         elif opcode == ERASE:
-            bounds[position] = bounds[following] + int(instruction[_ERASE_MAX_BOXES])
+            bounds[position] = bounds[following] + int(instruction[_ERASE_MAX_PATCHES])
         elif opcode >= RESIZE:
             bounds[position] = bounds[following] + 1
         else:
@@ -153,15 +190,53 @@ def max_operations(code: Code) -> int:
 
 
 def may_draw(code: Code) -> bool:
-    """Return whether the code may be random: it does more than resize, pad evenly and centre."""
-    for instruction in code:
+    """Return whether the code may be random: it does more than fixed geometry."""
+    never_random = {RESIZE, *_FIXED_GEOMETRY, *_BOX_OPCODES}
+    return any(row[0] not in never_random or _draws_geometry(row) for row in code)
+
+
+def moves_at_random(code: Code) -> bool:
+    """Return whether chance decides where a pixel of the stored image ends up."""
+    certain_from = 0  # The instructions before this one may be skipped.
+    position = 0
+    while position < len(code):
+        instruction = code[position]
         opcode = instruction[0]
-        if opcode == PAD:
-            if instruction[_PAD_PLACEMENT] == AT_RANDOM:
-                return True
-        elif opcode not in (SIZE, SHORT_SIDE, RESIZE, CENTRE_CROP):
+        if _draws_geometry(instruction) or (opcode in _FIXED_GEOMETRY and position < certain_from):
             return True
+        position += 1
+        if opcode == CHANCE and instruction[1] <= 0:
+            position += int(instruction[2])
+        elif opcode in (CHANCE, JUMP):
+            certain_from = max(certain_from, position + int(instruction[-1]))
+        elif opcode == CHOOSE:  # The jump just before the last option's code covers that one.
+            last_option = code[position + int(instruction[1]) - 1]
+            certain_from = max(certain_from, position - 1 + int(last_option[OPTION_DISTANCE]))
     return False
+
+
+def _draws_geometry(instruction: tuple[float, ...]) -> bool:
+    opcode = instruction[0]
+    if opcode == PAD:
+        return instruction[_PAD_PLACEMENT] == AT_RANDOM
+    if opcode == FIT:
+        return any(instruction[position] for position in _FIT_PROBABILITIES)
+    return opcode in _RANDOM_GEOMETRY
+
+
+def typical_pixels(code: Code) -> int:
+    """Return about how many pixels the largest resize gives an ordinary photograph, or 0."""
+    pixels = [0.0]
+    for opcode, *arguments in code:
+        if opcode in (SIZE, FIT):
+            pixels.append(arguments[0] * arguments[1])
+        elif opcode in (SHORT_SIDE, SCALE_SHORT_SIDE):
+            pixels.append(_TYPICAL_ASPECT_RATIO * (arguments[0] or arguments[1]) ** 2)
+        elif opcode == RANDOM_SHORT_SIDE:
+            pixels.append(_TYPICAL_ASPECT_RATIO * arguments[1] ** 2)
+        elif opcode == JITTER:
+            pixels.append(arguments[0] * arguments[1] * arguments[3] ** 2)
+    return int(max(pixels))
 
 
 def is_exact(code: Code) -> bool:
@@ -176,8 +251,8 @@ def kinds_in(code: Code) -> frozenset[int]:
     kinds = set()
     for instruction in code:
         opcode = int(instruction[0])
-        if opcode == PAD:
-            kinds.add(operations.PAD)
+        if opcode in _FIXED_KINDS:
+            kinds.add(_FIXED_KINDS[opcode])
         elif opcode in _KIND_POSITIONS:
             kinds.add(int(instruction[_KIND_POSITIONS[opcode]]))
     return frozenset(kinds)

@@ -1,4 +1,4 @@
-"""Adding crops, resizes, flips and warps to an image's operations.
+"""Adding crops, resizes and flips to an image's operations.
 
 A crop, a resize, another crop and flips fold into one `RESAMPLE`, so that only the pixels that are
 kept get computed. A function that adds to `rows` takes the index of the last row so far, and
@@ -6,8 +6,6 @@ returns the new one. The same source runs as plain Python and under Numba.
 """
 
 from __future__ import annotations
-
-import math
 
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
@@ -22,6 +20,16 @@ def append(rows: Rows, last: int, kind: int) -> int:
     for axis in range(2):
         rows[last + 1, op.HEIGHT + axis] = rows[last, op.HEIGHT + axis]
     return last + 1
+
+
+def size_of(row: Rows) -> tuple[int, int]:
+    """Return the height and width of an operation's result."""
+    return int(row[op.HEIGHT]), int(row[op.WIDTH])
+
+
+def clear(row: Rows) -> None:
+    for column in range(op.COLUMNS):
+        row[column] = 0
 
 
 def append_failure(rows: Rows, last: int, kind: int, height: int, width: int) -> int:
@@ -75,11 +83,8 @@ def flip(rows: Rows, last: int, axis: int) -> int:
 
 
 def resize(rows: Rows, last: int, size: tuple[int, int], filter_kind: int, pass_order: int) -> int:
-    """Add a resize, unless the image has that size already."""
-    height = int(rows[last, op.HEIGHT])
-    width = int(rows[last, op.WIDTH])
-    if (height, width) == size:
-        return last
+    """Add a resize to another size."""
+    height, width = size_of(rows[last])
     # Weights are not quite symmetric, so a flip cannot be moved past a resize.
     is_flipped = rows[last, op.FLIP] + rows[last, op.FLIP + 1] > 0
     only_crops = not (is_flipped or is_resized(rows[last], 0) or is_resized(rows[last], 1))
@@ -100,6 +105,15 @@ def resize(rows: Rows, last: int, size: tuple[int, int], filter_kind: int, pass_
     return last
 
 
+def filter_support(filter_kind: int) -> int:
+    """Return how many pixels a filter reaches to each side. It also tells the filter's shape."""
+    if filter_kind == op.LANCZOS:
+        return 3
+    if filter_kind == op.BICUBIC or filter_kind == op.TENSOR_BICUBIC:
+        return 2
+    return 1
+
+
 def span_needed(row: Rows, axis: int) -> tuple[int, int]:
     """Return the start and stop, in its source, of the pixels that a `RESAMPLE` may read."""
     box_start = int(row[op.BOX_START + axis])
@@ -109,9 +123,7 @@ def span_needed(row: Rows, axis: int) -> tuple[int, int]:
     if not is_resized(row, axis):
         return box_start + window_start, box_start + window_start + window_size
     scale = box_size / row[op.RESIZED + axis]
-    is_cubic = row[op.FILTER] == op.BICUBIC or row[op.FILTER] == op.TENSOR_BICUBIC
-    support = 2 if is_cubic else 1
-    radius = support * max(scale, 1.0) + 1
+    radius = filter_support(int(row[op.FILTER])) * max(scale, 1.0) + 1
     start = int((window_start + 0.5) * scale - radius)
     stop = int((window_start + window_size - 0.5) * scale + radius)
     return box_start + max(start, 0), box_start + min(stop, box_size)
@@ -123,35 +135,3 @@ def pixels_between_passes(row: Rows) -> int:
     first_axis = 1 - second_axis
     start, stop = span_needed(row, second_axis)
     return (stop - start) * int(row[op.HEIGHT + first_axis])
-
-
-def set_matrix(row: Rows, motion: int, unit: int, amount: float) -> None:
-    """Write the matrix of a warp that shears by a slope, shifts back, or rotates by degrees."""
-    xx = yy = 1.0
-    xy = yx = x0 = y0 = 0.0
-    if unit != code.PIXELS:
-        side = op.WIDTH if motion == code.SHIFT_X else op.HEIGHT
-        amount *= row[side]
-    if unit == code.SIDES_IN_WHOLE_PIXELS:  # A whole number must not fall short by rounding.
-        amount = float(int(amount * (1 + 1e-9)))
-    if motion == code.SHEAR_X:
-        xy = amount
-    elif motion == code.SHEAR_Y:
-        yx = amount
-    elif motion == code.SHIFT_X:
-        x0 = amount
-    elif motion == code.SHIFT_Y:
-        y0 = amount
-    else:
-        angle = -math.radians(amount % 360.0)
-        # Rounded as Pillow rounds them, so that right angles are exact.
-        xx = round(math.cos(angle) * 1e15) / 1e15
-        xy = round(math.sin(angle) * 1e15) / 1e15
-        yx = -xy
-        yy = xx
-        centre_x = row[op.WIDTH] / 2
-        centre_y = row[op.HEIGHT] / 2
-        x0 = xx * -centre_x + xy * -centre_y + centre_x
-        y0 = yx * -centre_x + yy * -centre_y + centre_y
-    for column, value in enumerate((xx, xy, x0, yx, yy, y0)):
-        row[op.MATRIX + column] = value

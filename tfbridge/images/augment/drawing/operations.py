@@ -24,6 +24,7 @@ Rows = NDArray[np.float64]
     COVER,  # Fill a rectangle with one colour.
     WARP,
     TENSOR_WARP,
+    TRANSPOSE,  # Exchange the rows and the columns.
     BRIGHTNESS,
     CONTRAST,
     SATURATION,
@@ -33,6 +34,7 @@ Rows = NDArray[np.float64]
     SOLARIZE,
     SOLARIZE_ADD,
     POSTERIZE,
+    PERMUTE,  # Reorder the channels.
     AUTOCONTRAST,
     EQUALIZE,
     GAUSSIAN_BLUR,
@@ -40,12 +42,13 @@ Rows = NDArray[np.float64]
     ERASE,  # Fill a rectangle with output values, after the conversion to floats.
     TOO_SMALL,  # These two take the place of END where the image does not suit the transform.
     TOO_LARGE,
-) = range(22)
+) = range(24)
 
 # The columns of every row. A pair is two columns: one for the vertical axis, and then one for the
 # horizontal axis. So HEIGHT also serves as the pair that is the size of the result.
-COLUMNS = 15
+COLUMNS = 16
 KIND, HEIGHT, WIDTH = range(3)
+FOR_MASKS = 15  # What masks get in place of the FILTER of a RESAMPLE, or in place of a COLOUR.
 
 # The other columns of RESAMPLE.
 BOX_START = 3  # A pair: where the box starts in the source.
@@ -57,7 +60,7 @@ FILTER = 13
 IS_VERTICAL_FIRST = 14
 
 # Of the operations that change colours or sharpness.
-AMOUNT = 3
+AMOUNT = 3  # For PERMUTE, the source of each channel, as 0xBBGGRR.
 ON_TENSOR = 4  # Whether to follow the arithmetic for tensors, and not Pillow's.
 KERNEL = 5  # A pair: the size of a blur's kernel.
 
@@ -70,6 +73,7 @@ COLOUR = 9  # As 0xBBGGRR.
 # Of warps, which also have COLOUR and FILTER. The six numbers take a point of the result to the
 # source: x to xx * x + xy * y + x0, and y to yx * x + yy * y + y0.
 MATRIX = 3
+SOURCE = 11  # A pair: the size of the source.
 
 # Of ERASE.
 TABLE = 7  # Which table of the `Encoding` it takes values from.
@@ -77,8 +81,8 @@ KEY = 8  # The seed of its noise.
 IS_PER_PIXEL = 9  # Whether each pixel has its own noise, and not just each channel.
 
 # The values of FILTER.
-NEAREST, BILINEAR, BICUBIC = range(3)  # Pillow's.
-TENSOR_NEAREST, TENSOR_NEAREST_EXACT, TENSOR_BILINEAR, TENSOR_BICUBIC = range(3, 7)
+NEAREST, BILINEAR, BICUBIC, LANCZOS = range(4)  # Pillow's.
+TENSOR_NEAREST, TENSOR_NEAREST_EXACT, TENSOR_BILINEAR, TENSOR_BICUBIC = range(4, 8)
 TENSOR_FILTERS = "nearest", "nearest-exact", "bilinear", "bicubic"
 # The values of PAD_MODE.
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from numpy import float32 as f32
 from numpy import uint64 as u64
 
 from tfbridge.arrays import UInts
@@ -39,6 +40,21 @@ def uniform(state: RandomState, low: float, high: float) -> float:
     if low == high:
         return low
     return low + (high - low) * random(state)
+
+
+def _random32(state: RandomState) -> f32:
+    """Draw as `torch.rand` does, with 24 bits, so that the float32 stays below 1."""
+    return f32(math.floor(random(state) * 2.0**24) / 2.0**24)
+
+
+def uniform32(state: RandomState, low: float, high: float) -> f32:
+    """Draw a number between the bounds, in float32. Sizes are rounded down from such numbers."""
+    return f32(low) + f32(high - low) * _random32(state)
+
+
+def share_of(state: RandomState, length: int) -> int:
+    """Draw an integer from 0 that is below `length`, or 0 if that is 0."""
+    return int(f32(length) * _random32(state))
 
 
 def log_uniform(state: RandomState, low: float, high: float) -> float:
@@ -144,6 +160,23 @@ def size_for_short_side(height: int, width: int, short_side: int, max_size: int)
     return short, long
 
 
+def scaled_for_short_side(
+    height: int, width: int, short_side: int, max_size: int
+) -> tuple[int, int]:
+    """Return the size that `RandomShortestSize` gives for one side. 0 stands for None."""
+    factor = short_side / min(height, width)
+    if max_size:
+        factor = min(factor, max_size / max(height, width))
+    return int(height * factor), int(width * factor)
+
+
+def jittered_size(state: RandomState, height: int, width: int, arguments: Rows) -> tuple[int, int]:
+    """Draw the size that `ScaleJitter` gives."""
+    fitting = min(arguments[0] / height, arguments[1] / width)
+    factor = f32(fitting) * uniform32(state, arguments[2], arguments[3])
+    return int(f32(height) * factor), int(f32(width) * factor)
+
+
 def size_keeping_ratio(
     state: RandomState, height: int, width: int, arguments: Rows
 ) -> tuple[int, int]:
@@ -158,6 +191,7 @@ def size_keeping_ratio(
     aspect_probability = arguments[7]
     min_aspect = arguments[8]
     max_aspect = arguments[9]
+    min_side = int(arguments[10])
 
     height_ratio = height / target_height
     width_ratio = width / target_width
@@ -174,4 +208,4 @@ def size_keeping_ratio(
         widening = math.sqrt(log_uniform(state, min_aspect, max_aspect))
     new_height = round_half_even(height * (scale / widening) / ratio)
     new_width = round_half_even(width * (scale * widening) / ratio)
-    return new_height, new_width
+    return max(new_height, min_side), max(new_width, min_side)

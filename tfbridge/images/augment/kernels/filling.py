@@ -4,35 +4,55 @@ from __future__ import annotations
 
 import numpy as np
 
+from tfbridge.backends.numba.jit import helper
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.kernels.channels import Image, padding_source, result_size
 
 
+@helper()
+def _pad_with_colour(image: Image, row: Rows, out: Image) -> None:
+    height, width = result_size(row)
+    colour = np.int32(row[op.COLOUR])
+    top = int(row[op.RECT_START])
+    left = int(row[op.RECT_START + 1])
+    source_width = int(row[op.RECT_SIZE + 1])
+    filled = 0
+    for y in range(int(row[op.RECT_SIZE])):
+        start = (top + y) * width + left
+        _fill(out[filled:start], colour)
+        source = image[y * source_width :]
+        target = out[start:]
+        for x in range(source_width):
+            target[x] = source[x]
+        filled = start + source_width
+    _fill(out[filled : height * width], colour)
+
+
+@helper(inline=True)
+def _fill(pixels: Image, colour: np.int32) -> None:
+    for i in range(len(pixels)):
+        pixels[i] = colour
+
+
 def pad(image: Image, row: Rows, out: Image) -> bool:
     """Surround the image with a colour, or with copies of its own pixels."""
-    height, width = result_size(row)
     mode = int(row[op.PAD_MODE])
-    colour = int(row[op.COLOUR])
+    if mode == op.CONSTANT:
+        _pad_with_colour(image, row, out)
+        return True
+    height, width = result_size(row)
     top = int(row[op.RECT_START])
     left = int(row[op.RECT_START + 1])
     source_height = int(row[op.RECT_SIZE])
     source_width = int(row[op.RECT_SIZE + 1])
-    source_columns = np.empty(width, np.int64)  # Negative where the colour goes.
+    source_columns = np.empty(width, np.int64)
     for x in range(width):
-        if mode == op.CONSTANT and not 0 <= x - left < source_width:
-            source_columns[x] = -1
-        else:
-            source_columns[x] = padding_source(x - left, source_width, mode)
+        source_columns[x] = padding_source(x - left, source_width, mode)
     for y in range(height):
-        is_colour_row = mode == op.CONSTANT and not 0 <= y - top < source_height
         row_start = padding_source(y - top, source_height, mode) * source_width
         for x in range(width):
-            if is_colour_row or source_columns[x] < 0:
-                pixel = colour
-            else:
-                pixel = image[row_start + source_columns[x]]
-            out[y * width + x] = pixel
+            out[y * width + x] = image[row_start + source_columns[x]]
     return True
 
 

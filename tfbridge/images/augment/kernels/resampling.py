@@ -35,11 +35,18 @@ helpers_in(geometry)
 
 
 @helper(inline=True)
-def _filter_weight(distance: float, is_cubic: bool) -> float:
-    """Evaluate the triangle filter, or the cubic one with a = -0.5."""
+def _sinc(x: float) -> float:
+    return math.sin(x * math.pi) / (x * math.pi) if x else 1.0
+
+
+@helper(inline=True)
+def _filter_weight(distance: float, support: int) -> float:
+    """Evaluate the filter with this support: the triangle, the cubic with a = -0.5, or Lanczos."""
     x = abs(distance)
-    if not is_cubic:
+    if support == 1:
         return max(1.0 - x, 0.0)
+    if support == 3:
+        return _sinc(x) * _sinc(x / 3) if x < 3.0 else 0.0
     if x < 1.0:
         return (1.5 * x - 2.5) * x * x + 1
     if x < 2.0:
@@ -49,19 +56,18 @@ def _filter_weight(distance: float, is_cubic: bool) -> float:
 
 @helper()
 def _fill_weights(
-    output: int, size: int, scale: float, is_cubic: bool, weights: Rows
+    output: int, size: int, scale: float, support: int, weights: Rows
 ) -> tuple[int, int]:
     """Write one output's weights as floats. Return its first source and its number of sources."""
     filter_scale = max(scale, 1.0)  # Shrinking widens the filter.
     centre = (output + 0.5) * scale
-    support = 2 if is_cubic else 1
     radius = support * filter_scale
     step = 1.0 / filter_scale
     first = max(int(centre - radius + 0.5), 0)
     count = min(int(centre + radius + 0.5), size) - first
     total = 0.0
     for tap in range(count):
-        weights[tap] = _filter_weight((first + tap - centre + 0.5) * step, is_cubic)
+        weights[tap] = _filter_weight((first + tap - centre + 0.5) * step, support)
         total += weights[tap]
     for tap in range(count):
         weights[tap] /= total
@@ -69,11 +75,11 @@ def _fill_weights(
 
 
 @helper()
-def _tensor_precision(size: int, new_size: int, is_cubic: bool, weights: Rows) -> int:
+def _tensor_precision(size: int, new_size: int, support: int, weights: Rows) -> int:
     """Return torch's precision: the most with which every weight of the axis fits in an int16."""
     largest = 0.0
     for output in range(new_size):
-        _, count = _fill_weights(output, size, size / new_size, is_cubic, weights)
+        _, count = _fill_weights(output, size, size / new_size, support, weights)
         for tap in range(count):
             largest = max(largest, weights[tap])
     precision = 0
@@ -86,7 +92,8 @@ def _tensor_precision(size: int, new_size: int, is_cubic: bool, weights: Rows) -
 def _tap_columns(row: Rows, axis: int) -> int:
     """Return how many columns the `Taps` of an axis may need."""
     scale = row[op.BOX + axis] / row[op.RESIZED + axis]
-    return _WEIGHTS + 4 * math.ceil(max(scale, 1.0)) + 1
+    support = geometry.filter_support(int(row[op.FILTER]))
+    return _WEIGHTS + 2 * support * math.ceil(max(scale, 1.0)) + 1
 
 
 @helper()
@@ -100,12 +107,12 @@ def _fill_taps(row: Rows, axis: int, weights: Rows, taps: Taps) -> int:
     kind = int(row[op.FILTER])
     span_start = geometry.span_needed(row, axis)[0] - int(row[op.BOX_START + axis])
     scale = size / new_size
-    is_cubic = kind == op.BICUBIC or kind == op.TENSOR_BICUBIC
+    support = geometry.filter_support(kind)
     is_linear = kind == op.BILINEAR or kind == op.TENSOR_BILINEAR
-    interpolates = size != new_size and (is_cubic or is_linear)
+    interpolates = size != new_size and (support > 1 or is_linear)
     precision = _PILLOW_PRECISION
     if interpolates and kind >= op.TENSOR_BILINEAR:
-        precision = _tensor_precision(size, new_size, is_cubic, weights)
+        precision = _tensor_precision(size, new_size, support, weights)
     window_start = int(row[op.WINDOW_START + axis])
     position = 0.5 * scale
     if kind == op.NEAREST:
@@ -117,7 +124,7 @@ def _fill_taps(row: Rows, axis: int, weights: Rows, taps: Taps) -> int:
         count = 1
         weights[0] = 1.0
         if interpolates:
-            first, count = _fill_weights(output, size, scale, is_cubic, weights)
+            first, count = _fill_weights(output, size, scale, support, weights)
         elif size == new_size:
             first = output
         elif kind == op.NEAREST:

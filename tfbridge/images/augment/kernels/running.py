@@ -24,10 +24,18 @@ from tfbridge.backends.numba.primitives.calls import seconds
 from tfbridge.backends.numba.primitives.shuffles import look_up_channel
 from tfbridge.backends.numba.primitives.vectors import LANES, cast, store
 from tfbridge.images import philox
-from tfbridge.images.augment.drawing import geometry, interpreter, sampling
+from tfbridge.images.augment.drawing import (
+    boxes,
+    geometry,
+    hoisting,
+    interpreter,
+    matrices,
+    moving,
+    sampling,
+)
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Rows
-from tfbridge.images.augment.kernels import colour, filling, filters, levels, warps
+from tfbridge.images.augment.kernels import colour, filling, filters, levels, reordering, warps
 from tfbridge.images.augment.kernels.channels import Image, result_size
 from tfbridge.images.augment.kernels.resampling import resample
 from tfbridge.images.codecs.jpeg_kernels import decoder
@@ -41,6 +49,8 @@ _FUNCTIONS: dict[int, OperationFunction] = {
     op.COVER: filling.cover,
     op.WARP: warps.warp,
     op.TENSOR_WARP: warps.tensor_warp,
+    op.TRANSPOSE: reordering.transpose,
+    op.PERMUTE: reordering.permute,
     op.BRIGHTNESS: colour.enhance,
     op.CONTRAST: colour.enhance,
     op.SATURATION: colour.enhance,
@@ -60,8 +70,11 @@ _FUNCTIONS: dict[int, OperationFunction] = {
 _DRAW_SOURCES = [
     "images/augment/drawing/operations",
     "images/philox",
+    "images/augment/drawing/boxes",
     "images/augment/drawing/code",
     "images/augment/drawing/geometry",
+    "images/augment/drawing/matrices",
+    "images/augment/drawing/moving",
     "images/augment/drawing/sampling",
 ]
 _PIXEL_SOURCES = [
@@ -82,16 +95,20 @@ _AREA_BOTTOM = 2  # Of top, left, bottom and right. It is 0 in an empty area.
 
 jpegs = decoder
 
-for _module in philox, geometry, sampling, interpreter:
-    helpers_in(_module, but=[interpreter.draw])
+for _module in philox, boxes, geometry, hoisting, interpreter, matrices, moving, sampling:
+    helpers_in(_module, but=[interpreter.draw, hoisting.hoist_crops])
 helper(inline=True)(op.noise_index)
 
 draw = kernel(
-    "(float64[:, ::1], int64, int64[:, ::1], uint64[::1], int64, float64[:, :, ::1], "
-    "int64[:, ::1])",
+    "(float64[:, ::1], int64, int64[:, ::1], uint64[::1], int64, "
+    "Tuple((int64[::1], int64[::1], float32[:, ::1], boolean)), "
+    "Tuple((float64[:, :, ::1], float32[:, ::1], boolean[::1])))",
     boundscheck=True,
     uses=_DRAW_SOURCES,
 )(interpreter.draw)
+hoist_crops = kernel(
+    "(float64[:, :, ::1], int64[:, ::1], int64[:, ::1])", boundscheck=True, uses=_DRAW_SOURCES
+)(hoisting.hoist_crops)
 
 
 @functools.cache

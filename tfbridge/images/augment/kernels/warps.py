@@ -35,6 +35,7 @@ from tfbridge.backends.numba.primitives.vectors import (
     word_of,
 )
 from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.augment.drawing.matrices import Matrix
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.kernels.channels import (
     Channels,
@@ -45,7 +46,6 @@ from tfbridge.images.augment.kernels.channels import (
     split,
 )
 
-Matrix = tuple[float, float, float, float, float, float]
 Four = tuple[Vector, Vector, Vector, Vector]  # The neighbours that a cubic needs along an axis.
 
 # Pillow finds nearest pixels in 16.16 fixed point while that is enough.
@@ -74,6 +74,11 @@ def _matrix(row: Rows) -> Matrix:
 
 
 @helper(inline=True)
+def _source_size(row: Rows) -> tuple[int, int]:
+    return int(row[op.SOURCE]), int(row[op.SOURCE + 1])
+
+
+@helper(inline=True)
 def _round_to_fixed(value: float) -> float:
     return math.floor(value * _FIXED_ONE + 0.5) / _FIXED_ONE
 
@@ -82,6 +87,7 @@ def _round_to_fixed(value: float) -> float:
 def _warp_nearest(image: Image, row: Rows, out: Image) -> None:
     """Warp to the nearest pixel, adding up steps as Pillow does."""
     height, width = result_size(row)
+    source_height, source_width = _source_size(row)
     xx, xy, x0, yx, yy, y0 = _matrix(row)
     colour = int(row[op.COLOUR])
     is_fixed_point = xy != 0 or yx != 0
@@ -103,8 +109,8 @@ def _warp_nearest(image: Image, row: Rows, out: Image) -> None:
         source_x = x0
         source_y = y0
         for x in range(width):
-            is_inside = 0 <= source_x < width and 0 <= source_y < height
-            source = np.uint64(int(source_y) * width + int(source_x))
+            is_inside = 0 <= source_x < source_width and 0 <= source_y < source_height
+            source = np.uint64(int(source_y) * source_width + int(source_x))
             out[np.uint64(y * width + x)] = image[source] if is_inside else colour
             source_x += xx
             source_y += yx
@@ -163,28 +169,28 @@ def _sources(matrix: Matrix, y: int, x: int) -> tuple[Vector, Vector]:
 
 
 @helper(inline=True)
-def _lanes_inside(matrix: Matrix, size: tuple[int, int], y: int, x: int) -> int:
+def _lanes_inside(matrix: Matrix, row: Rows, y: int, x: int) -> int:
     """Return a bit for each pixel from `x` on that the line has, and whose source is inside."""
-    height, width = size
+    height, width = _source_size(row)
     source_x, source_y = _sources(matrix, y, x)
     is_inside = (source_x >= 0) & (source_x < width) & (source_y >= 0) & (source_y < height)
-    return bits_of(is_inside) & ((1 << min(width - x, LANES)) - 1)
+    return bits_of(is_inside) & ((1 << min(int(row[op.WIDTH]) - x, LANES)) - 1)
 
 
 @helper()
-def _span_inside(matrix: Matrix, size: tuple[int, int], y: int) -> tuple[int, int]:
+def _span_inside(matrix: Matrix, row: Rows, y: int) -> tuple[int, int]:
     """Return the start and the end of the pixels of a line whose sources are inside the image."""
-    _, width = size
+    _, width = result_size(row)
     left = 0
-    while not _lanes_inside(matrix, size, y, left):
+    while not _lanes_inside(matrix, row, y, left):
         left += LANES
         if left >= width:
             return 0, 0
     right = (width - 1) // LANES * LANES
-    while not _lanes_inside(matrix, size, y, right):
+    while not _lanes_inside(matrix, row, y, right):
         right -= LANES
-    start = left + trailing_zeros(_lanes_inside(matrix, size, y, left))
-    last_lanes = _lanes_inside(matrix, size, y, right)  # Those that are inside are neighbours.
+    start = left + trailing_zeros(_lanes_inside(matrix, row, y, left))
+    last_lanes = _lanes_inside(matrix, row, y, right)  # Those that are inside are neighbours.
     return start, right + trailing_zeros(last_lanes) + count_ones(last_lanes)
 
 
@@ -192,7 +198,7 @@ def _span_inside(matrix: Matrix, size: tuple[int, int], y: int) -> tuple[int, in
 def _find_neighbours(
     matrix: Matrix, size: tuple[int, int], y: int, span: tuple[int, int], line: _Line
 ) -> tuple[bool, bool]:
-    """Fill the corners and fractions for a span of a line.
+    """Fill the corners and fractions for a span of a line. `size` is that of the source.
 
     Return whether any pixel falls between source pixels across, and down. Shears and shifts do on
     one axis only.
@@ -278,13 +284,13 @@ def _sample_both_ways(
 @helper(inline=True)
 def _warp_lines(bordered: Image, row: Rows, is_cubic: bool, line: _Line, out: Image) -> None:
     """Warp an image from `_add_border`."""
-    size = result_size(row)
-    height, width = size
+    height, width = result_size(row)
+    source_size = _source_size(row)
     matrix = _matrix(row)
-    stride = width + 2 * _BORDER
+    stride = source_size[1] + 2 * _BORDER
     for y in range(height):
-        start, end = _span_inside(matrix, size, y)
-        is_across, is_down = _find_neighbours(matrix, size, y, (start, end), line)
+        start, end = _span_inside(matrix, row, y)
+        is_across, is_down = _find_neighbours(matrix, source_size, y, (start, end), line)
         pixels = out[y * width :]
         if is_across and is_down:
             _sample_both_ways(bordered, stride, line, (start, end), is_cubic, pixels)
@@ -303,13 +309,13 @@ def warp(image: Image, row: Rows, out: Image) -> bool:
     if row[op.FILTER] == op.NEAREST:
         _warp_nearest(image, row, out)
         return True
-    height, width = result_size(row)
+    height, width = _source_size(row)
     bordered_size = (height + 2 * _BORDER) * (width + 2 * _BORDER)
     if bordered_size > _MAX_OFFSET:
         return False
     bordered = np.empty(bordered_size, np.int32)
     _add_border(image, height, width, bordered)
-    size = width + LANES  # Vectors overrun a line's end.
+    size = int(row[op.WIDTH]) + LANES  # Vectors overrun a line's end.
     line = _Line(np.zeros(size, np.uint32), np.zeros(size), np.zeros(size), np.zeros(12 * size))
     if row[op.FILTER] == op.BICUBIC:  # Two calls, so that each is compiled for its filter.
         _warp_lines(bordered, row, True, line, out)

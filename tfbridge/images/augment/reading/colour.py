@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.code import Code
 from tfbridge.images.augment.reading.image_state import (
     POSITIVE,
+    V2,
     ImageState,
     Sides,
     Size,
@@ -67,6 +69,39 @@ def _read_colour_jitter(
         if amounts is not None
     ]
     return code.choose_distinct(len(bodies), bodies)  # All of them, in a random order.
+
+
+def _permutation_code(state: ImageState) -> Code:
+    """Return the code that puts the channels in a random order."""
+    orders = [int.from_bytes(bytes(order), "little") for order in itertools.permutations(range(3))]
+    return code.choose_one([fixed_amount_code(state, op.PERMUTE, order) for order in orders])
+
+
+reads("RandomChannelPermutation", V2)(_permutation_code)
+
+
+@reads("RandomPhotometricDistort", V2)
+def _read_photometric_distort(
+    state: ImageState,
+    brightness: Sequence[float],
+    contrast: Sequence[float],
+    saturation: Sequence[float],
+    hue: Sequence[float],
+    p: float,
+) -> Code:
+    probability = checked_number(p)
+
+    def sometimes(kind: int, amounts: Sequence[float], minimum: float = 0) -> Code:
+        body = [(code.UNIFORM, *checked_range(amounts, minimum)), *apply_code(state, kind)]
+        return code.with_probability(probability, body)
+
+    change_contrast = sometimes(op.CONTRAST, contrast)
+    change_colour = sometimes(op.SATURATION, saturation) + sometimes(op.HUE, hue, -0.5)
+    return [
+        *sometimes(op.BRIGHTNESS, brightness),
+        *code.choose_one([change_contrast + change_colour, change_colour + change_contrast]),
+        *code.with_probability(probability, _permutation_code(state)),
+    ]
 
 
 @reads("Grayscale")

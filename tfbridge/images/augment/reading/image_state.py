@@ -12,7 +12,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Union
 
 import numpy as np
@@ -21,6 +21,7 @@ from PIL import Image
 
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.code import Code
+from tfbridge.images.augment.reading.target_state import TargetState, tv_type
 
 Reader = Callable[..., Code]
 Size = tuple[int, int]
@@ -30,12 +31,21 @@ ClassName = tuple[str, str]  # The module that offers a class, and its name ther
 V1 = "torchvision.transforms"
 V2 = "torchvision.transforms.v2"
 TIMM = "timm.data.transforms"
+OPEN_CLIP = "open_clip.transform"
 POSITIVE = sys.float_info.min  # As a `minimum`, it refuses 0.
 READERS: dict[ClassName, Reader] = {}
 
 _ALL_LEVELS = np.arange(256, dtype=np.uint8).reshape(1, 256, 1).repeat(3, axis=2)
-_PILLOW_FILTERS = {"nearest": op.NEAREST, "bilinear": op.BILINEAR, "bicubic": op.BICUBIC}
-_FILTER_NAMES_BY_NUMBER: dict[object, str] = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_PILLOW_FILTERS = {
+    "nearest": op.NEAREST,
+    "bilinear": op.BILINEAR,
+    "bicubic": op.BICUBIC,
+    "lanczos": op.LANCZOS,
+}
+_FILTER_NAMES_BY_NUMBER: dict[object, str] = dict(
+    enumerate(["nearest", "lanczos", "bilinear", "bicubic"])
+)
+_MAX_MASK_FILL = 1 << 24  # torchvision passes a fill through a float32.
 
 
 class UnsupportedStep(Exception):
@@ -70,11 +80,15 @@ class ImageState:
             Pillow's or a tensor.
         erasers: for each erasing step so far, a row of the values that it draws from. They go
             through the conversions too.
+        is_as_stored: whether no step has changed the image yet.
+        targets: the state of its targets. It has no kinds if there are none.
     """
 
     size: Size | None = None
     ramp: Any = field(default_factory=lambda: Image.fromarray(_ALL_LEVELS))
     erasers: tuple[torch.Tensor, ...] = ()
+    is_as_stored: bool = True
+    targets: TargetState = field(default_factory=lambda: TargetState({}))
 
     @property
     def is_tensor(self) -> bool:
@@ -96,9 +110,17 @@ class ImageState:
             return torch.as_tensor(self.ramp).as_subclass(torch.Tensor)[:, 0]
         return torch.from_numpy(np.array(self.ramp).reshape(256, -1).T)
 
-    def require_unerased(self) -> None:
-        """Refuse a step that moves pixels after erasing, which the kernels do last."""
+    def require_movable(self) -> None:
+        """Refuse a step that moves pixels after one that the kernels do last."""
         require(not self.erasers, "it comes after erasing")
+        self.require_plain_boxes()
+
+    def require_plain_boxes(self) -> None:
+        """Refuse a step that would not find the targets, or boxes in another type than float32."""
+        targets = self.targets
+        if targets.has_boxes or targets.has_masks:
+            require(targets.are_marked, "it comes after ToPureTensor")
+        require(targets.box_dtype == "float32", f"it gets boxes of {targets.box_dtype}")
 
     def require_levels(self) -> None:
         """Refuse an image on which the kernels' pixel operations would not equal the library's."""
@@ -107,7 +129,9 @@ class ImageState:
 
     def pack_colour(self, fill: Any) -> int:
         """Return a `fill` option as an operation's colour, 0xBBGGRR."""
-        values = as_list_or_zero(fill)
+        values = as_list_or_zero(self.image_fill(fill))
+        if not self.is_tensor:  # For Pillow, torchvision cuts off the fractions.
+            values = [int(value) if isinstance(value, float) else value for value in values]
         are_levels = all(
             isinstance(value, numbers.Real) and value in range(256) for value in values
         )
@@ -115,6 +139,27 @@ class ImageState:
         if len(values) == 1:
             values *= 3
         return int.from_bytes(bytes(map(int, values)), "little")
+
+    def image_fill(self, fill: Any) -> Any:
+        """Return what a `fill` option, which may be a dict by type, has for the image."""
+        return _fill_for(type(self.ramp), fill)
+
+    def mask_fill(self, fill: Any) -> int:
+        """Return what a `fill` option has for masks. Widen their dtype if that needs it."""
+        if not self.targets.has_masks:
+            return 0
+        value = _fill_for(tv_type("Mask"), fill) or 0
+        is_whole = isinstance(value, (int, float)) and value % 1 == 0
+        require(is_whole and abs(value) <= _MAX_MASK_FILL, f"its fill for masks is {value!r}")
+        if self.targets.mask_dtype is None and value not in range(256):
+            self.targets = replace(self.targets, mask_dtype="int32")
+        return int(value)
+
+
+def _fill_for(input_type: type, fill: Any) -> Any:
+    if not isinstance(fill, dict):
+        return fill
+    return fill.get(input_type, fill.get("others"))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -171,3 +216,17 @@ def filter_name(interpolation: object) -> str:
 def pillow_filter(interpolation: object) -> int:
     """Return the operation's filter for an `interpolation` option, on a Pillow image."""
     return _PILLOW_FILTERS[filter_name(interpolation).removesuffix("-exact")]
+
+
+def warp_options(state: ImageState, interpolation: object, fill: object) -> tuple[int, int, int]:
+    """Return the kind of operation, the filter and the colour of a warp with these options."""
+    state.require_levels()
+    filter_kind = pillow_filter(interpolation)
+    require(filter_kind != op.LANCZOS, "it warps with Lanczos")
+    colour = state.pack_colour(fill)
+    if not state.is_tensor:
+        return op.WARP, filter_kind, colour
+    require(filter_kind != op.BICUBIC, "it warps a tensor bicubically")
+    if state.image_fill(fill) is None:
+        colour = op.NO_COLOUR
+    return op.TENSOR_WARP, filter_kind, colour

@@ -23,9 +23,8 @@ from tfbridge.images.augment.reading.image_state import (
     V2,
     ImageState,
     checked_int,
-    pillow_filter,
     reads,
-    require,
+    warp_options,
 )
 
 _SubPolicy = Sequence[tuple[str, float, int]]  # Each operation's name, probability and bin.
@@ -121,16 +120,8 @@ class _PolicyOperations(NamedTuple):
         return float(torch.linspace(first, last, self.num_bins, dtype=torch.float32)[bin_index])
 
     def _warp_code(self, motion: int, bin_index: int) -> Code:
-        self.state.require_levels()
+        kind, filter_kind, colour = warp_options(self.state, self.interpolation, self.fill)
         amount, unit = self._warp_amount(motion, bin_index)
-        kind = op.WARP
-        filter_kind = pillow_filter(self.interpolation)
-        colour = self.state.pack_colour(self.fill)
-        if self.state.is_tensor:
-            require(filter_kind != op.BICUBIC, "it warps a tensor bicubically")
-            kind = op.TENSOR_WARP
-            if self.fill is None:
-                colour = op.NO_COLOUR
         return [
             *code.set_amount(amount),
             (code.EITHER_SIGN,),

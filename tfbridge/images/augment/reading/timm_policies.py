@@ -20,9 +20,9 @@ from tfbridge.images.augment.reading.image_state import (
     as_list,
     checked_int,
     checked_number,
-    pillow_filter,
     reads,
     require,
+    warp_options,
 )
 from tfbridge.images.augment.reading.steps import read_step
 
@@ -100,10 +100,10 @@ def _warp_code(
     motion, unit, max_amount = _find_motion(name, hparams)
     fill = kwargs["fillcolor"]
     require(isinstance(fill, tuple) and len(fill) == state.channels, f"its fill is {fill!r}")
-    warps: list[Code] = [
-        [(code.WARP, op.WARP, motion, unit, pillow_filter(option), state.pack_colour(fill))]
-        for option in as_list(kwargs["resample"])
-    ]
+    warps: list[Code] = []
+    for option in as_list(kwargs["resample"]):
+        kind, filter_kind, colour = warp_options(state, option, fill)
+        warps.append([(code.WARP, kind, motion, unit, filter_kind, colour)])
     return _scale(max_amount) + _RANDOM_SIGN + code.choose_one(warps)
 
 

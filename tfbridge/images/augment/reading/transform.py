@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +11,24 @@ import torch
 
 from tfbridge.errors import ArgumentError
 from tfbridge.images.augment.drawing import operations as op
-from tfbridge.images.augment.drawing.code import Code
+from tfbridge.images.augment.drawing.code import UPRIGHT, Code, moves_at_random
 
 # Importing these registers their readers.
 from tfbridge.images.augment.reading import (  # noqa: F401
+    boxes,
     colour,
     erasing,
     geometry,
+    open_clip,
     policies,
     timm_policies,
+    warps,
 )
+from tfbridge.images.augment.reading.equivalents import suggest_steps
 from tfbridge.images.augment.reading.image_state import ImageState, Size, UnsupportedStep
+from tfbridge.images.augment.reading.recognising import is_random_geometry
 from tfbridge.images.augment.reading.steps import flatten_steps, read_step
+from tfbridge.images.augment.reading.target_state import TargetKind, TargetState
 
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -50,11 +56,23 @@ class CompiledTransform(NamedTuple):
 
     def python_warning(self, runner: str) -> str:
         """Return the warning that `runner`, such as "Images", leaves some steps to Python."""
-        return (
+        warning = (
             f"{runner} runs {self.first_python_step} and the steps after it in Python, because "
             f"{self.reason}. That is slower: put such a step as late as you can, or add DataLoader "
             "workers."
         )
+        suggestion = suggest_steps(self.python_steps[0])
+        return f"{warning} {suggestion}" if suggestion else warning
+
+    @property
+    def moves_at_random(self) -> bool:
+        """Whether a step is known to crop, flip, warp or resize by chance."""
+        return moves_at_random(self.code) or any(map(is_random_geometry, self.python_steps))
+
+    @property
+    def turns_upright(self) -> bool:
+        """Whether the kernels need each image's EXIF orientation."""
+        return self.code[:1] == [(UPRIGHT,)]
 
     def tables(self, dtype: torch.dtype | None) -> torch.Tensor:
         """Return the lookup tables for the output, as [tables, channels, entries] of `dtype`.
@@ -69,10 +87,12 @@ class CompiledTransform(NamedTuple):
         return tables.to(dtype or tables.dtype)
 
 
-def compile_transform(transform: Any, size: Size | None = None) -> CompiledTransform:
-    """Read a transform, for images of this size or of any."""
+def compile_transform(
+    transform: Any, size: Size | None = None, targets: Mapping[str, TargetKind] | None = None
+) -> CompiledTransform:
+    """Read a transform, for images of this size or of any, which have targets of these kinds."""
     code: Code = []
-    state = ImageState(size)
+    state = ImageState(size, targets=TargetState(targets or {}))
     steps = list(flatten_steps(transform))
     for number, step in enumerate(steps):
         state_after = copy.copy(state)  # Reading a step changes it, even if that then fails.
@@ -81,6 +101,7 @@ def compile_transform(transform: Any, size: Size | None = None) -> CompiledTrans
         except UnsupportedStep as unknown:
             return CompiledTransform(code, state, steps[number:], str(unknown))
         state = state_after
+        state.is_as_stored &= not (code or state.is_tensor)
     return CompiledTransform(code, state, [])
 
 
@@ -91,12 +112,16 @@ def encoding_of(tables: torch.Tensor, planar: bool) -> op.Encoding:
     return op.Encoding(bits.view(f"u{item_size}").astype(np.uint32), item_size, planar)
 
 
-def snapshot_transforms(transforms: Sequence[Any]) -> object:
+def snapshot_transforms(
+    transforms: Sequence[Any], targets: Mapping[str, TargetKind] | None = None
+) -> object:
     """Return a value that changes whenever an edit makes these transforms give other images."""
     snapshots = []
-    for compiled in map(compile_transform, transforms):
+    for transform in transforms:
+        compiled = compile_transform(transform, targets=targets)
         tables = encoding_of(compiled.tables(None), planar=True).tables.tobytes()
-        snapshots.append((compiled.code, tables, list(map(id, compiled.python_steps))))
+        python_steps = list(map(id, compiled.python_steps))
+        snapshots.append((compiled.code, tables, compiled.state.targets, python_steps))
     return snapshots
 
 

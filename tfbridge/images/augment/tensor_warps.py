@@ -1,0 +1,36 @@
+"""Warping a tensor with torch, in the steps that torchvision takes. Masks are warped in this way.
+
+Which pixel is nearest can depend on the last bit of a sum, and so on torch's own routines.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.augment.drawing.operations import Rows
+
+_NEGLIGIBLE_SHIFT = 1e-9  # What is left of 0 after moving the origin.
+
+
+def sample_warped(planes: Tensor, row: Rows, mode: str) -> Tensor:
+    """Return float32 `planes` of [C, H, W] after the warp in `row`, with 0 outside their edges."""
+    _, height, width = planes.shape
+    xx, xy, x0, yx, yy, y0 = row[op.MATRIX : op.MATRIX + 6].tolist()
+    # torchvision measures from the centre of the image.
+    x0 = _without_noise((xx - 1) * width / 2 + xy * height / 2 + x0)
+    y0 = _without_noise(yx * width / 2 + (yy - 1) * height / 2 + y0)
+    matrix = planes.new_tensor([[xx, xy, x0], [yx, yy, y0]])
+    matrix /= planes.new_tensor([[width / 2], [height / 2]])  # The grid goes from -1 to 1.
+
+    centres = planes.new_ones(height, width, 3)
+    centres[..., 0] = torch.linspace((1 - width) / 2, (width - 1) / 2, width, device="cpu")
+    rows = torch.linspace((1 - height) / 2, (height - 1) / 2, height, device="cpu")
+    centres[..., 1] = rows[:, None]
+    grid = centres.view(1, -1, 3).bmm(matrix.T[None]).view(1, height, width, 2)
+    return torch.nn.functional.grid_sample(planes[None], grid, mode, align_corners=False)[0]
+
+
+def _without_noise(shift: float) -> float:
+    return 0.0 if abs(shift) < _NEGLIGIBLE_SHIFT else shift

@@ -1,0 +1,1 @@
+"""`Clips`: the recipe for videos whose frames are stored as images."""

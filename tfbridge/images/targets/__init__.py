@@ -1,0 +1,1 @@
+"""The targets of `Images`: boxes, masks and labels that follow their image through a transform."""
