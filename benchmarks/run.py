@@ -36,6 +36,7 @@ BENCHMARKS = {
     "scale": "streaming from S3, the bytes that a rank reads, planning, and larger datasets",
     "tfds": "`TFDSDataset` beside `tfds.load`, and its cached epochs",
     "tools": "`windows` beside a TensorFlow loop, and `rebalance` beside Apache Beam",
+    "vision": "detection, segmentation and video beside a DataLoader, and their memory",
     "sampling": "the time and memory that `select` and `weighted` cost, and what buckets save",
 }
 OPTIONS_WITH_CHOICES = ("only", "contenders")
