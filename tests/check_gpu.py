@@ -24,6 +24,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = {
     "google_crc32c": "google-crc32c",
+    "zlib_ng": "zlib-ng",
     "numba": "numba",
     "numpy": "numpy",
     "PIL": "pillow",

@@ -120,6 +120,16 @@ def objects(path):
                 channels_last=True,
             ),
         ],
+        "targets": Images(
+            Identity(),
+            targets={
+                "boxes": tfbridge.Boxes("corners", format="xywh", normalized=False),
+                "masks": tfbridge.Masks("image/object/mask", instances=True),
+                "labels": "image/object/class/label",
+                "id": FixedLen((), "int64"),
+            },
+        ),
+        "clips": tfbridge.Clips(Identity(), train=True, frames=3, stride=2, label_key="id"),
         "normalizer": tfbridge.Normalizer(
             "quantiles", {"q01": [0, 1], "q99": [2, 5]}, mask=[True, False], clip=False
         ),

@@ -78,6 +78,7 @@ _RENAMED_IN_MODULE: dict[str, dict[str, str]] = {
     "features.feature_trees": {"Reading": "features.feature_trees.LeafTree"},
     "features.fields": {"Form": "features.fields.TensorSpec"},
     "features.leaves": {"Steps": "features.leaves.FeatureListLeaf"},
+    "images.augment.decoder": {"_PythonSteps": "images.augment.decoder.PythonSteps"},
     "records.sources.catalog": {
         "Stretch": "records.sources.catalog.ShardSlice",
         "Stretches": "records.sources.catalog.ShardSlices",

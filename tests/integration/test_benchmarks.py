@@ -157,3 +157,11 @@ def test_the_generated_photographs_are_as_large_as_imagenets(tmp_path):
     contents = {path.read_bytes() for path in write_photographs(tmp_path / "made", 12).iterdir()}
     assert len(contents) == 12
     assert 90_000 < np.mean(list(map(len, contents))) < 135_000
+
+
+def test_the_vision_benchmark_gets_like_batches_from_its_peers(tmp_path):
+    for number in range(4):
+        (tmp_path / f"{number}_a.jpg").write_bytes(encoded(picture(260, 300, number)))
+    options = "--rounds 1 --seconds 0.1 --scale 0.05 --only segmentation detection instances video"
+    printed = run(RUNNER, "vision", "--images", tmp_path, *options.split(), timeout=600).stdout
+    assert printed.count("DataLoader, Pillow") == 4

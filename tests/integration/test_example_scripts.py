@@ -11,6 +11,7 @@ from support import ROOT, encoded, last_score, picture, run, torchrun_example, w
 from tfbridge import TFRecordShards, read_statistics
 
 EVALUATE, DETECTION = ROOT / "examples" / "evaluate.py", ROOT / "examples" / "detection.py"
+EDGE = 12  # Over half the side of a drawn shape.
 TRAIN_TIMM = ROOT / "examples" / "train_timm.py"
 
 
@@ -129,10 +130,14 @@ def detection(monkeypatch):
 
 def test_detection_boxes_follow_their_objects(tmp_path, detection):
     path = detection.write_drawn_records(tmp_path)
-    samples = list(TFRecordShards(path, detection.FEATURES, transform=detection.to_sample))
+    samples = list(TFRecordShards(path, transform=detection.RECIPE))
     assert {len(target["boxes"]) for _, target in samples} == {0, 1, 2, 3}
     for image, target in samples:
         is_drawn = image[0] > 0.7
+        # An object whose centre the crop has cut off loses its box, and may show at an edge.
+        is_drawn &= torch.nn.functional.pad(
+            torch.ones_like(is_drawn[EDGE:-EDGE, EDGE:-EDGE]), [EDGE] * 4
+        )
         for left, top, right, bottom in target["boxes"].round().long().tolist():
             assert (image[0, top:bottom, left:right] > 0.7).any()
             is_drawn[max(top - 1, 0) : bottom + 2, max(left - 1, 0) : right + 2] = False

@@ -11,7 +11,8 @@ import pytest
 import released
 import torch
 from released import FIXTURES, takes_every_call_of
-from support import plain, run_code
+from scenes import scene, shard_of
+from support import encoded, picture, plain, run_code
 from torch.utils.data import default_collate
 
 from tfbridge import Loader, Ragged, TFRecordShards
@@ -81,6 +82,17 @@ def test_recipes_give_what_new_ones_do(tmp_path, name):
     for pair in zip(unpickled(name), released.objects(path)[name]):
         old, new = (plain(Loader(TFRecordShards(path, transform=r, batch_size=2))) for r in pair)
         assert old == new and len(old) == 1
+
+
+@pytest.mark.parametrize("name", ["targets", "clips"])
+def test_recipes_for_scenes_and_videos_give_what_new_ones_do(tmp_path, name):
+    record = {**scene(0, 1), "corners": [3, 4, 5, 6]}
+    if name == "clips":
+        record["image/encoded"] = [encoded(picture(8, 8, number)) for number in range(30)]
+    path = shard_of(tmp_path, [record])
+    recipes = unpickled(name), released.objects(released.records(tmp_path))[name]
+    old, new = (plain(TFRecordShards(path, transform=recipe)) for recipe in recipes)
+    assert old == new and len(old) == 1
 
 
 def test_pickles_with_public_names(tmp_path):

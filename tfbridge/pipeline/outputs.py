@@ -62,6 +62,13 @@ class MixableCollate(ABC):
         """Return the function for a mixture of these samples and those that `other` takes."""
 
 
+def mixed_collate(first: Collate, second: Collate) -> Collate:
+    """Return the function that batches samples of two kinds, given that for each."""
+    if isinstance(first, MixableCollate):
+        return first.mixed_with(second)
+    return first if first == second else default_collate
+
+
 class Assembler(ABC):
     """Turns decoded values into what users see, such as a dict of tensors.
 

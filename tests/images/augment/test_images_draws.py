@@ -13,21 +13,24 @@ import pytest
 import timm.data
 import torch
 import torchvision.transforms as v1
-from support import ROOT, encoded, picture
+from support import ROOT, encoded, picture, write
 from timm.data import auto_augment
 from timm.data import transforms as timms
 from timm.data.random_erasing import RandomErasing
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 from transforming import MEAN, STD, as_tensor, coordinates, operations_for, ours, stored
 
-from tfbridge import Images, TFRecordShards
+from tfbridge import Boxes, Images, TFRecordShards
 from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.clips.frames import ClipShape
 
 COUNT = 1500
 LIMIT = 2.3 * (2 / COUNT) ** 0.5  # Equal distributions pass it once in 20,000 comparisons.
 NEAREST = v1.InterpolationMode.NEAREST
 PHOTO, PLACES = picture(20, 26), coordinates(60, 90)
 PINNED = ROOT / "tests" / "fixtures" / "state-v1" / "images-draws.json"
+LATER_PINNED = PINNED.with_name("targets-and-clips-draws.json")
 
 
 def our_samples(directory, image, transform, count=COUNT):
@@ -209,10 +212,32 @@ CASES = {
 }
 
 
+# The same for the steps that came with targets. Their draws are pinned in a fixture of their own.
+LATER_CASES = {
+    "zoom out": (PLACES, v2.RandomZoomOut(9, (1, 3)), v2.RandomZoomOut(9, (1, 2.4))),
+    "scale jitter": (PLACES, v2.ScaleJitter((50, 40)), v2.ScaleJitter((40, 50))),
+    "shortest size": (
+        PLACES,
+        v2.RandomShortestSize([20, 31, 50], 60),
+        v2.RandomShortestSize([20, 31, 50], 62),
+    ),
+    "random resize": (PLACES, v2.RandomResize(10, 14), v2.RandomResize(10, 15)),
+    "photometric": (PHOTO, v2.RandomPhotometricDistort(), v2.RandomPhotometricDistort(p=0.3)),
+    "permutation": (PHOTO, v2.RandomChannelPermutation(), v2.RandomPhotometricDistort(p=1)),
+    "rotation": (PLACES, v1.RandomRotation(30, expand=True), v1.RandomRotation(24, expand=True)),
+    "affine": (
+        PLACES,
+        v2.RandomAffine(20, (0.1, 0.3), (0.7, 1.2), (0, 15, -9, 0)),
+        v2.RandomAffine(20, (0.3, 0.1), (0.7, 1.2), (0, 15, -9, 0)),
+    ),
+}
+IOU_BOXES = [(0.1, 0.2, 0.5, 0.9), (0.6, 0.1, 0.9, 0.4)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, *LATER_CASES])
 def test_the_distribution_is_the_librarys(tmp_path, name):
-    image, transform, other = CASES[name]
+    image, transform, other = {**CASES, **LATER_CASES}[name]
     expected = measures(their_samples(image, transform))
     assert distance(measures(our_samples(tmp_path, image, transform)), expected) < LIMIT
     assert distance(measures(our_samples(tmp_path, image, other)), expected) > LIMIT
@@ -244,6 +269,22 @@ def test_a_policy_gives_the_librarys_very_images_as_often(tmp_path, library, nam
     assert sum(expected[image] for image in expected.keys() - found.keys()) <= 1  # A rare one.
     for image, count in found.items():
         assert abs(expected[image] - count / 6) < 5 * (count / 6 + 1) ** 0.5
+
+
+@pytest.mark.slow
+def test_iou_crops_have_the_librarys_distribution(tmp_path):
+    record = {"image/encoded": encoded(PLACES, "BMP"), "box": np.float32(IOU_BOXES).ravel()}
+    path = write(tmp_path / "f", [record] * COUNT)
+
+    def our_crops(step):
+        recipe = Images(step, targets={"boxes": Boxes("box", format="xyxy")})
+        return measures(image for image, _ in TFRecordShards(path, transform=recipe))
+
+    pixels = torch.tensor(IOU_BOXES) * torch.tensor(PLACES.size * 2)
+    boxes = tv_tensors.BoundingBoxes(pixels, format="XYXY", canvas_size=PLACES.size[::-1])
+    expected = measures(their_samples(PLACES, lambda image: v2.RandomIoUCrop()(image, boxes)[0]))
+    assert distance(our_crops(v2.RandomIoUCrop()), expected) < LIMIT
+    assert distance(our_crops(v2.RandomIoUCrop(sampler_options=[0, 0.5, 1])), expected) > LIMIT
 
 
 def test_noise_is_normal_and_independent(tmp_path):
@@ -290,6 +331,27 @@ def pinned_draws(backend):
 def test_draws_are_pinned(backend):
     """Saved states rely on these. Never regenerate the fixture."""
     assert pinned_draws(backend) == json.loads(PINNED.read_text())["operations"]
+
+
+def later_pinned_draws(backend):
+    sizes = np.array([[375, 500], [500, 333], [40, 90], [224, 224]] * 25)
+    seeds = np.arange(100, dtype=np.uint64) * np.uint64(0x0123456789ABCDEF)
+    operations = {
+        name: operations_for(transform, sizes, seeds, backend)
+        for name, (_, transform, _) in LATER_CASES.items()
+    }
+    operations["iou"] = operations_for(v2.RandomIoUCrop(), sizes, seeds, backend, boxes=IOU_BOXES)
+    numbers = {"clip starts": ClipShape(4, 3, True).choose(sizes[:, 0], seeds)}
+    for name, rows in operations.items():
+        rows[..., op.IS_VERTICAL_FIRST] = 0  # It follows the installed Pillow.
+        numbers[name] = np.rint(rows[rows[..., op.KIND] != op.END] * 1e3 + 0.123)
+    return {name: zlib.crc32(values.astype("<i8").tobytes()) for name, values in numbers.items()}
+
+
+@pytest.mark.parametrize("backend", ["python", "numba"])
+def test_the_draws_for_targets_and_clips_are_pinned(backend):
+    """Saved states rely on these. Never regenerate the fixture."""
+    assert later_pinned_draws(backend) == json.loads(LATER_PINNED.read_text())
 
 
 def pinned_images(directory):

@@ -8,6 +8,7 @@ import pytest
 import timm.data
 import torch
 import torchvision.transforms as v1
+from PIL import ImageOps
 from support import encoded, picture, run_code
 from timm.data import auto_augment
 from torch.utils.data import DataLoader
@@ -16,9 +17,11 @@ from torchvision.transforms import v2
 from transforming import MEAN, STD, assert_close, ours, stored, theirs
 
 from tfbridge import CorruptRecordError, FeatureError, Images, TFRecordShards
+from tfbridge.images.augment.transform_recipe import views_of
 
 IMAGES = [encoded(picture(50 + n, 70 - n, n)) for n in range(4)]
 SMALL = v1.Resize((20, 24))
+SIDE_OF_9 = property(lambda _: (9, 9), lambda *_: None)
 pytestmark = pytest.mark.filterwarnings("ignore:Images runs")
 
 
@@ -45,10 +48,12 @@ def rotate(image):
 UNKNOWN = [
     ([], rotate, "rotate .*no kernel"),
     ([SMALL], v1.Lambda(rotate), "Lambda .*no kernel"),
-    ([SMALL], Darker(9), "Darker .*a subclass"),
-    ([SMALL], type("Resize", (v2.Resize,), {})(7), "Resize .*a subclass"),
-    ([], v1.Resize((9, 9), v1.InterpolationMode.LANCZOS), "its interpolation"),
-    ([SMALL], v2.Pad(2, fill={"others": 5}), "its fill"),
+    ([SMALL], Darker(9), "Darker .*a subclass with its own forward"),
+    ([SMALL], type("Crop", (v1.CenterCrop,), {"size": SIDE_OF_9})(7), "Crop .*its own size"),
+    ([], v1.Resize((9, 9), v1.InterpolationMode.HAMMING), "its interpolation"),
+    ([SMALL], with_attribute(v2.Pad(2, {"others": 5}), "fill", {"others": 6}), "its fill"),
+    ([SMALL], ImageOps.exif_transpose, "not the first step"),
+    ([SMALL, v2.ToImage()], v2.RandomRotation((90, 90), expand=True), "expands a tensor"),
     ([SMALL], v1.Pad(-2), "-2"),
     ([SMALL], with_attribute(v1.CenterCrop(9), "rounding", "up"), "the option rounding"),
     ([SMALL], with_attribute(v1.CenterCrop(9), "forward", rotate), "methods of its own"),
@@ -215,3 +220,11 @@ def test_only_the_operations_in_use_are_compiled_and_no_library_is_imported(tmp_
         print("tfbridge.images.imagenet.kernels" in sys.modules)
     """
     assert run_code(code, stored(tmp_path, IMAGES)).stdout == "\n0\n1\nFalse\n"
+
+
+def test_a_dataset_that_was_pickled_with_other_opcodes_is_refused(tmp_path):
+    recipe = Images(SMALL, label_key=None)
+    dataset = TFRecordShards(stored(tmp_path, IMAGES), transform=recipe)
+    del views_of(recipe)[0]._code_version
+    with pytest.raises(ValueError, match="pickled by another tfbridge"):
+        list(pickle.loads(pickle.dumps(dataset)))

@@ -64,8 +64,7 @@ class ValueDecoder:
         self._camera_key = derive_key(CAMERA, zlib.crc32(key.encode()))
         self._augmenter = None
         if options.views:
-            programs = [(view.transform.code, view.encoding) for view in options.views]
-            self._augmenter = Augmenter(backend, programs)
+            self._augmenter = Augmenter(backend, [view.program for view in options.views])
 
     def is_missing(self, rows: Ints) -> Mask:
         """Return whether each row of an optional key has no image."""

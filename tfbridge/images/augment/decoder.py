@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tfbridge import moved
 from tfbridge.arrays import Array, Ints, UInts
 from tfbridge.errors import FeatureError, RowError
 from tfbridge.features.fields import Field, Leaf, Parsed, TensorSpec
@@ -187,8 +188,7 @@ class ImagesDecoder(ImageDecoder):
         return max(resized_bytes * indices.num_rows, _FLOAT_INFLATION * indices.num_bytes)
 
     def load_augmenter(self) -> Augmenter:
-        programs = [(view.transform.code, view.encoding) for view in self.views]
-        return Augmenter(self.parser.backend, programs)
+        return Augmenter(self.parser.backend, [view.program for view in self.views])
 
     def load_fill(self, context: PassContext) -> FillImages:
         return functools.partial(self.fill, self.load_augmenter())
@@ -281,3 +281,6 @@ class _Orientation(InPlace):
 
     def read(self, parsed: Parsed) -> Field:
         return Field(decode_each(read_orientation, super().read(parsed)).astype(np.int64))
+
+
+moved.keep_old_names(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
-from tfbridge.errors import FeatureError
-from tfbridge.images.augment.drawing.code import typical_pixels
+from tfbridge.errors import ArgumentError, FeatureError
+from tfbridge.images.augment.drawing import code
+from tfbridge.images.augment.drawing.operations import Encoding
 from tfbridge.images.augment.reading.transform import CompiledTransform, encoding_of
 from tfbridge.images.codecs.metadata import unpack_metadata, without_orientation
 from tfbridge.images.features import dtype_name
@@ -28,11 +30,14 @@ class ImageOutput:
         dtype, shape: those of an image that the kernels write. A size that varies is None.
     """
 
+    _code_version = 1  # That of an object that was pickled before the attribute was set.
+
     def __init__(
         self, transform: CompiledTransform, channels_last: bool, dtype: str | None, on_device: bool
     ) -> None:
         state = transform.state
         self.transform = transform
+        self._code_version = code.VERSION
         self._final_dtype = getattr(torch, dtype) if dtype else None
         if transform.python_steps:  # They get what the step before them would have given.
             planar = state.is_tensor
@@ -47,14 +52,28 @@ class ImageOutput:
         self.shape = (state.channels, *size) if planar else (*size, state.channels)
 
     @property
+    def program(self) -> tuple[code.Code, Encoding]:
+        """What the kernels need to make these images."""
+        if self._code_version != code.VERSION:
+            raise ArgumentError(
+                "this dataset was pickled by another tfbridge, whose kernels differ. Create it "
+                "again. A Loader's state_dict() from that version still resumes it."
+            )
+        return self.transform.code, self.encoding
+
+    @property
     def has_variable_size(self) -> bool:
         return None in self.shape
 
+    @functools.cached_property
+    def typical_pixels(self) -> int:
+        """About how many pixels an image has, or 0 if no step sets its size."""
+        size = self.transform.state.size
+        return size[0] * size[1] if size else code.typical_pixels(self.transform.code)
+
     @property
     def typical_bytes(self) -> int:
-        """About the size of an image that a resize has made, or 0 if there is no resize."""
-        pixel_bytes = self.transform.state.channels * self.encoding.item_size
-        return typical_pixels(self.transform.code) * pixel_bytes
+        return self.typical_pixels * self.transform.state.channels * self.encoding.item_size
 
     @property
     def gives_pillow_image(self) -> bool:

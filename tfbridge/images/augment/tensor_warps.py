@@ -5,6 +5,8 @@ Which pixel is nearest can depend on the last bit of a sum, and so on torch's ow
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,17 @@ def sample_warped(planes: Tensor, row: Rows, mode: str) -> Tensor:
     centres[..., 1] = rows[:, None]
     grid = centres.view(1, -1, 3).bmm(matrix.T[None]).view(1, height, width, 2)
     return torch.nn.functional.grid_sample(planes[None], grid, mode, align_corners=False)[0]
+
+
+@functools.cache
+def fuses_sums() -> bool:
+    """Return whether torch adds a grid's products unrounded, which depends on the processor."""
+    values = torch.linspace(-1, 1, 3 * 256 + 6, dtype=torch.float32, device="cpu")
+    points = values[6:].view(1, -1, 3)
+    matrix = (values[:6] * values[-6:] / 3).view(2, 3).T[None]
+    products = points[..., None] * matrix
+    rounded = products[..., 0, :] + products[..., 1, :] + products[..., 2, :]
+    return not torch.equal(points.bmm(matrix), rounded)
 
 
 def _without_noise(shift: float) -> float:

@@ -2,54 +2,20 @@
 
 from __future__ import annotations
 
-import enum
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Union
+from typing import Any
 
 import torch
 from torch.utils.data import default_collate
 
 from tfbridge.errors import ArgumentError
+from tfbridge.host import upstream
 from tfbridge.images.augment.decoder import ImagesAssembler, Item, PythonSteps
-from tfbridge.images.augment.drawing.code import typical_pixels
 from tfbridge.images.augment.outputs import ImageOutput, map_images, stack_images
-from tfbridge.images.augment.reading.image_state import V2, ImageState, Size, UnsupportedStep
-from tfbridge.images.augment.reading.steps import read_step
-from tfbridge.pipeline.outputs import Collate, DecodedBatch, MixableCollate
-
-
-class OpenSize(enum.Enum):
-    """What is known where no size is."""
-
-    VARIES = enum.auto()
-    UNKNOWN = enum.auto()  # The user's own step has the last word.
-
-
-FinalSize = Union[Size, OpenSize]
-
-
-def final_size(view: ImageOutput) -> FinalSize:
-    """Return the size of a view's images after all steps, including those that run in Python."""
-    size: FinalSize = view.transform.state.size or OpenSize.VARIES
-    for step in view.transform.python_steps:
-        size = _size_after(step, size)
-    return size
-
-
-def _size_after(step: object, size: FinalSize) -> FinalSize:
-    """Return the size after one step. It is read as for a Pillow image, which most steps suit."""
-    state = ImageState(None if isinstance(size, OpenSize) else size)
-    try:
-        step_code = read_step(step, state)
-    except UnsupportedStep:
-        is_stock = type(step).__module__.startswith(V2)
-        may_resize = any(hasattr(step, name) for name in ("lambd", "transforms", "size"))
-        return size if is_stock and not may_resize else OpenSize.UNKNOWN
-    resizes = typical_pixels(step_code) > 0
-    if state.size is None and size is OpenSize.UNKNOWN and not resizes:
-        return size
-    return state.size or OpenSize.VARIES
+from tfbridge.images.targets.sizes import FinalSize, OpenSize, mixed_size
+from tfbridge.pipeline.outputs import Collate, DecodedBatch, MixableCollate, mixed_collate
 
 
 @dataclass(frozen=True)
@@ -78,7 +44,7 @@ class CollateTargets(MixableCollate):
     def mixed_with(self, other: Collate) -> Collate:
         if not isinstance(other, CollateTargets) or len(other.sizes) != len(self.sizes):
             return default_collate
-        sizes = tuple(map(_mixed_size, self.sizes, other.sizes))
+        sizes = tuple(map(mixed_size, self.sizes, other.sizes))
         return replace(self, sizes=sizes, has_objects=self.has_objects or other.has_objects)
 
     def _collate_view(
@@ -94,15 +60,6 @@ class CollateTargets(MixableCollate):
         return batch, {name: _batched(column, stacks) for name, column in columns.items()}
 
 
-def _mixed_size(first: FinalSize, second: FinalSize) -> FinalSize:
-    if first == second:
-        return first
-    pair = first, second
-    if OpenSize.UNKNOWN in pair and OpenSize.VARIES not in pair:
-        return OpenSize.UNKNOWN
-    return OpenSize.VARIES
-
-
 def _have_one_shape(values: Iterable[Any]) -> bool:
     shapes = {value.shape if torch.is_tensor(value) else None for value in values}
     return len(shapes) == 1 and None not in shapes
@@ -111,6 +68,29 @@ def _have_one_shape(values: Iterable[Any]) -> bool:
 def _batched(column: Sequence[Any], stacks: bool) -> Any:
     """Return one target of each sample as a tensor, if they can be one, or else as a list."""
     return torch.stack(list(column)) if stacks and _have_one_shape(column) else list(column)
+
+
+class _ItemWithTargets(tuple[Any, ...]):
+    """An item that tells `default_collate` how to batch it. It pickles as a plain tuple."""
+
+    collate: CollateTargets
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tuple, (tuple(self),)
+
+
+def _marked(item: Item, collate: CollateTargets) -> Item:
+    marked = _ItemWithTargets(item)
+    marked.collate = collate
+    return marked
+
+
+def _collate_marked(items: Sequence[_ItemWithTargets], **_: object) -> Any:
+    collates = {getattr(item, "collate", default_collate) for item in items}
+    return list(functools.reduce(mixed_collate, collates)(list(map(tuple, items))))
+
+
+upstream.collation_registry()[_ItemWithTargets] = _collate_marked
 
 
 @dataclass(frozen=True)
@@ -130,6 +110,9 @@ class TargetsAssembler(ImagesAssembler):
         starts = range(first, len(tensors), num_targets)
         targets = [dict(zip(self.names, tensors[start:])) for start in starts]
         return *super().make_item(tensors[:first]), targets if self.has_view_list else targets[0]
+
+    def make_samples(self, decoded: DecodedBatch) -> Iterable[Any]:
+        return [_marked(item, self.collate) for item in super().make_samples(decoded)]
 
     def make_batch(self, decoded: DecodedBatch) -> Any:
         images, columns, *kept = super().make_batch(decoded)
@@ -152,7 +135,12 @@ class TargetsAssembler(ImagesAssembler):
 class PythonStepsWithTargets(PythonSteps):
     """Applies the steps that have no kernel to each view of one item and its targets together."""
 
+    collate: CollateTargets
+
     def __call__(self, item: Item) -> Item:
+        return _marked(self._transformed(item), self.collate)
+
+    def _transformed(self, item: Item) -> Item:
         images, *others = item
         metadata = others.pop(0) if self.has_metadata else b""
         targets, *kept = others

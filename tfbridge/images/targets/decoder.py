@@ -1,7 +1,7 @@
 """The decoder of `Images` with targets.
 
-How much memory an image's masks take is known only once its record is read. So masks have a budget
-of their own, which is half of `read_ahead`. Those that do not fit wait until their batch is taken.
+How much memory an image's masks take is known only once its record is read. So instance masks have
+a budget of their own, and those that do not fit wait until their batch is taken.
 """
 
 from __future__ import annotations
@@ -32,15 +32,19 @@ from tfbridge.images.targets.batches import (
     CollateTargets,
     PythonStepsWithTargets,
     TargetsAssembler,
-    final_size,
 )
 from tfbridge.images.targets.layout import TargetLayout
 from tfbridge.images.targets.leaves import BoxesLeaf
 from tfbridge.images.targets.masks import MaskFormat, PendingMasks
+from tfbridge.images.targets.sizes import final_size
 from tfbridge.pipeline.outputs import ArraySpec, Collate, DecodedBatch
 from tfbridge.pipeline.protocols import JobLimits, MakeJob, PassContext, Reader
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import Payloads
+
+# Instance masks get one share of `read_ahead`, and the rest of the jobs another. That leaves room
+# for the masks that have had to wait, and for the threads' working memory.
+_SHARES_OF_READ_AHEAD = 4
 
 
 class _Tools(NamedTuple):
@@ -58,7 +62,7 @@ class TargetsDecoder(ImagesDecoder):
     layout: TargetLayout
 
     # These images are larger than a classifier's, and their batches smaller.
-    min_chunk_samples = 4
+    min_chunk_samples = 2
     job_limits = JobLimits(decodes_images=True, max_samples=8)
     advice_for_wrong_dtype = (
         "name another key in the recipe. Masks reads image files, and a spec in targets= or keep= "
@@ -81,17 +85,19 @@ class TargetsDecoder(ImagesDecoder):
         return ArraySpec(name, "object")
 
     def assembler(self) -> ImagesAssembler:
-        collate = CollateTargets(
+        shared = vars(super().assembler())
+        return TargetsAssembler(**shared, names=tuple(self.layout.kinds), collate=self._collate())
+
+    def collate(self) -> Collate | None:
+        return self._collate() if self.has_python_steps else None
+
+    def _collate(self) -> CollateTargets:
+        return CollateTargets(
             sizes=tuple(map(final_size, self.views)),
             has_objects=bool(self.layout.per_object),
             has_view_list=self.options.has_view_list,
             channels_last=self.options.channels_last,
         )
-        shared = vars(super().assembler())
-        return TargetsAssembler(**shared, names=tuple(self.layout.kinds), collate=collate)
-
-    def collate(self) -> Collate | None:
-        return self.assembler().sample_collate if self.has_python_steps else None
 
     def has_fixed_shapes(self) -> bool:
         forms = [
@@ -102,18 +108,31 @@ class TargetsDecoder(ImagesDecoder):
         has_lists = any(form.depth or form.has_variable_size for form in forms)
         return super().has_fixed_shapes() and not has_lists
 
+    def variable_size_bytes(self, indices: BatchIndices) -> int:
+        mask_bytes = 0
+        for view in self.views:
+            for name, kind in self.layout.kinds.items():
+                if kind is TargetKind.MASK and self._target_spec(view, name).holds_objects:
+                    item_size = np.dtype(view.transform.state.targets.mask_dtype or "u1").itemsize
+                    mask_bytes += item_size * view.typical_pixels
+        return super().variable_size_bytes(indices) + mask_bytes * indices.num_rows
+
     def python_steps(self) -> Callable[[Item], Item]:
-        return PythonStepsWithTargets(self.views, self.options.has_view_list, self.has_metadata)
+        return PythonStepsWithTargets(
+            self.views, self.options.has_view_list, self.has_metadata, self._collate()
+        )
 
     def open(self, context: PassContext) -> MakeJob[Payloads]:
         if not self.has_masks:
             return super().open(context)
-        make_job = super().open(context._replace(read_ahead=context.read_ahead // 2))
+        has_instances = TargetKind.INSTANCE_MASKS in self.layout.kinds.values()
+        shares = _SHARES_OF_READ_AHEAD if has_instances else 1
+        make_job = super().open(context._replace(read_ahead=context.read_ahead // shares))
         take_masks = functools.partial(_take_masks, context.num_threads)
 
         def make_job_with_masks(reader: Reader[Payloads], indices: BatchIndices) -> Job:
             job = make_job(reader, indices).then(take_masks)
-            return job._replace(size=2 * job.size)  # So jobs fill only their half.
+            return job._replace(size=shares * job.size)  # So that jobs fill only their share.
 
         return make_job_with_masks
 

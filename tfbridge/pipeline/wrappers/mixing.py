@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import default_collate
 
 from tfbridge.arrays import Ints, run_bounds, run_index
 from tfbridge.errors import remap_error_rows
@@ -20,12 +19,11 @@ from tfbridge.host.buffers import PAGEABLE
 from tfbridge.host.prefetch import Job
 from tfbridge.pipeline.batch_builder import BatchBuilder
 from tfbridge.pipeline.outputs import (
-    Collate,
     DecodedBatch,
-    MixableCollate,
     OutputSpec,
     ReadySamples,
     batch_of_samples,
+    mixed_collate,
 )
 from tfbridge.pipeline.protocols import (
     Decoder,
@@ -168,7 +166,7 @@ class MixedDecoder:
         randomness = max(output.randomness for output in outputs)
         if all(first.can_merge_with(output) for output in outputs):
             return replace(first, randomness=randomness)
-        collate = functools.reduce(_mixed_collate, [output.sample_collate for output in outputs])
+        collate = functools.reduce(mixed_collate, [output.sample_collate for output in outputs])
         return OutputSpec(
             ReadySamples(), collate=collate, has_fixed_shapes=False, randomness=randomness
         )
@@ -213,12 +211,6 @@ class MixedDecoder:
             return _join_jobs(parts).then(functools.partial(combine, indices))
 
         return make_job
-
-
-def _mixed_collate(first: Collate, second: Collate) -> Collate:
-    if isinstance(first, MixableCollate):
-        return first.mixed_with(second)
-    return first if first == second else default_collate
 
 
 def _shifted(indices: BatchIndices, offset: int) -> BatchIndices:

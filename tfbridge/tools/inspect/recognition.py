@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tfbridge.errors import TFBridgeError
 from tfbridge.images.targets.names import BOX_LIST, MASK_NAME, MAX_FRACTION, SIDES
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.tfds.features import FEATURES_FILE, Item, items_of, read_features
-from tfbridge.tfds.info import INFO_FILE, read_info
+from tfbridge.tfds.features import Item, items_of, read_features
+from tfbridge.tfds.info import read_info
 from tfbridge.tools.inspect.summaries import FeatureSummary, SampleSummary
 from tfbridge.tools.specs import key_source
 
@@ -127,9 +129,10 @@ def _find_boxes(features: _Summaries, catalog: Catalog) -> Iterator[Target]:
 
 def _box_list(key: str, summary: FeatureSummary, catalog: Catalog) -> Target:
     """Return the boxes that one key holds. Only TFDS's metadata can tell their order."""
-    directory = catalog.shards[0].path.parent
-    if (directory / FEATURES_FILE).is_file() and (directory / INFO_FILE).is_file():
-        for path, item in items_of(read_features(read_info(directory))):
+    with contextlib.suppress(TFBridgeError, OSError):  # The records can be inspected without it.
+        directory = catalog.shards[0].path.parent
+        features = read_features(read_info(directory))
+        for path, item in items_of(features or {}):
             if "/".join(path) == key and isinstance(item, Item) and item.box_format:
                 box_format, are_fractions = item.box_format
                 return Target("Boxes", key, {"format": box_format, **_unit_options(are_fractions)})

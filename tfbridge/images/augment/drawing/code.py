@@ -17,6 +17,9 @@ from tfbridge.images.augment.drawing.operations import Rows
 
 Code = list[tuple[float, ...]]
 
+# A pickled dataset holds code. Raise this when a number here or in `operations` changes meaning.
+VERSION = 2
+
 # The opcodes, each with its arguments. The interpreter relies on the order of the groups.
 # These control the flow.
 JUMP = 0  # instructions to skip
@@ -51,23 +54,23 @@ FLIP = 23  # axis
 UPRIGHT = 24  # none; undoes the image's EXIF orientation
 PAD = 25  # top, left, bottom, right, min height, min width, placement, mode, colour, for masks
 ZOOM_OUT = 26  # min and max factor of the sides, colour, for masks
-WARP = 27  # kind of operation, motion, unit, filter, colour
+WARP = 27  # motion, unit, and then the first four of AFFINE
 AFFINE = 28  # see the positions below
 # These change pixels where they are.
 APPLY = 29  # kind of operation, whether on a tensor, a blur kernel's height and width
 ERASE = 30  # as RANDOM_BOX; min and max patches, kind, table or colour, whether noise is per pixel
 
 # The positions of AFFINE's arguments. Those from ANGLE to CENTRE are pairs.
-AFFINE_KIND, AFFINE_FILTER, AFFINE_COLOUR, AFFINE_FOR_MASKS = range(4)
-IS_ROTATION = 4  # A rotation goes the other way round, and Pillow makes its matrix.
-EXPANDS = 5
-HAS_CENTRE = 6
-ANGLE = 7  # Min and max, in degrees. So are the shears.
-MAX_SHIFT = 9  # Across and down, as shares of the sides.
-SCALE = 11
-SHEAR_ACROSS = 13
-SHEAR_DOWN = 15
-CENTRE = 17  # Across and down.
+WARP_KIND, WARP_FILTER, WARP_COLOUR, WARP_IS_FUSED, WARP_FOR_MASKS = range(5)
+IS_ROTATION = 5  # A rotation goes the other way round, and Pillow makes its matrix.
+EXPANDS = 6
+HAS_CENTRE = 7
+ANGLE = 8  # Min and max, in degrees. So are the shears.
+MAX_SHIFT = 10  # Across and down, as shares of the sides.
+SCALE = 12
+SHEAR_ACROSS = 14
+SHEAR_DOWN = 16
+CENTRE = 18  # Across and down.
 
 # Choice modes: alone, or as part of a series of choices that must all differ.
 INDEPENDENT, FIRST_OF_SERIES, REST_OF_SERIES = range(3)
@@ -91,8 +94,8 @@ _APPLY_ON_TENSOR = 2
 _PAD_PLACEMENT = 7
 _FIT_PROBABILITIES = 4, 8
 _ERASE_MAX_PATCHES = 6
-_KIND_POSITIONS = {APPLY: 1, WARP: 1, AFFINE: 1, ERASE: 7}
-_MAX_INSTRUCTION_LENGTH = 20
+_KIND_POSITIONS = {APPLY: 1, WARP: 3, AFFINE: 1, ERASE: 7}
+_MAX_INSTRUCTION_LENGTH = 21
 
 _FIXED_KINDS = {PAD: operations.PAD, ZOOM_OUT: operations.PAD, UPRIGHT: operations.TRANSPOSE}
 _FIXED_GEOMETRY = {SIZE, SHORT_SIDE, SCALE_SHORT_SIDE, CENTRE_CROP, FLIP, UPRIGHT, PAD, FIT}

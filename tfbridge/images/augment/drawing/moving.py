@@ -171,23 +171,24 @@ def add_zoom_out(
     return last
 
 
-def _append_warp(rows: Rows, last: int, kind: int, matrix: matrices.Matrix) -> int:
-    row = rows[geometry.append(rows, last, kind)]
+def _append_warp(options: Rows, matrix: matrices.Matrix, rows: Rows, last: int) -> int:
+    """Add a warp. Its `options` start as the arguments of an `AFFINE` do."""
+    row = rows[geometry.append(rows, last, int(options[code.WARP_KIND]))]
     matrices.store(row, matrix)
     for axis in range(2):
         row[op.SOURCE + axis] = row[op.HEIGHT + axis]
+    row[op.FILTER] = options[code.WARP_FILTER]
+    row[op.COLOUR] = options[code.WARP_COLOUR]
+    row[op.IS_FUSED] = options[code.WARP_IS_FUSED]
     return last + 1
 
 
 def add_policy_warp(arguments: Rows, amount: float, rows: Rows, last: int) -> int:
     """Run a `WARP`. The policies that have such steps take no boxes or masks."""
-    motion = int(arguments[1])
-    unit = int(arguments[2])
+    motion = int(arguments[0])
+    unit = int(arguments[1])
     matrix = matrices.policy_motion(motion, unit, amount, geometry.size_of(rows[last]))
-    row = rows[_append_warp(rows, last, int(arguments[0]), matrix)]
-    row[op.FILTER] = arguments[3]
-    row[op.COLOUR] = arguments[4]
-    return last + 1
+    return _append_warp(arguments[2:], matrix, rows, last)
 
 
 def _draw_in_range(state: RandomState, arguments: Rows, position: int) -> float:
@@ -205,7 +206,6 @@ def add_affine(
     """Run an `AFFINE`, which is a `RandomAffine` or a `RandomRotation`."""
     size = geometry.size_of(rows[last])
     height, width = size
-    kind = int(arguments[code.AFFINE_KIND])
     degrees = _draw_in_range(state, arguments, code.ANGLE)
     shift_x = _draw_shift(state, arguments[code.MAX_SHIFT] * width)
     shift_y = _draw_shift(state, arguments[code.MAX_SHIFT + 1] * height)
@@ -225,11 +225,9 @@ def add_affine(
         matrix, size = matrices.expanded(matrix, size, is_transposed)
         if float(size[0]) * size[1] > max_pixels:
             return geometry.append_failure(rows, last, op.TOO_LARGE, size[0], size[1])
-    row = rows[_append_warp(rows, last, kind, matrix)]
+    row = rows[_append_warp(arguments, matrix, rows, last)]
     row[op.HEIGHT] = size[0]
     row[op.WIDTH] = size[1]
-    row[op.FILTER] = arguments[code.AFFINE_FILTER]
-    row[op.COLOUR] = arguments[code.AFFINE_COLOUR]
-    row[op.FOR_MASKS] = arguments[code.AFFINE_FOR_MASKS]
+    row[op.FOR_MASKS] = arguments[code.WARP_FOR_MASKS]
     boxes.warp(objects, matrix, size)
     return last + 1

@@ -73,6 +73,7 @@ COLOUR = 9  # As 0xBBGGRR.
 # Of warps, which also have COLOUR and FILTER. The six numbers take a point of the result to the
 # source: x to xx * x + xy * y + x0, and y to yx * x + yy * y + y0.
 MATRIX = 3
+IS_FUSED = 10  # Whether torch, on this processor, adds the second product without rounding it.
 SOURCE = 11  # A pair: the size of the source.
 
 # Of ERASE.

@@ -325,13 +325,16 @@ def warp(image: Image, row: Rows, out: Image) -> bool:
 
 
 @helper(inline=True)
-def _grid_coordinate(x: f32, y: f32, terms: tuple[float, float, float], side: int) -> f32:
-    """Return a source coordinate as torch finds it: in float32 from -1 to 1, with fused sums."""
+def _grid_coordinate(
+    x: f32, y: f32, terms: tuple[float, float, float], side: int, is_fused: bool
+) -> f32:
+    """Return a source coordinate as torch finds it: in float32, from -1 to 1."""
     half = f32(0.5 * side)
     x_factor = f32(terms[0]) / half
     y_factor = f32(terms[1]) / half
     shift = f32(terms[2]) / half
-    normalized = f32(f64(x * x_factor) + f64(y) * f64(y_factor)) + shift
+    y_term = f64(y) * f64(y_factor) if is_fused else f64(y * y_factor)
+    normalized = f32(f64(x * x_factor) + y_term) + shift
     return f32(f64(normalized + f32(1)) * f64(half) - 0.5)
 
 
@@ -346,14 +349,15 @@ def tensor_warp(image: Image, row: Rows, out: Image) -> bool:
         x0 = 0.0
     if abs(y0) < _NEGLIGIBLE_SHIFT:
         y0 = 0.0
+    is_fused = row[op.IS_FUSED] > 0
     has_colour = row[op.COLOUR] != op.NO_COLOUR
     colour = cast(bytes_of(np.int32(row[op.COLOUR] if has_colour else 0)), f32)
     for y in range(height):
         for x in range(width):
             centred_x = f32(x + 0.5 - width / 2)
             centred_y = f32(y + 0.5 - height / 2)
-            source_x = _grid_coordinate(centred_x, centred_y, (xx, xy, x0), width)
-            source_y = _grid_coordinate(centred_x, centred_y, (yx, yy, y0), height)
+            source_x = _grid_coordinate(centred_x, centred_y, (xx, xy, x0), width, is_fused)
+            source_y = _grid_coordinate(centred_x, centred_y, (yx, yy, y0), height, is_fused)
             if row[op.FILTER] == op.NEAREST:
                 source_x = np.rint(source_x)
                 source_y = np.rint(source_y)

@@ -22,6 +22,7 @@ from PIL import Image
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.code import Code
 from tfbridge.images.augment.reading.target_state import TargetState, tv_type
+from tfbridge.images.augment.tensor_warps import fuses_sums
 
 Reader = Callable[..., Code]
 Size = tuple[int, int]
@@ -218,15 +219,15 @@ def pillow_filter(interpolation: object) -> int:
     return _PILLOW_FILTERS[filter_name(interpolation).removesuffix("-exact")]
 
 
-def warp_options(state: ImageState, interpolation: object, fill: object) -> tuple[int, int, int]:
-    """Return the kind of operation, the filter and the colour of a warp with these options."""
+def warp_options(state: ImageState, interpolation: object, fill: object) -> tuple[int, ...]:
+    """Return the first four arguments of an `AFFINE`, for a warp with these options."""
     state.require_levels()
     filter_kind = pillow_filter(interpolation)
     require(filter_kind != op.LANCZOS, "it warps with Lanczos")
     colour = state.pack_colour(fill)
     if not state.is_tensor:
-        return op.WARP, filter_kind, colour
+        return op.WARP, filter_kind, colour, False
     require(filter_kind != op.BICUBIC, "it warps a tensor bicubically")
     if state.image_fill(fill) is None:
         colour = op.NO_COLOUR
-    return op.TENSOR_WARP, filter_kind, colour
+    return op.TENSOR_WARP, filter_kind, colour, fuses_sums()

@@ -120,12 +120,12 @@ class _PolicyOperations(NamedTuple):
         return float(torch.linspace(first, last, self.num_bins, dtype=torch.float32)[bin_index])
 
     def _warp_code(self, motion: int, bin_index: int) -> Code:
-        kind, filter_kind, colour = warp_options(self.state, self.interpolation, self.fill)
+        options = warp_options(self.state, self.interpolation, self.fill)
         amount, unit = self._warp_amount(motion, bin_index)
         return [
             *code.set_amount(amount),
             (code.EITHER_SIGN,),
-            (code.WARP, kind, motion, unit, filter_kind, colour),
+            (code.WARP, motion, unit, *options),
         ]
 
     def _warp_amount(self, motion: int, bin_index: int) -> tuple[float, int]:

@@ -100,10 +100,10 @@ def _warp_code(
     motion, unit, max_amount = _find_motion(name, hparams)
     fill = kwargs["fillcolor"]
     require(isinstance(fill, tuple) and len(fill) == state.channels, f"its fill is {fill!r}")
-    warps: list[Code] = []
-    for option in as_list(kwargs["resample"]):
-        kind, filter_kind, colour = warp_options(state, option, fill)
-        warps.append([(code.WARP, kind, motion, unit, filter_kind, colour)])
+    warps: list[Code] = [
+        [(code.WARP, motion, unit, *warp_options(state, option, fill))]
+        for option in as_list(kwargs["resample"])
+    ]
     return _scale(max_amount) + _RANDOM_SIGN + code.choose_one(warps)
 
 

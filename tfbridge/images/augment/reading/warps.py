@@ -24,12 +24,9 @@ def _affine_code(
 ) -> Code:
     """Return an `AFFINE` that changes nothing but what `options` say, by their positions."""
     state.require_movable()
-    kind, filter_kind, colour = warp_options(state, interpolation, fill)
     arguments = {
-        code.AFFINE_KIND: kind,
-        code.AFFINE_FILTER: filter_kind,
-        code.AFFINE_COLOUR: colour,
-        code.AFFINE_FOR_MASKS: state.mask_fill(fill),
+        **dict(enumerate(warp_options(state, interpolation, fill))),
+        code.WARP_FOR_MASKS: state.mask_fill(fill),
         code.HAS_CENTRE: center is not None,
         **_pair_at(code.CENTRE, center or (0, 0)),
         **_pair_at(code.SCALE, (1, 1)),
