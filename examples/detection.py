@@ -20,67 +20,33 @@ import torch
 from PIL import Image, ImageDraw
 from ranks import among_ranks, report
 from torch.nn.parallel import DistributedDataParallel
-from torchvision import tv_tensors
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 from torchvision.transforms import v2
 
-from tfbridge import (
-    FeatureError,
-    FixedLen,
-    Loader,
-    RecordWriter,
-    TFRecordShards,
-    VarLen,
-    decode_image,
-)
+from tfbridge import Boxes, Images, Loader, RecordWriter, TFRecordShards
 
-IMAGE_KEY, LABEL_KEY = "image/encoded", "image/object/class/label"
-BOX_KEYS = [f"image/object/bbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax")]
-FEATURES = {
-    IMAGE_KEY: FixedLen((), "bytes"),
-    LABEL_KEY: VarLen("int64"),
-    **dict.fromkeys(BOX_KEYS, VarLen("float32")),
-}
+IMAGE_KEY = "image/encoded"
+BOX_KEY = "image/object/bbox"
+LABEL_KEY = "image/object/class/label"
 AUGMENT = v2.Compose(
     [
         v2.RandomZoomOut(side_range=(1.0, 1.5)),
+        v2.RandomIoUCrop(min_scale=0.6),
         v2.RandomHorizontalFlip(),
         v2.ClampBoundingBoxes(),
-        v2.SanitizeBoundingBoxes(),
+        v2.SanitizeBoundingBoxes(),  # It drops what the crop has cut off, and those labels.
+        v2.ToImage(),
         v2.ToDtype(torch.float32, scale=True),
     ]
 )
-
-
-def to_sample(example: dict[str, Any]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    counts = {key: len(example[key]) for key in (LABEL_KEY, *BOX_KEYS)}
-    if len(set(counts.values())) > 1:
-        raise FeatureError(f"expected one label and four sides for each box, found {counts}")
-    image = tv_tensors.Image(torch.tensor(decode_image(example[IMAGE_KEY])).permute(2, 0, 1))
-    height, width = image.shape[1:]
-    fractions = torch.stack([example[key] for key in BOX_KEYS], 1)
-    boxes = tv_tensors.BoundingBoxes(
-        fractions * torch.tensor([width, height] * 2), format="XYXY", canvas_size=(height, width)
-    )
-    return AUGMENT(image, {"boxes": boxes, "labels": example[LABEL_KEY]})
-
-
-def as_lists(samples: list[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
-    """Detectors take lists, because neither images nor targets stack."""
-    return [image for image, _ in samples], [target for _, target in samples]
+RECIPE = Images(AUGMENT, targets={"boxes": Boxes(BOX_KEY), "labels": LABEL_KEY})
 
 
 def train(args: argparse.Namespace, paths: list[str], device: torch.device) -> None:
     dataset = TFRecordShards(
-        paths,
-        FEATURES,
-        transform=to_sample,
-        collate_fn=as_lists,
-        batch_size=args.batch_size,
-        shuffle=True,
-        remainder="drop",
+        paths, transform=RECIPE, batch_size=args.batch_size, shuffle=True, remainder="drop"
     )
-    # A plain transform runs serially, so it scales with workers and not with threads.
+    # A batch is a list of images and a list of targets, as torchvision's detectors take them.
     loader = Loader(dataset, args.workers, device)
 
     torch.manual_seed(0)
@@ -89,7 +55,8 @@ def train(args: argparse.Namespace, paths: list[str], device: torch.device) -> N
     model = DistributedDataParallel(detector.to(device))
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
     for epoch in range(args.epochs):
-        total_loss, num_boxes = torch.zeros((), device=device), 0
+        total_loss = torch.zeros((), device=device)
+        num_boxes = 0
         for images, targets in loader:
             loss = sum(model(images, targets).values())
             optimizer.zero_grad()
@@ -103,7 +70,8 @@ def train(args: argparse.Namespace, paths: list[str], device: torch.device) -> N
 def draw_record(rng: random.Random) -> dict[str, Any]:
     width, height, side = rng.randint(48, 96), rng.randint(48, 96), drawn_shapes.SHAPE_SIDE
     picture = Image.new("RGB", (width, height), "navy")
-    record: dict[str, Any] = {key: [] for key in (LABEL_KEY, *BOX_KEYS)}
+    side_keys = [f"{BOX_KEY}/{name}" for name in ("xmin", "ymin", "xmax", "ymax")]
+    record: dict[str, Any] = {key: [] for key in (LABEL_KEY, *side_keys)}
     for _ in range(rng.randrange(4)):
         label = rng.randrange(len(drawn_shapes.SHAPES))
         left, top = rng.randrange(width - side), rng.randrange(height - side)
@@ -131,7 +99,7 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=90, help="the highest stored label")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=4, help="on each rank")
-    parser.add_argument("--workers", type=int, default=1, help="on each rank")
+    parser.add_argument("--workers", type=int, default=0, help="on each rank; threads are enough")
     parser.add_argument("--lr", type=float, default=0.001)
     args = parser.parse_args()
     with among_ranks() as device, tempfile.TemporaryDirectory(prefix="tfbridge-demo-") as directory:

@@ -19,7 +19,7 @@ import drawn_shapes
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tfbridge import RecordWriter
+from tfbridge import RecordWriter, encode_sequence_example
 
 Record = dict[str, Any]
 
@@ -36,6 +36,7 @@ def write_sample_data(directory: Path) -> None:
     write(directory / "test-0", (labelled_image(number, rng) for number in range(20)))
     write(directory / "text-0", map(sentence, range(100)))
     write(directory / "scenes-0", (scene(rng) for _ in range(16)))
+    write(directory / "videos-0", map(video, range(8)))
     write(directory / "scans-0", map(scan, range(4)))
     write(directory / "messages-0", map(list_of_numbers, range(1, 5)))
     write_tfds_shapes(directory / "tensorflow_datasets" / "shapes" / "1.0.0", rng)
@@ -83,6 +84,18 @@ def scene(rng: random.Random) -> Record:
     for side, values in zip(("xmin", "ymin", "xmax", "ymax"), fractions.T):
         record[f"image/object/bbox/{side}"] = values
     return record
+
+
+def video(number: int) -> bytes:
+    """Return a SequenceExample of a square that moves right or down, with a JPEG for each frame."""
+    label = number % 2
+    frames = []
+    for step in range(40):
+        frame = Image.new("RGB", (SCENE_SIDE, SCENE_SIDE), "navy")
+        left, top = (32, step) if label else (step, 32)
+        ImageDraw.Draw(frame).rectangle((left, top, left + 32, top + 32), fill="gold")
+        frames.append(encode(frame, "JPEG"))
+    return encode_sequence_example({"clip/label/index": label}, {"image/encoded": frames})
 
 
 def scan(number: int) -> Record:
