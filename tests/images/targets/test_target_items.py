@@ -176,6 +176,13 @@ def test_other_features_of_the_objects_are_dropped_if_the_step_says_so(tmp_path)
         assert target["id"].tolist() == [number]
 
 
+def test_the_label_of_the_only_object_may_be_a_single_number(tmp_path):
+    path = shard_of(tmp_path, [{**scene(1, 1), **dict.fromkeys(SIDES, 0.5), "label": 7}])
+    targets = {"boxes": Boxes(BOXES), "label": FixedLen((), "int64")}
+    ((_, target),) = loaded(path, v2.SanitizeBoundingBoxes(), targets)
+    assert target["label"].shape == (0,)
+
+
 @pytest.mark.parametrize(
     ("stored", "options"),
     [
@@ -312,6 +319,14 @@ def test_on_a_device(path, device, targets):
     recipe = Images(transform, targets=targets, on_device="normalize")
     found = next(iter(Loader(TFRecordShards(path, transform=recipe, batch_size=4), device=device)))
     assert plain(found) == plain(expected)
+
+
+def test_on_a_gpu_the_images_cross_as_uint8_unasked(path, gpu):
+    transform = v2.Compose([SMALL, *TO_FLOATS])
+    dataset = TFRecordShards(path, transform=Images(transform, targets=EVERYTHING), batch_size=4)
+    found = next(iter(Loader(dataset, device="cuda")))
+    assert plain(found) == plain(first_batch(path, transform, EVERYTHING))
+    assert not gpu or max(c.num_bytes for c in gpu.copies if c.is_pinned) == 4 * 3 * 20 * 24
 
 
 def test_masks_beyond_their_budget_wait_for_their_batch(tmp_path, monkeypatch):

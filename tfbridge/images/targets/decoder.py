@@ -180,6 +180,8 @@ class TargetsDecoder(ImagesDecoder):
             if torch.is_tensor(value):  # A copy, because a cache or another view has it too.
                 value = value.as_subclass(torch.Tensor).clone()
             if name in state.filtered:
+                if not leaf.form.depth and not leaf.form.shape:  # The label of the only object.
+                    value = value[None] if torch.is_tensor(value) else [value]
                 is_kept = drawn.is_kept[first_object : first_object + len(value)]
                 first_object += len(value)
                 value = _kept_entries(value, is_kept)
