@@ -26,5 +26,6 @@ def test_a_changed_byte_gives_the_right_mask_or_an_error(kind, num_classes):
     for position in range(len(file)):
         damaged = bytearray(file)
         damaged[position] ^= 1 << position % 8
-        found = outcome(quick, bytes(damaged))
-        assert found == values.tolist() or isinstance(found, type), position
+        for decode in quick, with_pillow:
+            found = outcome(decode, bytes(damaged))
+            assert found == values.tolist() or isinstance(found, type), position

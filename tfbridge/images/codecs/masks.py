@@ -16,6 +16,7 @@ from tfbridge.arrays import Array, Bytes
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import InvalidSample
 from tfbridge.images.codecs import pillow_values, png
+from tfbridge.images.codecs.jpeg_header import undecodable_error
 from tfbridge.images.codecs.loading import PNG_KERNELS
 
 # Takes a PNG's filtered rows and the bytes in a pixel. Returns the rows, or none if it cannot.
@@ -25,19 +26,19 @@ _Unfilter = Callable[[Bytes, int], Bytes]
 def load_mask_decoder(backend: Backend | None) -> Callable[[bytes], Array]:
     """Return the function that decodes a mask's file to [H, W] of uint8, int32 or float32."""
     kernels = backend.load(PNG_KERNELS) if backend else None
-    return functools.partial(_decode_quickly, kernels.unfilter) if kernels else _decode_with_pillow
+    return functools.partial(_decode, kernels.unfilter if kernels else None)
 
 
-def _decode_quickly(unfilter: _Unfilter, data: bytes) -> Array:
+def _decode(unfilter: _Unfilter | None, data: bytes) -> Array:
     file = png.parse(data, allows_palette=True)
     # Pillow scales grey samples of 2 and 4 bits.
     is_usual = file and (file.depth in (1, 8, 16) or (file.has_palette and file.depth in (2, 4)))
     if file is None or not is_usual or file.channels > 1 or file.interlace:
         return _decode_with_pillow(data)
     filtered = _inflate(file.stream, file.height, 1 + (file.width * file.depth + 7) // 8)
-    rows = unfilter(filtered, max(file.depth // 8, 1))
+    rows = unfilter(filtered, max(file.depth // 8, 1)) if unfilter else filtered[:0]
     if len(rows) == 0:
-        return _decode_with_pillow(data)  # It reports the damage.
+        return _decode_with_pillow(data)  # It reports any unknown filter.
     if file.depth == 16:
         return rows.view(">u2").astype(np.int32)
     if file.depth == 8:
@@ -46,14 +47,14 @@ def _decode_quickly(unfilter: _Unfilter, data: bytes) -> Array:
 
 
 def _inflate(stream: bytes, height: int, row_bytes: int) -> Bytes:
-    """Return a PNG's filtered rows, or none if the stream does not hold just those."""
+    """Return a PNG's filtered rows. Unlike Pillow, it always checks the stream's checksum."""
     inflater = zlib_ng.decompressobj()
     try:
         inflated = inflater.decompress(stream, height * row_bytes + 1)
     except zlib_ng.error:  # type: ignore[misc]  # Its stub is wrong.
         inflated = b""
     if not inflater.eof or len(inflated) != height * row_bytes:
-        inflated = b""
+        raise undecodable_error("a truncated or damaged one")
     return np.frombuffer(inflated, np.uint8).reshape(-1, row_bytes)
 
 
