@@ -96,6 +96,14 @@ def test_what_cannot_be_upgraded_opens_and_says_what_to_do():
     assert weights == [1, 2]
 
 
+def test_datasets_with_labels_from_before_targets_still_open():
+    """Commit 4f1ce7f wrote this fixture, in the way of `pin`."""
+    imagenet, images = unpickled("labelled")
+    assert plain(list(imagenet)) == plain(list(Loader(shuffled(transform=ImageNet(size=4)))))
+    with pytest.raises(ValueError, match=r"pickled by another tfbridge.*Create it again"):
+        list(images)
+
+
 def test_new_pickles_name_only_the_package():
     batch = next(iter(TFRecordShards(SHARD, batch_size=2)))
     example = next(iter(TFRecordShards(SHARD)))

@@ -59,7 +59,7 @@ class ItemKeys:
         """Return the leaves "image", which is still encoded, and "label"."""
         leaves: dict[str, Leaf] = {"image": _EncodedImage(self.image, ONE_IMAGE)}
         if self.label is not None:
-            leaves["label"] = Label(self.label, FixedLen((), "int64"))
+            leaves["label"] = _Label(self.label, FixedLen((), "int64"))
         return leaves
 
 
@@ -80,9 +80,7 @@ class _EncodedImage(InPlace):
     if_absent = if_misshapen = "Name the feature that holds one image with image_key="
 
 
-class Label(Dense):
-    """The leaf of a class label."""
-
+class _Label(Dense):
     if_absent = "Name the right one with label_key=, or pass label_key=None for no label"
     if_misshapen = "For several labels, pass label_key=None, and give keep= a spec for this key"
 
