@@ -149,14 +149,15 @@ def write_shards(records: list[scenes.Record], directory: Path, count: int) -> l
     return write_repeated(examples, directory, count)
 
 
-def endless(loader: Any) -> Iterator[Any]:
+def repeat_epochs(loader: Any) -> Iterator[Any]:
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
 def our_batches(job: Job, files: list[str]) -> Iterator[Any]:
     recipe = job.recipe()
     assert not recipe.python_steps
-    return endless(TFRecordShards(files, transform=recipe, batch_size=job.batch_size, shuffle=True))
+    dataset = TFRecordShards(files, transform=recipe, batch_size=job.batch_size, shuffle=True)
+    return repeat_epochs(dataset)
 
 
 def count_only(samples: list[Any]) -> list[torch.Tensor]:
@@ -173,7 +174,7 @@ def their_batches(
         dataset = Scenes(repeated, job.transform, list(job.targets), uses_tensors)
     options = {"num_workers": count_cores(), "persistent_workers": True, "shuffle": True}
     collate = dataset.collate if hands_over else count_only
-    return endless(DataLoader(dataset, job.batch_size, collate_fn=collate, **options))
+    return repeat_epochs(DataLoader(dataset, job.batch_size, collate_fn=collate, **options))
 
 
 def form_of(value: Any) -> object:
@@ -216,9 +217,9 @@ def compare(
         raise SystemExit(f"{name}: the contenders' batches differ: {forms}")
     rates = {contender: [rate for rate, _ in pairs] for contender, pairs in results.items()}
     print(f"\n{name:<24}{'samples a second':<26}tfbridge is so many times as fast")
-    for contender, of_contender in rates.items():
-        times = spread(ratios(rates["tfbridge"], of_contender)) if contender in PEERS else ""
-        print(f"{contender:<24}{spread(of_contender, ',.0f'):<26}{times}")
+    for contender, contender_rates in rates.items():
+        times = spread(ratios(rates["tfbridge"], contender_rates)) if contender in PEERS else ""
+        print(f"{contender:<24}{spread(contender_rates, ',.0f'):<26}{times}")
 
 
 def peak_mb(name: str, files: list[str], batch_size: int, read_ahead: int, seconds: float) -> float:

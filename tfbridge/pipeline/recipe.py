@@ -35,9 +35,8 @@ class DeclaredFeatures(NamedTuple):
     label_keys: Sequence[str]
     num_classes: Mapping[str, int | None]  # By label key.
     video_keys: Sequence[str]
-    box_formats: Mapping[
-        str, tuple[str, bool]
-    ]  # By key: their order, and whether they are fractions.
+    # By key: the order of a box's four numbers, and whether they are fractions.
+    box_formats: Mapping[str, tuple[str, bool]]
 
 
 class RecipeContext(NamedTuple):

@@ -32,11 +32,11 @@ class NamedTransform(NamedTuple):
         from tfbridge.images.clips.recipe import Clips
 
         transform = self.transform
-        if isinstance(transform, Clips) or (
-            isinstance(transform, Images) and targets_of(transform)
-        ):
+        if isinstance(transform, Clips):
             return transform
         if isinstance(transform, Images):
+            if targets_of(transform):
+                return transform
             transform = transform_of(transform)
         return Images(transform, image_key=image_key, label_key=None)
 

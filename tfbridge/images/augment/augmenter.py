@@ -22,7 +22,7 @@ from tfbridge.host.counters import TRANSFORM, count_as, timed
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
 from tfbridge.images.augment.drawing.operations import Encoding, Rows
-from tfbridge.images.augment.draws import Annotations, Draws, Program, result_size
+from tfbridge.images.augment.draws import Annotations, Draws, Program, size_after
 from tfbridge.images.augment.protocols import load_augment_kernels
 from tfbridge.images.codecs.decode import decode_like_pillow
 from tfbridge.images.codecs.jpeg import salvage_rows
@@ -232,7 +232,7 @@ def _as_packed_pixels(rgba: Bytes) -> Array:
 
 def _new_image(operations: Rows, encoding: Encoding) -> Array:
     """Allocate the result of one image's operations, as integers that hold its values' bits."""
-    height, width = result_size(operations)
+    height, width = size_after(operations)
     channels = encoding.tables.shape[1]
     dtype = "u1" if encoding.item_size == 1 else f"i{encoding.item_size}"
     if encoding.planar:

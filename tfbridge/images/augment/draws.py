@@ -15,7 +15,7 @@ from tfbridge.arrays import Ints, Mask, UInts
 from tfbridge.errors import FeatureError, RowError, TFBridgeError
 from tfbridge.images.augment.drawing import code
 from tfbridge.images.augment.drawing import operations as op
-from tfbridge.images.augment.drawing.boxes import Boxes
+from tfbridge.images.augment.drawing.boxes import BoxArray
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.protocols import AugmentKernels
 
@@ -35,7 +35,7 @@ class Annotations(NamedTuple):
 
     orientations: Ints
     box_bounds: Ints
-    boxes: Boxes
+    boxes: BoxArray
     are_fractions: bool = False
 
     @classmethod
@@ -60,7 +60,7 @@ class DrawnView(NamedTuple):
     """One view's operations for each image, its moved boxes, and which of those it keeps."""
 
     operations: Rows
-    boxes: Boxes
+    boxes: BoxArray
     is_kept: Mask
 
 
@@ -121,7 +121,7 @@ class Draws:
         return area
 
 
-def result_size(operations: Rows) -> tuple[int, int]:
+def size_after(operations: Rows) -> tuple[int, int]:
     """Return the height and width that one image's operations leave it with."""
     end = operations[operations[:, op.KIND].argmin()]  # END is the lowest kind.
     return int(end[op.HEIGHT]), int(end[op.WIDTH])

@@ -10,20 +10,14 @@ import functools
 import torch
 from torch import Tensor
 
-from tfbridge.images.augment.drawing import operations as op
+from tfbridge.images.augment.drawing.matrices import load_centred
 from tfbridge.images.augment.drawing.operations import Rows
-
-_NEGLIGIBLE_SHIFT = 1e-9  # What is left of 0 after moving the origin.
 
 
 def sample_warped(planes: Tensor, row: Rows, mode: str) -> Tensor:
     """Return float32 `planes` of [C, H, W] after the warp in `row`, with 0 outside their edges."""
     _, height, width = planes.shape
-    xx, xy, x0, yx, yy, y0 = row[op.MATRIX : op.MATRIX + 6].tolist()
-    # torchvision measures from the centre of the image.
-    x0 = _without_noise((xx - 1) * width / 2 + xy * height / 2 + x0)
-    y0 = _without_noise(yx * width / 2 + (yy - 1) * height / 2 + y0)
-    matrix = planes.new_tensor([[xx, xy, x0], [yx, yy, y0]])
+    matrix = planes.new_tensor(load_centred(row)).view(2, 3)
     matrix /= planes.new_tensor([[width / 2], [height / 2]])  # The grid goes from -1 to 1.
 
     centres = planes.new_ones(height, width, 3)
@@ -37,13 +31,10 @@ def sample_warped(planes: Tensor, row: Rows, mode: str) -> Tensor:
 @functools.cache
 def fuses_sums() -> bool:
     """Return whether torch adds a grid's products unrounded, which depends on the processor."""
+    # Compare a small matrix product with the same one, rounded after each multiplication.
     values = torch.linspace(-1, 1, 3 * 256 + 6, dtype=torch.float32, device="cpu")
     points = values[6:].view(1, -1, 3)
     matrix = (values[:6] * values[-6:] / 3).view(2, 3).T[None]
     products = points[..., None] * matrix
     rounded = products[..., 0, :] + products[..., 1, :] + products[..., 2, :]
     return not torch.equal(points.bmm(matrix), rounded)
-
-
-def _without_noise(shift: float) -> float:
-    return 0.0 if abs(shift) < _NEGLIGIBLE_SHIFT else shift

@@ -75,9 +75,9 @@ class ClipsDecoder(ImagesDecoder):
             _require_one_size(sizes.reshape(*numbers.shape, 2), numbers)
         for position, (clips, frames) in enumerate(zip(clip_arrays, frame_arrays)):
             if clips.dtype.hasobject:
-                for row, of_clip in enumerate(frames.reshape(numbers.shape)):
+                for row, clip_frames in enumerate(frames.reshape(numbers.shape)):
                     is_view = position < len(self.views)  # The others are alike for all frames.
-                    clips[row] = np.stack(of_clip.tolist()) if is_view else of_clip[0]
+                    clips[row] = np.stack(clip_frames.tolist()) if is_view else clip_frames[0]
 
     def _array_of_frames(self, clips: Array) -> Array:
         """Return an array with a row for each frame. It is a view, unless `clips` has objects."""

@@ -6,21 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tfbridge.errors import ArgumentError, require_choice, require_int
+from tfbridge.errors import require_choice, require_int
 from tfbridge.images.augment.transform_recipe import TransformRecipe, checked_options
 from tfbridge.images.clips.decoder import ClipsDecoder
 from tfbridge.images.clips.frames import ClipShape, FramesLeaf
 from tfbridge.images.decoder import image_parser
 from tfbridge.images.features import IMAGE_KEY, ItemKeys, declared_key
 from tfbridge.images.targets import unmoved
+from tfbridge.images.targets.specs import checked_key
 from tfbridge.pickling import pickled_publicly, require_known_version
 from tfbridge.pipeline.recipe import DeclaredFeatures, Decoding, RecipeContext, build_decoding
 
 CLIP_LABEL_KEY = "clip/label/index"
 _PICKLE_VERSION = 1
 _ADVICE_FOR_TARGETS = (
-    "Clips has no targets, as Images has. Leave it out, or move the frames and it together in a "
-    "plain transform."
+    "Clips takes no targets. Leave it out, or move the frames and it together in a plain transform."
 )
 
 
@@ -59,8 +59,7 @@ class Clips(TransformRecipe):
         on_device: str | None = None,
     ) -> None:
         require_choice("train", train, (True, False))
-        if not isinstance(key, str):
-            raise ArgumentError(f"key must be the name of a feature, not {key!r}")
+        key = checked_key(key)
         self._shape = ClipShape(
             require_int("frames", frames, 1), require_int("stride", stride, 1), bool(train)
         )

@@ -31,12 +31,16 @@ def load_mask_decoder(backend: Backend | None) -> Callable[[bytes], Array]:
 
 def _decode(unfilter: _Unfilter | None, data: bytes) -> Array:
     file = png.parse(data, allows_palette=True)
+    if file is None or file.channels > 1 or file.interlace:
+        return _decode_with_pillow(data)
     # Pillow scales grey samples of 2 and 4 bits.
-    is_usual = file and (file.depth in (1, 8, 16) or (file.has_palette and file.depth in (2, 4)))
-    if file is None or not is_usual or file.channels > 1 or file.interlace:
+    depths = (1, 2, 4, 8, 16) if file.has_palette else (1, 8, 16)
+    if file.depth not in depths:
         return _decode_with_pillow(data)
     filtered = _inflate(file.stream, file.height, 1 + (file.width * file.depth + 7) // 8)
-    rows = unfilter(filtered, max(file.depth // 8, 1)) if unfilter else filtered[:0]
+    if unfilter is None:  # Only now, so that the checksum has been checked.
+        return _decode_with_pillow(data)
+    rows = unfilter(filtered, max(file.depth // 8, 1))
     if len(rows) == 0:
         return _decode_with_pillow(data)  # It reports any unknown filter.
     if file.depth == 16:

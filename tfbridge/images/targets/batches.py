@@ -36,10 +36,10 @@ class CollateTargets(MixableCollate):
         images, targets, *other_parts = map(list, zip(*samples))
         if self.has_view_list:
             views = map(self._collate_view, self.sizes, zip(*images), zip(*targets))
-            parts = list(map(list, zip(*views)))
+            image_batch, target_batch = map(list, zip(*views))
         else:
-            parts = list(self._collate_view(self.sizes[0], images, targets))
-        return *parts, *map(default_collate, other_parts)
+            image_batch, target_batch = self._collate_view(self.sizes[0], images, targets)
+        return image_batch, target_batch, *map(default_collate, other_parts)
 
     def mixed_with(self, other: Collate) -> Collate:
         if not isinstance(other, CollateTargets) or len(other.sizes) != len(self.sizes):
@@ -79,18 +79,19 @@ class _ItemWithTargets(tuple[Any, ...]):
         return tuple, (tuple(self),)
 
 
-def _marked(item: Item, collate: CollateTargets) -> Item:
-    marked = _ItemWithTargets(item)
-    marked.collate = collate
-    return marked
+def _with_collate(item: Item, collate: CollateTargets) -> Item:
+    item_with_targets = _ItemWithTargets(item)
+    item_with_targets.collate = collate
+    return item_with_targets
 
 
-def _collate_marked(items: Sequence[_ItemWithTargets], **_: object) -> Any:
+def _collate_items(items: Sequence[_ItemWithTargets], **_: object) -> Any:
     collates = {getattr(item, "collate", default_collate) for item in items}
-    return list(functools.reduce(mixed_collate, collates)(list(map(tuple, items))))
+    collate = functools.reduce(mixed_collate, collates)  # The items of a `Mix` may differ.
+    return list(collate([tuple(item) for item in items]))
 
 
-upstream.collation_registry()[_ItemWithTargets] = _collate_marked
+upstream.collation_registry()[_ItemWithTargets] = _collate_items
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class TargetsAssembler(ImagesAssembler):
         return *super().make_item(tensors[:first]), targets if self.has_view_list else targets[0]
 
     def make_samples(self, decoded: DecodedBatch) -> Iterable[Any]:
-        return [_marked(item, self.collate) for item in super().make_samples(decoded)]
+        return [_with_collate(item, self.collate) for item in super().make_samples(decoded)]
 
     def make_batch(self, decoded: DecodedBatch) -> Any:
         images, columns, *kept = super().make_batch(decoded)
@@ -138,7 +139,7 @@ class PythonStepsWithTargets(PythonSteps):
     collate: CollateTargets
 
     def __call__(self, item: Item) -> Item:
-        return _marked(self._transformed(item), self.collate)
+        return _with_collate(self._transformed(item), self.collate)
 
     def _transformed(self, item: Item) -> Item:
         images, *others = item
@@ -156,7 +157,7 @@ def _apply_steps(
     transform = view.transform
     if not transform.python_steps:
         return image, target
-    target = transform.state.targets.marked(target, (image.shape[1], image.shape[2]))
+    target = transform.state.targets.wrap(target, (image.shape[1], image.shape[2]))
     pair = view.python_input(image, metadata), target
     for step in transform.python_steps:
         pair = step(*pair)

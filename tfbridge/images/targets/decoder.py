@@ -47,7 +47,7 @@ from tfbridge.records.format.payloads import Payloads
 _SHARES_OF_READ_AHEAD = 4
 
 
-class _Tools(NamedTuple):
+class _PassResources(NamedTuple):
     """What one pass fills its batches with."""
 
     augmenter: Augmenter
@@ -138,17 +138,22 @@ class TargetsDecoder(ImagesDecoder):
 
     def load_fill(self, context: PassContext) -> FillImages:
         decode_mask = load_mask_decoder(self.parser.backend if self.has_masks else None)
-        tools = _Tools(self.load_augmenter(), decode_mask, ByteBudget(context.read_ahead))
-        return functools.partial(self._fill_with_targets, tools)
+        mask_budget = ByteBudget(context.read_ahead)
+        resources = _PassResources(self.load_augmenter(), decode_mask, mask_budget)
+        return functools.partial(self._fill_with_targets, resources)
 
     def _fill_with_targets(
-        self, tools: _Tools, arrays: list[Array], fields: Mapping[str, Field], seeds: UInts
+        self,
+        resources: _PassResources,
+        arrays: list[Array],
+        fields: Mapping[str, Field],
+        seeds: UInts,
     ) -> None:
         target_fields = self.layout.checked_fields(fields)
         annotations = self._annotations(target_fields, len(seeds))
-        draws = tools.augmenter.new_draws(seeds, annotations)
+        draws = resources.augmenter.new_draws(seeds, annotations)
         with name_feature_in_errors(self.keys.image):
-            self.fill_views(tools.augmenter, arrays, fields, draws)
+            self.fill_views(resources.augmenter, arrays, fields, draws)
         target_arrays = iter(arrays[-len(self.views) * len(target_fields) :])
         for view, drawn in zip(self.views, draws.views):
             state = view.transform.state.targets
@@ -159,7 +164,7 @@ class TargetsDecoder(ImagesDecoder):
                 elif kind is TargetKind.PLAIN:
                     self._fill_plain(name, state, field, drawn, out)
                 else:
-                    _fill_masks(tools, name, state, field, drawn, draws, out)
+                    _fill_masks(resources, name, state, field, drawn, draws, out)
 
     def _annotations(self, fields: Mapping[str, Field], num_images: int) -> Annotations:
         annotations = Annotations.none(num_images)
@@ -202,7 +207,7 @@ def _fill_boxes(state: TargetState, field: Field, drawn: DrawnView, out: Array) 
 
 
 def _fill_masks(
-    tools: _Tools,
+    resources: _PassResources,
     name: str,
     state: TargetState,
     field: Field,
@@ -212,7 +217,7 @@ def _fill_masks(
 ) -> None:
     """Write each row's masks into `out`, or if that holds objects, its `PendingMasks`."""
     instances = state.kinds[name] is TargetKind.INSTANCE_MASKS
-    mask_format = MaskFormat(name, instances, state.mask_dtype, tools.decode_mask)
+    mask_format = MaskFormat(name, instances, state.mask_dtype, resources.decode_mask)
     (counts,) = field.lengths
     is_kept = drawn.is_kept if name in state.filtered else np.ones(len(field.values), bool)
     rows = zip(split_runs(field.values, counts), split_runs(is_kept, counts), draws.sizes.tolist())
@@ -224,7 +229,7 @@ def _fill_masks(
             _render(masks, row, out[row])
             continue
         out[row] = masks
-        if tools.mask_budget.request(masks, masks.num_bytes):
+        if resources.mask_budget.request(masks, masks.num_bytes):
             _render(masks, row)
 
 

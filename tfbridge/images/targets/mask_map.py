@@ -103,9 +103,8 @@ def _resampled(sources: Ints, row: Rows, axis: int) -> Ints:
     places = np.arange(window_start, window_start + int(row[op.HEIGHT + axis]))
     if box_size != new_size:
         offset = 0.5 if row[op.FOR_MASKS] == op.TENSOR_NEAREST_EXACT else 0.0
-        scaled = (places + offset).astype(np.float32) * (
-            np.float32(box_size) / np.float32(new_size)
-        )
+        scale = np.float32(box_size) / np.float32(new_size)
+        scaled = (places + offset).astype(np.float32) * scale
         places = scaled.astype(np.int64).clip(max=box_size - 1)
     window = sources[box_start + places]
     return window[::-1] if row[op.FLIP + axis] else window

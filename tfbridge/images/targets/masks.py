@@ -11,7 +11,7 @@ from tfbridge.arrays import Array, Mask
 from tfbridge.errors import CorruptRecordError, FeatureError, InvalidSample, prefix_message
 from tfbridge.host.counters import TRANSFORM, timed
 from tfbridge.images.augment.drawing.operations import Rows
-from tfbridge.images.augment.draws import result_size
+from tfbridge.images.augment.draws import size_after
 from tfbridge.images.codecs import png
 from tfbridge.images.targets.mask_map import MaskMap
 
@@ -43,7 +43,7 @@ class PendingMasks:
         self._is_kept = is_kept
         self._stored_size = stored_size
         self._operations = operations
-        self._shape = (int(is_kept.sum()), *result_size(operations))
+        self._shape = (int(is_kept.sum()), *size_after(operations))
         stored_dtype = "int32" if any(map(png.is_16_bit, files)) else "uint8"
         self._dtype = np.dtype(mask_format.dtype or stored_dtype)
         self.result: Array | None = None

@@ -40,7 +40,7 @@ class Boxes:
         if isinstance(format, str):
             format = format.lower()
         require_choice("format", format, (None, *BOX_FORMATS))
-        object.__setattr__(self, "key", _checked_key(key))
+        object.__setattr__(self, "key", checked_key(key))
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "normalized", bool(normalized))
 
@@ -62,11 +62,12 @@ class Masks:
     instances: bool
 
     def __init__(self, key: str, *, instances: bool = False) -> None:
-        object.__setattr__(self, "key", _checked_key(key))
+        object.__setattr__(self, "key", checked_key(key))
         object.__setattr__(self, "instances", bool(instances))
 
 
-def _checked_key(key: object) -> str:
+def checked_key(key: object) -> str:
+    """Check a `key` argument, and return it."""
     if not isinstance(key, str):
         raise ArgumentError(f"key must be the name of a feature, not {key!r}")
     return key

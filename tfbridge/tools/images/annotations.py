@@ -15,12 +15,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfbridge.errors import InputError
+from tfbridge.images.targets.names import SIDES
 from tfbridge.tools.inputs.csv_layout import open_table
 from tfbridge.tools.inputs.csv_rows import CsvOptions
 from tfbridge.tools.inputs.decoding import numbered_lines
 
-BOX_SIDES = ("xmin", "ymin", "xmax", "ymax")
-Box = tuple[float, ...]  # In the order of `BOX_SIDES`.
+Box = tuple[float, ...]  # In the order of `SIDES`.
 
 _FILE_COLUMN_NAMES = ("filename", "file", "path", "image", "imageid", "imagepath", "name")
 _MAX_QUOTED = 80  # Characters of a row in an error message.
@@ -142,7 +142,7 @@ def _group_by_alias(images: Sequence[str]) -> dict[str, list[str]]:
 
 
 class _BoxColumns(NamedTuple):
-    indexes: Sequence[int]  # Of the file name, and then of each of `BOX_SIDES`.
+    indexes: Sequence[int]  # Of the file name, and then of each of `SIDES`.
     total: int  # With any other columns.
 
 
@@ -177,9 +177,9 @@ def _parse_header(fields: list[str]) -> _BoxColumns | None:
     """Return the columns that a row names, or None if it is no header."""
     names = [re.sub(r"[\W_]", "", field.lower()) for field in fields]
     file_column = next((name for name in _FILE_COLUMN_NAMES if name in names), None)
-    if file_column is None or not set(BOX_SIDES) <= set(names):
+    if file_column is None or not set(SIDES) <= set(names):
         return None
-    return _BoxColumns([names.index(name) for name in (file_column, *BOX_SIDES)], len(names))
+    return _BoxColumns([names.index(name) for name in (file_column, *SIDES)], len(names))
 
 
 def _parse_box(place: str, row: str, sides: list[str], in_pixels: bool) -> Box:
@@ -207,6 +207,6 @@ def _parse_box(place: str, row: str, sides: list[str], in_pixels: bool) -> Box:
 
 def _not_a_box_error(place: str, row: str) -> InputError:
     return InputError(
-        f"{place}: expected filename, {', '.join(BOX_SIDES)}, found {row[:_MAX_QUOTED]!r}. Use "
+        f"{place}: expected filename, {', '.join(SIDES)}, found {row[:_MAX_QUOTED]!r}. Use "
         "those five columns in that order, or a header with those names."
     )

@@ -27,7 +27,8 @@ from tfbridge.images.reencoding.source_pixels import (
     read_orientation,
     read_pixels,
 )
-from tfbridge.tools.images.annotations import BOX_SIDES, Box, normalize_name
+from tfbridge.images.targets.names import SIDES
+from tfbridge.tools.images.annotations import Box, normalize_name
 
 IMAGE_KEY = "image/encoded"
 _MAX_JPEG_SIDE = 65500
@@ -128,7 +129,7 @@ class ImageReader:
 
     def _boxes_as_fractions(self, boxes: list[Box], height: int, width: int) -> Array | None:
         """Return a row of fractions for each box, or None if a box lies outside the image."""
-        corners = np.array(boxes, np.float64).reshape(-1, len(BOX_SIDES))
+        corners = np.array(boxes, np.float64).reshape(-1, len(SIDES))
         if self.box_units != "pixels":
             return corners
         extents = np.array([width, height, width, height])
@@ -151,7 +152,7 @@ def _make_metadata(
         "image/class/label": labels[folder],
         "image/class/text": folder.encode(errors="surrogateescape"),
     }
-    for side, values in zip(BOX_SIDES, corners.T):
+    for side, values in zip(SIDES, corners.T):
         metadata[f"image/object/bbox/{side}"] = values.astype(np.float32)
     return metadata
 

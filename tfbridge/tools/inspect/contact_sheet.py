@@ -28,7 +28,7 @@ from tfbridge.tools.common import Report, check_figure_path
 from tfbridge.tools.inspect.overlays import Picture
 from tfbridge.tools.inspect.recognition import USUAL_IMAGE_KEYS, Job, recognise
 from tfbridge.tools.inspect.summaries import SampleSummary
-from tfbridge.tools.named_transform import resolve_transform
+from tfbridge.tools.named_transform import NamedTransform, resolve_transform
 from tfbridge.tools.sampling import ParsedRecord, choose_records, parse_record, read_payloads
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def write_contact_sheet(
 
     def pictures_for(job: Job | None) -> Iterable[list[Picture]]:
         if user_transform is not None:
-            return _transformed_pictures(read_items, user_transform.transform, key, job)
+            return _transformed_pictures(read_items, user_transform, key, job)
         if recipe:
             items = read_items(_make_imagenet_recipe(recipe, train, key))
             return ([Picture(Image.fromarray(pixels.numpy()))] for (pixels,) in items)
@@ -149,7 +149,7 @@ def _recognise_job(catalog: Catalog, payloads: list[bytes], image_key: str | Non
 
 
 def _transformed_pictures(
-    read_items: _ReadItems, transform: Any, key: str, job: Job | None
+    read_items: _ReadItems, transform: NamedTransform | None, key: str, job: Job | None
 ) -> Iterator[list[Picture]]:
     """Yield each record's pictures after a transform, or with None as they are stored."""
     import torch
@@ -157,7 +157,7 @@ def _transformed_pictures(
     from tfbridge.tools.inspect import rendering
 
     if transform is None:
-        transform = torch.nn.Identity()
+        transform = NamedTransform("identity", torch.nn.Identity())
     recipe = rendering.recipe_for_sheet(transform, key, job)
     for item in read_items(recipe):
         yield rendering.render_item(recipe, item)
@@ -168,8 +168,8 @@ def _draw_cells(
 ) -> list[tuple[Image.Image, str]]:
     """Return each picture of each record as an image that fits a cell, with its caption."""
     cells = []
-    for of_record, caption in zip(pictures, captions):
-        for picture in of_record:
+    for record_pictures, caption in zip(pictures, captions):
+        for picture in record_pictures:
             is_scaled = is_as_stored or max(picture.image.size) > _MAX_VIEW_SIDE
             cells.append((picture.draw(_THUMBNAIL_SIDE if is_scaled else None), caption))
     return cells

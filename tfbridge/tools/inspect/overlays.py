@@ -59,9 +59,8 @@ class Picture(NamedTuple):
             corners = left, top, max(right - 1, left), max(bottom - 1, top)
             canvas.rectangle(corners, outline=colour, width=_LINE_WIDTH)
             if len(self.labels) == len(self.boxes):
-                canvas.text(
-                    (left + 2 * _LINE_WIDTH, top + _LINE_WIDTH), self.labels[number], colour
-                )
+                text_corner = left + 2 * _LINE_WIDTH, top + _LINE_WIDTH
+                canvas.text(text_corner, self.labels[number], colour)
         return image
 
 

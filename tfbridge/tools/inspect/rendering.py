@@ -19,36 +19,37 @@ from tfbridge.images.augment.outputs import ImageOutput
 from tfbridge.images.augment.reading.image_state import V2
 from tfbridge.images.augment.reading.target_state import MASK_KINDS, TargetKind
 from tfbridge.images.augment.recipe import Images, targets_of
-from tfbridge.images.augment.transform_recipe import TransformRecipe, transform_of, views_of
+from tfbridge.images.augment.transform_recipe import TransformRecipe, views_of
 from tfbridge.images.clips.recipe import Clips
 from tfbridge.images.targets import specs
 from tfbridge.tools.inspect.overlays import Picture
-from tfbridge.tools.inspect.recognition import Job
+from tfbridge.tools.inspect.recognition import Job, Target
+from tfbridge.tools.named_transform import NamedTransform
 
 _FRAMES_SHOWN = 3  # Of each clip.
 
 
-def recipe_for_sheet(transform: Any, key: str, job: Job | None) -> TransformRecipe:
+def recipe_for_sheet(named: NamedTransform, key: str, job: Job | None) -> TransformRecipe:
     """Return the recipe that shows a transform, with any targets that it has or can take."""
-    if isinstance(transform, Clips):
-        return transform
-    if isinstance(transform, Images):
-        if targets_of(transform):
-            return transform
-        return Images(transform_of(transform), image_key=key, label_key=None)
-    if job is not None and job.kind == "video":
+    transform = named.transform
+    if job is None or isinstance(transform, TransformRecipe):
+        return named.make_recipe(key)
+    if job.kind == "video":
         return Clips(transform, train=False, key=key, label_key=None)
-    if job is not None and (recipe := _with_recognised_targets(transform, job)):
-        return recipe
-    return Images(transform, image_key=key, label_key=None)
+    return _with_recognised_targets(transform, job) or named.make_recipe(key)
+
+
+def _as_argument(target: Target) -> object:
+    """Return a recognised target as a value for `targets=`."""
+    if target.spec is None:
+        return target.key
+    return getattr(specs, target.spec)(target.key, **target.options)
 
 
 def _with_recognised_targets(transform: Any, job: Job) -> Images | None:
     """Return the recipe for a job's targets, or None if a step may not take them."""
     targets = {
-        name: getattr(specs, target.spec)(target.key, **target.options)
-        if target.spec
-        else target.key
+        name: _as_argument(target)
         for name, target in job.targets.items()
         if not target.lacks_format
     }

@@ -18,7 +18,7 @@ from tfbridge.images.augment.drawing.matrices import Matrix
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.drawing.sampling import RandomState
 
-Boxes = NDArray[np.float32]  # [N, 4]
+BoxArray = NDArray[np.float32]  # [N, 4]
 Corners = tuple[f32, f32, f32, f32]  # Left, top, right and bottom.
 Crop = tuple[int, int, int, int]  # Top, left, height and width.
 
@@ -30,7 +30,7 @@ _MAX_IOU_ROUNDS = 1000
 class Objects(NamedTuple):
     """The objects in one image. Those that are dropped keep their places."""
 
-    boxes: Boxes
+    boxes: BoxArray
     is_kept: Mask
     box_format: Ints  # One number, in an array so that it can change.
 
@@ -47,7 +47,7 @@ def _corners(objects: Objects, index: int) -> Corners:
     return left, top, left + box[2], top + box[3]
 
 
-def _store(box: Boxes, box_format: int, corners: Corners) -> None:
+def _store(box: BoxArray, box_format: int, corners: Corners) -> None:
     for axis in range(2):
         start = corners[axis]
         end = corners[2 + axis]
@@ -183,8 +183,8 @@ def iou_crop(
             crop_height = int(f32(height) * sampling.uniform32(state, min_share, max_share))
             if crop_height == 0 or not min_ratio <= crop_width / crop_height <= max_ratio:
                 continue
-            left = sampling.share_of(state, width - crop_width)
-            top = sampling.share_of(state, height - crop_height)
+            left = sampling.offset_below(state, width - crop_width)
+            top = sampling.offset_below(state, height - crop_height)
             crop = (top, left, crop_height, crop_width)
             if _best_overlap(objects, crop) >= max(min_overlap, 0.0):
                 return crop

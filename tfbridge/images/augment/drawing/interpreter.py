@@ -12,7 +12,7 @@ import numpy as np
 from tfbridge.arrays import Ints, Mask, UInts
 from tfbridge.images.augment.drawing import boxes, code, geometry, moving, sampling
 from tfbridge.images.augment.drawing import operations as op
-from tfbridge.images.augment.drawing.boxes import Boxes, Objects
+from tfbridge.images.augment.drawing.boxes import BoxArray, Objects
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.drawing.sampling import RandomState
 
@@ -95,7 +95,7 @@ def _add_erasures(state: RandomState, arguments: Rows, rows: Rows, last: int) ->
     return last
 
 
-def _add_application(arguments: Rows, amount: float, rows: Rows, last: int) -> int:
+def _add_pixel_operation(arguments: Rows, amount: float, rows: Rows, last: int) -> int:
     """Run an `APPLY`."""
     height, width = geometry.size_of(rows[last])
     kernel_height = arguments[2]
@@ -172,7 +172,7 @@ def _run_program(
         elif opcode == code.AFFINE:
             last = moving.add_affine(state, arguments, max_pixels, objects, rows, last)
         elif opcode == code.APPLY:
-            last = _add_application(arguments, amount, rows, last)
+            last = _add_pixel_operation(arguments, amount, rows, last)
         else:
             last = _add_erasures(state, arguments, rows, last)
         if rows[last, op.KIND] >= op.TOO_SMALL:
@@ -182,7 +182,7 @@ def _run_program(
     return True
 
 
-def _reset_objects(stored: Boxes, are_fractions: bool, size: Ints, objects: Objects) -> None:
+def _reset_objects(stored: BoxArray, are_fractions: bool, size: Ints, objects: Objects) -> None:
     """Give an image's objects their stored boxes, as corners in pixels."""
     for index in range(len(stored)):
         objects.is_kept[index] = True
@@ -199,8 +199,8 @@ def draw(
     sizes: Ints,
     seeds: UInts,
     max_pixels: int,
-    annotations: tuple[Ints, Ints, Boxes, bool],
-    out: tuple[Rows, Boxes, Mask],
+    annotations: tuple[Ints, Ints, BoxArray, bool],
+    out: tuple[Rows, BoxArray, Mask],
 ) -> int:
     """Draw the operations of one view of each image, and move its boxes.
 

@@ -15,11 +15,27 @@ from tfbridge.images.augment.drawing.operations import Rows
 Matrix = tuple[float, float, float, float, float, float]  # xx, xy, x0, yx, yy and y0.
 Point = tuple[float, float]  # Across and down.
 
+_NEGLIGIBLE_SHIFT = 1e-9  # What is left of 0 after moving the origin.
+
 
 def store(row: Rows, matrix: Matrix) -> None:
     """Write a warp's matrix into its row."""
     for column in range(6):
         row[op.MATRIX + column] = matrix[column]
+
+
+def load_centred(row: Rows) -> Matrix:
+    """Return a warp's matrix with its origin at the image's centre, as torchvision has it."""
+    xx, xy, x0, yx, yy, y0 = row[op.MATRIX : op.MATRIX + 6]
+    height = row[op.HEIGHT]
+    width = row[op.WIDTH]
+    x0 = (xx - 1) * width / 2 + xy * height / 2 + x0
+    y0 = yx * width / 2 + (yy - 1) * height / 2 + y0
+    if abs(x0) < _NEGLIGIBLE_SHIFT:
+        x0 = 0.0
+    if abs(y0) < _NEGLIGIBLE_SHIFT:
+        y0 = 0.0
+    return xx, xy, x0, yx, yy, y0
 
 
 def move_point(matrix: Matrix, x: float, y: float) -> Point:

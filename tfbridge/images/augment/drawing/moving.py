@@ -125,6 +125,7 @@ def _append_padding(rows: Rows, last: int, corner: tuple[int, int], size: tuple[
 def add_padding(
     state: RandomState, arguments: Rows, objects: Objects, rows: Rows, last: int
 ) -> int:
+    """Run a `PAD`. `code` lists its arguments."""
     height, width = geometry.size_of(rows[last])
     top = int(arguments[0])
     left = int(arguments[1])
@@ -159,8 +160,8 @@ def add_zoom_out(
     new_width = max(int(f32(width) * factor), width)
     if float(new_height) * new_width > max_pixels:
         return geometry.append_failure(rows, last, op.TOO_LARGE, new_height, new_width)
-    left = sampling.share_of(state, new_width - width)
-    top = sampling.share_of(state, new_height - height)
+    left = sampling.offset_below(state, new_width - width)
+    top = sampling.offset_below(state, new_height - height)
     size = (new_height, new_width)
     boxes.shift(objects, top, left, size)
     if size == (height, width):

@@ -52,7 +52,7 @@ def uniform32(state: RandomState, low: float, high: float) -> f32:
     return f32(low) + f32(high - low) * _random32(state)
 
 
-def share_of(state: RandomState, length: int) -> int:
+def offset_below(state: RandomState, length: int) -> int:
     """Draw an integer from 0 that is below `length`, or 0 if that is 0."""
     return int(f32(length) * _random32(state))
 

@@ -114,7 +114,7 @@ hoist_crops = kernel(
 @functools.cache
 def _compiled(function: OperationFunction) -> Any:
     """Compile an operation's function, and keep it alive for as long as its address is in use."""
-    uses = [*_PIXEL_SOURCES, "images/augment/kernels/colour"]
+    uses = [*_PIXEL_SOURCES, "images/augment/drawing/matrices", "images/augment/kernels/colour"]
     return callback("uint8(int32[::1], float64[::1], int32[::1])", function, uses)
 
 

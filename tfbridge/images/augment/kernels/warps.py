@@ -35,7 +35,7 @@ from tfbridge.backends.numba.primitives.vectors import (
     word_of,
 )
 from tfbridge.images.augment.drawing import operations as op
-from tfbridge.images.augment.drawing.matrices import Matrix
+from tfbridge.images.augment.drawing.matrices import Matrix, load_centred
 from tfbridge.images.augment.drawing.operations import Rows
 from tfbridge.images.augment.kernels.channels import (
     Channels,
@@ -51,7 +51,6 @@ Four = tuple[Vector, Vector, Vector, Vector]  # The neighbours that a cubic need
 # Pillow finds nearest pixels in 16.16 fixed point while that is enough.
 _FIXED_ONE = 65536.0
 _MAX_FIXED = 32768.0
-_NEGLIGIBLE_SHIFT = 1e-9
 _BORDER = 2  # How far outside the image a cubic reaches.
 _MAX_OFFSET = (1 << 31) - 1
 _CENTRES = np.arange(LANES) + 0.5
@@ -341,14 +340,7 @@ def _grid_coordinate(
 def tensor_warp(image: Image, row: Rows, out: Image) -> bool:
     """Warp as torchvision does with tensors: rounded, with a soft edge."""
     height, width = result_size(row)
-    xx, xy, x0, yx, yy, y0 = _matrix(row)
-    # torchvision measures from the centre of the image.
-    x0 = (xx - 1) * width / 2 + xy * height / 2 + x0
-    y0 = yx * width / 2 + (yy - 1) * height / 2 + y0
-    if abs(x0) < _NEGLIGIBLE_SHIFT:
-        x0 = 0.0
-    if abs(y0) < _NEGLIGIBLE_SHIFT:
-        y0 = 0.0
+    xx, xy, x0, yx, yy, y0 = load_centred(row)
     is_fused = row[op.IS_FUSED] > 0
     has_colour = row[op.COLOUR] != op.NO_COLOUR
     colour = cast(bytes_of(np.int32(row[op.COLOUR] if has_colour else 0)), f32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,14 +20,13 @@ from tfbridge.images.augment.reading.image_state import (
     reads,
     require,
 )
-from tfbridge.images.augment.reading.target_state import TargetKind
 
 _SAMPLE_SIDE = 8
 
 
 def _require_boxes(state: ImageState) -> None:
     require(state.targets.has_boxes, "it needs Boxes in targets=")
-    state.require_plain_boxes()
+    state.require_movable_targets()
 
 
 @reads("RandomIoUCrop", V2)
@@ -58,7 +56,7 @@ def _read_iou_crop(
 def _read_clamp(state: ImageState, clamping_mode: str | None = "auto") -> Code:
     if clamping_mode is None or not state.targets.has_boxes:
         return []
-    state.require_plain_boxes()
+    state.require_movable_targets()
     return [(code.CLAMP_BOXES,)]
 
 
@@ -66,7 +64,7 @@ def _read_clamp(state: ImageState, clamping_mode: str | None = "auto") -> Code:
 def _read_conversion(state: ImageState, format: object) -> Code:
     if not state.targets.has_boxes:
         return []
-    state.require_plain_boxes()
+    state.require_movable_targets()
     name = str(getattr(format, "value", format)).upper()
     require(name in code.BOX_FORMATS, f"its format is {name}")
     state.targets = replace(state.targets, box_format=code.BOX_FORMATS.index(name))
@@ -94,8 +92,6 @@ def _filtered_targets(state: ImageState, labels_getter: object) -> frozenset[str
             "the labels that name, or pass labels_getter=None to it if there are none."
         )
     size = (_SAMPLE_SIDE, _SAMPLE_SIDE)
-    movable = {name: kind for name, kind in kinds.items() if kind is not TargetKind.MASK}
-    sample = replace(state.targets, kinds=movable, box_format=code.XYXY).sample(size)
     step = sys.modules[V2].SanitizeBoundingBoxes(labels_getter=labels_getter)
-    _, sanitized = step(Image.new("RGB", size), copy.copy(sample))
+    _, sanitized = step(Image.new("RGB", size), state.targets.sample(size))
     return frozenset(name for name, value in sanitized.items() if len(value) == 1)

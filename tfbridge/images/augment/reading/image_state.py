@@ -43,9 +43,12 @@ _PILLOW_FILTERS = {
     "bicubic": op.BICUBIC,
     "lanczos": op.LANCZOS,
 }
-_FILTER_NAMES_BY_NUMBER: dict[object, str] = dict(
-    enumerate(["nearest", "lanczos", "bilinear", "bicubic"])
-)
+_FILTER_NAMES_BY_NUMBER: dict[object, str] = {
+    0: "nearest",
+    1: "lanczos",
+    2: "bilinear",
+    3: "bicubic",
+}
 _MAX_MASK_FILL = 1 << 24  # torchvision passes a fill through a float32.
 
 
@@ -114,13 +117,13 @@ class ImageState:
     def require_movable(self) -> None:
         """Refuse a step that moves pixels after one that the kernels do last."""
         require(not self.erasers, "it comes after erasing")
-        self.require_plain_boxes()
+        self.require_movable_targets()
 
-    def require_plain_boxes(self) -> None:
+    def require_movable_targets(self) -> None:
         """Refuse a step that would not find the targets, or boxes in another type than float32."""
         targets = self.targets
         if targets.has_boxes or targets.has_masks:
-            require(targets.are_marked, "it comes after ToPureTensor")
+            require(targets.are_tv_tensors, "it comes after ToPureTensor")
         require(targets.box_dtype == "float32", f"it gets boxes of {targets.box_dtype}")
 
     def require_levels(self) -> None:

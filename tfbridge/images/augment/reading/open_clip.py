@@ -16,7 +16,7 @@ from tfbridge.images.augment.reading.image_state import (
     reads,
     require,
 )
-from tfbridge.images.augment.reading.steps import read_branches, read_rgb_conversion
+from tfbridge.images.augment.reading.steps import read_random_apply, read_rgb_conversion
 
 _NEVER_SCALED = (0, 1, 1, False)  # These are arguments of `code.FIT`.
 _NEVER_STRETCHED = (0, 1, 1)
@@ -32,8 +32,7 @@ def _read_conversion(state: ImageState, mode: str) -> Code:
 @reads("color_jitter", OPEN_CLIP)
 @reads("gray_scale", OPEN_CLIP)
 def _read_occasional_step(state: ImageState, p: float, transf: object) -> Code:
-    body, _ = read_branches(state, [[transf], []])
-    return code.with_probability(checked_number(p), body)
+    return read_random_apply(state, [transf], p)
 
 
 @reads("ResizeKeepRatio", OPEN_CLIP)

@@ -131,16 +131,19 @@ def _call_reader(class_name: ClassName, step: object, state: ImageState) -> Code
 
 
 def _read_function(state: ImageState, function: object) -> Code:
-    is_exif_transpose = function is ImageOps.exif_transpose
-    if is_exif_transpose and state.targets.kinds:
+    if function is ImageOps.exif_transpose:
+        return _read_exif_transpose(state)
+    require(recognising.only_converts_to_rgb(function), _NO_KERNEL)
+    require(not state.targets.kinds, "it takes no targets")
+    return read_rgb_conversion(state)
+
+
+def _read_exif_transpose(state: ImageState) -> Code:
+    if state.targets.kinds:
         raise ArgumentError(
             "exif_transpose cannot turn targets, which are taken to match the pixels as they are "
             "stored. Remove it, or turn the images upright before you write them."
         )
-    require(is_exif_transpose or recognising.only_converts_to_rgb(function), _NO_KERNEL)
-    require(not state.targets.kinds, "it takes no targets")
-    if not is_exif_transpose:
-        return read_rgb_conversion(state)
     require(state.is_as_stored, "it is not the first step")
     return [(code.UPRIGHT,)]
 
@@ -174,10 +177,10 @@ def _convert(step: Any, state: ImageState) -> None:
 def _convert_targets(step: Any, class_name: ClassName, state: ImageState) -> None:
     """Note what a conversion does to boxes and masks, which most pass over."""
     targets = state.targets
-    if not targets.are_marked:
+    if not targets.are_tv_tensors:
         return
     if class_name == (V2, "ToPureTensor"):
-        targets = replace(targets, are_marked=False)
+        targets = replace(targets, are_tv_tensors=False)
     if class_name == (V2, "ToDtype") and isinstance(step.dtype, dict):
         if targets.has_boxes and (dtype := _dtype_for("BoundingBoxes", step.dtype)):
             require(targets.box_dtype in (dtype, "float32"), "it casts the boxes again")
@@ -198,7 +201,7 @@ def _dtype_for(type_name: str, dtypes: dict[object, torch.dtype | None]) -> str 
     return str(torch.empty(0, dtype=dtype, device="cpu").numpy().dtype)
 
 
-def read_branches(state: ImageState, branches: list[list[object]]) -> list[Code]:
+def _read_branches(state: ImageState, branches: list[list[object]]) -> list[Code]:
     """Return the code of each list of steps, of which any one may run."""
     size_before = state.size
     ramp_before = state.ramp
@@ -221,10 +224,8 @@ def read_branches(state: ImageState, branches: list[list[object]]) -> list[Code]
 
 
 def _read_inner_step(step: object, state: ImageState) -> Code:
-    if recognising.find_class(
-        step, _IDENTITIES
-    ):  # Run as a conversion, it would replace the test image.
-        return []
+    if recognising.find_class(step, _IDENTITIES):
+        return []  # Run as a conversion, it would replace the test image.
     try:
         return read_step(step, state)
     except UnsupportedStep as reason:
@@ -232,9 +233,9 @@ def _read_inner_step(step: object, state: ImageState) -> Code:
 
 
 @reads("RandomApply")
-def _read_random_apply(state: ImageState, transforms: Iterable[object], p: float) -> Code:
+def read_random_apply(state: ImageState, transforms: Iterable[object], p: float) -> Code:
     probability = checked_number(p)
-    body, _ = read_branches(state, [list(transforms), []])
+    body, _ = _read_branches(state, [list(transforms), []])
     return code.with_probability(probability, body)
 
 
@@ -246,7 +247,7 @@ def _read_random_choice(
         p = [1.0] * len(transforms)
     weights = [checked_number(weight, 0) for weight in p]
     require(any(weights) and len(weights) == len(transforms), "of its weights")
-    bodies = read_branches(state, [[transform] for transform in transforms])
+    bodies = _read_branches(state, [[transform] for transform in transforms])
     return code.choose_one(bodies, weights)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class TargetState:
         kinds: the kind of each target, by name.
         box_format: one of `code.BOX_FORMATS`, by its index.
         box_dtype, mask_dtype: the names of their dtypes. None is that of each mask's file.
-        are_marked: whether boxes and masks still have the types by which torchvision knows them.
+        are_tv_tensors: whether boxes and masks still have torchvision's types for them.
         filtered: the targets that lose an entry when a box is dropped.
     """
 
@@ -43,7 +43,7 @@ class TargetState:
     box_format: int = code.XYXY
     box_dtype: str = "float32"
     mask_dtype: str | None = None
-    are_marked: bool = True
+    are_tv_tensors: bool = True
     filtered: frozenset[str] = frozenset()
 
     @property
@@ -54,32 +54,36 @@ class TargetState:
     def has_masks(self) -> bool:
         return any(kind in MASK_KINDS for kind in self.kinds.values())
 
-    def marked(self, target: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+    def wrap(self, target: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
         """Return plain targets in the types that the next step gets, for an image of this size."""
         from torchvision import tv_tensors
 
-        marked = dict(target)
-        if not self.are_marked:
-            return marked
+        wrapped = dict(target)
+        if not self.are_tv_tensors:
+            return wrapped
         box_format = code.BOX_FORMATS[self.box_format]
         for name, kind in self.kinds.items():
             if kind is TargetKind.BOXES:
-                marked[name] = tv_tensors.BoundingBoxes(
+                wrapped[name] = tv_tensors.BoundingBoxes(
                     target[name], format=box_format, canvas_size=size
                 )
             elif kind in MASK_KINDS:
-                marked[name] = tv_tensors.Mask(target[name])
-        return marked
+                wrapped[name] = tv_tensors.Mask(target[name])
+        return wrapped
 
     def sample(self, size: tuple[int, int]) -> dict[str, Any]:
-        """Return made-up targets for two objects, of which the second has an empty box."""
+        """Return made-up targets for two objects, of which the second has an empty box.
+
+        A semantic mask is left out, because it has no entry for each object.
+        """
         samples = {
             TargetKind.BOXES: lambda: torch.tensor([[0.0, 0, *reversed(size)], [0, 0, 0, 0]]),
-            TargetKind.MASK: lambda: torch.zeros(size, dtype=torch.uint8),
             TargetKind.INSTANCE_MASKS: lambda: torch.zeros(2, *size, dtype=torch.uint8),
             TargetKind.PLAIN: lambda: torch.zeros(2, dtype=torch.int64),
         }
-        return self.marked({name: samples[kind]() for name, kind in self.kinds.items()}, size)
+        kinds = {name: kind for name, kind in self.kinds.items() if kind in samples}
+        state = replace(self, kinds=kinds, box_format=code.XYXY)
+        return state.wrap({name: samples[kind]() for name, kind in kinds.items()}, size)
 
 
 def tv_type(name: str) -> Any:
