@@ -24,13 +24,16 @@ from tfbridge.pipeline.recipe import advice_for_recipe
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.text import token_features
-from tfbridge.text.features import StoredMarks, TokensOptions
+from tfbridge.text.features import StoredMarks, TokensOptions, read_stored_text, read_stored_tokens
 from tfbridge.text.positions import WritePositions, load_write_positions
+from tfbridge.text.stored_text import tokenize
 from tfbridge.text.token_features import IGNORED_LABEL, LABELS, POSITIONS, Tokenized
+from tfbridge.text.tokenizing import BATCH_CHARACTERS, BYTES_PER_CHARACTER, DocumentTokenizer
 
 # Small batches share a job, up to so many rows and so many values in all their arrays.
 _MAX_BUNDLED_ROWS = 1024
 _MAX_BUNDLED_VALUES = 3 << 19
+_MAX_BUNDLED_TEXT_TOKENS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,9 @@ class _TokensAssembler(Assembler):
             if names != self.names:
                 raise ArgumentError(
                     f"dataset 0 gives {list(self.names)} and dataset {number} gives {list(names)}, "
-                    "which cannot share a batch. Give every Tokens an eos_id, unless its records "
-                    "hold packed position_ids, or give the Mix a collate_fn."
+                    "which cannot share a batch. Call packed() on each dataset, or give its Tokens "
+                    "an eos_id, unless its records hold packed position_ids. Or give the Mix a "
+                    "collate_fn."
                 )
 
 
@@ -78,28 +82,44 @@ def _pad_to_longest(rows: Array, padding: int) -> Any:
     return Ragged(values, lengths).padded(value=padding)
 
 
+def token_output(
+    names: tuple[str, ...], length: int | None, paddings: tuple[int, ...] | None = None
+) -> OutputSpec:
+    """Return the output that has an int64 array of each name. Without a `length`, it pads them."""
+    return OutputSpec(
+        _TokensAssembler(names, paddings),
+        tuple(ArraySpec(name, "int64", (length,)) for name in names),
+        has_fixed_shapes=length is not None,
+    )
+
+
+def token_job_limits(options: TokensOptions, num_outputs: int) -> JobLimits:
+    """Return how large the jobs should be. Those that tokenize are smaller."""
+    length = options.seq_length or 1
+    max_rows = min(_MAX_BUNDLED_VALUES // (num_outputs * length), _MAX_BUNDLED_ROWS)
+    if options.tokenizer is None:
+        return JobLimits(max_bundled_samples=max_rows)
+    max_rows = min(max_rows, _MAX_BUNDLED_TEXT_TOKENS // length)
+    return JobLimits(max_bytes=BATCH_CHARACTERS, max_bundled_samples=max_rows)
+
+
 @dataclass(frozen=True)
 class TokensDecoder(FieldDecoder):
     """A `Decoder[Payloads]` with an int64 array for each key of an item."""
 
     options: TokensOptions
     marks: StoredMarks
+    tokenizer: DocumentTokenizer | None = None
 
     @property
     def output(self) -> OutputSpec:
         length = self.options.seq_length
         paddings = tuple(self._paddings.values()) if length is None else None
-        return OutputSpec(
-            _TokensAssembler(tuple(self._paddings), paddings),
-            tuple(ArraySpec(name, "int64", (length,)) for name in self._paddings),
-            has_fixed_shapes=length is not None,
-        )
+        return token_output(tuple(self._paddings), length, paddings)
 
     @property
     def job_limits(self) -> JobLimits:
-        values_per_row = len(self._paddings) * (self.options.seq_length or 1)
-        max_rows = min(_MAX_BUNDLED_VALUES // values_per_row, _MAX_BUNDLED_ROWS)
-        return JobLimits(max_bundled_samples=max_rows)
+        return token_job_limits(self.options, len(self._paddings))
 
     def tree_to_cache(self) -> None:
         """Cache the payloads, which are smaller than the parsed ids."""
@@ -110,12 +130,13 @@ class TokensDecoder(FieldDecoder):
         write_positions = None
         if self.options.eos_id is not None:
             write_positions = load_write_positions(self.parser.backend)
-        growth = 2  # The working memory for each stored byte.
+        # The working memory for each stored byte.
+        growth = 2 if self.tokenizer is None else BYTES_PER_CHARACTER
         if self.options.seq_length is None:
             growth += NUMBER_INFLATION * len(self._paddings)
 
         def fill(reader: Reader[Payloads], indices: BatchIndices, arrays: list[Array]) -> None:
-            with advice_for_recipe(if_wrong_dtype="name another key in the recipe."):
+            with advice_for_recipe(if_wrong_dtype=self.options.dtype_advice):
                 fields = read_fields(reader, indices)
             self._fill(arrays, self._read_tokens(fields), write_positions)
 
@@ -141,29 +162,31 @@ class TokensDecoder(FieldDecoder):
         return paddings
 
     def _read_tokens(self, fields: Fields) -> Tokenized:
-        """Combine the ids with their marks, and return rows of which none is too long."""
-        leaves = self.parser.tree.tree
-        marks = fields[leaves["marks"]].data
-        if "labels" in leaves:
-            marks[self.options.labels_key] = fields[leaves["labels"]]
-        tokens = token_features.read_tokens(fields[leaves["ids"]], marks, self.options.labels_key)
-        if self._is_packed and tokens.attention is not None:  # No mask will hide stored padding.
-            tokens = tokens.where(tokens.is_text())
+        """Return the tokens of each record, of which none is too long."""
+        options = self.options
+        if self.tokenizer is None:
+            tokens = read_stored_tokens(self.parser, fields, options.labels_key)
+        else:
+            max_tokens = options.seq_length if options.truncate else None
+            tokens = tokenize(read_stored_text(self.parser, fields), self.tokenizer, max_tokens)
+        if self._is_packed:
+            tokens = tokens.without_padding()
         return self._within_length(tokens)
 
     def _within_length(self, tokens: Tokenized) -> Tokenized:
         length = self.options.seq_length
         if length is None:
             return tokens
+        if self.options.truncate:
+            return tokens.truncated(length)
         is_too_long = tokens.lengths > length
         if not is_too_long.any():
             return tokens
-        if self.options.truncate:
-            return tokens.where(tokens.token_indices() < length)
         row = int(is_too_long.argmax())
         problem = (
             f"feature {self.options.key!r}: expected at most {length} tokens, found "
-            f"{tokens.lengths[row]}. Raise seq_length, or pass truncate=True."
+            f"{tokens.lengths[row]}. Raise seq_length, or pass truncate=True. To cut documents "
+            "into full rows, call packed() on the dataset."
         )
         raise RowError(row, FeatureError(problem))
 

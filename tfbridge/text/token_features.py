@@ -43,6 +43,18 @@ class Tokenized(NamedTuple):
             positions=None if self.positions is None else self.positions[is_kept],
         )
 
+    def without_padding(self) -> Tokenized:
+        """Return the same rows, without stored padding. No mask hides it in the packed form."""
+        if self.attention is None or self.attention.all():
+            return self
+        return self.where(self.is_text())
+
+    def truncated(self, length: int) -> Tokenized:
+        """Return the first `length` tokens of each row."""
+        if (self.lengths <= length).all():
+            return self
+        return self.where(self.token_indices() < length)
+
     def token_indices(self) -> Ints:
         """Return each token's index in its row."""
         row_starts = run_bounds(self.lengths)[:-1]

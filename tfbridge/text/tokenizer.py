@@ -6,8 +6,9 @@ function takes a tokenizer and a `name`, the name is what messages call it.
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable
+import pathlib
 from typing import TYPE_CHECKING, Any
 
 from tfbridge.errors import ArgumentError
@@ -15,34 +16,35 @@ from tfbridge.errors import ArgumentError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+_FILE_NAME = "tokenizer.json"
 _USUAL_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 _PROBED_TOKENS = 8
 
 
-def load_tokenizer(name: str, read_text: Callable[[str], str]) -> Tokenizer:
-    """Load the tokenizer in a file or a folder, or else the one of that name on Hugging Face.
-
-    Any truncation or padding that it was saved with is turned off. `read_text` returns the text of
-    the tokenizer.json at a path.
-    """
-    try:
-        import tokenizers
-    except ImportError:
-        raise ArgumentError("--tokenizer needs a package: pip install tokenizers") from None
+def read_tokenizer_json(name: str) -> str:
+    """Return the text of a tokenizer.json, given its path, its folder or a Hugging Face name."""
+    _import_tokenizers()  # It brings huggingface_hub.
     path = os.path.expanduser(name)
     if os.path.isdir(path):
-        path = os.path.join(path, "tokenizer.json")
+        path = os.path.join(path, _FILE_NAME)
     try:
-        if os.path.exists(path) or path.lower().endswith(".json"):
-            tokenizer = tokenizers.Tokenizer.from_str(read_text(path))
-        else:
-            tokenizer = tokenizers.Tokenizer.from_pretrained(name)
+        if not (os.path.exists(path) or path.lower().endswith(".json")):
+            from huggingface_hub import hf_hub_download
+
+            path = hf_hub_download(name, _FILE_NAME)
+        data = pathlib.Path(path).read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except Exception as error:  # The hub's errors have no common base.
+        raise _loading_error(name, error) from None
+
+
+def load_tokenizer(tokenizer_json: str, name: str) -> Tokenizer:
+    """Load a tokenizer, and turn off any truncation or padding that it was saved with."""
+    tokenizers = _import_tokenizers()
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
     except Exception as error:  # The library raises nothing more specific.
-        problem = " ".join(str(error).split())[:300]
-        raise ArgumentError(
-            f"cannot load the tokenizer {name} ({problem}). Give a tokenizer.json, or a Hugging "
-            "Face name such as openai-community/gpt2."
-        ) from None
+        raise _loading_error(name, error) from None
     ready: Tokenizer = _disable_truncation_and_padding(tokenizer)
     return ready
 
@@ -68,7 +70,7 @@ def find_start_ids(tokenizer: Tokenizer, name: str, bos_token: str | None) -> li
         problem = f"no token {bos_token!r}"
     raise ArgumentError(
         f"the tokenizer {name} has {problem}. Name the token that starts a document with "
-        "--bos-token, or leave that out."
+        "--bos-token (bos_token= in Python), or leave that out."
     )
 
 
@@ -89,9 +91,25 @@ def find_end_ids(tokenizer: Tokenizer, name: str, eos_token: str | None) -> list
     if len(ids) != 1:
         raise ArgumentError(
             f"the tokenizer {name} has {problem}. Name the token that ends a document with "
-            '--eos-token, or give "" for none.'
+            '--eos-token (eos_token= in Python), or give "" for none.'
         )
     return ids
+
+
+def _import_tokenizers() -> Any:
+    try:
+        import tokenizers
+    except ImportError:
+        raise ArgumentError("a tokenizer needs a package: pip install tokenizers") from None
+    return tokenizers
+
+
+def _loading_error(name: str, error: Exception) -> ArgumentError:
+    problem = " ".join(str(error).split())[:300]
+    return ArgumentError(
+        f"cannot load the tokenizer {name} ({problem}). Give a tokenizer.json, or a Hugging Face "
+        "name such as openai-community/gpt2."
+    )
 
 
 def _disable_truncation_and_padding(tokenizer: Any) -> Any:

@@ -60,7 +60,7 @@ STARTS_WITH_S = {
 
 @pytest.fixture(autouse=True)
 def tokenizer(cli, monkeypatch):
-    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1000)
     save_tokenizer("tokenizer.json")
 
 

@@ -10,13 +10,14 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Union
+from typing import Union
 
 import numpy as np
 
 from tfbridge.arrays import Array
 from tfbridge.errors import InputError
 from tfbridge.text.token_features import ATTENTION_MASKS
+from tfbridge.text.tokenizing import Piece, is_blank
 from tfbridge.tools.inputs import parquet
 from tfbridge.tools.inputs.decoding import decoded_chunks
 from tfbridge.tools.inputs.json_rows import JsonOptions, parse_row, read_json
@@ -24,14 +25,6 @@ from tfbridge.tools.inputs.json_rows import JsonOptions, parse_row, read_json
 _MAX_PIECE = 1 << 18  # In characters.
 # Matches up to the last place where a single space stands between two words.
 _LAST_WORD_END = re.compile(r"(?s:.*)\S(?= \S)")
-
-
-class Piece(NamedTuple):
-    """Some of a document's text."""
-
-    text: str
-    is_first: bool  # In its document.
-    is_last: bool
 
 
 TextOrIds = Union[Piece, Array]
@@ -131,7 +124,7 @@ class Documents:
 
     def split_text(self, text: str) -> list[Piece]:
         """Return the pieces of one document, of which a blank one has none."""
-        if not text or text.isspace():
+        if is_blank(text):
             return []
         if not text.isascii():
             try:

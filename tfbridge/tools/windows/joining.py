@@ -11,14 +11,15 @@ import numpy as np
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.storage.sink import Sink
+from tfbridge.text.tokenizing import Piece
 from tfbridge.tools.inputs.json_rows import JsonOptions
 from tfbridge.tools.inputs.pipes import as_file, locate_input
 from tfbridge.tools.windows import token_files
-from tfbridge.tools.windows.documents import Documents, Piece, TextOrIds
+from tfbridge.tools.windows.documents import Documents, TextOrIds
 from tfbridge.tools.windows.formats import InputFile
 from tfbridge.tools.windows.pickles import read_pickle
 from tfbridge.tools.windows.stored_documents import RecordDocumentReader
-from tfbridge.tools.windows.tokenizing import DocumentTokenizer
+from tfbridge.tools.windows.tokenizing import CorpusTokenizer
 
 _IDS_PER_WRITE = 1 << 22
 
@@ -29,7 +30,7 @@ class CorpusReader:
     def __init__(
         self,
         documents: Documents,
-        tokenizer: DocumentTokenizer | None,
+        tokenizer: CorpusTokenizer | None,
         raw_dtype: str | None,
         json_options: JsonOptions,
     ) -> None:

@@ -19,13 +19,14 @@ from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.storage.staging import output_set
+from tfbridge.text.tokenizing import DocumentTokenizer
 from tfbridge.tools.blocks import Block, frames_block, write_blocks
 from tfbridge.tools.common import Report, map_in_order, progress
 from tfbridge.tools.inputs.json_rows import JsonOptions
 from tfbridge.tools.windows.documents import Documents
 from tfbridge.tools.windows.formats import InputFinder
 from tfbridge.tools.windows.joining import CorpusReader
-from tfbridge.tools.windows.tokenizing import DocumentTokenizer
+from tfbridge.tools.windows.tokenizing import CorpusTokenizer
 
 _TOKENS_AT_ONCE = 1 << 19
 _SAMPLE_TOKENS = 40  # The report shows the text of this many.
@@ -110,14 +111,15 @@ def write_windows(
     output.check(shard_names)
 
     files, split_read = finder.find(input_paths)
-    document_tokenizer = None
+    corpus_tokenizer = None
     if tokenizer is not None:
-        document_tokenizer = DocumentTokenizer(os.fspath(tokenizer), eos_token, bos_token)
+        loaded = DocumentTokenizer(os.fspath(tokenizer), eos_token, bos_token)
+        corpus_tokenizer = CorpusTokenizer(loaded)
     documents = Documents(text_key, encoding, has_tokenizer)
     json_options = JsonOptions(
         encoding, array_key, is_lines=input_format == "jsonl", is_only_input=len(files) == 1
     )
-    corpus = CorpusReader(documents, document_tokenizer, dtype, json_options)
+    corpus = CorpusReader(documents, corpus_tokenizer, dtype, json_options)
 
     with output:
         with progress("Reading", None, " tokens") as progress_bar:
@@ -134,7 +136,7 @@ def write_windows(
             "records": num_windows,
             "tokens": len(tokens),
             **_report_coverage(len(tokens), seq_length, stride, num_windows),
-            **_report_ids(tokens, document_tokenizer),
+            **_report_ids(tokens, corpus_tokenizer),
             "null_documents": documents.num_null,
             "mended_documents": documents.num_mended,
             "split": split_read,
@@ -142,7 +144,7 @@ def write_windows(
         return {"files": output.publish(shard_names), **report}
 
 
-def _report_ids(tokens: Array, tokenizer: DocumentTokenizer | None) -> Report:
+def _report_ids(tokens: Array, tokenizer: CorpusTokenizer | None) -> Report:
     """Return the part of the report that lets a user see whether the ids are the right ones."""
     minimums = []
     maximums = []
