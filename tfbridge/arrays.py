@@ -92,6 +92,14 @@ def run_index(cuts: Ints, places: Any) -> Any:
     return np.searchsorted(cuts, places, "right") - 1
 
 
+def run_items(starts: Array, counts: Array) -> Ints:
+    """Return the index of every item in the runs that have these `starts` and `counts`."""
+    bounds = run_bounds(counts)
+    shifts = starts.astype(np.int64) - bounds[:-1]
+    items: Ints = shifts.repeat(counts) + np.arange(bounds[-1])
+    return items
+
+
 def run_sums(values: Array, counts: Ints) -> Ints:
     """Return the sum of each run of `values`, for runs of the lengths `counts`."""
     cumulative_sums = run_bounds(values)

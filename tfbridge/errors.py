@@ -25,6 +25,9 @@ class TFBridgeError(Exception):
 class CorruptRecordError(TFBridgeError):
     """The bytes are damaged, or are not what they were taken for."""
 
+    # Where the record is, if several samples share it. Skipping then counts it only once.
+    shared_record = ""
+
 
 class DamagedFile(CorruptRecordError):
     """Damage found while reading a file in order. Its attributes let a caller read on past it."""

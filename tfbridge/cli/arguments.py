@@ -119,6 +119,12 @@ def _add_index_flags(command: _Parser) -> None:
     command.add_argument("paths", nargs="+", help=_PATHS_HELP)
     command.add_flag("index-dir", "where to put them, for index_dir=; by default the user's cache")
     command.add_switch("frames", "index the steps of an RLDS dataset, for Frames")
+    command.add_flag(
+        "tokenizer", "also count tokens, for packed(): a Hugging Face name or a tokenizer.json"
+    )
+    command.add_flag("text-key", "the feature that holds the text (default: text)")
+    command.add_flag("eos-token", "as given to Tokens")
+    command.add_flag("bos-token", "as given to Tokens")
     command.add_flag("from-text", "convert the text indexes here, without scanning", metavar="DIR")
     command.add_flag("to-text", "also write NAME.idx here for each file", metavar="DIR")
 

@@ -156,6 +156,8 @@ def format_index(report: Report) -> Iterator[str]:
     if "steps" in report:
         indexed = f"{report['steps']:,} steps in {indexed}"
     yield f"Indexed {indexed} in {report['index_dir']}"
+    if "tokens" in report:
+        yield f"Counted {report['tokens']:,} tokens"
     if text_indexes := report["text_indexes"]:
         yield f"Wrote {len(text_indexes):,} text index(es), such as {text_indexes[0]}"
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from tfbridge.datasets.construction import RecordFiles, build_record_parts
 from tfbridge.datasets.options import ErrorOptions, OrderOptions, StorageOptions
+from tfbridge.datasets.packing import pack
 from tfbridge.datasets.sampling.columns import RecordColumns
 from tfbridge.datasets.sampling.dataset import SelectableDataset
 from tfbridge.distributed.topology import Placement
@@ -19,6 +20,8 @@ from tfbridge.pipeline.recipe import Recipe
 from tfbridge.pipeline.wrappers.cache_budget import CacheBudget
 from tfbridge.plan.orders import single_order
 from tfbridge.storage.discovery import Path, Paths
+
+Self = TypeVar("Self", bound="TFRecordShards")
 
 
 @pickled_publicly
@@ -59,6 +62,8 @@ class TFRecordShards(
         read_ahead: bytes that each process may hold in batches and windows ahead of the loop.
             Two batches are let in whatever their size.
     """
+
+    _shuffle_window: int | None = None  # As it was given. Older pickles lack it.
 
     def __init__(
         self,
@@ -106,3 +111,18 @@ class TFRecordShards(
         order = single_order(catalog.num_records, ordering.seed, shuffle, window, info.shard_bounds)
         pipeline = parts.pipeline(order, batching, resources, skip_log)
         super().__init__(placement, pipeline, RecordColumns(catalog, backend))
+        self._shuffle_window = ordering.window
+
+    def packed(self: Self, split: bool = True) -> Self:
+        """Return a dataset whose samples are full rows of `Tokens`, each from several records.
+
+        The rows are planned once, from token counts that are kept beside the indexes. They are then
+        shuffled, sharded, mixed and resumed as records are. See docs/language-models.md.
+
+        Args:
+            split: cut the documents, in stored order, into rows with no padding. With False, each
+                record stays whole, and goes into the row that it fits best.
+        """
+        settings = self._plain_order.settings()
+        ordering = OrderOptions(settings["shuffle"], settings["seed"], self._shuffle_window)
+        return pack(self, split, ordering)

@@ -101,6 +101,8 @@ class TFDSDataset(Described, TFRecordShards):
 
     def read_single_image(self) -> TFDSDataset:
         """Return a dataset of this rank's `(image, label)` pairs. It shares this one's epoch."""
+        if "packing" in self._plain_order.settings():
+            raise ArgumentError("packed rows have no (image, label) pairs. Drop packed().")
         single = copy.copy(self)
         pipeline = self._pipeline
         if not self._is_supervised:

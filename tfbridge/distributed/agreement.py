@@ -41,7 +41,7 @@ _ADVICE = {
     "position": "Load the same saved state on every rank.",
 }
 # The values of these settings are hashes, which messages do not show.
-_HASHED_SETTINGS = "data", "frame_counts", "selection", "weights", "lengths"
+_HASHED_SETTINGS = "data", "frame_counts", "packing", "selection", "weights", "lengths"
 
 _num_datasets_by_call_site: Counter[str] = Counter()
 _num_passes_by_key: Counter[str] = Counter()

@@ -158,8 +158,7 @@ class Frames(Described, SelectableDataset):
         catalog = storage.open_catalog(shard_slices, errors.skips, index=indexes)
         episodes = Episodes(catalog, indexes)
         if skip_log:
-            locations = [episodes.describe(number) for number in episodes.damaged]
-            skip_log.leave_out_episodes(locations, catalog.num_records)
+            skip_log.leave_out("episode", episodes.damaged, catalog.num_records, episodes.describe)
         table = create_table(episodes, columns, episode, ordering.seed, images.optional_keys)
         self._table = table
 

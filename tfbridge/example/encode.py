@@ -50,6 +50,14 @@ def encode_feature(value: object) -> bytes:
     return _encode_feature({}, "", value)
 
 
+def example_of_value(key: str, dtype: str, value: bytes | memoryview) -> bytes:
+    """Return the Example of one feature, given one bytes value or a packed list of numbers."""
+    (kind,) = (number for number, name in wire.DTYPE_OF_LIST.items() if name == dtype)
+    feature = wire.delimited(kind, wire.delimited(LIST_ITEM, bytes(value)))
+    entry = wire.delimited(ENTRY_KEY, key.encode()) + wire.delimited(ENTRY_VALUE, feature)
+    return wire.delimited(FEATURES, wire.delimited(MAP_ENTRY, entry))
+
+
 def encode_sequence_example(
     context: Mapping[str, Any] | None, feature_lists: Mapping[str, Any]
 ) -> bytes:

@@ -35,6 +35,14 @@ class SharedLog:
             self._memory = self._branch_off(chunk)
         self.size += len(chunk)
 
+    def adopt(self, size: int) -> bool:
+        """Take over `size` bytes that other logs of this name have written, if they have."""
+        with self._memory.locked():
+            is_there = bool(_size_field(self._memory)[0] >= size)
+        if is_there:
+            self.size = size
+        return is_there
+
     def data(self) -> memoryview:
         """Return a new read-only mapping of the content."""
         return self._memory.mapped(_HEADER_BYTES + self.size)[_HEADER_BYTES:]

@@ -18,6 +18,7 @@ from tfbridge.plan.schedule import ReshardHistory
 State = Mapping[str, Any]
 
 _VERSION = 1
+_DIGEST_KEYS = (*SAMPLING_KEYS, "packing")  # Only some states have them.
 _ADVICE = (
     "Its position means other records here. Build the dataset as it was, or start an epoch "
     "afresh with set_epoch instead of loading the state."
@@ -38,13 +39,15 @@ def make_state(pipeline: Pipeline, epoch: int, **place: object) -> dict[str, Any
 def read_state(pipeline: Pipeline, state: State, counter: str) -> tuple[int, int]:
     """Return a state's epoch and its value under `counter`. Raise if it is of another order."""
     expected = _identity(pipeline)
-    optional_keys = {"shuffle_window", *SAMPLING_KEYS}
+    optional_keys = {"shuffle_window", *_DIGEST_KEYS}
     _require_format(state, {"epoch", counter, *expected} - optional_keys)
-    if any(state.get(key) != expected.get(key) for key in ("num_records", "frame_counts")):
+    if any(
+        state.get(key) != expected.get(key) for key in ("num_records", "frame_counts", "packing")
+    ):
         del expected["data"]  # That the data differs too would tell the user nothing more.
     elif state["data"] != expected["data"]:
         _refuse_other_weights(state, pipeline.source.info)
-    require_same(state, {**dict.fromkeys(SAMPLING_KEYS), **expected}, _ADVICE)
+    require_same(state, {**dict.fromkeys(_DIGEST_KEYS), **expected}, _ADVICE)
     _refuse_rewritten_files(state, pipeline.source.info)
     epoch = require_int("the state's epoch", state["epoch"], 0)
     return epoch, require_int(f"the state's {counter}", state[counter], 0)
@@ -151,11 +154,13 @@ def _describe_difference(key: str, saved: object, current: object) -> str:
     """Return what follows "the state was saved with"."""
     if key == "data":
         return "other data (as many records, but the files differ in content or order)"
-    if key not in SAMPLING_KEYS:
+    if key not in _DIGEST_KEYS:
         return f"{key}={saved!r} (now {current!r})"
     # The other keys hold digests, which would tell the user nothing.
     if not saved:
         return f"no {key}"
+    if key == "packing" and current:
+        return "other packed rows (seq_length, split, the selection or the token counts differ)"
     if key == "selection":
         return "another selection" if current else "a selection (now none)"
     return f"other {key}" if current else f"{key} (now none)"

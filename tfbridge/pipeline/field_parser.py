@@ -20,6 +20,7 @@ from tfbridge.records.format.payloads import Payloads
 NUMBER_INFLATION = 8  # Parsing can make this many bytes of one, as an int64 is a varint.
 
 ReadFields = Callable[[Reader[Payloads], BatchIndices], Fields]
+ParseFields = Callable[[Payloads], Fields]
 LoadCodecs = Callable[[Backend, bool], ImageCodecs]  # The flag asks for the PNG kernel too.
 
 
@@ -37,6 +38,11 @@ class FieldParser:
 
     def open(self) -> ReadFields:
         """Load the kernels, and return the function that reads the fields of some records."""
+        parse_fields = self.load()
+        return lambda reader, indices: parse_fields(reader.read(indices))
+
+    def load(self) -> ParseFields:
+        """Load the kernels, and return the function that parses records which have been read."""
         tree = self.tree
         parser = self.backend.parser(with_lists=bool(tree.lists))
         leaves = GroupedLeaves(tree.leaves)
@@ -60,8 +66,7 @@ class FieldParser:
             with timed(DECODE):
                 return leaves.read(parsed)
 
-        def read_fields(reader: Reader[Payloads], indices: BatchIndices) -> Fields:
-            payloads = reader.read(indices)
+        def parse_fields(payloads: Payloads) -> Fields:
             if is_raw:
                 return leaves.read(Parsed(payloads, payloads.buffer.data, {}, {}))
             with timed(PARSE):
@@ -71,7 +76,7 @@ class FieldParser:
                     check_episodes(tree.tree, fields)
             return fields
 
-        return read_fields
+        return parse_fields
 
     def is_cached(self, records: Ints) -> bool:
         """Return whether the fields of these records exist already, so that nothing is read."""

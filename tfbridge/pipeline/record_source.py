@@ -8,12 +8,13 @@ from time import perf_counter
 
 from tfbridge.arrays import Ints
 from tfbridge.backends.selection import Backend
+from tfbridge.errors import RowError
 from tfbridge.host.counters import CRC, READ, count_as, is_timing, timed
-from tfbridge.pipeline.protocols import Prefetcher, Reader, SourceInfo
+from tfbridge.pipeline.protocols import Prefetcher, SourceInfo
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.records.format.payloads import DamagedFrames, Payloads
 from tfbridge.records.sources.catalog import Catalog
-from tfbridge.records.sources.record_windows import WindowedFetcher
+from tfbridge.records.sources.record_windows import PayloadSlices, WindowedFetcher
 from tfbridge.records.sources.shared_spool import hold_spool
 from tfbridge.records.sources.slow_storage import explain_slowness
 
@@ -34,12 +35,14 @@ class RecordSource:
             samples=(catalog.samples,),
         )
 
-    def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader[Payloads]:
+    def open(self, shuffle: bool | str, num_workers: int = 1) -> RecordReader:
         warn_of_repeated_downloads(self.catalog, shuffle, num_workers)
-        return _RecordReader(self.catalog, self.backend, in_order=shuffle is not True)
+        return RecordReader(self.catalog, self.backend, in_order=shuffle is not True)
 
 
-class _RecordReader:
+class RecordReader:
+    """The `Reader` of a `RecordSource`."""
+
     def __init__(self, catalog: Catalog, backend: Backend, in_order: bool) -> None:
         self._catalog = catalog
         self._fetcher = WindowedFetcher(catalog, in_order, backend.bulk_reads())
@@ -58,6 +61,21 @@ class _RecordReader:
             if not self._catalog.evict(records[list(damage.errors)]):
                 raise
             return self._checked(self._fetcher.fetch_from_files, records)
+
+    def read_slices(
+        self, slices: PayloadSlices, check: Callable[[list[memoryview]], None]
+    ) -> list[memoryview]:
+        """Read parts of records. Their CRCs cannot tell damage, so `check` raises `RowError`."""
+        with timed(READ):
+            try:
+                found = self._fetcher.fetch_slices(slices)
+                check(found)
+            except RowError:
+                if not self._catalog.evict(slices.records):
+                    raise
+                found = self._fetcher.fetch_slices_from_files(slices)
+                check(found)
+        return found
 
     def sizes(self, samples: Ints) -> Ints:
         return self._catalog.sizes(samples)

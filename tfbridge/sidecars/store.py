@@ -7,7 +7,7 @@ import random
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from tqdm import tqdm
 
@@ -23,10 +23,7 @@ Sidecar = TypeVar("Sidecar")
 Summary = TypeVar("Summary", covariant=True)
 Result = TypeVar("Result")
 
-_SCAN_THREADS = 8  # Scanning waits on storage far more than it computes.
 _TINY_FILE_BYTES = 1 << 16
-# A lock only saves work, as files appear atomically. So a stuck holder is not waited for forever.
-_PATIENCE_SECONDS = 120.0
 _LARGE_REMOTE_SCAN_BYTES = 4 << 30
 
 
@@ -56,6 +53,21 @@ class Codec(Protocol[Sidecar, Summary]):
         """Return a function that reads the summary from the start of a file, if that has it."""
 
 
+class ScanOptions(NamedTuple):
+    """How a store builds the sidecars that are missing.
+
+    Attributes:
+        num_shards: how many are scanned at once. Most scans wait on storage more than they compute.
+        patience: the seconds to wait for another process's scan. Its lock only saves work, as files
+            appear atomically, so a stuck holder is not waited for forever.
+        shows_progress: false if the codec has a progress bar of its own.
+    """
+
+    num_shards: int = 8
+    patience: float = 120.0
+    shows_progress: bool = True
+
+
 def sidecar_directories(
     index_dir: Path | None, storage_options: Mapping[str, Any] | None = None
 ) -> list[Location]:
@@ -70,6 +82,8 @@ class SidecarStore(Generic[Sidecar, Summary]):
     Ranks that start together divide that work. With `salvages`, a damaged shard gets a sidecar
     too, under a name that only such stores use.
     """
+
+    scan_options = ScanOptions()
 
     def __init__(
         self, codec: Codec[Sidecar, Summary], directories: Sequence[Location], salvages: bool
@@ -97,12 +111,12 @@ class SidecarStore(Generic[Sidecar, Summary]):
         found = {shard: summary for shard, summary in stored if summary is not None}
         _warn_of_large_download([shard for shard in shards if shard not in found])
         # Ranks first take what nobody else is building, and only then wait for each other.
-        for patience in (0.0, _PATIENCE_SECONDS):
+        for patience in (0.0, self.scan_options.patience):
             groups = self._files.lock_groups([shard for shard in shards if shard not in found])
             if is_remote:  # Hosts have no lock in common, so each takes an order of its own.
                 random.SystemRandom().shuffle(groups)
             build = functools.partial(self._build, patience=patience, keep=self._codec.summarize)
-            found.update(_build_with_progress(build, groups))
+            found.update(_build_with_progress(build, groups, self.scan_options))
         if error := self._files.write_error:
             warnings.warn(
                 f"cannot store indexes in {self.directories[0]} ({error}), so the "
@@ -116,7 +130,8 @@ class SidecarStore(Generic[Sidecar, Summary]):
         """Return a shard's whole sidecar."""
         sidecar = self._find(shard)
         if sidecar is None:
-            sidecar = self._build([shard], _PATIENCE_SECONDS, lambda _, built: built)[shard]
+            patience = self.scan_options.patience
+            sidecar = self._build([shard], patience, lambda _, built: built)[shard]
         return sidecar
 
     def save(self, shards: Sequence[Shard], sidecar_of: Callable[[Shard], Sidecar]) -> None:
@@ -176,7 +191,9 @@ class SidecarStore(Generic[Sidecar, Summary]):
 
 
 def _build_with_progress(
-    build: Callable[[list[Shard]], dict[Shard, Result]], groups: list[list[Shard]]
+    build: Callable[[list[Shard]], dict[Shard, Result]],
+    groups: list[list[Shard]],
+    options: ScanOptions,
 ) -> dict[Shard, Result]:
     shards = [shard for group in groups for shard in group]
     results: dict[Shard, Result] = {}
@@ -186,8 +203,9 @@ def _build_with_progress(
     are_cached = all(
         shard.size <= _TINY_FILE_BYTES and not shard.path.is_remote for shard in shards
     )
-    bar = tqdm(None, "Indexing", len(shards), leave=False, disable=None, delay=2)
-    with bar, ThreadPoolExecutor(1 if are_cached else _SCAN_THREADS, "tfbridge-index") as pool:
+    is_hidden = None if options.shows_progress else True  # None hides it except on a terminal.
+    bar = tqdm(None, "Indexing", len(shards), leave=False, disable=is_hidden, delay=2)
+    with bar, ThreadPoolExecutor(1 if are_cached else options.num_shards, "tfbridge-index") as pool:
         for built in pool.map(build, groups):
             results.update(built)
             bar.update(len(built))

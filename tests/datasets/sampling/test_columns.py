@@ -30,7 +30,7 @@ def record(n):
 
 @pytest.fixture
 def varied(tmp_path, monkeypatch):
-    monkeypatch.setattr(codec, "_BYTES_AT_ONCE", 500)
+    monkeypatch.setattr("tfbridge.features.scanning._GROUP_BYTES", 500)
     write(tmp_path / "d" / "0", map(record, range(6)), "gzip")
     write(tmp_path / "d" / "1", [])
     write(tmp_path / "d" / "2", map(record, range(6, 10)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from tfbridge.arrays import Ints, Mask, run_bounds
+from tfbridge.arrays import Ints, Mask, run_bounds, run_items
 from tfbridge.backends.selection import Backend, resolve_backend
 from tfbridge.batches.assembly import to_tensors
 from tfbridge.batches.ragged import Ragged
@@ -139,9 +139,7 @@ def column_of(field: Field, rows: Ints) -> object:
     for lengths in field.lengths:  # Each level turns `rows` into those of the level below.
         counts = lengths[rows]
         chosen_lengths.append(counts)
-        bounds = run_bounds(counts)
-        shifts = run_bounds(lengths)[rows] - bounds[:-1]
-        rows = shifts.repeat(counts) + np.arange(bounds[-1])
+        rows = run_items(run_bounds(lengths)[rows], counts)
     values = field.values[rows]
     column: Any
     if values.dtype == object:

@@ -100,6 +100,15 @@ def sampling_of(dataset: SelectableDataset) -> Sampling:
     return dataset._sampling
 
 
+def with_samples(dataset: Self, pipeline: Pipeline, columns: Columns) -> Self:
+    """Return a copy of the dataset that has other stored samples, of which none is chosen yet."""
+    other = dataset._with_pipeline(pipeline)
+    other._columns = columns
+    other._plain_order = pipeline.order
+    other._sampling = Sampling(pipeline.order.size)
+    return other
+
+
 def with_sampling(dataset: Self, sampling: Sampling) -> Self:
     """Return a copy of the dataset that has this sampling in place of its own."""
     plain_order = dataset._plain_order

@@ -5,7 +5,6 @@ A column is kept as a sidecar, like the shard's index, so that each shard is sca
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 from collections.abc import Callable
 
@@ -13,29 +12,27 @@ import numpy as np
 
 from tfbridge.arrays import Ints, run_sums
 from tfbridge.backends.protocols import Column, Join, Parser
-from tfbridge.backends.python.reference import refuse_long_lists, refuse_other_messages
+from tfbridge.backends.python.reference import refuse_other_messages
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import (
-    CorruptRecordError,
     FeatureError,
     RowError,
     WrongDtype,
-    remap_error_rows,
 )
 from tfbridge.example.specs import FixedLen, Spec, VarLen
 from tfbridge.features.columns import stored
 from tfbridge.features.columns.stored import DAMAGED, Kind, ShardColumn
+from tfbridge.features.scanning import ShardScanner
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.sources.catalog import Catalog, ShardSlices
-from tfbridge.records.sources.fetch import Fetcher
+from tfbridge.records.sources.catalog import Catalog
 from tfbridge.sidecars.store import SidecarStore
 
 ONE_DTYPE = (
     "A column has one dtype: write the records again with that, or name another key. If empty "
     "bytes stand for nulls among numbers, call column(key, default=NUMBER)."
 )
-_BYTES_AT_ONCE = 2 << 20
+_DAMAGED_RECORD = ShardColumn(None, np.array([DAMAGED]), np.zeros(1, int))
 
 
 class ColumnCodec:
@@ -56,11 +53,9 @@ class ColumnCodec:
         before_scan: Callable[[], None],
         has_default: bool = False,
     ) -> None:
-        self._catalog = catalog
         self._key = key
         self._has_default = has_default
         self._before_scan = before_scan
-        self._slices = dict(zip(catalog.shards, catalog.stretches))
         if has_default:
             variant = "nullable"
         elif with_values:
@@ -70,23 +65,14 @@ class ColumnCodec:
         self._name = hashlib.sha256(f"{variant} {key}".encode()).digest()[:16]
         self.tag = f".{variant}-{self._name[:8].hex()}"
         self._parser = backend.parser()
-        self._bulk = backend.bulk_reads()
+        self._scanner = ShardScanner(catalog, backend)
         self._join = backend.joiner() if with_values else None
 
     def scan(self, shard: Shard, is_damaged: bool) -> ShardColumn:
         self._before_scan()
-        catalog = self._catalog_of_whole(shard)
-        parts: list[ShardColumn] = []
-        with contextlib.closing(Fetcher(catalog, in_order=True, bulk=self._bulk)) as fetcher:
-            scanner = _Scanner(
-                fetcher, self._parser, self._key, self._join, is_damaged, self._has_default
-            )
-            try:
-                for records in _group_records(catalog):
-                    parts += scanner.read(records)
-            except RowError as failure:
-                raise failure.at(catalog.describe(failure.row)) from None
-        return ShardColumn.joined(parts)
+        parser = _ColumnParser(self._parser, self._key, self._join, self._has_default)
+        if_damaged = _DAMAGED_RECORD if is_damaged else None
+        return ShardColumn.joined(self._scanner.scan(shard, parser.parse, if_damaged))
 
     def serialize(self, shard: Shard, sidecar: ShardColumn) -> bytes:
         return stored.serialize(shard.fingerprint, self._name, sidecar)
@@ -100,20 +86,6 @@ class ColumnCodec:
     def header_reader(self, shard: Shard) -> None:
         return None
 
-    def _catalog_of_whole(self, shard: Shard) -> Catalog:
-        """Return a catalog of all of a shard. One split may take a part, and the next another."""
-        part = self._slices[shard]
-        whole = part._replace(records=range(part.num_records))
-        catalog = Catalog(
-            ShardSlices([whole]),
-            disk_cache=self._catalog.disk_cache,
-            salvages=self._catalog.salvages,
-            index=self._catalog.index,
-        )
-        if catalog.shards[0].fingerprint != shard.fingerprint:
-            raise FeatureError(f"{shard.path} has changed. Create the dataset again.")
-        return catalog
-
 
 def load_columns(catalog: Catalog, codec: ColumnCodec) -> list[ShardColumn]:
     """Return the column of each whole shard. Those that are not stored are scanned and stored."""
@@ -122,57 +94,21 @@ def load_columns(catalog: Catalog, codec: ColumnCodec) -> list[ShardColumn]:
     return [columns[shard] for shard in catalog.shards]
 
 
-def _group_records(catalog: Catalog) -> list[Ints]:
-    """Split the records of a catalog of one shard into groups of about `_BYTES_AT_ONCE`."""
-    if not catalog.num_records:
-        return []
-    records = np.arange(catalog.num_records)
-    _, offsets, _ = catalog.spans(records)
-    group_starts = np.flatnonzero(np.diff(offsets // _BYTES_AT_ONCE)) + 1
-    return np.split(records, group_starts)
+class _ColumnParser:
+    """Parses a key in one shard, and learns its kind from the first record that has it.
 
-
-class _Scanner:
-    """Reads a key from one shard, and learns its kind from the first record that has it.
-
-    Without `join`, it keeps no values. With `is_lenient`, damaged records are marked `DAMAGED`.
+    Without `join`, it keeps no values.
     """
 
-    def __init__(
-        self,
-        fetcher: Fetcher,
-        parser: Parser,
-        key: str,
-        join: Join | None,
-        is_lenient: bool,
-        has_default: bool,
-    ) -> None:
-        self._fetcher = fetcher
+    def __init__(self, parser: Parser, key: str, join: Join | None, has_default: bool) -> None:
         self._parser = parser
         self._key = key
         self._join = join
-        self._is_lenient = is_lenient
         self._has_default = has_default
         self._kind: Kind | None = None
 
-    def read(self, records: Ints) -> list[ShardColumn]:
-        """Return the column of these records, in parts. A `RowError` has a record's number."""
-        try:
-            with remap_error_rows(records):
-                payloads = self._fetcher.fetch(records)
-                self._parser.check(payloads)
-                refuse_long_lists(payloads)
-                return [self._parse(payloads)]
-        except RowError as failure:
-            if not (self._is_lenient and isinstance(failure.error, CorruptRecordError)):
-                raise
-        # Halve the records until each damaged one stands alone.
-        if len(records) == 1:
-            return [ShardColumn(None, np.array([DAMAGED]), np.zeros(1, int))]
-        first_half, second_half = np.array_split(records, 2)
-        return self.read(first_half) + self.read(second_half)
-
-    def _parse(self, payloads: Payloads) -> ShardColumn:
+    def parse(self, payloads: Payloads) -> ShardColumn:
+        """Return the column of the shard's next records, or raise `RowError`."""
         if self._kind:
             candidates = [[self._kind]]
         else:

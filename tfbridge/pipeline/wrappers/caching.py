@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tfbridge.arrays import Ints
+from tfbridge.backends.selection import Backend
 from tfbridge.errors import CorruptRecordError, RowError
 from tfbridge.features import packing
 from tfbridge.features.cache import Cache
@@ -71,6 +72,23 @@ def add_cache(source: RecordSource, decoder: Decoder[Payloads], budget: CacheBud
         cached_parser = _CachedParser(parser, cache, fallback)
         decoder = cast("Decoder[Payloads]", replace(field_decoder, parser=cached_parser))
     return CachedParts(_CachedSource(source, cache), decoder, (cache,))
+
+
+def remove_payload_cache(
+    source: Source[object], decoder: Decoder[Any]
+) -> tuple[Source[object], Decoder[Any]]:
+    """Return the parts that `add_cache` has wrapped in a cache of payloads, or else these."""
+    if isinstance(source, _CachedSource) and isinstance(decoder, _CachedPayloadsDecoder):
+        return source.source, decoder.decoder
+    return source, decoder
+
+
+def read_through_cache(
+    reader: Reader[Payloads], cache: Cache, backend: Backend
+) -> Reader[Payloads]:
+    """Wrap a reader in the cache of payloads that `add_cache` has made for its source."""
+    read_fields = _CachedParser(FieldParser(RAW, backend), cache).open()
+    return _CachedPayloadsReader(_CacheAwareReader(reader, cache), read_fields)
 
 
 def _create_cache(source: RecordSource, parser: FieldParser, budget: CacheBudget) -> Cache | None:

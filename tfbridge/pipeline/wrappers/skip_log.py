@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -74,16 +74,21 @@ class SkipLog:
         if is_new:
             _log.warning("tfbridge skipped a record (%d on rank %d): %s", count, rank, problem)
 
-    def leave_out_episodes(self, locations: Sequence[str], num_episodes: int) -> None:
-        """Log the damaged episodes of a dataset, which give no frames. Raise if too many are."""
-        allowed = self._num_allowed(num_episodes)
-        if len(locations) > allowed:
+    def leave_out(
+        self, noun: str, damaged: Sequence[int], total: int, describe: Callable[[int], str]
+    ) -> None:
+        """Log the records that are known to be damaged, and give no samples. Raise if too many are.
+
+        `noun` is the word for one of the `total` records, and `describe` says where one is.
+        """
+        allowed = self._num_allowed(total)
+        if len(damaged) > allowed:
             raise CorruptRecordError(
-                f"{len(locations)} episodes are damaged, and {int(allowed)} may be skipped. Find "
-                f"them with `tfbridge verify`, or raise max_skipped. The first: {locations[0]}"
+                f"{len(damaged)} {noun}s are damaged, and {int(allowed)} may be skipped. Find them "
+                f"with `tfbridge verify`, or raise max_skipped. The first: {describe(damaged[0])}"
             )
-        for location in locations:
-            _log.warning("tfbridge left out a damaged episode: %s", location)
+        for number in damaged:
+            _log.warning("tfbridge left out a damaged %s: %s", noun, describe(number))
 
     def _num_allowed(self, total: float) -> float:
         if self.max_skipped is None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Union
@@ -145,7 +147,8 @@ class _GroupRepair:
             if record in errors and record not in self._problems:
                 problem = f"{self._reader.describe(record)}: {errors[record]}"
                 self._problems[record] = problem
-                self._shared.skip_log.add(self._shared.plan, record, problem)
+                identity = _identify_damage(record, errors[record])
+                self._shared.skip_log.add(self._shared.plan, identity, problem)
         later = indices.rows(slice(failure.row + 1, None))
         return later.rows(~np.isin(later.records, list(self._problems)))
 
@@ -169,6 +172,13 @@ class _GroupRepair:
             if candidate.records[0] not in self._problems:
                 return candidate
         raise CorruptRecordError(f"no record can stand in for {self._problems[damaged_record]}")
+
+
+def _identify_damage(sample: int, error: CorruptRecordError) -> int:
+    """Return a number for the damaged record: the sample's own, unless others share the record."""
+    if error.shared_record:
+        return ~zlib.crc32(os.fsencode(error.shared_record))
+    return sample
 
 
 def _result_or_error(task: Callable[[], Any]) -> object:

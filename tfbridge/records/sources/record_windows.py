@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Ints, run_bounds, split_runs
 from tfbridge.errors import remap_error_rows
 from tfbridge.plan.schedule import RecordRun
 from tfbridge.records.format.framing import FOOTER, HEADER
@@ -19,6 +19,18 @@ from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.fetch import BulkReads, Fetcher
 from tfbridge.records.sources.held_windows import NOT_PRELOADED, HeldWindows, Preloaded
 from tfbridge.records.sources.sequential import Cursor, HeldRun, gather_spans, group_nearby_records
+
+
+class PayloadSlices(NamedTuple):
+    """For each of some `records`, the `sizes` bytes of its payload from `starts` on."""
+
+    records: Ints
+    starts: Ints
+    sizes: Ints
+
+    def rows(self, rows: Ints) -> PayloadSlices:
+        """Return only some of the slices."""
+        return PayloadSlices(self.records[rows], self.starts[rows], self.sizes[rows])
 
 
 class _WindowData(NamedTuple):
@@ -65,23 +77,9 @@ class WindowedFetcher:
 
     def fetch(self, records: Ints) -> Payloads:
         """Return the records as stored, each with its length and CRCs. Nothing is checked."""
-        windows = self._held.windows
-        if not windows:
+        if not self._held.windows:
             return self._fetcher.fetch(records)
-        buffers: list[memoryview] = []
-        spans = np.empty((len(records), 3), np.int64)
-        missing_rows = np.arange(len(records))
-        for window in windows:
-            wanted = records[missing_rows]
-            positions = np.searchsorted(window.records, wanted).clip(max=len(window.records) - 1)
-            is_held = window.records[positions] == wanted
-            if is_held.any():
-                data = window.data.result()
-                spans[missing_rows[is_held]] = data.spans[positions[is_held]] + [len(buffers), 0, 0]
-                buffers += data.buffers
-                missing_rows = missing_rows[~is_held]
-            if not len(missing_rows):
-                break
+        buffers, spans, missing_rows = self._find_held(records)
         if len(missing_rows):
             with remap_error_rows(missing_rows):
                 buffer, starts, ends = self._fetcher.fetch(records[missing_rows])
@@ -89,6 +87,26 @@ class WindowedFetcher:
             buffers.append(buffer.data)
         bounds = frame_bounds(spans[:, 2] - spans[:, 1])
         return Payloads.framed(gather_spans(buffers, spans, self._bulk), bounds)
+
+    def fetch_slices(self, slices: PayloadSlices) -> list[memoryview]:
+        """Return some bytes of each record's payload, and read no others. Nothing is checked."""
+        buffers, spans, missing_rows = self._find_held(slices.records)
+        read = self.fetch_slices_from_files(slices.rows(missing_rows))
+        found = dict(zip(missing_rows.tolist(), read))
+        starts = spans[:, 1] + HEADER.size + slices.starts
+        for row, (start, size) in enumerate(zip(starts.tolist(), slices.sizes.tolist())):
+            if row not in found:
+                found[row] = buffers[spans[row, 0]][start : start + size]
+        return [found[row] for row in range(len(spans))]
+
+    def fetch_slices_from_files(self, slices: PayloadSlices) -> list[memoryview]:
+        """Return the bytes as `fetch_slices` does, whatever the windows hold."""
+        shards, frame_starts, _ = self._catalog.spans(slices.records)
+        bounds = run_bounds(slices.sizes)
+        buffer = np.empty(bounds[-1], np.uint8)
+        offsets = frame_starts + HEADER.size + slices.starts
+        self._fetcher.fill(buffer, np.stack([shards, offsets, bounds[:-1], bounds[1:]], axis=1))
+        return split_runs(buffer.data, slices.sizes)
 
     def fetch_from_files(self, records: Ints) -> Payloads:
         """Return the records as `fetch` does, whatever the windows hold."""
@@ -100,6 +118,24 @@ class WindowedFetcher:
         for stream, last_read in self._last_reads.items():
             last_read.add_done_callback(functools.partial(_close, self._cursors[stream]))
         self._fetcher.close()
+
+    def _find_held(self, records: Ints) -> tuple[list[memoryview], Ints, Ints]:
+        """Return the windows' buffers, each record's span in those, and the rows that have none."""
+        buffers: list[memoryview] = []
+        spans = np.zeros((len(records), 3), np.int64)
+        missing_rows = np.arange(len(records))
+        for window in self._held.windows:
+            wanted = records[missing_rows]
+            positions = np.searchsorted(window.records, wanted).clip(max=len(window.records) - 1)
+            is_held = window.records[positions] == wanted
+            if is_held.any():
+                data = window.data.result()
+                spans[missing_rows[is_held]] = data.spans[positions[is_held]] + [len(buffers), 0, 0]
+                buffers += data.buffers
+                missing_rows = missing_rows[~is_held]
+            if not len(missing_rows):
+                break
+        return buffers, spans, missing_rows
 
     def _start_read(self, stream: int, records: Ints) -> Future[HeldRun]:
         previous = self._last_reads.get(stream)

@@ -11,6 +11,7 @@ from tfbridge.images.augment.protocols import AUGMENT_KERNELS
 from tfbridge.images.codecs.loading import JPEG_KERNELS, PNG_KERNELS
 from tfbridge.images.imagenet.protocols import IMAGENET_KERNELS
 from tfbridge.images.resizing.loading import LANCZOS_KERNELS
+from tfbridge.text.packing.decoder import PACKING_KERNELS
 from tfbridge.text.positions import POSITION_KERNELS
 from tfbridge.tools.common import Report, progress
 
@@ -37,6 +38,7 @@ def compile_kernels() -> Report:
     all_kernels = [
         *RECORD_KERNELS,
         POSITION_KERNELS,
+        PACKING_KERNELS,
         PNG_KERNELS,
         JPEG_KERNELS,
         IMAGENET_KERNELS,

@@ -16,6 +16,7 @@ from tfbridge.episodes.index.schema import index_columns
 from tfbridge.errors import ArgumentError, MissingDataError
 from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.records.format.sniffing import find_shards
+from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.offset_index import OffsetIndex
 from tfbridge.sidecars.store import sidecar_directories
 from tfbridge.storage.discovery import Path, Paths
@@ -38,6 +39,10 @@ def build_indexes(
     to_text: Path | None = None,
     overwrite: bool = False,
     frames: bool = False,
+    tokenizer: Path | None = None,
+    text_key: str | None = None,
+    eos_token: str | None = None,
+    bos_token: str | None = None,
 ) -> Report:
     """Build and store an index of the records' offsets for each file.
 
@@ -52,6 +57,10 @@ def build_indexes(
         overwrite: replace text indexes that differ.
         frames: build the frame indexes that `Frames` needs instead, which reads all of the files.
             They must lie beside the metadata of their RLDS dataset.
+        tokenizer: also count each record's tokens, which `packed()` needs. It is a Hugging Face
+            name or a tokenizer.json.
+        text_key: the feature that holds the text; by default "text".
+        eos_token, bos_token: as for `Tokens`.
 
     Returns:
         A dict.
@@ -61,7 +70,12 @@ def build_indexes(
         `index_dir`: the directory that holds the indexes.
         `text_indexes`: the paths of the text indexes written, which is empty without `to_text`.
         `steps`: with `frames`, the number of steps in all episodes.
+        `tokens`: with `tokenizer`, the number of tokens in all records.
     """
+    if tokenizer is None and (text_key, eos_token, bos_token) != (None, None, None):
+        raise ArgumentError("--text-key, --eos-token and --bos-token need --tokenizer")
+    if tokenizer is not None and frames:
+        raise ArgumentError("episodes have no text to count. Give --frames or --tokenizer.")
     shards = shards_at(list(dict.fromkeys(find_shards(paths))))
     if from_text is not None or to_text is not None:
         if frames:
@@ -83,12 +97,20 @@ def build_indexes(
     text_indexes = []
     if to_text is not None:
         text_indexes = write_text_indexes(to_text, shards, index, overwrite)
-    return {
+    report = {
         "files": len(shards),
         "records": num_records,
         "index_dir": str(directory),
         "text_indexes": text_indexes,
     }
+    if tokenizer is not None:
+        from tfbridge.tools.index.token_counts import count_tokens  # It imports torch.
+
+        catalog = Catalog([shard.path for shard in shards], index=index)
+        report["tokens"] = count_tokens(
+            catalog, text_key or "text", tokenizer, eos_token, bos_token
+        )
+    return report
 
 
 def _import_text_indexes(directory: Path, shards: Sequence[Shard], index: OffsetIndex) -> int:
