@@ -71,9 +71,9 @@ fuzz: .venv/.dev
 
 benchmark: benchmark-compare
 
-# `python benchmarks/run.py` lists the names. Only the tokenizer of `converting` needs the network.
+# `python benchmarks/run.py` lists the names. Only the tokenizer of two needs the network.
 benchmark-%: .venv/.integration $(JPEGTRAN)
-	$(if $(filter converting%,$*),,scripts/loopback-only) $(BIN)/python benchmarks/run.py $* \
+	$(if $(filter converting% packing,$*),,scripts/loopback-only) $(BIN)/python benchmarks/run.py $* \
 		$(if $(IMAGES),--images "$(IMAGES)") $(if $(OTHER),--other "$(OTHER)") $(ARGS)
 
 $(BIN)/pip:

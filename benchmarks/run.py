@@ -32,6 +32,7 @@ BENCHMARKS = {
     "gpu": "scaling over threads, and how much time a ResNet loses to its data",
     "loader": "`Loader` beside a DataLoader, and resuming late in an epoch",
     "overheads": "what loading takes from the training thread, and the counters from loading",
+    "packing": "`packed()` beside windows, Grain and the tokenizer; its waste and its planning",
     "raw-arrays": "`RawArray` and `SerializedTensor` beside tf.data",
     "scale": "streaming from S3, the bytes that a rank reads, planning, and larger datasets",
     "tfds": "`TFDSDataset` beside `tfds.load`, and its cached epochs",

@@ -18,15 +18,19 @@ DOCUMENT_LINES = 100
 GROUP_ROWS = 250_000
 
 
+def library_sources() -> list[Path]:
+    """Return the source files of Python's own library."""
+    root = Path(sysconfig.get_path("stdlib"))
+    return sorted(file for file in root.rglob("*.py") if "site-packages" not in file.parts)
+
+
 def write_text(path: str, megabytes: float) -> None:
     """Write Python's library as JSON Lines, in documents of about 4 KB: real text that all have.
 
     Each document gets a typographic apostrophe, because few real corpora are plain ASCII.
     """
-    root = Path(sysconfig.get_path("stdlib"))
-    sources = sorted(file for file in root.rglob("*.py") if "site-packages" not in file.parts)
     with open(path, "w", encoding="utf-8") as corpus:
-        for source in itertools.cycle(sources):
+        for source in itertools.cycle(library_sources()):
             lines = source.read_text("utf-8", "ignore").splitlines(keepends=True)
             for first in range(0, len(lines), DOCUMENT_LINES):
                 text = "".join(lines[first : first + DOCUMENT_LINES])

@@ -49,6 +49,13 @@ def peak_resident_mb() -> float:
     return read_counter("status", "VmHWM") * 1024 / 1e6
 
 
+def proportional_bytes() -> int:
+    """Return this process's share of the host's memory. A shared page counts once in all."""
+    private_kb = read_counter("smaps_rollup", "Pss_Anon")
+    shared_kb = read_counter("smaps_rollup", "Pss_Shmem")
+    return 1024 * (private_kb + shared_kb)
+
+
 def scaled(count: int, scale: float, multiple: int = 1) -> int:
     """Apply --scale to an amount of data. The result is a positive multiple of `multiple`."""
     return max(round(count * scale / multiple), 1) * multiple

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from generating.records import TOKENS, write_tokens
-from measuring.machine import read_counter, scaled, scratch_folder
+from measuring.machine import proportional_bytes, scaled, scratch_folder
 from measuring.processes import in_lockstep
 from measuring.rounds import interleaved, ratios, spread
 
@@ -116,13 +116,6 @@ def measure_speed(files: list[str], shuffle: bool | str, rounds: int, seconds: f
     print(f"shuffle={shuffle!r}: {spread(whole_rates, ',.0f')} records a second")
     for name, values in rates.items():
         print(f"  {name}: {spread(ratios(values, whole_rates), '.3f')} of that")
-
-
-def proportional_bytes() -> int:
-    """Return this process's share of the host's memory. A shared page counts once in all."""
-    private_kb = read_counter("smaps_rollup", "Pss_Anon")
-    shared_kb = read_counter("smaps_rollup", "Pss_Shmem")
-    return 1024 * (private_kb + shared_kb)
 
 
 def hold_sampling(

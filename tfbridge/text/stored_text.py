@@ -15,6 +15,7 @@ from tfbridge.text.tokenizing import DocumentTokenizer, Piece, is_blank
 # To keep a text's first tokens, it is enough to tokenize so many characters for each.
 _CHARACTERS_PER_KEPT_TOKEN = 32
 _MIN_KEPT_CHARACTERS = 4096
+_MAX_NUL_SHARE = 0.25  # Web pages hold a stray one now and then.
 
 
 class StoredText(NamedTuple):
@@ -53,8 +54,12 @@ class StoredText(NamedTuple):
             try:
                 text = str(self.data[start:end], "utf-8")
             except UnicodeDecodeError as error:
-                raise RowError(int(self.rows[index]), self._not_utf8_error(error)) from None
-            if not (is_first and is_last and is_blank(text)):
+                found = f"{error.object[error.start : error.start + 8]!r} at byte {error.start}"
+                raise self._not_text_error(index, found) from None
+            is_whole = is_first and is_last
+            if is_whole and "\0" in text and text.count("\0") > _MAX_NUL_SHARE * len(text) + 1:
+                raise self._not_text_error(index, "many NUL bytes, as raw ids and UTF-16 have")
+            if not (is_whole and is_blank(text)):
                 pieces.append(Piece(text, is_first, is_last))
                 indices.append(index)
         return pieces, np.array(indices, np.int64)
@@ -70,12 +75,12 @@ class StoredText(NamedTuple):
         by_value[indices] = numbers
         return run_sums(by_value, self.counts)
 
-    def _not_utf8_error(self, error: UnicodeDecodeError) -> InvalidSample:
-        found = error.object[error.start : error.start + 8]
-        return InvalidSample(
-            f"feature {self.key!r}: expected UTF-8 text, found {found!r} at its byte "
-            f'{error.start}. Write it as UTF-8, name another key, or pass on_error="skip".'
+    def _not_text_error(self, index: int, found: str) -> RowError:
+        problem = (
+            f"feature {self.key!r}: expected UTF-8 text, found {found}. Write it as UTF-8, name "
+            'another key, or pass on_error="skip".'
         )
+        return RowError(int(self.rows[index]), InvalidSample(problem))
 
 
 def tokenize(stored: StoredText, tokenizer: DocumentTokenizer, max_tokens: int | None) -> Tokenized:

@@ -30,7 +30,12 @@ from tfbridge.text.packing import segments
 
 SIZES = 40, 0, 3000, 7, 1600, 40_000, 300, 9000
 TEXTS = [*(prose(size, seed) for seed, size in enumerate(SIZES)), " \n\t"]
-TEXTS += [prose(5000, gaps=("", "", "", ",")), prose(5000, gaps=("",)), "ta" + " " * 5000 + "ko"]
+TEXTS += [
+    "ta\0ko",
+    prose(5000, gaps=("", "", "", ",")),
+    prose(5000, gaps=("",)),
+    "ta" + " " * 5000 + "ko",
+]
 
 
 @pytest.fixture
@@ -118,7 +123,16 @@ def test_long_text_is_refused_or_truncated(tmp_path, tokenizer):
     assert [row for row in plain(list(rows)) if row["position_ids"][-1] == 63] == full
 
 
-@pytest.mark.parametrize("bad", [b"caf\xe9", b"\xed\xa0\x80", "tako".encode("utf-16")])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        b"caf\xe9",
+        b"\xed\xa0\x80",
+        "tako".encode("utf-16"),
+        "tako".encode("utf-16-le"),
+        np.array([5, 6, 7], "<i4").tobytes(),
+    ],
+)
 def test_bytes_that_are_not_utf8_name_their_record(tmp_path, tokenizer, bad):
     paths = write_documents(tmp_path / "texts", [{"text": ["ta", "a"]}, "ko", bad, "mi"])
     message = r"part-0: record 2 .*'text': expected UTF-8 text"
