@@ -85,10 +85,10 @@ def _draw_text_counts(rng: np.random.Generator, count: int) -> object:
     """Draw counts, with the segments that text of those lengths would have."""
     from tfbridge.arrays import run_items
     from tfbridge.text.packing.counts import RECORD_SHIFT, TokenCounts
-    from tfbridge.text.packing.segments import SEGMENT_BYTES
+    from tfbridge.text.packing.segments import SEGMENT_TOKENS
 
     lengths = draw_lengths(rng, count)
-    num_segments = np.round(lengths * BYTES_PER_TOKEN / SEGMENT_BYTES).astype(np.int64)
+    num_segments = -(-lengths // SEGMENT_TOKENS)
     num_segments[num_segments < 2] = 0
     records = np.arange(count).repeat(num_segments)
     numbers = run_items(np.ones(count), num_segments)  # From 1, in each record.

@@ -33,7 +33,7 @@ from tfbridge.text.tokenizing import BATCH_CHARACTERS, BYTES_PER_CHARACTER, Docu
 # Small batches share a job, up to so many rows and so many values in all their arrays.
 _MAX_BUNDLED_ROWS = 1024
 _MAX_BUNDLED_VALUES = 3 << 19
-_MAX_BUNDLED_TEXT_TOKENS = 1 << 16
+_MAX_BUNDLED_TEXT_TOKENS = 1 << 18
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from tfbridge import FeatureError, TFRecordShards, Tokens
 from tfbridge.backends.selection import Backend
 from tfbridge.errors import ArgumentError
 from tfbridge.text.packing import whole_rows
-from tfbridge.text.packing.decoder import PACKING_KERNELS
+from tfbridge.text.packing.fragments import PACKING_KERNELS
 
 LENGTHS = st.lists(st.integers(0, 40), min_size=1, max_size=150).filter(any)
 

@@ -4,7 +4,7 @@ A *document* is a record that is to be packed, and a *fragment* is the part of o
 A longer document has *segments*, each of which can be decoded without the others.
 
     Counting a shard, once      counts, count_store, counting, segments
-    Planning the rows           documents, split_rows, whole_rows, best_fit
+    Planning the rows           documents, split_rows, walking, whole_rows, best_fit
     Reading and decoding        fragments, source, prefetching, decoder, kernels, reference
 
 Start with `parts.py`, which puts these together.

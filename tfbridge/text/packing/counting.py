@@ -19,14 +19,14 @@ from tfbridge.pipeline.recipe import advice_for_recipe
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.text.features import TokensOptions, read_stored_tokens
 from tfbridge.text.packing.counts import MISSING, RECORD_SHIFT, TokenCounts, block_checksums
-from tfbridge.text.packing.segments import SEGMENT_BYTES, Segments, cut_ids, cut_text
+from tfbridge.text.packing.segments import CUT_BYTES, Segments, cut_ids, cut_text
 from tfbridge.text.stored_text import StoredText
 from tfbridge.text.token_features import POSITIONS, Tokenized
 from tfbridge.text.tokenizing import DocumentTokenizer
 
 # A row reads all of a shorter value, together with its neighbours, which is quicker.
 _LONG_VALUE_BYTES = 32 << 10
-_MIN_CUT_TEXT_BYTES = SEGMENT_BYTES * 3 // 2
+_MIN_CUT_TEXT_BYTES = CUT_BYTES * 3 // 2
 
 
 class _CutRecord(NamedTuple):

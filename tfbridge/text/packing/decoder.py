@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfbridge.arrays import Array, Mask, run_bounds
-from tfbridge.backends.selection import Kernels
 from tfbridge.errors import FeatureError, RowError
 from tfbridge.features.groups import Fields
 from tfbridge.host.prefetch import Job
@@ -20,12 +19,11 @@ from tfbridge.pipeline.recipe import advice_for_recipe
 from tfbridge.plan.schedule import BatchIndices
 from tfbridge.text.decoder import TokensDecoder, token_job_limits, token_output
 from tfbridge.text.features import read_stored_text, read_stored_tokens
+from tfbridge.text.packing.fragments import PACKING_KERNELS
 from tfbridge.text.packing.source import RowPayloads
 from tfbridge.text.stored_text import StoredText, tokenize
 from tfbridge.text.token_features import LABELS, POSITIONS, Tokenized
 from tfbridge.text.tokenizing import BYTES_PER_CHARACTER
-
-PACKING_KERNELS = Kernels("text.packing.kernels", "text.packing.reference")
 
 _OUTPUTS = ("input_ids", POSITIONS, LABELS)
 _NO_POSITIONS = np.empty(0, np.int64)
@@ -66,12 +64,12 @@ class PackedDecoder:
             read = reader.read(indices)
             with read.naming_records(), advice_for_recipe(if_wrong_dtype=options.dtype_advice):
                 tokens = self._read_tokens(parse_fields(read.payloads), read)
-            span_offsets = run_bounds(tokens.lengths)[:-1] - read.spans.first_tokens
+            span_starts = run_bounds(tokens.lengths)
             write_rows(
                 tokens.ids,
                 tokens.labels,
                 _NO_POSITIONS if tokens.positions is None else tokens.positions,
-                span_offsets[read.span_of_fragment] + read.fragments.starts,
+                span_starts[read.fragments.spans] + read.fragments.starts,
                 read.fragments.lengths,
                 read.fragments.rows,
                 options.pad_id,
@@ -106,7 +104,8 @@ class PackedDecoder:
             return stored
         self._refuse_stale(is_partial & (stored.counts != 1))
         spans = read.spans.rows(stored.rows)  # One for each value.
-        is_too_wide = (is_partial & read.has_whole_value)[stored.rows]
+        is_partial[read.sliced] = False  # Those have no other bytes.
+        is_too_wide = is_partial[stored.rows]
         starts, ends = stored.spans.T
         narrowed = np.stack([starts + spans.first_bytes, starts + spans.stop_bytes], axis=1)
         return stored._replace(

@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tfbridge.arrays import Array, Ints, Mask
+from tfbridge.backends.selection import Backend, Kernels
 
-TO_THE_END = 2**32 - 1  # In place of the size of a value, in bytes.
+PACKING_KERNELS = Kernels("text.packing.kernels", "text.packing.reference")
 
 
 class Spans(NamedTuple):
@@ -23,12 +24,6 @@ class Spans(NamedTuple):
     stop_tokens: Ints
     first_bytes: Ints
     stop_bytes: Ints
-
-    @classmethod
-    def whole(cls, documents: Ints, counts: Ints) -> Spans:
-        """Return the spans of whole documents. No two of its arrays share memory."""
-        zeros = np.zeros(len(counts), np.int64)
-        return cls(documents, counts, zeros, counts.copy(), zeros.copy(), zeros + TO_THE_END)
 
     @property
     def lengths(self) -> Ints:
@@ -46,18 +41,18 @@ class Spans(NamedTuple):
 
 
 class Fragments(NamedTuple):
-    """The parts of documents that fill some rows, in order.
+    """The parts of documents that fill some rows, in order. None is empty.
 
     Attributes:
         rows: the index of each one's row, among those that were asked for.
-        starts, lengths: its first token in its document, and its number of tokens.
-        spans: the smallest span that holds each.
+        spans: the index of the span that holds it.
+        starts, lengths: its first token in that span, and its number of tokens.
     """
 
     rows: Ints
+    spans: Ints
     starts: Ints
     lengths: Ints
-    spans: Spans
 
 
 class LongValues(NamedTuple):
@@ -78,34 +73,17 @@ class RowPlan(Protocol):
     @property
     def num_rows(self) -> int: ...
 
-    def fragments(self, rows: Ints) -> Fragments:
-        """Return the fragments of these rows. None is empty."""
+    def on(self, backend: Backend) -> RowPlan:
+        """Return the same plan with this backend's kernels loaded, which is not for pickling."""
 
-    def find_long(self, documents: Ints) -> tuple[Ints, LongValues]:
-        """Return the indexes of those of the documents that can be read in part, and how."""
+    def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
+        """Return the fragments of these rows, and what must be decoded for them."""
+
+    def find_sliced(self, spans: Spans) -> tuple[Ints, LongValues] | None:
+        """Return the indexes of any spans that are read without the rest of their records."""
 
     def first_rows(self, documents: Ints) -> Ints:
         """Return, for each document, the first row from which on no earlier one is needed."""
 
     def documents_around(self, rows: Ints) -> Ints:
         """Return, in order, the documents to read for ascending rows, so as never to go back."""
-
-
-def merge_spans(spans: Spans) -> tuple[Spans, Ints]:
-    """Join the spans that touch, so that nothing is decoded twice.
-
-    Return the results, ordered by document, and the one that each span went into.
-    """
-    order = np.lexsort((spans.stop_tokens, spans.first_tokens, spans.documents))
-    ordered = spans.rows(order)
-    is_first = np.ones(len(order), bool)
-    is_first[1:] = ordered.documents[1:] != ordered.documents[:-1]
-    is_first[1:] |= ordered.first_tokens[1:] > ordered.stop_tokens[:-1]
-    # Rows do not overlap, so a span that starts later never ends sooner.
-    is_last = np.append(is_first[1:], True)
-    merged = ordered.rows(is_first)._replace(
-        stop_tokens=ordered.stop_tokens[is_last], stop_bytes=ordered.stop_bytes[is_last]
-    )
-    merged_into = np.empty(len(order), np.int64)
-    merged_into[order] = np.cumsum(is_first) - 1
-    return merged, merged_into

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from numpy import uint64 as u64
 
-from tfbridge.arrays import Ints
+from tfbridge.arrays import Array, Ints
 from tfbridge.backends.numba.jit import helper, kernel
-from tfbridge.text.packing import best_fit as plain
+from tfbridge.text.packing import best_fit as fitting
+from tfbridge.text.packing import walking
 from tfbridge.text.token_features import IGNORED_LABEL
 
-helper(boundscheck=True, allocates=True)(plain.best_fit)
-helper(boundscheck=True, allocates=True)(plain.group_by_row)
+for function in fitting.best_fit, fitting.group_by_row, walking.walk_rows:
+    helper(boundscheck=True, allocates=True)(function)
+for function in walking.locate, walking.segment_at:
+    helper(boundscheck=True, inline=True)(function)
 
 _LIST = "int64[::1]"
 _TABLE = "int64[:, ::1]"
@@ -19,7 +22,28 @@ _TABLE = "int64[:, ::1]"
 @kernel(f"({_LIST}, int64)", uses=["text/packing/best_fit"])
 def best_fit(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
     """Return the documents, row by row, and how many each row has."""
-    return plain.best_fit(lengths, capacity)
+    return fitting.best_fit(lengths, capacity)
+
+
+def _read_only(dtype: str, num_axes: int = 1) -> str:
+    return f"Array({dtype}, {num_axes}, 'C', readonly=True)"
+
+
+@kernel(
+    f"({_read_only('int64')}, int64, {_read_only('uint32')}, {_read_only('int64')}, "
+    f"{_read_only('int64')}, {_read_only('uint32', 2)})",
+    uses=["text/packing/walking"],
+)
+def walk_rows(
+    rows: Ints,
+    seq_length: int,
+    counts: Array,
+    group_bounds: Ints,
+    cut_rows: Ints,
+    cut_segments: Array,
+) -> tuple[Ints, Ints]:
+    """Return the fragments of some split rows, and their spans."""
+    return walking.walk_rows(rows, seq_length, counts, group_bounds, cut_rows, cut_segments)
 
 
 @kernel(

@@ -21,9 +21,9 @@ from tfbridge.plan.selection import Selection
 from tfbridge.text.decoder import TokensDecoder
 from tfbridge.text.packing.count_store import CountStore
 from tfbridge.text.packing.counts import Summary
-from tfbridge.text.packing.decoder import PACKING_KERNELS, PackedDecoder
+from tfbridge.text.packing.decoder import PackedDecoder
 from tfbridge.text.packing.documents import DocumentChunk, Documents
-from tfbridge.text.packing.fragments import RowPlan
+from tfbridge.text.packing.fragments import PACKING_KERNELS, RowPlan
 from tfbridge.text.packing.source import PackedSource
 from tfbridge.text.packing.split_rows import SPLIT_DTYPES, SplitRows, plan_split_rows
 from tfbridge.text.packing.whole_rows import WholeRows, plan_whole_rows, whole_dtypes

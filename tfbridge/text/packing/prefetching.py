@@ -48,9 +48,12 @@ class RowPrefetcher:
         self._tails: dict[int, _Tail] = {}  # By stream.
 
     def advise(self, samples: Ints) -> None:
-        documents = np.unique(self._plan.fragments(samples).spans.documents)
-        long_documents, _ = self._plan.find_long(documents)
-        self._records.advise(self._documents.records(np.delete(documents, long_documents)))
+        _, spans = self._plan.fragments(samples)
+        documents = spans.documents
+        if found := self._plan.find_sliced(spans):  # Little of those records will be read.
+            sliced, _ = found
+            documents = np.delete(documents, sliced)
+        self._records.advise(self._documents.records(documents))
 
     def preload(self, runs: Sequence[RecordRun], wants_memory: bool) -> Preloaded:
         if not self._documents.are_in_stored_order:

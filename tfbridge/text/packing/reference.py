@@ -6,9 +6,10 @@ import numpy as np
 
 from tfbridge.arrays import Ints, run_bounds, run_items
 from tfbridge.text.packing.best_fit import best_fit
+from tfbridge.text.packing.walking import walk_rows
 from tfbridge.text.token_features import IGNORED_LABEL
 
-__all__ = ["best_fit", "write_rows"]
+__all__ = ["best_fit", "walk_rows", "write_rows"]
 
 
 def write_rows(

@@ -14,9 +14,10 @@ from tfbridge.arrays import Ints
 from tfbridge.text.tokenizing import BATCH_CHARACTERS, DocumentTokenizer, Piece
 
 # A shuffled row tokenizes about one segment more than it keeps. Each takes 12 bytes to store.
-SEGMENT_BYTES = 1024
+SEGMENT_TOKENS = 192
+CUT_BYTES = 512  # A cut is tried after so many, as a text's tokens are not known beforehand.
 _SEGMENT_IDS = 1024
-_CUTS_AT_ONCE = BATCH_CHARACTERS // SEGMENT_BYTES
+_CUTS_AT_ONCE = BATCH_CHARACTERS // CUT_BYTES
 # Where tokenizers usually cut, best first: before a single space, and after a word.
 _LIKELY_CUTS = re.compile(r"(?<=\S)(?= \S)"), re.compile(r"(?<=\w)(?=\W)")
 _SEARCHED_CHARACTERS = 128
@@ -38,7 +39,7 @@ def cut_ids(varints: memoryview) -> Segments:
 
 def cut_text(tokenizer: DocumentTokenizer, text: str, num_bytes: int) -> Segments:
     """Tokenize a text that is stored in so many bytes, and return its segments."""
-    candidates = _find_likely_cuts(text, max(round(num_bytes / SEGMENT_BYTES), 1))
+    candidates = _find_likely_cuts(text, max(round(num_bytes / CUT_BYTES), 1))
     cuts = [0]
     lengths: list[int] = []
     while candidates:
@@ -50,7 +51,10 @@ def cut_text(tokenizer: DocumentTokenizer, text: str, num_bytes: int) -> Segment
         if len(kept_lengths) == 1:  # No cut was exact. Trying on would take quadratic time.
             del candidates[:-1]
     sizes = [len(text[start:stop].encode()) for start, stop in zip(cuts, cuts[1:])]
-    return Segments(np.cumsum(lengths), np.cumsum(sizes))
+    token_ends = np.cumsum(lengths)
+    is_kept = np.diff(token_ends // SEGMENT_TOKENS, prepend=0) > 0
+    is_kept[-1] = True
+    return Segments(token_ends[is_kept], np.cumsum(sizes)[is_kept])
 
 
 def _find_likely_cuts(text: str, num_segments: int) -> list[int]:

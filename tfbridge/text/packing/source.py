@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Ints, Mask
+from tfbridge.arrays import Ints
 from tfbridge.errors import RESTORE, CorruptRecordError, RowError, remap_error_rows
 from tfbridge.example.encode import example_of_value
 from tfbridge.features.cache import Cache
@@ -22,7 +22,7 @@ from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.sources.record_windows import PayloadSlices
 from tfbridge.text.packing.counts import BLOCK_BYTES, block_checksums, count_blocks
 from tfbridge.text.packing.documents import Documents
-from tfbridge.text.packing.fragments import Fragments, LongValues, RowPlan, Spans, merge_spans
+from tfbridge.text.packing.fragments import Fragments, LongValues, RowPlan, Spans
 from tfbridge.text.packing.prefetching import RowPrefetcher
 
 
@@ -32,17 +32,15 @@ class RowPayloads(NamedTuple):
     Attributes:
         fragments: the parts of documents that fill the rows.
         spans: what must be decoded for those.
-        span_of_fragment: the index of the span that holds each fragment.
         payloads: an Example for each span.
-        has_whole_value: whether that has its document's whole value, and not only the span's bytes.
+        sliced: the indexes of those that hold only their span's bytes, and not the whole record.
         naming_records: makes a `RowError` about a span into one about a row, that names the record.
     """
 
     fragments: Fragments
     spans: Spans
-    span_of_fragment: Ints
     payloads: Payloads
-    has_whole_value: Mask
+    sliced: Ints
     naming_records: Callable[[], contextlib.AbstractContextManager[None]]
 
 
@@ -66,24 +64,24 @@ class PackedSource:
 class _RowReader:
     def __init__(self, source: PackedSource, shuffle: bool | str, num_workers: int) -> None:
         self._source = source
+        self._plan = source.plan.on(source.records.backend)
         self._files = source.records.open(shuffle, num_workers)
         self._records: Reader[Payloads] = self._files
         if source.cache:
             self._records = read_through_cache(self._files, source.cache, source.records.backend)
         self.prefetcher: Prefetcher | None = None
         if prefetcher := self._records.prefetcher:
-            self.prefetcher = RowPrefetcher(prefetcher, source.plan, source.documents)
+            self.prefetcher = RowPrefetcher(prefetcher, self._plan, source.documents)
 
     def read(self, indices: BatchIndices) -> RowPayloads:
-        fragments = self._source.plan.fragments(indices.records)
-        spans, span_of_fragment = merge_spans(fragments.spans)
-        naming = functools.partial(self._naming_records, spans, span_of_fragment, fragments.rows)
-        with naming():
-            payloads, has_whole_value = self._read_spans(spans)
-        return RowPayloads(fragments, spans, span_of_fragment, payloads, has_whole_value, naming)
+        fragments, spans = self._plan.fragments(indices.records)
+        naming_records = functools.partial(self._naming_records, fragments, spans)
+        with naming_records():
+            payloads, sliced = self._read_spans(spans)
+        return RowPayloads(fragments, spans, payloads, sliced, naming_records)
 
     def sizes(self, samples: Ints) -> Ints:
-        mean_size = self._source.info.num_bytes // self._source.plan.num_rows
+        mean_size = self._source.info.num_bytes // self._plan.num_rows
         return np.broadcast_to(np.int64(mean_size), len(samples))
 
     def describe(self, sample: int) -> str:
@@ -92,27 +90,24 @@ class _RowReader:
     def close(self) -> None:
         self._files.close()
 
-    def _read_spans(self, spans: Spans) -> tuple[Payloads, Mask]:
-        """Return an Example for each span, and whether that is its whole record."""
+    def _read_spans(self, spans: Spans) -> tuple[Payloads, Ints]:
+        """Return an Example for each span, and the indexes of those that are not whole records."""
         records = self._source.documents.records(spans.documents)
-        partial = np.flatnonzero(spans.is_partial)
-        indexes, values = self._source.plan.find_long(spans.documents[partial])
-        sliced = partial[indexes]
-        is_whole = np.ones(len(records), bool)
-        is_whole[sliced] = False
-        if not len(sliced):
-            return self._records.read(BatchIndices.of(records)), is_whole
+        found = self._plan.find_sliced(spans)
+        if found is None:
+            return self._records.read(BatchIndices.of(records)), np.empty(0, np.int64)
 
+        sliced, values = found
         with remap_error_rows(sliced):
             slices = self._read_slices(records[sliced], spans.rows(sliced), values)
         examples: dict[int, bytes | memoryview] = dict(zip(sliced.tolist(), slices))
-        whole = np.flatnonzero(is_whole)
+        whole = np.delete(np.arange(len(records)), sliced)
         if len(whole):
             with remap_error_rows(whole):
                 payloads = self._records.read(BatchIndices.of(records[whole]))
             for index, (start, end) in zip(whole.tolist(), payloads.spans()):
                 examples[index] = payloads.buffer.data[start:end]
-        return Payloads.joined([examples[index] for index in range(len(records))]), is_whole
+        return Payloads.joined([examples[index] for index in range(len(records))]), sliced
 
     def _read_slices(self, records: Ints, spans: Spans, values: LongValues) -> list[bytes]:
         """Read and check the blocks that hold some spans. Return an Example of each span alone."""
@@ -142,7 +137,7 @@ class _RowReader:
         ]
 
     @contextlib.contextmanager
-    def _naming_records(self, spans: Spans, span_of_fragment: Ints, rows: Ints) -> Iterator[None]:
+    def _naming_records(self, fragments: Fragments, spans: Spans) -> Iterator[None]:
         try:
             yield
         except RowError as failure:
@@ -150,5 +145,5 @@ class _RowReader:
             error = failure.at(location)
             if isinstance(error, CorruptRecordError):
                 error.shared_record = location
-            first_fragment = (span_of_fragment == failure.row).argmax()
-            raise RowError(int(rows[first_fragment]), error) from None
+            first_fragment = (fragments.spans == failure.row).argmax()
+            raise RowError(int(fragments.rows[first_fragment]), error) from None

@@ -5,20 +5,21 @@ With documents of 3, 6 and 2 tokens, rows of 4 are: (a0 a1 a2 b0) (b1 b2 b3 b4) 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tfbridge.arrays import Array, ImmutableArray, Ints, run_bounds, run_index, run_items
+from tfbridge.arrays import Array, ImmutableArray, Ints, run_bounds, run_items
+from tfbridge.backends.selection import Backend
 from tfbridge.text.packing.counts import RECORD_SHIFT, TokenCounts, count_blocks
 from tfbridge.text.packing.documents import DocumentChunk, Documents
-from tfbridge.text.packing.fragments import TO_THE_END, Fragments, LongValues, Spans
+from tfbridge.text.packing.fragments import PACKING_KERNELS, Fragments, LongValues, Spans
+from tfbridge.text.packing.walking import GROUP, TO_THE_END, walk_rows
 
 # Each row of a span decodes all of it, so its cost is quadratic. This limit keeps that in bounds.
 MAX_SPAN_TOKENS = 1 << 18
 _MAX_SPAN_ROWS = 8  # Allowed in any case.
-_GROUP = 64  # Only every so many documents is the running total of tokens kept.
 _TOKEN_MASK = (1 << RECORD_SHIFT) - 1
 
 SPLIT_DTYPES: dict[str, DTypeLike] = {
@@ -40,79 +41,54 @@ SPLIT_DTYPES: dict[str, DTypeLike] = {
 class SplitRows:
     """The `RowPlan` whose `arrays` come from `plan_split_rows`."""
 
-    def __init__(self, seq_length: int, arrays: Mapping[str, ImmutableArray]) -> None:
+    def __init__(
+        self,
+        seq_length: int,
+        arrays: Mapping[str, ImmutableArray],
+        walk: Callable[..., tuple[Ints, Ints]] = walk_rows,
+    ) -> None:
         self._seq_length = seq_length
         self._arrays = arrays
-        self._num_tokens = int(arrays["group_bounds"].values[-1])
-        self.num_rows = -(-self._num_tokens // seq_length)
+        self._walk = walk
+        self.num_rows = -(-int(arrays["group_bounds"].values[-1]) // seq_length)
 
-    def fragments(self, rows: Ints) -> Fragments:
-        row_starts = rows * self._seq_length
-        row_stops = np.minimum(row_starts + self._seq_length, self._num_tokens)
-        first_documents, first_tokens = self._locate(row_starts)
-        last_documents, last_tokens = self._locate(row_stops - 1)
-        num_documents = last_documents - first_documents + 1
-        documents = run_items(first_documents, num_documents)
-        counts = self._arrays["counts"].values[documents].astype(np.int64)
+    def on(self, backend: Backend) -> SplitRows:
+        return SplitRows(self._seq_length, self._arrays, backend.load(PACKING_KERNELS).walk_rows)
 
-        # Only a row's first and last fragments can be parts of their documents.
-        bounds = run_bounds(num_documents)
-        heads = bounds[:-1]
-        tails = bounds[1:] - 1
-        starts = np.zeros_like(counts)
-        starts[heads] = first_tokens
-        stops = counts.copy()
-        stops[tails] = last_tokens + 1
-        spans = Spans.whole(documents, counts)
-        self._narrow(spans, rows, heads, tails)
+    def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
+        fragments, spans = self._walk(
+            np.ascontiguousarray(rows),
+            self._seq_length,
+            self._arrays["counts"].values,
+            self._arrays["group_bounds"].values,
+            self._arrays["cut_rows"].values,
+            self._arrays["cut_segments"].values.reshape(-1, 4),
+        )
+        return Fragments(*fragments), Spans(*spans)
 
-        row_indexes = np.arange(len(rows)).repeat(num_documents)
-        kept = np.flatnonzero(counts)
-        return Fragments(row_indexes[kept], starts[kept], (stops - starts)[kept], spans.rows(kept))
-
-    def find_long(self, documents: Ints) -> tuple[Ints, LongValues]:
-        indexes, entries = _find(self._arrays["long_documents"].values, documents)
+    def find_sliced(self, spans: Spans) -> tuple[Ints, LongValues] | None:
+        long_documents = self._arrays["long_documents"].values
+        if not len(long_documents):
+            return None
+        partial = np.flatnonzero(spans.is_partial)
+        indexes, entries = _find(long_documents, spans.documents[partial])
+        if not len(indexes):
+            return None
         starts, sizes, firsts = self._arrays["long_values"].values.reshape(-1, 3)[entries].T
-        return indexes, LongValues(starts, sizes, firsts, self._arrays["checksums"].values)
+        return partial[indexes], LongValues(starts, sizes, firsts, self._arrays["checksums"].values)
 
     def first_rows(self, documents: Ints) -> Ints:
-        groups, places = np.divmod(documents, _GROUP)
-        is_earlier = np.arange(_GROUP) < places[:, None]
-        earlier_tokens = (self._counts_in(groups) * is_earlier).sum(axis=1, dtype=np.int64)
+        groups, places = np.divmod(documents, GROUP)
+        counts = self._arrays["counts"].values.reshape(-1, GROUP)[groups]
+        is_earlier = np.arange(GROUP) < places[:, None]
+        earlier_tokens = (counts * is_earlier).sum(axis=1, dtype=np.int64)
         first_tokens = self._arrays["group_bounds"].values[groups] + earlier_tokens
         rows: Ints = -(-first_tokens // self._seq_length)
         return rows
 
     def documents_around(self, rows: Ints) -> Ints:
-        return np.unique(self.fragments(rows).spans.documents)
-
-    def _locate(self, tokens: Ints) -> tuple[Ints, Ints]:
-        """Return the document of each token, and the token's index in that."""
-        group_bounds = self._arrays["group_bounds"].values
-        groups = run_index(group_bounds, tokens)
-        counts = self._counts_in(groups)
-        tokens_in_group = tokens - group_bounds[groups]
-        is_earlier = counts.cumsum(axis=1, dtype=np.int64) <= tokens_in_group[:, None]
-        earlier_tokens = (counts * is_earlier).sum(axis=1, dtype=np.int64)
-        return groups * _GROUP + is_earlier.sum(axis=1), tokens_in_group - earlier_tokens
-
-    def _counts_in(self, groups: Ints) -> Array:
-        return self._arrays["counts"].values.reshape(-1, _GROUP).take(groups, axis=0)
-
-    def _narrow(self, spans: Spans, rows: Ints, heads: Ints, tails: Ints) -> None:
-        """Leave out of the spans those segments that are before or after their rows."""
-        cut_rows = self._arrays["cut_rows"].values
-        if not len(cut_rows):
-            return
-        segments = self._arrays["cut_segments"].values.reshape(-1, 4)
-        indexes, entries = _find(cut_rows, rows)
-        first_tokens, _, first_bytes, _ = segments[entries].T
-        spans.first_tokens[heads[indexes]] = first_tokens
-        spans.first_bytes[heads[indexes]] = first_bytes
-        indexes, entries = _find(cut_rows, rows + 1)
-        _, stop_tokens, _, stop_bytes = segments[entries].T
-        spans.stop_tokens[tails[indexes]] = stop_tokens
-        spans.stop_bytes[tails[indexes]] = stop_bytes
+        _, spans = self.fragments(rows)
+        return spans.documents[np.diff(spans.documents, prepend=-1) > 0]
 
 
 def plan_split_rows(
@@ -124,7 +100,7 @@ def plan_split_rows(
     for chunk in chunks:
         bounds = run_bounds(chunk.counts) + num_tokens
         num_tokens = int(bounds[-1])
-        yield {"counts": chunk.counts, "group_bounds": bounds[-chunk.first % _GROUP : -1 : _GROUP]}
+        yield {"counts": chunk.counts, "group_bounds": bounds[-chunk.first % GROUP : -1 : GROUP]}
         if len(chunk.stored.segment_ends) or chunk.counts.max() > MAX_SPAN_TOKENS:
             yield _plan_cuts(documents, chunk, bounds, seq_length)
         if len(chunk.stored.long_records):
@@ -132,9 +108,9 @@ def plan_split_rows(
             num_checksums += len(long_values["checksums"])
             yield long_values
     # There is always a last group that is not full, so that the end has a group too.
-    num_left = documents.size % _GROUP
+    num_left = documents.size % GROUP
     ends = [num_tokens] if num_left else [num_tokens, num_tokens]
-    yield {"counts": np.zeros(_GROUP - num_left, np.int64), "group_bounds": np.array(ends)}
+    yield {"counts": np.zeros(GROUP - num_left, np.int64), "group_bounds": np.array(ends)}
 
 
 def _plan_cuts(

@@ -21,8 +21,10 @@ from tfbridge.arrays import (
     run_index,
     run_items,
 )
+from tfbridge.backends.selection import Backend
 from tfbridge.text.packing.documents import DocumentChunk, Documents
-from tfbridge.text.packing.fragments import Fragments, LongValues, Spans
+from tfbridge.text.packing.fragments import Fragments, Spans
+from tfbridge.text.packing.walking import TO_THE_END
 
 # A block ends with the document that gives it the tokens of so many rows, or so many documents.
 # Saved states depend on both.
@@ -58,16 +60,23 @@ class WholeRows:
         self._arrays = arrays
         self.num_rows = len(arrays["row_bounds"].values) - 1
 
-    def fragments(self, rows: Ints) -> Fragments:
+    def on(self, backend: Backend) -> WholeRows:
+        return self
+
+    def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
         slots, sizes = self._slots(rows, rows + 1)
         documents = self._arrays["documents"].values[slots].astype(np.int64)
         lengths = self._arrays["lengths"].values[slots].astype(np.int64)
+        # In stored order, each compressed shard is needed only once.
+        unique, firsts, span_indexes = np.unique(documents, return_index=True, return_inverse=True)
+        counts = lengths[firsts]
+        zeros = np.zeros_like(counts)
+        spans = Spans(unique, counts, zeros, counts, zeros, np.full_like(counts, TO_THE_END))
         row_indexes = np.arange(len(rows)).repeat(sizes)
-        starts = np.zeros_like(lengths)
-        return Fragments(row_indexes, starts, lengths, Spans.whole(documents, lengths))
+        return Fragments(row_indexes, span_indexes, np.zeros_like(lengths), lengths), spans
 
-    def find_long(self, documents: Ints) -> tuple[Ints, LongValues]:
-        return _NONE, LongValues(_NONE, _NONE, _NONE, _NONE)
+    def find_sliced(self, spans: Spans) -> None:
+        return None
 
     def first_rows(self, documents: Ints) -> Ints:
         block_bounds = self._arrays["block_bounds"].values

@@ -11,7 +11,7 @@ from tfbridge.images.augment.protocols import AUGMENT_KERNELS
 from tfbridge.images.codecs.loading import JPEG_KERNELS, PNG_KERNELS
 from tfbridge.images.imagenet.protocols import IMAGENET_KERNELS
 from tfbridge.images.resizing.loading import LANCZOS_KERNELS
-from tfbridge.text.packing.decoder import PACKING_KERNELS
+from tfbridge.text.packing.fragments import PACKING_KERNELS
 from tfbridge.text.positions import POSITION_KERNELS
 from tfbridge.tools.common import Report, progress
 
