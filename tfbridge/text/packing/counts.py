@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng import zlib_ng
 
-from tfbridge.arrays import Array, Ints, run_bounds, split_runs
+from tfbridge.arrays import Array, Ints, run_bounds
 from tfbridge.records.format.checksums import CHECKSUM_BYTES, with_checksum, without_checksum
 
 # In place of a record's count.
@@ -22,10 +22,11 @@ RECORD_SHIFT = 32  # Of the record in `segment_ends`.
 
 _MAGIC = b"TFBTOKEN"
 _VERSION = 1
-# The magic, the version, the shard's fingerprint, the name, the summary and the arrays' sizes.
-_PREAMBLE = struct.Struct("<8sI16s16sQ16sI7Q")
+# The magic, the version, the shard's fingerprint, the name, the summary and the arrays' lengths.
+_PREAMBLE = struct.Struct("<8sI16s16sQ16sQ7Q")
 PREAMBLE_BYTES = _PREAMBLE.size + CHECKSUM_BYTES
 _DTYPES = ("<i4", "<i8", "<u4", "<i8", "<u4", "<u4", "<u4")  # Of the fields of `TokenCounts`.
+_ALIGNMENT = 8  # Of each array in the file. NumPy copies one that is not aligned for each search.
 _NONE = np.empty(0, np.int64)
 
 
@@ -103,7 +104,7 @@ def serialize(fingerprint: bytes, name: bytes, counts: TokenCounts) -> bytes:
     """Return the file of counts that have a 16-byte `name`, in the shard of `fingerprint`."""
     parts = _stored_arrays(counts)
     summary = summarize(counts)
-    preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, name, *summary, *map(len, parts))
+    preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, name, *summary, *map(len, counts))
     return b"".join([with_checksum(preamble), *parts])
 
 
@@ -124,11 +125,18 @@ def deserialize(fingerprint: bytes, name: bytes, data: bytes) -> TokenCounts | N
     body = memoryview(data)[PREAMBLE_BYTES:]
     if summary is None or summary.checksum != zlib_ng.crc32(body):
         return None
-    sizes = _PREAMBLE.unpack_from(data)[-len(_DTYPES) :]
-    arrays = [np.frombuffer(part, dtype) for part, dtype in zip(split_runs(body, sizes), _DTYPES)]
-    # Each search would copy an array that is not aligned.
-    return TokenCounts(*(np.require(array, requirements="A") for array in arrays))
+    arrays = []
+    offset = 0
+    for length, dtype in zip(_PREAMBLE.unpack_from(data)[-len(_DTYPES) :], _DTYPES):
+        arrays.append(np.frombuffer(body, dtype, length, offset))
+        offset += _aligned(arrays[-1].nbytes)
+    return TokenCounts(*arrays)
 
 
 def _stored_arrays(counts: TokenCounts) -> list[bytes]:
-    return [array.astype(dtype).tobytes() for array, dtype in zip(counts, _DTYPES)]
+    parts = [array.astype(dtype).tobytes() for array, dtype in zip(counts, _DTYPES)]
+    return [part.ljust(_aligned(len(part)), b"\0") for part in parts]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

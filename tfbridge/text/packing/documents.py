@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +12,7 @@ import numpy as np
 
 from tfbridge.arrays import Ints, chunks, run_bounds, run_index
 from tfbridge.errors import FeatureError
+from tfbridge.host.prefetch import Job, run_ahead
 from tfbridge.plan.selection import Selection
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources.catalog import Catalog
@@ -71,24 +74,29 @@ class Documents:
         return FeatureError(f"{self.describe(document)}: feature {self.key!r}: {problem}")
 
     def read_counts(self, load: Callable[[Shard], TokenCounts]) -> Iterator[DocumentChunk]:
-        """Yield all documents. In stored order, only one shard's counts are held at a time."""
+        """Yield all documents. In stored order, only a few shards' counts are held at a time."""
         catalog = self.catalog
         slice_starts = np.array([part.records.start for part in catalog.stretches])
         shifts = slice_starts - catalog.first_records[:-1]  # From a record to its row in its file.
-        bounds = self.shard_bounds.tolist()
-        if self.are_in_stored_order:
-            for shard, shift, first, stop in zip(catalog.shards, shifts, bounds, bounds[1:]):
-                stored = load(shard) if stop > first else TokenCounts.joined([])
-                for numbers in chunks(range(first, stop)):
-                    records = self.records(np.arange(numbers.start, numbers.stop))
-                    yield self._chunk(numbers.start, stored, records + shift)
+        if not self.are_in_stored_order:
+            stored = TokenCounts.joined(list(map(load, catalog.shards)))
+            shifts += run_bounds([part.num_records for part in catalog.stretches])[:-1]
+            for first, records in self._chunk_records(0, self.size):
+                shards = run_index(catalog.first_records, records)
+                yield self._chunk(first, stored, records + shifts[shards])
             return
-        stored = TokenCounts.joined(list(map(load, catalog.shards)))
-        shifts += run_bounds([part.num_records for part in catalog.stretches])[:-1]
-        for numbers in chunks(range(self.size)):
-            records = self.records(np.arange(numbers.start, numbers.stop))
-            shards = run_index(catalog.first_records, records)
-            yield self._chunk(numbers.start, stored, records + shifts[shards])
+        bounds = self.shard_bounds
+        used = np.flatnonzero(np.diff(bounds)).tolist()
+        jobs = (Job([functools.partial(load, catalog.shards[number])], list) for number in used)
+        with contextlib.closing(run_ahead(jobs, num_threads=1)) as loaded:
+            for number, (stored,) in zip(used, loaded):
+                for first, records in self._chunk_records(bounds[number], bounds[number + 1]):
+                    yield self._chunk(first, stored, records + shifts[number])
+
+    def _chunk_records(self, start: int, stop: int) -> Iterator[tuple[int, Ints]]:
+        """Yield some documents in chunks: the number of the first, and the record of each."""
+        for numbers in chunks(range(start, stop)):
+            yield numbers.start, self.records(np.arange(numbers.start, numbers.stop))
 
     def _chunk(self, first: int, stored: TokenCounts, stored_rows: Ints) -> DocumentChunk:
         counts = stored.counts.take(stored_rows).astype(np.int64)

@@ -10,10 +10,11 @@ from tfbridge.text.packing import best_fit as fitting
 from tfbridge.text.packing import walking
 from tfbridge.text.token_features import IGNORED_LABEL
 
-for function in fitting.best_fit, fitting.group_by_row, walking.walk_rows:
-    helper(boundscheck=True, allocates=True)(function)
-for function in walking.locate, walking.segment_at:
-    helper(boundscheck=True, inline=True)(function)
+helper(boundscheck=True, allocates=True)(fitting.best_fit)
+helper(boundscheck=True, allocates=True)(fitting.group_by_row)
+helper(boundscheck=True, allocates=True)(walking.walk_rows)
+helper(boundscheck=True, inline=True)(walking.locate)
+helper(boundscheck=True, inline=True)(walking.segment_at)
 
 _LIST = "int64[::1]"
 _TABLE = "int64[:, ::1]"
