@@ -41,8 +41,9 @@ test-tensorflow: .venv/.dev $(JPEGTRAN)
 test-frameworks: .venv/.integration $(JPEGTRAN)
 	$(BIN)/python -c 'import timm; timm.create_model("resnet18.a1_in1k", pretrained=True)'
 	$(BIN)/python -c 'import sys, tokenizers; list(map(tokenizers.Tokenizer.from_pretrained, sys.argv[1:]))' \
-		openai-community/gpt2 distilbert/distilgpt2 FacebookAI/roberta-base
+		openai-community/gpt2 distilbert/distilgpt2 FacebookAI/roberta-base google-t5/t5-small
 	$(BIN)/python -c 'import transformers as t; t.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")'
+	$(BIN)/python -c 'import transformers as t; t.AutoTokenizer.from_pretrained("distilbert/distilgpt2")'
 	HF_HUB_OFFLINE=1 scripts/loopback-only $(BIN)/python -m pytest tests/integration $(ARGS)
 
 # Horovod brings the oldest stack that we support, so the core suite runs on it too.

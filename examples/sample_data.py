@@ -16,6 +16,7 @@ from typing import Any
 
 import drawn_episodes
 import drawn_shapes
+import made_up_text
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -41,6 +42,9 @@ def write_sample_data(directory: Path) -> None:
     write(directory / "messages-0", map(list_of_numbers, range(1, 5)))
     write_tfds_shapes(directory / "tensorflow_datasets" / "shapes" / "1.0.0", rng)
     drawn_episodes.write_datasets(directory / "tensorflow_datasets")
+    made_up_text.write_tokenizer(directory / "tokenizer.json")
+    made_up_text.write_documents(directory / "web-0", [rng.randint(5, 80) for _ in range(200)], rng)
+    made_up_text.write_documents(directory / "books-0", [2000] * 4, rng)
 
 
 def write(path: Path, records: Iterable[Record | bytes]) -> None:

@@ -30,6 +30,7 @@ STORED_AS = {
     "float8_e8m0fnu": "uint8",
 }
 
+_ALIGNMENT = 8  # NumPy copies an array that is not aligned, for each search in it.
 _CHUNK_ITEMS = 1 << 16  # Work on this many stays in the processor's cache.
 
 
@@ -47,6 +48,11 @@ ArrayFactory = Callable[[str, int, Iterable[Array]], ImmutableArray]
 def storage_dtype(dtype: str) -> str:
     """Return the NumPy dtype that stores values of `dtype`."""
     return STORED_AS.get(dtype, dtype)
+
+
+def aligned_size(num_bytes: int) -> int:
+    """Round an array's size up, so that one of any dtype can follow it in a buffer."""
+    return -(-num_bytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def chunks(items: Any) -> Iterator[Any]:

@@ -204,8 +204,8 @@ def hold_plan(
     dataset = open_packed(files, split, tokenizer, rank=rank, world_size=ranks)
     seconds = time.perf_counter() - started
     peak = peak_resident_mb() - peak_before
-    for array in dataset._pipeline.source.plan._arrays.values():
-        array.values.sum()  # Shared pages count once they are touched.
+    for array in dataset._pipeline.source.plan._arrays._arrays.values():
+        array.sum()  # Shared pages count once they are touched.
     yield None
     yield seconds, proportional_bytes() - before, peak
 

@@ -7,15 +7,16 @@ import sys
 
 import numpy as np
 import pytest
-from baselines import writers
+from baselines import grain_packers, writers
 from baselines.same_data import find_difference
 from baselines.workloads import DECODING_ALONE, WORKLOADS
-from generating import droid_index, robots, tables
+from generating import documents, droid_index, robots, tables
 from generating.photographs import write_photographs
 from generating.records import write_raw_tokens
 from measuring.processes import Child, in_new_process
+from packing import tokens_in
 from suite import files as many_files
-from suite import frames, raw_arrays
+from suite import frames, packing, raw_arrays
 from support import ROOT, encoded, picture, plain, run, without_packages
 
 from tfbridge import Frames, decode_example, read_records, write_records, write_windows
@@ -165,3 +166,19 @@ def test_the_vision_benchmark_gets_like_batches_from_its_peers(tmp_path):
     options = "--rounds 1 --seconds 0.1 --scale 0.05 --only segmentation detection instances video"
     printed = run(RUNNER, "vision", "--images", tmp_path, *options.split(), timeout=600).stdout
     assert printed.count("DataLoader, Pillow") == 4
+
+
+@pytest.mark.parametrize("source", [grain_packers.from_files, grain_packers.from_memory])
+@pytest.mark.parametrize("packer", grain_packers.PACKERS)
+def test_grain_packs_the_tokens_that_we_do(tmp_path, source, packer):
+    lengths = documents.draw_lengths(np.random.default_rng(0), 400)
+    files = documents.write_ids(tmp_path / "ids", lengths)
+    theirs = grain_packers.batches(source, packer, files, packing.LENGTH, packing.BATCH_SIZE)
+    ours = packing.open_packed(files, split=packer == "split")
+    assert sorted(tokens_in(theirs)) == sorted(tokens_in(ours))
+
+
+def test_the_packing_benchmark_runs():
+    options = "--rounds 1 --scale 0.002 --only text waste opening"
+    printed = run(RUNNER, "packing", *options.split(), timeout=600).stdout
+    assert [printed.count(part) for part in ("shuffled:", "padding", "ranks open")] == [2, 4, 6]

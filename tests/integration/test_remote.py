@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import s3fs
 from corpora import COMPRESSORS, DOCUMENTS, JSON_LINES, as_parquet, save_tokenizer
-from prepared import prepare
+from packing import numbered_documents, packed, prose, save_bpe, tokens_in, write_documents
+from prepared import node, prepare
 from robots import FRONT, WRIST, all_ids, columns, rlds, shards_of, stored_image
 from support import contents, ids, numbered, plain, run_code, shards, stored_ids, write
 from torch.utils.data import DataLoader
@@ -86,6 +87,29 @@ def test_a_selection_by_a_column_that_is_downloaded_once(tmp_path, proxy, upload
     assert downloaded(proxy) < 60_000
     assert plain(remote.select(mask)) == plain(local.select(mask))
     assert sorted(ids(remote.select(mask))) == list(range(1, 60, 3))
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_a_packed_tfds_dataset_is_streamed_once(tmp_path, proxy, upload, split):
+    recipe = tfbridge.Tokens(512, tokenizer=save_bpe(tmp_path / "tokenizer.json"), truncate=True)
+    records = [{"text": prose(50_000 if n == 5 else 2000, n)} for n in range(200)]
+    splits = {"train": [records[:90], records[90:]]}
+    local = prepare(tmp_path / "toy" / "1.0.0", {"text": node("Text", "text")}, splits)
+    size = sum(path.stat().st_size for path in local.glob("*.tfrecord*"))
+    options = {"transform": recipe, "shuffle": "stream", "shuffle_window": 64, "cache": None}
+    remote = TFDSDataset(f"{upload(tmp_path)}/toy/1.0.0", **options).packed(split)
+    downloaded(proxy)
+    assert plain(remote) == plain(TFDSDataset(local, **options).packed(split))
+    assert size <= downloaded(proxy, ".tfrecord") < 1.6 * size
+
+
+def test_a_shuffled_long_document_is_downloaded_in_parts(tmp_path, proxy, upload):
+    documents = numbered_documents([5, 200_000, 5])
+    (path,) = write_documents(tmp_path, documents)
+    remote = packed(upload(tmp_path), 4096, shuffle=True, batch_size=2, remainder="uneven")
+    downloaded(proxy)
+    assert sorted(tokens_in(remote)) == list(range(1, 200_011))
+    assert downloaded(proxy) < 2 * path.stat().st_size
 
 
 def test_naming_remote_files(tmp_path, upload):

@@ -43,6 +43,7 @@ def make_inputs(with_shards):
     for name in shards + ["shards/train-0"] * with_shards:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         write(name, image_records([image] * 256))
+    write("c4-train.0", [{"text": "Some words. " * 500}])
     rlds(Path("tensorflow_datasets/bridge_dataset/1.0.0"))
     Path("tables").mkdir()
     Path("tables/a.csv").write_text("name,size\n" + "thing,1\n" * 300)

@@ -45,7 +45,8 @@ class Mix(PlannedDataset):
     Args:
         datasets: `TFRecordShards`, `TFDSDataset`s or `Frames` that yield alike, without
             `batch_size`.
-        weights: each dataset's share of the records; they need not add up to 1.
+        weights: each dataset's share of the samples; they need not add up to 1. For shares of
+            tokens, give it `packed()` datasets.
         epoch_size: records in an epoch, over all ranks; by default as many as the datasets have.
         shuffle: True or "stream".
         batch_size, collate_fn, shuffle_window, seed, remainder, rank, world_size, group,

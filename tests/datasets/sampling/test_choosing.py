@@ -132,7 +132,7 @@ def test_a_sampling_has_an_epoch_and_a_count_of_skips_of_its_own(ten):
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_large_samplings_reach_workers_and_copies(ten, start, monkeypatch):
-    monkeypatch.setattr(shared_array, "_MAX_PRIVATE", 0)
+    monkeypatch.setattr(shared_array, "MAX_PRIVATE", 0)
     sampled = shards(ten, batch_size=2).select([9, 1, 1, 4, 5]).weighted([1, 2, 3, 4, 5], 15)
     sampled = sampled.bucketed([5, 1, 1, 3, 2])
     expected = ids(sampled)

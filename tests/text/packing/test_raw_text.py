@@ -21,10 +21,11 @@ from packing import (
     split_rows,
     write_documents,
 )
+from prepared import node, prepare, tensor
 from support import BACKENDS, fork_code, plain, saved_as_people_do, write_unchecked
 from torch.utils.data import DataLoader
 
-from tfbridge import FeatureError, TFRecordShards, Tokens, write_windows
+from tfbridge import FeatureError, TFDSDataset, TFRecordShards, Tokens, write_windows
 from tfbridge.errors import ArgumentError
 from tfbridge.text.packing import segments
 
@@ -235,7 +236,7 @@ def test_forked_workers_do_not_wait_for_the_parents_threads(tmp_path, tokenizer)
 
 @pytest.mark.slow
 def test_spawned_workers_need_no_tokenizer_file(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("tfbridge.host.shared_array._MAX_PRIVATE", 0)
+    monkeypatch.setattr("tfbridge.host.shared_array.MAX_PRIVATE", 0)
     dataset = packed(
         write_documents(tmp_path / "texts", TEXTS), 500, recipe={"tokenizer": tokenizer}
     )
@@ -243,3 +244,23 @@ def test_spawned_workers_need_no_tokenizer_file(tmp_path, tokenizer, monkeypatch
     Path(tokenizer).unlink()
     loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")
     assert plain(list(loader)) == expected
+
+
+@pytest.mark.parametrize("shuffle", [False, "stream"])
+def test_a_split_of_a_tfds_dataset(tmp_path, tokenizer, shuffle):
+    records = [{"text": text, "label": 1} for text in TEXTS]
+    features = {"text": node("Text", "text"), "label": tensor("int64")}
+    directory = prepare(
+        tmp_path / "toy" / "1.0.0",
+        features,
+        {"train": [records[:4], records[4:]]},
+        supervisedKeys={"input": "text", "output": "label"},
+    )
+    recipe = Tokens(700, tokenizer=tokenizer)
+    split = "train[2:8]+train[:1]"
+    dataset = TFDSDataset(directory, split=split, shuffle=shuffle, transform=recipe).packed()
+    expected = split_rows(own_ids(tokenizer, TEXTS[2:8] + TEXTS[:1]), 700)
+    assert in_any_order(dataset) == in_any_order(expected)
+    assert dataset.info.name == "toy"
+    with pytest.raises(ArgumentError, match="packed rows have no"):
+        dataset.read_single_image()

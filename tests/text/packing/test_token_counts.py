@@ -1,12 +1,13 @@
 """Token counts are made once, kept as sidecars, and never trusted against the tokens."""
 
-import contextlib
 import json
+import pickle
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from packing import own_ids, packed, prose, save_bpe, split_rows, tokens_in, write_documents
 from support import contents, fork_code, plain
@@ -14,7 +15,7 @@ from support import contents, fork_code, plain
 from tfbridge import FeatureError, build_indexes
 from tfbridge.host import shared_array
 from tfbridge.sidecars import index_cache
-from tfbridge.text.packing import count_store, parts
+from tfbridge.text.packing import count_store
 from tfbridge.text.packing.counting import TokenCounter
 from tfbridge.text.tokenizing import DocumentTokenizer
 
@@ -133,20 +134,23 @@ def test_counting_ahead_takes_the_recipes_other_arguments(tmp_path, tokenizer, c
 
 
 def test_the_bar_shows_the_records_counted_here_or_before(paths, tokenizer, monkeypatch):
-    class Bar(contextlib.nullcontext):
-        def __init__(self, desc, total, **_):
-            super().__init__()
-            self.shown = [desc, total, 0]
+    class Bar:
+        def __init__(self, desc, total, initial, **_):
+            self.shown = [desc, total, initial]
             bars.append(self.shown)
 
         def update(self, count):
             self.shown[-1] += count
 
+        def close(self):
+            self.shown.append("closed")
+
     bars = []
     monkeypatch.setattr(count_store, "tqdm", Bar)
     rows(paths[:2], tokenizer)
     rows(paths, tokenizer)
-    assert bars == [["Counting tokens", 6, 6], ["Counting tokens", 12, 12]]
+    rows(paths, tokenizer)
+    assert bars == [["Counting tokens", 6, 6, "closed"], ["Counting tokens", 12, 12, "closed"]]
 
 
 RANK = """
@@ -157,7 +161,7 @@ RANK = """
     from tfbridge.text.packing import count_store, parts
 
     texts, tokenizer, log, split = sys.argv[1:]
-    shared_array._MAX_PRIVATE = 0
+    shared_array.MAX_PRIVATE = 0
 
     def wait_for_both(event):
         deadline = time.monotonic() + 60
@@ -203,16 +207,11 @@ def test_ranks_share_the_counting_and_one_plan(tmp_path, paths, tokenizer, split
     assert [event for event, _ in events].count("plan") == 1
 
 
-def test_a_plan_that_failed_halfway_is_not_taken_over(paths, tokenizer, monkeypatch):
-    monkeypatch.setattr(shared_array, "_MAX_PRIVATE", 0)
-    real = parts.plan_split_rows
-
-    def interrupted(*arguments):
-        yield next(real(*arguments))
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as keeps_the_memory:
-        patch.setattr(parts, "plan_split_rows", interrupted)
-        rows(paths, tokenizer)
-    assert rows(paths, tokenizer) == expected(tokenizer)
-    del keeps_the_memory
+def test_a_large_plan_takes_few_descriptors_and_pickles_whole(paths, tokenizer, monkeypatch):
+    monkeypatch.setattr(shared_array, "MAX_PRIVATE", 0)
+    before = psutil.Process().num_fds()
+    dataset = packed(paths, 100, recipe={"tokenizer": tokenizer})
+    assert psutil.Process().num_fds() - before <= 6
+    pickled = pickle.dumps(dataset)
+    del dataset
+    assert plain(list(pickle.loads(pickled))) == expected(tokenizer)

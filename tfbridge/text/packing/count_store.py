@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -53,7 +54,7 @@ class CountStore(SidecarStore[TokenCounts, Summary]):
 
     def count(self) -> list[Summary]:
         """Return the summary of each whole shard. Those without counts are scanned first."""
-        with self._progress.bar:
+        with contextlib.closing(self._progress):
             summaries = self.summaries(self._catalog.shards)
         return [summaries[shard] for shard in self._catalog.shards]
 
@@ -65,23 +66,35 @@ class _Progress:
         self._left = {
             shard: part.num_records for shard, part in zip(catalog.shards, catalog.stretches)
         }
+        self._total = sum(self._left.values())
         self._lock = threading.Lock()
-        total = sum(self._left.values())
-        self.bar = tqdm(
-            desc="Counting tokens",
-            total=total,
-            unit=" records",
-            unit_scale=True,
-            leave=False,
-            disable=None,
-            delay=2,
-        )
+        self._bar: tqdm | None = None
+
+    def show(self) -> None:
+        """Start the bar, unless that is done. It appears only on a terminal."""
+        with self._lock:
+            if self._bar is None:
+                self._bar = tqdm(
+                    desc="Counting tokens",
+                    total=self._total,
+                    initial=self._total - sum(self._left.values()),
+                    unit=" records",
+                    unit_scale=True,
+                    leave=False,
+                    disable=None,
+                    delay=2,
+                )
 
     def advance(self, shard: Shard, num_records: int) -> None:
         with self._lock:
             left = self._left.get(shard, 0)
             self._left[shard] = max(left - num_records, 0)
-            self.bar.update(min(num_records, left))
+            if self._bar is not None:
+                self._bar.update(min(num_records, left))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
 
 class _CountCodec:
@@ -124,6 +137,7 @@ class _CountCodec:
             self._progress.advance(shard, len(payloads.starts))
             return counts
 
+        self._progress.show()
         if_damaged = _DAMAGED_RECORD if is_damaged else None
         return TokenCounts.joined(self._scanner.scan(shard, count, if_damaged))
 

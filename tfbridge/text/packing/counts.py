@@ -1,4 +1,4 @@
-"""The token counts of a shard's records, and their file format (see docs/language-models.md)."""
+"""The token counts of a shard's records, and their file format (see docs/packing.md)."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng import zlib_ng
 
-from tfbridge.arrays import Array, Ints, run_bounds
+from tfbridge.arrays import Array, Ints, aligned_size, run_bounds
 from tfbridge.records.format.checksums import CHECKSUM_BYTES, with_checksum, without_checksum
 
 # In place of a record's count.
@@ -26,7 +26,6 @@ _VERSION = 1
 _PREAMBLE = struct.Struct("<8sI16s16sQ16sQ7Q")
 PREAMBLE_BYTES = _PREAMBLE.size + CHECKSUM_BYTES
 _DTYPES = ("<i4", "<i8", "<u4", "<i8", "<u4", "<u4", "<u4")  # Of the fields of `TokenCounts`.
-_ALIGNMENT = 8  # Of each array in the file. NumPy copies one that is not aligned for each search.
 _NONE = np.empty(0, np.int64)
 
 
@@ -129,14 +128,10 @@ def deserialize(fingerprint: bytes, name: bytes, data: bytes) -> TokenCounts | N
     offset = 0
     for length, dtype in zip(_PREAMBLE.unpack_from(data)[-len(_DTYPES) :], _DTYPES):
         arrays.append(np.frombuffer(body, dtype, length, offset))
-        offset += _aligned(arrays[-1].nbytes)
+        offset += aligned_size(arrays[-1].nbytes)
     return TokenCounts(*arrays)
 
 
 def _stored_arrays(counts: TokenCounts) -> list[bytes]:
     parts = [array.astype(dtype).tobytes() for array, dtype in zip(counts, _DTYPES)]
-    return [part.ljust(_aligned(len(part)), b"\0") for part in parts]
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return [part.ljust(aligned_size(len(part)), b"\0") for part in parts]

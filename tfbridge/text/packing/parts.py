@@ -12,7 +12,7 @@ import numpy as np
 from tfbridge.arrays import Array, Ints
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import ArgumentError
-from tfbridge.host.shared_array import build_arrays_once
+from tfbridge.host.built_once import BuiltOnce
 from tfbridge.pipeline.definition import Pipeline
 from tfbridge.pipeline.protocols import SourceInfo
 from tfbridge.pipeline.record_source import RecordSource
@@ -109,9 +109,9 @@ def _plan_rows(
 
     dtypes = SPLIT_DTYPES if packing.split else whole_dtypes(documents.size, seq_length)
     size = max(documents.size, documents.catalog.num_bytes // _BYTES_PER_ITEM)
-    arrays = build_arrays_once(name, size, {**dtypes, "damaged": np.int64}, build)
+    arrays = BuiltOnce(name, size, {**dtypes, "damaged": np.int64}, build)
     plan = SplitRows(seq_length, arrays) if packing.split else WholeRows(arrays)
-    return plan, arrays["damaged"].values
+    return plan, arrays["damaged"]
 
 
 def _backend_for(backend: Backend, size: int) -> Backend:

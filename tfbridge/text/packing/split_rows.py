@@ -5,13 +5,14 @@ With documents of 3, 6 and 2 tokens, rows of 4 are: (a0 a1 a2 b0) (b1 b2 b3 b4) 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tfbridge.arrays import Array, ImmutableArray, Ints, run_bounds, run_items
+from tfbridge.arrays import Array, Ints, run_bounds, run_items
 from tfbridge.backends.selection import Backend
+from tfbridge.host.built_once import BuiltOnce
 from tfbridge.text.packing.counts import RECORD_SHIFT, TokenCounts, count_blocks
 from tfbridge.text.packing.documents import DocumentChunk, Documents
 from tfbridge.text.packing.fragments import PACKING_KERNELS, Fragments, LongValues, Spans
@@ -44,13 +45,13 @@ class SplitRows:
     def __init__(
         self,
         seq_length: int,
-        arrays: Mapping[str, ImmutableArray],
+        arrays: BuiltOnce,
         walk: Callable[..., tuple[Ints, Ints]] = walk_rows,
     ) -> None:
         self._seq_length = seq_length
         self._arrays = arrays
         self._walk = walk
-        self.num_rows = -(-int(arrays["group_bounds"].values[-1]) // seq_length)
+        self.num_rows = -(-int(arrays["group_bounds"][-1]) // seq_length)
 
     def on(self, backend: Backend) -> SplitRows:
         return SplitRows(self._seq_length, self._arrays, backend.load(PACKING_KERNELS).walk_rows)
@@ -59,30 +60,30 @@ class SplitRows:
         fragments, spans = self._walk(
             np.ascontiguousarray(rows),
             self._seq_length,
-            self._arrays["counts"].values,
-            self._arrays["group_bounds"].values,
-            self._arrays["cut_rows"].values,
-            self._arrays["cut_segments"].values.reshape(-1, 4),
+            self._arrays["counts"],
+            self._arrays["group_bounds"],
+            self._arrays["cut_rows"],
+            self._arrays["cut_segments"].reshape(-1, 4),
         )
         return Fragments(*fragments), Spans(*spans)
 
     def find_sliced(self, spans: Spans) -> tuple[Ints, LongValues] | None:
-        long_documents = self._arrays["long_documents"].values
+        long_documents = self._arrays["long_documents"]
         if not len(long_documents):
             return None
         partial = np.flatnonzero(spans.is_partial)
         indexes, entries = _find(long_documents, spans.documents[partial])
         if not len(indexes):
             return None
-        starts, sizes, firsts = self._arrays["long_values"].values.reshape(-1, 3)[entries].T
-        return partial[indexes], LongValues(starts, sizes, firsts, self._arrays["checksums"].values)
+        starts, sizes, firsts = self._arrays["long_values"].reshape(-1, 3)[entries].T
+        return partial[indexes], LongValues(starts, sizes, firsts, self._arrays["checksums"])
 
     def first_rows(self, documents: Ints) -> Ints:
         groups, places = np.divmod(documents, GROUP)
-        counts = self._arrays["counts"].values.reshape(-1, GROUP)[groups]
+        counts = self._arrays["counts"].reshape(-1, GROUP)[groups]
         is_earlier = np.arange(GROUP) < places[:, None]
         earlier_tokens = (counts * is_earlier).sum(axis=1, dtype=np.int64)
-        first_tokens = self._arrays["group_bounds"].values[groups] + earlier_tokens
+        first_tokens = self._arrays["group_bounds"][groups] + earlier_tokens
         rows: Ints = -(-first_tokens // self._seq_length)
         return rows
 

@@ -6,7 +6,7 @@ that little room is wasted, and few enough that a streaming shuffle can read it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ from numpy.typing import DTypeLike
 
 from tfbridge.arrays import (
     Array,
-    ImmutableArray,
     Ints,
     index_dtype_for,
     run_bounds,
@@ -22,6 +21,7 @@ from tfbridge.arrays import (
     run_items,
 )
 from tfbridge.backends.selection import Backend
+from tfbridge.host.built_once import BuiltOnce
 from tfbridge.text.packing.documents import DocumentChunk, Documents
 from tfbridge.text.packing.fragments import Fragments, Spans
 from tfbridge.text.packing.walking import TO_THE_END
@@ -56,17 +56,17 @@ def whole_dtypes(num_documents: int, seq_length: int) -> dict[str, DTypeLike]:
 class WholeRows:
     """The `RowPlan` whose `arrays` come from `plan_whole_rows`."""
 
-    def __init__(self, arrays: Mapping[str, ImmutableArray]) -> None:
+    def __init__(self, arrays: BuiltOnce) -> None:
         self._arrays = arrays
-        self.num_rows = len(arrays["row_bounds"].values) - 1
+        self.num_rows = len(arrays["row_bounds"]) - 1
 
     def on(self, backend: Backend) -> WholeRows:
         return self
 
     def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
         slots, sizes = self._slots(rows, rows + 1)
-        documents = self._arrays["documents"].values[slots].astype(np.int64)
-        lengths = self._arrays["lengths"].values[slots].astype(np.int64)
+        documents = self._arrays["documents"][slots].astype(np.int64)
+        lengths = self._arrays["lengths"][slots].astype(np.int64)
         # In stored order, each compressed shard is needed only once.
         unique, firsts, span_indexes = np.unique(documents, return_index=True, return_inverse=True)
         counts = lengths[firsts]
@@ -79,21 +79,21 @@ class WholeRows:
         return None
 
     def first_rows(self, documents: Ints) -> Ints:
-        block_bounds = self._arrays["block_bounds"].values
-        first_slots = self._arrays["row_bounds"].values[block_bounds[:-1]]
-        first_documents = self._arrays["documents"].values[first_slots]
+        block_bounds = self._arrays["block_bounds"]
+        first_slots = self._arrays["row_bounds"][block_bounds[:-1]]
+        first_documents = self._arrays["documents"][first_slots]
         rows: Ints = block_bounds[np.searchsorted(first_documents, documents)]
         return rows
 
     def documents_around(self, rows: Ints) -> Ints:
-        block_bounds = self._arrays["block_bounds"].values
+        block_bounds = self._arrays["block_bounds"]
         blocks = np.unique(run_index(block_bounds, rows))
         slots, _ = self._slots(block_bounds[blocks], block_bounds[blocks + 1])
-        return np.sort(self._arrays["documents"].values[slots].astype(np.int64))
+        return np.sort(self._arrays["documents"][slots].astype(np.int64))
 
     def _slots(self, first_rows: Ints, stop_rows: Ints) -> tuple[Ints, Ints]:
         """Return where the documents of some runs of rows are, and how many each run has."""
-        row_bounds = self._arrays["row_bounds"].values
+        row_bounds = self._arrays["row_bounds"]
         starts = row_bounds[first_rows].astype(np.int64)
         sizes = row_bounds[stop_rows] - starts
         return run_items(starts, sizes), sizes
