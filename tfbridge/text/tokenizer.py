@@ -42,11 +42,11 @@ def load_tokenizer(tokenizer_json: str, name: str) -> Tokenizer:
     """Load a tokenizer, and turn off any truncation or padding that it was saved with."""
     tokenizers = _import_tokenizers()
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+        loaded = tokenizers.Tokenizer.from_str(tokenizer_json)
+        tokenizer: Tokenizer = _disable_truncation_and_padding(loaded)
     except Exception as error:  # The library raises nothing more specific.
         raise _loading_error(name, error) from None
-    ready: Tokenizer = _disable_truncation_and_padding(tokenizer)
-    return ready
+    return tokenizer
 
 
 def find_start_ids(tokenizer: Tokenizer, name: str, bos_token: str | None) -> list[int]:

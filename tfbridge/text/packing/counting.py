@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Ints, Mask, run_sums
+from tfbridge.arrays import Ints, Mask, run_bounds, run_index
 from tfbridge.backends.protocols import Column
 from tfbridge.backends.python.reference import refuse_other_messages
 from tfbridge.errors import remap_error_rows
@@ -134,8 +134,10 @@ def _ids_say_all(tokens: Tokenized) -> Mask:
     if tokens.positions is not None:
         is_marked |= tokens.positions == 0
     # The first token always starts a document, and is never learned.
-    is_marked &= tokens.token_indices() > 0
-    has_no_marks: Mask = run_sums(is_marked, tokens.lengths) == 0
+    bounds = run_bounds(tokens.lengths)
+    is_marked[bounds[:-1][tokens.lengths > 0]] = False
+    has_no_marks = np.ones(len(tokens.lengths), bool)
+    has_no_marks[run_index(bounds, np.flatnonzero(is_marked))] = False
     return has_no_marks
 
 
