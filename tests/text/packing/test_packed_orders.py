@@ -1,7 +1,10 @@
 """Packed rows go through every order as records do."""
 
 import itertools
+import json
 import pickle
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -171,3 +174,11 @@ def test_workers_pickles_and_maps_give_the_same_batches(paths, split):
     assert plain(list(pickle.loads(pickle.dumps(make())))) == expected
     records = TFRecordShards(paths, transform=Tokens(16), shuffle=True, batch_size=5)
     assert list(records.map_batches(plain).packed(split)) == expected
+
+
+def test_the_bench_command_times_a_packed_dataset(cli, paths, monkeypatch):
+    module = SimpleNamespace(rows=packed(paths, 16, batch_size=4, backend="python"))
+    monkeypatch.setitem(sys.modules, "own_rows", module)
+    flags = "--seconds", 0.01, "--rounds", 1, "--workers", 0, "--threads", 1, "--json"
+    report = json.loads(cli("bench", "--dataset", "own_rows:rows", *flags))
+    assert (report["records"], report["backend"]) == (-(-len(TOKENS) // 16), "python")

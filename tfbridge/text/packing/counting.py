@@ -26,7 +26,7 @@ from tfbridge.text.tokenizing import DocumentTokenizer
 
 # A row reads all of a shorter value, together with its neighbours, which is quicker.
 _LONG_VALUE_BYTES = 32 << 10
-_MIN_CUT_TEXT_BYTES = CUT_BYTES * 3 // 2
+_MIN_CUT_TEXT_BYTES = 3 * CUT_BYTES
 
 
 class _CutRecord(NamedTuple):

@@ -34,26 +34,26 @@ class PackedDecoder:
     """A `Decoder[RowPayloads]`.
 
     Attributes:
-        unpacked: the decoder of the same recipe for whole records.
+        decoder: that of the same recipe for whole records.
         max_tokens: the length to which documents are truncated, if they are.
         count_files: says which files hold the token counts, for an error.
     """
 
-    unpacked: TokensDecoder
+    decoder: TokensDecoder
     max_tokens: int | None
     count_files: str
 
     @property
     def output(self) -> OutputSpec:
-        return token_output(_OUTPUTS, self.unpacked.options.seq_length)
+        return token_output(_OUTPUTS, self.decoder.options.seq_length)
 
     @property
     def job_limits(self) -> JobLimits:
-        return token_job_limits(self.unpacked.options, len(_OUTPUTS))
+        return token_job_limits(self.decoder.options, len(_OUTPUTS))
 
     def open(self, context: PassContext) -> MakeJob[RowPayloads]:
-        options = self.unpacked.options
-        parser = self.unpacked.parser
+        options = self.decoder.options
+        parser = self.decoder.parser
         parse_fields = parser.load()
         write_rows = parser.backend.load(PACKING_KERNELS).write_rows
         builder = BatchBuilder(self.output, context.memory)
@@ -84,13 +84,13 @@ class PackedDecoder:
 
     def _read_tokens(self, fields: Fields, read: RowPayloads) -> Tokenized:
         """Return the tokens of each span, or raise if they are not as many as were counted."""
-        parser = self.unpacked.parser
-        if self.unpacked.tokenizer is None:
-            tokens = read_stored_tokens(parser, fields, self.unpacked.options.labels_key)
+        parser = self.decoder.parser
+        if self.decoder.tokenizer is None:
+            tokens = read_stored_tokens(parser, fields, self.decoder.options.labels_key)
             tokens = tokens.without_padding()
         else:
             stored = self._narrow_text(read_stored_text(parser, fields), read)
-            tokens = tokenize(stored, self.unpacked.tokenizer, self.max_tokens)
+            tokens = tokenize(stored, self.decoder.tokenizer, self.max_tokens)
         lengths = tokens.lengths
         if self.max_tokens is not None:
             lengths = np.minimum(lengths, self.max_tokens)
@@ -117,7 +117,7 @@ class PackedDecoder:
     def _refuse_stale(self, is_stale: Mask) -> None:
         if is_stale.any():
             problem = (
-                f"feature {self.unpacked.options.key!r} now has another number of tokens than was "
+                f"feature {self.decoder.options.key!r} now has another number of tokens than was "
                 "counted, so the record or the tokenizers library has changed. To count again, "
                 f"delete {self.count_files}, and create the dataset again."
             )

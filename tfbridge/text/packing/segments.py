@@ -15,7 +15,7 @@ from tfbridge.text.tokenizing import BATCH_CHARACTERS, DocumentTokenizer, Piece
 
 # A shuffled row tokenizes about one segment more than it keeps. Each takes 12 bytes to store.
 SEGMENT_TOKENS = 192
-CUT_BYTES = 512  # A cut is tried after so many, as a text's tokens are not known beforehand.
+CUT_BYTES = 256  # A cut is tried after so many, as a text's tokens are not known beforehand.
 _SEGMENT_IDS = 1024
 _CUTS_AT_ONCE = BATCH_CHARACTERS // CUT_BYTES
 # Where tokenizers usually cut, best first: before a single space, and after a word.
