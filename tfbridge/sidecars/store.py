@@ -116,7 +116,7 @@ class SidecarStore(Generic[Sidecar, Summary]):
             if is_remote:  # Hosts have no lock in common, so each takes an order of its own.
                 random.SystemRandom().shuffle(groups)
             build = functools.partial(self._build, patience=patience, keep=self._codec.summarize)
-            found.update(_build_with_progress(build, groups, self.scan_options))
+            found.update(self._build_groups(build, groups))
         if error := self._files.write_error:
             warnings.warn(
                 f"cannot store indexes in {self.directories[0]} ({error}), so the "
@@ -160,6 +160,35 @@ class SidecarStore(Generic[Sidecar, Summary]):
 
         return find_under_any_fingerprint(shard, find)
 
+    def _build_groups(
+        self, build: Callable[[list[Shard]], dict[Shard, Result]], groups: list[list[Shard]]
+    ) -> dict[Shard, Result]:
+        """Call `build` for each group, on threads and with a progress bar."""
+        shards = [shard for group in groups for shard in group]
+        results: dict[Shard, Result] = {}
+        if not shards:
+            return results
+        # Opening has brought tiny files into the page cache, and threads would only trade the GIL.
+        are_cached = all(
+            shard.size <= _TINY_FILE_BYTES and not shard.path.is_remote for shard in shards
+        )
+        num_threads = 1 if are_cached else self.scan_options.num_shards
+        # With None, tqdm shows the bar only on a terminal.
+        is_hidden = None if self.scan_options.shows_progress else True
+        bar = tqdm(None, "Indexing", len(shards), leave=False, disable=is_hidden, delay=2)
+        with bar, ThreadPoolExecutor(num_threads, "tfbridge-index") as pool:
+            try:
+                for built in pool.map(build, groups):
+                    results.update(built)
+                    bar.update(len(built))
+            except BaseException:
+                self._cancel_scans()
+                raise
+        return results
+
+    def _cancel_scans(self) -> None:
+        """Make the running scans end early, after an error or Ctrl-C. Short ones need not."""
+
     def _build(
         self, group: list[Shard], patience: float, keep: Callable[[Shard, Sidecar], Result]
     ) -> dict[Shard, Result]:
@@ -188,28 +217,6 @@ class SidecarStore(Generic[Sidecar, Summary]):
             if not self._salvages:
                 raise
         return self._codec.scan(shard, is_damaged=True), DAMAGED
-
-
-def _build_with_progress(
-    build: Callable[[list[Shard]], dict[Shard, Result]],
-    groups: list[list[Shard]],
-    options: ScanOptions,
-) -> dict[Shard, Result]:
-    shards = [shard for group in groups for shard in group]
-    results: dict[Shard, Result] = {}
-    if not shards:
-        return results
-    # Opening has brought tiny files into the page cache, and threads would only trade the GIL.
-    are_cached = all(
-        shard.size <= _TINY_FILE_BYTES and not shard.path.is_remote for shard in shards
-    )
-    is_hidden = None if options.shows_progress else True  # None hides it except on a terminal.
-    bar = tqdm(None, "Indexing", len(shards), leave=False, disable=is_hidden, delay=2)
-    with bar, ThreadPoolExecutor(1 if are_cached else options.num_shards, "tfbridge-index") as pool:
-        for built in pool.map(build, groups):
-            results.update(built)
-            bar.update(len(built))
-    return results
 
 
 def _warn_of_large_download(shards: list[Shard]) -> None:

@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -151,6 +152,32 @@ def test_the_bar_shows_the_records_counted_here_or_before(paths, tokenizer, monk
     rows(paths, tokenizer)
     rows(paths, tokenizer)
     assert bars == [["Counting tokens", 6, 6, "closed"], ["Counting tokens", 12, 12, "closed"]]
+
+
+def test_an_error_does_not_wait_for_other_shards_to_be_counted(tmp_path, tokenizer, monkeypatch):
+    (bad,) = write_documents(tmp_path / "bad", [b"\xff"])
+    (large,) = write_documents(tmp_path / "large", ["ta " * 99] * 500)
+    monkeypatch.setattr(count_store, "BATCH_CHARACTERS", 1)  # A group for each record.
+    real_count, real_cancel = TokenCounter.count, count_store.CountStore._cancel_scans
+    has_begun, is_cancelled, groups = threading.Event(), threading.Event(), []
+
+    def count(counter, payloads):
+        if len(payloads.buffer) > 99:
+            groups.append(payloads)
+            has_begun.set()
+            assert is_cancelled.wait(60)
+        assert has_begun.wait(60)
+        return real_count(counter, payloads)
+
+    monkeypatch.setattr(TokenCounter, "count", count)
+    monkeypatch.setattr(
+        count_store.CountStore,
+        "_cancel_scans",
+        lambda store: (real_cancel(store), is_cancelled.set()),
+    )
+    with pytest.raises(FeatureError, match="expected UTF-8"):
+        rows([bad, large], tokenizer)
+    assert 0 < len(groups) <= 8
 
 
 RANK = """

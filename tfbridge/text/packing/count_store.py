@@ -8,6 +8,7 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import replace
 
 import numpy as np
@@ -51,12 +52,16 @@ class CountStore(SidecarStore[TokenCounts, Summary]):
         codec = _CountCodec(catalog, decoder, backend, expects_key, self._progress)
         super().__init__(codec, catalog.index.directories, catalog.salvages)
         self.tag = codec.tag
+        self._cancelled = codec.cancelled
 
     def count(self) -> list[Summary]:
         """Return the summary of each whole shard. Those without counts are scanned first."""
         with contextlib.closing(self._progress):
             summaries = self.summaries(self._catalog.shards)
         return [summaries[shard] for shard in self._catalog.shards]
+
+    def _cancel_scans(self) -> None:
+        self._cancelled.set()
 
 
 class _Progress:
@@ -114,6 +119,7 @@ class _CountCodec:
         self._key = options.key
         self._expects_key = expects_key
         self._progress = progress
+        self.cancelled = threading.Event()
         self._counter = TokenCounter(replace(decoder.parser, backend=backend), options, tokenizer)
         if tokenizer is None:
             self._scanner = ShardScanner(catalog, backend)
@@ -133,6 +139,8 @@ class _CountCodec:
             )
 
         def count(payloads: Payloads) -> TokenCounts:
+            if self.cancelled.is_set():
+                raise CancelledError
             counts = self._counter.count(payloads)
             self._progress.advance(shard, len(payloads.starts))
             return counts

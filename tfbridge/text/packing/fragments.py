@@ -73,7 +73,7 @@ class RowPlan(Protocol):
     @property
     def num_rows(self) -> int: ...
 
-    def on(self, backend: Backend) -> RowPlan:
+    def with_kernels(self, backend: Backend) -> RowPlan:
         """Return the same plan with this backend's kernels loaded, which is not for pickling."""
 
     def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:

@@ -64,7 +64,7 @@ class PackedSource:
 class _RowReader:
     def __init__(self, source: PackedSource, shuffle: bool | str, num_workers: int) -> None:
         self._source = source
-        self._plan = source.plan.on(source.records.backend)
+        self._plan = source.plan.with_kernels(source.records.backend)
         self._files = source.records.open(shuffle, num_workers)
         self._records: Reader[Payloads] = self._files
         if source.cache:

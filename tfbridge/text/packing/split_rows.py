@@ -53,7 +53,7 @@ class SplitRows:
         self._walk = walk
         self.num_rows = -(-int(arrays["group_bounds"][-1]) // seq_length)
 
-    def on(self, backend: Backend) -> SplitRows:
+    def with_kernels(self, backend: Backend) -> SplitRows:
         return SplitRows(self._seq_length, self._arrays, backend.load(PACKING_KERNELS).walk_rows)
 
     def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
@@ -127,19 +127,20 @@ def _plan_cuts(
     records = chunk.stored_rows[places]
     segments = _find_segments(chunk.stored, records, tokens, counts)
     first_tokens, stop_tokens, _, _ = segments.T
+    lengths = stop_tokens - first_tokens
 
     limit = max(MAX_SPAN_TOKENS, _MAX_SPAN_ROWS * seq_length)
-    too_long = np.flatnonzero(stop_tokens - first_tokens > limit)
+    too_long = np.flatnonzero(lengths > limit)
     if len(too_long):
         row = too_long[0]
         raise documents.error(
             chunk.first + int(places[row]),
             f"expected at most {limit} tokens that can only be decoded together, found "
-            f"{stop_tokens[row] - first_tokens[row]}. That is so for ids with labels, padding or "
-            "positions, for several texts in a record, and for text that the tokenizer cannot take "
-            "in pieces. Write it as shorter records, or leave it out with select().",
+            f"{lengths[row]}. That is so for ids with labels, padding or positions, for several "
+            "texts in a record, and for text that the tokenizer cannot take in pieces. Write it as "
+            "shorter records, or leave it out with select().",
         )
-    is_cut = (stop_tokens - first_tokens < counts) & (tokens > 0)
+    is_cut = (lengths < counts) & (tokens > 0)
     return {"cut_rows": rows[is_cut], "cut_segments": segments[is_cut]}
 
 

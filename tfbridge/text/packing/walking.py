@@ -9,7 +9,7 @@ import numpy as np
 
 from tfbridge.arrays import Array, Ints
 
-GROUP = 64  # Only every so many documents is the running total of tokens kept.
+GROUP = 64  # The documents in a group. The plan keeps the running total of tokens for each group.
 TO_THE_END = 2**32 - 1  # In place of the size of a value, in bytes.
 
 # The rows of the two tables that `walk_rows` returns. They are the fields of `Fragments`, and those

@@ -60,7 +60,7 @@ class WholeRows:
         self._arrays = arrays
         self.num_rows = len(arrays["row_bounds"]) - 1
 
-    def on(self, backend: Backend) -> WholeRows:
+    def with_kernels(self, backend: Backend) -> WholeRows:
         return self
 
     def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
