@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+from baselines.tokenizer import TOKENIZER, TOKENIZER_BATCH, load_batch_call
 from baselines.writers import convert_with_tensorflow
 from generating import tables
 from measuring.commands import clear_output, run_python, tfbridge_command
@@ -21,8 +22,6 @@ from measuring.rounds import Figures, interleaved, ratios, spread
 
 import tfbridge
 
-TOKENIZER = "openai-community/gpt2"
-TOKENIZER_BATCH = 1000
 TEXT_MB = 200
 LENGTH = 2048
 ROWS = 5_000_000
@@ -78,12 +77,8 @@ def show_shares(title: str, rates: Figures) -> None:
 
 def tokenizer_rate(path: str, takes_ids: bool) -> float:
     """Return tokens a second from the library's fastest batch call, on documents in memory."""
-    import tokenizers
 
-    model = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
-    if hasattr(model, "compile"):
-        model = model.compile()
-    encode = getattr(model, "encode_batch_fast", model.encode_batch)
+    encode = load_batch_call()
     with open(path, encoding="utf-8") as lines:
         documents = [json.loads(line)["text"] for line in lines]
     texts = [text for text in documents if text.strip()]
@@ -91,7 +86,7 @@ def tokenizer_rate(path: str, takes_ids: bool) -> float:
     count = len(texts)  # An end token for each.
     started = time.perf_counter()
     for first in range(0, len(texts), TOKENIZER_BATCH):
-        encodings = encode(texts[first : first + TOKENIZER_BATCH], add_special_tokens=False)
+        encodings = encode(texts[first : first + TOKENIZER_BATCH])
         if takes_ids:
             count += sum(len(encoding.ids) for encoding in encodings)
         else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from baselines.tokenizer import TOKENIZER, TOKENIZER_BATCH, load_batch_call
 from generating import documents
 from generating.records import write_tokens
 from measuring.batches import endless, records_per_second
@@ -25,12 +26,10 @@ from measuring.rounds import interleaved, ratios, spread
 
 import tfbridge
 
-TOKENIZER = "openai-community/gpt2"
 LENGTH = 2048
 BATCH_SIZE = 8
 DOCUMENTS = 200_000
 TEXT_CHARACTERS = 30_000_000
-TOKENIZER_BATCH = 1000
 PLANNED_RECORDS = 100_000_000
 RANKS = 2
 _WARM_UP_SECONDS = 0.3
@@ -141,17 +140,14 @@ def measure_ids(scratch: Path, count: int, rounds: int, seconds: float) -> None:
 def measure_text(name: str, files: list[str], rounds: int) -> None:
     import tokenizers
 
-    model = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
-    if hasattr(model, "compile"):  # tokenizers 1.0 and later.
-        model = model.compile()
-    encode = getattr(model, "encode_batch_fast", model.encode_batch)
+    encode = load_batch_call()
     texts = [record["text"][0].decode() for record in tfbridge.TFRecordShards(files)]
 
     def time_tokenizer() -> float:
         """Time the library's fastest batch call, on text in memory, without taking its ids."""
         started = time.perf_counter()
         for first in range(0, len(texts), TOKENIZER_BATCH):
-            encode(texts[first : first + TOKENIZER_BATCH], add_special_tokens=False)
+            encode(texts[first : first + TOKENIZER_BATCH])
         return time.perf_counter() - started
 
     def time_epoch(dataset: tfbridge.TFRecordShards) -> float:

@@ -42,16 +42,17 @@ class OrderOptions:
     def is_streamed(self) -> bool:
         return self.shuffle == "stream"
 
-    def window_for(self, num_samples: int, source: SourceInfo) -> int:
-        """Return the samples in a window of a streaming shuffle, or 0 for any other order.
+    def window_size(self, num_samples: int, num_bytes: int) -> int:
+        """Return the samples in a window of a streaming shuffle, or 0 for any other order."""
+        if not self.is_streamed:
+            return 0
+        return self.window or default_window(num_samples, num_bytes)
 
-        It warns where a global shuffle should have been a streaming one.
-        """
-        if self.is_streamed:
-            return self.window or default_window(num_samples, source.num_bytes)
-        if self.shuffle:
+    def window_for(self, num_samples: int, source: SourceInfo) -> int:
+        """Return `window_size`, and warn where a global shuffle should have been a stream."""
+        if self.shuffle and not self.is_streamed:
             warn_of_slow_shuffle(source, stacklevel=4)
-        return 0
+        return self.window_size(num_samples, source.num_bytes)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from typing import Any, NoReturn, TypeVar
 from tfbridge.datasets.base import pipeline_of
 from tfbridge.datasets.construction import load_kernels
 from tfbridge.datasets.options import OrderOptions
-from tfbridge.datasets.sampling.dataset import SelectableDataset, sampling_of, with_samples
+from tfbridge.datasets.sampling.dataset import SelectableDataset, sampling_of, with_new_source
 from tfbridge.errors import ArgumentError
 from tfbridge.plan.orders import Recorded, single_order
 from tfbridge.plan.sampling import Sampling
-from tfbridge.plan.stream import default_window
 from tfbridge.text.packing.parts import build_packed_parts
 
 Dataset = TypeVar("Dataset", bound=SelectableDataset)
@@ -48,16 +47,14 @@ def pack(dataset: Dataset, split: bool, ordering: OrderOptions) -> Dataset:
     if sampling.lengths:
         raise ArgumentError("packed rows all have one length, so drop bucketed()")
     pipeline = pipeline_of(dataset)
-    source, decoder, digest = build_packed_parts(pipeline, sampling.selection, split)
+    source, decoder, digest = build_packed_parts(pipeline, sampling, split)
     load_kernels(source, decoder)
     num_rows = source.plan.num_rows
-    window = 0
-    if ordering.is_streamed:
-        window = ordering.window or default_window(num_rows, source.info.num_bytes)
+    window = ordering.window_size(num_rows, source.info.num_bytes)
     order = single_order(
         num_rows, ordering.seed, ordering.shuffle, window, source.info.shard_bounds
     )
     pipeline = dataclasses.replace(
         pipeline, order=Recorded(order, {"packing": digest}), source=source, decoder=decoder
     )
-    return with_samples(dataset, pipeline, _NoColumns())
+    return with_new_source(dataset, pipeline, _NoColumns())

@@ -120,8 +120,8 @@ class TFRecordShards(
         shuffled, sharded, mixed and resumed as records are. See docs/language-models.md.
 
         Args:
-            split: cut the documents, in stored order, into rows with no padding. With False, each
-                record stays whole, and goes into the row that it fits best.
+            split: cut the documents, in stored order, into rows, and pad only the last. With
+                False, each record stays whole, and goes into the row that it fits best.
         """
         settings = self._plain_order.settings()
         ordering = OrderOptions(settings["shuffle"], settings["seed"], self._shuffle_window)

@@ -52,10 +52,8 @@ def encode_feature(value: object) -> bytes:
 
 def example_of_value(key: str, dtype: str, value: bytes | memoryview) -> bytes:
     """Return the Example of one feature, given one bytes value or a packed list of numbers."""
-    (kind,) = (number for number, name in wire.DTYPE_OF_LIST.items() if name == dtype)
-    feature = wire.delimited(kind, wire.delimited(LIST_ITEM, bytes(value)))
-    entry = wire.delimited(ENTRY_KEY, key.encode()) + wire.delimited(ENTRY_VALUE, feature)
-    return wire.delimited(FEATURES, wire.delimited(MAP_ENTRY, entry))
+    feature = wire.delimited(wire.LIST_OF_DTYPE[dtype], wire.delimited(LIST_ITEM, bytes(value)))
+    return wire.delimited(FEATURES, _encode_map({key: value}, lambda _key, _value: feature))
 
 
 def encode_sequence_example(

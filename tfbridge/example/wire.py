@@ -32,6 +32,7 @@ BYTES_LIST = 1
 FLOAT_LIST = 2
 INT64_LIST = 3
 DTYPE_OF_LIST = {BYTES_LIST: "bytes", FLOAT_LIST: "float32", INT64_LIST: "int64"}
+LIST_OF_DTYPE = {dtype: kind for kind, dtype in DTYPE_OF_LIST.items()}
 
 _UINT64_MASK = 2**64 - 1
 

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from tfbridge.host.cores import allowed_cores
+
+_Input = TypeVar("_Input")
+_Output = TypeVar("_Output")
 
 READ_AHEAD = 1 << 30  # By default, the most bytes that jobs may hold ahead of the consumer.
+_DEFAULT_MAX_THREADS = 8
 _MIN_JOBS_AHEAD = 2
 _TASKS_PER_THREAD = 2  # So that a thread that finishes a task finds another in the queue.
 _MIN_BUSY_SECONDS = 0.005  # A consumer that is back sooner needs batches more than it needs a core.
@@ -80,6 +88,21 @@ def run_ahead(
                 spare.rest()
             else:
                 spare.wake()
+
+
+def map_in_order(
+    work: Callable[[_Input], _Output],
+    items: Iterable[_Input],
+    max_threads: int = _DEFAULT_MAX_THREADS,
+    size: Callable[[_Input], int] = lambda _: 0,
+) -> Generator[_Output, None, None]:
+    """Yield `work(item)` for each item, in order, computed ahead on threads.
+
+    `size` estimates the bytes of memory that the work on an item takes.
+    """
+    take_only_result = operator.itemgetter(0)
+    jobs = (Job([functools.partial(work, item)], take_only_result, size(item)) for item in items)
+    return run_ahead(jobs, min(allowed_cores(), max_threads))
 
 
 class _SpareThread:

@@ -19,6 +19,7 @@ State = Mapping[str, Any]
 
 _VERSION = 1
 _DIGEST_KEYS = (*SAMPLING_KEYS, "packing")  # Only some states have them.
+_SOURCE_KEYS = "num_records", "frame_counts", "packing"  # They say what the samples are.
 _ADVICE = (
     "Its position means other records here. Build the dataset as it was, or start an epoch "
     "afresh with set_epoch instead of loading the state."
@@ -41,9 +42,7 @@ def read_state(pipeline: Pipeline, state: State, counter: str) -> tuple[int, int
     expected = _identity(pipeline)
     optional_keys = {"shuffle_window", *_DIGEST_KEYS}
     _require_format(state, {"epoch", counter, *expected} - optional_keys)
-    if any(
-        state.get(key) != expected.get(key) for key in ("num_records", "frame_counts", "packing")
-    ):
+    if any(state.get(key) != expected.get(key) for key in _SOURCE_KEYS):
         del expected["data"]  # That the data differs too would tell the user nothing more.
     elif state["data"] != expected["data"]:
         _refuse_other_weights(state, pipeline.source.info)

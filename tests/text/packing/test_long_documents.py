@@ -76,7 +76,7 @@ def test_a_long_record_keeps_its_labels(tmp_path, recipe, learned):
 
 
 def test_a_record_that_cannot_be_cut_has_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "MAX_SPAN_TOKENS", 50_000)
+    monkeypatch.setattr(planning, "MAX_PASSAGE_TOKENS", 50_000)
     paths = write_documents(tmp_path, [IDS, {"input_ids": IDS, "loss_mask": [0, 1] * 30_000}])
     dataset = TFRecordShards(paths, transform=Tokens(2048))
     with pytest.raises(FeatureError, match=r"record 1 .* at most 50000 tokens .* found 60000"):

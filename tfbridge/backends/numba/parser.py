@@ -24,11 +24,10 @@ from tfbridge.backends.protocols import Column, KeyGroup, ParseGroups, StepColum
 from tfbridge.backends.python import reference
 from tfbridge.backends.python.groups import prepare_with
 from tfbridge.example.specs import Spec, takes_empty_bytes
-from tfbridge.example.wire import DTYPE_OF_LIST
+from tfbridge.example.wire import LIST_OF_DTYPE
 from tfbridge.host.buffers import BufferPool
 from tfbridge.records.format.payloads import Payloads
 
-_KIND_OF_DTYPE = {dtype: kind for kind, dtype in DTYPE_OF_LIST.items()}
 _KEY_PADDING = bytes(8)  # It lets the kernel load the last key a word at a time.
 # A column is copied out of a buffer that is this many times as large. Otherwise a loop that keeps
 # every batch's labels would keep all its data.
@@ -60,7 +59,7 @@ def parse_lists(frames: Payloads, dtypes: Mapping[str, str]) -> dict[str, StepCo
     columns = {}
     for key, dtype in dtypes.items():
         succeeded, counts, lengths, ints, floats = parse_list(
-            buffer, starts, ends, _as_array(key.encode()), _KIND_OF_DTYPE[dtype]
+            buffer, starts, ends, _as_array(key.encode()), LIST_OF_DTYPE[dtype]
         )
         if not succeeded:
             return reference.parse_lists(frames, dtypes)
@@ -85,7 +84,7 @@ class _GroupParser:
         specs = [spec for group in groups for spec in group.values()]
         self._keys = _as_array(b"".join(keys) + _KEY_PADDING)
         self._table = key_table.build(self._keys, run_bounds(list(map(len, keys))))
-        self._kinds = np.array([_KIND_OF_DTYPE[spec.dtype] for spec in specs], np.int64)
+        self._kinds = np.array([LIST_OF_DTYPE[spec.dtype] for spec in specs], np.int64)
         self._nullable = np.array(list(map(takes_empty_bytes, specs)), np.bool_)
         self._all_keys = all_keys
         self._pools = _Pools() if reuses_memory else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfbridge.arrays import Bytes, Ints, run_bounds, run_sums
+from tfbridge.arrays import Bytes, Ints, run_items, run_sums
 
 # Indexing with an array pays for each byte. Slicing pays for each span, and for a copy of the whole
 # buffer. So slicing is quicker when the spans are long, and are a fair share of the buffer.
@@ -24,6 +24,5 @@ def concatenate_spans(data: Bytes, starts: Ints, sizes: Ints) -> Bytes:
         whole = data.tobytes()
         spans = zip(starts.tolist(), (starts + sizes).tolist())
         return np.frombuffer(bytearray().join([whole[start:end] for start, end in spans]), np.uint8)
-    bounds = run_bounds(sizes)
-    joined: Bytes = data[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], sizes)]
+    joined: Bytes = data[run_items(starts, sizes)]
     return joined

@@ -100,8 +100,8 @@ def sampling_of(dataset: SelectableDataset) -> Sampling:
     return dataset._sampling
 
 
-def with_samples(dataset: Self, pipeline: Pipeline, columns: Columns) -> Self:
-    """Return a copy of the dataset that has other stored samples, of which none is chosen yet."""
+def with_new_source(dataset: Self, pipeline: Pipeline, columns: Columns) -> Self:
+    """Return a copy of the dataset whose pipeline has other samples, and that has no sampling."""
     other = dataset._with_pipeline(pipeline)
     other._columns = columns
     other._plain_order = pipeline.order

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64 as u64
 
-from tfbridge.arrays import Ints, Mask, UInts, run_bounds
+from tfbridge.arrays import Ints, Mask, UInts, run_bounds, run_items
 from tfbridge.errors import InvalidSample, RowError
 from tfbridge.example.specs import Spec, VarLen
 from tfbridge.features.fields import Field, Leaf, Parsed, TensorSpec, row_of
@@ -74,7 +74,7 @@ class FramesLeaf(Leaf):
         spans = np.concatenate([steps.values.reshape(-1, 2), column.values.reshape(-1, 2)])
         list_starts = run_bounds(column.lengths)[:-1] + len(steps.lengths)
         starts = np.where(is_in_steps, run_bounds(step_counts)[:-1], list_starts)
-        places = np.arange(counts.sum()) + np.repeat(starts - run_bounds(counts)[:-1], counts)
+        places = run_items(starts, counts)
         return Field(spans[places], (counts,), parsed.data)
 
     def _require_one_in_each_step(self, value_counts: Ints, step_counts: Ints) -> None:

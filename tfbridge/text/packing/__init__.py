@@ -2,6 +2,7 @@
 
 A *document* is a record that is to be packed, and a *fragment* is the part of one that is in a row.
 A longer document has *segments*, each of which can be decoded without the others.
+A *passage* is what is decoded for a fragment: the segments that it overlaps, or its whole document.
 
     Counting a shard, once      counts, count_store, counting, segments
     Planning the rows           documents, split_rows, walking, whole_rows, best_fit

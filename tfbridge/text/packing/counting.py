@@ -9,7 +9,7 @@ import numpy as np
 from tfbridge.arrays import Ints, Mask, run_bounds, run_index
 from tfbridge.backends.protocols import Column
 from tfbridge.backends.python.reference import refuse_other_messages
-from tfbridge.errors import remap_error_rows
+from tfbridge.errors import RowError, remap_error_rows
 from tfbridge.example import decode, wire
 from tfbridge.example.specs import VarLen
 from tfbridge.features.fields import Field
@@ -63,7 +63,7 @@ class TokenCounter:
             payload = payloads.buffer.data[payloads.starts[row] : payloads.ends[row]]
             if options.key not in StoredKeys.of(payload).features:
                 counts[row] = MISSING
-        return _describe(payloads, counts, cut_records)
+        return _with_segments(payloads, counts, cut_records)
 
     def _count_text(
         self, payloads: Payloads, column: Column, tokenizer: DocumentTokenizer
@@ -83,8 +83,10 @@ class TokenCounter:
             row = int(rows[number])
             start = int(starts[number])
             end = int(ends[number])
-            with remap_error_rows(np.broadcast_to(row, end - start)):  # Whichever segment fails.
+            try:
                 segments = cut_text(tokenizer, pieces[number].text, end - start)
+            except RowError as failure:  # It has the number of a segment.
+                raise RowError(row, failure.error) from None
             lengths[number] = segments.token_ends[-1]
             cut_records.append(_CutRecord(row, (start, end), segments))
         return stored.sum_by_record(lengths, indices), cut_records
@@ -105,7 +107,7 @@ class TokenCounter:
         if self._options.labels_key in self._options.mark_keys:  # Each read then demands labels.
             may_cut[:] = False
         if may_cut.any():
-            may_cut[rows] &= _ids_say_all(tokens)
+            may_cut[rows] &= _needs_no_marks(tokens)
         cut_records = []
         for row in np.flatnonzero(may_cut).tolist():
             record = (int(starts[row]), int(ends[row]))
@@ -128,7 +130,7 @@ def _require_plain_positions(tokens: Tokenized) -> None:
     )
 
 
-def _ids_say_all(tokens: Tokenized) -> Mask:
+def _needs_no_marks(tokens: Tokenized) -> Mask:
     """Return whether each row is one document, all of which is learned, so it needs no marks."""
     is_marked = tokens.labels != tokens.ids
     if tokens.positions is not None:
@@ -149,7 +151,7 @@ def _find_packed_ids(data: memoryview, record: wire.Span, key: str) -> wire.Span
     return runs[0] if len(runs) == 1 else (0, 0)
 
 
-def _describe(payloads: Payloads, counts: Ints, cut_records: list[_CutRecord]) -> TokenCounts:
+def _with_segments(payloads: Payloads, counts: Ints, cut_records: list[_CutRecord]) -> TokenCounts:
     """Return the counts, with the segments of the records that have several."""
     cut_records = [record for record in cut_records if len(record.segments.token_ends) > 1]
     if not cut_records:

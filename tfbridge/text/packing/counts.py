@@ -92,17 +92,13 @@ def block_checksums(value: memoryview) -> list[int]:
 
 def summarize(counts: TokenCounts) -> Summary:
     """Return the summary of a shard's counts."""
-    parts = _stored_arrays(counts)
-    checksum = 0
-    for part in parts:
-        checksum = zlib_ng.crc32(part, checksum)
-    return Summary(len(counts.counts), hashlib.sha256(parts[0]).digest()[:16], checksum)
+    return _summarize_stored(len(counts.counts), _stored_arrays(counts))
 
 
 def serialize(fingerprint: bytes, name: bytes, counts: TokenCounts) -> bytes:
     """Return the file of counts that have a 16-byte `name`, in the shard of `fingerprint`."""
     parts = _stored_arrays(counts)
-    summary = summarize(counts)
+    summary = _summarize_stored(len(counts.counts), parts)
     preamble = _PREAMBLE.pack(_MAGIC, _VERSION, fingerprint, name, *summary, *map(len, counts))
     return b"".join([with_checksum(preamble), *parts])
 
@@ -130,6 +126,13 @@ def deserialize(fingerprint: bytes, name: bytes, data: bytes) -> TokenCounts | N
         arrays.append(np.frombuffer(body, dtype, length, offset))
         offset += aligned_size(arrays[-1].nbytes)
     return TokenCounts(*arrays)
+
+
+def _summarize_stored(num_records: int, parts: list[bytes]) -> Summary:
+    checksum = 0
+    for part in parts:
+        checksum = zlib_ng.crc32(part, checksum)
+    return Summary(num_records, hashlib.sha256(parts[0]).digest()[:16], checksum)
 
 
 def _stored_arrays(counts: TokenCounts) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""The decoder of packed rows: it decodes each span once, and copies the fragments into rows."""
+"""The decoder of packed rows: it decodes each passage once, and copies the fragments into rows."""
 
 from __future__ import annotations
 
@@ -64,12 +64,12 @@ class PackedDecoder:
             read = reader.read(indices)
             with read.naming_records(), advice_for_recipe(if_wrong_dtype=options.dtype_advice):
                 tokens = self._read_tokens(parse_fields(read.payloads), read)
-            span_starts = run_bounds(tokens.lengths)
+            passage_starts = run_bounds(tokens.lengths)
             write_rows(
                 tokens.ids,
                 tokens.labels,
                 _NO_POSITIONS if tokens.positions is None else tokens.positions,
-                span_starts[read.fragments.spans] + read.fragments.starts,
+                passage_starts[read.fragments.passages] + read.fragments.starts,
                 read.fragments.lengths,
                 read.fragments.rows,
                 options.pad_id,
@@ -83,7 +83,7 @@ class PackedDecoder:
         return make_job
 
     def _read_tokens(self, fields: Fields, read: RowPayloads) -> Tokenized:
-        """Return the tokens of each span, or raise if they are not as many as were counted."""
+        """Return the tokens of each passage, or raise if they are not as many as were counted."""
         parser = self.decoder.parser
         if self.decoder.tokenizer is None:
             tokens = read_stored_tokens(parser, fields, self.decoder.options.labels_key)
@@ -94,24 +94,24 @@ class PackedDecoder:
         lengths = tokens.lengths
         if self.max_tokens is not None:
             lengths = np.minimum(lengths, self.max_tokens)
-        self._refuse_stale(lengths != read.spans.lengths)
+        self._refuse_stale(lengths != read.passages.lengths)
         return tokens
 
     def _narrow_text(self, stored: StoredText, read: RowPayloads) -> StoredText:
-        """Return the text of the spans alone. A document with segments has just one value."""
-        is_partial = read.spans.is_partial
+        """Return the text of the passages alone. A document with segments has just one value."""
+        is_partial = read.passages.is_partial
         if not is_partial.any():
             return stored
         self._refuse_stale(is_partial & (stored.counts != 1))
-        spans = read.spans.rows(stored.rows)  # One for each value.
+        passages = read.passages.rows(stored.rows)  # One for each value.
         is_partial[read.sliced] = False  # Those have no other bytes.
         is_too_wide = is_partial[stored.rows]
         starts, ends = stored.spans.T
-        narrowed = np.stack([starts + spans.first_bytes, starts + spans.stop_bytes], axis=1)
+        narrowed = np.stack([starts + passages.first_bytes, starts + passages.stop_bytes], axis=1)
         return stored._replace(
             spans=np.where(is_too_wide[:, None], narrowed.clip(max=ends[:, None]), stored.spans),
-            is_first=spans.first_tokens == 0,
-            is_last=spans.stop_tokens == spans.counts,
+            is_first=passages.first_tokens == 0,
+            is_last=passages.stop_tokens == passages.counts,
         )
 
     def _refuse_stale(self, is_stale: Mask) -> None:

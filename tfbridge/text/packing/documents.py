@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +11,8 @@ import numpy as np
 
 from tfbridge.arrays import Ints, chunks, run_bounds, run_index
 from tfbridge.errors import FeatureError
-from tfbridge.host.prefetch import Job, run_ahead
-from tfbridge.plan.selection import Selection
+from tfbridge.host.prefetch import map_in_order
+from tfbridge.plan.sampling import Sampling
 from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.text.packing.counts import DAMAGED, MISSING, TokenCounts
@@ -38,32 +37,28 @@ class DocumentChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Documents:
-    """The records of a catalog that are to be packed, numbered in the order of the `selection`."""
+    """The records of a catalog that are to be packed. The `sampling` only selects and orders."""
 
     catalog: Catalog
-    selection: Selection | None
+    sampling: Sampling
     key: str
 
     @property
     def size(self) -> int:
-        return self.selection.size if self.selection else self.catalog.num_records
+        return self.sampling.num_samples
 
     @property
     def are_in_stored_order(self) -> bool:
-        return self.selection is None or self.selection.is_ascending
+        return not self.sampling.needs_random_access
 
     @property
     def shard_bounds(self) -> Ints:
         """The first document of each shard, and then the end. Out of order, all count as one."""
-        if self.selection is None:
-            return self.catalog.first_records
-        if self.selection.is_ascending:
-            return self.selection.count_before(self.catalog.first_records)
-        return np.array([0, self.size])
+        return self.sampling.draw_bounds(self.catalog.first_records)
 
     def records(self, documents: Ints) -> Ints:
         """Return the number of each document in the catalog."""
-        return self.selection.stored(documents) if self.selection else documents
+        return self.sampling.stored(documents)
 
     def describe(self, document: int) -> str:
         """Say where a document is stored."""
@@ -87,9 +82,9 @@ class Documents:
             return
         bounds = self.shard_bounds
         used = np.flatnonzero(np.diff(bounds)).tolist()
-        jobs = (Job([functools.partial(load, catalog.shards[number])], list) for number in used)
-        with contextlib.closing(run_ahead(jobs, num_threads=1)) as loaded:
-            for number, (stored,) in zip(used, loaded):
+        used_shards = [catalog.shards[number] for number in used]
+        with contextlib.closing(map_in_order(load, used_shards, max_threads=1)) as loaded:
+            for number, stored in zip(used, loaded):
                 for first, records in self._chunk_records(bounds[number], bounds[number + 1]):
                     yield self._chunk(first, stored, records + shifts[number])
 

@@ -12,7 +12,7 @@ from tfbridge.backends.selection import Backend, Kernels
 PACKING_KERNELS = Kernels("text.packing.kernels", "text.packing.reference")
 
 
-class Spans(NamedTuple):
+class Passages(NamedTuple):
     """Parts of documents that can be decoded by themselves: whole ones, or some of their segments.
 
     `counts` has all the tokens of each one's document. Bytes count from the start of its value.
@@ -35,9 +35,9 @@ class Spans(NamedTuple):
         """Whether each is less than its whole document."""
         return np.less(self.lengths, self.counts)
 
-    def rows(self, rows: Ints | Mask) -> Spans:
-        """Return only some of the spans."""
-        return Spans(*(array[rows] for array in self))
+    def rows(self, rows: Ints | Mask) -> Passages:
+        """Return only some of the passages."""
+        return Passages(*(array[rows] for array in self))
 
 
 class Fragments(NamedTuple):
@@ -45,12 +45,12 @@ class Fragments(NamedTuple):
 
     Attributes:
         rows: the index of each one's row, among those that were asked for.
-        spans: the index of the span that holds it.
-        starts, lengths: its first token in that span, and its number of tokens.
+        passages: the index of the passage that holds it.
+        starts, lengths: its first token in that passage, and its number of tokens.
     """
 
     rows: Ints
-    spans: Ints
+    passages: Ints
     starts: Ints
     lengths: Ints
 
@@ -76,11 +76,11 @@ class RowPlan(Protocol):
     def with_kernels(self, backend: Backend) -> RowPlan:
         """Return the same plan with this backend's kernels loaded, which is not for pickling."""
 
-    def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
+    def fragments(self, rows: Ints) -> tuple[Fragments, Passages]:
         """Return the fragments of these rows, and what must be decoded for them."""
 
-    def find_sliced(self, spans: Spans) -> tuple[Ints, LongValues] | None:
-        """Return the indexes of any spans that are read without the rest of their records."""
+    def find_sliced(self, passages: Passages) -> tuple[Ints, LongValues] | None:
+        """Return the indexes of any passages that are read without the rest of their records."""
 
     def first_rows(self, documents: Ints) -> Ints:
         """Return, for each document, the first row from which on no earlier one is needed."""

@@ -43,7 +43,7 @@ def walk_rows(
     cut_rows: Ints,
     cut_segments: Array,
 ) -> tuple[Ints, Ints]:
-    """Return the fragments of some split rows, and their spans."""
+    """Return the fragments of some split rows, and their passages."""
     return walking.walk_rows(rows, seq_length, counts, group_bounds, cut_rows, cut_segments)
 
 

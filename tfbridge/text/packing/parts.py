@@ -17,7 +17,7 @@ from tfbridge.pipeline.definition import Pipeline
 from tfbridge.pipeline.protocols import SourceInfo
 from tfbridge.pipeline.record_source import RecordSource
 from tfbridge.pipeline.wrappers.caching import remove_payload_cache
-from tfbridge.plan.selection import Selection
+from tfbridge.plan.sampling import Sampling
 from tfbridge.text.decoder import TokensDecoder
 from tfbridge.text.packing.count_store import CountStore
 from tfbridge.text.packing.counts import Summary
@@ -46,7 +46,7 @@ class _Packing(NamedTuple):
     truncates: bool
 
 
-def build_packed_parts(pipeline: Pipeline, selection: Selection | None, split: bool) -> PackedParts:
+def build_packed_parts(pipeline: Pipeline, sampling: Sampling, split: bool) -> PackedParts:
     """Plan the rows of a pipeline's records. Any token counts that are missing are made first."""
     records, decoder = remove_payload_cache(pipeline.source, pipeline.decoder)
     if isinstance(records, PackedSource):
@@ -61,10 +61,10 @@ def build_packed_parts(pipeline: Pipeline, selection: Selection | None, split: b
         warnings.warn(message, stacklevel=4)
     packing = _Packing(options.seq_length, split, options.truncate and not split)
     catalog = records.catalog
-    documents = Documents(catalog, selection, options.key)
+    documents = Documents(catalog, sampling, options.key)
 
     backend = _backend_for(records.backend, catalog.num_bytes)
-    store = CountStore(catalog, decoder, backend, expects_key=selection is None)
+    store = CountStore(catalog, decoder, backend, expects_key=sampling.selection is None)
     summaries = store.count()
     digest = _digest_rows(documents, summaries, packing)
     name = repr(("packed rows", digest, packing, store.tag, catalog.identity, summaries))
@@ -121,8 +121,9 @@ def _backend_for(backend: Backend, size: int) -> Backend:
 
 def _digest_rows(documents: Documents, summaries: list[Summary], packing: _Packing) -> str:
     """Return a hash of all that decides the rows. Saved states hold it, so never change it."""
-    selection = documents.selection.digest if documents.selection else ""
-    settings = f"{_PLAN_VERSION} {packing.seq_length} {int(packing.split)} {selection}"
+    selection = documents.sampling.selection
+    selection_digest = selection.digest if selection else ""
+    settings = f"{_PLAN_VERSION} {packing.seq_length} {int(packing.split)} {selection_digest}"
     digest = hashlib.sha256(settings.encode())
     for part, summary in zip(documents.catalog.stretches, summaries):
         if part.records:

@@ -48,9 +48,9 @@ class RowPrefetcher:
         self._tails: dict[int, _Tail] = {}  # By stream.
 
     def advise(self, samples: Ints) -> None:
-        _, spans = self._plan.fragments(samples)
-        documents = spans.documents
-        if found := self._plan.find_sliced(spans):  # Little of those records will be read.
+        _, passages = self._plan.fragments(samples)
+        documents = passages.documents
+        if found := self._plan.find_sliced(passages):  # Little of those records will be read.
             sliced, _ = found
             documents = np.delete(documents, sliced)
         self._records.advise(self._documents.records(documents))

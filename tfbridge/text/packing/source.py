@@ -1,4 +1,4 @@
-"""The source whose samples are packed rows. A row's payload is the spans of its documents."""
+"""The source whose samples are packed rows. A row's payload is the passages of its documents."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.sources.record_windows import PayloadSlices
 from tfbridge.text.packing.counts import BLOCK_BYTES, block_checksums, count_blocks
 from tfbridge.text.packing.documents import Documents
-from tfbridge.text.packing.fragments import Fragments, LongValues, RowPlan, Spans
+from tfbridge.text.packing.fragments import Fragments, LongValues, Passages, RowPlan
 from tfbridge.text.packing.prefetching import RowPrefetcher
 
 
@@ -31,14 +31,14 @@ class RowPayloads(NamedTuple):
 
     Attributes:
         fragments: the parts of documents that fill the rows.
-        spans: what must be decoded for those.
-        payloads: an Example for each span.
-        sliced: the indexes of those that hold only their span's bytes, and not the whole record.
-        naming_records: makes a `RowError` about a span into one about a row, that names the record.
+        passages: what must be decoded for those.
+        payloads: an Example for each passage.
+        sliced: the indexes of those that hold only their passage, and not the whole record.
+        naming_records: turns a passage's `RowError` into its row's, which names the record.
     """
 
     fragments: Fragments
-    spans: Spans
+    passages: Passages
     payloads: Payloads
     sliced: Ints
     naming_records: Callable[[], contextlib.AbstractContextManager[None]]
@@ -74,11 +74,11 @@ class _RowReader:
             self.prefetcher = RowPrefetcher(prefetcher, self._plan, source.documents)
 
     def read(self, indices: BatchIndices) -> RowPayloads:
-        fragments, spans = self._plan.fragments(indices.records)
-        naming_records = functools.partial(self._naming_records, fragments, spans)
+        fragments, passages = self._plan.fragments(indices.records)
+        naming_records = functools.partial(self._naming_records, fragments, passages)
         with naming_records():
-            payloads, sliced = self._read_spans(spans)
-        return RowPayloads(fragments, spans, payloads, sliced, naming_records)
+            payloads, sliced = self._read_passages(passages)
+        return RowPayloads(fragments, passages, payloads, sliced, naming_records)
 
     def sizes(self, samples: Ints) -> Ints:
         mean_size = self._source.info.num_bytes // self._plan.num_rows
@@ -90,16 +90,16 @@ class _RowReader:
     def close(self) -> None:
         self._files.close()
 
-    def _read_spans(self, spans: Spans) -> tuple[Payloads, Ints]:
-        """Return an Example for each span, and the indexes of those that are not whole records."""
-        records = self._source.documents.records(spans.documents)
-        found = self._plan.find_sliced(spans)
+    def _read_passages(self, passages: Passages) -> tuple[Payloads, Ints]:
+        """Return an Example for each passage, and the indexes of those that are sliced."""
+        records = self._source.documents.records(passages.documents)
+        found = self._plan.find_sliced(passages)
         if found is None:
             return self._records.read(BatchIndices.of(records)), np.empty(0, np.int64)
 
         sliced, values = found
         with remap_error_rows(sliced):
-            slices = self._read_slices(records[sliced], spans.rows(sliced), values)
+            slices = self._read_slices(records[sliced], passages.rows(sliced), values)
         examples: dict[int, bytes | memoryview] = dict(zip(sliced.tolist(), slices))
         whole = np.delete(np.arange(len(records)), sliced)
         if len(whole):
@@ -109,10 +109,10 @@ class _RowReader:
                 examples[index] = payloads.buffer.data[start:end]
         return Payloads.joined([examples[index] for index in range(len(records))]), sliced
 
-    def _read_slices(self, records: Ints, spans: Spans, values: LongValues) -> list[bytes]:
-        """Read and check the blocks that hold some spans. Return an Example of each span alone."""
-        stop_bytes = np.minimum(spans.stop_bytes, values.sizes)
-        first_blocks = spans.first_bytes // BLOCK_BYTES
+    def _read_slices(self, records: Ints, passages: Passages, values: LongValues) -> list[bytes]:
+        """Read and check the blocks that hold some passages. Return an Example of each."""
+        stop_bytes = np.minimum(passages.stop_bytes, values.sizes)
+        first_blocks = passages.first_bytes // BLOCK_BYTES
         stop_blocks = count_blocks(stop_bytes)
         starts = first_blocks * BLOCK_BYTES
         sizes = np.minimum(stop_blocks * BLOCK_BYTES, values.sizes) - starts
@@ -130,20 +130,22 @@ class _RowReader:
             PayloadSlices(records, values.starts + starts, sizes), check
         )
         key = self._source.documents.key
-        wanted = zip(blocks, (spans.first_bytes - starts).tolist(), (stop_bytes - starts).tolist())
+        wanted = zip(
+            blocks, (passages.first_bytes - starts).tolist(), (stop_bytes - starts).tolist()
+        )
         return [
             example_of_value(key, self._source.dtype, data[start:stop])
             for data, start, stop in wanted
         ]
 
     @contextlib.contextmanager
-    def _naming_records(self, fragments: Fragments, spans: Spans) -> Iterator[None]:
+    def _naming_records(self, fragments: Fragments, passages: Passages) -> Iterator[None]:
         try:
             yield
         except RowError as failure:
-            location = self._source.documents.describe(int(spans.documents[failure.row]))
+            location = self._source.documents.describe(int(passages.documents[failure.row]))
             error = failure.at(location)
             if isinstance(error, CorruptRecordError):
                 error.shared_record = location
-            first_fragment = (fragments.spans == failure.row).argmax()
+            first_fragment = (fragments.passages == failure.row).argmax()
             raise RowError(int(fragments.rows[first_fragment]), error) from None

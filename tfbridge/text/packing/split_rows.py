@@ -15,12 +15,12 @@ from tfbridge.backends.selection import Backend
 from tfbridge.host.built_once import BuiltOnce
 from tfbridge.text.packing.counts import RECORD_SHIFT, TokenCounts, count_blocks
 from tfbridge.text.packing.documents import DocumentChunk, Documents
-from tfbridge.text.packing.fragments import PACKING_KERNELS, Fragments, LongValues, Spans
+from tfbridge.text.packing.fragments import PACKING_KERNELS, Fragments, LongValues, Passages
 from tfbridge.text.packing.walking import GROUP, TO_THE_END, walk_rows
 
-# Each row of a span decodes all of it, so its cost is quadratic. This limit keeps that in bounds.
-MAX_SPAN_TOKENS = 1 << 18
-_MAX_SPAN_ROWS = 8  # Allowed in any case.
+# Each row of a passage decodes all of it, so its cost is quadratic. This limit bounds that.
+MAX_PASSAGE_TOKENS = 1 << 18
+_MAX_PASSAGE_ROWS = 8  # Allowed in any case.
 _TOKEN_MASK = (1 << RECORD_SHIFT) - 1
 
 SPLIT_DTYPES: dict[str, DTypeLike] = {
@@ -56,8 +56,8 @@ class SplitRows:
     def with_kernels(self, backend: Backend) -> SplitRows:
         return SplitRows(self._seq_length, self._arrays, backend.load(PACKING_KERNELS).walk_rows)
 
-    def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
-        fragments, spans = self._walk(
+    def fragments(self, rows: Ints) -> tuple[Fragments, Passages]:
+        fragments, passages = self._walk(
             np.ascontiguousarray(rows),
             self._seq_length,
             self._arrays["counts"],
@@ -65,14 +65,14 @@ class SplitRows:
             self._arrays["cut_rows"],
             self._arrays["cut_segments"].reshape(-1, 4),
         )
-        return Fragments(*fragments), Spans(*spans)
+        return Fragments(*fragments), Passages(*passages)
 
-    def find_sliced(self, spans: Spans) -> tuple[Ints, LongValues] | None:
+    def find_sliced(self, passages: Passages) -> tuple[Ints, LongValues] | None:
         long_documents = self._arrays["long_documents"]
         if not len(long_documents):
             return None
-        partial = np.flatnonzero(spans.is_partial)
-        indexes, entries = _find(long_documents, spans.documents[partial])
+        partial = np.flatnonzero(passages.is_partial)
+        indexes, entries = _find(long_documents, passages.documents[partial])
         if not len(indexes):
             return None
         starts, sizes, firsts = self._arrays["long_values"].reshape(-1, 3)[entries].T
@@ -88,8 +88,8 @@ class SplitRows:
         return rows
 
     def documents_around(self, rows: Ints) -> Ints:
-        _, spans = self.fragments(rows)
-        return spans.documents[np.diff(spans.documents, prepend=-1) > 0]
+        _, passages = self.fragments(rows)
+        return passages.documents[np.diff(passages.documents, prepend=-1) > 0]
 
 
 def plan_split_rows(
@@ -102,7 +102,7 @@ def plan_split_rows(
         bounds = run_bounds(chunk.counts) + num_tokens
         num_tokens = int(bounds[-1])
         yield {"counts": chunk.counts, "group_bounds": bounds[-chunk.first % GROUP : -1 : GROUP]}
-        if len(chunk.stored.segment_ends) or chunk.counts.max() > MAX_SPAN_TOKENS:
+        if len(chunk.stored.segment_ends) or chunk.counts.max() > MAX_PASSAGE_TOKENS:
             yield _plan_cuts(documents, chunk, bounds, seq_length)
         if len(chunk.stored.long_records):
             long_values = _plan_long_values(chunk, num_checksums)
@@ -129,7 +129,7 @@ def _plan_cuts(
     first_tokens, stop_tokens, _, _ = segments.T
     lengths = stop_tokens - first_tokens
 
-    limit = max(MAX_SPAN_TOKENS, _MAX_SPAN_ROWS * seq_length)
+    limit = max(MAX_PASSAGE_TOKENS, _MAX_PASSAGE_ROWS * seq_length)
     too_long = np.flatnonzero(lengths > limit)
     if len(too_long):
         row = too_long[0]

@@ -13,8 +13,8 @@ GROUP = 64  # The documents in a group. The plan keeps the running total of toke
 TO_THE_END = 2**32 - 1  # In place of the size of a value, in bytes.
 
 # The rows of the two tables that `walk_rows` returns. They are the fields of `Fragments`, and those
-# of `Spans`.
-ROW, SPAN, START, LENGTH = range(4)
+# of `Passages`.
+ROW, PASSAGE, START, LENGTH = range(4)
 DOCUMENT, COUNT, FIRST_TOKEN, STOP_TOKEN, FIRST_BYTE, STOP_BYTE = range(6)
 
 
@@ -26,7 +26,7 @@ def walk_rows(
     cut_rows: Ints,
     cut_segments: Array,
 ) -> tuple[Ints, Ints]:
-    """Return the fragments of some rows, and their spans. Neighbours share a span if they can."""
+    """Return the fragments of some rows, and their passages, which neighbours may share."""
     num_tokens = group_bounds[-1]
     row_starts = np.empty((len(rows), 2), np.int64)
     max_fragments = 0
@@ -36,10 +36,10 @@ def walk_rows(
         last_document, _ = locate(min((row + 1) * seq_length, num_tokens) - 1, counts, group_bounds)
         max_fragments += min(last_document - first_document + 1, seq_length)
     fragments = np.empty((LENGTH + 1, max_fragments), np.int64)
-    spans = np.empty((STOP_BYTE + 1, max_fragments), np.int64)
+    passages = np.empty((STOP_BYTE + 1, max_fragments), np.int64)
 
     fragment = 0
-    span = -1
+    passage = -1
     for index, row in enumerate(rows):
         document, start = row_starts[index]
         room = min(seq_length, num_tokens - row * seq_length)
@@ -49,29 +49,29 @@ def walk_rows(
             length = min(count - start, room)
             if length:
                 if not (start and follows_on):
-                    span += 1
+                    passage += 1
                     first_token, _, first_byte, _ = segment_at(
                         row, start, count, cut_rows, cut_segments
                     )
-                    spans[DOCUMENT, span] = document
-                    spans[COUNT, span] = count
-                    spans[FIRST_TOKEN, span] = first_token
-                    spans[FIRST_BYTE, span] = first_byte
+                    passages[DOCUMENT, passage] = document
+                    passages[COUNT, passage] = count
+                    passages[FIRST_TOKEN, passage] = first_token
+                    passages[FIRST_BYTE, passage] = first_byte
                 stop = start + length
                 _, stop_token, _, stop_byte = segment_at(
                     row + 1, stop, count, cut_rows, cut_segments
                 )
-                spans[STOP_TOKEN, span] = stop_token
-                spans[STOP_BYTE, span] = stop_byte
+                passages[STOP_TOKEN, passage] = stop_token
+                passages[STOP_BYTE, passage] = stop_byte
                 fragments[ROW, fragment] = index
-                fragments[SPAN, fragment] = span
-                fragments[START, fragment] = start - spans[FIRST_TOKEN, span]
+                fragments[PASSAGE, fragment] = passage
+                fragments[START, fragment] = start - passages[FIRST_TOKEN, passage]
                 fragments[LENGTH, fragment] = length
                 fragment += 1
                 room -= length
             document += 1
             start = 0
-    return fragments[:, :fragment].copy(), spans[:, : span + 1].copy()
+    return fragments[:, :fragment].copy(), passages[:, : passage + 1].copy()
 
 
 def locate(token: int, counts: Array, group_bounds: Ints) -> tuple[int, int]:

@@ -23,7 +23,7 @@ from tfbridge.arrays import (
 from tfbridge.backends.selection import Backend
 from tfbridge.host.built_once import BuiltOnce
 from tfbridge.text.packing.documents import DocumentChunk, Documents
-from tfbridge.text.packing.fragments import Fragments, Spans
+from tfbridge.text.packing.fragments import Fragments, Passages
 from tfbridge.text.packing.walking import TO_THE_END
 
 # A block ends with the document that gives it the tokens of so many rows, or so many documents.
@@ -63,19 +63,21 @@ class WholeRows:
     def with_kernels(self, backend: Backend) -> WholeRows:
         return self
 
-    def fragments(self, rows: Ints) -> tuple[Fragments, Spans]:
+    def fragments(self, rows: Ints) -> tuple[Fragments, Passages]:
         slots, sizes = self._slots(rows, rows + 1)
         documents = self._arrays["documents"][slots].astype(np.int64)
         lengths = self._arrays["lengths"][slots].astype(np.int64)
         # In stored order, each compressed shard is needed only once.
-        unique, firsts, span_indexes = np.unique(documents, return_index=True, return_inverse=True)
+        unique, firsts, passage_indexes = np.unique(
+            documents, return_index=True, return_inverse=True
+        )
         counts = lengths[firsts]
         zeros = np.zeros_like(counts)
-        spans = Spans(unique, counts, zeros, counts, zeros, np.full_like(counts, TO_THE_END))
+        passages = Passages(unique, counts, zeros, counts, zeros, np.full_like(counts, TO_THE_END))
         row_indexes = np.arange(len(rows)).repeat(sizes)
-        return Fragments(row_indexes, span_indexes, np.zeros_like(lengths), lengths), spans
+        return Fragments(row_indexes, passage_indexes, np.zeros_like(lengths), lengths), passages
 
-    def find_sliced(self, spans: Spans) -> None:
+    def find_sliced(self, passages: Passages) -> None:
         return None
 
     def first_rows(self, documents: Ints) -> Ints:
@@ -122,7 +124,13 @@ def plan_whole_rows(
         block_ends = np.cumsum(list(map(len, row_sizes))) + num_rows
         num_slots = row_ends[-1]
         num_rows = block_ends[-1]
-        yield {**_join(packed)._asdict(), "row_bounds": row_ends, "block_bounds": block_ends}
+        joined = _join(packed)
+        yield {
+            "documents": joined.documents,
+            "lengths": joined.lengths,
+            "row_bounds": row_ends,
+            "block_bounds": block_ends,
+        }
 
 
 def _fit_lengths(

@@ -14,10 +14,11 @@ import numpy as np
 from tfbridge.backends.protocols import OutColumn
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import InputError, RowError
+from tfbridge.host.prefetch import map_in_order
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.storage.staging import OutputSet
-from tfbridge.tools.common import map_in_order, progress
+from tfbridge.tools.common import progress
 from tfbridge.tools.convert.choices import Choices
 from tfbridge.tools.convert.columns import Batch
 from tfbridge.tools.convert.sharding import Sharding

@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from tfbridge.errors import ArgumentError, InputError, MissingDataError, require_int
+from tfbridge.host.prefetch import map_in_order
 from tfbridge.images.codecs.decode import IMAGE_INFLATION
 from tfbridge.images.reencoding.restart_markers import Candidates, Rewriter
 from tfbridge.images.reencoding.shrinking import ALREADY_SMALL, RESIZED, make_shrinker
@@ -22,7 +23,7 @@ from tfbridge.plan.permutation import Permutation
 from tfbridge.records.format.writer import ShardedWriter
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import ShardNames
-from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, map_in_order, progress
+from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, progress
 from tfbridge.tools.images.annotations import (
     Box,
     is_hidden,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.pipeline.recipe import RecipeContext, build_decoding
+from tfbridge.records.format.shard import Shard
 from tfbridge.records.sources.catalog import Catalog
 from tfbridge.storage.discovery import Path
 from tfbridge.text.decoder import TokensDecoder
 from tfbridge.text.packing.count_store import CountStore
+from tfbridge.text.packing.counts import TokenCounts
 from tfbridge.text.recipe import Tokens
 
 
@@ -23,5 +25,12 @@ def count_tokens(
     assert isinstance(decoder, TokensDecoder)
     store = CountStore(catalog, decoder, backend)
     store.count()
-    store.save(catalog.shards, store.load)  # Unlike `count`, it raises if it cannot store them.
-    return sum(int(store.load(shard).counts.clip(min=0).sum()) for shard in catalog.shards)
+    totals: dict[Shard, int] = {}
+
+    def load(shard: Shard) -> TokenCounts:
+        stored = store.load(shard)
+        totals[shard] = int(stored.counts.clip(min=0).sum())
+        return stored
+
+    store.save(catalog.shards, load)  # Unlike `count`, it raises if it cannot store them.
+    return sum(totals[shard] for shard in catalog.shards)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfbridge.errors import ArgumentError, InputError
+from tfbridge.host.prefetch import map_in_order
 from tfbridge.images.codecs.decode import IMAGE_INFLATION
 from tfbridge.images.reencoding.shrinking import make_shrinker
 from tfbridge.records.format.shard import Shard, shards_at
@@ -20,7 +21,7 @@ from tfbridge.storage.location import Location
 from tfbridge.storage.staging import OutputSet, output_set
 from tfbridge.tfds.copying import expand_tfds_directories, find_metadata_files, read_with_new_sizes
 from tfbridge.tools.blocks import frame_blocks
-from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, map_in_order, progress
+from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, progress
 from tfbridge.tools.optimize.record_changes import RecordEditor, ResizeEditor, RestartMarkerEditor
 
 _MAX_DAMAGED_LISTED = 100

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from tfbridge.arrays import Ints
 from tfbridge.errors import RowError
+from tfbridge.host.prefetch import map_in_order
 from tfbridge.text.tokenizing import (
     BATCH_CHARACTERS,
     BYTES_PER_CHARACTER,
     DocumentTokenizer,
     Piece,
 )
-from tfbridge.tools.common import map_in_order
 
 _CHARACTERS_PER_PIECE = 16  # Counted on top, so that a batch of short pieces is not too long.
 _MAX_THREADS = 64

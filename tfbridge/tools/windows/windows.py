@@ -15,13 +15,14 @@ from tfbridge.arrays import Array, part_sizes
 from tfbridge.backends.protocols import OutColumn
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import InputError, require_int
+from tfbridge.host.prefetch import map_in_order
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
 from tfbridge.storage.discovery import Path, Paths, locate_all
 from tfbridge.storage.staging import output_set
 from tfbridge.text.tokenizing import DocumentTokenizer
 from tfbridge.tools.blocks import Block, frames_block, write_blocks
-from tfbridge.tools.common import Report, map_in_order, progress
+from tfbridge.tools.common import Report, progress
 from tfbridge.tools.inputs.json_rows import JsonOptions
 from tfbridge.tools.windows.documents import Documents
 from tfbridge.tools.windows.formats import InputFinder
