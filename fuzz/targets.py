@@ -44,9 +44,9 @@ from tfbridge.images.imagenet import kernels as numba_pixels
 from tfbridge.images.imagenet.protocols import PixelFormat
 from tfbridge.images.imagenet.rendering import render_encoded
 from tfbridge.records.format import framing, index, salvage
+from tfbridge.records.format.encoding import frame_record
 from tfbridge.records.format.payloads import Payloads
 from tfbridge.records.format.shard import Shard
-from tfbridge.records.format.writer import frame_record
 from tfbridge.tfds import features, info, old_layout, splits
 from tfbridge.tfds.selection import Selection
 from tfbridge.tools.windows.pickles import read_pickle

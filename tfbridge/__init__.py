@@ -16,7 +16,7 @@ from tfbridge.example.encoded import EncodedImage, RawArray, SerializedTensor
 from tfbridge.example.specs import FeatureList, FixedLen, VarLen
 from tfbridge.limits import set_limits
 from tfbridge.records.format.reading import read_records
-from tfbridge.records.format.writer import RecordWriter, ShardedWriter
+from tfbridge.writing.writers import RecordWriter, ShardedWriter
 
 if TYPE_CHECKING:
     from tfbridge.batches.ragged import Ragged

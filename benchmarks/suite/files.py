@@ -14,7 +14,7 @@ from measuring.processes import in_new_process
 from measuring.rounds import interleaved, ratios, spread
 
 import tfbridge
-from tfbridge.records.format.writer import frame_record
+from tfbridge.records.format.encoding import frame_record
 
 FILES = 100_000
 RECORD_BYTES = 10_000

@@ -20,7 +20,7 @@ LAYERS = [
     ["features"],
     ["batches", "tfds"],
     ["pipeline"],  # The core ends here.
-    ["images", "text"],
+    ["images", "text", "writing"],
     ["datasets"],
     ["episodes"],
     ["tools"],

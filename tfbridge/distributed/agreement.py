@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import sys
 import threading
 import traceback
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from tfbridge.distributed import job_store
 from tfbridge.errors import ArgumentError
 from tfbridge.host import upstream
 
@@ -79,8 +79,7 @@ class Agreement:
     """One pass's comparison with the other ranks that call their dataset by the same `name`."""
 
     def __init__(self, name: str, claim: Claim) -> None:
-        restart_count = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        self._key = f"tfbridge/{restart_count}/{name}"  # torchrun's store outlives a restart.
+        self._key = job_store.job_key(name)
         self._expected = claim
         self._collectives_at_start: int | None = None
 
@@ -89,8 +88,7 @@ class Agreement:
 
         The first call compares the settings. The first call after a collective compares the epochs.
         """
-        # A group on MPI has no store, and on older torch using its placeholder crashes.
-        if not dist.is_initialized() or dist.get_backend() == dist.Backend.MPI:
+        if not job_store.has_store():
             return False
         num_collectives = upstream.num_collectives()
         if self._collectives_at_start is None:
@@ -119,24 +117,11 @@ class PeriodicCheck:
             self._check = None
 
 
-def _set_default(key: str, value: str) -> str:
-    """Store `value` under `key` unless another rank came first. Return the first rank's value.
-
-    The store's `compare_set` would do it in one call. But before torch 2.4 that allocates without
-    the GIL, which crashes at random beside other threads, and always on Python 3.12.
-    """
-    store = upstream.default_store()
-    if store.add(f"{key}/arrivals", 1) == 1:
-        store.set(key, value)
-        return value
-    return bytes(store.get(key)).decode()  # The first rank has set it, or is just doing so.
-
-
 def _compare_with_first_rank(key: str, values: Mapping[str, object]) -> None:
     """Store `values` under `key` if no rank has yet. Otherwise, raise unless they are the same."""
     rank = dist.get_rank()
     try:
-        stored = _set_default(key, json.dumps([rank, values]))
+        stored = job_store.set_default(key, json.dumps([rank, values]))
     except RuntimeError:  # The rank that kept the store has ended, so it reads nothing more.
         return
     first_rank, first_values = json.loads(stored)

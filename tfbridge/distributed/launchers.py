@@ -53,6 +53,14 @@ _OUTER_LAUNCHERS = (
     _Launcher.with_prefix("MV2_COMM_WORLD"),
     _SLURM,
 )
+_JOB_VARIABLES = (
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+    "MASTER_PORT",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PMIX_NAMESPACE",
+)
 
 
 def launched_rank() -> Rank | None:
@@ -63,6 +71,16 @@ def launched_rank() -> Rank | None:
         if rank := _read_rank(launcher.rank, launcher.size, _read_int(launcher.size)):
             return rank
     return None
+
+
+def job_name() -> str:
+    """Return a name that this job's ranks on this host share, and that other jobs do not have."""
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")  # That is also torchrun's default.
+    has_id = run_id != "none" or "SLURM_STEP_ID" in os.environ or "PMIX_NAMESPACE" in os.environ
+    values = [os.environ.get(name, "") for name in _JOB_VARIABLES]
+    if not has_id:  # The launcher is the ranks' parent, unless a script comes between.
+        values.append(str(os.getppid()))
+    return "/".join(values)
 
 
 def local_rank(job: Rank) -> Rank | None:

@@ -90,7 +90,7 @@ class Placement:
 
         It is None if there are none.
         """
-        job = _group_rank()
+        job = group_rank()
         if job is None:
             return None
         topology = self.resolve()
@@ -153,7 +153,7 @@ def cores_of_rank(world_size: int = 1) -> int:
     """
     if local := _local_rank_from_framework():
         return share_of_cores(local.world_size)
-    group = _group_rank()
+    group = group_rank()
     num_ranks = launchers.ranks_on_host(group)
     if num_ranks is None:
         num_ranks = _guess_ranks_on_host(group.world_size if group else world_size)
@@ -175,7 +175,7 @@ def _detect_rank() -> Rank:
     """Return this process's rank in the whole job."""
     xla.refuse_spmd()
     spawned = xla.spawned_rank()  # First, as a process group cannot tell threads apart either.
-    if group := _group_rank():
+    if group := group_rank():
         return group
     if horovod := _horovod():
         return Rank(horovod.rank(), horovod.size(), "Horovod")
@@ -196,7 +196,7 @@ def _detect_local_rank(job: Rank) -> Rank:
     )
 
 
-def _group_rank() -> Rank | None:
+def group_rank() -> Rank | None:
     """Return the rank in torch's default process group, if there is one."""
     if dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size(), "torch.distributed")

@@ -79,17 +79,33 @@ def flat_values(value: object) -> tuple[str | None, FlatValues]:
     return dtype, values
 
 
+def unspoiled_values(value: object) -> tuple[str | None, FlatValues]:
+    """Do as `flat_values`, but raise if float32 would spoil a value."""
+    dtype, values = _flatten(value)
+    if dtype == "float32" and not isinstance(values, list) and values.itemsize > _FLOAT32_BYTES:
+        narrowed = _to_float32(values)
+        require_unspoiled(values, narrowed)
+        values = narrowed
+    return dtype, values
+
+
+def tensor_to_numpy(value: Any) -> Any:
+    """Return a tensor of any device as an array, with small floats widened. Leave other values."""
+    if not hasattr(value, "detach"):  # This test needs no import of torch.
+        return value
+    tensor = value.detach().cpu()
+    if tensor.is_floating_point() and tensor.element_size() < _FLOAT32_BYTES:
+        tensor = tensor.float()  # NumPy lacks some of the small floats.
+    return tensor.numpy()
+
+
 def _flatten(value: Any) -> tuple[str | None, FlatValues]:
     """Do as `flat_values`, but leave floats in their own precision."""
     if type(value) is float:  # The commonest values are spared the search for nested ones.
         return "float32", np.array([value])
     if type(value) is str:
         return "bytes", [value.encode()]
-    if hasattr(value, "detach"):  # A tensor, recognised without importing torch.
-        tensor = value.detach().cpu()
-        if tensor.is_floating_point() and tensor.element_size() < _FLOAT32_BYTES:
-            tensor = tensor.float()  # NumPy lacks some of the small floats.
-        value = tensor.numpy()
+    value = tensor_to_numpy(value)
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
         return _flatten_numbers(np.asarray(value))
     if value is None:
@@ -108,9 +124,10 @@ def _flatten(value: Any) -> tuple[str | None, FlatValues]:
         return "int64", np.array(scalars, np.int64)
     for scalar in scalars:
         if not isinstance(scalar, (int, float)):
-            raise ArgumentError(
-                f"expected only numbers or only str and bytes, found {type(scalar).__name__}"
-            )
+            found = type(scalar).__name__
+            if found.startswith("Ragged"):
+                found += ". For a record from each row of a batch, use write_batch."
+            raise ArgumentError(f"expected only numbers or only str and bytes, found {found}")
     floats = np.array(scalars, np.float64)
     index = first_rounded_integer(scalars, floats)
     if index is not None:
@@ -187,7 +204,7 @@ def _encode_map(mapping: Mapping[str, object], encode: Callable[[str, object], b
 
 def _encode_feature(dtypes: dict[str, str], key: str, value: object) -> bytes:
     """Return a serialized Feature, and enter its dtype in `dtypes` unless it is null."""
-    dtype, values = _flatten(value)
+    dtype, values = unspoiled_values(value)
     if dtype is None:
         return b""
     if isinstance(values, list):
@@ -196,10 +213,6 @@ def _encode_feature(dtypes: dict[str, str], key: str, value: object) -> bytes:
         items = b"".join(wire.delimited(LIST_ITEM, item) for item in values)
         return wire.delimited(wire.BYTES_LIST, items)
     if dtype == "float32":
-        if values.itemsize > _FLOAT32_BYTES:
-            narrowed = _to_float32(values)
-            require_unspoiled(values, narrowed)
-            values = narrowed
         kind = wire.FLOAT_LIST
         packed = values.astype("<f4").tobytes()
     else:

@@ -68,19 +68,19 @@ class KeyTypes:
     """The dtype that each key has had in a writer's records."""
 
     def __init__(self) -> None:
-        self._dtypes: dict[str, str] = {}
+        self.dtypes: dict[str, str] = {}
 
     def add(self, dtypes: Mapping[str, str]) -> None:
         """Note the dtypes of a record's keys, or raise `ArgumentError` if one has changed."""
-        if dtypes.items() <= self._dtypes.items():
+        if dtypes.items() <= self.dtypes.items():
             return
         for key, dtype in dtypes.items():
-            before = self._dtypes.get(key, dtype)
+            before = self.dtypes.get(key, dtype)
             if before != dtype:
                 raise ArgumentError(
                     f"feature {key!r} is {dtype}, and was {before} before, so no one spec could "
                     "read it. Give a key one type, and None for a missing value, where pandas "
                     "gives the float NaN. If it is meant, write encode_example(record)."
                 )
-        if len(self._dtypes) < _MAX_KEYS:
-            self._dtypes.update(dtypes)
+        if len(self.dtypes) < _MAX_KEYS:
+            self.dtypes.update(dtypes)

@@ -19,6 +19,7 @@ from tfbridge.errors import StorageError
 # How the names of these kinds of file system start.
 _BUCKETS = "gcsfuse", "s3fs", "rclone", "goofys", "geesefs", "blobfuse", "mountpoint-s3"
 _NETWORKS = "nfs", "cifs", "smb", *_BUCKETS
+_CLUSTERS = "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "panfs", "juicefs"
 _MAX_NAME_CHARACTERS = 48  # Of a file's name, in its temporary name.
 
 
@@ -79,16 +80,26 @@ def is_bucket(path: str) -> bool:
 
 def network_mount(path: str) -> str | None:
     """Return the kind of network file system or mounted bucket that a path is on, or None."""
-    try:
-        mount = _find_mount(path)
-    except (OSError, ValueError):
-        return None
-    kind = mount.kind.removeprefix("fuse.")
-    if mount.kind == "fuse":
-        kind = mount.device
+    kind = _mount_kind(path)
     if kind.startswith(_NETWORKS):
         return kind
     return None
+
+
+def is_shared_by_hosts(path: str) -> bool:
+    """Return whether a path is on a kind of file system that several hosts mount."""
+    return _mount_kind(path).startswith((*_NETWORKS, *_CLUSTERS))
+
+
+def _mount_kind(path: str) -> str:
+    """Return the kind of file system that a path is on, or "" if that cannot be told."""
+    try:
+        mount = _find_mount(path)
+    except (OSError, ValueError):
+        return ""
+    if mount.kind == "fuse":
+        return mount.device
+    return mount.kind.removeprefix("fuse.")
 
 
 def _find_mount(path: str) -> _Mount:

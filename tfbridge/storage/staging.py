@@ -1,7 +1,8 @@
 """Writing a set of files so that it appears whole, or is plainly broken.
 
 The files are first staged: written out of sight, under numbers. Then they are published: moved to
-their names. A stale file is one that an earlier run left of the same set.
+their names. A stale file is one that an earlier run left of the same set. Other processes deliver
+their files for a set to its *inbox*, a hidden directory at the destination.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ import os
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import cast
+from typing import Any, cast
 
-from tfbridge.errors import ArgumentError, StorageError
+from tfbridge.errors import ArgumentError, StorageError, TFBridgeError
 from tfbridge.storage import locks
 from tfbridge.storage.discovery import Path, locate, shard_names
 from tfbridge.storage.local import LocalPath
@@ -28,6 +30,7 @@ from tfbridge.storage.sink import Sink
 
 _UPLOAD_THREADS = 4
 _MAX_NAME_CHARACTERS = 100  # Of a set's name, in that of its hidden directory.
+_INBOX_MARKER = "inbox"  # A bucket has no empty directories.
 _PLACEHOLDER = b"INCOMPLETE: tfbridge was stopped while naming this set. Run it again."
 
 
@@ -35,7 +38,7 @@ class OutputSet:
     """Local files that are written in a hidden directory, and get their names in `publish`.
 
     Where nothing can be renamed, they are written in the temporary directory, and copied.
-    Subclasses for other stores replace `_probe_destination`, `_existing`, `_remove` and `_place`.
+    Subclasses for other stores replace the methods that probe, list, remove and place files.
 
     Args:
         directory: where the set goes.
@@ -60,8 +63,8 @@ class OutputSet:
         self._depth = depth
         self._overwrite = overwrite
         self._inputs = Inputs(inputs)
-        # The directory of the staged files.
-        self._stage: str = directory / f".{name[:_MAX_NAME_CHARACTERS]}.tfbridge-unfinished"
+        self._hidden = directory / f".{name[:_MAX_NAME_CHARACTERS]}.tfbridge-unfinished"
+        self._stage: str = self._hidden  # The directory of the staged files.
         self._held = contextlib.ExitStack()  # What `__exit__` releases.
         self._abilities = Abilities(can_append=True, can_rename=True, can_remove=True)
         self._find_stale()  # To raise before any work is done.
@@ -107,8 +110,38 @@ class OutputSet:
             return os.path.join(self._stage, name)
         return os.path.join(self._temporary_directory, name)
 
-    def publish(self, names: Sequence[str], holds_records: bool = True) -> list[str]:
+    def open_inbox(self) -> str:
+        """Create an inbox, which lasts as long as this set is open. Return its name."""
+        if not self._abilities.can_remove:
+            raise StorageError(
+                f"ranks pass their shards through hidden files in {self.directory}, and files "
+                "there cannot be removed. Allow that, or give each rank a prefix of its own."
+            )
+        if not self._abilities.can_rename:  # Otherwise the hidden directory is ours already.
+            self.remove_tree(self._hidden)
+            self._held.callback(self.remove_tree, self._hidden)
+        # A rank of an earlier job may still be running, and must not deliver to this one.
+        name = uuid.uuid4().hex
+        (self._hidden / name / _INBOX_MARKER).write_bytes(b"")
+        return name
+
+    def find_inbox(self, name: str) -> Location | None:
+        """Return the inbox that any process has opened for this set, or None if it is not here."""
+        inbox = self._hidden / name
+        if (inbox / _INBOX_MARKER).is_file():
+            return inbox
+        return None
+
+    def remove_tree(self, directory: Location) -> None:
+        """Remove a hidden directory at the destination, as far as that can be done."""
+        shutil.rmtree(directory, ignore_errors=True)
+
+    def publish(
+        self, names: Sequence[str], holds_records: bool = True, delivered: Sequence[Location] = ()
+    ) -> list[str]:
         """Give `staged(0)`, `staged(1)`, ... these names, remove what is stale, and return paths.
+
+        `delivered` are files in the inbox, which are then published in place of the staged ones.
 
         Many renames are not atomic, so the first file comes last. Until then its name holds text
         that every TFRecord reader refuses. A CSV reader would not, so without `holds_records` the
@@ -117,7 +150,8 @@ class OutputSet:
         self.check(names)
         stale = self._find_stale()
         paths = [self.directory / name for name in names]
-        moves = [(self.staged(number), path) for number, path in enumerate(paths)]
+        sources: Sequence[str] = delivered or [self.staged(number) for number in range(len(paths))]
+        moves = list(zip(sources, paths))
         if holds_records and self._abilities.can_remove:
             with open(self.staged("placeholder"), "wb") as placeholder:
                 placeholder.write(_PLACEHOLDER)
@@ -140,13 +174,17 @@ class OutputSet:
             self._held.enter_context(locks.acquire(self._stage, locks.open_directory))
         except BlockingIOError:
             raise ArgumentError(
-                f"another process is writing the same files in {self.directory}; wait for it"
+                f"another process is writing the same files in {self.directory}. Wait for it. For "
+                "ranks to write one set together, give each a ShardedWriter with group=."
             ) from None
         except OSError:  # A file system without locks.
             os.makedirs(self._stage, exist_ok=True)
         self._held.callback(shutil.rmtree, self._stage, ignore_errors=True)
         for abandoned in os.scandir(self._stage):
-            os.unlink(abandoned)
+            if abandoned.is_dir(follow_symlinks=False):  # An inbox.
+                shutil.rmtree(abandoned, ignore_errors=True)
+            else:
+                os.unlink(abandoned)
 
     def _probe_destination(self) -> Abilities:
         """Find out, before any work is done, what the destination allows."""
@@ -202,14 +240,27 @@ class _UploadedSet(OutputSet):
             return Abilities(can_append=False, can_rename=False, can_remove=False)
         return Abilities(can_append=False, can_rename=False, can_remove=True)
 
+    def remove_tree(self, directory: Location) -> None:
+        def remove_all(fs: Any, key: str) -> None:
+            for path in fs.find(key):
+                with contextlib.suppress(FileNotFoundError):  # Another rank was quicker.
+                    fs.rm_file(path)
+
+        with contextlib.suppress(TFBridgeError):
+            cast(Url, directory).call(remove_all)
+
     def _remove(self, paths: Sequence[Location]) -> None:
         for url in paths:
             cast(Url, url).call(lambda fs, key: fs.rm_file(key))
 
     def _place(self, moves: Sequence[tuple[str, Location]]) -> None:
         def upload(move: tuple[str, Location]) -> None:
-            staged, url = move
-            cast(Url, url).call(lambda fs, key: fs.put_file(staged, key))
+            source, url = move
+            if isinstance(source, Url):  # The store copies it, with no download.
+                source_key = source.call(lambda _, key: key)
+                cast(Url, url).call(lambda fs, key: fs.cp_file(source_key, key))
+            else:
+                cast(Url, url).call(lambda fs, key: fs.put_file(source, key))
 
         with ThreadPoolExecutor(_UPLOAD_THREADS) as pool:
             list(pool.map(upload, moves))
@@ -240,6 +291,7 @@ class ShardNames:
                 f"{os.fspath(prefix)!r} with the suffix {suffix!r}"
             )
         self._suffix = suffix
+        self.path = os.fspath(prefix) + suffix  # Stands for the set, whatever its number of shards.
         # A regular expression that matches the names, for any number of shards.
         self.members = rf"{re.escape(self.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(suffix)}"
 

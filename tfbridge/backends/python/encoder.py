@@ -8,8 +8,8 @@ import numpy as np
 
 from tfbridge.arrays import Array, object_array, run_bounds, split_runs
 from tfbridge.backends.protocols import OutColumn
+from tfbridge.records.format.encoding import frame_record
 from tfbridge.records.format.payloads import Payloads
-from tfbridge.records.format.writer import frame_record
 
 
 def encode(columns: Sequence[OutColumn], num_rows: int) -> Payloads:

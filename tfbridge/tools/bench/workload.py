@@ -15,10 +15,10 @@ from PIL import Image
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.example.specs import FeatureList, VarLen
 from tfbridge.images.imagenet.recipe import ImageNet
-from tfbridge.records.format.writer import RecordWriter
 from tfbridge.text.recipe import Tokens
 from tfbridge.tools.common import Report
 from tfbridge.tools.named_transform import NamedTransform
+from tfbridge.writing.writers import RecordWriter
 
 _IMAGE_BATCH_SIZE = 64
 _MAX_RECORD_BATCH_SIZE = 1024

@@ -7,12 +7,12 @@ own values suggest. If batches turn out to differ, it is repeated with the type 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Generator
 
 import numpy as np
 
 from tfbridge.backends.protocols import OutColumn
-from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.errors import InputError, RowError
 from tfbridge.host.prefetch import map_in_order
 from tfbridge.records.format.framing import OVERHEAD
@@ -24,12 +24,11 @@ from tfbridge.tools.convert.columns import Batch
 from tfbridge.tools.convert.sharding import Sharding
 from tfbridge.tools.convert.sources import Source, Task
 from tfbridge.tools.convert.survey import Survey
+from tfbridge.writing.encoder import ColumnEncoder
 
 # A pass that must be repeated stops at once if it has written fewer bytes than this. Otherwise it
 # reads on to the end, so that the next pass is the last.
 _CHEAP_TO_REPEAT = 16 << 20
-# `backend_for` measures work in bytes. Encoding one value in Python takes as long as this many.
-_BYTES_PER_VALUE = 64
 
 
 class _RepeatPass(Exception):
@@ -55,7 +54,7 @@ def _run_pass(source: Source, survey: Survey, num_threads: int) -> Generator[Pay
     bytes_written = 0
     with contextlib.ExitStack() as cleanup:
         tasks = cleanup.enter_context(contextlib.closing(source.make_tasks(choices)))
-        results = map_in_order(_BatchEncoder(), tasks, num_threads)
+        results = map_in_order(functools.partial(_run_task, ColumnEncoder()), tasks, num_threads)
         cleanup.enter_context(contextlib.closing(results))
         progress_bar = cleanup.enter_context(progress("Converting", source.num_rows, " rows"))
         for batch, frames in results:
@@ -73,29 +72,18 @@ def _run_pass(source: Source, survey: Survey, num_threads: int) -> Generator[Pay
     survey.finish()
 
 
-class _BatchEncoder:
-    """Runs tasks and encodes their batches, with Numba once there has been enough work for it."""
-
-    def __init__(self) -> None:
-        self._work_so_far = 0
-
-    def __call__(self, task: Task) -> tuple[Batch, Payloads]:
-        batch = task()
-        columns = sorted(batch.columns, key=lambda column: column.key)
-        _refuse_duplicate_keys(batch, columns)
-        self._work_so_far += sum(map(_estimate_work, columns))
-        encode = Backend(backend_for(self._work_so_far)).encoder()
-        frames = encode(columns, batch.size)
-        try:
-            frame_bounds(frames.ends - frames.starts + OVERHEAD)  # Refuses too large a record.
-        except RowError as failure:
-            raise failure.at(batch.describe_row(failure.row)) from None
-        batch.columns = []  # The survey needs only the statistics, so the values are freed.
-        return batch, frames
-
-
-def _estimate_work(column: OutColumn) -> int:
-    return _BYTES_PER_VALUE * len(column.rows) + column.numbers.nbytes
+def _run_task(encoder: ColumnEncoder, task: Task) -> tuple[Batch, Payloads]:
+    """Read a batch, and return it with its framed records."""
+    batch = task()
+    columns = sorted(batch.columns, key=lambda column: column.key)
+    _refuse_duplicate_keys(batch, columns)
+    frames = encoder.encode(columns, batch.size)
+    try:
+        frame_bounds(frames.ends - frames.starts + OVERHEAD)  # Refuses too large a record.
+    except RowError as failure:
+        raise failure.at(batch.describe_row(failure.row)) from None
+    batch.columns = []  # The survey needs only the statistics, so the values are freed.
+    return batch, frames
 
 
 def _refuse_duplicate_keys(batch: Batch, sorted_columns: list[OutColumn]) -> None:

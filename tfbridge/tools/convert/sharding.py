@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfbridge.arrays import Bytes, Ints, UInts, part_sizes, run_bounds, run_index
+from tfbridge.arrays import Bytes, Ints, UInts, part_sizes, run_bounds
 from tfbridge.backends.selection import Backend, backend_for
 from tfbridge.plan.hashing import hash_with_key
 from tfbridge.records.format.framing import OVERHEAD
@@ -19,6 +19,7 @@ from tfbridge.records.format.payloads import Payloads
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import OutputSet
 from tfbridge.tools.blocks import frames_block, write_blocks
+from tfbridge.writing.shard_files import FilledShards
 
 _BUFFERED_BYTES = 32 << 20  # What a sort keeps in memory.
 _BUCKET_BITS = 8  # How many bits of a key choose its bucket.
@@ -62,24 +63,11 @@ class Sharding(NamedTuple):
 
     def _write_by_size(self, batches: Iterator[Payloads], output: OutputSet) -> int:
         """Fill one shard after another up to `max_bytes`, and return their number."""
-        shard = 0
-        sink = output.sink(shard, self.compression)
+        shards = FilledShards(lambda number: output.sink(number, self.compression), self.max_bytes)
         for frames in batches:
-            bounds = run_bounds(frames.ends - frames.starts + OVERHEAD)
-            start = 0
-            while start < len(frames.starts):
-                bytes_left = self.max_bytes - sink.size
-                stop = int(run_index(bounds, bounds[start] + bytes_left))
-                if stop <= start and sink.size:
-                    sink.close()
-                    shard += 1
-                    sink = output.sink(shard, self.compression)
-                    continue
-                stop = max(stop, start + 1)  # A larger record gets a shard of its own.
-                sink.write(frames.buffer.data[bounds[start] : bounds[stop]])
-                start = stop
-        sink.close()
-        return shard + 1
+            shards.add_frames(frames)
+        shards.close()
+        return len(shards.lengths)
 
 
 class _Chunk(NamedTuple):

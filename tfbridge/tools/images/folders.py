@@ -20,7 +20,6 @@ from tfbridge.images.reencoding.restart_markers import Candidates, Rewriter
 from tfbridge.images.reencoding.shrinking import ALREADY_SMALL, RESIZED, make_shrinker
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.plan.permutation import Permutation
-from tfbridge.records.format.writer import ShardedWriter
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.staging import ShardNames
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, progress
@@ -34,6 +33,7 @@ from tfbridge.tools.images.annotations import (
 from tfbridge.tools.images.image_files import IMAGE_KEY, ImageReader, ImageRecord, Unreadable
 from tfbridge.tools.images.labels import check_against_folders, check_against_shards
 from tfbridge.tools.inputs.csv_rows import CsvOptions
+from tfbridge.writing.writers import ShardedWriter
 
 _SHARD_BYTES = 128 << 20
 _NON_IMAGE_EXTENSIONS = (".txt", ".xml", ".json", ".csv", ".tsv", ".md", ".db", ".ini")

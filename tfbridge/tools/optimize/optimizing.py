@@ -13,9 +13,9 @@ from tfbridge.errors import ArgumentError, InputError
 from tfbridge.host.prefetch import map_in_order
 from tfbridge.images.codecs.decode import IMAGE_INFLATION
 from tfbridge.images.reencoding.shrinking import make_shrinker
+from tfbridge.records.format.encoding import frame_record
 from tfbridge.records.format.shard import Shard, shards_at
 from tfbridge.records.format.sniffing import find_shards
-from tfbridge.records.format.writer import frame_record
 from tfbridge.storage.discovery import Path, Paths, locate, locate_all
 from tfbridge.storage.location import Location
 from tfbridge.storage.staging import OutputSet, output_set

@@ -19,9 +19,9 @@ from apache_beam.io.filesystems import FileSystems
 
 from tfbridge.arrays import part_sizes
 from tfbridge.errors import CHANGED, InputError
+from tfbridge.records.format.encoding import frame_record
 from tfbridge.records.format.reading import payloads
 from tfbridge.records.format.sniffing import SNIFF_SIZE
-from tfbridge.records.format.writer import frame_record
 from tfbridge.tools.inputs.csv_rows import CsvTable, header_line, require_one_quoting
 
 Chunk = tuple[int, bytes]  # A number of items, and their bytes.
