@@ -6,11 +6,14 @@ The shards are ImageNet-style, and the images get the model's own preprocessing.
 the Hugging Face Hub through timm, which `pip install timm` installs. For a test set:
 
     python examples/evaluate.py 'DIR/test-*' --no-labels --predictions predictions.csv
+
+With --embeddings PREFIX, all ranks write each image's name and embedding to one set of shards.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import csv
 import os
 
@@ -19,13 +22,17 @@ import torch.distributed as dist
 from ranks import among_ranks, report
 from torch import nn
 
-from tfbridge import Images, Loader, TFRecordShards
+from tfbridge import Images, Loader, ShardedWriter, TFRecordShards
+
+SHARD_BYTES = 128 << 20
 
 Prediction = tuple[str, int]
 
 
 @torch.no_grad()
-def evaluate(args: argparse.Namespace, device: torch.device) -> tuple[list[int], list[Prediction]]:
+def evaluate(
+    args: argparse.Namespace, device: torch.device, writer: ShardedWriter | None
+) -> tuple[list[int], list[Prediction]]:
     """Return the counts of right and of all images, and this rank's predictions by name."""
     model = load_model(args.model, args.weights).to(device).eval()
     from timm.data import create_transform, resolve_model_data_config
@@ -34,7 +41,7 @@ def evaluate(args: argparse.Namespace, device: torch.device) -> tuple[list[int],
         create_transform(**resolve_model_data_config(model)),
         label_key=None if args.no_labels else "image/class/label",
         label_offset=args.label_offset,
-        keep=[args.name_key] if args.predictions else [],
+        keep=[args.name_key] if args.predictions or writer else [],
     )
     dataset = TFRecordShards(
         args.paths, transform=recipe, batch_size=args.batch_size, remainder="mask"
@@ -42,7 +49,11 @@ def evaluate(args: argparse.Namespace, device: torch.device) -> tuple[list[int],
 
     counts, predictions = torch.zeros(2, dtype=torch.int64, device=device), []
     for (images, *labels, kept), valid in Loader(dataset, device=device):
-        guesses = model(images).argmax(1)
+        features = model.forward_features(images)
+        guesses = model.forward_head(features).argmax(1)
+        if writer:
+            embeddings = model.forward_head(features, pre_logits=True)
+            writer.write_batch({"name": kept[args.name_key], "embedding": embeddings}, valid)
         if labels:
             counts[0] += ((guesses == labels[0]) & valid).sum()
             if (largest := int(labels[0].max())) >= model.num_classes:
@@ -56,6 +67,20 @@ def evaluate(args: argparse.Namespace, device: torch.device) -> tuple[list[int],
                 predictions.append((text, guess))
     dist.all_reduce(counts)
     return counts.tolist(), predictions
+
+
+def open_writer(
+    args: argparse.Namespace,
+) -> contextlib.AbstractContextManager[ShardedWriter | None]:
+    """Return the writer of the embeddings, which all ranks share, if those are wanted."""
+    if not args.embeddings:
+        return contextlib.nullcontext()
+    return ShardedWriter(
+        args.embeddings,
+        max_shard_bytes=SHARD_BYTES,
+        overwrite=args.overwrite,
+        group=dist.group.WORLD,
+    )
 
 
 def write_predictions(own: list[Prediction], path: str) -> None:
@@ -85,12 +110,19 @@ def main() -> None:
     parser.add_argument("--label-offset", type=int, default=1, help="the first stored label")
     parser.add_argument("--no-labels", action="store_true", help="the records have none")
     parser.add_argument("--predictions", metavar="CSV", help="write each image's class, from 0")
-    parser.add_argument("--name-key", default="image/filename", help="names the images there")
+    parser.add_argument("--embeddings", metavar="PREFIX", help="write each image's embedding")
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier embeddings")
+    parser.add_argument("--name-key", default="image/filename", help="names the images in both")
     args = parser.parse_args()
-    if args.no_labels and not args.predictions:
-        parser.error("--no-labels leaves nothing to count, so it needs --predictions")
+    if args.no_labels and not (args.predictions or args.embeddings):
+        parser.error(
+            "--no-labels leaves nothing to count, so it needs --predictions or --embeddings"
+        )
     with among_ranks() as device:
-        (correct, seen), predictions = evaluate(args, device)
+        with open_writer(args) as writer:
+            (correct, seen), predictions = evaluate(args, device, writer)
+        if writer:
+            report(f"wrote {seen} embeddings to {len(writer.paths)} shard(s) at {args.embeddings}")
         if args.predictions:
             write_predictions(predictions, args.predictions)
             report(f"wrote {seen} predictions to {args.predictions}")

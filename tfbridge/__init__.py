@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from tfbridge.tools.inspect.inspection import inspect_records
     from tfbridge.tools.optimize.optimizing import optimize_images
     from tfbridge.tools.rebalance.rebalancing import rebalance
+    from tfbridge.tools.rlds.episodes import write_episodes
     from tfbridge.tools.split.splitting import split_records
     from tfbridge.tools.verify.verification import verify_records
     from tfbridge.tools.windows.windows import write_windows
@@ -101,6 +102,7 @@ __all__ = [
     "split_records",
     "verify_records",
     "write_contact_sheet",
+    "write_episodes",
     "write_images",
     "write_records",
     "write_statistics",
@@ -139,6 +141,7 @@ _DEFERRED = {
     "split_records": "tfbridge.tools.split.splitting",
     "verify_records": "tfbridge.tools.verify.verification",
     "write_contact_sheet": "tfbridge.tools.inspect.contact_sheet",
+    "write_episodes": "tfbridge.tools.rlds.episodes",
     "write_images": "tfbridge.tools.images.folders",
     "write_records": "tfbridge.tools.convert.converting",
     "write_windows": "tfbridge.tools.windows.windows",

@@ -171,6 +171,8 @@ def add_location(error: Exception, location: str, doing: str) -> None:
         prefix_message(error, location)
     elif hasattr(error, "add_note"):  # Python 3.11 and later.
         error.add_note(f"while {doing} {location}")
+    else:
+        error.args = (*error.args, f"while {doing} {location}")
 
 
 class DefaultInt(int):

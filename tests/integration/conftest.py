@@ -1,4 +1,5 @@
 import pytest
+import s3fs
 from bucket import CREDENTIALS, Proxy, s3_server
 
 from tfbridge.storage import retries
@@ -19,3 +20,9 @@ def proxy(port, monkeypatch):
     with Proxy(port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield proxy
+
+
+@pytest.fixture
+def s3(port, proxy):
+    """A client that goes straight to that server."""
+    return s3fs.S3FileSystem(endpoint_url=f"http://127.0.0.1:{port}", use_listings_cache=False)

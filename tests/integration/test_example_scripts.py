@@ -2,13 +2,14 @@ import csv
 import re
 import sys
 
+import h5py
 import numpy as np
 import pytest
 import timm
 import torch
 from support import ROOT, encoded, last_score, picture, run, torchrun_example, write
 
-from tfbridge import TFRecordShards, read_statistics
+from tfbridge import FixedLen, Frames, TFRecordShards, read_statistics
 
 EVALUATE, DETECTION = ROOT / "examples" / "evaluate.py", ROOT / "examples" / "detection.py"
 EDGE = 12  # Over half the side of a drawn shape.
@@ -76,6 +77,69 @@ def test_evaluate_counts_no_filler_and_needs_no_labels(tmp_path):
         record["image/class/label"] = (guess if number >= 2 else (guess + 500) % 1000) + 1
     finished = torchrun_example(2, EVALUATE, write(tmp_path / "b", records), "--batch-size", 3)
     assert last_score(finished.stdout) == (5, 7)
+
+
+def test_evaluate_writes_each_embedding_once_from_three_ranks(tmp_path):
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photos = {f"{number}.png": picture(250, 260, number) for number in range(7)}
+    records = [
+        {"image/encoded": encoded(photo, "PNG"), "image/filename": name}
+        for name, photo in photos.items()
+    ]
+    flags = "--batch-size", 2, "--no-labels", "--embeddings", tmp_path / "out/embeddings"
+    torchrun_example(3, EVALUATE, write(tmp_path / "a", records), *flags)
+    features = {"name": FixedLen((), "bytes"), "embedding": FixedLen(512, "float32")}
+    rows = sorted(TFRecordShards(tmp_path / "out", features), key=lambda row: row["name"])
+    assert [row["name"].decode() for row in rows] == list(photos)
+    with torch.no_grad():
+        expected = model(torch.stack(list(map(transform, photos.values()))))
+    found = torch.stack([row["embedding"] for row in rows])
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+HDF5_TO_RLDS = ROOT / "examples" / "hdf5_to_rlds.py"
+
+
+def test_robomimics_demonstrations_become_rlds_in_their_order(tmp_path):
+    rng = np.random.default_rng(0)
+    images = rng.integers(0, 256, (12, 3, 8, 8, 3), np.uint8)
+    actions = rng.normal(size=(12, 3, 7))
+    with h5py.File(tmp_path / "image.hdf5", "w") as file:
+        for number in range(12):
+            demo = file.create_group(f"data/demo_{number}")
+            demo["actions"] = actions[number]
+            demo["rewards"] = [0.0, 0.0, 1.0]
+            demo["obs/agentview_image"] = images[number]
+            demo["obs/robot0_eef_pos"] = actions[number, :, :3]
+    run(
+        HDF5_TO_RLDS, tmp_path / "image.hdf5", "--output", tmp_path / "lift/1.0.0", "--task", "lift"
+    )
+    (batch,) = Frames("lift", tmp_path, shuffle=False, batch_size=36)
+    assert np.array_equal(batch["observation/agentview_image"], images.reshape(36, 8, 8, 3))
+    assert np.array_equal(batch["action"], actions.reshape(36, 7))
+    assert batch["language_instruction"] == [b"lift"] * 36
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_alohas_episodes_keep_their_colours(tmp_path, is_compressed):
+    import cv2
+
+    red = np.full((4, 16, 16, 3), [200, 40, 10], np.uint8)
+    stored = red
+    if is_compressed:  # As ALOHA's recorder does, with each file padded to one length.
+        jpeg = cv2.imencode(".jpg", red[0])[1].ravel()
+        stored = np.stack([np.pad(jpeg, (0, 50))] * 4)
+    paths = [tmp_path / f"episode_{number}.hdf5" for number in range(2)]
+    for path in paths:
+        with h5py.File(path, "w") as file:
+            file.attrs["compress"] = is_compressed
+            file["action"] = file["observations/qpos"] = np.ones((4, 14), np.float32)
+            file["observations/images/cam_high"] = stored
+    run(HDF5_TO_RLDS, *paths, "--output", tmp_path / "aloha/1.0.0")
+    (batch,) = Frames("aloha", tmp_path, batch_size=8)
+    assert np.allclose(batch["observation/cam_high"], red[0], atol=3)
+    assert batch["observation/qpos"].shape == (8, 14)
 
 
 STOPPING = """

@@ -25,11 +25,6 @@ from tfbridge.storage import retries
 
 
 @pytest.fixture
-def s3(port, proxy):
-    return s3fs.S3FileSystem(endpoint_url=f"http://127.0.0.1:{port}", use_listings_cache=False)
-
-
-@pytest.fixture
 def upload(s3):
     """Copies a directory to a bucket of this test's own, and gives the bucket's URL."""
     bucket = uuid.uuid4().hex

@@ -9,7 +9,7 @@ from mpi4py import MPI  # It owns MPI, so that Horovod can be shut down and star
 from support import ids, shards
 from torch.utils.data import DataLoader
 
-from tfbridge import Loader
+from tfbridge import Loader, ShardedWriter
 
 
 def steps_of(loader, limit=None):
@@ -23,6 +23,20 @@ def steps_of(loader, limit=None):
     return steps
 
 
+def write_in_turn(prefix):
+    """Return the error that this rank gets when it writes what another rank may have written."""
+    message = None
+    for turn in range(hvd.size()):
+        if turn == hvd.rank():
+            try:
+                with ShardedWriter(prefix, num_shards=1, overwrite=True) as writer:
+                    writer.write({"id": turn})
+            except ValueError as error:
+                message = str(error)
+        hvd.allgather_object(turn)
+    return message
+
+
 def main(data, output):
     process = MPI.COMM_WORLD.rank
     dataset = shards(data, batch_size=4, shuffle=True)
@@ -34,6 +48,7 @@ def main(data, output):
     results["after init"] = dataset.rank_info
     results["local"] = shards(data, group="local").rank_info
     results["first"] = [steps_of(persistent), steps_of(loader)]
+    results["writing"] = write_in_turn(output / "written" / "x")
 
     hvd.shutdown()
     hvd.init(MPI.COMM_WORLD.Split(0, -process))

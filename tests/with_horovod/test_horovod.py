@@ -45,6 +45,12 @@ def test_a_rank_that_is_left_alone_finishes_the_epoch(job):
     assert sorted(number for step in steps for number in step) == list(range(37))
 
 
+def test_a_second_rank_may_not_replace_the_shards_of_the_first(job):
+    first, second = job[1]
+    assert first["writing"] is None
+    assert "ranks 0 and 1 both write" in second["writing"]
+
+
 def test_the_example_learns_and_resumes_on_one_rank(launcher, tmp_path):
     script, checkpoint = ROOT / "examples" / "train_horovod.py", tmp_path / "run.pt"
     two_ranks = run(script, "--epochs", 2, "--checkpoint", checkpoint, launcher=launcher).stdout

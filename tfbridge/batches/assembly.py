@@ -25,7 +25,7 @@ Fields = Mapping[Leaf, Field]
 
 _NONE_READY: Mapping[int, Any] = {}
 # Before 2.3, torch has no unsigned type but uint8. These hold the values of those that it lacks.
-_WIDER_DTYPES = {
+WIDER_DTYPES = {
     name: wider
     for name, wider in (("uint16", "int32"), ("uint32", "int64"), ("uint64", "int64"))
     if not hasattr(torch, name)
@@ -94,14 +94,14 @@ def to_tensors(spec: TensorSpec, arrays: list[Array]) -> list[torch.Tensor]:
 
     Each tensor has a storage of its own, so that saving or sending one leaves the others behind.
     """
-    if spec.dtype in _WIDER_DTYPES:
+    if spec.dtype in WIDER_DTYPES:
         if any(array.max(initial=0) >= 2**63 for array in arrays):
             warnings.warn(
                 f"torch {torch.__version__} has no uint64, so values from 2**63 appear negative. "
                 'Their bits are kept: use tensor.numpy().view("uint64"), or upgrade torch.',
                 stacklevel=1,
             )
-        arrays = [array.astype(_WIDER_DTYPES[spec.dtype]) for array in arrays]
+        arrays = [array.astype(WIDER_DTYPES[spec.dtype]) for array in arrays]
     tensors = list(map(torch.from_numpy, arrays))
     if spec.dtype not in STORED_AS:
         return tensors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import operator
 import os
@@ -28,14 +29,14 @@ from tfbridge.pickling import pickled_publicly
 from tfbridge.pipeline.batching import Batching
 from tfbridge.pipeline.definition import Pipeline, Resources
 from tfbridge.pipeline.outputs import Randomness
-from tfbridge.pipeline.protocols import PassContext
+from tfbridge.pipeline.protocols import Decoder, PassContext
 from tfbridge.pipeline.recipe import Recipe
 from tfbridge.pipeline.runner import OpenPipeline
 from tfbridge.pipeline.wrappers.cache_budget import CacheBudget
 from tfbridge.plan.hashing import AUGMENTATION, derive_key, hash_with_key
 from tfbridge.plan.orders import Shuffled
 from tfbridge.plan.sampling import Sampling
-from tfbridge.plan.schedule import BatchIndices
+from tfbridge.plan.schedule import BatchIndices, EpochPlan
 from tfbridge.storage.discovery import Path, Paths
 
 Fetch = Callable[[BatchIndices], list[Any]]
@@ -56,6 +57,7 @@ class IndexedShards(FixedArguments, Dataset[Any]):
     """
 
     _uses_fallbacks = False  # Whether the pipeline was opened before its kernels were compiled.
+    _plan: EpochPlan | None = None  # Only a subclass follows one.
 
     def __init__(
         self,
@@ -164,7 +166,7 @@ class IndexedShards(FixedArguments, Dataset[Any]):
         if process not in self._fetchers:
             fallbacks_before = compiling.num_fallbacks
             num_threads = self._pipeline.num_threads(self._state.topology().cores)
-            context = PassContext(num_threads=num_threads, tasks_per_job=num_threads)
+            context = PassContext(self._plan, num_threads, tasks_per_job=num_threads)
             opened = OpenPipeline(self._pipeline, context)
             fetch = functools.partial(OpenPipeline.fetch, opened)
             weakref.finalize(fetch, opened.close)  # Another thread may still be using the old one.
@@ -188,3 +190,15 @@ def as_indexed(
     if snapshot.revision:
         indexed.set_epoch(snapshot.epoch)
     return indexed
+
+
+def pipeline_of_indexed(dataset: IndexedShards) -> Pipeline:
+    """Return a map-style dataset's parts."""
+    return dataset._pipeline
+
+
+def indexed_with_decoder(dataset: IndexedShards, decoder: Decoder[Any]) -> IndexedShards:
+    """Return a copy of a map-style dataset that decodes its records in another way."""
+    other = copy.copy(dataset)
+    other._pipeline = replace(dataset._pipeline, decoder=decoder)
+    return other

@@ -85,6 +85,11 @@ class Placement:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Placement) and vars(self) == vars(other)
 
+    @property
+    def is_detected(self) -> bool:
+        """Whether the caller gave none of the three."""
+        return self._given is None and self._members is None and not self._is_local
+
     def peers(self, data: str) -> str | None:
         """Return a name for the ranks of the process group that divide `data` with this one.
 

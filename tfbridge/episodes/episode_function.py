@@ -17,13 +17,14 @@ import numpy as np
 from tfbridge.arrays import Array, object_array, run_bounds, without_repeats
 from tfbridge.batches.seeding import SeededFunction, generators_restored
 from tfbridge.episodes.cells import CellReader, is_in_shard
-from tfbridge.episodes.index.schema import IN_HEAP, NUMBERS, STEPS, TEXT, IndexColumn, read_heap
+from tfbridge.episodes.index.schema import IN_HEAP, NUMBERS, TEXT, IndexColumn, read_heap
 from tfbridge.episodes.lazy import EpisodeData, LazyColumn
 from tfbridge.episodes.mapped_table import MappedTable, MappedTableBuilder
 from tfbridge.episodes.table import Episodes
 from tfbridge.episodes.value_readers import ValueReader
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError, add_location
 from tfbridge.plan.hashing import EPISODE, derive_key, hash_with_key
+from tfbridge.tfds.features import STEPS
 
 EpisodeFunction = Callable[[dict[str, Any]], "Mapping[str, Any] | None"]
 # For the path of each dict in an episode, the name and the column of each of its values.

@@ -16,12 +16,13 @@ from tfbridge.arrays import Array, Ints, object_array, split_runs
 from tfbridge.datasets.sampling.columns import column_of, require_bytes_for, samples_of
 from tfbridge.episodes.batches.outputs import EPISODE_INDEX, FRAME_INDEX
 from tfbridge.episodes.cells import CellReader
-from tfbridge.episodes.index.schema import NUMBERS, STEPS, IndexColumn
+from tfbridge.episodes.index.schema import NUMBERS, IndexColumn
 from tfbridge.episodes.table import Episodes, StoredTable, Table, frame_key
 from tfbridge.episodes.value_readers import ValueReader
 from tfbridge.errors import ArgumentError, RowError
 from tfbridge.features.fields import Field
 from tfbridge.plan.sampling import Sampling
+from tfbridge.tfds.features import STEPS
 
 _CELLS_PER_READ = 256
 

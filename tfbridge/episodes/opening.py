@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Sequence
 
 from tfbridge.episodes.episode_function import EpisodeFunction, map_episodes
-from tfbridge.episodes.index.schema import STEPS, IndexColumn, index_columns
+from tfbridge.episodes.index.schema import IndexColumn, index_columns
 from tfbridge.episodes.result_columns import KEEP
 from tfbridge.episodes.table import Episodes, StoredTable, Table
 from tfbridge.episodes.value_readers import without_decoding
 from tfbridge.errors import ArgumentError
+from tfbridge.tfds.features import STEPS
 
 
 def choose_columns(

@@ -11,9 +11,9 @@ from typing import Any, Union
 import numpy as np
 
 from tfbridge.arrays import Array
-from tfbridge.episodes.index.schema import STEPS
 from tfbridge.episodes.lazy import EpisodeData, LazyColumn
 from tfbridge.errors import ArgumentError, FeatureError
+from tfbridge.tfds.features import STEPS
 
 KEEP = "keep"  # The key of the column that says which steps are frames.
 

@@ -17,11 +17,12 @@ import numpy as np
 from tfbridge.arrays import Array, Ints, run_bounds, run_index
 from tfbridge.episodes.index.codec import FrameIndexes
 from tfbridge.episodes.index.file_format import DAMAGED, FrameIndex
-from tfbridge.episodes.index.schema import NUMBERS, STEPS, IndexColumn
+from tfbridge.episodes.index.schema import NUMBERS, IndexColumn
 from tfbridge.episodes.value_readers import ValueReader, ValueType
 from tfbridge.errors import CorruptRecordError
 from tfbridge.host import shared_memory
 from tfbridge.records.sources.catalog import Catalog
+from tfbridge.tfds.features import STEPS
 from tfbridge.tfds.info import Shape
 
 _ALIGNMENT = 64

@@ -6,7 +6,7 @@ Values are typed `Any` here because users may pass anything, and are told if it 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Union
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from tfbridge.arrays import Array
 from tfbridge.errors import ArgumentError
 from tfbridge.example import wire
-from tfbridge.example.decode import FEATURE_LISTS, FEATURES
+from tfbridge.example.decode import FEATURE_LISTS, FEATURES, entries
 from tfbridge.example.losses import first_rounded_integer, require_unspoiled
 from tfbridge.example.wire import ENTRY_KEY, ENTRY_VALUE, LIST_ITEM, MAP_ENTRY
 
@@ -65,10 +65,31 @@ def encode_sequence_example(
         context: the features of the whole sequence, as for `encode_example`, or None.
         feature_lists: for each key, a sequence with one value a step.
     """
-    lists = wire.delimited(FEATURE_LISTS, _encode_map(feature_lists, _encode_feature_list))
     if context is None:
         context = {}
-    return encode_example(context) + lists
+    return encode_example(context) + encode_feature_lists(feature_lists)
+
+
+def encode_feature_lists(feature_lists: Mapping[str, Any]) -> bytes:
+    """Return the bytes that make a SequenceExample of the serialized Example before them."""
+    return wire.delimited(FEATURE_LISTS, _encode_map(feature_lists, _encode_feature_list))
+
+
+def keep_features(payload: bytes, features: Collection[str], lists: Collection[str]) -> bytes:
+    """Return a serialized record with only these features and feature lists, each as it was."""
+    kept = _keep_entries(payload, FEATURES, features)
+    if lists:
+        kept += _keep_entries(payload, FEATURE_LISTS, lists)
+    return kept
+
+
+def _keep_entries(payload: bytes, section: int, keys: Collection[str]) -> bytes:
+    values = {}
+    for stored_key, (start, end) in entries(payload, (0, len(payload)), section):
+        key = stored_key.decode(errors="replace")
+        if key in keys:
+            values[key] = payload[start:end]
+    return wire.delimited(section, _encode_map(values, lambda key, _: values[key]))
 
 
 def flat_values(value: object) -> tuple[str | None, FlatValues]:
@@ -189,7 +210,7 @@ def _encode_map(mapping: Mapping[str, object], encode: Callable[[str, object], b
     """Return the entries of a protobuf map, whose values are `encode(key, value)`."""
     if not isinstance(mapping, Mapping):
         raise ArgumentError(f"expected a mapping of features, not {type(mapping).__name__}")
-    entries = []
+    encoded = []
     for key, value in mapping.items():
         if not isinstance(key, str):
             raise ArgumentError(f"feature keys must be str, not {key!r}")
@@ -198,8 +219,8 @@ def _encode_map(mapping: Mapping[str, object], encode: Callable[[str, object], b
             entry += wire.delimited(ENTRY_VALUE, encode(key, value))
         except (ArgumentError, UnicodeEncodeError) as error:
             raise ArgumentError(f"cannot encode feature {key!r}: {error}") from None
-        entries.append(wire.delimited(MAP_ENTRY, entry))
-    return b"".join(entries)
+        encoded.append(wire.delimited(MAP_ENTRY, entry))
+    return b"".join(encoded)
 
 
 def _encode_feature(dtypes: dict[str, str], key: str, value: object) -> bytes:

@@ -115,6 +115,7 @@ class FeatureList:
 
 
 Spec = Union[FixedLen, VarLen]
+AnySpec = Union[Spec, Encoded, FeatureList]
 
 # The serialized Feature of one empty bytes value.
 EMPTY_BYTES = b"\x0a\x02\x0a\x00"

@@ -19,7 +19,7 @@ from tfbridge.backends.protocols import Column
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
 from tfbridge.example import tensor_proto
 from tfbridge.example.encoded import ARRAY_DTYPES, Encoded, EncodedImage, RawArray, SerializedTensor
-from tfbridge.example.specs import Spec, VarLen
+from tfbridge.example.specs import AnySpec, FeatureList, Spec, VarLen
 from tfbridge.features.fields import Field, Leaf, Parsed, TensorSpec, row_of
 from tfbridge.features.leaves import NO_LIST
 
@@ -61,6 +61,12 @@ class _Encoded(Leaf):
         if self.in_steps:
             return {self.key: "bytes"}
         return {}
+
+    @property
+    def feature_specs(self) -> Mapping[str, AnySpec]:
+        if self.in_steps:
+            return {self.key: FeatureList(self.spec, allow_missing=self.may_lack)}
+        return {self.key: self.spec}
 
     @property
     def may_be_absent(self) -> bool:

@@ -20,7 +20,7 @@ from tfbridge.backends.protocols import Column, Join, StepColumn
 from tfbridge.backends.python.joining import join
 from tfbridge.errors import FeatureError, RowError
 from tfbridge.example.encoded import EncodedImage
-from tfbridge.example.specs import Spec
+from tfbridge.example.specs import AnySpec, Spec
 from tfbridge.features.hints import StoredKeys
 from tfbridge.records.format.payloads import Payloads
 
@@ -116,6 +116,11 @@ class Leaf(ABC):
     def lists(self) -> Mapping[str, str]:
         """The feature lists that it reads, and their dtypes."""
         return {}
+
+    @property
+    def feature_specs(self) -> Mapping[str, AnySpec]:
+        """The entries of a `features=` that read what it reads."""
+        return self.specs
 
     @abstractmethod
     def read(self, parsed: Parsed) -> Field:

@@ -16,7 +16,7 @@ import numpy as np
 from tfbridge import limits, moved
 from tfbridge.arrays import Ints, object_array, run_sums, split_runs
 from tfbridge.backends.protocols import Column
-from tfbridge.example.specs import FeatureList, FixedLen, Spec, VarLen
+from tfbridge.example.specs import AnySpec, FeatureList, FixedLen, Spec, VarLen
 from tfbridge.features.fields import Field, Leaf, Parsed, TensorSpec
 
 NO_LIST = "expected a feature list, found none. Check its spelling, or allow_missing."
@@ -221,6 +221,10 @@ class FeatureListLeaf(Leaf):
     @property
     def lists(self) -> Mapping[str, str]:
         return {self.key: str(self.spec.dtype)}
+
+    @property
+    def feature_specs(self) -> Mapping[str, AnySpec]:
+        return {self.key: self.spec}
 
     @property
     def may_be_absent(self) -> bool:

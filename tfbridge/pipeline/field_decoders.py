@@ -68,7 +68,8 @@ class TreeDecoder(FieldDecoder):
     def output(self) -> OutputSpec:
         # A padded or stacked batch is as wide as its longest record.
         is_fixed = all(leaf.form.batching == "ragged" for leaf in self.parser.tree.leaves)
-        return OutputSpec(TreeAssembler(), has_fixed_shapes=is_fixed)
+        trees = (self.parser.tree.tree,)
+        return OutputSpec(TreeAssembler(), has_fixed_shapes=is_fixed, trees=trees)
 
     @property
     def job_limits(self) -> JobLimits:

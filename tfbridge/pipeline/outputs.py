@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from torch.utils.data import default_collate
 
 from tfbridge.arrays import storage_dtype
+from tfbridge.features.fields import Tree
 from tfbridge.plan.schedule import BatchIndices
 
 Collate = Callable[[list[Any]], Any]
@@ -118,6 +119,7 @@ class OutputSpec:
         collate: makes a batch from samples. None if the assembler can make one directly.
         has_fixed_shapes: whether no record can change the shape of a tensor.
         randomness: what the values depend on.
+        trees: where samples are stored features, their tree of leaves. A mixture has several.
     """
 
     assembler: Assembler
@@ -125,6 +127,7 @@ class OutputSpec:
     collate: Collate | None = None
     has_fixed_shapes: bool = True
     randomness: Randomness = Randomness.NONE
+    trees: tuple[Tree, ...] = ()
 
     @property
     def sample_collate(self) -> Collate:

@@ -16,6 +16,7 @@ from tfbridge.host.prefetch import READ_AHEAD, Job
 from tfbridge.pipeline.outputs import OutputSpec
 from tfbridge.pipeline.stages import Stage
 from tfbridge.plan.schedule import BatchIndices, EpochPlan, RecordRun
+from tfbridge.records.sources.catalog import Catalog
 from tfbridge.records.sources.held_windows import Preloaded
 
 # What a source reads for a batch: `Payloads` for whole records, `FramePayloads` for frames.
@@ -35,6 +36,7 @@ class SourceInfo(NamedTuple):
         stream_mark: added to the digest under a streaming shuffle, if that order depends on more.
         samples: the `Catalog.samples` hash of each dataset in the source.
         mix_counts: for a mixture, the number of samples that each dataset gives an epoch.
+        catalogs: the files of each dataset in the source.
     """
 
     shard_bounds: Ints
@@ -45,6 +47,7 @@ class SourceInfo(NamedTuple):
     stream_mark: str = ""
     samples: tuple[str, ...] = ()
     mix_counts: tuple[int, ...] = ()
+    catalogs: tuple[Catalog, ...] = ()
 
 
 class Prefetcher(Protocol):

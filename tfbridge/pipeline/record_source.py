@@ -33,6 +33,7 @@ class RecordSource:
             is_remote=catalog.is_remote,
             slowness=explain_slowness(catalog, catalog.num_records),
             samples=(catalog.samples,),
+            catalogs=(catalog,),
         )
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> RecordReader:

@@ -152,13 +152,20 @@ class OutputSet:
         paths = [self.directory / name for name in names]
         sources: Sequence[str] = delivered or [self.staged(number) for number in range(len(paths))]
         moves = list(zip(sources, paths))
-        if holds_records and self._abilities.can_remove:
+        has_placeholder = holds_records and self._abilities.can_remove
+        removes_last = has_placeholder and set(stale).isdisjoint(names)
+        if has_placeholder:
             with open(self.staged("placeholder"), "wb") as placeholder:
                 placeholder.write(_PLACEHOLDER)
             self._place([(placeholder.name, paths[0])])
             stale = [name for name in stale if name != names[0]]
-        self._remove([self.directory / name for name in stale])
-        self._place(moves[1:])
+        stale_paths = [self.directory / name for name in stale]
+        if removes_last:  # With other names, the old set can stay whole while the new one comes.
+            self._place(moves[1:])
+            self._remove(stale_paths)
+        else:
+            self._remove(stale_paths)
+            self._place(moves[1:])
         self._place(moves[:1])
         return [path.reported for path in paths]
 
@@ -270,13 +277,19 @@ def output_set(
     directory: Path, name: str, members: str, overwrite: bool, inputs: Sequence[str], depth: int = 0
 ) -> OutputSet:
     """Return the `OutputSet` for a local directory or a bucket. The arguments are that class's."""
+    location = output_directory(directory)
+    set_class = _UploadedSet if location.is_remote else OutputSet
+    return set_class(location, name, members, overwrite, inputs, depth)
+
+
+def output_directory(directory: Path) -> Location:
+    """Return a directory as a URL or an absolute path. Raise if nothing can be written there."""
     location = locate(directory)
     if not isinstance(location, Url):
-        absolute = LocalPath(os.path.abspath(location))
-        return OutputSet(absolute, name, members, overwrite, inputs, depth)
+        return LocalPath(os.path.abspath(location))
     if location.is_web:
         raise ArgumentError(f"cannot write to {location}: name a bucket or a local directory")
-    return _UploadedSet(location, name, members, overwrite, inputs, depth)
+    return location
 
 
 class ShardNames:

@@ -13,8 +13,9 @@ from tfbridge.tfds.info import INFO_FILE, Info, Shape, parse_shape
 from tfbridge.tfds.protojson import JsonObject, as_int, as_str, get_field, open_json
 
 FEATURES_FILE = "features.json"
-_TFDS_CLASS_PREFIX = "tensorflow_datasets.core.features."
-_NUMERIC_DTYPES = {
+TFDS_CLASS_PREFIX = "tensorflow_datasets.core.features."
+STEPS = "steps"  # In RLDS, the feature that lists an episode's steps.
+NUMERIC_DTYPES = {
     "bool",
     "int8",
     "int16",
@@ -141,7 +142,7 @@ def _parse_feature(node: JsonObject) -> Feature:
         content = _proto_content(node)
         is_proto = True
     # A subclass may store its data in any way, even where its metadata looks like its parent's.
-    if not as_str(class_path).startswith(_TFDS_CLASS_PREFIX):
+    if not as_str(class_path).startswith(TFDS_CLASS_PREFIX):
         return Opaque(f"of the custom class {class_path}")
     if isinstance(content, str):
         content = json.loads(content)
@@ -193,7 +194,7 @@ def _parse_tensor(content: JsonObject) -> Item | Opaque:
     if dtype == "bytes":
         is_supported = encoding == "none"
     else:
-        is_supported = dtype in _NUMERIC_DTYPES and encoding in ("none", "bytes", "zlib")
+        is_supported = dtype in NUMERIC_DTYPES and encoding in ("none", "bytes", "zlib")
     if not is_supported:
         return Opaque(f"a tensor of {dtype} in the encoding {encoding!r}")
     shape = parse_shape(get_field(content, "shape", []))

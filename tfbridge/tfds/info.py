@@ -11,7 +11,7 @@ from tfbridge.storage.location import Location
 from tfbridge.tfds.protojson import JsonObject, as_int, as_str, get_field, open_json
 
 INFO_FILE = "dataset_info.json"
-_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MIN_SHARD_DIGITS = 5
 
 Shape = tuple["int | None", ...]  # With None for a size that varies.
@@ -78,7 +78,7 @@ def _parse_split(directory: Location, dataset_name: str, split: JsonObject) -> S
     if not isinstance(stored_lengths, list) or min(lengths, default=0) < 0:
         raise ValueError(f"the shard lengths {stored_lengths!r}")
 
-    template = get_field(split, "filepath_template") or _DEFAULT_TEMPLATE
+    template = get_field(split, "filepath_template") or DEFAULT_TEMPLATE
     num_shards = str(len(lengths)).zfill(_MIN_SHARD_DIGITS)
     files = []
     for number in range(len(lengths)):

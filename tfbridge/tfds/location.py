@@ -24,7 +24,7 @@ _REFERENCE = re.compile(
     r"(?:/(?P<config>[\w+.-]+))?"
     r"(?::(?P<version>(?:\d+|\*)(?:\.(?:\d+|\*)){2}))?"
 )
-_VERSION = re.compile(r"\d+\.\d+\.\d+")
+VERSION = re.compile(r"\d+\.\d+\.\d+")
 _CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z0-9])")
 _MAX_DATASETS_LISTED = 12
 
@@ -74,9 +74,7 @@ class Missing(NamedTuple):
             info_files += self.root.glob(f"*/*/*/{INFO_FILE}")
         folders = [Path(path.parent).relative_to(self.root) for path in sorted(info_files)]
         return [
-            f"{folder.parent}:{folder.name}"
-            for folder in folders
-            if _VERSION.fullmatch(folder.name)
+            f"{folder.parent}:{folder.name}" for folder in folders if VERSION.fullmatch(folder.name)
         ]
 
 
@@ -172,7 +170,7 @@ def _find_newest_version(directory: Location, reference: Reference) -> Location 
     versions = [
         path.parent
         for path in (directory / (config or "")).glob(f"*/{INFO_FILE}")
-        if _VERSION.fullmatch(path.parent.name) and reference.allows(path.parent.name)
+        if VERSION.fullmatch(path.parent.name) and reference.allows(path.parent.name)
     ]
     return max(versions, key=_version_numbers, default=None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from tqdm import tqdm
 
 from tfbridge.errors import ArgumentError
 from tfbridge.storage.discovery import Path
+from tfbridge.storage.location import Location
 from tfbridge.storage.overlap import Inputs
 
 Report = dict[str, Any]  # What a tool returns. The tool's docstring describes the keys.
@@ -20,6 +22,15 @@ MAX_IMAGE_THREADS = 64
 def progress(action: str, total: int | None, unit: str) -> tqdm:
     """Return a progress bar, which is shown only on a terminal."""
     return tqdm(desc=action, total=total, unit=unit, unit_scale=True, leave=False, disable=None)
+
+
+def dataset_files(source: object, stem: str) -> list[Location]:
+    """Return the files of `source`, if it is our dataset, whose names start with `stem`."""
+    if not sys.modules.get("torch"):  # Then it is none, and torch is not loaded for nothing.
+        return []
+    from tfbridge.datasets.epoch_samples import files_of
+
+    return files_of(source, stem)
 
 
 def check_figure_path(output: Path, inputs: Sequence[str], overwrite: bool) -> pathlib.Path:

@@ -203,7 +203,7 @@ def test_tuples_and_other_datasets():
         (ROWS, {"names": ["a"]}, "expected a tuple, for names="),
         ([(1, 2)], {"names": ["a"]}, "expected 1 values for the names"),
         ([], {}, "holds no rows"),
-        (iter(ROWS), {}, "not list_iterator. Make a list of it"),
+        (lambda: iter(ROWS), {}, "not function. Call a generator function first"),
         ({"train": ROWS}, {}, "If those are splits, give one"),
         (pa.table({"a": [1]}), {"columns": ["b"]}, r"no column 'b', only \['a'\]"),
         (pa.table({"a": [1]}), {"names": ["b"]}, "names is for tuples and CSV"),

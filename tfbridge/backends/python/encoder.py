@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfbridge.arrays import Array, object_array, run_bounds, split_runs
+from tfbridge.arrays import Array, object_array, split_runs
 from tfbridge.backends.protocols import OutColumn
-from tfbridge.records.format.encoding import frame_record
+from tfbridge.records.format.encoding import frame_records
 from tfbridge.records.format.payloads import Payloads
 
 
@@ -19,9 +19,7 @@ def encode(columns: Sequence[OutColumn], num_rows: int) -> Payloads:
         values_by_row = split_runs(_flat_values(column), column.counts)
         for row, values in zip(column.rows.tolist(), values_by_row):
             records[row][column.key] = values
-    frames = [frame_record(record) for record in records]
-    buffer = np.frombuffer(bytearray().join(frames), np.uint8)
-    return Payloads.framed(buffer, run_bounds([len(frame) for frame in frames]))
+    return frame_records(records)
 
 
 def _flat_values(column: OutColumn) -> Array | list[bytes]:

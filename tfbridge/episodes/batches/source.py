@@ -80,6 +80,7 @@ class FrameSource:
             slowness=explain_slowness(catalog, self.num_frames, "frame"),
             stream_mark=stream_mark,
             samples=(catalog.samples,),
+            catalogs=(catalog,),
         )
 
     def open(self, shuffle: bool | str, num_workers: int = 1) -> Reader[FramePayloads]:

@@ -15,11 +15,10 @@ import numpy as np
 
 from tfbridge.errors import ArgumentError
 from tfbridge.features.fields import Leaf
-from tfbridge.tfds.features import Item, Opaque, Repeated
+from tfbridge.tfds.features import STEPS, Item, Opaque, Repeated
 from tfbridge.tfds.info import Shape
 from tfbridge.tfds.leaves import Encoded, Level, Listed
 
-STEPS = "steps"
 SMALL_BYTES = 1024  # Larger values stay in the shard.
 
 # The offset counts from the start of the record's payload or, if it has the bit IN_HEAP, from that

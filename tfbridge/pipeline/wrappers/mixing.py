@@ -73,6 +73,7 @@ def _mixed_info(infos: Sequence[SourceInfo], counts: Sequence[int], bases: Ints)
         stream_mark="".join(marks),
         samples=tuple(samples for info in infos for samples in info.samples),
         mix_counts=tuple(map(int, counts)),
+        catalogs=tuple(catalog for info in infos for catalog in info.catalogs),
     )
 
 
@@ -168,7 +169,11 @@ class MixedDecoder:
             return replace(first, randomness=randomness)
         collate = functools.reduce(mixed_collate, [output.sample_collate for output in outputs])
         return OutputSpec(
-            ReadySamples(), collate=collate, has_fixed_shapes=False, randomness=randomness
+            ReadySamples(),
+            collate=collate,
+            has_fixed_shapes=False,
+            randomness=randomness,
+            trees=tuple(tree for output in outputs for tree in output.trees),
         )
 
     @property

@@ -36,6 +36,7 @@ class SampleStageDecoder:
             collate=self.decoder.output.sample_collate,
             has_fixed_shapes=False,
             randomness=Randomness.GLOBAL_GENERATORS,
+            trees=self.decoder.output.trees,
         )
 
     @property

@@ -20,6 +20,7 @@ from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask, run_bounds, run_su
 from tfbridge.backends.protocols import OutColumn
 from tfbridge.errors import InputError
 from tfbridge.example.losses import first_spoiled
+from tfbridge.example.specs import AnySpec
 from tfbridge.features.fields import row_of
 from tfbridge.tools.convert.choices import RAW_NUMBERS, Choices, type_option
 from tfbridge.tools.convert.key_stats import KeyStats, Loss, SizeRanges, StatsHints
@@ -100,6 +101,23 @@ class Batch:
         self.losses: dict[str, Loss] = {}
         self.seen_keys: set[str] = set()  # Even those with no value.
         self.is_schemaless = False  # Each row brings its own keys, so there may be countless ones.
+        # What is serialized already, by row: whole records, and what follows a row's columns.
+        self.payloads: dict[int, bytes] = {}
+        self.feature_lists: dict[int, bytes] = {}
+        self.specs: dict[str, AnySpec] = {}  # Those that read the two above, where they are known.
+        self.is_raw = False  # Whether it has payloads whose features are not known.
+
+    @property
+    def num_bytes(self) -> int:
+        """About how much memory the values take."""
+        in_columns = sum(column.numbers.nbytes + column.data.nbytes for column in self.columns)
+        return in_columns + sum(map(len, [*self.payloads.values(), *self.feature_lists.values()]))
+
+    def free_values(self) -> None:
+        """Drop the values once they are encoded. The survey needs only the statistics."""
+        self.columns = []
+        self.payloads = {}
+        self.feature_lists = {}
 
     def all_rows(self) -> Nesting:
         """Return the nesting of a sequence that has one item for each row."""

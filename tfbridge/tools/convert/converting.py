@@ -4,35 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tfbridge.errors import ArgumentError, require_choice, require_int
-from tfbridge.host.cores import allowed_cores
 from tfbridge.plan.hashing import ORDER, derive_key
 from tfbridge.storage.compression import checked_compression
 from tfbridge.storage.discovery import Path, locate_all
 from tfbridge.storage.location import Location
-from tfbridge.storage.staging import ShardNames
-from tfbridge.tools.common import Report
+from tfbridge.storage.staging import OutputSet, ShardNames
+from tfbridge.tools.common import Report, dataset_files
 from tfbridge.tools.convert import sources
 from tfbridge.tools.convert.choices import TYPES, Choices
+from tfbridge.tools.convert.chunks import MAX_WORKERS
 from tfbridge.tools.convert.indexable import indexable_source
+from tfbridge.tools.convert.iterable import iterable_source
 from tfbridge.tools.convert.passes import stage_shards
+from tfbridge.tools.convert.rows import RowMaker
 from tfbridge.tools.convert.sharding import Sharding
 from tfbridge.tools.convert.sources import Source, TextOptions, is_instance_of
 from tfbridge.tools.inputs.parquet import import_pyarrow
 from tfbridge.tools.inputs.pipes import find_inputs
-
-_DEFAULT_SHARD_BYTES = 128 << 20
-_MAX_WORKERS = 64
+from tfbridge.writing.claims import claim_output
+from tfbridge.writing.shard_files import DEFAULT_SHARD_BYTES
 
 
 def write_records(
     source: Any,
     prefix: Path,
     *,
+    map: Callable[[Any], Any] | None = None,
     num_shards: int | None = None,
     max_shard_bytes: int | None = None,
     num_workers: int | None = None,
@@ -59,18 +62,23 @@ def write_records(
     type, which fits all its values. If that type would change a number, as float32 does a
     timestamp, it is an error until `types` names a type for that key.
 
+    What our own datasets read keeps its kind of feature, and a row that is bytes is written as it
+    is. See docs/writing.md.
+
     Args:
         source: Parquet, CSV or JSON, as a file, directory, glob, fsspec URL, "-" for standard
-            input, or a list of those. Or an Arrow table, a pandas frame, a Hugging Face dataset, or
-            anything that has a length and gives a dict or a tuple for each index.
+            input, or a list of those. Or an Arrow table, a pandas frame, a Hugging Face dataset,
+            one of our datasets, or any map-style dataset or iterable of dicts, tuples or payloads.
         prefix: the shards are named PREFIX-00000-of-0000N and on, and then `suffix`.
+        map: a function from each item of a dataset or iterable to a row, a list of rows, or None.
+            It runs in the worker processes, and the rows keep their order.
         num_shards: write this many shards, which are within one record of each other.
         max_shard_bytes: instead, start a new shard before this size, uncompressed, is passed. By
             default it is 128 MiB.
         num_workers: the threads for a table, or the processes for a dataset; by default one for
             each core. With 0, a dataset is read in this process.
         shuffle: write the rows in a random order. Otherwise they keep theirs.
-        seed: decides that order.
+        seed: decides that order, and the random draws of `map`.
         columns: the names of those to write; by default all.
         types: how to store some keys: "int64", "float32", "text" or "json"; or "float64" or
             "uint64", which are kept exactly, as bytes.
@@ -105,8 +113,10 @@ def write_records(
         raise ArgumentError("give num_shards or max_shard_bytes, not both")
     require_choice("input_format", input_format, (None, "parquet", "csv", "json", "jsonl"))
     require_choice("decimal", decimal, (None, ".", ","))
+    if not (map is None or callable(map)):
+        raise ArgumentError(f"map must be a function of one item, not {map!r}")
     sharding = _make_sharding(num_shards, max_shard_bytes, compression, shuffle, seed)
-    num_threads = _MAX_WORKERS
+    num_threads = MAX_WORKERS
     if num_workers is not None:
         num_workers = require_int("num_workers", num_workers, 0)
         num_threads = max(num_workers, 1)
@@ -115,12 +125,20 @@ def write_records(
     text_options = TextOptions(header, names, delimiter, decimal, encoding, quoting, array_key)
 
     input_paths = _list_input_paths(source)
+    if input_paths and map:
+        raise ArgumentError(
+            "map takes the items of a dataset or an iterable, and source is paths. For their "
+            "records, give TFRecordShards(source), after converting any table. For the paths "
+            "themselves, give iter(source)."
+        )
     if input_paths and os.path.isfile(prefix):  # As when a shell's glob is given, and no prefix.
         raise ArgumentError(
             f"the last path starts the shards' names, and {prefix} is a file. Add one."
         )
     shard_names = ShardNames(prefix, suffix)
-    output = shard_names.output_set(overwrite, input_paths)
+    claim_output(shard_names.path)
+    inputs = input_paths or dataset_files(source, shard_names.stem)
+    output = shard_names.output_set(overwrite, inputs)
     output.check(shard_names.of(sharding.num_shards or 1))
 
     with contextlib.ExitStack() as cleanup:
@@ -135,7 +153,10 @@ def write_records(
                 "input_format, encoding and the options of CSV and JSON are for files"
             )
         else:
-            rows = _in_memory_source(source, names, num_workers, seed)
+            row_maker = RowMaker(map, names, seed)
+            rows = _table_source(source, row_maker) or _item_source(
+                source, row_maker, choices, num_workers, output, cleanup
+            )
         with output:
             survey, num_written = stage_shards(rows, choices, sharding, num_threads, output)
             messages = survey.list_warnings()
@@ -170,7 +191,7 @@ def _make_sharding(
     if num_shards is not None:
         num_shards = require_int("num_shards", num_shards, 1)
     if max_shard_bytes is None:
-        max_shard_bytes = _DEFAULT_SHARD_BYTES
+        max_shard_bytes = DEFAULT_SHARD_BYTES
     return Sharding(
         num_shards,
         require_int("max_shard_bytes", max_shard_bytes, 1),
@@ -189,37 +210,58 @@ def _list_input_paths(source: Any) -> list[Location]:
     return []
 
 
-def _in_memory_source(
-    source: Any, names: Sequence[str] | None, num_workers: int | None, seed: int
-) -> Source:
-    """Return the `Source` for a table, a frame or a dataset."""
+def _table_source(source: Any, row_maker: RowMaker) -> Source | None:
+    """Return the `Source` for a table in memory, or None if `source` is read item by item."""
     if isinstance(source, Mapping):
         raise ArgumentError(
             f"source is a mapping, with the keys {list(source)[:10]}. If those are splits, give "
             "one of them. If they are columns, give pyarrow.table(source)."
         )
-    is_hugging_face = is_instance_of(source, "datasets", "Dataset")
     make_source: Callable[[object], Source]
-    # With a transform, its format is "custom", and it is read item by item like any dataset.
-    if is_hugging_face and source.format["type"] != "custom":
+    if is_instance_of(source, "datasets", "Dataset"):
+        if source.format["type"] == "custom" or row_maker.function:  # "custom" has a transform.
+            return None
         make_source = sources.hugging_face_source
     elif is_instance_of(source, "pandas", "DataFrame"):
         make_source = sources.frame_source
-    elif hasattr(source, "__arrow_c_stream__") and not is_hugging_face:
+    elif hasattr(source, "__arrow_c_stream__"):
         make_source = sources.table_source
-    elif _is_indexable(source):
-        are_workers_requested = num_workers is not None
-        if num_workers is None:
-            num_workers = min(allowed_cores(), _MAX_WORKERS)
-        return indexable_source(source, names, num_workers, are_workers_requested, seed)
     else:
+        return None
+    if row_maker.function:
         raise ArgumentError(
-            f"source must be paths, a table, or a dataset with a length and indexes, not "
-            f"{type(source).__name__}. Make a list of it, or loop over it with a ShardedWriter."
+            "map takes the items of a dataset or an iterable, and source is a table. Give its "
+            "rows, as pyarrow.table(source).to_pylist() does."
         )
-    if names is not None:
+    if row_maker.names is not None:
         raise ArgumentError("names is for tuples and CSV. To choose columns, pass columns.")
     return make_source(source)
+
+
+def _item_source(
+    source: Any,
+    row_maker: RowMaker,
+    choices: Choices,
+    num_workers: int | None,
+    output: OutputSet,
+    cleanup: contextlib.ExitStack,
+) -> Source:
+    """Return the `Source` for a dataset or an iterable."""
+    if sys.modules.get("torch"):  # Otherwise it is none of torch's or ours.
+        from tfbridge.tools.convert import own_datasets
+
+        if row_maker.function is None:
+            own_datasets.refuse_batches(source)
+        if rows := own_datasets.own_source(source, row_maker, choices, num_workers):
+            return rows
+    if _is_indexable(source):
+        return indexable_source(source, row_maker, num_workers)
+    if isinstance(source, Iterable):
+        return iterable_source(source, row_maker, num_workers, output.scratch, cleanup)
+    raise ArgumentError(
+        f"source must be paths, a table, a dataset or an iterable, not {type(source).__name__}. "
+        "Call a generator function first."
+    )
 
 
 def _is_indexable(source: object) -> bool:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # Pillow's modes that PNG holds as they are, and those whose numbers it cannot hold.
 _PNG_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "I;16"
 _NUMBER_MODES = "F", "I", "I;16B", "I;16L"
+_PNG_CHANNELS = {"uint8": (1, 3, 4), "uint16": (1,)}  # Those that Pillow writes and we read.
 _PNG_COMPRESSION_LEVEL = 3
 
 
@@ -34,11 +35,7 @@ def add_arrays(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any]) 
     """
     groups: dict[tuple[str, int], list[tuple[int, Array]]] = defaultdict(list)
     for item, value in enumerate(values):
-        if hasattr(value, "detach"):  # A tensor. This test needs no import of torch.
-            dtype, array = _tensor_bits(value)
-        else:
-            dtype = value.dtype.name
-            array = np.asarray(value, value.dtype.newbyteorder("<"))
+        dtype, array = array_bits(value)
         if dtype not in ARRAY_DTYPES:
             advice = f"Cast them, or pass {type_option(key, 'float64')}."
             raise batch.error(key, nesting, item, f"no spec reads arrays of {dtype}. {advice}")
@@ -46,6 +43,13 @@ def add_arrays(batch: Batch, key: str, nesting: Nesting, values: Sequence[Any]) 
     for (dtype, _), group in groups.items():
         items, arrays = zip(*group)
         _add_array_group(batch, key, Nesting(nesting.rows[list(items)]), arrays, dtype)
+
+
+def array_bits(value: Any) -> tuple[str, Array]:
+    """Return the name of an array's or tensor's dtype, and a little-endian array of its bits."""
+    if hasattr(value, "detach"):  # A tensor. This test needs no import of torch.
+        return _tensor_bits(value)
+    return value.dtype.name, np.asarray(value, value.dtype.newbyteorder("<"))
 
 
 def add_images(batch: Batch, key: str, nesting: Nesting, images: Sequence[Image.Image]) -> None:
@@ -59,7 +63,7 @@ def add_images(batch: Batch, key: str, nesting: Nesting, images: Sequence[Image.
             add_arrays(batch, key, nesting, list(map(np.asarray, images)))
             return
         try:
-            files.append(_encode_png(image))
+            files.append(encode_png(image))
         except (OSError, ValueError, SyntaxError) as error:  # Pillow opens files lazily.
             problem = f"the image cannot be read or encoded ({error}). Mend it, or leave it out."
             raise batch.error(key, nesting, item, problem) from None
@@ -96,7 +100,18 @@ def _tensor_bits(tensor: torch.Tensor) -> tuple[str, Array]:
     return dtype, tensor.numpy()
 
 
-def _encode_png(image: Image.Image) -> bytes:
+def as_image(pixels: Array) -> Image.Image | None:
+    """Return an array of [H, W, C] as Pillow's image, or None if it cannot be written as a PNG."""
+    if pixels.ndim != 3 or not pixels.size:
+        return None
+    channels = pixels.shape[2]
+    if channels not in _PNG_CHANNELS.get(pixels.dtype.name, ()):
+        return None
+    return Image.fromarray(pixels[:, :, 0] if channels == 1 else pixels)
+
+
+def encode_png(image: Image.Image) -> bytes:
+    """Return an image as a PNG, quickly. A mode that PNG lacks becomes RGB or RGBA."""
     colour_mode = "RGBA" if image.has_transparency_data else "RGB"
     if image.mode not in _PNG_MODES:
         image = image.convert(colour_mode)

@@ -15,6 +15,7 @@ import numpy as np
 from tfbridge.backends.protocols import OutColumn
 from tfbridge.errors import InputError, RowError
 from tfbridge.host.prefetch import map_in_order
+from tfbridge.records.format.encoding import frame_records
 from tfbridge.records.format.framing import OVERHEAD
 from tfbridge.records.format.payloads import Payloads, frame_bounds
 from tfbridge.storage.staging import OutputSet
@@ -78,12 +79,23 @@ def _run_task(encoder: ColumnEncoder, task: Task) -> tuple[Batch, Payloads]:
     columns = sorted(batch.columns, key=lambda column: column.key)
     _refuse_duplicate_keys(batch, columns)
     frames = encoder.encode(columns, batch.size)
+    if batch.payloads or batch.feature_lists:
+        frames = _with_serialized_parts(batch, frames)
     try:
         frame_bounds(frames.ends - frames.starts + OVERHEAD)  # Refuses too large a record.
     except RowError as failure:
         raise failure.at(batch.describe_row(failure.row)) from None
-    batch.columns = []  # The survey needs only the statistics, so the values are freed.
+    batch.free_values()
     return batch, frames
+
+
+def _with_serialized_parts(batch: Batch, examples: Payloads) -> Payloads:
+    """Return a batch's frames, given those of its columns alone."""
+    payloads = (
+        batch.payloads.get(row, example) + batch.feature_lists.get(row, b"")
+        for row, example in enumerate(examples.copies())
+    )
+    return frame_records(payloads)
 
 
 def _refuse_duplicate_keys(batch: Batch, sorted_columns: list[OutColumn]) -> None:

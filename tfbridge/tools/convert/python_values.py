@@ -2,7 +2,8 @@
 
 Values are handled by *category*, which follows from their type: "null", "int", "float", "text",
 "bytes", "spelled" (dates, paths and UUIDs, spelled out by `str()`), "dict", "list", "image",
-"array" or "other". Messages show these names. An *item* is a value's index in its sequence.
+"numbers" (a `NumberList`), "array" or "other". Messages show these names. An *item* is a value's
+index in its sequence.
 """
 
 from __future__ import annotations
@@ -36,6 +37,11 @@ from tfbridge.tools.convert.columns import Batch, Nesting
 from tfbridge.tools.convert.key_stats import StatsHints
 from tfbridge.tools.inputs.parquet import import_pyarrow
 
+
+class NumberList(np.ndarray[Any, Any]):
+    """An array that is stored as a list of numbers, not as bytes. Only its first size may vary."""
+
+
 _BYTES = bytes, bytearray, memoryview
 _STORED_AS_STR = datetime.date, datetime.time, np.datetime64, os.PathLike, uuid.UUID
 _NULL_TYPE_NAMES = "NoneType", "NAType", "NaTType"  # The last two are pandas's.
@@ -50,6 +56,7 @@ _TYPES_OF_CATEGORY: dict[str, tuple[type, ...]] = {
     "dict": (Mapping,),
     "list": (list, tuple, range),
     "image": (Image.Image,),
+    "numbers": (NumberList,),
 }
 _NUMBER_KINDS = set(TYPES) - {"text", "json"}
 _NUMERIC_DTYPE_KINDS = "biufc"  # NumPy's codes, from boolean to complex.
@@ -149,6 +156,8 @@ def _add_category(
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         flattened = list(itertools.chain.from_iterable(lists))
         add_values(batch, key, nesting.enter_lists(lengths), flattened)
+    elif category == "numbers":
+        _add_number_lists(batch, key, nesting, values)
     elif category == "array":
         encoded_values.add_arrays(batch, key, nesting, values)
     elif category == "image":
@@ -164,6 +173,20 @@ def _add_category(
         raise batch.error(key, nesting, 0, f"expected {expected}, found {found}. {advice}")
     else:
         batch.add_bytes_list(key, nesting, _encode_all(batch, key, nesting, values))
+
+
+def _add_number_lists(batch: Batch, key: str, nesting: Nesting, arrays: Sequence[Array]) -> None:
+    """Add a `NumberList` for each row, with no Python step for each number."""
+    if len({(array.dtype, array.shape[1:]) for array in arrays}) > 1:
+        add_values(batch, key, nesting, [array.tolist() for array in arrays])
+        return
+    values = np.concatenate(arrays)
+    nesting = nesting.enter_lists(np.fromiter(map(len, arrays), np.int64, len(arrays)))
+    num_lists = len(values)
+    for size in values.shape[1:]:
+        nesting = nesting.enter_lists(np.full(num_lists, size), is_fixed=True)
+        num_lists *= size
+    batch.add_numbers(key, nesting, np.asarray(values).ravel())
 
 
 def _add_mappings(

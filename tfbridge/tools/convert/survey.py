@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tfbridge.errors import ArgumentError, InputError
 from tfbridge.example.encoded import Encoded, RawArray, SerializedTensor
-from tfbridge.example.specs import FixedLen, Spec
+from tfbridge.example.specs import AnySpec, FixedLen, Spec
 from tfbridge.tools.convert.choices import (
     MAX_KEYS,
     MAX_LISTED_KEYS,
@@ -46,6 +46,8 @@ class Survey:
         self._nan_stats: dict[str, KeyStats] = {}  # Apart, as NaN may turn out to mean null.
         self._stored_kinds: dict[str, set[str]] = defaultdict(set)
         self._warnings: dict[str, str] = {}
+        self._known_specs: dict[str, AnySpec] = {}  # Of what came serialized.
+        self._is_raw = False
         # A type for a column that is left out is harmless.
         typed_keys = [key for key in choices.types if choices.wants(key.partition("/")[0])]
         self._required_keys = [*(choices.columns or ()), *typed_keys]
@@ -55,6 +57,8 @@ class Survey:
         """Merge in the next batch. Raise if it shows that the rows cannot be stored as they are."""
         self.num_rows += batch.size
         self._warnings.update(batch.warnings)
+        self._known_specs.update(batch.specs)
+        self._is_raw |= batch.is_raw
         self._required_keys_seen.update(batch.seen_keys.intersection(self._required_keys))
         for key, stats in batch.stats:
             if stats.kind == "nan":
@@ -95,8 +99,10 @@ class Survey:
             )
         return messages
 
-    def choose_specs(self) -> dict[str, Spec | Encoded]:
+    def choose_specs(self) -> dict[str, AnySpec] | str:
         """Return the `features=` argument that reads the records back."""
+        if self._is_raw:
+            return "raw"
         all_stats = dict(self._stats)
         for key, nan_stats in self._nan_stats.items():
             as_floats = nan_stats._replace(kind=min(nan_stats.fitting_kinds))
@@ -105,7 +111,7 @@ class Survey:
             key: _choose_spec(stats, is_in_every_row=stats.num_rows == self.num_rows)
             for key, stats in all_stats.items()
         }
-        needed_specs = {}
+        needed_specs = dict(self._known_specs)
         for key, spec in specs.items():
             # The lengths of a key's lists add nothing if its spec has a fixed shape.
             parent = all_stats[key].part_of
@@ -115,8 +121,11 @@ class Survey:
 
     def format_specs(self) -> str:
         """Return `choose_specs()` as source code, with the units of times in comments."""
+        specs = self.choose_specs()
+        if isinstance(specs, str):
+            return f'"{specs}"'
         lines = []
-        for key, spec in self.choose_specs().items():
+        for key, spec in specs.items():
             stats = self._stats.get(key)
             remark = ""
             if stats and stats.kind not in _ARRAY_KINDS:
