@@ -38,6 +38,7 @@ BENCHMARKS = {
     "tfds": "`TFDSDataset` beside `tfds.load`, and its cached epochs",
     "tools": "`windows` beside a TensorFlow loop, and `rebalance` beside Apache Beam",
     "vision": "detection, segmentation and video beside a DataLoader, and their memory",
+    "writing": "`write_batch` beside an Example loop, `write_episodes` beside TFDS, and `map`",
     "sampling": "the time and memory that `select` and `weighted` cost, and what buckets save",
 }
 OPTIONS_WITH_CHOICES = ("only", "contenders")

@@ -1,4 +1,4 @@
-"""The programs that `windows`, `convert` and `rebalance` replace.
+"""The programs that `windows`, `convert`, `rebalance` and the writers replace.
 
 Each returns its seconds, less its start-up. The TensorFlow loops fill their messages in place,
 which is about twice as fast as nesting constructors, each of which copies what it is given.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,6 +86,27 @@ def _add_column(rows: Sequence[dict[str, tf.train.Feature]], name: str, column: 
         for row, value in zip(rows, column.to_pylist()):
             if value is not None:
                 row[name].float_list.value.append(value)
+
+
+def write_embeddings_with_tensorflow(
+    batches: Iterable[dict[str, np.ndarray]], output: str | Path
+) -> float:
+    """Write an Example for each id and embedding."""
+    import tensorflow as tf
+
+    example = tf.train.Example()
+    ids = example.features.feature["id"].int64_list.value
+    floats = example.features.feature["embedding"].float_list.value
+    ids.append(0)
+    started = time.perf_counter()
+    with tf.io.TFRecordWriter(str(output)) as writer:
+        for batch in batches:
+            for number, embedding in zip(batch["id"].tolist(), batch["embedding"]):
+                ids[0] = number
+                del floats[:]
+                floats.extend(memoryview(embedding))  # Quicker than a list, or the array itself.
+                writer.write(example.SerializeToString())
+    return time.perf_counter() - started
 
 
 def rebalance_with_beam(filetype: str, source: str, prefix: str) -> float:

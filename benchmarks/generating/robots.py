@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -25,6 +27,7 @@ WINDOWS = {"action": [0, 1, 2, 3], **dict.fromkeys(IMAGE_KEYS, HISTORY)}
 RESIZED = 224
 
 Feature = dict[str, object]  # A node of TFDS's features.json.
+Episode = dict[str, Any]  # As `tfbridge.write_episodes` takes it.
 
 
 def _feature(kind: str, key: str, **content: object) -> Feature:
@@ -68,6 +71,23 @@ def camera_images(folder: Path) -> list[bytes]:
         image.save(file, "JPEG", quality=95)
         images.append(file.getvalue())
     return images
+
+
+def recorded_episodes(images: Sequence[bytes | np.ndarray], count: int) -> Iterator[Episode]:
+    """Yield `count` episodes whose cameras show these files or arrays, picked at random."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        observation: dict[str, object] = {
+            camera: [images[index] for index in rng.integers(len(images), size=STEPS)]
+            for camera in CAMERAS
+        }
+        observation["state"] = rng.normal(size=(STEPS, ACTION_SIZE)).astype(np.float32)
+        steps = {
+            "observation": observation,
+            "action": rng.normal(size=(STEPS, ACTION_SIZE)).astype(np.float32),
+            "language_instruction": ["put the spoon in the pot"] * STEPS,
+        }
+        yield {"steps": steps, "episode_metadata": {"file_path": f"episode-{number}"}}
 
 
 def write_episodes(directory: Path, images: list[bytes], count: int) -> np.ndarray:

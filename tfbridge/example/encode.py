@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Union
+from typing import Any, Union, cast
 
 import numpy as np
 
@@ -45,6 +45,23 @@ def encode_with_dtypes(mapping: Mapping[str, object]) -> tuple[bytes, dict[str, 
     return wire.delimited(FEATURES, features), dtypes
 
 
+def encode_large_example(features: Mapping[str, FlatValues]) -> bytes:
+    """Do as `encode_example`, but copy the bytes in lists once, not for each enclosing field."""
+    all_entries = []
+    for key, values in features.items():
+        if isinstance(values, list):
+            items = [part for item in values for part in wire.delimited_parts(LIST_ITEM, [item])]
+            feature = wire.delimited_parts(wire.BYTES_LIST, items)
+        else:
+            feature = [encode_feature(values)]
+        entry = [
+            wire.delimited(ENTRY_KEY, key.encode()),
+            *wire.delimited_parts(ENTRY_VALUE, feature),
+        ]
+        all_entries += wire.delimited_parts(MAP_ENTRY, entry)
+    return b"".join(wire.delimited_parts(FEATURES, all_entries))
+
+
 def encode_feature(value: object) -> bytes:
     """Return the serialized Feature of one value, as `encode_example` would store it."""
     return _encode_feature({}, "", value)
@@ -77,19 +94,23 @@ def encode_feature_lists(feature_lists: Mapping[str, Any]) -> bytes:
 
 def keep_features(payload: bytes, features: Collection[str], lists: Collection[str]) -> bytes:
     """Return a serialized record with only these features and feature lists, each as it was."""
-    kept = _keep_entries(payload, FEATURES, features)
-    if lists:
-        kept += _keep_entries(payload, FEATURE_LISTS, lists)
-    return kept
-
-
-def _keep_entries(payload: bytes, section: int, keys: Collection[str]) -> bytes:
-    values = {}
-    for stored_key, (start, end) in entries(payload, (0, len(payload)), section):
-        key = stored_key.decode(errors="replace")
-        if key in keys:
-            values[key] = payload[start:end]
-    return wire.delimited(section, _encode_map(values, lambda key, _: values[key]))
+    sections = {FEATURES: features, FEATURE_LISTS: lists}
+    kept: dict[int, dict[str, bytes]] = {FEATURES: {}, FEATURE_LISTS: {}}
+    keeps_all = True
+    for section, keys in sections.items():
+        for stored_key, (start, end) in entries(payload, (0, len(payload)), section):
+            key = stored_key.decode(errors="replace")
+            if key in keys:
+                kept[section][key] = payload[start:end]
+            else:
+                keeps_all = False
+    if keeps_all:
+        return payload
+    return b"".join(
+        wire.delimited(section, _encode_map(values, lambda _, value: cast(bytes, value)))
+        for section, values in kept.items()
+        if values or section == FEATURES
+    )
 
 
 def flat_values(value: object) -> tuple[str | None, FlatValues]:

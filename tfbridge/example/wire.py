@@ -117,3 +117,8 @@ def tag_for(number: int, wire_type: int) -> bytes:
 def delimited(number: int, content: bytes) -> bytes:
     """Encode a length-delimited field: its tag, its length and `content`."""
     return varint(number << 3 | DELIMITED) + varint(len(content)) + content
+
+
+def delimited_parts(number: int, parts: list[bytes]) -> list[bytes]:
+    """Do as `delimited`, for content that is in parts, and return parts. None is copied."""
+    return [tag_for(number, DELIMITED) + varint(sum(map(len, parts))), *parts]

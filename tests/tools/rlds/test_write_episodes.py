@@ -1,4 +1,5 @@
 import contextlib
+import io
 import json
 import weakref
 
@@ -143,7 +144,10 @@ def test_jpeg_is_used_on_request_and_never_for_depth(directory):
     steps = {"image": np.asarray(photo)[None], "depth": depth}
     report = write_episodes([{"steps": steps}], directory, images=list(steps), jpeg_quality=90)
     stored = decode_example(next(read_records(report["files"])))
-    assert stored["steps/image"] == [encoded(photo, quality=90)]
+    ours = Image.open(io.BytesIO(stored["steps/image"][0]))
+    pillows = Image.open(io.BytesIO(encoded(photo, quality=90)))
+    assert (ours.format, ours.quantization) == ("JPEG", pillows.quantization)
+    assert np.abs(np.asarray(ours, int) - np.asarray(pillows)).mean() < 2
     assert np.array_equal(decode_image(stored["steps/depth"][0], 1, dtype="uint16"), depth[0])
 
 

@@ -29,7 +29,7 @@ def frame_record(record: bytes | Mapping[str, object], key_types: KeyTypes | Non
         raise ArgumentError(
             f"a record is bytes or a mapping of features, not {type(record).__name__}"
         )
-    return framing.header_for(len(payload)) + payload + framing.footer_for(payload)
+    return b"".join([framing.header_for(len(payload)), payload, framing.footer_for(payload)])
 
 
 def frame_records(records: Iterable[bytes | Mapping[str, object]]) -> Payloads:

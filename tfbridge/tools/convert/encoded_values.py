@@ -100,14 +100,16 @@ def _tensor_bits(tensor: torch.Tensor) -> tuple[str, Array]:
     return dtype, tensor.numpy()
 
 
-def as_image(pixels: Array) -> Image.Image | None:
-    """Return an array of [H, W, C] as Pillow's image, or None if it cannot be written as a PNG."""
+def fits_png(pixels: Array) -> bool:
+    """Return whether an array is an image of [H, W, C] that can be written as a PNG."""
     if pixels.ndim != 3 or not pixels.size:
-        return None
-    channels = pixels.shape[2]
-    if channels not in _PNG_CHANNELS.get(pixels.dtype.name, ()):
-        return None
-    return Image.fromarray(pixels[:, :, 0] if channels == 1 else pixels)
+        return False
+    return pixels.shape[2] in _PNG_CHANNELS.get(pixels.dtype.name, ())
+
+
+def as_image(pixels: Array) -> Image.Image:
+    """Return an array that `fits_png` as Pillow's image."""
+    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
 def encode_png(image: Image.Image) -> bytes:

@@ -6,6 +6,7 @@ leaves that read it do. So each value is first changed into one that is stored i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from tfbridge.example.encoded import RawArray, SerializedTensor
 from tfbridge.example.specs import AnySpec, FeatureList, FixedLen, VarLen
 from tfbridge.example.tensor_proto import usual_header
 from tfbridge.features.fields import Episode, Leaf, Tree, leaves_of
-from tfbridge.tools.convert.encoded_values import array_bits, as_image, encode_png
+from tfbridge.features.leaves import WholePayload
+from tfbridge.tools.convert.choices import MAX_KEYS
+from tfbridge.tools.convert.encoded_values import array_bits, as_image, encode_png, fits_png
 from tfbridge.tools.convert.python_values import NumberList
 from tfbridge.tools.convert.sources import is_instance_of
 
@@ -40,7 +43,7 @@ class KeptKinds:
         self._tree = trees[0] if trees else None
         self._leaves: dict[str, Leaf] = {}
         for leaf in leaves_of(tuple(trees)):
-            if leaf.feature_specs:  # Otherwise it is a whole payload.
+            if not isinstance(leaf, WholePayload):
                 self._leaves.setdefault(leaf.key, leaf)
 
     def can_name(self, row: object) -> bool:
@@ -60,7 +63,7 @@ class KeptKinds:
                 record.features[key] = value
             elif leaf is None:
                 record.features[key] = _without_leaf(value, is_from_records)
-            elif isinstance(spec := leaf.feature_specs.get(key), FeatureList):
+            elif isinstance(spec := _spec_of(leaf), FeatureList):
                 record.lists[key] = _as_steps(value, spec)
                 record.list_specs[key] = spec
             else:
@@ -80,10 +83,15 @@ class KeptKinds:
             for name, part in value.items():
                 branch = node.get(name) if isinstance(node, dict) else None
                 yield from self._walk(part, branch, name if key is None else f"{key}/{name}")
-        elif isinstance(node, Leaf) and node.feature_specs:
+        elif isinstance(node, Leaf) and not isinstance(node, WholePayload):
             yield node.key, node, value
         else:
             yield key, self._leaves.get(key), value
+
+
+@functools.lru_cache(MAX_KEYS)
+def _spec_of(leaf: Leaf) -> AnySpec | None:
+    return leaf.feature_specs.get(leaf.key)
 
 
 def _are_tuples_alike(value: object, node: Tree) -> bool:
@@ -146,8 +154,9 @@ def _as_images(value: Any) -> object:
     if not _is_array(value):
         return value
     dtype, array = array_bits(value)
-    image = as_image(array) if dtype == array.dtype.name else None
-    return value if image is None else image
+    if dtype == array.dtype.name and fits_png(array):
+        return as_image(array)
+    return value
 
 
 def _as_steps(steps: Any, spec: FeatureList) -> object:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor
 from typing import Any
 
 from tfbridge import limits
 from tfbridge.errors import ArgumentError, InputError, add_location, require_int
-from tfbridge.example.encode import encode_example
+from tfbridge.example.encode import encode_large_example
 from tfbridge.host.cores import allowed_cores
 from tfbridge.host.prefetch import thread_pool
 from tfbridge.records.format.encoding import frame_record
@@ -19,7 +18,7 @@ from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, progress
 from tfbridge.tools.convert.rows import is_skipped
 from tfbridge.tools.rlds.columns import STEP_PREFIX, Stored, episode_columns, store_column
 from tfbridge.tools.rlds.destination import Destination
-from tfbridge.tools.rlds.images import store_images
+from tfbridge.tools.rlds.images import ImageEncoder
 from tfbridge.tools.rlds.schema import Schema
 from tfbridge.writing.shard_files import DEFAULT_SHARD_BYTES, FilledShards
 
@@ -79,7 +78,8 @@ def write_episodes(
     destination = Destination(directory, split, overwrite, episodes)
 
     with destination.output as output, thread_pool(num_threads) as pool:
-        encoder = _EpisodeEncoder(image_names, jpeg_quality, pool, destination)
+        image_encoder = ImageEncoder(jpeg_quality, pool, num_threads)
+        encoder = _EpisodeEncoder(image_names, image_encoder, destination)
         shards = FilledShards(functools.partial(output.sink, compression=None), max_shard_bytes)
         with progress("Writing", None, " episodes") as bar:
             for episode in _iterate(episodes):
@@ -124,15 +124,10 @@ class _EpisodeEncoder:
     """Encodes episodes one after another, counts them, and checks that they are alike."""
 
     def __init__(
-        self,
-        image_names: Sequence[str],
-        jpeg_quality: int | None,
-        pool: Executor,
-        destination: Destination,
+        self, image_names: Sequence[str], image_encoder: ImageEncoder, destination: Destination
     ) -> None:
         self._image_names = image_names
-        self._jpeg_quality = jpeg_quality
-        self._pool = pool
+        self._image_encoder = image_encoder
         self._destination = destination
         self.schema = Schema()
         self.num_episodes = 0
@@ -145,7 +140,7 @@ class _EpisodeEncoder:
         try:
             columns, num_steps = episode_columns(episode)
             stored = self._store(columns, must_have_images=num_steps > 0 and not self.num_steps)
-            payload = encode_example({key: column.values for key, column in stored.items()})
+            payload = encode_large_example({key: column.values for key, column in stored.items()})
             if len(payload) > limits.current["record_bytes"]:
                 raise InputError(
                     f"it takes {len(payload):,} bytes, which is more than a record may. Name its "
@@ -168,7 +163,7 @@ class _EpisodeEncoder:
         for key, values in columns.items():
             try:
                 if key in image_keys:
-                    stored[key] = store_images(values, self._jpeg_quality, self._pool)
+                    stored[key] = self._image_encoder.store(values)
                 else:
                     stored[key] = store_column(values)
             except InputError as error:
