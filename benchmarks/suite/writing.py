@@ -34,8 +34,8 @@ BATCHES = 1000
 SHARD_BYTES = 128 << 20
 JPEG_QUALITY = 95  # TFDS's.
 # How the images come and are stored, and the number of episodes for each.
-EPISODES = {"arrays to PNG": 20, "arrays to JPEG": 100, "JPEG files": 300}
-DOCUMENTS = 200_000
+EPISODES = {"arrays to PNG": 10, "arrays to JPEG": 100, "JPEG files": 300}
+DOCUMENTS = 100_000
 DOCUMENT_TOKENS = 512
 MEMORY_ROUNDS = 3
 OURS = "tfbridge"
@@ -221,7 +221,7 @@ def measure_memory(images: Path, scratch: Path, rounds: int, scale: float) -> No
                 "arrays to JPEG",
                 scaled(EPISODES["arrays to JPEG"] // 2, size),
             )
-        source = write_documents(scratch / f"source-{factor}", scaled(DOCUMENTS // 2, size))
+        source = write_documents(scratch / f"source-{factor}", scaled(DOCUMENTS, size))
         return rewrite, source, "map"
 
     def describe_peak(job: tuple[object, ...]) -> str:

@@ -16,7 +16,7 @@ from generating.records import write_raw_tokens
 from measuring.processes import Child, in_new_process
 from packing import tokens_in
 from suite import files as many_files
-from suite import frames, packing, raw_arrays
+from suite import frames, packing, raw_arrays, writing
 from support import ROOT, encoded, picture, plain, run, without_packages
 
 from tfbridge import Frames, decode_example, read_records, write_records, write_windows
@@ -114,6 +114,29 @@ def test_the_example_loop_writes_the_records_that_convert_does(tmp_path):
     assert ours == read_examples(tmp_path / "loop")
     assert len(ours) == 300
     assert max(map(len, ours)) == 20
+
+
+def test_the_peers_of_the_writers_write_what_they_do(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encoded(picture(260, 300)))
+    for name in "ours", "theirs":
+        (tmp_path / name).mkdir()
+    writing.write_batches(tmp_path / "ours", 2)
+    writing.write_examples(tmp_path / "theirs", 2)
+    assert read_examples(tmp_path / "ours/x-*") == read_examples(tmp_path / "theirs/x")
+
+    frames = []
+    for name, write in (
+        ("ours", writing.write_our_episodes),
+        ("theirs", writing.write_tfds_episodes),
+    ):
+        write(tmp_path / name, tmp_path, "arrays to PNG", 1)
+        (batch,) = Frames("robot", tmp_path / name, shuffle=False, batch_size=100)
+        frames.append({key: np.asarray(values).tobytes() for key, values in batch.items()})
+    assert frames[0] == frames[1]
+
+    options = "--rounds 1 --scale 0.002 --only mapping memory"
+    printed = run(RUNNER, "writing", "--images", tmp_path, *options.split(), timeout=600).stdout
+    assert printed.count("times") == 5
 
 
 def test_the_window_loop_writes_the_records_that_windows_does(tmp_path):

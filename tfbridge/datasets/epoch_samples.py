@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Subset
 
 from tfbridge.arrays import Ints
 from tfbridge.datasets.base import PlannedDataset, epochs_of, pipeline_of
@@ -18,8 +17,8 @@ from tfbridge.distributed.epoch_state import EpochState
 from tfbridge.distributed.topology import Placement, Topology
 from tfbridge.errors import ArgumentError
 from tfbridge.pipeline.batching import Batching
+from tfbridge.pipeline.definition import Pipeline
 from tfbridge.plan.schedule import EpochPlan
-from tfbridge.storage.location import Location
 
 
 class EpochSamples(IndexedShards):
@@ -70,15 +69,14 @@ def as_samples(source: object) -> IndexedShards | None:
     return None
 
 
-def files_of(source: object, stem: str) -> list[Location]:
-    """Return the files that one of our datasets reads, and whose real names start with `stem`."""
+def pipelines_in(source: object) -> list[Pipeline]:
+    """Return the parts of each of our datasets that `source` is, or that PyTorch's classes wrap."""
     if isinstance(source, PlannedDataset):
-        pipeline = pipeline_of(source)
-    elif isinstance(source, IndexedShards):
-        pipeline = pipeline_of_indexed(source)
-    elif isinstance(source, (Subset, DataLoader, Loader)):
-        return files_of(source.dataset, stem)
-    else:
-        return []
-    paths = [shard.path for catalog in pipeline.source.info.catalogs for shard in catalog.shards]
-    return [path for path in paths if os.path.basename(os.path.realpath(path)).startswith(stem)]
+        return [pipeline_of(source)]
+    if isinstance(source, IndexedShards):
+        return [pipeline_of_indexed(source)]
+    if isinstance(source, (Subset, DataLoader, Loader)):
+        return pipelines_in(source.dataset)
+    if isinstance(source, (ConcatDataset, ChainDataset)):
+        return [pipeline for dataset in source.datasets for pipeline in pipelines_in(dataset)]
+    return []

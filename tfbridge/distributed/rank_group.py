@@ -112,7 +112,8 @@ class RankGroup:
         """Wait for a rank's message, for as long as that rank lives and none has failed."""
         num_beats = 0
         last_heard = time.monotonic()
-        patience = self._store.timeout.total_seconds()  # Until the sender has joined.
+        timeout = self._store.timeout.total_seconds()  # That of `init_process_group`.
+        patience = timeout  # Until the sender has joined.
         pause = _FIRST_POLL_SECONDS
         while not self._add(f"{name}/{sender}/sent", 0):
             self.raise_if_failed()
@@ -120,7 +121,7 @@ class RankGroup:
             if latest_beats > num_beats:
                 num_beats = latest_beats
                 last_heard = time.monotonic()
-                patience = _MAX_SILENT_SECONDS
+                patience = min(timeout, _MAX_SILENT_SECONDS)
             elif time.monotonic() - last_heard > patience:
                 cause = "It may have been killed." if num_beats else "Every rank must take part."
                 raise self._error(f"rank {sender} has not answered for {patience:.0f} s. {cause}")

@@ -58,7 +58,11 @@ class TokensOptions:
     def dtype_advice(self) -> str:
         """The end of the error for a `key` that has another dtype."""
         if self.tokenizer is None:
-            return "name another key in the recipe. For text, give it a tokenizer."
+            return (
+                "name another key in the recipe. For text, give it a tokenizer. For an array's "
+                "bytes, read them with RawArray, and give that dataset to write_records with "
+                f"types={{{self.key!r}: 'int64'}}."
+            )
         return "name another key in the recipe. For stored ids, drop its tokenizer."
 
     @property

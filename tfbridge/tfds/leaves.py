@@ -11,14 +11,15 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tfbridge import limits
 from tfbridge.arrays import Array, Ints, Mask, object_array, split_runs, storage_dtype
 from tfbridge.errors import CorruptRecordError, FeatureError, RowError
-from tfbridge.example.specs import Spec
+from tfbridge.example.encoded import EncodedImage
+from tfbridge.example.specs import AnySpec, FixedLen, Spec
 from tfbridge.example.wire import Buffer
 from tfbridge.features.fields import Field, ImageDecoder, Leaf, Parsed, TensorSpec, row_of
 from tfbridge.features.leaves import Partition, Variable
@@ -92,6 +93,15 @@ class Listed(_Stored):
             return TensorSpec(self.item.dtype, self._shape[1:], 1)
         return TensorSpec(self.item.dtype, self._shape, self._depth)
 
+    @property
+    def feature_specs(self) -> Mapping[str, AnySpec]:
+        item = self.item
+        if self.levels or item.is_optional or not all(item.shape):
+            return self.specs
+        default = b"" if item.is_text else None
+        shape = cast("tuple[int, ...]", item.shape)
+        return {self.key: FixedLen(shape, stored_dtype(item.dtype), default)}
+
     def read(self, parsed: Parsed) -> Field:
         (source,) = self._sources
         spec = self.form
@@ -164,6 +174,13 @@ class Encoded(_Stored):
             stacked_size = length if depth == 1 else None
             return TensorSpec(item.dtype, (stacked_size, *item.shape), depth - 1)
         return TensorSpec(item.dtype, item.shape, depth)
+
+    @property
+    def feature_specs(self) -> Mapping[str, AnySpec]:
+        item = self.item
+        if self.levels or not self.decodes_images or item.dtype == "float32":
+            return self.specs
+        return {self.key: EncodedImage(item.shape[2] or 0, item.dtype)}
 
     def read(self, parsed: Parsed) -> Field:
         source = self._sources[0]

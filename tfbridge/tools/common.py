@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pathlib
 import sys
 from collections.abc import Sequence
@@ -28,9 +29,11 @@ def dataset_files(source: object, stem: str) -> list[Location]:
     """Return the files of `source`, if it is our dataset, whose names start with `stem`."""
     if not sys.modules.get("torch"):  # Then it is none, and torch is not loaded for nothing.
         return []
-    from tfbridge.datasets.epoch_samples import files_of
+    from tfbridge.datasets.epoch_samples import pipelines_in
 
-    return files_of(source, stem)
+    catalogs = [catalog for parts in pipelines_in(source) for catalog in parts.source.info.catalogs]
+    paths = [shard.path for catalog in catalogs for shard in catalog.shards]
+    return [path for path in paths if os.path.basename(os.path.realpath(path)).startswith(stem)]
 
 
 def check_figure_path(output: Path, inputs: Sequence[str], overwrite: bool) -> pathlib.Path:

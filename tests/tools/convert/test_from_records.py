@@ -94,7 +94,7 @@ def stored_record(number):
 
 
 @pytest.fixture(autouse=True)
-def source(tmp_path, monkeypatch):
+def source(tmp_path, monkeypatch, forking):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "source", map(stored_record, range(COUNT)))
 
@@ -107,6 +107,11 @@ def read(paths, features=FEATURES):
     return [plain(example) for example in TFRecordShards(paths, features)]
 
 
+def joined_subsets():
+    indexed = IndexedShards("source", FEATURES)
+    return Subset(indexed, range(4)) + Subset(indexed, range(4, COUNT))
+
+
 WAYS = {
     "a copy": lambda: write_records(TFRecordShards("source", FEATURES), "out/x"),
     "a cached copy": lambda: write_records(TFRecordShards("source", FEATURES, cache=1e7), "out/x"),
@@ -116,7 +121,8 @@ WAYS = {
     ),
     "transform": lambda: write_records(TFRecordShards("source", FEATURES, transform=same), "out/x"),
     "indexed": lambda: write_records(IndexedShards("source", FEATURES), "out/x"),
-    "a subset": lambda: write_records(Subset(IndexedShards("source", FEATURES), range(9)), "out/x"),
+    "joined subsets": lambda: write_records(joined_subsets(), "out/x"),
+    "a loader": lambda: write_records(DataLoader(IndexedShards("source", FEATURES), None), "out/x"),
 }
 
 
@@ -182,6 +188,17 @@ IDS = {"input_ids": VarLen("int64")}
 def test_tokens_reads_ids_that_were_written_back(make_source, function):
     assert write_records(make_source(), "out/x", map=function)["features"] == IDS
     assert tokens_of("out") == tokens_of("source")
+
+
+def test_the_advice_for_ids_that_are_an_arrays_bytes_works():
+    write_records([{"input_ids": np.arange(5, dtype=np.uint16)}], "arrays/x")
+    with pytest.raises(
+        TFBridgeError, match=r"RawArray.*write_records with types={'input_ids': 'int64'}"
+    ):
+        tokens_of("arrays")
+    arrays = TFRecordShards("arrays", {"input_ids": RawArray(-1, "uint16")})
+    write_records(arrays, "out/x", types={"input_ids": "int64"})
+    assert tokens_of("out")[0][:5] == [0, 1, 2, 3, 4]
 
 
 def test_new_keys_are_lists_if_an_example_holds_them_exactly():
@@ -312,7 +329,6 @@ def test_frames_become_a_record_each(tmp_path):
 @pytest.mark.parametrize("function", [None, same])
 def test_the_supervised_keys_of_tfds_keep_their_names(tmp_path, function):
     dataset = TFDSDataset(prepare(tmp_path / "pictures"), shuffle=False)
-    write_records(dataset, "out/x", map=function)
-    features = {"image": EncodedImage(0), "label": FixedLen((), "int64")}
+    features = write_records(dataset, "out/x", map=function)["features"]
     expected = [plain({"image": image, "label": label}) for image, label in dataset]
     assert read("out", features) == expected

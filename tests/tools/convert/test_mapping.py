@@ -24,7 +24,7 @@ SOURCES = {"indexable": range, "iterator": lambda count: iter(range(count))}
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
+def in_scratch_folder(tmp_path, monkeypatch, forking):
     monkeypatch.chdir(tmp_path)
 
 

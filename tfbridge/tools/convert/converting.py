@@ -252,6 +252,7 @@ def _item_source(
 
         if row_maker.function is None:
             own_datasets.refuse_batches(source)
+        row_maker = own_datasets.with_kinds(row_maker, source)
         if rows := own_datasets.own_source(source, row_maker, choices, num_workers):
             return rows
     if _is_indexable(source):

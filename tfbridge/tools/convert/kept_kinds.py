@@ -59,7 +59,7 @@ class KeptKinds:
             return Record(dict(row), {}, {})
         record = Record({}, {}, {})
         for key, leaf, value in self._walk(row, self._tree, key=None):
-            if value is None or key in typed_keys:
+            if value is None or str(key) in typed_keys:
                 record.features[key] = value
             elif leaf is None:
                 record.features[key] = _without_leaf(value, is_from_records)

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from tfbridge.datasets.base import PlannedDataset, pipeline_of
-from tfbridge.datasets.epoch_samples import EpochSamples, as_samples
+from tfbridge.datasets.epoch_samples import EpochSamples, as_samples, pipelines_in
 from tfbridge.datasets.indexed import IndexedShards, indexed_with_decoder, pipeline_of_indexed
 from tfbridge.datasets.loader import Loader
 from tfbridge.errors import ArgumentError
@@ -41,24 +41,29 @@ def refuse_batches(source: object) -> None:
         )
 
 
+def with_kinds(row_maker: RowMaker, source: object) -> RowMaker:
+    """Return a maker that keeps the kinds of feature that our datasets in `source` read, if any."""
+    pipelines = pipelines_in(source)
+    if not pipelines:
+        return row_maker
+    trees = [tree for pipeline in pipelines for tree in pipeline.decoder.output.trees]
+    return dataclasses.replace(row_maker, kinds=KeptKinds(trees))
+
+
 def own_source(
-    source: Any, row_maker: RowMaker, choices: Choices, num_workers: int | None
+    source: object, row_maker: RowMaker, choices: Choices, num_workers: int | None
 ) -> Source | None:
-    """Return the source for one of our datasets or a `Subset` of one, or None for anything else."""
-    is_subset = isinstance(source, Subset) and isinstance(source.dataset, IndexedShards)
-    samples = source.dataset if is_subset else as_samples(source)
+    """Return the source for one of our datasets, or None for anything else."""
+    samples = as_samples(source)
     if samples is None:
         return None
     pipeline = pipeline_of_indexed(samples)
-    row_maker = dataclasses.replace(row_maker, kinds=KeptKinds(pipeline.decoder.output.trees))
-    dataset: Any = source
-    if not is_subset:
-        dataset = samples
-        row_maker = dataclasses.replace(row_maker, describe=samples.describe)
-        changes_rows = row_maker.function or row_maker.names or choices.columns or choices.types
-        if not changes_rows and (copies := _stored_copies(samples)):
-            dataset = copies
-            row_maker = dataclasses.replace(row_maker, payload_specs=copies.specs)
+    dataset: Any = samples
+    row_maker = dataclasses.replace(row_maker, describe=samples.describe)
+    changes_rows = row_maker.function or row_maker.names or choices.columns or choices.types
+    if not changes_rows and (copies := _stored_copies(samples)):
+        dataset = copies
+        row_maker = dataclasses.replace(row_maker, payload_specs=copies.specs)
     rows = indexable_source(dataset, row_maker, num_workers, _max_chunk_items(pipeline))
     if pipeline.skip_log:
         return rows._replace(num_rows=None)

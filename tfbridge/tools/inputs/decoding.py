@@ -155,7 +155,10 @@ def refuse_binary(path: str, head: bytes) -> None:
     """Raise an error that says what a file is, if it starts like a known kind of binary file."""
     head = head[:SNIFF_SIZE]
     if starts_with_record(head):
-        kind = "a TFRecord file. `tfbridge windows` and `tfbridge rebalance` read those"
+        kind = (
+            "a TFRecord file. `tfbridge windows`, `tfbridge rebalance` and "
+            "write_records(TFRecordShards(...)) read those"
+        )
     else:
         kind = foreign.describe_binary_file(head)
     if kind:
