@@ -125,7 +125,7 @@ def write_records(
     text_options = TextOptions(header, names, delimiter, decimal, encoding, quoting, array_key)
 
     input_paths = _list_input_paths(source)
-    if input_paths and map:
+    if input_paths and map is not None:
         raise ArgumentError(
             "map takes the items of a dataset or an iterable, and source is paths. For their "
             "records, give TFRecordShards(source), after converting any table. For the paths "
@@ -217,9 +217,10 @@ def _table_source(source: Any, row_maker: RowMaker) -> Source | None:
             f"source is a mapping, with the keys {list(source)[:10]}. If those are splits, give "
             "one of them. If they are columns, give pyarrow.table(source)."
         )
+    has_function = row_maker.function is not None
     make_source: Callable[[object], Source]
     if is_instance_of(source, "datasets", "Dataset"):
-        if source.format["type"] == "custom" or row_maker.function:  # "custom" has a transform.
+        if source.format["type"] == "custom" or has_function:  # "custom" has a transform.
             return None
         make_source = sources.hugging_face_source
     elif is_instance_of(source, "pandas", "DataFrame"):
@@ -228,7 +229,7 @@ def _table_source(source: Any, row_maker: RowMaker) -> Source | None:
         make_source = sources.table_source
     else:
         return None
-    if row_maker.function:
+    if has_function:
         raise ArgumentError(
             "map takes the items of a dataset or an iterable, and source is a table. Give its "
             "rows, as pyarrow.table(source).to_pylist() does."

@@ -7,6 +7,7 @@ leaves that read it do. So each value is first changed into one that is stored i
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,6 @@ from tfbridge.tools.convert.python_values import NumberList
 from tfbridge.tools.convert.sources import is_instance_of
 
 _LIST_DTYPES = "int64", "float32"
-_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, list, dict})
 
 
 class Record(NamedTuple):
@@ -55,8 +55,6 @@ class KeptKinds:
 
         If the row `is_from_records`, a vector of int64 or float32 that no leaf has read is a list.
         """
-        if self._tree is None and _PLAIN_TYPES.issuperset(map(type, row.values())):
-            return Record(dict(row), {}, {})
         record = Record({}, {}, {})
         for key, leaf, value in self._walk(row, self._tree, key=None):
             if value is None or str(key) in typed_keys:
@@ -87,6 +85,14 @@ class KeptKinds:
             yield node.key, node, value
         else:
             yield key, self._leaves.get(key), value
+
+
+def are_plain_rows(rows: Sequence[Any]) -> bool:
+    """Return whether all rows are dicts, and none has a value of our own types, such as `Row`."""
+    if set(map(type, rows)) != {dict}:
+        return False
+    value_types = set(map(type, itertools.chain.from_iterable(map(dict.values, rows))))
+    return not any(kind.__module__.startswith("tfbridge") for kind in value_types)
 
 
 @functools.lru_cache(MAX_KEYS)

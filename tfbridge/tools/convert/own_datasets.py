@@ -60,8 +60,8 @@ def own_source(
     pipeline = pipeline_of_indexed(samples)
     dataset: Any = samples
     row_maker = dataclasses.replace(row_maker, describe=samples.describe)
-    changes_rows = row_maker.function or row_maker.names or choices.columns or choices.types
-    if not changes_rows and (copies := _stored_copies(samples)):
+    has_options = row_maker.names or choices.columns or choices.types
+    if row_maker.function is None and not has_options and (copies := _stored_copies(samples)):
         dataset = copies
         row_maker = dataclasses.replace(row_maker, payload_specs=copies.specs)
     rows = indexable_source(dataset, row_maker, num_workers, _max_chunk_items(pipeline))

@@ -19,11 +19,12 @@ from tfbridge.plan.hashing import MAPPING, derive_key, hash_with_key
 from tfbridge.tools.convert import python_values
 from tfbridge.tools.convert.choices import Choices
 from tfbridge.tools.convert.columns import Batch
-from tfbridge.tools.convert.kept_kinds import KeptKinds, Record
+from tfbridge.tools.convert.kept_kinds import KeptKinds, Record, are_plain_rows
 from tfbridge.tools.convert.sources import is_instance_of
 
 SOURCE_NAME = "the dataset"
 PAYLOAD_TYPES = bytes, bytearray, memoryview
+_ROW_LABEL = f"{SOURCE_NAME}: item"
 
 
 def describe_item(number: int) -> str:
@@ -56,6 +57,16 @@ class RowMaker:
 
     def make_batch(self, choices: Choices, numbers: range, items: Iterable[object]) -> Batch:
         """Return the batch of the items that have these numbers."""
+        if self.function is not None or self.names or self.kinds:
+            return self._make_row_by_row(choices, numbers, items)
+        rows: list[Any] = list(items)
+        if not are_plain_rows(rows):
+            return self._make_row_by_row(choices, numbers, rows)
+        batch = Batch(_ROW_LABEL, numbers, choices)
+        python_values.add_records(batch, rows)
+        return batch
+
+    def _make_row_by_row(self, choices: Choices, numbers: range, items: Iterable[object]) -> Batch:
         row_numbers = []
         records: list[Record | bytes] = []
         # Closed here, as it holds the random generators until it is.
@@ -63,7 +74,7 @@ class RowMaker:
             for number, item, row in rows:
                 row_numbers.append(number)
                 records.append(self._to_record(number, item, row, choices))
-        batch = Batch(f"{SOURCE_NAME}: item", row_numbers, choices)
+        batch = Batch(_ROW_LABEL, row_numbers, choices)
         for index, record in enumerate(records):
             if isinstance(record, bytes):
                 batch.payloads[index] = record

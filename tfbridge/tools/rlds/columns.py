@@ -35,9 +35,9 @@ class Stored(NamedTuple):
 def episode_columns(episode: object) -> tuple[dict[str, Any], int]:
     """Return an episode's columns by key, and its number of steps. With none, only its own."""
     if not isinstance(episode, Mapping) or STEPS not in episode:
-        found = (
-            f"the keys {list(episode)}" if isinstance(episode, Mapping) else type(episode).__name__
-        )
+        found = type(episode).__name__
+        if isinstance(episode, Mapping):
+            found = f"the keys {list(episode)}"
         raise InputError(
             f'expected a dict with "{STEPS}", found {found}. Give each episode as '
             f'{{"{STEPS}": {{"action": ...}}}}, and a TFDSDataset as_supervised=False.'
@@ -145,9 +145,8 @@ def _stack(values: Any) -> Array:
     types = set(map(type, values))
     if types <= {int, float, bool}:
         array = np.array(values)
-        if not all(
-            stored == value or value != value for stored, value in zip(array.tolist(), values)
-        ):
+        is_kept = (array.astype(object) == np.array(values, object)) | (array != array)  # Or NaN.
+        if not is_kept.all():
             raise InputError(f"{array.dtype} would change one of its numbers. Give an array.")
         return array
     if types <= {str, bytes}:
