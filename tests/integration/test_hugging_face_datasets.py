@@ -81,9 +81,15 @@ def test_a_null_in_an_array_is_refused_with_advice_that_works():
     assert stored(convert(dataset, types={"x": "json"}))[1] == {"x": [b"[[3, null]]"]}
 
 
-def test_splits_and_streams_are_refused_with_advice():
+def test_splits_are_refused_with_advice():
     dataset = datasets.Dataset.from_dict({"x": [1]})
     with pytest.raises(ValueError, match=r"\['train'\]. If those are splits"):
         write_records(datasets.DatasetDict(train=dataset), "out/x")
-    with pytest.raises(ValueError, match=r"not IterableDataset\. Make a list of it"):
-        write_records(dataset.to_iterable_dataset(), "out/x")
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_dataset_or_a_stream_takes_map(is_stream):
+    dataset = datasets.Dataset.from_dict({"x": [1, 2, 3]})
+    source = dataset.to_iterable_dataset() if is_stream else dataset
+    assert stored(convert(source)) == [{"x": [1]}, {"x": [2]}, {"x": [3]}]
+    assert stored(convert(source, map=lambda row: [row] * (row["x"] // 3))) == [{"x": [3]}]
