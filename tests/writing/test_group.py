@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import contents, run_code, stored_ids
 from writing_ranks import KILLS, NEW_IDS, OLD_IDS, check_kill, check_sets, run_job
 
-from tfbridge import ShardedWriter
+from tfbridge import RecordWriter, ShardedWriter
 from tfbridge.distributed import job_store
 from tfbridge.host import upstream
 from tfbridge.storage import mounts
@@ -166,6 +166,19 @@ def test_a_second_rank_is_refused_without_a_process_group_too(tmp_path, as_rank,
     as_rank(0, job="b")
     write(tmp_path / "out/x", [0], overwrite=True)
     assert stored_ids(tmp_path / "out") == [0]
+
+
+def test_ranks_may_write_one_file_only_with_the_same_records(tmp_path, as_rank):
+    def write_file(rank, number):
+        as_rank(rank)
+        with RecordWriter(tmp_path / "file", "gzip") as writer:
+            writer.write({"id": number})
+
+    for rank, number in (0, 1), (1, 1), (1, 2), (0, 2), (0, 3):
+        write_file(rank, number)
+    with pytest.raises(ValueError, match=r"ranks 0 and 1 both write .*group="):
+        write_file(1, 4)
+    assert stored_ids(tmp_path / "file") == [3]
 
 
 @pytest.mark.parametrize(("kind", "is_shared"), [("ext4", False), ("lustre", True), ("nfs4", True)])

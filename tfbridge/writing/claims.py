@@ -13,6 +13,8 @@ import os
 import socket
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Iterator
 
 from tfbridge.distributed import launchers
 from tfbridge.distributed.launchers import Rank
@@ -20,22 +22,53 @@ from tfbridge.errors import ArgumentError
 from tfbridge.storage.discovery import Path, locate
 from tfbridge.storage.mounts import is_shared_by_hosts
 
+_CHUNK_BYTES = 1 << 20
 
-def claim_output(path: Path) -> None:
-    """Raise if another rank of this job writes, or has written, this file or prefix."""
+_num_versions: Counter[tuple[str, int]] = Counter()  # That a rank has written of a file.
+
+
+def claim_output(prefix: Path) -> None:
+    """Raise if another rank of this job writes, or has written, shards with this prefix."""
+    rank = _rank_among_several()
+    if rank is None:
+        return
+    for first_claim in _first_claims(_name_among_hosts(prefix), str(rank)):
+        if first_claim != str(rank):
+            raise _second_rank_error(first_claim, rank, prefix)
+
+
+def claim_file(path: str, finished: str) -> None:
+    """Raise if another rank of this job has written other bytes to `path` than `finished` holds.
+
+    Ranks that all write the same file lose nothing, as it is replaced in one step.
+    """
+    rank = _rank_among_several()
+    if rank is None:
+        return
+    _num_versions[path, rank] += 1
+    name = f"{_name_among_hosts(path)}/{_num_versions[path, rank]}"
+    content = _digest_of_file(finished)
+    for first_claim in _first_claims(name, f"{rank}:{content}"):
+        first_rank, _, first_content = first_claim.partition(":")
+        if first_rank != str(rank) and first_content != content:
+            raise _second_rank_error(first_rank, rank, path)
+
+
+def _second_rank_error(first_rank: str, rank: int, path: Path) -> ArgumentError:
+    return ArgumentError(
+        f"ranks {first_rank} and {rank} both write {locate(path)}, so only one's records would be "
+        "kept. To write one set of shards together, give every rank a ShardedWriter with "
+        "group=torch.distributed.group.WORLD, after init_process_group. Or write on one rank only, "
+        "or give each rank a name of its own."
+    )
+
+
+def _rank_among_several() -> int | None:
+    """Return this process's rank in its job, or None if it is alone."""
     job = _rank_in_job()
     if job is None or job.world_size == 1:
-        return
-    name = _name_among_hosts(path)
-    for claim in _claim_on_host, _claim_in_store:
-        first_rank = claim(name, job.rank)
-        if first_rank != job.rank:
-            raise ArgumentError(
-                f"ranks {first_rank} and {job.rank} both write {locate(path)}, so only one's "
-                "records would be kept. To write one set of shards together, give every rank a "
-                "ShardedWriter with group=torch.distributed.group.WORLD, after init_process_group. "
-                "Or write on one rank only, or give each rank a name of its own."
-            )
+        return None
+    return job.rank
 
 
 def _rank_in_job() -> Rank | None:
@@ -59,28 +92,29 @@ def _name_among_hosts(path: Path) -> str:
     return _digest(name)
 
 
-def _claim_on_host(name: str, rank: int) -> int:
-    """Return the first rank to claim a name on this host."""
+def _first_claims(name: str, claim: str) -> Iterator[str]:
+    """Make a claim on this host and in the job's store. Yield the earliest that each has."""
     with contextlib.suppress(OSError):  # The output itself may well be writable.
         directory = os.path.join(tempfile.gettempdir(), f"tfbridge-claims-{os.getuid()}")
         os.makedirs(directory, 0o700, exist_ok=True)
         link = os.path.join(directory, _digest(f"{launchers.job_name()}/{name}"))
         with contextlib.suppress(FileExistsError):
-            os.symlink(str(rank), link)  # Unlike a file, it appears together with its content.
-        return int(os.readlink(link))
-    return rank
+            os.symlink(claim, link)  # Unlike a file, it appears together with its content.
+        yield os.readlink(link)
+    if sys.modules.get("torch"):
+        from tfbridge.distributed import job_store
+
+        with contextlib.suppress(RuntimeError):  # The rank that kept the store has ended.
+            if job_store.has_store():
+                yield job_store.set_default(job_store.job_key(f"output/{name}"), claim)
 
 
-def _claim_in_store(name: str, rank: int) -> int:
-    """Return the first rank to claim a name in the job's store, if there is one."""
-    if not sys.modules.get("torch"):
-        return rank
-    from tfbridge.distributed import job_store
-
-    with contextlib.suppress(RuntimeError):  # The rank that kept the store has ended.
-        if job_store.has_store():
-            return int(job_store.set_default(job_store.job_key(f"output/{name}"), str(rank)))
-    return rank
+def _digest_of_file(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _digest(text: str) -> str:

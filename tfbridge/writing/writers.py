@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -23,7 +24,7 @@ from tfbridge.storage.mounts import Replacement
 from tfbridge.storage.sink import Sink
 from tfbridge.storage.staging import ShardNames
 from tfbridge.writing.batches import batch_columns
-from tfbridge.writing.claims import claim_output
+from tfbridge.writing.claims import claim_file
 from tfbridge.writing.encoder import ColumnEncoder
 from tfbridge.writing.shard_files import DealtShards, FilledShards
 from tfbridge.writing.shard_sets import GroupSet, LoneSet, SetOptions
@@ -111,11 +112,11 @@ class _Writer:
     def __enter__(self: Self) -> Self:
         return self
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if error is None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
             self.close()
         else:
-            self._release(error)
+            self._release(sys.exc_info()[1])
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:
@@ -153,13 +154,13 @@ class RecordWriter(_Writer):
         name = os.path.realpath(given)
         if given.is_remote or (os.path.exists(name) and not os.path.isfile(name)):
             raise ArgumentError(f"cannot write to {given}: name a regular local file")
-        claim_output(name)
         self._file = Replacement(name)
         sink = Sink(self._file.temporary, compression, _FILE_BUFFER_BYTES)
         clean_up = functools.partial(_clean_up_file, sink, self._file)
         super().__init__(name, DealtShards(lambda _: sink, num_shards=1), clean_up)
 
     def _publish(self) -> None:
+        claim_file(self._name, self._file.temporary)
         self._file.publish()
 
 
