@@ -1,5 +1,4 @@
 import pytest
-import s3fs
 from bucket import CREDENTIALS, Proxy, s3_server
 
 from tfbridge.storage import retries
@@ -25,4 +24,6 @@ def proxy(port, monkeypatch):
 @pytest.fixture
 def s3(port, proxy):
     """A client that goes straight to that server."""
+    import s3fs  # Not above, because `make test-gpu` loads this file without it.
+
     return s3fs.S3FileSystem(endpoint_url=f"http://127.0.0.1:{port}", use_listings_cache=False)

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import contents, numbered, run_code, shards, stored_ids
 
 from tfbridge import (
@@ -54,19 +52,20 @@ def as_written_alone(batch, row):
     return encode_example({**record, "words": np.array(record["words"], object)})
 
 
-@settings(max_examples=20)
-@given(st.lists(st.booleans(), max_size=12), st.booleans(), st.integers(0, 99))
-def check_rows(path, mask, is_masked, seed):
-    batch = every_kind(len(mask), seed)
-    with RecordWriter(path) as writer:
-        writer.write(b"")  # An empty file would be warned of.
-        writer.write_batch(batch, torch.tensor(mask, dtype=torch.bool) if is_masked else None)
-    rows = [row for row, is_valid in enumerate(mask) if is_valid or not is_masked]
-    assert list(read_records(path))[1:] == [as_written_alone(batch, row) for row in rows]
-
-
-def test_each_valid_row_is_stored_as_write_stores_it(tmp_path, backend):
-    check_rows(tmp_path / "x")
+@pytest.mark.parametrize("valid_share", [None, 0, 0.5, 1])
+@pytest.mark.parametrize("num_rows", [0, 1, 2, 7, 40])
+def test_each_valid_row_is_stored_as_write_stores_it(tmp_path, backend, num_rows, valid_share):
+    batch = every_kind(num_rows, seed=num_rows)
+    rows = range(num_rows)
+    valid = None
+    if valid_share is not None:
+        valid = torch.from_numpy(np.random.default_rng(0).random(num_rows) < valid_share)
+        rows = valid.nonzero().ravel().tolist()
+    with RecordWriter(tmp_path / "x") as writer:
+        writer.write(b"first")
+        writer.write_batch(batch, valid)
+    expected = [as_written_alone(batch, row) for row in rows]
+    assert list(read_records(tmp_path / "x")) == [b"first", *expected]
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
