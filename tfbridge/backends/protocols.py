@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from tfbridge.arrays import Array, Bytes, Ints, Mask
 from tfbridge.example.specs import Spec
 from tfbridge.records.format.payloads import Payloads
@@ -74,6 +76,11 @@ class OutColumn(NamedTuple):
     counts: Ints
     numbers: Ints
     data: Bytes
+
+
+# For the field of an `OutColumn` that its dtype does not use.
+NO_NUMBERS = np.empty(0, np.int64)
+NO_DATA = np.empty(0, np.uint8)
 
 
 class Parser(Protocol):

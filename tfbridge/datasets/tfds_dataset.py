@@ -24,7 +24,7 @@ from tfbridge.pipeline.recipe import DeclaredFeatures, Recipe
 from tfbridge.pipeline.wrappers.cache_budget import CacheBudget
 from tfbridge.storage.discovery import Path
 from tfbridge.tfds import splits
-from tfbridge.tfds.features import Item, enclosing_lists, items_of, read_features
+from tfbridge.tfds.features import Item, enclosing_lists, items_by_key, read_features
 from tfbridge.tfds.old_layout import infer_features
 from tfbridge.tfds.selection import SampleReader, Selection
 
@@ -144,11 +144,8 @@ class TFDSDataset(Described, TFRecordShards):
 
     def _declared_features(self) -> DeclaredFeatures:
         """Return what a recipe may take. Supervised keys come first, and then single values."""
-        items = {
-            "/".join(path): item
-            for path, item in items_of(self._features)
-            if isinstance(item, Item)
-        }
+        all_items = items_by_key(self._features)
+        items = {key: item for key, item in all_items.items() if isinstance(item, Item)}
         lists = {"/".join(path): kinds for path, kinds in enclosing_lists(self._features).items()}
 
         def prefer_single(keys: Collection[str]) -> list[str]:

@@ -113,6 +113,11 @@ def items_of(feature: Feature, path: KeyPath = ()) -> Iterator[tuple[KeyPath, It
         yield path, feature
 
 
+def items_by_key(feature: Feature) -> dict[str, Item | Opaque]:
+    """Return each `Item` and `Opaque` in a tree of features, by its path joined with slashes."""
+    return {"/".join(path): item for path, item in items_of(feature)}
+
+
 def enclosing_lists(feature: Feature) -> dict[KeyPath, tuple[str, ...]]:
     """Return the kinds of the `Repeated` around each `Item` and `Opaque`, by its path."""
     if isinstance(feature, Repeated):

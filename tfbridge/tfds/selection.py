@@ -12,7 +12,7 @@ from tfbridge.errors import ArgumentError
 from tfbridge.example.decode import dtype_of
 from tfbridge.features.fields import Episode, Leaf
 from tfbridge.features.leaves import Variable
-from tfbridge.tfds.features import Feature, Item, KeyPath, Opaque, Repeated, items_of
+from tfbridge.tfds.features import Feature, Item, KeyPath, Opaque, Repeated, items_by_key, items_of
 from tfbridge.tfds.leaves import Encoded, Level, Listed
 
 # Reads some records, and returns each stored key's values in each of them.
@@ -129,7 +129,7 @@ class Selection:
     def _build_as_stored(self, key: str, levels: tuple[Level, ...]) -> _Tree:
         """Return a leaf of a feature's stored values, or a dict of them if it has several keys."""
         prefix = f"{key}/"
-        other_keys = {"/".join(path) for path, _ in items_of(self._features)} - {key}
+        other_keys = items_by_key(self._features).keys() - {key}
         leaves = {
             stored_key: Variable(stored_key, dtype_of(per_record[0]))
             for stored_key, per_record in self._sample().items()

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfbridge.arrays import Ints, object_array, run_bounds, run_items
-from tfbridge.backends.protocols import OutColumn
+from tfbridge.backends.protocols import NO_DATA, NO_NUMBERS, OutColumn
 from tfbridge.errors import ArgumentError
 from tfbridge.example.encode import FlatValues, tensor_to_numpy, unspoiled_values
 
 _NUMBER_KINDS = "biuf"
-_NO_NUMBERS = np.empty(0, np.int64)
-_NO_DATA = np.empty(0, np.uint8)
 
 
 class BatchColumns(NamedTuple):
@@ -162,8 +160,8 @@ def _column(key: str, dtype: str | None, rows: Ints, counts: Ints, values: FlatV
         return OutColumn(key, dtype, rows, counts, bounds, data)
     if dtype == "float32":
         data = np.ascontiguousarray(values, "<f4").view(np.uint8)
-        return OutColumn(key, dtype, rows, counts, _NO_NUMBERS, data)
-    return OutColumn(key, dtype, rows, counts, values, _NO_DATA)
+        return OutColumn(key, dtype, rows, counts, NO_NUMBERS, data)
+    return OutColumn(key, dtype, rows, counts, values, NO_DATA)
 
 
 def _common_dtype(columns: Sequence[OutColumn]) -> str | None:

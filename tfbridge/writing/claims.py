@@ -24,7 +24,8 @@ from tfbridge.storage.mounts import is_shared_by_hosts
 
 _CHUNK_BYTES = 1 << 20
 
-_num_versions: Counter[tuple[str, int]] = Counter()  # That a rank has written of a file.
+# How often this process has written each file, by path and rank. Ranks compare their nth writes.
+_num_writes: Counter[tuple[str, int]] = Counter()
 
 
 def claim_output(prefix: Path) -> None:
@@ -45,8 +46,8 @@ def claim_file(path: str, finished: str) -> None:
     rank = _rank_among_several()
     if rank is None:
         return
-    _num_versions[path, rank] += 1
-    name = f"{_name_among_hosts(path)}/{_num_versions[path, rank]}"
+    _num_writes[path, rank] += 1
+    name = f"{_name_among_hosts(path)}/{_num_writes[path, rank]}"
     content = _digest_of_file(finished)
     for first_claim in _first_claims(name, f"{rank}:{content}"):
         first_rank, _, first_content = first_claim.partition(":")
@@ -84,12 +85,13 @@ def _rank_in_job() -> Rank | None:
 
 def _name_among_hosts(path: Path) -> str:
     """Return a name that is equal on two ranks only if the path is the same place for both."""
-    name: str = locate(path)
-    if not locate(path).is_remote:
-        name = os.path.realpath(name)
-        if not is_shared_by_hosts(name):
-            name = f"{socket.gethostname()}:{name}"
-    return _digest(name)
+    location = locate(path)
+    if location.is_remote:
+        return _digest(location)
+    real_path = os.path.realpath(location)
+    if is_shared_by_hosts(real_path):
+        return _digest(real_path)
+    return _digest(f"{socket.gethostname()}:{real_path}")
 
 
 def _first_claims(name: str, claim: str) -> Iterator[str]:

@@ -35,7 +35,7 @@ class SetOptions(NamedTuple):
     overwrite: bool
 
 
-class LoneSet:
+class SingleProcessSet:
     """A set that one process writes. `num_shards` is how many it must stage, if that is fixed."""
 
     def __init__(self, options: SetOptions) -> None:
@@ -58,13 +58,13 @@ class LoneSet:
 
 
 class GroupSet:
-    """One rank's part of a set that a group writes. It is used as a `LoneSet` is."""
+    """One rank's part of a set that a group writes. It is used as a `SingleProcessSet` is."""
 
     def __init__(self, options: SetOptions, ranks: RankGroup) -> None:
         self._options = options
         self._ranks = ranks
         self._held = contextlib.ExitStack()
-        self._inbox: Location | None = None  # While this rank may remove it after a failure.
+        self._inbox: Location | None = None  # None once this rank may no longer remove it.
         self.num_shards = None
         self._is_merged = False  # Whether the leader joins several ranks' files into one shard.
         if options.num_shards is not None:

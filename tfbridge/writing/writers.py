@@ -27,7 +27,7 @@ from tfbridge.writing.batches import batch_columns
 from tfbridge.writing.claims import claim_file
 from tfbridge.writing.encoder import ColumnEncoder
 from tfbridge.writing.shard_files import DealtShards, FilledShards
-from tfbridge.writing.shard_sets import GroupSet, LoneSet, SetOptions
+from tfbridge.writing.shard_sets import GroupSet, SetOptions, SingleProcessSet
 
 Self = TypeVar("Self", bound="_Writer")
 Framed = TypeVar("Framed", bytes, Payloads)
@@ -223,13 +223,13 @@ class ShardedWriter(_Writer):
         self.paths = self._set.publish(self._files.lengths, self._key_types)
 
 
-def _open_set(options: SetOptions, group: object) -> LoneSet | GroupSet:
+def _open_set(options: SetOptions, group: object) -> SingleProcessSet | GroupSet:
     if group is not None:
         from tfbridge.distributed.rank_group import join_ranks  # It needs torch.
 
         if ranks := join_ranks(group, f"{locate(options.names.path)} was not written"):
             return GroupSet(options, ranks)
-    return LoneSet(options)
+    return SingleProcessSet(options)
 
 
 def _clean_up_file(sink: Sink, file: Replacement, _reason: str) -> None:

@@ -54,7 +54,7 @@ def test_rows_keep_their_order_on_any_workers(source, num_workers):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_map_gets_all_cores_by_default(source, monkeypatch):
-    monkeypatch.setattr("tfbridge.tools.convert.chunks.allowed_cores", lambda: 3)
+    monkeypatch.setattr("tfbridge.tools.convert.items.chunks.allowed_cores", lambda: 3)
     write_records(SOURCES[source](6), "out/x", map=lambda _: {"pid": os.getpid()})
     assert len(set(values("pid"))) == 3
 

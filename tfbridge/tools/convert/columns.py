@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfbridge.arrays import Array, Bytes, Floats, Ints, Mask, run_bounds, run_sums
-from tfbridge.backends.protocols import OutColumn
+from tfbridge.backends.protocols import NO_DATA, NO_NUMBERS, OutColumn
 from tfbridge.errors import InputError
 from tfbridge.example.losses import first_spoiled
 from tfbridge.example.specs import AnySpec
@@ -30,8 +30,6 @@ from tfbridge.tools.specs import encodings_of
 EXACT_INTEGER_LIMIT = 2**53
 
 _RAW_NUMBER_BYTES = 8
-_NO_NUMBERS = np.empty(0, np.int64)
-_NO_DATA = np.empty(0, np.uint8)
 _NO_HINTS = StatsHints()
 _EMPTY_SIZE_RANGE = 2**62, 0  # Merging it with another range gives that range.
 
@@ -186,7 +184,7 @@ class Batch:
         if nesting.levels and len(nesting.rows):
             self._add_structure_columns(key, nesting)
             counts = np.zeros(len(nesting.rows), np.int64)
-            self.columns.append(OutColumn(key, None, nesting.rows, counts, _NO_NUMBERS, _NO_DATA))
+            self.columns.append(OutColumn(key, None, nesting.rows, counts, NO_NUMBERS, NO_DATA))
 
     def _add_column(
         self,
@@ -194,8 +192,8 @@ class Batch:
         nesting: Nesting,
         kind: str,
         hints: StatsHints,
-        numbers: Ints = _NO_NUMBERS,
-        data: Bytes = _NO_DATA,
+        numbers: Ints = NO_NUMBERS,
+        data: Bytes = NO_DATA,
     ) -> None:
         """Add a column and its statistics. `numbers` and `data` are as in an `OutColumn`."""
         if not len(nesting.rows):

@@ -18,11 +18,11 @@ from tfbridge.storage.staging import OutputSet, ShardNames
 from tfbridge.tools.common import Report, dataset_files
 from tfbridge.tools.convert import sources
 from tfbridge.tools.convert.choices import TYPES, Choices
-from tfbridge.tools.convert.chunks import MAX_WORKERS
-from tfbridge.tools.convert.indexable import indexable_source
-from tfbridge.tools.convert.iterable import iterable_source
+from tfbridge.tools.convert.items.chunks import MAX_WORKERS
+from tfbridge.tools.convert.items.indexable import indexable_source
+from tfbridge.tools.convert.items.iterable import iterable_source
+from tfbridge.tools.convert.items.rows import RowMaker
 from tfbridge.tools.convert.passes import stage_shards
-from tfbridge.tools.convert.rows import RowMaker
 from tfbridge.tools.convert.sharding import Sharding
 from tfbridge.tools.convert.sources import Source, TextOptions, is_instance_of
 from tfbridge.tools.inputs.parquet import import_pyarrow
@@ -249,7 +249,7 @@ def _item_source(
 ) -> Source:
     """Return the `Source` for a dataset or an iterable."""
     if sys.modules.get("torch"):  # Otherwise it is none of torch's or ours.
-        from tfbridge.tools.convert import own_datasets
+        from tfbridge.tools.convert.items import own_datasets
 
         if row_maker.function is None:
             own_datasets.refuse_batches(source)

@@ -78,9 +78,7 @@ def _run_task(encoder: ColumnEncoder, task: Task) -> tuple[Batch, Payloads]:
     batch = task()
     columns = sorted(batch.columns, key=lambda column: column.key)
     _refuse_duplicate_keys(batch, columns)
-    frames = encoder.encode(columns, batch.size)
-    if batch.payloads or batch.feature_lists:
-        frames = _with_serialized_parts(batch, frames)
+    frames = _frame_batch(encoder, batch, columns)
     try:
         frame_bounds(frames.ends - frames.starts + OVERHEAD)  # Refuses too large a record.
     except RowError as failure:
@@ -89,8 +87,13 @@ def _run_task(encoder: ColumnEncoder, task: Task) -> tuple[Batch, Payloads]:
     return batch, frames
 
 
-def _with_serialized_parts(batch: Batch, examples: Payloads) -> Payloads:
-    """Return a batch's frames, given those of its columns alone."""
+def _frame_batch(encoder: ColumnEncoder, batch: Batch, columns: list[OutColumn]) -> Payloads:
+    """Return a batch's frames: its columns encoded, together with what is serialized already."""
+    if len(batch.payloads) == batch.size:
+        return frame_records(batch.payloads.values())
+    examples = encoder.encode(columns, batch.size)
+    if not (batch.payloads or batch.feature_lists):
+        return examples
     payloads = (
         batch.payloads.get(row, example) + batch.feature_lists.get(row, b"")
         for row, example in enumerate(examples.copies())

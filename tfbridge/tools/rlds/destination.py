@@ -10,12 +10,12 @@ from tfbridge.storage.discovery import Path
 from tfbridge.storage.location import Location
 from tfbridge.storage.staging import ShardNames, output_directory, output_set
 from tfbridge.tfds import describing
-from tfbridge.tfds.features import FEATURES_FILE, Feature, read_features
+from tfbridge.tfds.features import FEATURES_FILE, Feature, items_by_key, read_features
 from tfbridge.tfds.info import INFO_FILE, Info, read_info
 from tfbridge.tfds.location import VERSION
 from tfbridge.tfds.protojson import open_json
 from tfbridge.tools.common import dataset_files
-from tfbridge.tools.rlds.schema import find_difference, items_by_key
+from tfbridge.tools.rlds.schema import find_difference
 from tfbridge.writing.claims import claim_output
 
 _SPLIT_NAME = re.compile(r"\w[\w-]*", re.ASCII)

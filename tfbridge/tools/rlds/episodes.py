@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from tfbridge.host.prefetch import thread_pool
 from tfbridge.records.format.encoding import frame_record
 from tfbridge.storage.discovery import Path
 from tfbridge.tools.common import MAX_IMAGE_THREADS, Report, progress
-from tfbridge.tools.convert.rows import is_skipped
+from tfbridge.tools.convert.items.rows import is_skipped
 from tfbridge.tools.rlds.columns import STEP_PREFIX, Stored, episode_columns, store_column
 from tfbridge.tools.rlds.destination import Destination
 from tfbridge.tools.rlds.images import ImageEncoder
@@ -104,20 +105,22 @@ def _is_iterable(value: object) -> bool:
 
 
 def _iterate(episodes: Iterable[object]) -> Iterator[object]:
-    """Yield the episodes. Those of our own datasets come singly, whatever the batches and ranks."""
-    samples: Any = None
+    """Return the episodes. Our own datasets give them singly, whatever the batches and ranks."""
     if sys.modules.get("torch"):  # Otherwise it is none of ours.
         from tfbridge.datasets.epoch_samples import as_samples
 
         samples = as_samples(episodes)
-    if samples is None and hasattr(episodes, "__iter__"):
-        yield from episodes
-        return
-    if samples is None:  # A map-style dataset need not raise IndexError at its end.
-        samples = episodes
-    for number in range(len(samples)):
-        if not is_skipped(episode := samples[number]):
-            yield episode
+        if samples is not None:
+            return itertools.filterfalse(is_skipped, _by_index(samples))
+    if hasattr(episodes, "__iter__"):
+        return iter(episodes)
+    return _by_index(episodes)
+
+
+def _by_index(dataset: Any) -> Iterator[object]:
+    """Yield the items of a map-style dataset, which need not raise IndexError at its end."""
+    for index in range(len(dataset)):
+        yield dataset[index]
 
 
 class _EpisodeEncoder:

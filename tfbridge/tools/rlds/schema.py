@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfbridge.errors import InputError
-from tfbridge.tfds.features import STEPS, Feature, Item, Opaque, Repeated, items_of
+from tfbridge.tfds.features import STEPS, Feature, Item, Opaque, Repeated
 from tfbridge.tools.rlds.columns import STEP_PREFIX
 
 Items = Mapping[str, "Item | Opaque"]  # By key.
@@ -16,29 +16,39 @@ class Schema:
     """The declaration of each key. An episode with no steps says nothing of the steps' keys."""
 
     def __init__(self) -> None:
-        # For the episode's own keys and for the steps', the first episode to have them.
-        self._first: dict[bool, tuple[str, dict[str, Item]]] = {}
+        self._episode_keys = _FirstItems()
+        self._step_keys = _FirstItems()
 
     def add(self, items: Mapping[str, Item], episode: str) -> None:
         """Take note of an episode's keys, or raise if they differ from those of the first."""
-        for are_steps in False, True:
-            part = {key: items[key] for key in items if key.startswith(STEP_PREFIX) == are_steps}
-            if are_steps and not part:
-                continue
-            first_episode, first_part = self._first.setdefault(are_steps, (episode, part))
-            if difference := find_difference(first_part, first_episode, part, episode):
-                raise InputError(
-                    f"{difference}. Give all episodes the same keys, dtypes and shapes."
-                )
+        step_items = {key: item for key, item in items.items() if key.startswith(STEP_PREFIX)}
+        episode_items = {key: item for key, item in items.items() if key not in step_items}
+        self._episode_keys.require_same(episode_items, episode)
+        if step_items:
+            self._step_keys.require_same(step_items, episode)
 
     def tree(self) -> dict[str, Feature]:
         """Return the features, nested as their keys are."""
         tree: dict[str, Any] = {}
-        for _, items in self._first.values():
-            for key, item in items.items():
-                _insert(tree, key, item)
+        for key, item in {**self._episode_keys.items, **self._step_keys.items}.items():
+            _insert(tree, key, item)
         tree[STEPS] = Repeated("Dataset", None, tree[STEPS])
         return tree
+
+
+class _FirstItems:
+    """The `items` of the first episode that is given, which later ones must have too."""
+
+    def __init__(self) -> None:
+        self.items: dict[str, Item] = {}
+        self._first_episode: str | None = None
+
+    def require_same(self, items: dict[str, Item], episode: str) -> None:
+        if self._first_episode is None:
+            self._first_episode = episode
+            self.items = items
+        elif difference := find_difference(self.items, self._first_episode, items, episode):
+            raise InputError(f"{difference}. Give all episodes the same keys, dtypes and shapes.")
 
 
 def _insert(tree: dict[str, Any], key: str, item: Item) -> None:
@@ -50,10 +60,6 @@ def _insert(tree: dict[str, Any], key: str, item: Item) -> None:
     if not isinstance(node, dict) or name in node:
         raise InputError(f"{key!r} clashes with a key that is above or below it. Rename one.")
     node[name] = item
-
-
-def items_by_key(tree: Feature) -> Items:
-    return {"/".join(path): item for path, item in items_of(tree)}
 
 
 def find_difference(first: Items, first_name: str, other: Items, other_name: str) -> str | None:
@@ -74,5 +80,9 @@ def _describe(item: Item | Opaque | None) -> str:
         return item.what
     if item.is_text:
         return "text"
-    kind = {"none": "", "image": "an image of "}.get(item.encoding, f"stored as {item.encoding}, ")
-    return f"{kind}{item.dtype} of the shape {item.shape}"
+    values = f"{item.dtype} of the shape {item.shape}"
+    if item.encoding == "none":
+        return values
+    if item.encoding == "image":
+        return f"an image of {values}"
+    return f"stored as {item.encoding}, {values}"

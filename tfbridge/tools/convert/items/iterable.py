@@ -16,7 +16,7 @@ from typing import Any
 from tfbridge.errors import InputError, add_location
 from tfbridge.storage.sink import Sink
 from tfbridge.tools.convert.choices import Choices
-from tfbridge.tools.convert.chunks import (
+from tfbridge.tools.convert.items.chunks import (
     CHUNK_BYTES,
     MIN_CHUNKS_PER_WORKER,
     Chunk,
@@ -25,7 +25,7 @@ from tfbridge.tools.convert.chunks import (
     default_workers,
     read_chunks,
 )
-from tfbridge.tools.convert.rows import PAYLOAD_TYPES, RowMaker, describe_item
+from tfbridge.tools.convert.items.rows import PAYLOAD_TYPES, RowMaker, describe_item
 from tfbridge.tools.convert.sources import Source, Tasks, is_instance_of
 
 _LENGTH = struct.Struct("<Q")
@@ -46,9 +46,8 @@ def iterable_source(
     def make_tasks(choices: Choices) -> Tasks:
         size = ChunkSize()
         chunks = _chunks(pickles.read(), size, num_workers)
-        yield from read_chunks(
-            ChunkReader(_unpickle, row_maker, choices), chunks, size, num_workers
-        )
+        reader = ChunkReader(_unpickle, row_maker, choices)
+        yield from read_chunks(reader, chunks, size, num_workers)
         if pickles.error:
             raise pickles.error
 
@@ -120,7 +119,7 @@ def _chunks(pickles: Iterator[bytes], size: ChunkSize, num_workers: int) -> Iter
     for data in pickles:
         held.append(data)
         held_bytes += len(data)
-        # Any chunk may be the last, so none may hold much of what there has been so far.
+        # The length is unknown, so chunks grow slowly, or one worker might get most items.
         share = start // (MIN_CHUNKS_PER_WORKER * max(num_workers, 1))
         if len(held) >= min(size.num_items, share) or held_bytes >= CHUNK_BYTES:
             yield Chunk(range(start, start + len(held)), tuple(held))
@@ -147,9 +146,8 @@ class _ItemPickler(pickle.Pickler):
 
         if type(value).__module__.startswith("tfbridge"):  # Our own are pickled by value.
             return NotImplemented
-        return (
-            value.detach().cpu().as_subclass(PickledByValue).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        )
+        by_value = value.detach().cpu().as_subclass(PickledByValue)
+        return by_value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def _pickle(item: object) -> bytes:

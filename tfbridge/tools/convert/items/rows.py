@@ -19,7 +19,7 @@ from tfbridge.plan.hashing import MAPPING, derive_key, hash_with_key
 from tfbridge.tools.convert import python_values
 from tfbridge.tools.convert.choices import Choices
 from tfbridge.tools.convert.columns import Batch
-from tfbridge.tools.convert.kept_kinds import KeptKinds, Record, are_plain_rows
+from tfbridge.tools.convert.items.kept_kinds import KeptKinds, Record, are_plain_rows
 from tfbridge.tools.convert.sources import is_instance_of
 
 SOURCE_NAME = "the dataset"

@@ -15,7 +15,7 @@ from tfbridge.host import upstream
 from tfbridge.host.cores import allowed_cores
 from tfbridge.tools.convert.choices import Choices
 from tfbridge.tools.convert.columns import Batch
-from tfbridge.tools.convert.rows import SOURCE_NAME, RowMaker
+from tfbridge.tools.convert.items.rows import SOURCE_NAME, RowMaker
 from tfbridge.tools.convert.sources import Tasks
 from tfbridge.tools.specs import IMAGE_KINDS
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tfbridge.errors import add_location
 from tfbridge.tools.convert.choices import Choices
-from tfbridge.tools.convert.chunks import (
+from tfbridge.tools.convert.items.chunks import (
     MAX_CHUNK_ITEMS,
     MIN_CHUNKS_PER_WORKER,
     Chunk,
@@ -17,7 +17,7 @@ from tfbridge.tools.convert.chunks import (
     default_workers,
     read_chunks,
 )
-from tfbridge.tools.convert.rows import RowMaker, describe_item
+from tfbridge.tools.convert.items.rows import RowMaker, describe_item
 from tfbridge.tools.convert.sources import Source, Tasks
 
 _MIN_ITEMS_PER_WORKER = 32

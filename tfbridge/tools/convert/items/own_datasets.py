@@ -21,9 +21,9 @@ from tfbridge.pipeline.field_decoders import AllKeysDecoder, TreeDecoder
 from tfbridge.pipeline.field_parser import FieldParser
 from tfbridge.pipeline.wrappers.caching import remove_payload_cache
 from tfbridge.tools.convert.choices import Choices
-from tfbridge.tools.convert.indexable import indexable_source
-from tfbridge.tools.convert.kept_kinds import KeptKinds
-from tfbridge.tools.convert.rows import RowMaker, is_skipped
+from tfbridge.tools.convert.items.indexable import indexable_source
+from tfbridge.tools.convert.items.kept_kinds import KeptKinds
+from tfbridge.tools.convert.items.rows import RowMaker, is_skipped
 from tfbridge.tools.convert.sources import Source
 
 
