@@ -171,8 +171,9 @@ def test_only_files_that_were_touched_are_opened_again(tmp_path, cache, monkeypa
     assert ids(shards(data))[:2] == [9, 1] and opened == ["s-0"]
 
     (stored_roster,) = (cache / "rosters/v2").iterdir()
-    kept = stored_roster.read_bytes()
-    stored_roster.write_bytes(kept[:-5] + b"?" + kept[-4:])  # In the last row.
+    damaged = bytearray(stored_roster.read_bytes())
+    damaged[-5] ^= 1  # In the last row.
+    stored_roster.write_bytes(damaged)
     assert ids(shards(data))[:2] == [9, 1] and len(opened) == 1 + MANY
 
 
